@@ -1,0 +1,35 @@
+"""Install the packages of ``conda.txt`` into a prefix, with no conda on the machine.
+
+The Makefile runs this in a throwaway virtual environment that holds py-rattler.
+"""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+from pathlib import Path
+
+import rattler
+
+
+async def create(prefix: Path, specs: list[str], channel: str) -> None:
+    records = await rattler.solve(
+        [channel], specs, virtual_packages=rattler.VirtualPackage.detect()
+    )
+    print(f"Installing {len(records)} packages into {prefix}", flush=True)
+    await rattler.install(records, target_prefix=prefix)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prefix", type=Path)
+    parser.add_argument("specs", type=Path)
+    parser.add_argument("--channel", default="conda-forge", help="a name, or a mirror's URL")
+    args = parser.parse_args()
+    lines = [line.strip() for line in args.specs.read_text().splitlines()]
+    specs = [line for line in lines if line and not line.startswith("#")]
+    asyncio.run(create(args.prefix.resolve(), specs, args.channel))
+
+
+if __name__ == "__main__":
+    main()

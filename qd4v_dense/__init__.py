@@ -1,0 +1,1 @@
+"""Puts ensembles to work on dense tasks. Only `seg` imports mmsegmentation."""

@@ -1,0 +1,15 @@
+"""Ships tools/ and configs/ under names that cannot clash. The rest is in pyproject.toml."""
+
+from setuptools import find_packages, setup
+
+setup(
+    packages=[
+        *find_packages(include=["qd4v_pretrain*", "qd4v_dense*"]),
+        "qd4v_tools",
+        "qd4v_configs",
+        "qd4v_configs._base_",
+        "qd4v_configs.pretrain",
+    ],
+    package_dir={"qd4v_tools": "tools", "qd4v_configs": "configs"},
+    package_data={"": ["*.yaml", "templates/*.html"]},
+)

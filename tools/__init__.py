@@ -1,0 +1,1 @@
+"""The `qd4v` command and its scripts."""
