@@ -1,0 +1,59 @@
+"""Shows a run's results: a table on the console, and ``report.html`` with its pictures inside."""
+
+from __future__ import annotations
+
+import base64
+import io
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from qd4v_pretrain import __version__
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.runs import REPORT, write_text
+
+
+def inline_picture(picture: Image.Image, longest: int = 480) -> str:
+    small, encoded = picture.copy(), io.BytesIO()
+    small.thumbnail((longest, longest))
+    small.save(encoded, format="JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def report(folder: Path, metrics: Mapping[str, Any], package: str, **values: Any) -> None:
+    """Fill `package`'s template for the task. Every value is escaped, so users' names stay text."""
+    loaders = [jinja2.PackageLoader(name) for name in (package, "qd4v_pretrain")]
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["score"] = _shown
+    template = environment.get_template(f"{metrics['task']}.html")
+    write_text(folder / REPORT, template.render(version=__version__, m=metrics, **values))
+    log.info(f"\n{_score_table(metrics)}\n\nReport: {folder / REPORT}")
+
+
+def _score_table(metrics: Mapping[str, Any]) -> str:
+    scores = [*metrics["members"], metrics["baseline"]]
+    if metrics["task"] == "pretraining":
+        columns = ["agreement", *metrics["invariance"]["transforms"]]
+        pairs = zip(metrics["agreement"], metrics["invariance"]["centred"], strict=False)
+        extras = [[f"{agreed:.1f}", *(f"{x:.2f}" for x in row)] for agreed, row in pairs]
+    else:
+        columns, extras = ["weight"], [[f"{weight:.2f}"] for weight in metrics["weights"]]
+
+    rows = [[metrics["split"], metrics["metric"], *columns]]
+    for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
+        rows.append([name, _shown(score), *extra])
+    rows.append(["fused", _shown(metrics["fused"])])
+    return "\n".join(f"{row[0]:<14}" + "".join(f"{x:>10}" for x in row[1:]) for row in rows)
+
+
+def _shown(score: float | None) -> str:
+    return "n/a" if score is None else f"{score:.1f}"

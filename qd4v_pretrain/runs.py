@@ -1,0 +1,170 @@
+"""The one way to own a work directory, and to write a file whole or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.progress import log
+
+METRICS_FORMAT = 1
+
+ENSEMBLE = "ensemble.safetensors"
+MODEL = "model.safetensors"
+METRICS = "metrics.json"
+REPORT = "report.html"
+CHECKPOINTS = "checkpoints"
+EVALUATIONS = "evaluations"
+LOG = "log.txt"
+REPLACED = "replaced"
+
+# All that a run writes. Any other file in the directory is the user's, and is never touched.
+_RESULTS = (ENSEMBLE, MODEL, METRICS, REPORT, CHECKPOINTS, EVALUATIONS)
+_RECORDS = (LOG, "config.yaml", "config.py", "steps.jsonl", "mmengine")
+_MARKER = ".qd4v-run"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A temporary path to write to, which takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.stem}.partial{path.suffix}")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be written: {error.strerror or error}.") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_path(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    record = {"format": METRICS_FORMAT, **metrics}
+    text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
+    write_text(folder / METRICS, text + "\n")
+    return record
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"The folder {folder} cannot be made: {error.strerror}. Choose another path."
+        ) from None
+
+
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Tells one set of files from another, wherever they lie."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def evaluation_folder(run: Path, data: Path, data_fingerprint: str) -> Path:
+    folder = run / EVALUATIONS / f"{data.resolve().name}-{data_fingerprint[:8]}"
+    make_folder(folder)
+    return folder
+
+
+def check_free(
+    folder: Path, *, overwrite: bool = False, resume: bool = False, inputs: Sequence[Path] = ()
+) -> None:
+    """Refuse a directory in which a new run would destroy something. Changes nothing."""
+    if overwrite and resume:
+        raise InputError("--overwrite and --resume contradict each other. Pass only one.")
+    present = [folder / name for name in _RESULTS + _RECORDS if (folder / name).exists()]
+    if present and not (folder / _MARKER).exists():
+        raise InputError(
+            f"{present[0]} is not part of a run, and a run would write over it. "
+            "Choose another --work-dir."
+        )
+    if resume:
+        return
+    if not overwrite and any(path.name in _RESULTS for path in present):
+        raise InputError(
+            f"{folder} already holds a run. Choose another --work-dir, or pass --overwrite."
+        )
+    for path in inputs:
+        if path.resolve() in [old.resolve() for old in present if old.name in _RESULTS]:
+            raise InputError(
+                f"{path} is an input, and belongs to the run that would be overwritten. "
+                "Choose another --work-dir."
+            )
+
+
+@contextmanager
+def own_run(folder: Path, *, overwrite: bool = False, resume: bool = False) -> Iterator[Path]:
+    """Lock a work directory and log to it. Enter only once every input has been checked.
+
+    An overwritten run waits in ``replaced/`` until the new one has finished.
+    """
+    make_folder(folder)
+    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another run is working in {folder}. Wait for it, or choose another --work-dir."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
+    try:
+        check_free(folder, overwrite=overwrite, resume=resume)
+        (folder / _MARKER).touch()
+        if not resume:
+            _set_aside(folder)
+        with _logging_to(folder / LOG):
+            yield folder
+        if (folder / REPLACED / _MARKER).exists():
+            shutil.rmtree(folder / REPLACED)
+    finally:
+        lock.release()
+
+
+def _set_aside(folder: Path) -> None:
+    aside = folder / REPLACED
+    # What a failed attempt left must not displace the finished run that is already waiting.
+    keep = any((folder / name).exists() for name in (ENSEMBLE, MODEL)) or (
+        (folder / CHECKPOINTS).exists() and not aside.exists()
+    )
+    if keep:
+        if (aside / _MARKER).exists():
+            shutil.rmtree(aside)
+        elif aside.exists():
+            raise InputError(f"{aside} is in the way of --overwrite. Move it elsewhere.")
+        aside.mkdir()
+        (aside / _MARKER).touch()
+    for path in (folder / name for name in _RESULTS + _RECORDS):
+        if keep and path.exists():
+            path.replace(aside / path.name)
+        elif path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y/%m/%d %H:%M:%S"))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()
