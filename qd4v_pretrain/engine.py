@@ -83,7 +83,7 @@ def _nudge(stage: nn.Module, amount: float, generator: torch.Generator) -> None:
     """Members that start identical get identical gradients, unless their targets differ."""
     for parameter in stage.parameters():
         noise = torch.randn(parameter.shape, generator=generator).to(parameter)
-        parameter += amount * size_of(parameter) * noise
+        parameter.add_(noise, alpha=amount * size_of(parameter))
 
 
 def _keys(

@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from PIL import Image
+from samples import turned, write_picture
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.images import check_each, find_pictures, read_picture
+
+GREY = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (8, 1))
+
+
+@pytest.mark.parametrize(
+    ("mode", "name"),
+    [("L", "a.bmp"), ("LA", "a.png"), ("RGBA", "a.PNG"), ("P", "a.png"), ("CMYK", "a.tif")],
+)
+def test_every_mode_reads_as_the_same_rgb(tmp_path, mode, name):
+    Image.fromarray(GREY).convert(mode).save(tmp_path / name)
+    assert np.array_equal(read_picture(tmp_path / name), np.dstack([GREY] * 3))
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [(GREY.astype(np.uint16) * 257, "a.png"), (GREY.astype(np.float32) / 255, "a.tif")],
+)
+def test_deep_pictures_keep_their_brightness(tmp_path, values, name):
+    Image.fromarray(values).save(tmp_path / name)
+    assert np.array_equal(read_picture(tmp_path / name), np.dstack([GREY] * 3))
+
+
+def test_a_picture_is_turned_upright(tmp_path):
+    Image.fromarray(np.rot90(GREY)).save(tmp_path / "a.png", exif=turned(6))
+    assert np.array_equal(np.asarray(read_picture(tmp_path / "a.png"))[..., 0], GREY)
+
+
+def test_hidden_files_and_looping_links_are_skipped(tmp_path):
+    wanted = [write_picture(tmp_path / name) for name in ("a b.v2.JPG", "sub/é.webp")]
+    for name in (".hidden/x.jpg", "._a.jpg", "__MACOSX/a.jpg"):
+        write_picture(tmp_path / name)
+    (tmp_path / "Thumbs.db").touch()
+    (tmp_path / "sub" / "loop").symlink_to(tmp_path)
+    assert find_pictures(tmp_path) == wanted
+
+
+def test_all_broken_pictures_are_named_at_once(tmp_path):
+    whole = write_picture(tmp_path / "whole.jpg", (200, 200))
+    (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:1500])
+    (tmp_path / "empty.png").touch()
+    with pytest.raises(InputError, match=r"(?s)2 of 3.*cut\.jpg.*empty\.png"):
+        check_each(find_pictures(tmp_path), read_picture, "")

@@ -1,0 +1,56 @@
+import pytest
+import timm
+import torch
+from samples import assert_same_state, random_model, tiny_ensemble
+
+from qd4v_pretrain.checkpoint import from_timm, load_ensemble, save_ensemble
+from qd4v_pretrain.folding import folded_copy
+
+ARCHITECTURES = ["test_resnet", "resnet18", "resnet26d", "seresnext26t_32x4d", "resnetblur18"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("stride", [32, 16])
+def test_the_baseline_equals_timms_model_after_a_round_trip(name, stride, tmp_path):
+    ensemble = from_timm(random_model(name))
+    ensemble.branch(1)
+    save_ensemble(ensemble, tmp_path / "e.safetensors")
+    loaded = load_ensemble(tmp_path / "e.safetensors", stride)
+    model, pictures = random_model(name, output_stride=stride), torch.randn(2, 3, 64, 96)
+
+    shared, last = loaded(pictures)
+    assert last[-1].shape[-2:] == (64 // stride, 96 // stride)
+    assert tuple(x.shape[1] for x in (*shared, last[-1])) == loaded.channels
+    assert torch.equal(last[-1], model.forward_features(pictures))
+    assert torch.equal(loaded.classify(pictures)[-1], model(pictures))
+
+
+def test_a_timm_name_is_the_pretrained_baseline_alone():
+    ensemble = load_ensemble("resnet18.a1_in1k")
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    pictures = torch.randn(1, 3, 64, 64)
+    assert torch.equal(ensemble.classify(pictures), model(pictures)[None])
+    assert ensemble.spec.preprocessing.mean == model.pretrained_cfg["mean"]
+    assert ensemble.spec.origin == "resnet18.a1_in1k"
+
+
+def test_the_trunk_runs_once_for_all_outputs():
+    ensemble, calls = tiny_ensemble(3), []
+    ensemble.trunk.stem.register_forward_hook(lambda *_: calls.append(1))
+    assert ensemble.classify(torch.randn(2, 3, 32, 32)).shape == (4, 2, 4)
+    assert calls == [1]
+
+
+def test_train_mode_updates_no_statistic():
+    ensemble = tiny_ensemble()
+    torch.nn.Sequential(ensemble).train()
+    ensemble(torch.randn(4, 3, 32, 32))
+    assert_same_state(ensemble.state_dict(), tiny_ensemble().state_dict())
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_folded_copy_agrees_with_its_original(name):
+    ensemble, pictures = from_timm(random_model(name, output_stride=16)), torch.randn(2, 3, 64, 64)
+    folded = folded_copy(ensemble)
+    assert sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules()) <= 1
+    torch.testing.assert_close(folded(pictures), ensemble(pictures), atol=1e-4, rtol=1e-4)

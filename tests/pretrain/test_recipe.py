@@ -1,0 +1,46 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from samples import ROOT
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.recipe import Recipe, read_recipe
+
+
+def test_options_override_the_file_which_overrides_the_defaults(tmp_path):
+    (tmp_path / "r.yaml").write_text("members: 5\nsteps: 7\n")
+    assert read_recipe(tmp_path / "r.yaml", {"steps": "9"}) == Recipe(members=5, steps=9)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs" / "pretrain").glob("*.yaml")))
+def test_each_shipped_recipe_reads_and_is_not_the_default(path):
+    assert read_recipe(path, {}) != Recipe()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("memebrs: 2", "Did you mean 'members'"),
+        ("steps: many", "steps is wrong"),
+        ("steps: 0", "above zero"),
+        ("rate: .nan", "rate"),
+        ("objective: moco", "one of distill, supervised"),
+        ("- steps", "not a list"),
+        ("steps: [", "not valid YAML"),
+    ],
+)
+def test_a_wrong_recipe_is_explained(tmp_path, text, cause):
+    (tmp_path / "r.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        read_recipe(tmp_path / "r.yaml", {})
+
+
+@given(st.sampled_from(list(vars(Recipe()))), st.text("019.-e${}?[nai", max_size=6))
+def test_any_option_gives_a_value_of_the_right_type_or_a_clear_error(key, text):
+    try:
+        value = getattr(read_recipe(None, {key: text}), key)
+    except InputError as error:
+        assert key in str(error)
+    else:
+        default = getattr(Recipe(), key)
+        assert default is None or type(value) is type(default)
