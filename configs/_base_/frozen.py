@@ -1,0 +1,46 @@
+# A frozen ensemble with a linear head on each output. docs/segmentation.md explains each key.
+custom_imports = dict(imports=["qd4v_dense.seg"])
+default_scope = "mmseg"
+
+# `qd4v train-seg` hands this section to the three data loaders, and sets the head's num_classes.
+dataset = dict(root=None, ignore_index=255)
+
+model = dict(
+    type="QDSegmentor",
+    backbone=dict(type="QDBackbone", source=None, outputs="all", output_stride=16),
+    decode_head=dict(
+        type="QDHead",
+        in_index=(1, 2, 3),
+        balance="auto",
+        fusion=dict(method="simplex", shrinkage=0.01, baseline=True),
+    ),
+    test_cfg=dict(mode="whole"),
+)
+
+test_pipeline = [dict(type="QDLoadPicture"), dict(type="QDLoadMask"), dict(type="PackSegInputs")]
+val_dataloader = dict(
+    batch_size=1,
+    num_workers=0,
+    sampler=dict(type="DefaultSampler", shuffle=False),
+    dataset=dict(type="QDSegDataset", pipeline=test_pipeline),
+)
+train_dataloader = val_dataloader
+test_dataloader = val_dataloader
+val_evaluator = dict(type="QDMetric")
+test_evaluator = val_evaluator
+
+train_cfg = dict(type="QDSolverLoop", memory_gb=4.0, max_cells=200_000, l2="auto", refit=True)
+val_cfg = dict(type="ValLoop")
+test_cfg = dict(type="TestLoop")
+
+# The solver uses none of what follows, but mmengine's runner wants an optimiser regardless.
+optim_wrapper = dict(
+    type="OptimWrapper", optimizer=dict(type="SGD", lr=0.001, momentum=0.9, weight_decay=0.0005)
+)
+custom_hooks = [dict(type="QDFusionHook")]
+default_hooks = dict(
+    logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
+    checkpoint=None,
+)
+log_processor = dict(by_epoch=False)
+randomness = dict(seed=0)

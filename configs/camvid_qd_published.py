@@ -1,0 +1,9 @@
+# CamVid with the published head and fusion: the last stage alone, no class balance, least squares
+# over the members. The solver fits it, on the training split alone.
+# docs/results.md has the score that it reaches.
+_base_ = ["./camvid_qd.py"]
+
+model = dict(
+    decode_head=dict(in_index=(3,), balance=0, fusion=dict(method="least_squares", baseline=False))
+)
+train_cfg = dict(refit=False)

@@ -1,0 +1,14 @@
+# Your own pictures, and the default when no config is named. Expects images/ beside masks/, with
+# or without train/, val/ and test/ inside them, and classes.txt with one name on each line.
+_base_ = ["./_base_/frozen.py"]
+
+# The mask is loaded after the picture is shrunk, so scores are at the original size.
+test_pipeline = [
+    dict(type="QDLoadPicture"),
+    dict(type="QDLimitSize", max_side=1024),
+    dict(type="QDLoadMask"),
+    dict(type="PackSegInputs"),
+]
+train_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+val_dataloader = train_dataloader
+test_dataloader = train_dataloader

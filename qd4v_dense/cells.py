@@ -1,0 +1,109 @@
+"""A sample of cells, of a fixed size, drawn from a stream of pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# Half the memory of float32, and unlike float16 it cannot overflow. Arithmetic is in float32.
+STORAGE = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Cells:
+    """`features` is (n, D): the trunk's columns, then each output's own.
+
+    `counts` is (n, classes): the pixels of each class that a cell stands for, its own and those
+    of the cells like it that were not kept. So sums over a sample estimate sums over all pixels.
+    """
+
+    features: Tensor
+    counts: Tensor
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+
+def bytes_per_cell(width: int, num_classes: int) -> int:
+    # Its features; its counts, and the solver's weighted copies of them; its key and stratum.
+    return 2 * width + 16 * num_classes + 32
+
+
+class CellSampler:
+    """Keeps at most `capacity` cells, shared as evenly between the classes as they allow.
+
+    A cell belongs to the stratum of its most over-represented class, and draws a uniform key. It
+    is kept while that key is below its stratum's threshold. Thresholds only fall, so every cell
+    of a stratum ends with the same chance, whenever it came; a rare class keeps all its cells.
+    """
+
+    def __init__(
+        self, capacity: int, width: int, num_classes: int, device: torch.device, seed: int = 0
+    ) -> None:
+        self._features = torch.empty(capacity, width, dtype=STORAGE, device=device)
+        # The bookkeeping is many small steps, so it stays on the CPU.
+        self._counts = torch.zeros(capacity, num_classes)
+        self._keys = torch.full((capacity,), torch.inf)
+        self._strata = torch.zeros(capacity, dtype=torch.long)
+        self._thresholds = torch.ones(num_classes)
+        self._seen = torch.zeros(num_classes, dtype=torch.float64)
+        self._pixels = torch.zeros(num_classes, dtype=torch.float64)
+        self._generator = torch.Generator().manual_seed(seed)
+
+    @property
+    def seen(self) -> int:
+        return int(self._seen.sum())
+
+    def offer(self, counts: Tensor, read: Callable[[Tensor], Sequence[Tensor]]) -> None:
+        """Offer a picture's cells (n, classes). `read` gives the features of those chosen."""
+        counts = counts.cpu()
+        labelled = counts.sum(dim=1).nonzero()[:, 0]
+        counts = counts[labelled]
+        self._pixels += counts.sum(dim=0)
+        strata = (counts / self._pixels.clamp(min=1).float()).argmax(dim=1)
+        self._seen += torch.bincount(strata, minlength=len(self._seen))
+        keys = torch.rand(len(labelled), generator=self._generator)
+
+        rates = (self._quota() / self._seen.clamp(min=1)).float()
+        self._thresholds = torch.minimum(self._thresholds, rates)
+        while True:
+            free = (self._keys >= self._thresholds[self._strata]).nonzero()[:, 0]
+            chosen = (keys < self._thresholds[strata]).nonzero()[:, 0]
+            if len(chosen) <= len(free):
+                break
+            expected = self._thresholds * self._seen
+            self._thresholds[expected >= 0.9 * expected.max()] *= 0.99
+        if not len(chosen):
+            return
+
+        slots, device = free[: len(chosen)], self._features.device
+        self._keys[slots], self._strata[slots] = keys[chosen], strata[chosen]
+        self._counts[slots] = counts[chosen]
+        blocks = [block.to(STORAGE) for block in read(labelled[chosen].to(device))]
+        self._features[slots.to(device)] = torch.cat(blocks, dim=1)
+
+    def finish(self) -> Cells:
+        """The sample. It takes over the sampler's memory, so nothing more may be offered."""
+        kept = self._keys < self._thresholds[self._strata]
+        total, device = int(kept.sum()), self._features.device
+        holes, late = (~kept[:total]).nonzero()[:, 0], kept[total:].nonzero()[:, 0] + total
+        for to, source in zip(holes.split(4096), late.split(4096), strict=True):
+            self._features[to.to(device)] = self._features[source.to(device)]
+            self._counts[to], self._strata[to] = self._counts[source], self._strata[source]
+        strata = self._strata[:total]
+        stands_for = self._seen / torch.bincount(strata, minlength=len(self._seen)).clamp(min=1)
+        counts = self._counts[:total].mul_(stands_for.float()[strata, None])
+        return Cells(self._features[:total], counts.to(device))
+
+    def _quota(self) -> float:
+        """The largest q with sum(min(seen, q)) within the capacity."""
+        room = float(len(self._keys))
+        sizes = sorted(self._seen.tolist())
+        for position, size in enumerate(sizes):
+            if size * (len(sizes) - position) > room:
+                return room / (len(sizes) - position)
+            room -= size
+        return torch.inf

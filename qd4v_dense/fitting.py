@@ -1,0 +1,125 @@
+"""The fast path's arithmetic: from samples of cells to solved, calibrated heads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from qd4v_dense.calibration import Calibration
+from qd4v_dense.cells import Cells, bytes_per_cell
+from qd4v_dense.heads import FusedHeads
+from qd4v_dense.solver import Solution, Solver
+from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.progress import progress
+
+_L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
+_L2_FIRST = _L2_PATH.index(3e-3)
+_HELD_OUT_SHARE = 0.2
+# Python, torch, mmsegmentation, and the activations of one picture of up to a megapixel.
+_ALLOWANCE_GB = 1.5
+_FEWEST_CELLS = 100
+
+
+@dataclass(frozen=True)
+class SolverSettings:
+    """docs/segmentation.md explains each."""
+
+    memory_gb: float = 4.0
+    max_cells: int = 200_000
+    l2: float | str = "auto"
+    iterations: int = 40
+    refit: bool = True
+
+    def __post_init__(self) -> None:
+        for key, kind, least in (
+            ("memory_gb", int | float, 0),
+            ("max_cells", int, _FEWEST_CELLS),
+            ("iterations", int, 1),
+        ):
+            value = getattr(self, key)
+            valid = isinstance(value, kind) and least <= value < float("inf")
+            require(valid, f"train_cfg.{key}", value, f"a number, {least} or more")
+        valid = self.l2 == "auto" or (isinstance(self.l2, int | float) and self.l2 > 0)
+        require(valid, "train_cfg.l2", self.l2, "'auto', or above zero")
+        require(isinstance(self.refit, bool), "train_cfg.refit", self.refit, "True or False")
+
+    def capacities(self, heads: FusedHeads, weight_bytes: int) -> tuple[int, int]:
+        """How many training and held-out cells fit the budget, whatever the data set's size."""
+        # The backbone is held twice, as stored and folded; a solver holds a few square matrices.
+        fixed = _ALLOWANCE_GB * 1e9 + 2 * weight_bytes + 48 * sum(heads.channels) ** 2
+        each = bytes_per_cell(heads.width, heads.num_classes)
+        total = min(self.max_cells, int((self.memory_gb * 1e9 - fixed) // each))
+        useful = min(self.max_cells, 10_000)
+        if total < useful:
+            raise InputError(
+                f"train_cfg.memory_gb is {self.memory_gb}, too little for this backbone. "
+                f"Raise it to {(fixed + useful * each) / 1e9 + 0.05:.1f} or more."
+            )
+        held_out = int(_HELD_OUT_SHARE * total)
+        return total - held_out, held_out
+
+
+@torch.no_grad()
+def fit_heads(
+    heads: FusedHeads,
+    train: Cells,
+    held_out: Cells,
+    settings: SolverSettings,
+    calibration: Calibration,
+) -> dict[str, Any]:
+    """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
+
+    The last output, which is the baseline if there is one, goes first and chooses the L2 weight
+    for all. Each other output starts from its solution, since their channels correspond.
+    """
+    heads.class_pixels.copy_(train.counts.double().sum(dim=0).round())
+    l2, first, passes = 0.0, None, 0
+    logits: list[torch.Tensor] = []
+    for output in progress(range(len(heads.heads))[::-1], "Solving heads"):
+        solver = Solver(train, heads.columns(output))
+        if first is None:
+            l2, solution = _choose_l2(solver, train, held_out, settings)
+            first = solution
+        else:
+            start = Solution(first.weight, first.bias, solver.mean, solver.std)
+            solution = solver.solve([train], l2, start, settings.iterations)
+        logits.insert(0, solver.logits(held_out, solution))
+        if settings.refit:
+            solution = solver.solve([train, held_out], l2, solution, settings.iterations)
+        heads.heads[output].assign(solution.weight, solution.bias, solution.mean, solution.std)
+        passes += solver.passes
+
+    for start_row in range(0, len(held_out), 4096):
+        rows = slice(start_row, start_row + 4096)
+        calibration.add(torch.stack([own[rows] for own in logits]), held_out.counts[rows])
+    if settings.refit:
+        heads.class_pixels += held_out.counts.double().sum(dim=0).round().long()
+    return {"l2": l2, "balance": calibration.apply(), "passes": passes}
+
+
+def _choose_l2(
+    solver: Solver, train: Cells, held_out: Cells, settings: SolverSettings
+) -> tuple[float, Solution]:
+    """Walk the path from its middle, with warm starts, for as long as the held-out loss falls."""
+    if not isinstance(settings.l2, str):
+        return settings.l2, solver.solve([train], settings.l2, None, settings.iterations)
+    # A class that training never saw has a huge loss at any L2, which would drown the others.
+    counts = held_out.counts * (train.counts.sum(dim=0) > 0)
+
+    def attempt(index: int, start: Solution | None) -> tuple[float, int, Solution]:
+        solution = solver.solve([train], _L2_PATH[index], start, settings.iterations)
+        loss = -(counts * solver.logits(held_out, solution).log_softmax(dim=1)).sum()
+        return loss.item(), index, solution
+
+    best = attempt(_L2_FIRST, None)
+    for direction in (1, -1):
+        while 0 <= best[1] + direction < len(_L2_PATH):
+            tried = attempt(best[1] + direction, best[2])
+            if not tried[0] < best[0]:
+                break
+            best = tried
+        if best[1] != _L2_FIRST:
+            break
+    return _L2_PATH[best[1]], best[2]

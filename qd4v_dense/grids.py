@@ -1,0 +1,51 @@
+"""Moves values between the pixel grid and the coarser grids of feature maps.
+
+As in mmsegmentation, a map is stretched over its picture (``align_corners=False``).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """Bilinear (B, C, h, w) to (B, C, *size)."""
+    if tuple(maps.shape[-2:]) == tuple(size):
+        return maps
+    return F.interpolate(maps, tuple(size), mode="bilinear", align_corners=False)
+
+
+def read_cells(features: Tensor, cells: Tensor, size: Sequence[int]) -> Tensor:
+    """What `resize` gives for (C, h, w) at some flat indices (n,), as (n, C), without the rest."""
+    _, height, width = features.shape
+    rows = features.permute(1, 2, 0).flatten(0, 1)
+    if (height, width) == tuple(size):
+        return rows[cells]
+    ys, y_weights = _taps(cells // size[1], height, size[0])
+    xs, x_weights = _taps(cells % size[1], width, size[1])
+    corners = (ys[:, :, None] * width + xs[:, None]).flatten(1)
+    weights = (y_weights[:, :, None] * x_weights[:, None]).flatten(1)
+    return F.embedding_bag(corners, rows.contiguous(), per_sample_weights=weights, mode="sum")
+
+
+def count_labels(mask: Tensor, size: Sequence[int], num_classes: int) -> Tensor:
+    """(H, W) to (h * w, classes): each class's pixels in each cell. Higher values are ignored."""
+    row, column = (
+        (2 * torch.arange(pixels, device=mask.device) + 1) * cells // (2 * pixels)
+        for pixels, cells in zip(mask.shape, size, strict=True)
+    )
+    bins = (row[:, None] * size[1] + column) * (num_classes + 1) + mask.clamp(max=num_classes)
+    counts = torch.bincount(bins.flatten(), minlength=size[0] * size[1] * (num_classes + 1))
+    return counts.view(-1, num_classes + 1)[:, :-1].float()
+
+
+def _taps(index: Tensor, coarse: int, fine: int) -> tuple[Tensor, Tensor]:
+    position = ((index + 0.5) * (coarse / fine) - 0.5).clamp(0, coarse - 1)
+    low = position.long()
+    share = position - low
+    neighbours = torch.stack([low, (low + 1).clamp(max=coarse - 1)], dim=1)
+    return neighbours, torch.stack([1 - share, share], dim=1)

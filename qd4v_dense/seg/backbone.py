@@ -1,0 +1,107 @@
+"""An ensemble as an mmsegmentation backbone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.model import BaseModule
+from mmseg.registry import MODELS
+from torch import Tensor, nn
+
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.network import Ensemble, Spec, output_names
+from qd4v_pretrain.packing import pack_convolutions
+
+
+@MODELS.register_module()
+class QDBackbone(BaseModule):
+    """A frozen ensemble. Gives the trunk's maps, then the last map of each chosen output.
+
+    With one output that is the four maps of a stock ResNet, so stock heads can read it.
+
+    Args:
+        source: An ensemble's checkpoint, or a timm name.
+        outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, or one
+            member's index.
+        output_stride: 32, or 16 or 8 by dilation.
+        amp: Compute in bfloat16. The maps are float32 either way.
+        spec: In place of `source`, the description of a network whose weights are loaded later.
+    """
+
+    def __init__(
+        self,
+        source: str | None = None,
+        outputs: str | int = "all",
+        output_stride: int = 16,
+        amp: bool = False,
+        spec: Mapping[str, Any] | None = None,
+        init_cfg: None = None,
+    ) -> None:
+        super().__init__()
+        key = "model.backbone."
+        require(output_stride in (8, 16, 32), key + "output_stride", output_stride, "8, 16 or 32")
+        require(init_cfg is None, key + "init_cfg", init_cfg, "None: `source` names the weights")
+        if spec is not None:
+            ensemble = Ensemble.blank(Spec.from_dict(spec), output_stride)
+        elif source is not None:
+            ensemble = load_ensemble(source, output_stride)
+        else:
+            raise InputError("No backbone is named. Pass --backbone, or set model.backbone.source.")
+        self.spec, self.amp = ensemble.spec, amp
+        self.channels = ensemble.channels
+
+        chosen = _choose(outputs, ensemble.spec.num_members)
+        self.output_names = [output_names(ensemble.spec.num_members)[i] for i in chosen]
+        self.trunk = ensemble.trunk
+        self.branches = nn.ModuleList(ensemble.outputs[i].stage for i in chosen)
+        self.requires_grad_(False)
+        self.train(False)
+        # In a list, to stay out of the state dict. Dropped when the weights change or move.
+        self._folded: list[nn.Module] = []
+
+    def init_weights(self) -> None:
+        """The weights are loaded already."""
+
+    def train(self, mode: bool = True) -> QDBackbone:
+        super().train(False)
+        self.training = mode
+        return self
+
+    @torch.no_grad()
+    def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        dtype = torch.bfloat16 if self.amp else torch.float32
+        if not self._folded:
+            parts = (self.trunk, *self.branches)
+            self._folded = [pack_convolutions(folded_copy(part, dtype)) for part in parts]
+        trunk, *branches = self._folded
+        shared = trunk(inputs.to(dtype=dtype, memory_format=torch.channels_last))
+        return tuple(x.float() for x in (*shared, *(branch(shared[-1]) for branch in branches)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_folded": []}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> QDBackbone:
+        self._folded = []
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._folded = []
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+def _choose(outputs: str | int, num_members: int) -> list[int]:
+    members = list(range(num_members))
+    choices: dict[str | int, list[int]] = {
+        "all": [*members, num_members],
+        "baseline": [num_members],
+    }
+    if members:
+        choices["members"] = members
+        choices.update((index, [index]) for index in members)
+    known = isinstance(outputs, str | int) and outputs in choices
+    require(known, "model.backbone.outputs", outputs, f"one of {list(choices)} for this backbone")
+    return choices[outputs]

@@ -1,0 +1,120 @@
+"""Reads a segmentation config, checks it, and fills in what the command line and data decide."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.runner import Runner
+
+from qd4v_dense.calibration import Fusion
+from qd4v_dense.fitting import SolverSettings
+from qd4v_dense.seg.backbone import QDBackbone
+from qd4v_dense.seg.dataset import SETTINGS, describe
+from qd4v_dense.seg.head import QDHead
+from qd4v_dense.seg.segmentor import QDSegmentor
+from qd4v_pretrain.errors import InputError, did_you_mean, require
+
+LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
+_OWN_TYPES = {
+    "model": "QDSegmentor",
+    "model.backbone": "QDBackbone",
+    "model.decode_head": "QDHead",
+    "test_evaluator": "QDMetric",
+    **{f"{name}.dataset": "QDSegDataset" for name in LOADERS},
+}
+
+
+def read_config(path: Path, options: Mapping[str, Any]) -> Config:
+    """The file, with `options` (dotted keys, as for ``--cfg-options``) merged in and checked."""
+    if not path.is_file():
+        raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
+    try:
+        cfg = Config.fromfile(str(path))
+    except Exception as error:  # a config is a program, and may raise anything
+        raise InputError(f"The config {path} cannot be read: {error!r}. Correct it.") from None
+    for section, kind in _OWN_TYPES.items():
+        if (_at(cfg, section) or {}).get("type") != kind:
+            raise InputError(
+                f"{path}: {section}.type must be '{kind}'. Start from configs/folder_qd.py."
+            )
+    for key, value in options.items():
+        _check_option(cfg, key)
+        try:
+            cfg.merge_from_dict({key: value})
+        except (KeyError, TypeError, ValueError, IndexError) as error:
+            raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
+    for section, known in _own_sections(cfg).items():
+        found = _at(cfg, section) or {}
+        require(isinstance(found, Mapping), section, found, "a dict of settings")
+        for key in found:
+            if key not in known:
+                raise InputError(
+                    f"{path}: unknown setting {section}.{key}.{did_you_mean(key, known)}"
+                )
+    return cfg
+
+
+def bind_data(cfg: Config, seed: int) -> None:
+    """Complete the ``dataset`` section, and hand it to the three data loaders and the head."""
+    layout, labels = describe({"seed": seed, **cfg.get("dataset", {})})
+    cfg.dataset = {**asdict(layout), **asdict(labels), "root": str(Path(layout.root).resolve())}
+    for name, part in LOADERS.items():
+        for key in cfg[name].dataset.keys() & SETTINGS:
+            if cfg[name].dataset.get("part") is None:  # else this is a run's resolved config
+                raise InputError(f"{name}.dataset.{key} belongs in the section `dataset`. Move it.")
+        cfg[name].dataset.update(cfg.dataset, part=part)
+    cfg.model.decode_head.num_classes = len(labels.classes)
+
+
+def uses_solver(cfg: Config) -> bool:
+    return (_at(cfg, "train_cfg") or {}).get("type") == "QDSolverLoop"
+
+
+def _own_sections(cfg: Config) -> dict[str, list[str]]:
+    def arguments(built: Any) -> list[str]:
+        return ["type", *list(inspect.signature(built.__init__).parameters)[1:]]
+
+    sections = {
+        "dataset": SETTINGS,
+        "model": arguments(QDSegmentor),
+        "model.backbone": arguments(QDBackbone),
+        "model.decode_head": arguments(QDHead),
+        "model.decode_head.fusion": [entry.name for entry in fields(Fusion)],
+    }
+    if uses_solver(cfg):
+        sections["train_cfg"] = ["type", *(entry.name for entry in fields(SolverSettings))]
+    return sections
+
+
+def _check_option(cfg: Config, key: str) -> None:
+    """mmengine would add a misspelt key in silence."""
+    parts = key.split(".")
+    for depth, part in enumerate(parts):
+        section = ".".join(parts[:depth])
+        found = _at(cfg, section) if depth else cfg
+        if not isinstance(found, Mapping | Config) or part in found:
+            continue
+        closed: Iterable[str] | None = _own_sections(cfg).get(section)
+        if not depth:
+            closed = [*inspect.signature(Runner.__init__).parameters, "custom_imports"]
+        if closed is None:
+            # A framework's section takes many keys, so only a near miss is surely a mistake.
+            wrong = bool(difflib.get_close_matches(part, list(found), cutoff=0.8))
+        else:
+            wrong = part not in closed
+        if wrong:
+            hint = did_you_mean(part, [*found, *(closed or [])])
+            raise InputError(f"The option {key} names an unknown setting, '{part}'.{hint}")
+
+
+def _at(cfg: Config, dotted: str) -> Any:
+    found: Any = cfg
+    for part in dotted.split("."):
+        found = found.get(part) if isinstance(found, Mapping | Config) else None
+    return found

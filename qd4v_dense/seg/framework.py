@@ -1,0 +1,28 @@
+"""Imports mmsegmentation without the notices it prints, or says how to install it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import warnings
+
+from qd4v_pretrain.errors import InputError
+
+
+class MissingFrameworkError(InputError, ImportError):
+    pass
+
+
+try:
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        import mmseg.datasets
+        import mmseg.evaluation
+        import mmseg.models  # noqa: F401
+except ImportError as error:
+    remedy = (
+        "Replace opencv-python by opencv-python-headless."
+        if "libGL" in str(error)
+        else 'In the checkout, run `make env`, or `pip install ".[seg]"`.'
+    )
+    raise MissingFrameworkError(f"mmsegmentation cannot be imported ({error}). {remedy}") from None

@@ -1,0 +1,42 @@
+"""Scores every member, the baseline and the fusion in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmengine.evaluator import BaseMetric
+from mmseg.registry import METRICS
+
+from qd4v_dense.scores import summarise, tally
+
+
+@METRICS.register_module()
+class QDMetric(BaseMetric):
+    """Gives the fusion's ``mIoU``, ``aAcc`` and ``mAcc``, and ``output_<i>/mIoU`` for each output.
+
+    After an evaluation, `summaries` holds every score of each output and then of the fusion.
+    """
+
+    def __init__(self, collect_device: str = "cpu", prefix: str = "") -> None:
+        self.default_prefix = prefix
+        super().__init__(collect_device=collect_device)
+        self.summaries: list[dict[str, Any]] = []
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
+        count = len(self.dataset_meta["classes"])
+        for sample in data_samples:
+            fused = sample["pred_sem_seg"]["data"][0]
+            outputs = sample["pred_outputs"]["data"] if "pred_outputs" in sample else []
+            truth = sample["gt_sem_seg"]["data"][0].to(fused.device)
+            tallies = torch.stack([tally(mask, truth, count) for mask in (*outputs, fused)])
+            self.results.append(tallies.tolist())
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+        self.summaries = [summarise(total) for total in torch.tensor(results).sum(dim=0)]
+        *outputs, fused = self.summaries
+        return {
+            **{key: fused[key] for key in ("mIoU", "aAcc", "mAcc")},
+            **{f"output_{index}/mIoU": scores["mIoU"] for index, scores in enumerate(outputs)},
+        }

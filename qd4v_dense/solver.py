@@ -1,0 +1,146 @@
+"""Multinomial logistic regression on a sample of cells, by preconditioned L-BFGS.
+
+With Z the standardised features (D, n) and T the label counts (classes, n) scaled to sum to 1,
+the objective is ``-sum(T * log_softmax(weight @ Z + bias)) + l2 / 2 * |weight|^2``. Classes come
+first throughout: with so few of them, the products and the softmax run twice as fast that way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qd4v_dense.cells import Cells
+
+_STATISTICS_ROWS = 16384
+# Added to each channel's variance, as a share of its level's mean variance. Without it, a channel
+# that almost never fires would be blown up to unit variance.
+_VARIANCE_FLOOR = 0.1
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A cell's logits are ``weight @ ((features - mean) / std) + bias``."""
+
+    weight: Tensor
+    bias: Tensor
+    mean: Tensor
+    std: Tensor
+
+    def raw(self) -> tuple[Tensor, Tensor]:
+        """The same map on features as they are stored: (classes, D) and (classes, 1)."""
+        weight = self.weight / self.std
+        return weight, (self.bias - weight @ self.mean)[:, None]
+
+
+class Solver:
+    """Solves for one head, which reads `columns` of the cells' features: a slice for each level.
+
+    The Hessian is near ``diag(curvature of each class) (x) covariance + l2``. L-BFGS works in the
+    coordinates that make that the identity, where it needs tens of steps, not hundreds. The
+    change of coordinates is applied to the weights, so the features are never copied.
+    """
+
+    def __init__(self, cells: Cells, columns: Sequence[slice]) -> None:
+        self.columns = columns
+        self.widths = [part.stop - part.start for part in columns]
+        self.passes = 0
+        few = _few(cells)
+        self.mean = torch.stack([x.sum(dim=0) for _, x in self._chunks(few)]).sum(dim=0) / len(few)
+        covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
+        for _, x in self._chunks(few):
+            x -= self.mean
+            covariance.addmm_(x.T, x, alpha=1 / len(few))
+        levels = covariance.diagonal().split(self.widths)
+        self.std = torch.cat([v + _VARIANCE_FLOOR * v.mean() + 1e-8 for v in levels]).sqrt()
+        correlation = covariance / self.std / self.std[:, None]
+        spectrum, basis = torch.linalg.eigh(correlation.double())
+        self.spectrum, self.basis = spectrum.float().clamp(min=0), basis.float()
+
+    def solve(
+        self,
+        samples: Sequence[Cells],
+        l2: float,
+        start: Solution | None = None,
+        iterations: int = 40,
+        tolerance: float = 1e-4,
+    ) -> Solution:
+        """Stops after `iterations`, or when a step gains less than `tolerance`."""
+        pixels = torch.stack([cells.counts.sum(dim=0) for cells in samples]).sum(dim=0)
+        targets = [(cells.counts / pixels.sum()).T.contiguous() for cells in samples]
+        if start is None:
+            zeros = pixels.new_zeros(len(pixels), len(self.mean))
+            start = Solution(zeros, (pixels / pixels.sum() + 1e-8).log(), self.mean, self.std)
+
+        curvature = self._curvature(_few(samples[0]), start).clamp(min=1e-5)
+        weight_scale = (curvature[:, None] * self.spectrum + l2).rsqrt()
+        bias_scale = curvature.rsqrt()
+        step = pixels.new_zeros(len(pixels), len(self.mean) + 1)
+
+        def current() -> Solution:
+            weight = start.weight + (weight_scale * step[:, :-1]) @ self.basis.T
+            return Solution(weight, start.bias + bias_scale * step[:, -1], self.mean, self.std)
+
+        def closure() -> Tensor:
+            loss, d_weight, d_bias = self._objective(samples, targets, current(), l2)
+            d_step = weight_scale * (d_weight @ self.basis)
+            step.grad = torch.cat([d_step, (bias_scale * d_bias)[:, None]], dim=1)
+            return loss
+
+        torch.optim.LBFGS(
+            [step],
+            max_iter=iterations,
+            max_eval=2 * iterations,
+            tolerance_change=tolerance,
+            history_size=20,
+            line_search_fn="strong_wolfe",
+        ).step(closure)
+        return current()
+
+    def logits(self, cells: Cells, solution: Solution) -> Tensor:
+        """(n, classes)."""
+        weight, bias = solution.raw()
+        return torch.cat([torch.addmm(bias, weight, x.T).T for _, x in self._chunks(cells)])
+
+    def _curvature(self, cells: Cells, solution: Solution) -> Tensor:
+        p, mass = self.logits(cells, solution).softmax(dim=1), cells.counts.sum(dim=1)
+        return mass @ (p * (1 - p)) / mass.sum()
+
+    def _objective(
+        self, samples: Sequence[Cells], targets: Sequence[Tensor], solution: Solution, l2: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self.passes += 1
+        weight, bias = solution.raw()
+        loss = (l2 / 2 * solution.weight.square().sum()).double()
+        d_weight, d_bias = torch.zeros_like(weight), torch.zeros_like(solution.bias)
+        for cells, target in zip(samples, targets, strict=True):
+            for rows, x in self._chunks(cells):
+                log_p, t = torch.addmm(bias, weight, x.T).log_softmax(dim=0), target[:, rows]
+                loss -= (t * log_p).sum()
+                # The floor keeps denormal numbers, which are slow, out of the next product.
+                residual = log_p.clamp_(min=-30).exp_().mul_(t.sum(dim=0)).sub_(t)
+                d_weight.addmm_(residual, x)
+                d_bias += residual.sum(dim=1)
+        d_weight = (d_weight - d_bias[:, None] * self.mean) / self.std
+        return loss, d_weight + l2 * solution.weight, d_bias
+
+    def _chunks(self, cells: Cells) -> Iterator[tuple[slice, Tensor]]:
+        """The head's columns in float32, a few rows at a time. Each overwrites the one before."""
+        device, width = cells.features.device, sum(self.widths)
+        # On a CPU, a chunk stays in the cache between the forward and the backward product.
+        rows = max(256, (2**20 if device.type == "cpu" else 2**26) // width)
+        buffer = torch.empty(min(rows, len(cells)), width, device=device)
+        for start in range(0, len(cells), rows):
+            span = slice(start, min(start + rows, len(cells)))
+            chunk = buffer[: span.stop - start]
+            for part, columns in zip(chunk.split(self.widths, dim=1), self.columns, strict=True):
+                part.copy_(cells.features[span, columns])
+            yield span, chunk
+
+
+def _few(cells: Cells) -> Cells:
+    step = -(-len(cells) // _STATISTICS_ROWS)
+    return Cells(cells.features[::step], cells.counts[::step])

@@ -1,0 +1,45 @@
+import pytest
+from samples import ROOT
+
+from qd4v_dense.seg.config import bind_data, read_config
+from qd4v_pretrain.errors import InputError
+
+CONFIGS = ROOT / "configs"
+
+
+@pytest.mark.parametrize(
+    ("key", "nearest"),
+    [
+        ("train_cfg.memory_bg", "memory_gb"),
+        ("trian_cfg.l2", "train_cfg"),
+        ("dataset.ignore_idx", "ignore_index"),
+        ("model.backbone.ouputs", "outputs"),
+        ("model.decode_head.fusion.methd", "method"),
+        ("train_dataloader.batchsize", "batch_size"),
+        ("optim_wrapper.optimizer.momentun", "momentum"),
+    ],
+)
+def test_a_misspelt_option_gets_the_nearest_key(key, nearest):
+    with pytest.raises(InputError, match=f"Did you mean '{nearest}'"):
+        read_config(CONFIGS / "camvid_qd.py", {key: 1})
+
+
+def test_real_keys_that_the_config_does_not_set_are_accepted():
+    options = {"train_cfg.iterations": 5, "optim_wrapper.optimizer.nesterov": True}
+    cfg = read_config(CONFIGS / "camvid_qd.py", options)
+    assert (cfg.train_cfg.iterations, cfg.optim_wrapper.optimizer.nesterov) == (5, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("model = dict(decode_head=dict(balanse=0))", "Did you mean 'balance'"),
+        ("model = dict(type='EncoderDecoder')", "must be 'QDSegmentor'"),
+        ("model = dict(", "cannot be read"),
+        ("val_dataloader = dict(dataset=dict(ignore_index=3))", "belongs in the section"),
+    ],
+)
+def test_a_wrong_config_file_is_explained(tmp_path, line, cause):
+    (tmp_path / "mine.py").write_text(f"_base_ = [{str(CONFIGS / 'camvid_qd.py')!r}]\n{line}\n")
+    with pytest.raises(InputError, match=cause):
+        bind_data(read_config(tmp_path / "mine.py", {}), 0)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from qd4v_dense.calibration import Calibration, Fusion
+from qd4v_dense.cells import STORAGE, Cells, bytes_per_cell
+from qd4v_dense.fitting import SolverSettings, fit_heads
+from qd4v_dense.heads import FusedHeads
+from qd4v_pretrain.errors import InputError
+
+NAMES = ["member 0", "baseline"]
+
+
+def cells(rows, noise, seed):
+    """The member's 30 columns are pure noise. One of the baseline's carries the label."""
+    torch.manual_seed(seed)
+    labels, features = torch.randint(2, (rows,)), torch.randn(rows, 60)
+    features[:, 30] = labels + noise * features[:, 30]
+    return Cells(features.to(STORAGE), F.one_hot(labels).float())
+
+
+def fit(train, held_out, **settings):
+    heads = FusedHeads([30], 2, 2)
+    calibration = Calibration(heads, Fusion(), NAMES, 0)
+    return heads, fit_heads(heads, train, held_out, SolverSettings(**settings), calibration)
+
+
+def test_scarce_noisy_data_gets_a_stronger_l2_than_ample_clean_data():
+    scarce = fit(cells(60, 2, 0), cells(2000, 2, 1))[1]["l2"]
+    ample = fit(cells(4000, 0.1, 0), cells(2000, 0.1, 1))[1]["l2"]
+    assert scarce >= 3e-2
+    assert ample <= 3e-4
+
+
+def test_the_useful_output_gets_the_weight():
+    heads, _ = fit(cells(500, 0.3, 0), cells(500, 0.3, 1))
+    assert heads.weights[1] > 0.9
+
+
+def test_refitting_changes_the_heads_but_keeps_the_weights():
+    plain, refitted = (fit(cells(99, 1, 0), cells(99, 1, 1), refit=r)[0] for r in (False, True))
+    assert torch.equal(plain.weights, refitted.weights)
+    assert not torch.equal(plain.heads[1].bias, refitted.heads[1].bias)
+
+
+def test_the_budget_bounds_the_sample():
+    heads = FusedHeads([512, 1024, 2048], 6, 19)
+    small, large = (sum(SolverSettings(gb).capacities(heads, 4 * 10**8)) for gb in (4, 6))
+    assert (large - small) * bytes_per_cell(heads.width, 19) == pytest.approx(2e9, rel=1e-3)
+    assert sum(SolverSettings(400).capacities(heads, 0)) == SolverSettings().max_cells
+    with pytest.raises(InputError, match="Raise it to") as refusal:
+        SolverSettings(2).capacities(heads, 4 * 10**8)
+    advised = float(str(refusal.value).split()[-3])
+    assert sum(SolverSettings(advised).capacities(heads, 4 * 10**8)) >= 10_000
