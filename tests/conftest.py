@@ -1,0 +1,60 @@
+import shutil
+
+import pytest
+from hypothesis import settings
+from samples import tiny_ensemble
+
+from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_tools.cli import main
+from qd4v_tools.scenes import write_scenes
+from qd4v_tools.train_seg import train_seg
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    path = tmp_path_factory.mktemp("backbone") / "ensemble.safetensors"
+    save_ensemble(tiny_ensemble(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    root = tmp_path_factory.mktemp("scenes")
+    write_scenes(root, {"train": 16, "val": 5, "test": 5}, (100, 75))
+    return root
+
+
+@pytest.fixture
+def own_scenes(scenes, tmp_path):
+    """A copy that a test may change."""
+    return shutil.copytree(scenes, tmp_path / "scenes")
+
+
+@pytest.fixture(scope="session")
+def seg_run(tmp_path_factory, scenes, backbone):
+    run = tmp_path_factory.mktemp("seg") / "run"
+    train_seg(data=scenes, backbone=backbone, work_dir=run, device="cpu")
+    return run
+
+
+@pytest.fixture
+def own_run(seg_run, tmp_path):
+    return shutil.copytree(seg_run, tmp_path / "run")
+
+
+@pytest.fixture
+def refused(capsys):
+    """Runs a command that must end with status 2 and one message, and gives that message."""
+
+    def run(*words):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == 2
+        message = capsys.readouterr().err
+        assert message.count("qd4v: error:") == 1
+        assert "Traceback" not in message
+        return message
+
+    return run

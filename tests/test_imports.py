@@ -1,0 +1,63 @@
+import ast
+import subprocess
+import sys
+
+import pytest
+from samples import ROOT
+
+MM = ("mmcv", "mmengine", "mmseg")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import, which this test cannot follow"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def forbidden_in(path):
+    if path.parts[0] == "qd4v_pretrain":
+        return (*MM, "detectron2", "qd4v_dense", "qd4v_tools")
+    seg, det = (*MM, "qd4v_dense.seg"), ("detectron2", "qd4v_dense.det")
+    return ("qd4v_tools", *{"seg": det, "det": seg}.get(path.parts[1], seg + det))
+
+
+@pytest.mark.parametrize("package", ["qd4v_pretrain", "qd4v_dense"])
+def test_imports_run_one_way_and_each_framework_stays_in_its_folder(package):
+    files = list((ROOT / package).rglob("*.py"))
+    assert files
+    for path in files:
+        banned = tuple(f"{name}." for name in forbidden_in(path.relative_to(ROOT)))
+        assert [name for name in imports_of(path) if f"{name}.".startswith(banned)] == [], path
+
+
+def run_without(modules, *words):
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n"
+        "from qd4v_tools.cli import main; sys.exit(main())"
+    )
+    command = [sys.executable, "-c", program, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", ["", "pretrain", "train-seg", "evaluate", "predict", "demo"])
+def test_help_needs_no_torch(command):
+    result = run_without(["torch"], *command.split(), "--help")
+    assert result.returncode == 0
+    assert f"usage: qd4v {command}" in result.stdout
+
+
+def test_pretraining_needs_neither_framework(scenes, backbone, tmp_path):
+    flags = ["--data", scenes, "--backbone", backbone, "--work-dir", tmp_path]
+    options = ["--cfg-options", "steps=1", "size=32", "batch_size=4"]
+    result = run_without([*MM, "detectron2"], "pretrain", *flags, *options)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_missing_framework_says_how_to_add_it(tmp_path):
+    result = run_without(MM, "train-seg", "--work-dir", tmp_path)
+    assert result.returncode == 2
+    assert 'pip install ".[seg]"' in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,16 @@
+import json
+
+from qd4v_tools.cli import main
+
+
+def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(backbone, tmp_path, capsys):
+    assert main(["demo", "--backbone", str(backbone), "--work-dir", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.endswith(f"Report: {tmp_path / 'segmenter' / 'report.html'}\n")
+    metrics = json.loads((tmp_path / "segmenter" / "metrics.json").read_text())
+    assert len(metrics["members"]) == 3
+    assert metrics["fused"] > 60
+
+
+def test_the_demo_does_not_write_over_a_users_folder(backbone, tmp_path, refused):
+    (tmp_path / "scenes").mkdir()
+    assert "other than a demo" in refused("demo", "--backbone", backbone, "--work-dir", tmp_path)

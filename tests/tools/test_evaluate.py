@@ -1,0 +1,28 @@
+import json
+
+from qd4v_tools.evaluate import evaluate
+
+
+def test_it_rewrites_the_runs_own_scores_wherever_the_data_lies(own_run, own_scenes):
+    stored = json.loads((own_run / "metrics.json").read_text())
+    for data in (None, own_scenes):
+        (own_run / "report.html").unlink()
+        assert evaluate(own_run, data=data, device="cpu") == stored
+        assert (own_run / "report.html").exists()
+    assert not (own_run / "evaluations").exists()
+
+
+def test_other_data_is_scored_whole_and_replaces_nothing(own_run, own_scenes, tmp_path):
+    before = (own_run / "metrics.json").read_text()
+    (tmp_path / "other").mkdir()
+    for kind in ("images", "masks"):
+        (own_scenes / kind / "val").rename(tmp_path / "other" / kind)
+    metrics = evaluate(own_run, data=tmp_path / "other")
+    assert (metrics["split"], metrics["pictures"]["report"]) == ("all", 5)
+    assert (own_run / "metrics.json").read_text() == before
+    (written,) = own_run.glob("evaluations/other-*/metrics.json")
+    assert json.loads(written.read_text()) == metrics
+
+
+def test_missing_data_is_named(own_run, tmp_path, refused):
+    assert "nowhere does not exist" in refused("evaluate", own_run, "--data", tmp_path / "nowhere")

@@ -1,0 +1,250 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from samples import DEVICES, ROOT, assert_same_state, contents, write_values
+
+from qd4v_dense.seg.backbone import QDBackbone
+from qd4v_dense.seg.store import load_segmenter
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.network import Trunk
+from qd4v_tools.evaluate import evaluate
+from qd4v_tools.scenes import CLASSES, draw_scene
+from qd4v_tools.train_seg import train_seg
+
+# Points a CamVid config at the generated scenes.
+SCENES = {
+    "dataset.images": None,
+    "dataset.masks": None,
+    "dataset.classes": list(CLASSES),
+    "dataset.palette": None,
+}
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def state_of(run):
+    return load_segmenter(run).model.state_dict()
+
+
+def rewrite_masks(folder, change):
+    for path in folder.rglob("*.png"):
+        with Image.open(path) as image:
+            values = np.asarray(image)
+        write_values(path, change(values))
+
+
+def test_a_run_holds_what_the_contract_says(seg_run):
+    metrics = metrics_of(seg_run)
+    head = {key: metrics[key] for key in ("format", "task", "split", "metric")}
+    assert head == {"format": 1, "task": "segmentation", "split": "test", "metric": "mIoU"}
+    assert metrics["classes"] == list(CLASSES)
+    assert (len(metrics["members"]), len(metrics["weights"])) == (2, 3)
+    assert sum(metrics["weights"]) == pytest.approx(1)
+    assert min(metrics["fused"], metrics["baseline"], *metrics["members"]) > 45
+    report = (seg_run / "report.html").read_text()
+    assert f"{metrics['fused']:.1f} mIoU" in report
+    assert report.count('src="data:image/jpeg') == report.count("src=") == 15
+    assert "QDSolverLoop" in (seg_run / "config.py").read_text()
+    assert "Kept" in (seg_run / "log.txt").read_text()
+
+
+def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_path):
+    flags = ["--data", scenes, "--backbone", backbone, "--work-dir", "run", "--device", "cpu"]
+    command = [sys.executable, ROOT / "tools" / "train_seg.py", "configs/folder_qd.py", *flags]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert len(result.stdout.splitlines()) < 15
+    assert "Warning" not in result.stderr
+    assert result.stdout.endswith("Report: run/report.html\n")
+    assert metrics_of(tmp_path / "run")["fused"] == pytest.approx(
+        metrics_of(seg_run)["fused"], abs=0.05
+    )
+
+
+def test_the_solver_runs_the_trunk_once_for_each_picture(scenes, backbone, tmp_path):
+    calls = []
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, *_: calls.append(1) if isinstance(module, Trunk) else None
+    ):
+        train_seg(data=scenes, backbone=backbone, work_dir=tmp_path)
+    assert len(calls) == 16 + 5 + 5 + 5  # the last five are the report's examples
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("config", ["camvid_qd.py", "camvid_qd_sgd.py"])
+def test_both_ways_to_fit_give_one_kind_of_checkpoint_and_move_nothing_frozen(
+    scenes, backbone, seg_run, tmp_path, config, device
+):
+    options = {**SCENES, **({"train_cfg.max_iters": 200} if "sgd" in config else {})}
+    metrics = train_seg(
+        config,
+        data=scenes,
+        backbone=backbone,
+        work_dir=tmp_path,
+        cfg_options=options,
+        device=device,
+    )
+    model = load_segmenter(tmp_path).model
+    assert_same_state(model.backbone.state_dict(), QDBackbone(str(backbone)).state_dict())
+    kinds = [{k: (v.shape, v.dtype) for k, v in state_of(r).items()} for r in (tmp_path, seg_run)]
+    assert kinds[0] == kinds[1]
+    assert metrics["fused"] > 40
+    assert len(set(metrics["weights"])) > 1
+
+
+def test_the_published_head_reads_the_last_stage_and_fuses_the_members(scenes, backbone, tmp_path):
+    metrics = train_seg(
+        "camvid_qd_published.py",
+        data=scenes,
+        backbone=backbone,
+        work_dir=tmp_path,
+        cfg_options=SCENES,
+    )
+    assert load_segmenter(tmp_path).model.decode_head.heads.channels == (96,)
+    assert (metrics["weights"][-1], metrics["fit"]["balance"]) == (0, 0)
+
+
+def test_one_output_alone_scores_what_it_scores_in_the_ensemble(
+    scenes, backbone, seg_run, tmp_path
+):
+    options = {"model.backbone.outputs": "baseline"}
+    options["model.decode_head.balance"] = metrics_of(seg_run)["fit"]["balance"]
+    metrics = train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, cfg_options=options)
+    assert (metrics["members"], metrics["weights"]) == ([], [1])
+    assert metrics["fused"] == pytest.approx(metrics["baseline"], abs=1e-3)
+    assert metrics["baseline"] == pytest.approx(metrics_of(seg_run)["baseline"], abs=0.3)
+
+
+def test_the_reported_labels_change_nothing_that_is_fitted(own_scenes, backbone, seg_run, tmp_path):
+    rewrite_masks(own_scenes / "masks" / "test", lambda values: (values + 1) % 6)
+    metrics = train_seg(data=own_scenes, backbone=backbone, work_dir=tmp_path / "r", device="cpu")
+    assert metrics["fused"] < 15
+    assert_same_state(state_of(tmp_path / "r"), state_of(seg_run))
+
+
+def test_another_ignore_value_gives_the_same_result(own_scenes, backbone, tmp_path, refused):
+    flags = {"data": own_scenes, "backbone": backbone, "device": "cpu"}
+    rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 5, 255, values))
+    usual = train_seg(work_dir=tmp_path / "a", **flags)
+    assert usual["absent_classes"] == ["ball"]
+    assert usual["scores"]["fused"]["IoU"][5] is None
+    rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 255, 11, values))
+    command = [
+        "train-seg",
+        "--data",
+        own_scenes,
+        "--backbone",
+        backbone,
+        "--work-dir",
+        tmp_path / "b",
+    ]
+    assert "--ignore-index" in refused(*command)
+    assert train_seg(work_dir=tmp_path / "b", ignore_index=11, **flags) == usual
+
+
+def test_masks_of_0_and_255_are_not_read_as_one_class(own_scenes, backbone, tmp_path):
+    rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 0, 0, 255))
+    (own_scenes / "classes.txt").write_text("<script>sky</script>\nground\n")
+    flags = {"data": own_scenes, "backbone": backbone, "work_dir": tmp_path / "run"}
+    with pytest.raises(InputError, match=r"mask_values=\[0,255\]"):
+        train_seg(**flags)
+    assert train_seg(cfg_options={"dataset.mask_values": [0, 255]}, **flags)["fused"] > 80
+    report = (tmp_path / "run" / "report.html").read_text()
+    assert "<script>" not in report
+    assert "&lt;script&gt;sky" in report
+
+
+def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
+    for kind in ("images", "masks"):
+        (tmp_path / kind).mkdir()
+    for index, size in enumerate([(1300, 60), (9, 7), *[(64 + i, 48) for i in range(10)]]):
+        for kind, image in zip(("images", "masks"), draw_scene(size, index), strict=True):
+            image.save(tmp_path / kind / f"{index}.png")
+    (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
+    options = {"train_dataloader.batch_size": 3, "train_cfg.max_cells": 500}
+    metrics = train_seg(
+        data=tmp_path, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options
+    )
+    assert metrics["split"] == "part of train"
+    assert metrics["pictures"] == {"fit": 10, "held_out": 1, "report": 1}
+    assert evaluate(tmp_path / "run") == metrics
+
+
+def test_the_cityscapes_config_trains_and_resumes_on_a_generated_tree(backbone, tmp_path):
+    label_ids = np.array([23, 22, 7, 11, 21, 0])  # sky, terrain, road, building, vegetation, void
+    for index, split in enumerate(["train"] * 4 + ["val", "test"]):
+        picture, mask = draw_scene((128, 64), index)
+        stem = f"{split}/town/town_{index:06}_000019"
+        write_values(tmp_path / f"leftImg8bit/{stem}_leftImg8bit.png", picture)
+        write_values(tmp_path / f"gtFine/{stem}_gtFine_labelIds.png", label_ids[np.asarray(mask)])
+        write_values(tmp_path / f"gtFine/{stem}_gtFine_color.png", picture)
+
+    def train(iterations, **flags):
+        options = {"train_dataloader.batch_size": 2, "train_dataloader.num_workers": 0}
+        options["train_cfg.max_iters"] = iterations
+        flags.update(data=tmp_path, backbone=backbone, work_dir=tmp_path / "run")
+        return train_seg("configs/cityscapes_qd.py", cfg_options=options, **flags)
+
+    metrics = train(2)
+    assert (metrics["split"], len(metrics["classes"])) == ("val", 19)
+    assert metrics["pictures"] == {"fit": 3, "held_out": 1, "report": 1}
+    assert {"sky", "terrain", "road"} <= set(metrics["classes"]) - set(metrics["absent_classes"])
+    assert train(3, resume=True)["fit"]["iterations"] == 3
+    assert "resumed epoch: 0, iter: 2" in (tmp_path / "run" / "log.txt").read_text()
+
+
+def test_a_diverging_loss_stops_and_says_what_to_lower(scenes, backbone, tmp_path):
+    options = {**SCENES, "optim_wrapper.optimizer.lr": 1e30}
+    with pytest.raises(InputError, match=r"Lower optim_wrapper\.optimizer\.lr"):
+        train_seg(
+            "camvid_qd_sgd.py",
+            data=scenes,
+            backbone=backbone,
+            work_dir=tmp_path,
+            cfg_options=options,
+        )
+
+
+def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, tmp_path, refused):
+    cut = tmp_path / "cut.safetensors"
+    cut.write_bytes(backbone.read_bytes()[:-9])
+    before = contents(own_run)
+    command = ["train-seg", "--data", own_scenes, "--backbone", backbone, "--work-dir", own_run]
+    assert "already holds a run" in refused(*command)
+    assert "nothing to resume" in refused(*command, "--resume")
+    for flags, cause in [
+        (["--data", tmp_path / "nowhere"], "nowhere does not exist"),
+        (["--data", tmp_path], "images/train beside masks/train"),
+        (["--backbone", "resnet19"], "Did you mean"),
+        (["--backbone", cut], "cut off"),
+        (["--backbone", own_run / "model.safetensors"], "is an input"),
+        (["nothing.py"], "nothing.py does not exist"),
+        (["configs/cityscapes_qd.py"], "leftImg8bit/train beside gtFine/train"),
+        (["--cfg-options", "train_cfg.memory_gb=1"], "Raise it"),
+        (["--cfg-options", "train_cfg.l2=strong"], "train_cfg.l2"),
+        (["--cfg-options", "model.decode_head.in_index=[1,2]"], "ending with 3"),
+        (["--cfg-options", "model.decode_head.in_index=[1,2"], "in_index"),
+        (["--cfg-options", "optim_wrapper.optimizer.type=Nope"], "optim_wrapper cannot be built"),
+        (["--cfg-options", "train_dataloader.sampler.type=InfiniteSampler"], "DefaultSampler"),
+        (["--cfg-options", "dataset.classes=5"], "dataset.classes"),
+        (["--cfg-options", "dataset.splits=5"], "dataset.splits"),
+        (["--seed", "-1"], "seed"),
+        (["--device", "gpu"], "not a device"),
+    ]:
+        assert cause in refused(*command, "--overwrite", *flags)
+    (own_scenes / "images" / "test" / "scene_0025.jpg").write_bytes(b"")
+    write_values(own_scenes / "masks" / "train" / "scene_0000.png", [[0]])
+    message = refused(*command, "--overwrite")
+    assert "scene_0025.jpg" in message
+    assert "scene_0000.png" in message
+    shutil.rmtree(own_scenes / "masks" / "test")
+    assert "dataset.splits=[train,val]" in refused(*command, "--overwrite")
+    assert contents(own_run) == before

@@ -1,0 +1,37 @@
+"""The ``qd4v`` command. It imports only the script that is asked for."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from qd4v_pretrain import __version__
+
+COMMANDS = {
+    "pretrain": "branch a backbone into an ensemble whose members differ",
+    "train-seg": "fit a fused segmenter on pictures and masks",
+    "evaluate": "score a segmenter again, or on other data",
+    "predict": "write masks and overlays for pictures",
+    "demo": "do all of it on small generated scenes",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="qd4v",
+        description="Ensembles of diverse invariances from one backbone.",
+        epilog="`qd4v COMMAND --help` gives a command's flags.",
+    )
+    parser.add_argument("--version", action="version", version=f"qd4v {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(words[:1]).command
+    return importlib.import_module("qd4v_tools." + command.replace("-", "_")).main(words[1:])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

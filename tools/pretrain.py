@@ -1,0 +1,48 @@
+"""Branch a pre-trained backbone into an ensemble whose members differ in their invariances."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from qd4v_tools.console import PathLike, find_config, run_command, split_options, training_parser
+
+
+def pretrain(
+    config: PathLike | None = None,
+    *,
+    work_dir: PathLike,
+    data: PathLike | None = None,
+    backbone: PathLike | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
+    from qd4v_pretrain.pretraining import pretrain_ensemble
+    from qd4v_pretrain.recipe import read_recipe
+
+    recipe = read_recipe(None if config is None else find_config(config), cfg_options or {})
+    recipe = replace(
+        recipe,
+        data=recipe.data if data is None else str(data),
+        backbone=recipe.backbone if backbone is None else str(backbone),
+        seed=recipe.seed if seed is None else seed,
+    )
+    return pretrain_ensemble(recipe, Path(work_dir), device=device, overwrite=overwrite)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = training_parser("pretrain", __doc__, "any folder of pictures")
+    args = vars(parser.parse_args(argv))
+    return run_command(
+        lambda: pretrain(**{**args, "cfg_options": split_options(args["cfg_options"])})
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,78 @@
+"""Generated landscapes with exact masks, for the demo and the tests."""
+
+from __future__ import annotations
+
+import colorsys
+import random
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+CLASSES = ("sky", "grass", "road", "house", "tree", "ball")
+
+
+class _Canvas:
+    """Draws each shape twice: in colour on the picture, and as its class on the mask."""
+
+    def __init__(self, size: tuple[int, int], chance: random.Random) -> None:
+        self.picture, self.mask = Image.new("RGB", size), Image.new("L", size)
+        self.chance = chance
+
+    def draw(self, shape: str, points: Sequence[float], name: str, colour: Sequence[float]) -> None:
+        """`points` are x, y, x, y... in shares of the size; `colour` is hue, saturation, value."""
+        pixels = [value * self.picture.size[i % 2] for i, value in enumerate(points)]
+        hue, saturation, value = (x + self.chance.uniform(-0.05, 0.05) for x in colour)
+        fill = tuple(round(255 * x) for x in colorsys.hsv_to_rgb(hue % 1, saturation, value))
+        getattr(ImageDraw.Draw(self.picture), shape)(pixels, fill=fill)
+        getattr(ImageDraw.Draw(self.mask), shape)(pixels, fill=CLASSES.index(name))
+
+
+def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Image]:
+    """Houses and balls take any colour, so colour alone does not give the class away."""
+    chance = random.Random(seed)
+    canvas, between = _Canvas(size, chance), chance.uniform
+    horizon, far, near = between(0.35, 0.55), between(0.3, 0.7), between(0.3, 0.7)
+    canvas.draw("rectangle", (0, 0, 1, horizon), "sky", (0.58, between(0.15, 0.5), 0.9))
+    canvas.draw("rectangle", (0, horizon, 1, 1), "grass", (0.25, 0.55, between(0.5, 0.75)))
+    road = (far - 0.04, horizon, far + 0.04, horizon, near + 0.25, 1, near - 0.25, 1)
+    canvas.draw("polygon", road, "road", (0.1, 0.08, between(0.3, 0.55)))
+
+    things = ["house", "tree", "ball", *chance.choices(("house", "tree", "ball"), k=2)]
+    for y, name in sorted((between(horizon + 0.08, 0.97), name) for name in things):
+        x, r = between(0.05, 0.95), between(0.07, 0.1) * (0.6 + y)
+        if name == "house":
+            canvas.draw(
+                "rectangle", (x - r, y - 2 * r, x + r, y), name, (between(0, 1), 0.35, 0.85)
+            )
+            roof = (x - 1.2 * r, y - 2 * r, x + 1.2 * r, y - 2 * r, x, y - 3.2 * r)
+            canvas.draw("polygon", roof, name, (0.02, 0.7, 0.55))
+            for left in (x - 0.7 * r, x + 0.2 * r):
+                window = (left, y - 1.5 * r, left + 0.5 * r, y - 0.8 * r)
+                canvas.draw("rectangle", window, name, (0.6, 0.4, 0.25))
+        elif name == "tree":
+            canvas.draw("rectangle", (x - r / 5, y - r, x + r / 5, y), name, (0.08, 0.7, 0.35))
+            crown = (x - r, y - r, x + r, y - r, x, y - 4 * r)
+            canvas.draw("polygon", crown, name, (0.35, 0.75, between(0.25, 0.45)))
+        else:
+            ball = (x - 0.6 * r, y - 1.6 * r, x + 0.6 * r, y)
+            canvas.draw("ellipse", ball, name, (between(0, 1), 0.85, 0.9))
+
+    grain = np.random.default_rng(seed).normal(0, 6, (size[1], size[0], 3))
+    pixels = np.asarray(canvas.picture) * between(0.75, 1.05) + grain
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), canvas.mask
+
+
+def write_scenes(root: Path, counts: Mapping[str, int], size: tuple[int, int]) -> None:
+    """Write ``images/<split>``, ``masks/<split>`` and ``classes.txt``. No two scenes are alike."""
+    seed = 0
+    for split, count in counts.items():
+        for kind in ("images", "masks"):
+            (root / kind / split).mkdir(parents=True, exist_ok=True)
+        for _ in range(count):
+            picture, mask = draw_scene(size, seed)
+            picture.save(root / "images" / split / f"scene_{seed:04}.jpg", quality=92)
+            mask.save(root / "masks" / split / f"scene_{seed:04}.png")
+            seed += 1
+    (root / "classes.txt").write_text("\n".join(CLASSES) + "\n")
