@@ -1,0 +1,68 @@
+"""Peak memory and wall time of `qd4v train-seg` on CamVid, and on ten times as many pictures.
+
+The larger set links to each picture of every split ten times. Linux only.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from machine import describe_machine
+
+
+def repeat(data: Path, times: int, target: Path) -> Path:
+    for split in ("train", "val", "test"):
+        for name in (split, f"{split}annot"):
+            (target / name).mkdir(parents=True)
+            for path in (data / name).iterdir():
+                for copy in range(times):
+                    (target / name / f"{copy}_{path.name}").symlink_to(path.resolve())
+    return target
+
+
+def measure(data: Path, backbone: str, run: Path) -> dict[str, float]:
+    flags = ["--data", str(data), "--backbone", backbone, "--work-dir", str(run)]
+    command = [sys.executable, "-m", "qd4v_tools.cli", "train-seg", "camvid_qd.py", *flags]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"train-seg failed on {data}")
+    return {
+        "seconds": round(time.perf_counter() - start, 1),
+        "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
+    parser.add_argument("--backbone", required=True)
+    parser.add_argument("--times", type=int, default=10)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        small, large = (
+            measure(
+                repeat(args.data, n, Path(scratch, name)), args.backbone, Path(scratch, name, "run")
+            )
+            for name, n in (("small", 1), ("large", args.times))
+        )
+    result = {
+        "machine": describe_machine(),
+        "once": small,
+        f"{args.times} times": large,
+        "time_ratio": round(large["seconds"] / small["seconds"], 2),
+        "memory_ratio": round(large["peak_gb"] / small["peak_gb"], 2),
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""Times the fast path against stock mmsegmentation training one linear probe for each output.
+
+Ours is `train_seg` with the published head, from the call until the model is saved: checking the
+data, the pass over train and val, choosing L2, solving and fusing.
+
+The peer trains each output's probe until it is within 0.5 mIoU of ours for that output. It is
+given, free of charge, its best learning rate for that output, and a look at the test score every
+100 pictures to know when to stop. The rates race on kept features; the winner is then timed.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+import qd4v_dense.seg  # noqa: F401
+
+# isort: split
+from machine import describe_machine
+from mmengine.dataset import InfiniteSampler
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+from mmseg.registry import HOOKS
+from stock_probe import CLASSES, SGD, NormLinearHead, copy_output, probe_config
+
+from qd4v_dense.grids import resize
+from qd4v_dense.masks import read_mask
+from qd4v_dense.scores import summarise, tally
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.devices import choose_device
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.images import find_pictures, read_picture
+from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.progress import progress
+from qd4v_tools.train_seg import train_seg
+
+MARGIN = 0.5
+PICTURES_BETWEEN_LOOKS = 100
+DEVICE = choose_device()
+
+
+@dataclass
+class Kept:
+    """One split's last maps (outputs, pictures, C, h, w) and masks (pictures, H, W)."""
+
+    maps: Tensor
+    masks: Tensor
+
+    @torch.no_grad()
+    def score(self, head: NormLinearHead, output: int) -> float:
+        head.eval()
+        total = torch.zeros(3, CLASSES, device=DEVICE)
+        for features, mask in zip(self.maps[output], self.masks, strict=True):
+            guess = resize(head([features[None]]), mask.shape).max(dim=1).indices
+            total += tally(guess, mask, CLASSES)
+        head.train()
+        return summarise(total)["mIoU"]
+
+
+@torch.no_grad()
+def keep(ensemble: Ensemble, data: Path, split: str) -> Kept:
+    network, maps, masks = folded_copy(ensemble).to(DEVICE), [], []
+    for path in progress(find_pictures(data / split), f"Keeping {split} features"):
+        pixels = torch.from_numpy(np.array(read_picture(path))).to(DEVICE).permute(2, 0, 1)
+        maps.append(torch.cat(network(network.normalise(pixels[None] / 255))[1]))
+        mask = read_mask(data / f"{split}annot" / f"{path.stem}.png", path)
+        masks.append(torch.from_numpy(mask.astype(np.uint8)))
+    return Kept(torch.stack(maps, dim=1), torch.stack(masks).to(DEVICE))
+
+
+@HOOKS.register_module()
+class Stopwatch(Hook):
+    stopped = 0.0
+
+    def before_test(self, runner: Runner) -> None:
+        Stopwatch.stopped = time.perf_counter()
+
+
+def time_ours(args: argparse.Namespace, run: Path) -> tuple[float, list[float]]:
+    start = time.perf_counter()
+    metrics = train_seg(
+        "camvid_qd_published.py",
+        data=args.data,
+        backbone=args.backbone,
+        work_dir=run,
+        cfg_options={"custom_hooks": [{"type": "Stopwatch"}]},
+    )
+    return Stopwatch.stopped - start, [*metrics["members"], metrics["baseline"]]
+
+
+def best_rate(
+    args: argparse.Namespace, train: Kept, test: Kept, output: int, target: float
+) -> float:
+    """The rate that reaches the target first or, if none does, the one that comes nearest."""
+    heads = {rate: NormLinearHead(train.maps.shape[2]).to(DEVICE) for rate in args.rates}
+    optimisers = {r: torch.optim.SGD(head.parameters(), r, **SGD) for r, head in heads.items()}
+    for head in heads.values():
+        head.init_weights()
+    order = iter(InfiniteSampler(train.masks, shuffle=True, seed=0))
+    best = dict.fromkeys(heads, 0.0)
+    for pictures in range(args.batch_size, args.most_pictures + 1, args.batch_size):
+        chosen = list(islice(order, args.batch_size))
+        features, masks = train.maps[output, chosen], train.masks[chosen].long()
+        for rate, head in heads.items():
+            optimisers[rate].zero_grad()
+            logits = resize(head([features]), masks.shape[1:])
+            F.cross_entropy(logits, masks, ignore_index=CLASSES).backward()
+            optimisers[rate].step()
+        if pictures % PICTURES_BETWEEN_LOOKS == 0:
+            scores = {rate: round(test.score(head, output), 2) for rate, head in heads.items()}
+            print(f"output {output}, {pictures} pictures: {scores}", file=sys.stderr)
+            best = {rate: max(best[rate], scores[rate]) for rate in heads}
+            if max(best.values()) >= target:
+                break
+    return max(best, key=best.__getitem__)
+
+
+class StopAtTarget(Hook):
+    def __init__(self, test: Kept, output: int, target: float, batch_size: int) -> None:
+        self.test, self.output, self.target, self.batch_size = test, output, target, batch_size
+        self.best = self.seconds_looking = 0.0
+
+    def after_train_iter(self, runner: Runner, **_: Any) -> None:
+        if (runner.iter + 1) * self.batch_size % PICTURES_BETWEEN_LOOKS == 0:
+            start = time.perf_counter()
+            self.best = max(self.best, self.test.score(runner.model.decode_head, self.output))
+            runner.train_loop.stop_training = self.best >= self.target
+            self.seconds_looking += time.perf_counter() - start
+
+
+def time_stock(
+    args: argparse.Namespace, ensemble: Ensemble, stop: StopAtTarget, rate: float, run: Path
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    iterations = args.most_pictures // args.batch_size
+    runner = Runner.from_cfg(
+        probe_config(ensemble, args.data, run, rate, args.batch_size, iterations)
+    )
+    copy_output(ensemble, stop.output, runner.model.backbone)
+    runner.register_hook(stop)
+    runner.train()
+    return {
+        "rate": rate,
+        "pictures": runner.iter * args.batch_size,
+        "mIoU": round(stop.best, 2),
+        "reached": stop.best >= stop.target,
+        "seconds": round(time.perf_counter() - start - stop.seconds_looking, 1),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
+    parser.add_argument("--backbone", required=True)
+    parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03, 0.1, 0.3])
+    parser.add_argument("--batch-size", type=int, choices=[1, 2, 4, 5, 10, 20], default=4)
+    parser.add_argument("--most-pictures", type=int, default=3000, help="when the peer gives up")
+    args = parser.parse_args()
+
+    ensemble, probes = load_ensemble(args.backbone, 16), []
+    with tempfile.TemporaryDirectory() as scratch:
+        seconds, scores = time_ours(args, Path(scratch, "ours"))
+        print(f"ours: {seconds:.1f} s, {scores}", file=sys.stderr)
+        train, test = (keep(ensemble, args.data, split) for split in ("train", "test"))
+        for output, score in enumerate(scores):
+            stop = StopAtTarget(test, output, score - MARGIN, args.batch_size)
+            rate = best_rate(args, train, test, output, stop.target)
+            probes.append(time_stock(args, ensemble, stop, rate, Path(scratch, f"stock{output}")))
+            print(probes[-1], file=sys.stderr)
+    stock_seconds = sum(probe["seconds"] for probe in probes)
+    result = {
+        "machine": describe_machine(),
+        "ours": {"seconds": round(seconds, 1), "mIoU": [round(score, 2) for score in scores]},
+        "stock": {"seconds": round(stock_seconds, 1), "probes": probes},
+        "ratio": round(stock_seconds / seconds, 2),
+        "ratio_is_a_lower_bound": not all(probe["reached"] for probe in probes),
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()
