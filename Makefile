@@ -26,6 +26,7 @@ lint: env
 	.venv-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0
 	.venv-bootstrap/bin/python env/create.py .venv env/conda.txt --channel $(CHANNEL)
 	rm -r .venv-bootstrap
+	echo 'export PATH="$(CURDIR)/$(BIN):$$PATH"' > $(BIN)/activate
 	touch $@
 
 .venv/.installed: .venv/.created env/pip.txt env/frameworks.txt pyproject.toml setup.py

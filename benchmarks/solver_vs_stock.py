@@ -1,7 +1,8 @@
 """Times the fast path against stock mmsegmentation training one linear probe for each output.
 
 Ours is `train_seg` with the published head, from the call until the model is saved: checking the
-data, the pass over train and val, choosing L2, solving and fusing.
+data, the pass over train and val, choosing L2, solving and fusing. It is timed as shipped, in
+bfloat16 where the hardware has it, and in float32 like the peer.
 
 The peer trains each output's probe until it is within 0.5 mIoU of ours for that output. It is
 given, free of charge, its best learning rate for that output, and a look at the test score every
@@ -88,16 +89,17 @@ class Stopwatch(Hook):
         Stopwatch.stopped = time.perf_counter()
 
 
-def time_ours(args: argparse.Namespace, run: Path) -> tuple[float, list[float]]:
+def time_ours(args: argparse.Namespace, run: Path, amp: bool | str) -> dict[str, Any]:
     start = time.perf_counter()
     metrics = train_seg(
         "camvid_qd_published.py",
         data=args.data,
         backbone=args.backbone,
         work_dir=run,
-        cfg_options={"custom_hooks": [{"type": "Stopwatch"}]},
+        cfg_options={"custom_hooks": [{"type": "Stopwatch"}], "model.backbone.amp": amp},
     )
-    return Stopwatch.stopped - start, [*metrics["members"], metrics["baseline"]]
+    scores = [round(score, 2) for score in (*metrics["members"], metrics["baseline"])]
+    return {"seconds": round(Stopwatch.stopped - start, 1), "mIoU": scores}
 
 
 def best_rate(
@@ -166,15 +168,16 @@ def main() -> None:
     parser.add_argument("--backbone", required=True)
     parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03, 0.1, 0.3])
     parser.add_argument("--batch-size", type=int, choices=[1, 2, 4, 5, 10, 20], default=4)
-    parser.add_argument("--most-pictures", type=int, default=3000, help="when the peer gives up")
+    parser.add_argument("--most-pictures", type=int, default=2000, help="when the peer gives up")
     args = parser.parse_args()
 
     ensemble, probes = load_ensemble(args.backbone, 16), []
     with tempfile.TemporaryDirectory() as scratch:
-        seconds, scores = time_ours(args, Path(scratch, "ours"))
-        print(f"ours: {seconds:.1f} s, {scores}", file=sys.stderr)
+        ours = time_ours(args, Path(scratch, "default"), "auto")
+        in_float32 = time_ours(args, Path(scratch, "float32"), False)
+        print(f"ours: {ours}; in float32: {in_float32}", file=sys.stderr)
         train, test = (keep(ensemble, args.data, split) for split in ("train", "test"))
-        for output, score in enumerate(scores):
+        for output, score in enumerate(map(min, ours["mIoU"], in_float32["mIoU"])):
             stop = StopAtTarget(test, output, score - MARGIN, args.batch_size)
             rate = best_rate(args, train, test, output, stop.target)
             probes.append(time_stock(args, ensemble, stop, rate, Path(scratch, f"stock{output}")))
@@ -182,9 +185,11 @@ def main() -> None:
     stock_seconds = sum(probe["seconds"] for probe in probes)
     result = {
         "machine": describe_machine(),
-        "ours": {"seconds": round(seconds, 1), "mIoU": [round(score, 2) for score in scores]},
+        "ours": ours,
+        "ours_in_float32": in_float32,
         "stock": {"seconds": round(stock_seconds, 1), "probes": probes},
-        "ratio": round(stock_seconds / seconds, 2),
+        "ratio": round(stock_seconds / ours["seconds"], 2),
+        "ratio_in_float32": round(stock_seconds / in_float32["seconds"], 2),
         "ratio_is_a_lower_bound": not all(probe["reached"] for probe in probes),
     }
     print(json.dumps(result, indent=2))

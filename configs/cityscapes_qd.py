@@ -32,6 +32,7 @@ dataset = dict(
 crop_size = (512, 512)
 model = dict(
     data_preprocessor=dict(size=crop_size),
+    backbone=dict(amp=False),
     decode_head=dict(
         in_index=(3,),
         balance=0,

@@ -56,13 +56,12 @@ class Calibration:
         """`logits` is (outputs, cells, classes), and `counts` their pixels (cells, classes)."""
         pixels = counts.sum(dim=1)
         self.stacker.add(logits.softmax(dim=2), counts / pixels[:, None].clamp(min=1e-12), pixels)
-        counts, pixels = counts.double(), pixels.double()
-        for balance, tallies in zip(self.balances, self.tallies, strict=True):
-            guesses = (logits + self._offsets(balance)).argmax(dim=2)
-            for guess, (right, true, predicted) in zip(guesses, tallies, strict=True):
-                right.index_add_(0, guess, counts.gather(1, guess[:, None])[:, 0])
-                true += counts.sum(dim=0)
-                predicted.index_add_(0, guess, pixels)
+        for output, own in enumerate(logits):
+            self.tallies[:, output] += self._tally(own, counts)
+
+    def score(self, logits: Tensor, counts: Tensor) -> float:
+        """The mIoU of one output's logits (cells, classes), at its best balance."""
+        return max(summarise(tallies)["mIoU"] for tallies in self._tally(logits, counts))
 
     @torch.no_grad()
     def apply(self) -> float:
@@ -75,6 +74,16 @@ class Calibration:
         for head in self.heads.heads:
             head.bias.add_(self._offsets(balance))
         return balance
+
+    def _tally(self, logits: Tensor, counts: Tensor) -> Tensor:
+        """(balances, 3, classes): the pixels that are right, true and predicted."""
+        counts, tallies = counts.double(), torch.zeros_like(self.tallies[:, 0])
+        for balance, (right, true, predicted) in zip(self.balances, tallies, strict=True):
+            guess = (logits + self._offsets(balance)).argmax(dim=1)
+            right.index_add_(0, guess, counts.gather(1, guess[:, None])[:, 0])
+            true += counts.sum(dim=0)
+            predicted.index_add_(0, guess, counts.sum(dim=1))
+        return tallies
 
     def _offsets(self, balance: float) -> Tensor:
         pixels = self.heads.class_pixels.float()

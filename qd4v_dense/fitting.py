@@ -15,7 +15,7 @@ from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.progress import progress
 
 _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
-_L2_FIRST = _L2_PATH.index(3e-3)
+_L2_FIRST = _L2_PATH.index(1e-3)
 _HELD_OUT_SHARE = 0.2
 # Python, torch, mmsegmentation, and the activations of one picture of up to a megapixel.
 _ALLOWANCE_GB = 1.5
@@ -80,7 +80,7 @@ def fit_heads(
     for output in progress(range(len(heads.heads))[::-1], "Solving heads"):
         solver = Solver(train, heads.columns(output))
         if first is None:
-            l2, solution = _choose_l2(solver, train, held_out, settings)
+            l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
             first = solution
         else:
             start = Solution(first.weight, first.bias, solver.mean, solver.std)
@@ -89,7 +89,7 @@ def fit_heads(
         if settings.refit:
             solution = solver.solve([train, held_out], l2, solution, settings.iterations)
         heads.heads[output].assign(solution.weight, solution.bias, solution.mean, solution.std)
-        passes += solver.passes
+        passes += round(solver.cells_read / len(train))
 
     for start_row in range(0, len(held_out), 4096):
         rows = slice(start_row, start_row + 4096)
@@ -100,24 +100,26 @@ def fit_heads(
 
 
 def _choose_l2(
-    solver: Solver, train: Cells, held_out: Cells, settings: SolverSettings
+    solver: Solver,
+    train: Cells,
+    held_out: Cells,
+    settings: SolverSettings,
+    calibration: Calibration,
 ) -> tuple[float, Solution]:
-    """Walk the path from its middle, with warm starts, for as long as the held-out loss falls."""
+    """Walk the path from its middle, with warm starts, for as long as the held-out mIoU rises."""
     if not isinstance(settings.l2, str):
         return settings.l2, solver.solve([train], settings.l2, None, settings.iterations)
-    # A class that training never saw has a huge loss at any L2, which would drown the others.
-    counts = held_out.counts * (train.counts.sum(dim=0) > 0)
 
     def attempt(index: int, start: Solution | None) -> tuple[float, int, Solution]:
         solution = solver.solve([train], _L2_PATH[index], start, settings.iterations)
-        loss = -(counts * solver.logits(held_out, solution).log_softmax(dim=1)).sum()
-        return loss.item(), index, solution
+        score = calibration.score(solver.logits(held_out, solution), held_out.counts)
+        return score, index, solution
 
     best = attempt(_L2_FIRST, None)
     for direction in (1, -1):
         while 0 <= best[1] + direction < len(_L2_PATH):
             tried = attempt(best[1] + direction, best[2])
-            if not tried[0] < best[0]:
+            if tried[0] <= best[0]:
                 break
             best = tried
         if best[1] != _L2_FIRST:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qd4v_dense.cells import Cells
+from qd4v_dense.lbfgs import minimise
 
 _STATISTICS_ROWS = 16384
 # Added to each channel's variance, as a share of its level's mean variance. Without it, a channel
@@ -47,7 +48,7 @@ class Solver:
     def __init__(self, cells: Cells, columns: Sequence[slice]) -> None:
         self.columns = columns
         self.widths = [part.stop - part.start for part in columns]
-        self.passes = 0
+        self.cells_read = 0
         few = _few(cells)
         self.mean = torch.stack([x.sum(dim=0) for _, x in self._chunks(few)]).sum(dim=0) / len(few)
         covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
@@ -66,11 +67,14 @@ class Solver:
         l2: float,
         start: Solution | None = None,
         iterations: int = 40,
-        tolerance: float = 1e-4,
+        tolerance: float = 2e-4,
     ) -> Solution:
-        """Stops after `iterations`, or when a step gains less than `tolerance`."""
+        """Stops after `iterations`, or when steps gain less than `tolerance`."""
         pixels = torch.stack([cells.counts.sum(dim=0) for cells in samples]).sum(dim=0)
         targets = [(cells.counts / pixels.sum()).T.contiguous() for cells in samples]
+        if start is None and len(samples[0]) > 2 * _STATISTICS_ROWS:
+            # Far from the answer, a small part of the sample points the way as well as all of it.
+            start = self.solve([_few(samples[0])], max(l2, 3e-3), None, iterations, 10 * tolerance)
         if start is None:
             zeros = pixels.new_zeros(len(pixels), len(self.mean))
             start = Solution(zeros, (pixels / pixels.sum() + 1e-8).log(), self.mean, self.std)
@@ -78,27 +82,18 @@ class Solver:
         curvature = self._curvature(_few(samples[0]), start).clamp(min=1e-5)
         weight_scale = (curvature[:, None] * self.spectrum + l2).rsqrt()
         bias_scale = curvature.rsqrt()
-        step = pixels.new_zeros(len(pixels), len(self.mean) + 1)
 
-        def current() -> Solution:
+        def moved(step: Tensor) -> Solution:
             weight = start.weight + (weight_scale * step[:, :-1]) @ self.basis.T
             return Solution(weight, start.bias + bias_scale * step[:, -1], self.mean, self.std)
 
-        def closure() -> Tensor:
-            loss, d_weight, d_bias = self._objective(samples, targets, current(), l2)
+        def evaluate(step: Tensor) -> tuple[float, Tensor]:
+            loss, d_weight, d_bias = self._objective(samples, targets, moved(step), l2)
             d_step = weight_scale * (d_weight @ self.basis)
-            step.grad = torch.cat([d_step, (bias_scale * d_bias)[:, None]], dim=1)
-            return loss
+            return loss.item(), torch.cat([d_step, (bias_scale * d_bias)[:, None]], dim=1)
 
-        torch.optim.LBFGS(
-            [step],
-            max_iter=iterations,
-            max_eval=2 * iterations,
-            tolerance_change=tolerance,
-            history_size=20,
-            line_search_fn="strong_wolfe",
-        ).step(closure)
-        return current()
+        origin = pixels.new_zeros(len(pixels), len(self.mean) + 1)
+        return moved(minimise(evaluate, origin, iterations, tolerance))
 
     def logits(self, cells: Cells, solution: Solution) -> Tensor:
         """(n, classes)."""
@@ -112,7 +107,7 @@ class Solver:
     def _objective(
         self, samples: Sequence[Cells], targets: Sequence[Tensor], solution: Solution, l2: float
     ) -> tuple[Tensor, Tensor, Tensor]:
-        self.passes += 1
+        self.cells_read += sum(len(cells) for cells in samples)
         weight, bias = solution.raw()
         loss = (l2 / 2 * solution.weight.square().sum()).double()
         d_weight, d_bias = torch.zeros_like(weight), torch.zeros_like(solution.bias)

@@ -1,4 +1,4 @@
-"""Applies the two flags that every training command has: --device and --seed."""
+"""Chooses, asks about and seeds the device."""
 
 from __future__ import annotations
 
@@ -23,6 +23,14 @@ def choose_device(name: str = "auto") -> torch.device:
             "Pass --device cpu, or install a CUDA build of torch."
         )
     return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Where it is emulated, bfloat16 is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # not in torch 2.1
+    return native is not None and native()
 
 
 def seed_torch(seed: int) -> None:

@@ -17,6 +17,7 @@ from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
 
 METRICS_FORMAT = 1
+RUN_FORMAT = 1
 
 ENSEMBLE = "ensemble.safetensors"
 MODEL = "model.safetensors"
@@ -125,7 +126,7 @@ def own_run(folder: Path, *, overwrite: bool = False, resume: bool = False) -> I
         raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
     try:
         check_free(folder, overwrite=overwrite, resume=resume)
-        (folder / _MARKER).touch()
+        write_text(folder / _MARKER, json.dumps({"format": RUN_FORMAT}) + "\n")
         if not resume:
             _set_aside(folder)
         with _logging_to(folder / LOG):

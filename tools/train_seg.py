@@ -50,7 +50,7 @@ def train_seg(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("train-seg", __doc__, "the folder of pictures and masks")
     parser.add_argument("--ignore-index", type=int, help="the mask value that means no label")
-    parser.add_argument("--amp", action="store_true", help="run the backbone in bfloat16")
+    parser.add_argument("--amp", action="store_true", help="force the backbone into bfloat16")
     parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
     args = vars(parser.parse_args(argv))
     return run_command(lambda: train_seg(**{**args, "cfg_options": _parse(args["cfg_options"])}))

@@ -7,7 +7,7 @@ dataset = dict(root=None, ignore_index=255)
 
 model = dict(
     type="QDSegmentor",
-    backbone=dict(type="QDBackbone", source=None, outputs="all", output_stride=16),
+    backbone=dict(type="QDBackbone", source=None, outputs="all", output_stride=16, amp="auto"),
     decode_head=dict(
         type="QDHead",
         in_index=(1, 2, 3),

@@ -11,6 +11,7 @@ from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.devices import has_bfloat16
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.folding import folded_copy
 from qd4v_pretrain.network import Ensemble, Spec, output_names
@@ -28,7 +29,8 @@ class QDBackbone(BaseModule):
         outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, or one
             member's index.
         output_stride: 32, or 16 or 8 by dilation.
-        amp: Compute in bfloat16. The maps are float32 either way.
+        amp: Compute in bfloat16: always, never, or (``'auto'``) where the hardware has it. The
+            maps are float32 either way.
         spec: In place of `source`, the description of a network whose weights are loaded later.
     """
 
@@ -37,7 +39,7 @@ class QDBackbone(BaseModule):
         source: str | None = None,
         outputs: str | int = "all",
         output_stride: int = 16,
-        amp: bool = False,
+        amp: bool | str = False,
         spec: Mapping[str, Any] | None = None,
         init_cfg: None = None,
     ) -> None:
@@ -45,6 +47,7 @@ class QDBackbone(BaseModule):
         key = "model.backbone."
         require(output_stride in (8, 16, 32), key + "output_stride", output_stride, "8, 16 or 32")
         require(init_cfg is None, key + "init_cfg", init_cfg, "None: `source` names the weights")
+        require(amp in (True, False, "auto"), key + "amp", amp, "True, False or 'auto'")
         if spec is not None:
             ensemble = Ensemble.blank(Spec.from_dict(spec), output_stride)
         elif source is not None:
@@ -73,7 +76,8 @@ class QDBackbone(BaseModule):
 
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        dtype = torch.bfloat16 if self.amp else torch.float32
+        amp = has_bfloat16(inputs.device) if self.amp == "auto" else self.amp
+        dtype = torch.bfloat16 if amp else torch.float32
         if not self._folded:
             parts = (self.trunk, *self.branches)
             self._folded = [pack_convolutions(folded_copy(part, dtype)) for part in parts]

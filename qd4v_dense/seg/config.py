@@ -49,6 +49,10 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
             cfg.merge_from_dict({key: value})
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
+    for key, flag in (("load_from", "--backbone"), ("resume", "--resume")):
+        require(not cfg.get(key), key, cfg.get(key), f"left out: pass {flag}")
+    launcher = cfg.get("launcher", "none")
+    require(launcher == "none", "launcher", launcher, "'none': training runs in one process")
     for section, known in _own_sections(cfg).items():
         found = _at(cfg, section) or {}
         require(isinstance(found, Mapping), section, found, "a dict of settings")

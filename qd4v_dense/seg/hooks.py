@@ -9,6 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 
+from qd4v_dense.grids import cell_grid, resize
 from qd4v_dense.seg.loop import FIT_RECORD, QDSolverLoop, labelled_maps
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import bar
@@ -27,7 +28,8 @@ class QDFusionHook(Hook):
         for maps, counts in labelled_maps(
             runner.model, runner.val_dataloader, "Fitting the fusion"
         ):
-            calibration.add(torch.cat(head.heads(maps)).flatten(2).transpose(1, 2), counts)
+            logits = resize(torch.cat(head.heads(maps)), cell_grid(maps[0]))
+            calibration.add(logits.flatten(2).transpose(1, 2), counts)
         record = {"method": "sgd", "iterations": runner.iter, "balance": calibration.apply()}
         runner.message_hub.update_info(FIT_RECORD, record)
 

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from qd4v_dense.cells import Cells, CellSampler
 from qd4v_dense.fitting import SolverSettings, fit_heads
-from qd4v_dense.grids import count_labels, read_cells
+from qd4v_dense.grids import cell_grid, count_labels, read_cells
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log, progress
 
@@ -37,7 +37,7 @@ def labelled_maps(model: Any, dataloader: Any, label: str) -> Iterator[tuple[lis
             inputs, sample = data["inputs"], data["data_samples"][0]
             maps = head.select(model.extract_feat(inputs))
             mask = _on_input(sample, picture.shape[-2:], inputs.shape[-2:], head.ignore_index)
-            yield maps, count_labels(mask, maps[0].shape[-2:], head.num_classes)
+            yield maps, count_labels(mask, cell_grid(maps[0]), head.num_classes)
 
 
 def _on_input(sample: Any, size: torch.Size, padded: torch.Size, ignore_index: int) -> Tensor:
@@ -113,4 +113,4 @@ class QDSolverLoop(BaseLoop):
 
 
 def _read(maps: list[Tensor], cells: Tensor) -> list[Tensor]:
-    return [read_cells(level[0], cells, maps[0].shape[-2:]) for level in maps]
+    return [read_cells(level[0], cells, cell_grid(maps[0])) for level in maps]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from qd4v_dense.seg.config import LOADERS, bind_data, read_config, uses_solver
 from qd4v_dense.seg.dataset import describe
 from qd4v_dense.seg.evaluation import fingerprint, score_and_report
 from qd4v_dense.seg.loop import FIT_RECORD, budget, require_finite
+from qd4v_dense.seg.resuming import resume_point
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, build_model, save_segmenter
 from qd4v_pretrain import runs
@@ -46,8 +46,8 @@ def train_segmenter(
     source = Path(str(cfg.model.backbone.get("source")))
     inputs = [source, source / runs.ENSEMBLE]
     runs.check_free(work_dir, overwrite=overwrite, resume=resume, inputs=inputs)
-    checkpoint = _resume_point(cfg, work_dir) if resume else None
     model = _dry_run(cfg, config)
+    checkpoint = resume_point(work_dir, model, solver=uses_solver(cfg)) if resume else None
     _check_data(cfg, parts)
 
     with runs.own_run(work_dir, overwrite=overwrite, resume=resume) as run:
@@ -118,16 +118,3 @@ def _check_data(cfg: Config, parts: Parts) -> None:
         )
     if unseen:
         log.warning(f"No training picture shows {', '.join(unseen)}.")
-
-
-def _resume_point(cfg: Config, run: Path) -> Path | None:
-    """SGD's latest checkpoint. With none, as after the solver's one pass, the run starts again."""
-    found = list((run / runs.CHECKPOINTS).rglob("*_[0-9]*.pth"))
-    if not found and any((run / name).exists() for name in (runs.MODEL, runs.ENSEMBLE)):
-        raise InputError(
-            f"{run} holds a finished run with nothing to resume. "
-            f"Score it with `qd4v evaluate {run}`, or pass --overwrite."
-        )
-    if found and uses_solver(cfg):
-        raise InputError(f"{run} holds a run of SGD. Resume it with the config that started it.")
-    return max(found, key=lambda path: int(re.findall(r"\d+", path.stem)[-1]), default=None)

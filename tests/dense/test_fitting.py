@@ -25,11 +25,15 @@ def fit(train, held_out, **settings):
     return heads, fit_heads(heads, train, held_out, SolverSettings(**settings), calibration)
 
 
-def test_scarce_noisy_data_gets_a_stronger_l2_than_ample_clean_data():
-    scarce = fit(cells(60, 2, 0), cells(2000, 2, 1))[1]["l2"]
-    ample = fit(cells(4000, 0.1, 0), cells(2000, 0.1, 1))[1]["l2"]
-    assert scarce >= 3e-2
-    assert ample <= 3e-4
+def test_l2_is_strong_on_scarce_noisy_data_and_weak_where_the_signal_is_faint():
+    def faint(seed):
+        """The label is a small difference between two columns."""
+        found = cells(4000, 0.1, seed)
+        found.features[:, 30] = found.features[:, 31] + 0.03 * found.features[:, 30]
+        return found
+
+    assert fit(cells(80, 0.5, 0), cells(20000, 0.5, 1))[1]["l2"] >= 1e-2
+    assert fit(faint(0), faint(1))[1]["l2"] <= 3e-4
 
 
 def test_the_useful_output_gets_the_weight():

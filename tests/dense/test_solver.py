@@ -47,7 +47,7 @@ def test_an_ill_conditioned_problem_in_several_chunks_takes_few_passes():
     cells = problem(0, rows=12000, width=200)
     solver = Solver(cells, [slice(0, 200)])
     quick = solver.solve([cells], 1e-4)
-    assert solver.passes <= 25
+    assert solver.cells_read <= 25 * len(cells)
     exact = solver.solve([cells], 1e-4, quick, iterations=300, tolerance=1e-10)
     assert objective(cells, quick, 1e-4) - objective(cells, exact, 1e-4) < 1e-3
 

@@ -201,6 +201,23 @@ def test_the_cityscapes_config_trains_and_resumes_on_a_generated_tree(backbone, 
     assert "resumed epoch: 0, iter: 2" in (tmp_path / "run" / "log.txt").read_text()
 
 
+def test_resuming_skips_a_cut_off_checkpoint_and_refuses_another_model(scenes, backbone, tmp_path):
+    options = {**SCENES, "train_cfg.max_iters": 4, "default_hooks.checkpoint.interval": 2}
+    flags = {"data": scenes, "backbone": backbone, "work_dir": tmp_path, "device": "cpu"}
+    unbroken = train_seg("camvid_qd_sgd.py", cfg_options=options, **flags)
+    state = state_of(tmp_path)
+    (last,) = tmp_path.rglob("iter_4.pth")
+    last.write_bytes(last.read_bytes()[:999])
+
+    other = {**options, "model.backbone.outputs": "members"}
+    with pytest.raises(InputError, match=r"iter_2\.pth was trained with another backbone"):
+        train_seg("camvid_qd_sgd.py", cfg_options=other, resume=True, **flags)
+    resumed = train_seg("camvid_qd_sgd.py", cfg_options=options, resume=True, **flags)
+    assert "resumed epoch: 0, iter: 2" in (tmp_path / "log.txt").read_text()
+    torch.testing.assert_close(state_of(tmp_path), state)
+    assert resumed["fused"] == pytest.approx(unbroken["fused"])
+
+
 def test_a_diverging_loss_stops_and_says_what_to_lower(scenes, backbone, tmp_path):
     options = {**SCENES, "optim_wrapper.optimizer.lr": 1e30}
     with pytest.raises(InputError, match=r"Lower optim_wrapper\.optimizer\.lr"):
@@ -236,6 +253,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
         (["--cfg-options", "train_dataloader.sampler.type=InfiniteSampler"], "DefaultSampler"),
         (["--cfg-options", "dataset.classes=5"], "dataset.classes"),
         (["--cfg-options", "dataset.splits=5"], "dataset.splits"),
+        (["--cfg-options", "load_from=nothing.pth"], "pass --backbone"),
         (["--seed", "-1"], "seed"),
         (["--device", "gpu"], "not a device"),
     ]:
