@@ -96,7 +96,7 @@ def fit_heads(
         calibration.add(torch.stack([own[rows] for own in logits]), held_out.counts[rows])
     if settings.refit:
         heads.class_pixels += held_out.counts.double().sum(dim=0).round().long()
-    return {"l2": l2, "balance": calibration.apply(), "passes": passes}
+    return {"l2": l2, "balance": calibration.apply(), "refit": settings.refit, "passes": passes}
 
 
 def _choose_l2(

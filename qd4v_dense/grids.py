@@ -22,8 +22,8 @@ def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
 def cell_grid(finest: Tensor) -> tuple[int, int]:
     """The grid on which heads are solved, twice as fine as the finest map that they read.
 
-    Predictions are upsampled, so cells between the map's own teach a head where edges fall. On
-    CamVid's val split that is worth 1 to 2 mIoU, and a grid finer still adds nothing.
+    Predictions are upsampled, so cells between the map's own teach a head where edges fall.
+    A grid finer still only adds sampling noise.
     """
     return 2 * finest.shape[-2], 2 * finest.shape[-1]
 

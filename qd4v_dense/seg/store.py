@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -28,7 +29,9 @@ class Segmenter:
 
 
 def build_model(cfg: Config) -> Any:
-    with DefaultScope.overwrite_default_scope("mmseg"):
+    with DefaultScope.overwrite_default_scope("mmseg"), warnings.catch_warnings():
+        # mmsegmentation's remarks on its own code and defaults, which a user cannot act on.
+        warnings.filterwarnings("ignore", ".*(build_loss|avg_non_ignore)")
         return MODELS.build(cfg.model)
 
 
