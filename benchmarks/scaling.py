@@ -17,11 +17,11 @@ from pathlib import Path
 from machine import describe_machine
 
 
-def repeat(data: Path, times: int, target: Path) -> Path:
+def repeat(data: Path, every: int, times: int, target: Path) -> Path:
     for split in ("train", "val", "test"):
         for name in (split, f"{split}annot"):
             (target / name).mkdir(parents=True)
-            for path in (data / name).iterdir():
+            for path in sorted((data / name).iterdir())[::every]:
                 for copy in range(times):
                     (target / name / f"{copy}_{path.name}").symlink_to(path.resolve())
     return target
@@ -46,14 +46,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
     parser.add_argument("--backbone", required=True)
     parser.add_argument("--times", type=int, default=10)
+    parser.add_argument("--every", type=int, default=1, help="start from every n-th picture")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        small, large = (
-            measure(
-                repeat(args.data, n, Path(scratch, name)), args.backbone, Path(scratch, name, "run")
-            )
+        sets = [
+            repeat(args.data, args.every, n, Path(scratch, name))
             for name, n in (("small", 1), ("large", args.times))
-        )
+        ]
+        small, large = (measure(data, args.backbone, data / "run") for data in sets)
     result = {
         "machine": describe_machine(),
         "once": small,

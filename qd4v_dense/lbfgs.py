@@ -19,7 +19,7 @@ _PATIENCE = 3
 def minimise(
     evaluate: Callable[[Tensor], tuple[float, Tensor]], x: Tensor, iterations: int, tolerance: float
 ) -> Tensor:
-    """`evaluate` gives the value and gradient. Stops when steps average a gain below `tolerance`."""
+    """`evaluate` gives the value and gradient. Stops when steps gain under `tolerance` each."""
     value, gradient = evaluate(x)
     values = [value]
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY)
