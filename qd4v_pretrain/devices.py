@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import torch
 
 from qd4v_pretrain.errors import InputError, require
@@ -31,6 +33,22 @@ def has_bfloat16(device: torch.device) -> bool:
         return torch.cuda.get_device_capability(device)[0] >= 8
     native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # not in torch 2.1
     return native is not None and native()
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`mixed` is the fastest half precision that the hardware has, and else float32."""
+    if precision != "mixed":
+        return getattr(torch, precision)
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device.type == "cuda" else torch.float32
+
+
+def default_workers(device: torch.device) -> int:
+    """Processes that read pictures. On a CPU they would only take its cores from the network."""
+    if device.type == "cpu":
+        return 0
+    return min(12, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 def seed_torch(seed: int) -> None:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from timm.data import ImageNetInfo
+
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.images import EXTENSIONS, find_pictures, require_folder
+from qd4v_pretrain.progress import log
 from qd4v_pretrain.text_files import read_lines
 
 _MASK_FOLDERS = ("masks", "labels", "annotations")
+_SPLITS = ("train", "val", "test")
+_Owners = dict[Path, str]  # each picture's class folder, or "" if it is in none
 
 
 @dataclass(frozen=True)
@@ -29,50 +35,110 @@ class PictureFolder:
     why_unlabelled: str | None
 
 
-def read_folder(root: Path, num_classes: int) -> PictureFolder:
-    """Labels are kept only if they are those of a classifier with `num_classes` classes."""
+def read_folder(
+    root: Path,
+    num_classes: int,
+    *,
+    classes: int | None = None,
+    class_list: Path | None = None,
+    need_train: bool = True,
+) -> PictureFolder:
+    """Labels are kept only if they are those of a classifier with `num_classes` classes.
+
+    `class_list` names the only class folders to read, and `classes` is how many there must be.
+    """
     require_folder(root)
-    if not any((root / name).is_dir() for name in ("train", "val", "test")):
+    if not any((root / name).is_dir() for name in _SPLITS):
         root = _without_masks(root)
-    splits = {name: _without_masks(root / name) for name in ("train", "val", "test")}
-    if not splits["train"].is_dir():
-        splits = {"train": root}
-    paths = {name: find_pictures(folder) for name, folder in splits.items()}
-    if len(paths["train"]) < 2:
-        raise InputError(
-            f"{splits['train']} holds {len(paths['train'])} pictures ({', '.join(EXTENSIONS)}). "
-            "Pass a folder with at least two as --data."
-        )
-    reported = next(name for name in ("test", "val", "train") if paths.get(name))
-    used = ("train", reported)
-    owners = {name: [p.relative_to(splits[name]).parts[0] for p in paths[name]] for name in used}
+    folders = {name: _without_masks(root / name) for name in _SPLITS}
+    if not any(folders[name].is_dir() for name in (["train"] if need_train else _SPLITS)):
+        folders = {"train": root}
+    splits = {name: _owners(folder) for name, folder in folders.items()}
+    if classes is not None or class_list is not None:
+        kept = _subset(sorted(set(splits["train"].values())), root, classes, class_list)
+        splits = {n: {p: o for p, o in owners.items() if o in kept} for n, owners in splits.items()}
 
-    if (root / "classes.txt").is_file():
-        lines = read_lines(root / "classes.txt")
-        folders = set(owners["train"])
-        # A line is a folder's name, which may be followed by a description.
-        classes = [line if line in folders else line.split()[0] for line in lines]
-    else:
-        classes = sorted(set(owners["train"]))
-    index = {name: position for position, name in enumerate(classes)}
-
-    loose = [p for name in used for p in paths[name] if p.parent == splits[name]]
-    unknown = [splits[name] / o for name in used for o in owners[name] if o not in index]
-    why = None
-    if loose:
-        why = f"{loose[0]} is not in a class folder"
-    elif unknown:
-        why = f"{unknown[0]} is not one of the classes"
-    elif len(classes) != num_classes:
-        why = f"{root} has {len(classes)} classes and the backbone has {num_classes}"
+    # ImageNet's test pictures come without labels, so beside a labelled val they are passed over.
+    held_out = [name for name in ("test", "val") if splits.get(name)]
+    labelled = [name for name in held_out if all(splits[name].values())]
+    reported = [*labelled, *held_out, "train"][0]
+    for name in ("train", reported) if need_train else (reported,):
+        if len(splits[name]) < 2:
+            raise InputError(
+                f"{folders[name]} holds {len(splits[name])} pictures ({', '.join(EXTENSIONS)}). "
+                "Pass a folder with at least two as --data."
+            )
+    used = {**splits["train"], **splits[reported]}
+    names = _class_names(root, set((splits["train"] or used).values()), num_classes)
+    index = {name: position for position, name in enumerate(names)}
+    why = _why_unlabelled(root, used, index, num_classes)
     train, report = (
-        Pictures(paths[name], None if why else [index[owner] for owner in owners[name]])
-        for name in used
+        Pictures(list(splits[name]), None if why else [index[o] for o in splits[name].values()])
+        for name in ("train", reported)
     )
-    return PictureFolder(train, report, reported, [] if why else classes, why)
+    return PictureFolder(train, report, reported, [] if why else names, why)
 
 
 def _without_masks(folder: Path) -> Path:
     """A segmentation data set's masks are image files too, but not pictures."""
     has_masks = any((folder / name).is_dir() for name in _MASK_FOLDERS)
     return folder / "images" if has_masks and (folder / "images").is_dir() else folder
+
+
+def _owners(folder: Path) -> _Owners:
+    depth = len(folder.parts)
+    return {p: p.parts[depth] if len(p.parts) > depth + 1 else "" for p in find_pictures(folder)}
+
+
+def _listed(path: Path, folders: set[str]) -> list[str]:
+    """A line is a folder's name, which may be followed by a description."""
+    return [line if line in folders else line.split()[0] for line in read_lines(path)]
+
+
+def _subset(found: list[str], root: Path, count: int | None, class_list: Path | None) -> set[str]:
+    if class_list is not None:
+        listed = set(_listed(class_list, set(found)))
+        if absent := sorted(listed - set(found)):
+            raise InputError(
+                f"{class_list} names {len(absent)} classes that have no training pictures in "
+                f"{root}, such as {absent[0]}. Correct the list or the folder."
+            )
+        found = sorted(listed)
+    if count is None or len(found) == count:
+        return set(found)
+    if len(found) < count or class_list is not None:
+        raise InputError(
+            f"{class_list or root} has {len(found)} classes, and the setting classes is {count}. "
+            "Pass other data, or set classes=null."
+        )
+    log.warning(
+        f"Taking {count} evenly spaced classes of the {len(found)} in {root}. "
+        "For a published subset, set class_list to a file that names its folders."
+    )
+    return {found[position * len(found) // count] for position in range(count)}
+
+
+def _class_names(root: Path, folders: set[str], num_classes: int) -> list[str]:
+    names = sorted(folders)
+    if (root / "classes.txt").is_file():
+        names = _listed(root / "classes.txt", folders)
+    if len(names) != num_classes == 1000:  # part of ImageNet keeps ImageNet's numbers
+        wordnet_ids = list(ImageNetInfo().label_names())
+        if folders <= set(wordnet_ids):
+            return wordnet_ids
+    return names
+
+
+def _why_unlabelled(
+    root: Path, owners: _Owners, index: Mapping[str, int], num_classes: int
+) -> str | None:
+    if not num_classes:
+        return "the backbone has no classifier"
+    for path, owner in owners.items():
+        if not owner:
+            return f"{path} is not in a class folder"
+        if owner not in index:
+            return f"the folder {owner}, of {path}, is not one of the classes"
+    if len(index) != num_classes:
+        return f"{root} has {len(index)} classes and the backbone has {num_classes}"
+    return None

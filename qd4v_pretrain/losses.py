@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -26,25 +24,27 @@ def pairwise_diversity(phenotype: Tensor) -> Tensor:
     return torch.exp(-distance).triu(diagonal=1).sum()
 
 
-def target_directions(num_members: int) -> Tensor:
-    """(N, K) over crop, flip, jitter, grey and blur: +1 asks for invariance, -1 for sensitivity.
+def prediction_divergence(logits: Tensor, temperature: float) -> Tensor:
+    """(N, B, classes) to the members' symmetrised KL, averaged over pairs and pictures.
 
-    Member 0 is sensitive to position and member 1 to colour. Each further member takes the
-    pattern farthest from those taken, so the members spread over several axes, not one.
+    The mean of (p_i - p_j)(log p_i - log p_j) over pairs is a covariance over the members.
     """
-    patterns = torch.tensor(list(itertools.product((1.0, -1.0), repeat=5)))
-    taken = torch.tensor([[-1.0, -1, 1, 1, 1], [1, 1, -1, -1, 1]])
-    while len(taken) < num_members:
-        crowding = torch.exp(-torch.cdist(patterns, taken, p=1).double()).sum(dim=1)
-        # Rounded, so that ties go to the first pattern on every machine.
-        taken = torch.cat([taken, patterns[crowding.round(decimals=9).argmin()][None]])
-    return taken[:num_members]
+    logs = F.log_softmax(logits / temperature, dim=-1)
+    covariance = (logs.exp() * (logs - logs.mean(dim=0))).sum(dim=0) / max(1, len(logits) - 1)
+    return covariance.sum(dim=-1).mean()
 
 
-def phenotype_targets(baseline: Tensor, directions: Tensor, spread: float) -> Tensor:
-    """(K,) and (N, K) to (N, K): `spread` below the baseline, or above by up to half its gap."""
-    up = baseline + ((1 - baseline) / 2).clamp(max=spread)
-    return torch.where(directions > 0, up, baseline - spread)
+def contrastive_logits(
+    queries: Tensor, keys: Tensor, queue: Tensor, own: Tensor, temperature: float
+) -> Tensor:
+    """InfoNCE's logits (N, B, 1 + Q), the positive first.
+
+    `queries` and unit `keys` are (N, B, D), and `queue` is (N, Q, D). `own` (B, Q) marks queued
+    keys of the query's own picture, which are no negatives.
+    """
+    queries = F.normalize(queries, dim=-1) / temperature
+    negatives = (queries @ queue.mT).masked_fill(own, -1e4)
+    return torch.cat([(queries * keys).sum(dim=-1, keepdim=True), negatives], dim=-1)
 
 
 def logit_distillation(members: Tensor, baseline: Tensor, temperature: float) -> Tensor:
@@ -55,6 +55,9 @@ def logit_distillation(members: Tensor, baseline: Tensor, temperature: float) ->
 
 
 def map_distillation(members: Tensor, baseline: Tensor) -> Tensor:
-    """(N, B, D, h, w) and (B, D, h, w) to (N,): squared error over the baseline's mean square."""
-    error = (members - baseline).square().flatten(1).mean(dim=1)
-    return error / baseline.square().mean().clamp(min=1e-12)
+    """(N, B, D, h, w) and (B, D, h, w) to (N,): squared error over the baseline's mean square.
+
+    The ratio is taken for each picture, so that it does not matter how a batch is divided.
+    """
+    energy = baseline.square().mean(dim=(1, 2, 3)).clamp(min=1e-12)
+    return ((members - baseline).square().mean(dim=(2, 3, 4)) / energy).mean(dim=1)

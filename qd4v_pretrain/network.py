@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import timm
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.architectures import Parts, require_supported, split
+from qd4v_pretrain.architectures import family_of, split
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,20 @@ class Preprocessing:
     crop_fraction: float
     interpolation: str
 
+    @classmethod
+    def from_timm(cls, known: Mapping[str, Any]) -> Preprocessing:
+        mean, std = (tuple(map(float, known[name])) for name in ("mean", "std"))
+        size, fraction = int(known["input_size"][-1]), float(known["crop_pct"])
+        return cls(mean, std, size, fraction, known["interpolation"])
+
 
 @dataclass(frozen=True)
 class Spec:
-    """All that is known of an ensemble besides its tensors. Plain data, stored with them."""
+    """All that is known of an ensemble besides its tensors. Plain data, stored with them.
+
+    `branch_stage` is the first of the four stages that is not shared. With `num_classes` 0 there
+    is no classifier, and a contrastive `projector` with layers of these widths may stand in.
+    """
 
     architecture: str
     num_classes: int
@@ -35,19 +46,22 @@ class Spec:
     preprocessing: Preprocessing
     origin: str
     recipe: dict[str, Any] = field(default_factory=dict)
+    branch_stage: int = 4
+    projector: tuple[int, ...] = ()
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Spec:
         steps = dict(data["preprocessing"])
         steps.update(mean=tuple(steps["mean"]), std=tuple(steps["std"]))
-        return cls(**{**data, "preprocessing": Preprocessing(**steps)})
+        nested = {"preprocessing": Preprocessing(**steps), "projector": tuple(data["projector"])}
+        return cls(**{**data, **nested})
 
 
 class Trunk(nn.Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, stem: nn.Module, stages: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.stem = parts.stem
-        self.stages = nn.ModuleList(parts.stages[:-1])
+        self.stem = stem
+        self.stages = nn.ModuleList(stages)
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
         """(B, 3, H, W) to the map of each shared stage."""
@@ -58,51 +72,65 @@ class Trunk(nn.Module):
 
 
 class Branch(nn.Module):
-    """A last stage with its classifier: a member, or the baseline."""
+    """The stages after the trunk, with their classifier: a member, or the baseline."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, stages: Sequence[nn.Module], pool: nn.Module, classifier: nn.Module) -> None:
         super().__init__()
-        self.stage = parts.stages[-1]
-        self.pool = parts.pool
-        self.classifier = parts.classifier
+        self.stages = nn.Sequential(*stages)
+        self.pool = pool
+        self.classifier = classifier
 
     def forward(self, shared: Tensor) -> Tensor:
-        return self.stage(shared)
+        return self.stages(shared)
 
 
 class Ensemble(nn.Module):
     """Its *outputs* are the members and then the baseline, in that order everywhere.
 
-    Only the members' parameters train. Batch-norm statistics are frozen throughout, whatever
-    ``train()`` is told: a batch of transformed views would give the wrong ones.
+    Only the members' parameters can train. Batch-norm statistics stay frozen, whatever
+    ``train()`` is told.
     """
 
     def __init__(self, spec: Spec, model: nn.Module) -> None:
         """Split `model`, which the ensemble takes over. Each member starts as the baseline."""
         super().__init__()
-        parts = split(model)
+        parts = split(model, spec.architecture)
         self.spec = spec
         self.channels = parts.channels
-        self.trunk = Trunk(parts).requires_grad_(False)
+        self.width = int(model.head_hidden_size)  # type: ignore[arg-type]
+        self.trunk = Trunk(parts.stem, parts.stages).requires_grad_(False)
         self.members = nn.ModuleList()
-        self.baseline = Branch(parts).requires_grad_(False)
-        self.branch(spec.num_members)
-        self.eval()
+        self.baseline = Branch([], parts.pool, parts.classifier).requires_grad_(False)
+        if spec.projector:
+            self.use_projector(spec.projector)
+        self.branch(spec.num_members, spec.branch_stage)
 
     @classmethod
     def blank(cls, spec: Spec, output_stride: int = 32) -> Ensemble:
         """With random weights. An `output_stride` below 32 dilates the late stages."""
-        require_supported(spec.architecture)
-        model = timm.create_model(
-            spec.architecture, num_classes=spec.num_classes, output_stride=output_stride
-        )
-        return cls(spec, model)
+        return cls(spec, blank_model(spec, output_stride))
 
-    def branch(self, num_members: int) -> None:
-        """Replace the members by trainable copies of the baseline."""
+    def branch(self, num_members: int, stage: int | None = None) -> None:
+        """Replace the members by trainable copies of the baseline, from `stage` on."""
+        stage = self.spec.branch_stage if stage is None else stage
+        if stage not in (2, 3, 4):
+            raise ValueError(f"no branch point at stage {stage}")
+        stages = [*self.trunk.stages, *self.baseline.stages]
+        self.trunk.stages = nn.ModuleList(stages[: stage - 1])
+        self.baseline.stages = nn.Sequential(*stages[stage - 1 :])
         copies = (copy.deepcopy(self.baseline) for _ in range(num_members))
         self.members = nn.ModuleList(copies).requires_grad_(True)
-        self.spec = replace(self.spec, num_members=num_members)
+        self.spec = replace(self.spec, num_members=num_members, branch_stage=stage)
+        self.eval()
+
+    def use_projector(self, widths: Sequence[int]) -> None:
+        """Put a random projector in the baseline's classifier's place. Branch afterwards."""
+        layers: list[nn.Module] = []
+        for before, after in pairwise([self.width, *widths]):
+            layers += [nn.Linear(before, after), nn.ReLU()]
+        projector = layers[0] if len(widths) == 1 else nn.Sequential(*layers[:-1])
+        self.baseline.classifier = projector.requires_grad_(False)
+        self.spec = replace(self.spec, num_classes=0, projector=tuple(widths))
 
     @property
     def outputs(self) -> list[Branch]:
@@ -133,6 +161,13 @@ class Ensemble(nn.Module):
         """(B, 3, H, W) to logits (outputs, B, classes)."""
         pairs = zip(self.outputs, self.embed(pictures), strict=True)
         return torch.stack([output.classifier(features) for output, features in pairs])
+
+
+def blank_model(spec: Spec, output_stride: int = 32) -> nn.Module:
+    family_of(spec.architecture)
+    return timm.create_model(
+        spec.architecture, num_classes=spec.num_classes, output_stride=output_stride
+    )
 
 
 def output_names(num_members: int) -> list[str]:

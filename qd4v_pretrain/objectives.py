@@ -1,65 +1,58 @@
-"""The pre-training loss: quality plus diversity."""
+"""The pre-training loss, as weighted terms: quality, distillation and diversity."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from qd4v_pretrain import losses
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.network import Ensemble
 from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.targets import Targets
 
 
-class Objective:
-    """Gives the weighted terms of the loss for a batch. The loss is their sum."""
+def picture_terms(
+    recipe: Recipe, logits: Tensor | None, maps: Sequence[Tensor], labels: Tensor
+) -> dict[str, Tensor]:
+    """The terms that are means over pictures, so that a batch can be taken in parts.
 
-    def __init__(self, ensemble: Ensemble, recipe: Recipe) -> None:
-        self.ensemble = ensemble
-        self.recipe = recipe
-        self.trunk = folded_copy(ensemble.trunk)
-        self.baseline = folded_copy(ensemble.baseline)
-        self.directions = losses.target_directions(recipe.members)
-
-    def shared(self, views: Tensor) -> Tensor:
-        """The trunk's last map for all views in one batch, the clean views first."""
-        pictures = self.ensemble.normalise(views.transpose(0, 1).flatten(0, 1))
-        return self.trunk(pictures.contiguous(memory_format=torch.channels_last))[-1]
-
-    def __call__(self, views: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        """`views` is (B, 1 + K, 3, H, W) in [0, 1], with the clean view first."""
-        recipe, batch, shared = self.recipe, len(views), self.shared(views)
-        branches = [*self.ensemble.outputs[:-1], self.baseline]
-        maps, features, logits = [], [], []
-        for branch in branches:
-            last = branch(shared)
-            maps.append(last[:batch])
-            features.append(branch.pool(last).unflatten(0, (-1, batch)))
-            logits.append(branch.classifier(features[-1][0]))
-
-        terms = {}
-        if recipe.objective == "supervised":
-            errors = [
-                F.cross_entropy(member, labels, label_smoothing=recipe.label_smoothing)
-                for member in logits[:-1]
-            ]
-            terms["labels"] = recipe.label_weight * torch.stack(errors).mean()
-        divergence = losses.logit_distillation(
-            torch.stack(logits[:-1]), logits[-1], recipe.temperature
-        )
-        terms["logits"] = recipe.logit_weight * divergence.sum()
-        drift = losses.map_distillation(torch.stack(maps[:-1]), maps[-1])
+    `logits` is (outputs, B, classes): MoCo's, the classifiers', or None if there are none. `maps`
+    has (B, D, h, w) for each output. Both are of the clean view, with the baseline last.
+    """
+    terms = {}
+    if logits is not None:
+        members, baseline = logits[:-1], logits[-1]
+        if recipe.objective != "distill":
+            supervised = recipe.objective == "supervised"
+            truth = labels if supervised else torch.zeros_like(labels)
+            error = F.cross_entropy(
+                members.flatten(0, 1),
+                truth.repeat(len(members)),
+                label_smoothing=recipe.label_smoothing if supervised else 0,
+            )
+            terms["quality"] = recipe.quality_weight * error
+        if recipe.logit_weight:
+            divergence = losses.logit_distillation(members, baseline, recipe.temperature)
+            terms["logits"] = recipe.logit_weight * divergence.sum()
+        if recipe.diversity == "predictions":
+            divergence = losses.prediction_divergence(members, recipe.temperature)
+            terms["diversity"] = -recipe.diversity_weight * divergence
+    if recipe.map_weight:
+        drift = losses.map_distillation(torch.stack(list(maps[:-1])), maps[-1])
         terms["maps"] = recipe.map_weight * drift.sum()
-        if recipe.diversity != "none":
-            terms["diversity"] = recipe.diversity_weight * self._diversity(torch.stack(features))
-        return terms
+    return terms
 
-    def _diversity(self, features: Tensor) -> Tensor:
-        if self.recipe.diversity == "pairwise":
-            return losses.pairwise_diversity(losses.phenotypes(features[:-1], centred=False))
-        # Targets are set from the baseline on the same views, which cancels the batch's luck.
-        phenotype = losses.phenotypes(features, centred=True)
-        directions = self.directions.to(phenotype)
-        targets = losses.phenotype_targets(phenotype[-1], directions, self.recipe.spread)
-        return (phenotype[:-1] - targets).abs().mean(dim=1).sum()
+
+def phenotype_term(
+    recipe: Recipe, targets: Targets, members: Tensor, baseline: Tensor, chosen: Sequence[int]
+) -> Tensor:
+    """From the whole batch's features, (N, views, B, D) and (views, B, D), the clean view first."""
+    if recipe.diversity == "pairwise":
+        term = losses.pairwise_diversity(losses.phenotypes(members, centred=False))
+    else:
+        phenotypes = losses.phenotypes(members, centred=True)
+        reference = losses.phenotypes(baseline[None], centred=True)[0]
+        term = targets.distance(phenotypes, reference, chosen, recipe.spread).sum()
+    return recipe.diversity_weight * term

@@ -2,100 +2,118 @@
 
 from __future__ import annotations
 
-import json
+import shutil
+import time
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from omegaconf import OmegaConf
+import torch
+import yaml
 
-from qd4v_pretrain import runs
+from qd4v_pretrain import resuming, runs
 from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
-from qd4v_pretrain.devices import choose_device, seed_torch
-from qd4v_pretrain.engine import train_members
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.folders import PictureFolder, read_folder
-from qd4v_pretrain.images import check_each, read_picture
-from qd4v_pretrain.measures import measure_invariance, measure_quality
-from qd4v_pretrain.network import Ensemble, output_names
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.folders import PictureFolder
+from qd4v_pretrain.invariance import Survey, describe
+from qd4v_pretrain.members import statistics
+from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.preparation import Inputs, prepare
+from qd4v_pretrain.processes import Processes, join_processes
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.reports import report
+from qd4v_pretrain.step_log import read_steps, step_log
 
-_COLLAPSED = 0.05
+_PATHS = ("data", "backbone", "class_list")
 
 
 def pretrain_ensemble(
-    recipe: Recipe, work_dir: Path, *, device: str, overwrite: bool
+    recipe: Recipe, run: Path, *, device: str, overwrite: bool, resume: bool
 ) -> dict[str, Any]:
-    chosen_device = choose_device(device)
-    if recipe.data is None or recipe.backbone is None:
-        missing = "data" if recipe.data is None else "backbone"
-        raise InputError(f"No {missing} is named. Pass --{missing}, or set it in the config.")
-    seed_torch(recipe.seed)
-    ensemble = load_ensemble(recipe.backbone)
-    folder = read_folder(Path(recipe.data), ensemble.spec.num_classes)
-    if recipe.objective == "supervised" and folder.why_unlabelled:
-        raise InputError(
-            f"The supervised objective needs labels of the backbone's classes, but "
-            f"{folder.why_unlabelled}. Use objective=distill, which needs none."
-        )
-    inputs = [Path(recipe.backbone), Path(recipe.backbone, runs.ENSEMBLE)]
-    runs.check_free(work_dir, overwrite=overwrite, inputs=inputs)
-    paths = sorted({*folder.train.paths, *folder.report.paths})
-    check_each(paths, read_picture, "Checking pictures")
-
-    with runs.own_run(work_dir, overwrite=overwrite) as run:
-        recipe = replace(recipe, data=str(Path(recipe.data).resolve()))
-        runs.write_text(run / "config.yaml", OmegaConf.to_yaml(asdict(recipe)))
-        if ensemble.spec.num_members:
-            log.warning(f"{recipe.backbone} has members already. New ones start from its baseline.")
-        log.info(
-            f"Training {recipe.members} members of {ensemble.spec.origin} on {chosen_device}: "
-            f"{recipe.objective} objective, {len(folder.train.paths)} pictures, "
-            f"{recipe.steps} steps of {recipe.batch_size} at {recipe.size} px."
-        )
-        with (run / "steps.jsonl").open("w", buffering=1) as steps:
-            for terms in train_members(ensemble, folder.train, recipe, chosen_device):
-                steps.write(json.dumps(terms) + "\n")
-        # A checkpoint gets passed around, so it carries no path of this machine.
-        stored = {k: v for k, v in asdict(recipe).items() if k not in ("data", "backbone")}
-        ensemble.spec = replace(ensemble.spec, recipe=stored)
-        save_ensemble(ensemble, run / runs.ENSEMBLE)
-        return _measure_and_report(ensemble, folder, recipe, run)
+    """Under torchrun, the first process owns the run, and the others give an empty result."""
+    with ExitStack() as owned:
+        with join_processes(device) as processes:
+            with processes.together():
+                inputs = prepare(recipe, run, processes, overwrite=overwrite, resume=resume)
+            with processes.together():
+                trainer = _trainer(inputs, recipe, run, processes, resume)
+            with processes.together():
+                if processes.main:
+                    owned.enter_context(runs.own_run(run, overwrite=overwrite, resume=resume))
+            if not processes.main:
+                for _ in trainer.run() if trainer else ():
+                    pass
+                return {}
+            if trainer is not None:
+                _train(trainer, inputs, run)
+        del trainer  # and with it the kept batches
+        return _finish(load_ensemble(run), inputs.folder, recipe, processes.device, run)
 
 
-def _measure_and_report(
-    ensemble: Ensemble, folder: PictureFolder, recipe: Recipe, run: Path
+def _trainer(
+    inputs: Inputs, recipe: Recipe, run: Path, processes: Processes, resume: bool
+) -> Trainer | None:
+    """None if all that is left to resume is the report."""
+    if resume and (run / runs.ENSEMBLE).exists():
+        resuming.require_same(run, load_ensemble(run).spec.recipe, inputs.identity)
+        log.info(f"{run} has finished training already.")
+        return None
+    pictures = inputs.folder.train
+    trainer = Trainer(inputs.ensemble, pictures, recipe, processes, inputs.momentum_encoder)
+    if resume and (run / resuming.STATE).exists():
+        resuming.load_state(trainer, inputs.identity, run)
+    return trainer
+
+
+def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
+    recipe, ensemble = trainer.recipe, inputs.ensemble
+    settings = asdict(recipe)
+    for name in _PATHS:
+        if settings[name] and Path(settings[name]).exists():
+            settings[name] = str(Path(settings[name]).resolve())
+    runs.write_text(run / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+    _announce(trainer)
+
+    saved, untried = time.monotonic(), False
+    with step_log(run, trainer.step, trainer.steps) as write:
+        for record in trainer.run():
+            write(record)
+            if untried:
+                resuming.accept_state(run)
+            untried = time.monotonic() - saved >= recipe.save_seconds
+            if untried:
+                resuming.save_state(trainer, inputs.identity, run)
+                saved = time.monotonic()
+    # A checkpoint gets passed around, so it carries no path of this machine.
+    stored = {name: value for name, value in settings.items() if name not in _PATHS}
+    ensemble.spec = replace(ensemble.spec, recipe=stored)
+    save_ensemble(ensemble, run / runs.ENSEMBLE)
+
+
+def _announce(trainer: Trainer) -> None:
+    recipe, batches, processes = trainer.recipe, trainer.batches, trainer.processes
+    order, where = batches.order, str(processes.device)
+    if processes.count > 1:
+        where = f"{processes.count} processes ({processes.device.type})"
+    log.info(
+        f"Training {recipe.members} members of {trainer.ensemble.spec.origin} from stage "
+        f"{recipe.branch_stage}, on {where} in {str(batches.dtype).removeprefix('torch.')}: "
+        f"{recipe.objective} objective, {order.pictures} pictures, {order.steps} steps of "
+        f"{recipe.batch_size} at {recipe.size} px. Batch-norm statistics "
+        f"{'follow the batches' if statistics(trainer.members) else 'are frozen'}."
+    )
+    if order.distinct < order.steps:
+        log.info(f"Keeping the trunk's outputs for {batches.room()} of {order.distinct} batches.")
+    if trainer.step:
+        log.info(f"Resuming after step {trainer.step}.")
+
+
+def _finish(
+    ensemble: Ensemble, folder: PictureFolder, recipe: Recipe, device: torch.device, run: Path
 ) -> dict[str, Any]:
-    if folder.why_unlabelled:
-        log.info(f"No top-1 is reported, since {folder.why_unlabelled}.")
-    quality = measure_quality(ensemble, folder.report)
-    invariance = measure_invariance(ensemble, folder.report, recipe.size)
-    invariance["range"] = np.ptp(invariance["centred"][:-1], axis=0).tolist()
-    if recipe.members > 1 and recipe.diversity != "none" and max(invariance["range"]) < _COLLAPSED:
-        log.warning(
-            f"The members hardly differ: no centred invariance varies by {_COLLAPSED}. "
-            "Raise the setting steps, rate or diversity_weight."
-        )
-    names = output_names(recipe.members)
-    *members, baseline, fused = quality["top1"] or [None] * (len(names) + 1)
-    metrics = {
-        "task": "pretraining",
-        "split": folder.report_split,
-        "metric": "top1",
-        "fused": fused,
-        "baseline": baseline,
-        "members": members,
-        "weights": [1 / len(names)] * len(names),
-        "classes": folder.classes,
-        "outputs": names,
-        "agreement": quality["agreement"],
-        "invariance": invariance,
-        "backbone": ensemble.spec.origin,
-    }
-    metrics = runs.write_metrics(run, metrics)
-    report(run, metrics, "qd4v_pretrain")
+    shutil.rmtree(run / runs.CHECKPOINTS, ignore_errors=True)
+    survey = Survey(recipe.report_pictures, seed=recipe.seed)
+    metrics = describe(ensemble, folder, survey, device, run, "pretraining", read_steps(run))
     log.info(f"Ensemble: {run / runs.ENSEMBLE}")
     return metrics

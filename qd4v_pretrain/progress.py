@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import Iterable
 from typing import TypeVar
@@ -18,7 +19,9 @@ log.setLevel(logging.INFO)
 def bar(label: str, total: int | None, done: int = 0, items: Iterable[T] | None = None) -> tqdm:
     """A bar with the time left. Sent to a file, it is redrawn seldom, to keep the file short."""
     interval = 0.2 if sys.stderr.isatty() else 30
-    return tqdm(items, label, total, initial=done, mininterval=interval, maxinterval=60, delay=1)
+    silent = os.environ.get("RANK", "0") != "0"  # under torchrun, the first process speaks for all
+    timing = {"mininterval": interval, "maxinterval": 60, "delay": 1}
+    return tqdm(items, label, total, initial=done, disable=silent, **timing)
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:

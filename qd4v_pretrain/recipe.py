@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any, cast
+from dataclasses import dataclass, field
+from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from qd4v_pretrain.errors import require
+from qd4v_pretrain.targets import read_targets
+from qd4v_pretrain.transforms import PUBLISHED, read_transforms
 
-from qd4v_pretrain.errors import InputError, did_you_mean, require
-
-_CHOICES = {"objective": ("distill", "supervised"), "diversity": ("targets", "pairwise", "none")}
-_POSITIVE = ("members", "steps", "rate", "temperature")
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "branch_stage": (2, 3, 4),
+    "batch_norm": ("frozen", "batch", "auto"),
+    "objective": ("distill", "supervised", "moco"),
+    "diversity": ("targets", "pairwise", "predictions", "none"),
+    "optimiser": ("adamw", "sgd"),
+    "updates": ("whitened", "relative", "plain"),
+    "precision": ("float32", "bfloat16", "float16", "mixed"),
+}
+_POSITIVE = (
+    *("classes", "members", "temperature", "moco_queue", "moco_temperature", "steps", "epochs"),
+    *("accumulate", "min_crop", "reuse", "rate"),
+)
+_SHARES = ("label_smoothing", "moco_momentum", "spread", "min_crop", "warmup", "average")
 
 
 @dataclass
@@ -23,68 +31,83 @@ class Recipe:
     data: str | None = None
     backbone: str | None = None
     seed: int = 0
+    classes: int | None = None
+    class_list: str | None = None
+    check_pictures: bool = True
 
     members: int = 3
+    branch_stage: int = 4
+    batch_norm: str = "frozen"
+    train_classifier: bool = False
+    nudge: float = 0.002
+
     objective: str = "distill"
-    label_weight: float = 0.9
+    quality_weight: float = 0.9
     label_smoothing: float = 0.1
     logit_weight: float = 0.3
     temperature: float = 1.0
     map_weight: float = 4.0
+    moco_queue: int = 65536
+    moco_momentum: float = 0.999
+    moco_temperature: float = 0.2
 
     diversity: str = "targets"
     diversity_weight: float = 30.0
+    transforms: list[str] = field(default_factory=lambda: list(PUBLISHED))
+    transforms_per_step: int = 0
+    targets: list[Any] = field(default_factory=list)
     spread: float = 0.3
-    nudge: float = 0.002
 
-    steps: int = 150
+    steps: int | None = 150
+    epochs: float | None = None
     batch_size: int = 16
     size: int = 128
     min_crop: float = 0.35
+    reuse: int = 1
+
+    optimiser: str = "adamw"
     rate: float = 0.008
-    whiten: bool = True
+    momentum: float = 0.9
+    beta2: float = 0.99
+    weight_decay: float = 0.0
+    updates: str = "whitened"
+    rank: int = 0
     warmup: float = 0.1
-    workers: int = 0
+    average: float = 0.0
+
+    accumulate: int = 1
+    precision: str = "float32"
+    compile: bool = False
+    workers: int | None = None
+    keep_gb: float = 4.0
+    save_seconds: float = 120.0
+    report_pictures: int = 128
 
     def __post_init__(self) -> None:
+        def check(name: str, condition: bool, expected: str) -> None:
+            require(condition, name, getattr(self, name), expected)
+
         for name, value in vars(self).items():
             if isinstance(value, int | float):
-                require(math.isfinite(value) and value >= 0, name, value, "zero or more")
-                require(value > 0 or name not in _POSITIVE, name, value, "above zero")
+                check(name, 0 <= value < math.inf, "zero or more")
+                check(name, value > 0 or name not in _POSITIVE, "above zero")
+                check(name, value <= 1 or name not in _SHARES, "between 0 and 1")
         for name, choices in _CHOICES.items():
-            value = getattr(self, name)
-            require(value in choices, name, value, "one of " + ", ".join(choices))
-        for name in ("label_smoothing", "spread", "min_crop", "warmup"):
-            require(getattr(self, name) <= 1, name, getattr(self, name), "between 0 and 1")
-        require(self.batch_size >= 4, "batch_size", self.batch_size, "4 or more, to be centred")
-        require(self.size >= 32, "size", self.size, "32 or more")
+            check(name, getattr(self, name) in choices, "one of " + ", ".join(map(str, choices)))
+        for name in ("momentum", "beta2"):
+            check(name, getattr(self, name) < 1, "below 1")
+        for name in ("batch_size", "report_pictures"):
+            check(name, getattr(self, name) >= 4, "4 or more, to be centred")
+        check("size", self.size >= 32, "32 or more")
+        check("members", self.members <= 256, "256 or fewer")
+        check("steps", (self.steps is None) != (self.epochs is None), "set, or else epochs")
+        check("min_crop", self.min_crop < 1 or self.objective != "moco", "below 1 for moco's views")
+        check(
+            "targets", not self.targets or self.diversity == "targets", "empty for this diversity"
+        )
+        check("rank", not self.rank or self.updates != "plain", "0 with plain updates")
+        read_targets(self.targets, read_transforms(self.transforms), self.members)
 
-
-def read_recipe(config: Path | None, options: Mapping[str, Any]) -> Recipe:
-    """The defaults, overridden by a YAML file and then by `options`, whose values may be text."""
-    layers: list[tuple[str, Any]] = [] if config is None else [(str(config), _read_yaml(config))]
-    known = [entry.name for entry in fields(Recipe)]
-    merged = OmegaConf.structured(Recipe)
-    for place, layer in [*layers, ("--cfg-options", dict(options))]:
-        for key in map(str, layer):
-            if key not in known:
-                raise InputError(f"{place}: unknown setting '{key}'.{did_you_mean(key, known)}")
-        try:
-            merged = OmegaConf.merge(merged, layer)
-            OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{place}: the setting {error.full_key} is wrong. {cause}.") from None
-    return cast(Recipe, OmegaConf.to_object(merged))
-
-
-def _read_yaml(path: Path) -> DictConfig:
-    if not path.is_file():
-        raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
-    try:
-        layer = OmegaConf.load(path)
-    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(layer, DictConfig):
-        raise InputError(f"{path} must hold `key: value` lines, not a list.")
-    return layer
+    @property
+    def needs_phenotypes(self) -> bool:
+        return self.diversity in ("targets", "pairwise")

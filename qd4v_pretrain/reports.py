@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 from collections.abc import Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +24,14 @@ def inline_picture(picture: Image.Image, longest: int = 480) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
 
 
-def report(folder: Path, metrics: Mapping[str, Any], package: str, **values: Any) -> None:
-    """Fill `package`'s template for the task. Every value is escaped, so users' names stay text."""
+def inline_png(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def report(
+    folder: Path, metrics: Mapping[str, Any], package: str, page: str, **values: Any
+) -> None:
+    """Fill one of `package`'s templates. Every value is escaped, so users' names stay text."""
     loaders = [jinja2.PackageLoader(name) for name in (package, "qd4v_pretrain")]
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(loaders),
@@ -34,17 +41,17 @@ def report(folder: Path, metrics: Mapping[str, Any], package: str, **values: Any
         lstrip_blocks=True,
     )
     environment.filters["score"] = _shown
-    template = environment.get_template(f"{metrics['task']}.html")
+    template = environment.get_template(f"{page}.html")
     write_text(folder / REPORT, template.render(version=__version__, m=metrics, **values))
     log.info(f"\n{_score_table(metrics)}\n\nReport: {folder / REPORT}")
 
 
 def _score_table(metrics: Mapping[str, Any]) -> str:
     scores = [*metrics["members"], metrics["baseline"]]
-    if metrics["task"] == "pretraining":
-        columns = ["agreement", *metrics["invariance"]["transforms"]]
+    if "invariance" in metrics:
+        columns = ["agrees", *metrics["invariance"]["transforms"]]
         pairs = zip(metrics["agreement"], metrics["invariance"]["centred"], strict=False)
-        extras = [[f"{agreed:.1f}", *(f"{x:.2f}" for x in row)] for agreed, row in pairs]
+        extras = [[_shown(agreed), *(f"{x:.2f}" for x in row)] for agreed, row in pairs]
     else:
         columns, extras = ["weight"], [[f"{weight:.2f}"] for weight in metrics["weights"]]
 
@@ -52,7 +59,8 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
     for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
         rows.append([name, _shown(score), *extra])
     rows.append(["fused", _shown(metrics["fused"])])
-    return "\n".join(f"{row[0]:<14}" + "".join(f"{x:>10}" for x in row[1:]) for row in rows)
+    first, *widths = (2 + max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
+    return "\n".join(row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
 
 
 def _shown(score: float | None) -> str:

@@ -25,12 +25,16 @@ METRICS = "metrics.json"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
+INVARIANCE = "invariance.json"
+RADAR = "invariance.png"
+STEPS = "steps.jsonl"
+TENSORBOARD = "tensorboard"
 LOG = "log.txt"
 REPLACED = "replaced"
 
 # All that a run writes. Any other file in the directory is the user's, and is never touched.
-_RESULTS = (ENSEMBLE, MODEL, METRICS, REPORT, CHECKPOINTS, EVALUATIONS)
-_RECORDS = (LOG, "config.yaml", "config.py", "steps.jsonl", "mmengine")
+_RESULTS = (ENSEMBLE, MODEL, METRICS, REPORT, CHECKPOINTS, EVALUATIONS, INVARIANCE, RADAR)
+_RECORDS = (LOG, "config.yaml", "config.py", STEPS, TENSORBOARD, "mmengine")
 _MARKER = ".qd4v-run"
 
 
@@ -97,8 +101,10 @@ def check_free(
     if resume:
         return
     if not overwrite and any(path.name in _RESULTS for path in present):
+        unfinished = (folder / CHECKPOINTS).exists() and not (folder / METRICS).exists()
         raise InputError(
-            f"{folder} already holds a run. Choose another --work-dir, or pass --overwrite."
+            f"{folder} already holds a run. Choose another --work-dir, or pass "
+            f"{'--resume or ' if unfinished else ''}--overwrite."
         )
     for path in inputs:
         if path.resolve() in [old.resolve() for old in present if old.name in _RESULTS]:
@@ -106,6 +112,14 @@ def check_free(
                 f"{path} is an input, and belongs to the run that would be overwritten. "
                 "Choose another --work-dir."
             )
+
+
+def require_kind(folder: Path, kind: str) -> None:
+    """For resuming: one command must not write into another's run."""
+    signs = {"segmentation": "config.py", "pretraining": STEPS, "invariance": INVARIANCE}
+    found = next((name for name, sign in signs.items() if (folder / sign).exists()), kind)
+    if found != kind:
+        raise InputError(f"{folder} holds a run of {found}. Choose another --work-dir.")
 
 
 @contextmanager
@@ -140,7 +154,7 @@ def own_run(folder: Path, *, overwrite: bool = False, resume: bool = False) -> I
 def _set_aside(folder: Path) -> None:
     aside = folder / REPLACED
     # What a failed attempt left must not displace the finished run that is already waiting.
-    keep = any((folder / name).exists() for name in (ENSEMBLE, MODEL)) or (
+    keep = any((folder / name).exists() for name in (ENSEMBLE, MODEL, METRICS)) or (
         (folder / CHECKPOINTS).exists() and not aside.exists()
     )
     if keep:

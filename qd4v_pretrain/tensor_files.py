@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from qd4v_pretrain import __version__
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.runs import atomic_path
 
-FORMATS = {"ensemble": 1, "segmenter": 1}
+FORMATS = {"ensemble": 1, "segmenter": 1, "pre-training state": 1}
 _KEY = "qd4v"
 
 
@@ -30,31 +31,59 @@ def write_tensors(
 ) -> None:
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     full = {"kind": kind, "format": FORMATS[kind], "written_by": __version__, **header}
-    full["crc32"] = _checksum(stored, full)
+    full["crc32"] = checksum(stored, full)
     with atomic_path(path) as partial:
         partial.write_bytes(save(stored, metadata={_KEY: json.dumps(full)}))
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def is_safetensors(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, framework="pt") as file:
-            header = _read_header(path, file.metadata() or {}, kind)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield file
     except SafetensorError as error:
         raise InputError(
             f"{path} is cut off, damaged or not a safetensors file ({error}). "
-            f"Pass a whole {kind} checkpoint that qd4v wrote."
+            "Download or copy it again."
         ) from None
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error}.") from None
-    if header.pop("crc32", None) != _checksum(tensors, header):
+
+
+def is_ours(path: Path) -> bool:
+    if not is_safetensors(path):
+        return False
+    with open_safetensors(path) as file:
+        return _KEY in (file.metadata() or {})
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with open_safetensors(path) as file:
+        header = _read_header(path, file.metadata() or {}, kind)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if header.pop("crc32", None) != checksum(tensors, header):
         raise damaged(path, "it does not match its checksum")
     return tensors, header
 
 
 def load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
     """Fill every tensor of a module, or refuse: never a run on partly random weights."""
-    wanted = module.state_dict()
+    if faults := find_faults(module.state_dict(), tensors):
+        raise damaged(path, describe_faults(faults))
+    module.load_state_dict(tensors)
+
+
+def find_faults(
+    wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+) -> dict[str, list[str]]:
     faults = {
         "missing": [name for name in wanted if name not in tensors],
         "unexpected": [name for name in tensors if name not in wanted],
@@ -63,14 +92,13 @@ def load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path) 
         ],
         "not finite": [name for name, tensor in tensors.items() if not tensor.isfinite().all()],
     }
-    found = [
-        f"{len(names)} tensors are {fault}, such as {names[0]}"
-        for fault, names in faults.items()
-        if names
-    ]
-    if found:
-        raise damaged(path, "; ".join(found))
-    module.load_state_dict(tensors)
+    return {fault: names for fault, names in faults.items() if names}
+
+
+def describe_faults(faults: Mapping[str, list[str]]) -> str:
+    return "; ".join(
+        f"{len(names)} tensors are {fault}, such as {names[0]}" for fault, names in faults.items()
+    )
 
 
 def _read_header(path: Path, metadata: Mapping[str, str], kind: str) -> dict[str, Any]:
@@ -93,9 +121,10 @@ def _read_header(path: Path, metadata: Mapping[str, str], kind: str) -> dict[str
     return header
 
 
-def _checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> int:
+def checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> int:
     # safetensors notices a cut-off file, but not a changed byte.
     value = zlib.crc32(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
-        value = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, value)
+        flat = tensors[name].detach().cpu().contiguous().view(-1)
+        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
     return value

@@ -1,19 +1,17 @@
 """The coordinates in which members are trained: relative to each tensor's size, and whitened.
 
-A convolution's inputs are mostly positive and strongly correlated, so a few directions carry most
-of their energy. Adam's steps, alike in size for every weight, move the output far along those and
+A layer's inputs are mostly positive and strongly correlated, so a few directions carry most of
+their energy. Adam's steps, alike in size for every weight, move the output far along those and
 wreck the member's quality. Whitening the update by the inputs' second moments evens that out.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 # Added to the eigenvalues, as a share of their mean, so that silent directions stay bounded.
 _DAMPING = 0.3
@@ -26,17 +24,20 @@ def size_of(tensor: Tensor) -> float:
 
 @torch.no_grad()
 def input_whiteners(module: nn.Module, run: Callable[[], object]) -> dict[str, Tensor]:
-    """For each ungrouped convolution, by name, the inverse root of what it reads during `run`."""
+    """By the name of each weight that mixes all its input channels, the inverse root of the
+    second moments of what it reads during `run`.
+    """
     moments: dict[str, Tensor] = {}
 
-    def record(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        rows = inputs[0].movedim(1, -1).flatten(0, -2)
+    def record(name: str, layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].movedim(1, -1) if isinstance(layer, nn.Conv2d) else inputs[0]
+        rows = x.flatten(0, -2).float()
         moments[name] = rows.T @ rows + moments.get(name, 0)
 
     hooks = [
-        layer.register_forward_pre_hook(partial(record, name))
+        layer.register_forward_pre_hook(partial(record, f"{name}.weight"))
         for name, layer in module.named_modules()
-        if isinstance(layer, nn.Conv2d) and layer.groups == 1
+        if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Conv2d) and layer.groups == 1)
     ]
     run()
     for hook in hooks:
@@ -50,33 +51,62 @@ def input_whiteners(module: nn.Module, run: Callable[[], object]) -> dict[str, T
 
 
 class _Update(nn.Module):
-    """``start + size * step @ whitener``, over the input channels. `step` is what trains."""
+    """``start + size * step @ whitener`` over the input channels, where `step` is what trains.
 
-    def __init__(self, start: Tensor, whitener: Tensor | None) -> None:
+    With a `rank`, the step is ``mix @ step``, and the whitener works on that few rows alone.
+    """
+
+    def __init__(
+        self, start: Tensor, whitener: Tensor | None, rank: int, generator: torch.Generator
+    ) -> None:
         super().__init__()
-        self.start, self.size = start.detach().clone(), size_of(start)
-        self.whitener = None if whitener is None else self.size * whitener
+        self.start, self.size, self.whitener = start.detach().clone(), size_of(start), whitener
+        self.mix = None
+        if start.ndim > 1 and 0 < rank < len(start) / 2:
+            mix = torch.randn(len(start), rank, generator=generator) / rank**0.5
+            self.mix = nn.Parameter(mix.to(start))
+        shape = start.movedim(1, -1).shape if start.ndim > 1 else start.shape
+        self.step = nn.Parameter(start.new_zeros(shape if self.mix is None else (rank, *shape[1:])))
 
-    def forward(self, step: Tensor) -> Tensor:
-        if self.whitener is None:
-            return self.start + self.size * step
-        return self.start + (step.movedim(1, -1) @ self.whitener).movedim(-1, 1)
+    def forward(self) -> Tensor:
+        step = self.step if self.whitener is None else self.step @ self.whitener
+        if self.mix is not None:
+            step = (self.mix @ step.flatten(1)).unflatten(1, step.shape[1:])
+        return torch.add(
+            self.start, step.movedim(-1, 1) if step.ndim > 1 else step, alpha=self.size
+        )
 
-    def right_inverse(self, _: Tensor) -> Tensor:
-        return torch.zeros_like(self.start)
 
+class Updates(nn.Module):
+    """Its parameters, which the optimiser moves, stand for the members' trainable weights."""
 
-@contextmanager
-def relative_updates(module: nn.Module, whiteners: dict[str, Tensor]) -> Iterator[None]:
-    """Inside, `module`'s parameters are steps from its weights. Afterwards, weights again."""
-    places = []
-    for path, layer in list(module.named_modules()):
-        for name, parameter in list(layer.named_parameters(recurse=False)):
-            whitener = whiteners.get(path) if name == "weight" else None
-            parametrize.register_parametrization(layer, name, _Update(parameter, whitener))
-            places.append((layer, name))
-    try:
-        yield
-    finally:
-        for layer, name in places:
-            parametrize.remove_parametrizations(layer, name)
+    def __init__(
+        self,
+        members: nn.ModuleList,
+        whiteners: Mapping[str, Tensor],
+        rank: int,
+        generator: torch.Generator,
+    ) -> None:
+        super().__init__()
+        named = [
+            (n, p) for member in members for n, p in member.named_parameters() if p.requires_grad
+        ]
+        self.weights = [weight for _, weight in named]
+        self.updates = nn.ModuleList(
+            _Update(p, whiteners.get(n), rank, generator) for n, p in named
+        )
+        self.write()
+
+    def write(self) -> None:
+        """Set the members' weights from the steps."""
+        self.values = [update() for update in self.updates]
+        for weight, value in zip(self.weights, self.values, strict=True):
+            weight.data = value.detach()
+
+    def take_gradients(self) -> None:
+        """Pass the weights' gradients on to the steps."""
+        pairs = zip(self.values, self.weights, strict=True)
+        reached = [(value, weight.grad) for value, weight in pairs if weight.grad is not None]
+        torch.autograd.backward([value for value, _ in reached], [grad for _, grad in reached])
+        for weight in self.weights:
+            weight.grad = None

@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from samples import tiny_ensemble
+from samples import tiny_ensemble, write_picture
 
 from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_pretrain.folders import Pictures
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import write_scenes
 from qd4v_tools.train_seg import train_seg
@@ -18,6 +19,21 @@ def backbone(tmp_path_factory):
     path = tmp_path_factory.mktemp("backbone") / "ensemble.safetensors"
     save_ensemble(tiny_ensemble(), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def pictures(tmp_path_factory):
+    root = tmp_path_factory.mktemp("pictures")
+    paths = [write_picture(root / f"{i}.png", seed=i) for i in range(24)]
+    return Pictures(paths, [i % 4 for i in range(24)])
+
+
+@pytest.fixture
+def labelled(tmp_path):
+    for index in range(20):
+        split = "val" if index > 15 else "train"
+        write_picture(tmp_path / "data" / split / f"c{index % 4}" / f"{index}.jpg", seed=index)
+    return tmp_path / "data"
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,10 @@ import torch
 from PIL import Image
 
 from qd4v_pretrain.checkpoint import from_timm
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.preparation import branch_backbone
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
@@ -32,11 +36,13 @@ def random_model(name="test_resnet", num_classes=4, **arguments):
                 layer.bias.normal_(0, 0.1)
                 layer.running_mean.normal_(0, 0.1)
                 layer.running_var.uniform_(0.5, 1.5)
+            if getattr(layer, "gamma", None) is not None:  # ConvNeXt's layer scale
+                layer.gamma.uniform_(0.5, 1.0)
     return model
 
 
-def tiny_ensemble(members=2):
-    ensemble = from_timm(random_model())
+def tiny_ensemble(members=2, name="test_resnet"):
+    ensemble = from_timm(random_model(name))
     steps = replace(ensemble.spec.preprocessing, size=48)
     ensemble.spec = replace(ensemble.spec, preprocessing=steps)
     ensemble.branch(members)
@@ -44,6 +50,26 @@ def tiny_ensemble(members=2):
         for parameter in ensemble.members.parameters():
             parameter += 0.02 * torch.randn_like(parameter)
     return ensemble
+
+
+def tiny_trainer(pictures, recipe=None, device="cpu", name="test_resnet", **changes):
+    recipe = replace(recipe or Recipe(members=2, steps=3, batch_size=8, size=32), **changes)
+    ensemble = branch_backbone(tiny_ensemble(0, name), recipe)
+    return Trainer(ensemble, pictures, recipe, Processes(torch.device(device)))
+
+
+def trained(*arguments, **changes):
+    """The ensemble, and each step's record."""
+    trainer = tiny_trainer(*arguments, **changes)
+    return trainer.ensemble, list(trainer.run())
+
+
+def assert_same_update(first, second, start, tolerance=1e-3):
+    """Of state dicts: the two moved from `start` alike, relative to how far they moved."""
+    names = [name for name in start if start[name].is_floating_point()]
+    a, b = (torch.cat([(x[n].cpu() - start[n]).flatten() for n in names]) for x in (first, second))
+    assert a.norm() > 0
+    assert (a - b).norm() < tolerance * a.norm(), f"{(a - b).norm()} apart, {a.norm()} moved"
 
 
 def write_picture(path, size=(40, 32), seed=0, **options):

@@ -5,6 +5,8 @@ import sys
 import pytest
 from samples import ROOT
 
+from qd4v_tools.cli import COMMANDS
+
 MM = ("mmcv", "mmengine", "mmseg")
 
 
@@ -42,7 +44,7 @@ def run_without(modules, *words):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", ["", "pretrain", "train-seg", "evaluate", "predict", "demo"])
+@pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_needs_no_torch(command):
     result = run_without(["torch"], *command.split(), "--help")
     assert result.returncode == 0
@@ -52,7 +54,7 @@ def test_help_needs_no_torch(command):
 def test_pretraining_needs_neither_framework(scenes, backbone, tmp_path):
     flags = ["--data", scenes, "--backbone", backbone, "--work-dir", tmp_path]
     options = ["--cfg-options", "steps=1", "size=32", "batch_size=4"]
-    result = run_without([*MM, "detectron2"], "pretrain", *flags, *options)
+    result = run_without([*MM, "detectron2", "tensorboard"], "pretrain", *flags, *options)
     assert result.returncode == 0, result.stderr
 
 

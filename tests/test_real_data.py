@@ -1,7 +1,16 @@
-import pytest
-from samples import REAL_DATA
+import copy
+from statistics import mean
 
-from qd4v_pretrain.folders import read_folder
+import pytest
+import torch
+from samples import REAL_DATA, ROOT
+
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.folders import Pictures, read_folder
+from qd4v_pretrain.preparation import branch_backbone
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.recipe_files import read_recipe
 from qd4v_tools.train_seg import train_seg
 
 pytestmark = pytest.mark.skipif(not REAL_DATA.is_dir(), reason=f"no data sets in {REAL_DATA}")
@@ -12,6 +21,25 @@ def test_imagenet_labels_follow_the_class_list_though_val_lacks_folders():
     assert (len(folder.train.paths), len(folder.report.paths)) == (1750, 430)
     pairs = zip(folder.report.paths, folder.report.labels, strict=True)
     assert all(folder.classes[label] == path.parent.name for path, label in pairs)
+
+
+def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():
+    options = {"members": 2, "steps": 24, "batch_size": 8, "size": 64, "transforms_per_step": 1}
+    options |= {"optimiser": "sgd", "moco_queue": 128, "moco_momentum": 0.9}
+    recipe = read_recipe(ROOT / "configs" / "pretrain" / "moco_resnet50.yaml", options)
+    torch.manual_seed(0)
+    ensemble = branch_backbone(load_ensemble("resnet18.a1_in1k"), recipe)
+    pictures = Pictures(read_folder(REAL_DATA / "imagenet-mini", 0).train.paths[::6])
+    trainer = Trainer(ensemble, pictures, recipe, Processes(torch.device("cpu")))
+    start = copy.deepcopy(trainer.contrast.encoders)
+    quality = [record["quality"] for record in trainer.run()]
+    assert mean(quality[-6:]) < 0.85 * mean(quality[:6])
+
+    def distance(encoders):
+        pairs = zip(encoders.parameters(), trainer.members.parameters(), strict=True)
+        return torch.stack([(a - b).norm() for a, b in pairs]).norm()
+
+    assert 0 < distance(trainer.contrast.encoders) < 0.7 * distance(start)
 
 
 def test_on_part_of_camvid_the_default_head_clearly_beats_the_published_one(tmp_path):

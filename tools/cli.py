@@ -11,6 +11,8 @@ from qd4v_pretrain import __version__
 
 COMMANDS = {
     "pretrain": "branch a backbone into an ensemble whose members differ",
+    "invariance": "measure and plot the invariances of a backbone or an ensemble",
+    "convert": "foreign weights to an ensemble, or one member to a timm state dict",
     "train-seg": "fit a fused segmenter on pictures and masks",
     "evaluate": "score a segmenter again, or on other data",
     "predict": "write masks and overlays for pictures",

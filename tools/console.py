@@ -14,15 +14,14 @@ from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
 
 PathLike = str | Path
+BACKBONE_HELP = "a timm ResNet's or ConvNeXt's name, an ensemble, or a state dict"
 
 
 def training_parser(command: str, description: str | None, data: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"qd4v {command}", description=description)
     parser.add_argument("config", nargs="?", help="a config file; left out, the default")
     parser.add_argument("--data", metavar="DIR", help=data)
-    parser.add_argument(
-        "--backbone", metavar="NAME|FILE", help="a timm ResNet's name, or an ensemble.safetensors"
-    )
+    parser.add_argument("--backbone", metavar="NAME|FILE", help=BACKBONE_HELP)
     parser.add_argument("--work-dir", metavar="RUN", required=True, help="where results go")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
     parser.add_argument("--seed", type=int, help="default: the config's, or 0")
@@ -42,14 +41,18 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
 
 
-def find_config(name: PathLike) -> Path:
-    """A path as given or, failing that, the shipped config of that name."""
+def shipped_configs() -> Path:
     import qd4v_configs
 
+    return Path(qd4v_configs.__file__).parent
+
+
+def find_config(name: PathLike, folder: str = "") -> Path:
+    """A path as given or, failing that, the shipped config of that name, perhaps in `folder`."""
     path = Path(name)
-    inside = path.parts[1:] if path.parts[:1] == ("configs",) else path.parts
-    shipped = Path(qd4v_configs.__file__).parent.joinpath(*inside)
-    return shipped if not path.exists() and shipped.is_file() else path
+    inside = Path(*path.parts[1:]) if path.parts[:1] == ("configs",) else path
+    shipped = (shipped_configs() / inside, shipped_configs() / folder / inside)
+    return path if path.exists() else next((found for found in shipped if found.is_file()), path)
 
 
 def run_command(command: Callable[[], object]) -> int:

@@ -8,7 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import PathLike, find_config, run_command, split_options, training_parser
+from qd4v_tools.console import (
+    PathLike,
+    find_config,
+    run_command,
+    shipped_configs,
+    split_options,
+    training_parser,
+)
 
 
 def pretrain(
@@ -20,24 +27,33 @@ def pretrain(
     cfg_options: Mapping[str, Any] | None = None,
     seed: int | None = None,
     device: str = "auto",
+    amp: bool = False,
     overwrite: bool = False,
+    resume: bool = False,
 ) -> dict[str, Any]:
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.pretraining import pretrain_ensemble
-    from qd4v_pretrain.recipe import read_recipe
+    from qd4v_pretrain.recipe_files import read_recipe
 
-    recipe = read_recipe(None if config is None else find_config(config), cfg_options or {})
+    run = Path(work_dir)
+    path = None if config is None else find_config(config, "pretrain")
+    if path is None and resume and (run / "steps.jsonl").is_file():
+        path = run / "config.yaml"
+    recipe = read_recipe(path, cfg_options or {}, shipped_configs() / "pretrain")
     recipe = replace(
         recipe,
         data=recipe.data if data is None else str(data),
         backbone=recipe.backbone if backbone is None else str(backbone),
         seed=recipe.seed if seed is None else seed,
+        precision="mixed" if amp else recipe.precision,
     )
-    return pretrain_ensemble(recipe, Path(work_dir), device=device, overwrite=overwrite)
+    return pretrain_ensemble(recipe, run, device=device, overwrite=overwrite, resume=resume)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("pretrain", __doc__, "any folder of pictures")
+    parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
+    parser.add_argument("--amp", action="store_true", help="half precision, if the device has it")
     args = vars(parser.parse_args(argv))
     return run_command(
         lambda: pretrain(**{**args, "cfg_options": split_options(args["cfg_options"])})

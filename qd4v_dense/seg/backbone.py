@@ -20,12 +20,13 @@ from qd4v_pretrain.packing import pack_convolutions
 
 @MODELS.register_module()
 class QDBackbone(BaseModule):
-    """A frozen ensemble. Gives the trunk's maps, then the last map of each chosen output.
+    """A frozen ensemble. Gives the first three stages' maps, then each chosen output's last map.
 
-    With one output that is the four maps of a stock ResNet, so stock heads can read it.
+    With one output that is the four maps of a stock ResNet, so stock heads can read it. Where the
+    ensemble branches before stage 4, the early maps that are not shared are the last output's.
 
     Args:
-        source: An ensemble's checkpoint, or a timm name.
+        source: An ensemble's checkpoint, a foreign state dict, or a timm name.
         outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, or one
             member's index.
         output_stride: 32, or 16 or 8 by dilation.
@@ -60,11 +61,11 @@ class QDBackbone(BaseModule):
         chosen = _choose(outputs, ensemble.spec.num_members)
         self.output_names = [output_names(ensemble.spec.num_members)[i] for i in chosen]
         self.trunk = ensemble.trunk
-        self.branches = nn.ModuleList(ensemble.outputs[i].stage for i in chosen)
+        self.branches = nn.ModuleList(ensemble.outputs[i].stages for i in chosen)
         self.requires_grad_(False)
         self.train(False)
         # In a list, to stay out of the state dict. Dropped when the weights change or move.
-        self._folded: list[nn.Module] = []
+        self._folded: list[Any] = []
 
     def init_weights(self) -> None:
         """The weights are loaded already."""
@@ -83,7 +84,10 @@ class QDBackbone(BaseModule):
             self._folded = [pack_convolutions(folded_copy(part, dtype)) for part in parts]
         trunk, *branches = self._folded
         shared = trunk(inputs.to(dtype=dtype, memory_format=torch.channels_last))
-        return tuple(x.float() for x in (*shared, *(branch(shared[-1]) for branch in branches)))
+        others = [branch(shared[-1]) for branch in branches[:-1]]
+        for stage in branches[-1]:
+            shared.append(stage(shared[-1]))
+        return tuple(x.float() for x in (*shared[:-1], *others, shared[-1]))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_folded": []}

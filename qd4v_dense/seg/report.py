@@ -31,4 +31,4 @@ def write_report(
         masks = (labels.read(pair), predictor(pair.picture))
         panels = [picture, *(overlay(picture, mask, labels.palette) for mask in masks)]
         examples.append({"name": pair.picture.name, "panels": list(map(inline_picture, panels))})
-    report(folder, metrics, "qd4v_dense", palette=labels.palette, examples=examples)
+    report(folder, metrics, "qd4v_dense", "segmentation", palette=labels.palette, examples=examples)

@@ -46,6 +46,8 @@ def train_segmenter(
     source = Path(str(cfg.model.backbone.get("source")))
     inputs = [source, source / runs.ENSEMBLE]
     runs.check_free(work_dir, overwrite=overwrite, resume=resume, inputs=inputs)
+    if resume:
+        runs.require_kind(work_dir, "segmentation")
     model = _dry_run(cfg, config)
     checkpoint = resume_point(work_dir, model, solver=uses_solver(cfg)) if resume else None
     _check_data(cfg, parts)

@@ -82,15 +82,6 @@ def test_any_cut_or_changed_byte_is_noticed(backbone, tmp_path_factory, place, c
         load_ensemble(path)
 
 
-def test_foreign_weights_are_refused_unread(tmp_path):
-    save_file({"x": torch.zeros(1)}, tmp_path / "plain.safetensors")
-    torch.save({"x": torch.zeros(1)}, tmp_path / "pickled.pth")
-    with pytest.raises(InputError, match="not written by qd4v"):
-        load_ensemble(tmp_path / "plain.safetensors")
-    with pytest.raises(InputError, match="not a safetensors file"):
-        load_ensemble(tmp_path / "pickled.pth")
-
-
 @pytest.mark.parametrize(
     ("name", "cause"),
     [

@@ -1,81 +1,134 @@
-from dataclasses import replace
+import copy
+import shutil
 
 import pytest
 import torch
-from samples import DEVICES, assert_same_state, tiny_ensemble, write_picture
+from samples import (
+    DEVICES,
+    assert_same_state,
+    assert_same_update,
+    tiny_ensemble,
+    tiny_trainer,
+    trained,
+)
 
-from qd4v_pretrain.engine import rate_factor, train_members
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.measures import measure_invariance
-from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.measures import Gauge
+from qd4v_pretrain.transforms import read_transforms
 
-QUICK = Recipe(members=2, steps=3, batch_size=8, size=32)
-
-
-@pytest.fixture(scope="module")
-def pictures(tmp_path_factory):
-    root = tmp_path_factory.mktemp("pictures")
-    paths = [write_picture(root / f"{i}.png", seed=i) for i in range(24)]
-    return Pictures(paths, [i % 4 for i in range(24)])
+SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "rate": 0.003, "warmup": 0}
 
 
-def train(pictures, device="cpu", **changes):
-    ensemble = tiny_ensemble(0)
-    steps = list(train_members(ensemble, pictures, replace(QUICK, **changes), torch.device(device)))
-    return ensemble, steps
+def first_weight(branch):
+    return next(branch.stages.parameters())
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("objective", ["distill", "supervised"])
-def test_no_frozen_weight_or_statistic_moves(pictures, objective, device):
-    trained, _ = train(pictures, device, objective=objective, nudge=0)
-    start = tiny_ensemble(0)
-    assert_same_state(trained.trunk.state_dict(), start.trunk.state_dict())
-    assert_same_state(trained.baseline.state_dict(), start.baseline.state_dict())
-    for member in trained.cpu().members:
-        assert_same_state(dict(member.named_buffers()), dict(start.baseline.named_buffers()))
-        assert not torch.equal(member.stage[0].conv1.weight, start.baseline.stage[0].conv1.weight)
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
+@pytest.mark.parametrize("objective", ["distill", "supervised", "moco"])
+@pytest.mark.parametrize("batch_norm", ["frozen", "batch"])
+def test_no_frozen_weight_or_statistic_moves(pictures, objective, name, batch_norm, device):
+    changes = {"objective": objective, "batch_norm": batch_norm, "nudge": 0}
+    trainer = tiny_trainer(pictures, device=device, name=name, **changes)
+    start = copy.deepcopy(trainer.ensemble)
+    list(trainer.run())
+    assert_same_state(trainer.ensemble.trunk.state_dict(), start.trunk.state_dict())
+    assert_same_state(trainer.ensemble.baseline.state_dict(), start.baseline.state_dict())
+    for member in trainer.ensemble.members:
+        moved = map(torch.ne, member.buffers(), start.baseline.buffers())
+        assert all(x.any() == (batch_norm == "batch") for x in moved)
+        assert not torch.equal(first_weight(member), first_weight(start.baseline))
+
+
+@pytest.mark.parametrize(("batch_size", "follows"), [(8, False), (16, True)])
+def test_automatic_batch_norm_is_frozen_at_small_batches(pictures, batch_size, follows):
+    ensemble, _ = trained(pictures, batch_norm="auto", batch_size=batch_size, steps=1)
+    before, after = (next(branch.buffers()) for branch in ensemble.outputs[-2:])
+    assert torch.equal(before, after) != follows
 
 
 def test_a_seed_fixes_the_result_whatever_the_workers(pictures):
     first, again, other = (
-        train(pictures, **changes)[0].state_dict() for changes in ({}, {"workers": 1}, {"seed": 1})
+        trained(pictures, **changes)[0].state_dict()
+        for changes in ({}, {"workers": 1}, {"seed": 1})
     )
     assert_same_state(first, again)
     assert any(not torch.equal(first[name], other[name]) for name in first)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "changes", [{}, {"diversity": "pairwise"}, {"diversity": "predictions"}, {"objective": "moco"}]
+)
+def test_accumulating_gives_the_whole_batchs_update(pictures, changes, device):
+    start = copy.deepcopy(tiny_trainer(pictures, nudge=0.05, **changes).members.state_dict())
+    (whole, records), (parts, again) = (
+        trained(pictures, device=device, accumulate=n, nudge=0.05, **SGD, **changes) for n in (1, 4)
+    )
+    tolerance = 1e-3 if device == "cpu" else 0.05  # a GPU's convolutions round to 10 bits
+    assert_same_update(whole.members.state_dict(), parts.members.state_dict(), start, tolerance)
+    assert again[-1] == pytest.approx(records[-1], rel=tolerance, abs=1e-5)
+
+
+def test_the_extra_pass_of_accumulation_leaves_the_statistics_alone(pictures):
+    ensemble, _ = trained(pictures, accumulate=2, batch_norm="batch", steps=1)
+    assert ensemble.members[0].stages[0][0].bn1.num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+@pytest.mark.parametrize("objective", ["distill", "moco"])
+def test_half_precision_follows_float32(pictures, precision, objective, device):
+    if (precision, device) == ("float16", "cpu") and torch.__version__ < "2.3":
+        pytest.skip("this torch has float16 on GPUs only")
+    changes = {**SGD, "objective": objective, "steps": 2, "diversity": "pairwise", "nudge": 0.1}
+    start = copy.deepcopy(tiny_trainer(pictures, **changes).members.state_dict())
+    full, half = (
+        trained(pictures, device=device, precision=name, **changes)[0].members.state_dict()
+        for name in ("float32", precision)
+    )
+    assert_same_update(full, half, start, 0.5)
+    assert any(not torch.equal(full[name], half[name]) for name in full)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a recent torch.compile")
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_compiled_step_is_the_eager_one(pictures, device):
+    changes = {**SGD, "steps": 2, "members": 1, "name": "test_resnet", "device": device}
+    start = copy.deepcopy(tiny_trainer(pictures, **changes).members.cpu().state_dict())
+    eager, compiled = (trained(pictures, compile=on, **changes)[0].members for on in (False, True))
+    assert_same_update(eager.state_dict(), compiled.state_dict(), start, 0.05)
+
+
 @pytest.mark.parametrize(("nudge", "identical"), [(0, True), (0.002, False)])
 def test_without_targets_only_the_nudge_parts_the_members(pictures, nudge, identical):
-    members = train(pictures, diversity="pairwise", nudge=nudge)[0].members
-    assert torch.equal(*(member.stage[0].conv1.weight for member in members)) == identical
+    members = trained(pictures, diversity="pairwise", nudge=nudge, rank=0)[0].members
+    assert torch.equal(*map(first_weight, members)) == identical
 
 
 def test_targets_make_members_differ_in_opposite_ways(pictures):
     def gaps(**changes):
-        ensemble, _ = train(pictures, steps=40, rate=0.03, **changes)
-        found = measure_invariance(ensemble, pictures, 32)
-        pairs = zip(found["transforms"], *found["centred"][:2], strict=True)
-        return {name: first - second for name, first, second in pairs}
+        ensemble, _ = trained(pictures, steps=40, rate=0.03, transforms=names, **changes)
+        gauge = Gauge(ensemble, 32, torch.device("cpu"))
+        first, second, _ = gauge.invariance(pictures, read_transforms(names), 24)["centred"]
+        return [a - b for a, b in zip(first, second, strict=True)]
 
-    with_targets = gaps()
-    assert with_targets["flip"] < -0.15
-    assert with_targets["grey"] > 0.15
-    assert max(map(abs, gaps(diversity="none").values())) < 0.05
+    names = ["flip", "grey"]
+    flip, grey = gaps()
+    assert flip < -0.15
+    assert grey > 0.15
+    assert max(map(abs, gaps(diversity="none"))) < 0.05
 
 
-def test_the_supervised_objective_learns_the_labels(pictures):
-    alone = {"diversity": "none", "map_weight": 0, "logit_weight": 0, "min_crop": 1}
-    _, steps = train(pictures, objective="supervised", steps=40, rate=0.1, **alone)
-    assert sum(s["labels"] for s in steps[-6:]) < 0.9 * sum(s["labels"] for s in steps[:6])
+def test_weight_decay_pulls_relative_updates_back_to_the_baseline(pictures):
+    def moved(decay):
+        member = trained(pictures, steps=12, rate=0.02, weight_decay=decay)[0].members[0]
+        return (first_weight(member) - first_weight(tiny_ensemble().baseline)).norm()
+
+    assert moved(40) < 0.6 * moved(0)
 
 
 def test_a_diverging_loss_says_what_to_lower(pictures):
     with pytest.raises(InputError, match="Lower the setting rate"):
-        train(pictures, rate=1e30)
-
-
-def test_the_rate_warms_up_and_then_decays():
-    factors = [rate_factor(step, Recipe(steps=100, warmup=0.2)) for step in (0, 10, 20, 60, 100)]
-    assert factors == pytest.approx([0.01, 0.505, 1, 0.5, 0])
+        trained(pictures, rate=1e30)

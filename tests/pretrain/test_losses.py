@@ -58,14 +58,33 @@ def test_map_distillation_is_relative_to_the_baselines_energy():
     assert losses.map_distillation(members, baseline).tolist() == pytest.approx([0, 1, 4])
 
 
-@pytest.mark.parametrize("members", [3, 5, 6, 32])
-def test_targets_differ_and_spread_over_several_axes(members):
-    directions = losses.target_directions(members)
-    assert len(directions.unique(dim=0)) == members
-    assert torch.linalg.matrix_rank(directions - directions.mean(dim=0)) >= 2
+@given(seeds)
+def test_map_distillation_is_a_mean_over_pictures(seed):
+    *members, baseline = maps = noise(seed, 3, 4, 2, 3, 3)
+    for value, member in zip(losses.map_distillation(maps[:-1], baseline), members, strict=True):
+        ratios = [
+            ((m - b) ** 2).sum() / (b**2).sum() for m, b in zip(member, baseline, strict=True)
+        ]
+        torch.testing.assert_close(value, sum(ratios) / 4)
 
 
-def test_targets_stay_below_perfect_invariance():
-    directions = torch.tensor([[1.0, 1, -1]])
-    targets = losses.phenotype_targets(torch.tensor([0.2, 0.9, 0.9]), directions, 0.3)
-    assert targets[0].tolist() == pytest.approx([0.5, 0.95, 0.6])
+@given(seeds, st.integers(1, 4), st.floats(0.5, 8))
+def test_prediction_divergence_is_the_mean_symmetrised_kl_of_pairs(seed, members, temperature):
+    logits = noise(seed, members, 4, 6)
+    pairs = list(itertools.combinations((logits / temperature).softmax(-1), 2))
+    both = [((p * (p / q).log()).sum() + (q * (q / p).log()).sum()) / 2 / 4 for p, q in pairs]
+    found = losses.prediction_divergence(logits, temperature)
+    assert found.item() == pytest.approx(sum(both) / max(1, len(pairs)))
+
+
+@given(seeds)
+def test_contrastive_logits_give_infonce_without_a_pictures_own_old_keys(seed):
+    queries, keys, queue = noise(seed, 2, 3, 5), noise(seed + 1, 2, 3, 5), noise(seed + 2, 2, 4, 5)
+    keys, queue = (x / x.norm(dim=-1, keepdim=True) for x in (keys, queue))
+    own = torch.arange(3)[:, None] == torch.tensor([0, 7, 2, 2])
+    found = -losses.contrastive_logits(queries, keys, queue, own, 0.2).log_softmax(-1)[..., 0]
+    for member, picture in itertools.product(range(2), range(3)):
+        query = queries[member, picture] / queries[member, picture].norm()
+        positive = math.exp(query @ keys[member, picture] / 0.2)
+        negatives = sum(math.exp(query @ key / 0.2) for key in queue[member][~own[picture]])
+        assert found[member, picture].item() == pytest.approx(math.log(1 + negatives / positive))

@@ -1,12 +1,16 @@
+import re
+
 import pytest
 import timm
 import torch
 from samples import assert_same_state, random_model, tiny_ensemble
 
+from qd4v_pretrain.architectures import supported_names
 from qd4v_pretrain.checkpoint import from_timm, load_ensemble, save_ensemble
 from qd4v_pretrain.folding import folded_copy
 
 ARCHITECTURES = ["test_resnet", "resnet18", "resnet26d", "seresnext26t_32x4d", "resnetblur18"]
+ARCHITECTURES += ["test_convnext", "convnext_atto_ols", "convnextv2_atto"]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -23,6 +27,41 @@ def test_the_baseline_equals_timms_model_after_a_round_trip(name, stride, tmp_pa
     assert tuple(x.shape[1] for x in (*shared, last[-1])) == loaded.channels
     assert torch.equal(last[-1], model.forward_features(pictures))
     assert torch.equal(loaded.classify(pictures)[-1], model(pictures))
+
+
+def test_every_timm_resnet_and_convnext_comes_apart_into_all_of_its_tensors():
+    names = supported_names()
+    assert len(names) > 100
+    for name in (name for name in names if not re.search("152|2[07]0|350|420|101", name)):
+        with torch.device("meta"):
+            model = timm.create_model(name)
+        ensemble = from_timm(model)
+        assert {*map(id, ensemble.parameters())} == {*map(id, model.parameters())}, name
+        assert len(ensemble.channels) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("test_resnet", {}), ("test_convnext", {"head_norm_first": True})],
+)
+@pytest.mark.parametrize("stage", [2, 3, 4])
+def test_the_branch_point_changes_what_is_shared_and_not_what_is_computed(name, options, stage):
+    ensemble, pictures = from_timm(random_model(name, **options)), torch.randn(2, 3, 64, 64)
+    ensemble.branch(1, 2)
+    ensemble.branch(2, stage)
+    assert (len(ensemble.trunk.stages), len(ensemble.members[1].stages)) == (stage - 1, 5 - stage)
+    expected = random_model(name, **options)(pictures)
+    assert torch.equal(ensemble.classify(pictures), expected.expand(3, -1, -1))
+
+
+def test_a_checkpoint_keeps_its_branch_point_and_projector(tmp_path):
+    ensemble = tiny_ensemble(0)
+    ensemble.use_projector((16, 8))
+    ensemble.branch(2, 3)
+    save_ensemble(ensemble, tmp_path / "e.safetensors")
+    loaded = load_ensemble(tmp_path / "e.safetensors")
+    assert loaded.spec == ensemble.spec
+    assert_same_state(loaded.state_dict(), ensemble.state_dict())
 
 
 def test_a_timm_name_is_the_pretrained_baseline_alone():

@@ -1,21 +1,32 @@
+import pytest
 import torch
 from samples import tiny_ensemble, write_picture
 
+from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.views import TRANSFORMS, Views
+from qd4v_pretrain.transforms import PUBLISHED, read_transforms
+from qd4v_pretrain.views import CropReader
+
+CPU = torch.device("cpu")
 
 
-def test_views_depend_on_their_seed_alone_and_every_transform_always_applies(tmp_path):
-    pictures = Pictures([write_picture(tmp_path / "a.png", (90, 20))], [3])
-    dataset = Views(pictures, tiny_ensemble().spec.preprocessing, 32, min_crop=0.5)
-    state = torch.get_rng_state()
-    for seed in range(8):
-        views, label = dataset[0, seed]
-        named = dict(zip(TRANSFORMS, views[1:], strict=True))
-        assert (views.shape, label) == ((6, 3, 32, 32), 3)
-        assert torch.equal(named["flip"], views[0].flip(-1))
-        assert torch.equal(named["grey"][0], named["grey"][2])
-        assert not torch.equal(named["jitter"], views[0])
-        assert torch.equal(views, dataset[0, seed][0])
-        assert not torch.equal(views, dataset[0, seed + 1][0])
-    assert torch.equal(state, torch.get_rng_state())
+def views_of(pictures, names, keys, **options):
+    transforms = read_transforms(names)
+    reader = CropReader(pictures, tiny_ensemble().spec.preprocessing, 32, transforms, min_crop=0.5)
+    (crops,) = reader.read([keys], CPU, **options)
+    return crops.views(transforms, range(len(names)))
+
+
+def test_views_depend_on_their_seed_alone(pictures):
+    views = views_of(pictures, PUBLISHED, [(0, 1), (0, 2), (0, 1)])
+    assert views.shape == (6, 3, 3, 32, 32)
+    assert torch.equal(views[:, 0], views[:, 2])
+    assert not any(map(torch.equal, views[:, 0], views[:, 1]))
+    alone = views_of(pictures, ["jitter"], [(0, 2)], workers=1)
+    torch.testing.assert_close(alone[1, 0], views[3, 1])
+
+
+def test_a_picture_that_breaks_during_a_run_is_named_without_a_workers_traceback(tmp_path):
+    write_picture(tmp_path / "a.png").write_bytes(b"")
+    with pytest.raises(InputError, match=r"^\S+a\.png: cannot be read"):
+        views_of(Pictures([tmp_path / "a.png"]), ["flip"], [(0, 0)], workers=1)

@@ -1,0 +1,143 @@
+"""The engine against a literal implementation of the published pre-training, on a CPU or a GPU.
+
+Both sides train the published loss with batch statistics, SGD and a moving average, and read
+their pictures from JPEG files. Pictures and weights are generated, so nothing is downloaded.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from literal_pretraining import LiteralEnsemble, LiteralTrainer, LiteralViews
+from machine import describe_machine
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from qd4v_pretrain.checkpoint import from_timm
+from qd4v_pretrain.devices import choose_device, choose_dtype, default_workers
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.recipe_files import read_recipe
+
+PUBLISHED = Path(__file__).parents[1] / "configs" / "pretrain" / "published.yaml"
+Steps = Iterator[object]
+
+
+def generate(folder: Path, count: int) -> Pictures:
+    random = np.random.default_rng(0)
+    paths = [folder / f"{index}.jpg" for index in range(count)]
+    for path in paths:
+        blocks = Image.fromarray(random.integers(0, 256, (24, 32, 3), dtype=np.uint8))
+        blocks.resize((500, 375), Image.Resampling.BICUBIC).save(path, quality=90)
+    return Pictures(paths, random.integers(1000, size=count).tolist())
+
+
+def literal(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) -> Steps:
+    ensemble = LiteralEnsemble(timm.create_model(name), recipe.members).to(device)
+    trainer, workers = LiteralTrainer(ensemble, 0.99998), default_workers(device)
+    loader = DataLoader(
+        LiteralViews(pictures.paths, pictures.labels or [], recipe.size),
+        recipe.batch_size,
+        shuffle=True,
+        num_workers=workers,
+        persistent_workers=workers > 0,
+        pin_memory=device.type == "cuda",
+    )
+    for _ in range(int(recipe.epochs or 1)):
+        for views, labels in loader:
+            yield trainer.step(views.to(device), labels.to(device), recipe.rate)
+
+
+def ours(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) -> Steps:
+    ensemble = from_timm(timm.create_model(name))
+    ensemble.branch(recipe.members)
+    yield from Trainer(ensemble, pictures, recipe, Processes(device)).run()
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def sides(
+    name: str, pictures: Pictures, recipe: Recipe, device: torch.device, compiled: bool
+) -> dict[str, Steps]:
+    recipes = {"float32": recipe}
+    if choose_dtype("mixed", device) != torch.float32:
+        recipes["--amp"] = replace(recipe, precision="mixed")
+    if compiled:
+        recipes["--amp, compiled"] = replace(recipe, precision="mixed", compile=True)
+    engines = {label: ours(name, pictures, each, device) for label, each in recipes.items()}
+    return {"literal": literal(name, pictures, recipe, device), **engines}
+
+
+def time_steps(runs: dict[str, Steps], count: int, device: torch.device) -> dict[str, list[float]]:
+    """On a CPU the sides take turns, so that a drifting machine slows all alike. On a GPU each
+    runs alone, since its workers would otherwise read ahead in the others' time.
+    """
+    turns = [label for label in runs for _ in range(count)]
+    times: dict[str, list[float]] = {label: [] for label in runs}
+    for label in list(runs) * count if device.type == "cpu" else turns:
+        times[label].append(seconds(partial(next, runs[label]), device))
+    return times
+
+
+def ratios(times: dict[str, float]) -> dict[str, dict[str, float]]:
+    return {
+        label: {"seconds": round(value, 3), "times_as_fast": round(times["literal"] / value, 2)}
+        for label, value in times.items()
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--batch-size", type=int, help="default: 8 on a CPU, 128 on a GPU")
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--compile", action="store_true", help="also time the compiled step")
+    parser.add_argument("--only", choices=("step", "run"))
+    args = parser.parse_args()
+    device = choose_device(args.device)
+    batch, steps, epoch = (8, 5, 4) if device.type == "cpu" else (128, 60, 12)
+    batch = args.batch_size or batch
+    options = {"batch_size": batch, "batch_norm": "batch", "rate": 1e-4, "keep_gb": 16}
+    recipe = read_recipe(PUBLISHED, options)
+    result: dict[str, object] = {"machine": describe_machine(), "batch_size": batch}
+
+    with tempfile.TemporaryDirectory() as folder:
+        if args.only != "run":
+            pictures = generate(Path(folder), batch * steps)
+            runs = sides("resnet50", pictures, replace(recipe, epochs=1), device, args.compile)
+            times = time_steps(runs, steps, device)
+            # A CPU warms up in one step. On a GPU, the workers' head start must be used up too.
+            average, first = (statistics.median, 1) if device.type == "cpu" else (np.mean, 30)
+            usual = {label: float(average(each[first:])) for label, each in times.items()}
+            result["step of ResNet-50, N=5"] = ratios(usual)
+        if args.only != "step":
+            pictures = generate(Path(folder), batch * epoch)
+            recipe = replace(recipe, members=3, epochs=args.epochs, reuse=args.epochs)
+            runs = sides("resnet18", pictures, recipe, device, compiled=False)
+            times = time_steps(runs, args.epochs * epoch, device)
+            totals = {label: sum(each) for label, each in times.items()}
+            result[f"{args.epochs} epochs of ResNet-18, N=3, with set-up"] = ratios(totals)
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()

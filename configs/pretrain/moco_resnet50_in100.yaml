@@ -1,0 +1,4 @@
+# moco_resnet50.yaml on ImageNet-100: a folder of 100 classes, or all of ImageNet with
+# `--cfg-options class_list=FILE` to name them.
+base: moco_resnet50.yaml
+classes: 100

@@ -1,0 +1,93 @@
+"""Reads and checks all that a pre-training run needs, before its directory is touched."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qd4v_pretrain import resuming, runs
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.convert import import_momentum_encoder
+from qd4v_pretrain.devices import seed_torch
+from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.folders import PictureFolder, read_folder
+from qd4v_pretrain.images import check_each, read_picture
+from qd4v_pretrain.network import Branch, Ensemble, Spec
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.tensor_files import is_ours
+
+_MOCO_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class Inputs:
+    ensemble: Ensemble
+    momentum_encoder: Branch | None
+    folder: PictureFolder
+    identity: dict[str, Any]
+
+
+def prepare(
+    recipe: Recipe, run: Path, processes: Processes, *, overwrite: bool, resume: bool
+) -> Inputs:
+    if recipe.data is None or recipe.backbone is None:
+        missing = "data" if recipe.data is None else "backbone"
+        raise InputError(f"No {missing} is named. Pass --{missing}, or set it in the config.")
+    parts = processes.count * recipe.accumulate
+    expected = f"a multiple of {parts}, the number of processes times accumulate"
+    require(recipe.batch_size % parts == 0, "batch_size", recipe.batch_size, expected)
+    source = Path(recipe.backbone)
+    runs.check_free(
+        run, overwrite=overwrite, resume=resume, inputs=[source, source / runs.ENSEMBLE]
+    )
+    if resume:
+        runs.require_kind(run, "pretraining")
+    seed_torch(recipe.seed)
+
+    ensemble = branch_backbone(load_ensemble(recipe.backbone), recipe)
+    momentum_encoder = None
+    if recipe.objective == "moco" and source.is_file() and not is_ours(source):
+        momentum_encoder = import_momentum_encoder(source, ensemble.spec)
+    folder = read_folder(
+        Path(recipe.data),
+        ensemble.spec.num_classes,
+        classes=recipe.classes,
+        class_list=None if recipe.class_list is None else Path(recipe.class_list),
+    )
+    _require_terms(recipe, ensemble.spec, folder)
+    if recipe.check_pictures and not (resume and (run / resuming.STATE).exists()):
+        paths = sorted({*folder.train.paths, *folder.report.paths})
+        check_each(paths[processes.rank :: processes.count], read_picture, "Checking pictures")
+    identity = resuming.identify(recipe, ensemble, folder.train)
+    return Inputs(ensemble, momentum_encoder, folder, identity)
+
+
+def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
+    if ensemble.spec.num_members:
+        log.warning(f"{recipe.backbone} has members already. New ones start from its baseline.")
+    if recipe.objective == "moco" and not ensemble.spec.projector:
+        log.warning(f"{recipe.backbone} has no MoCo projector, so a random one replaces its head.")
+        ensemble.use_projector((ensemble.width, _MOCO_WIDTH))
+    ensemble.branch(recipe.members, recipe.branch_stage)
+    return ensemble
+
+
+def _require_terms(recipe: Recipe, spec: Spec, folder: PictureFolder) -> None:
+    if recipe.objective == "supervised" and folder.why_unlabelled:
+        raise InputError(
+            f"The supervised objective needs labels of the backbone's classes, but "
+            f"{folder.why_unlabelled}. Use objective=distill, which needs none."
+        )
+    predicts = spec.num_classes > 0 or recipe.objective == "moco"
+    if recipe.diversity == "predictions" and not predicts:
+        raise InputError(f"{recipe.backbone} has no classifier. Choose another diversity.")
+    if recipe.objective == "distill" and not (
+        recipe.map_weight or (recipe.logit_weight and predicts)
+    ):
+        raise InputError(
+            "Nothing would keep the members good: the distill objective needs map_weight above "
+            "zero, or logit_weight and a backbone with a classifier."
+        )

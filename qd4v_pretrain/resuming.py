@@ -1,0 +1,95 @@
+"""Saves all that a pre-training run needs to go on exactly, as safetensors."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.tensor_files import checksum, load_strictly, read_tensors, write_tensors
+
+STATE = Path(runs.CHECKPOINTS, "state.safetensors")
+_UNTRIED = STATE.with_name("untried.safetensors")
+_KIND = "pre-training state"
+# These say where things are or how to do the work. The result is the same, but for rounding.
+_FREE = (
+    *("data", "backbone", "class_list", "check_pictures", "accumulate", "compile", "workers"),
+    *("keep_gb", "save_seconds", "report_pictures"),
+)
+_RESCUES = ("rate", "diversity_weight", "precision")  # what one changes after a NaN
+
+
+def identify(recipe: Recipe, ensemble: Ensemble, pictures: Pictures) -> dict[str, Any]:
+    """What a resumed run must share with the one that it continues, wherever the files now lie."""
+    digest = hashlib.sha256(repr(pictures.labels).encode())
+    for path in pictures.paths:
+        digest.update(os.fsencode(f"{path.name}/{path.stat().st_size}/"))
+    frozen = {k: v for k, v in ensemble.state_dict().items() if not k.startswith("members.")}
+    return {
+        **{name: value for name, value in asdict(recipe).items() if name not in _FREE},
+        "the pictures' digest": digest.hexdigest()[:16],
+        "the backbone's checksum": checksum(frozen, {}),
+    }
+
+
+def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    changes = {
+        name: f"{name} was {earlier[name]!r} and is now {now[name]!r}"
+        for name in now
+        if name in earlier and earlier[name] != now[name]
+    }
+    if barred := [text for name, text in changes.items() if name not in _RESCUES]:
+        raise InputError(
+            f"{run} cannot be resumed: {'; '.join(barred)}. Repeat the command as it was, "
+            "or pass --overwrite to start again."
+        )
+    for text in changes.values():
+        log.warning(f"Resuming although {text}.")
+
+
+def save_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:
+    """It is not resumed from before `accept_state`: the last step may have ruined the weights."""
+    tensors = trainer.state.state_dict()
+    for index, parameter in enumerate(trainer.parameters):
+        for name, tensor in trainer.optimiser.state.get(parameter, {}).items():
+            if tensor is not None:
+                tensors[f"optimiser.{index}.{name}"] = tensor
+    header = {"step": trainer.step, "identity": identity, "scaler": trainer.scaler.state_dict()}
+    runs.make_folder((run / STATE).parent)
+    write_tensors(run / _UNTRIED, _KIND, tensors, header)
+
+
+def accept_state(run: Path) -> None:
+    """Once a step has been taken from the saved state, with a finite loss."""
+    (run / _UNTRIED).replace(run / STATE)
+
+
+def load_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:
+    tensors, header = read_tensors(run / STATE, _KIND)
+    require_same(run, header["identity"], identity)
+    state: dict[int, dict[str, torch.Tensor]] = {}
+    for key in [key for key in tensors if key.startswith("optimiser.")]:
+        _, index, name = key.split(".")
+        parameter, tensor = trainer.parameters[int(index)], tensors.pop(key)
+        if tensor.shape == parameter.shape:  # the fused optimisers assume the parameter's layout
+            tensor = torch.empty_like(parameter).copy_(tensor)
+        state.setdefault(int(index), {})[name] = tensor
+    load_strictly(trainer.state, tensors, run / STATE)
+    trainer.optimiser.load_state_dict({**trainer.optimiser.state_dict(), "state": state})
+    if header["scaler"] and trainer.scaler.is_enabled():
+        trainer.scaler.load_state_dict(header["scaler"])
+    if trainer.updates is not None:
+        trainer.updates.write()
+    trainer.step = header["step"]

@@ -1,0 +1,80 @@
+"""Turn foreign weights into an ensemble's checkpoint, or one output into a timm state dict."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.progress import log
+from qd4v_tools.console import PathLike, run_command
+
+
+def convert(
+    file: PathLike,
+    *,
+    out: PathLike,
+    member: int | str | None = None,
+    architecture: str | None = None,
+    part: str | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write `out`: an ensemble, or with `member` (a number or "baseline") a timm state dict."""
+    from qd4v_pretrain import runs
+    from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble, save_output
+    from qd4v_pretrain.convert import import_ensemble
+    from qd4v_pretrain.tensor_files import is_ours
+
+    source, target = Path(file), Path(out)
+    endings = (".safetensors",) if member is None else (".safetensors", ".pth", ".pt", ".bin")
+    if target.suffix not in endings or target.is_dir():
+        raise InputError(f"--out is {target}, but must be a file ending in {', '.join(endings)}.")
+    if target.resolve() in (source.resolve(), (source / runs.ENSEMBLE).resolve()):
+        raise InputError(f"{target} is the input. Choose another --out.")
+    if target.exists() and not overwrite:
+        raise InputError(f"{target} exists already. Choose another --out, or pass --overwrite.")
+
+    if source.is_file() and not is_ours(source):
+        ensemble = import_ensemble(source, architecture=architecture, part=part)
+    elif architecture or part:
+        raise InputError(f"{source} is not a foreign file. Leave out --architecture and --part.")
+    else:
+        ensemble = load_ensemble(source)
+    spec = ensemble.spec
+    choices = [*map(str, range(spec.num_members)), "baseline"]
+    if member is not None and str(member) not in choices:
+        raise InputError(f"{source} has no member {member}. Pass one of {', '.join(choices)}.")
+
+    runs.make_folder(target.parent)
+    if member is None:
+        save_ensemble(ensemble, target)
+        log.info(f"Ensemble: {target}")
+    else:
+        save_output(ensemble, choices.index(str(member)), target)
+        log.info(
+            f"Load it with timm.create_model({spec.architecture!r}, "
+            f"num_classes={spec.num_classes}, checkpoint_path={str(target)!r})"
+        )
+    return target
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="qd4v convert", description=__doc__)
+    parser.add_argument("file", metavar="FILE", help="weights, an ensemble, or a timm name")
+    parser.add_argument("--out", metavar="FILE", required=True)
+    parser.add_argument("--member", metavar="N|baseline", help="write this output for timm")
+    parser.add_argument(
+        "--architecture", metavar="NAME", help="timm's name for it; default: found from the shapes"
+    )
+    parser.add_argument(
+        "--part", metavar="TEXT", help="of several networks in FILE, such as model_ema or encoder_k"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace the output file")
+    args = vars(parser.parse_args(argv))
+    return run_command(lambda: convert(**args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

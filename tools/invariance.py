@@ -1,0 +1,58 @@
+"""Measure and plot how invariant each member and the baseline are to each transform."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_tools.console import BACKBONE_HELP, PathLike, add_device, run_command
+
+
+def invariance(
+    *,
+    data: PathLike,
+    backbone: PathLike,
+    work_dir: PathLike,
+    pictures: int = 128,
+    size: int | None = None,
+    transforms: Sequence[str] | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``."""
+    from qd4v_pretrain.invariance import Survey, survey_backbone
+
+    survey = Survey(pictures, size, transforms, seed)
+    return survey_backbone(
+        Path(data), str(backbone), Path(work_dir), survey, device=device, overwrite=overwrite
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="qd4v invariance", description=__doc__, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--data", metavar="DIR", required=True, help="any folder of pictures")
+    parser.add_argument("--backbone", metavar="NAME|FILE", required=True, help=BACKBONE_HELP)
+    parser.add_argument("--work-dir", metavar="RUN", required=True, help="where results go")
+    parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+    parser.add_argument("--pictures", type=int, help="how many to measure on; default: 128")
+    parser.add_argument("--size", type=int, help="in pixels; default: the backbone's own")
+    parser.add_argument(
+        "--transforms",
+        nargs="+",
+        metavar="NAME",
+        help="default: those of pre-training, and the eight of the paper's radar plot",
+    )
+    parser.add_argument("--seed", type=int, help="default: 0")
+    add_device(parser)
+    args = vars(parser.parse_args(argv))
+    return run_command(lambda: invariance(**args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
