@@ -8,7 +8,7 @@ from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.step_log import read_steps
 from qd4v_tools.pretrain import pretrain
 
-QUICK = {"members": 2, "steps": 3, "batch_size": 8, "size": 32, "nudge": 0}
+QUICK = {"members": 2, "steps": 3, "batch_size": 8, "size": 32, "nudge": 0.02}
 SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "rate": 0.01}
 
 
@@ -24,26 +24,22 @@ def torchrun(data, backbone, run, options):
     "options",
     [
         {"reuse": 2},
-        {
-            **SGD,
-            "objective": "supervised",
-            "diversity": "pairwise",
-            "nudge": 0.002,
-            "accumulate": 2,
-        },
+        {**SGD, "objective": "supervised", "diversity": "pairwise", "accumulate": 2},
         {**SGD, "objective": "moco", "moco_queue": 11, "train_classifier": True},
     ],
 )
 def test_two_processes_give_the_update_of_one(backbone, labelled, tmp_path, options):
-    options, one, two = {**QUICK, **options}, tmp_path / "one", tmp_path / "two"
+    options = {**QUICK, **options}
+    one, two, start = (tmp_path / name for name in ("one", "two", "start"))
     result = torchrun(labelled, backbone, two, options)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("on 2 processes") == result.stdout.count("Report:") == 1
-    pretrain(data=labelled, backbone=backbone, work_dir=one, cfg_options=options, device="cpu")
+    flags = {"data": labelled, "backbone": backbone, "device": "cpu"}
+    pretrain(**flags, work_dir=one, cfg_options=options)
+    pretrain(**flags, work_dir=start, cfg_options={**options, "steps": 1, "rate": 1e-20})
 
-    start = load_ensemble(one)
-    start.branch(2)
-    states = (x.members.state_dict() for x in (load_ensemble(one), load_ensemble(two), start))
+    states = (load_ensemble(run).members.state_dict() for run in (one, two, start))
+    # Adam turns a gradient that is all rounding error into a step of full size.
     assert_same_update(*states, tolerance=1e-3 if "optimiser" in options else 0.01)
     assert read_steps(two)[-1] == pytest.approx(read_steps(one)[-1], rel=1e-3, abs=1e-5)
 

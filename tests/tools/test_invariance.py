@@ -25,7 +25,8 @@ def test_each_output_is_measured_over_the_training_and_the_radar_transforms(
     assert "data:image/png" in (tmp_path / "run" / "report.html").read_text()
 
     ensemble = load_ensemble(backbone)
-    resize = v2.Resize(int(48 / ensemble.spec.preprocessing.crop_fraction), v2.InterpolationMode(ensemble.spec.preprocessing.interpolation))
+    steps = ensemble.spec.preprocessing
+    resize = v2.Resize(int(48 / steps.crop_fraction), v2.InterpolationMode(steps.interpolation))
     crop = v2.Compose([resize, v2.CenterCrop(48), v2.PILToTensor()])
     clean = torch.stack([crop(Image.open(p)) / 255 for p in (labelled / "val").rglob("*.jpg")])
     for name, view in [("flip", clean.flip(-1)), ("grey", v2.Grayscale(3)(clean))]:
