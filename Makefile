@@ -11,8 +11,9 @@ env: .venv/.installed
 demo: env
 	$(BIN)/qd4v demo
 
+# The tests' networks are too small to use several threads, so each core takes its own tests.
 test: env
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 # mypy finds packages by folder name, so it is shown tools/ under its installed name.
 lint: env

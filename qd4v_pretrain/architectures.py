@@ -27,7 +27,7 @@ class Parts:
 
 @dataclass(frozen=True)
 class Family:
-    """Submodules by name, of which a variant may lack some. `name` is that of the timm module that defines the family."""
+    """The timm module `name`, and its models' submodules, of which a variant may lack some."""
 
     name: str
     stem: tuple[str, ...]

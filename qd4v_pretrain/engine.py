@@ -68,6 +68,8 @@ class Trainer:
             yield self.take_step(passes)
         final = self.members if self.average is None else self.average
         self.ensemble.members.load_state_dict(final.state_dict())
+        for member in self.ensemble.members:
+            optimisation.follow(member, self.ensemble.baseline, 1 - self.recipe.pull_back)
 
     def take_step(self, passes: Sequence[Pass]) -> dict[str, float]:
         recipe = self.recipe

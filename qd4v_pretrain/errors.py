@@ -10,6 +10,10 @@ class InputError(Exception):
     """A mistake that the user can fix. The message names the file, the cause and the remedy."""
 
 
+class MissingFrameworkError(InputError, ImportError):
+    pass
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -27,7 +28,11 @@ def require_folder(folder: Path) -> None:
 
 
 def find_pictures(folder: Path) -> list[Path]:
-    """Every picture below a folder, sorted. Hidden files and folders are skipped."""
+    return find_files(folder, EXTENSIONS)
+
+
+def find_files(folder: Path, extensions: tuple[str, ...]) -> list[Path]:
+    """Every such file below a folder, sorted. Hidden files and folders are skipped."""
     found: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):
         here = Path(parent)
@@ -40,9 +45,27 @@ def find_pictures(folder: Path) -> list[Path]:
         found += [
             here / name
             for name in names
-            if not name.startswith(".") and name.lower().endswith(EXTENSIONS)
+            if not name.startswith(".") and name.lower().endswith(extensions)
         ]
     return sorted(found)
+
+
+def by_name(
+    folder: Path, problems: list[str], suffix: str = "", extensions: tuple[str, ...] = EXTENSIONS
+) -> dict[str, Path]:
+    """Files by their paths in `folder`, less suffix and extension. Clashes go to `problems`."""
+    named: dict[str, Path] = {}
+    for path in find_files(folder, extensions):
+        if path.stem.endswith(suffix):
+            stem = path.relative_to(folder).with_suffix("").as_posix().removesuffix(suffix)
+            name = same_spelling(stem)
+            if named.setdefault(name, path) != path:
+                problems.append(f"{path}: has the same name as {named[name]}")
+    return named
+
+
+def same_spelling(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS spells accents another way
 
 
 @contextmanager

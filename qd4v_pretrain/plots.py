@@ -31,7 +31,7 @@ def radar(invariance: Mapping[str, Any], names: Sequence[str]) -> bytes:
         panel.set_xticks(angles[:-1], axes)
         panel.tick_params(axis="x", pad=12)
     figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=7)
-    return _png(figure)
+    return as_png(figure)
 
 
 def loss_curves(records: Sequence[Mapping[str, float]], points: int = 100) -> bytes:
@@ -44,10 +44,10 @@ def loss_curves(records: Sequence[Mapping[str, float]], points: int = 100) -> by
         means = np.array([table[group].mean(axis=0) for group in groups])
         panel.plot(*means.T, marker="." if len(groups) < 20 else None)
         panel.set(title=term, xlabel="step")
-    return _png(figure)
+    return as_png(figure)
 
 
-def _png(figure: Figure) -> bytes:
+def as_png(figure: Figure) -> bytes:
     encoded = io.BytesIO()
     figure.savefig(encoded, format="png", dpi=110)
     return encoded.getvalue()

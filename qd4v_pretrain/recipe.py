@@ -23,7 +23,15 @@ _POSITIVE = (
     *("classes", "members", "temperature", "moco_queue", "moco_temperature", "steps", "epochs"),
     *("accumulate", "min_crop", "reuse", "rate"),
 )
-_SHARES = ("label_smoothing", "moco_momentum", "spread", "min_crop", "warmup", "average")
+_SHARES = (
+    "label_smoothing",
+    "moco_momentum",
+    "spread",
+    "min_crop",
+    "warmup",
+    "average",
+    "pull_back",
+)
 
 
 @dataclass
@@ -44,29 +52,29 @@ class Recipe:
     objective: str = "distill"
     quality_weight: float = 0.9
     label_smoothing: float = 0.1
-    logit_weight: float = 0.3
+    logit_weight: float = 1.0
     temperature: float = 1.0
-    map_weight: float = 4.0
+    map_weight: float = 8.0
     moco_queue: int = 65536
     moco_momentum: float = 0.999
     moco_temperature: float = 0.2
 
     diversity: str = "targets"
-    diversity_weight: float = 30.0
+    diversity_weight: float = 50.0
     transforms: list[str] = field(default_factory=lambda: list(PUBLISHED))
-    transforms_per_step: int = 0
+    transforms_per_step: int = 2
     targets: list[Any] = field(default_factory=list)
-    spread: float = 0.3
+    spread: float = 0.27
 
-    steps: int | None = 150
+    steps: int | None = 300
     epochs: float | None = None
     batch_size: int = 16
-    size: int = 128
-    min_crop: float = 0.35
+    size: int = 160
+    min_crop: float = 0.25
     reuse: int = 1
 
     optimiser: str = "adamw"
-    rate: float = 0.008
+    rate: float = 0.005
     momentum: float = 0.9
     beta2: float = 0.99
     weight_decay: float = 0.0
@@ -74,6 +82,7 @@ class Recipe:
     rank: int = 0
     warmup: float = 0.1
     average: float = 0.0
+    pull_back: float = 0.25
 
     accumulate: int = 1
     precision: str = "float32"

@@ -54,11 +54,15 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
         extras = [[_shown(agreed), *(f"{x:.2f}" for x in row)] for agreed, row in pairs]
     else:
         columns, extras = ["weight"], [[f"{weight:.2f}"] for weight in metrics["weights"]]
+    more = ["AP50", "AP75"] if metrics["metric"] == "AP" else []
 
-    rows = [[metrics["split"], metrics["metric"], *columns]]
+    def others(name: str) -> list[str]:
+        return [_shown(metrics["scores"][name][key]) for key in more]
+
+    rows = [[metrics["split"], metrics["metric"], *more, *columns]]
     for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
-        rows.append([name, _shown(score), *extra])
-    rows.append(["fused", _shown(metrics["fused"])])
+        rows.append([name, _shown(score), *others(name), *extra])
+    rows.append(["fused", _shown(metrics["fused"]), *others("fused")])
     first, *widths = (2 + max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
     return "\n".join(row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
 

@@ -13,10 +13,8 @@ import torch
 
 from qd4v_pretrain import runs
 from qd4v_pretrain.engine import Trainer
-from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.progress import log
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.tensor_files import checksum, load_strictly, read_tensors, write_tensors
 
@@ -45,18 +43,7 @@ def identify(recipe: Recipe, ensemble: Ensemble, pictures: Pictures) -> dict[str
 
 
 def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    changes = {
-        name: f"{name} was {earlier[name]!r} and is now {now[name]!r}"
-        for name in now
-        if name in earlier and earlier[name] != now[name]
-    }
-    if barred := [text for name, text in changes.items() if name not in _RESCUES]:
-        raise InputError(
-            f"{run} cannot be resumed: {'; '.join(barred)}. Repeat the command as it was, "
-            "or pass --overwrite to start again."
-        )
-    for text in changes.values():
-        log.warning(f"Resuming although {text}.")
+    runs.require_same(run, earlier, now, _RESCUES)
 
 
 def save_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:

@@ -21,6 +21,8 @@ RUN_FORMAT = 1
 
 ENSEMBLE = "ensemble.safetensors"
 MODEL = "model.safetensors"
+D2_MODEL = "model_final.pth"
+D2_EVENTS = "detectron2"
 METRICS = "metrics.json"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
@@ -33,8 +35,11 @@ LOG = "log.txt"
 REPLACED = "replaced"
 
 # All that a run writes. Any other file in the directory is the user's, and is never touched.
-_RESULTS = (ENSEMBLE, MODEL, METRICS, REPORT, CHECKPOINTS, EVALUATIONS, INVARIANCE, RADAR)
-_RECORDS = (LOG, "config.yaml", "config.py", STEPS, TENSORBOARD, "mmengine")
+_RESULTS = (
+    *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS),
+    *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR),
+)
+_RECORDS = (LOG, "config.yaml", "config.py", STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
 _MARKER = ".qd4v-run"
 
 
@@ -61,6 +66,15 @@ def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
     text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
     write_text(folder / METRICS, text + "\n")
     return record
+
+
+def model_file(run: Path) -> Path:
+    if not (run / MODEL).is_file():
+        cause = f"holds no {MODEL}" if run.is_dir() else "is not a folder"
+        raise InputError(
+            f"{run} {cause}. Pass the --work-dir of a finished `qd4v train-seg` or `train-det`."
+        )
+    return run / MODEL
 
 
 def make_folder(folder: Path) -> None:
@@ -116,10 +130,33 @@ def check_free(
 
 def require_kind(folder: Path, kind: str) -> None:
     """For resuming: one command must not write into another's run."""
-    signs = {"segmentation": "config.py", "pretraining": STEPS, "invariance": INVARIANCE}
+    signs = {
+        "segmentation": "config.py",
+        "detection": D2_EVENTS,
+        "pretraining": STEPS,
+        "invariance": INVARIANCE,
+    }
     found = next((name for name, sign in signs.items() if (folder / sign).exists()), kind)
     if found != kind:
         raise InputError(f"{folder} holds a run of {found}. Choose another --work-dir.")
+
+
+def require_same(
+    run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any], may_change: Sequence[str]
+) -> None:
+    """For resuming: a run must go on as it began, but for the settings that `may_change`."""
+    changes = {
+        name: f"{name} was {earlier[name]!r} and is now {now[name]!r}"
+        for name in now
+        if name in earlier and earlier[name] != now[name]
+    }
+    if barred := [text for name, text in changes.items() if name not in may_change]:
+        raise InputError(
+            f"{run} cannot be resumed: {'; '.join(barred)}. Repeat the command as it was, "
+            "or pass --overwrite to start again."
+        )
+    for text in changes.values():
+        log.warning(f"Resuming although {text}.")
 
 
 @contextmanager
@@ -143,7 +180,7 @@ def own_run(folder: Path, *, overwrite: bool = False, resume: bool = False) -> I
         write_text(folder / _MARKER, json.dumps({"format": RUN_FORMAT}) + "\n")
         if not resume:
             _set_aside(folder)
-        with _logging_to(folder / LOG):
+        with logging_to(folder / LOG, log):
             yield folder
         if (folder / REPLACED / _MARKER).exists():
             shutil.rmtree(folder / REPLACED)
@@ -174,12 +211,12 @@ def _set_aside(folder: Path) -> None:
 
 
 @contextmanager
-def _logging_to(path: Path) -> Iterator[None]:
+def logging_to(path: Path, logger: logging.Logger) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y/%m/%d %H:%M:%S"))
-    log.addHandler(handler)
+    logger.addHandler(handler)
     try:
         yield
     finally:
-        log.removeHandler(handler)
+        logger.removeHandler(handler)
         handler.close()

@@ -13,11 +13,8 @@ from qd4v_pretrain.errors import InputError, did_you_mean
 from qd4v_pretrain.transforms import Transform
 
 _DIRECTIONS = {"sensitive": -1.0, "blind": 1.0, "free": 0.0}
-_FIRST_MEMBERS = (
-    {"position": "sensitive", "colour": "blind", "detail": "blind"},
-    {"colour": "sensitive", "position": "blind", "detail": "blind"},
-    {"detail": "sensitive", "position": "blind", "colour": "blind"},
-)
+# Cheapest in quality first. A crop is enlarged, so it and blur are noticed by the same means.
+_FIRST_MEMBERS = (("colour",), ("detail", "crop"), (), ("position",))
 
 
 @dataclass(frozen=True)
@@ -64,16 +61,15 @@ def read_targets(wishes: Sequence[Any], transforms: Sequence[Transform], members
             f"Set members to {len(wishes)} or more."
         )
     rows = [_read_wish(wish, transforms) for wish in wishes]
-    kinds = {transform.kind for transform in transforms}
-    spare = [
-        _read_wish({kind: word for kind, word in wish.items() if kind in kinds}, transforms)
-        for wish in _FIRST_MEMBERS
-        if next(iter(wish)) in kinds
-    ]
-    for row in spare:
-        noticed = row[0] < 0
-        if len(rows) < members and not any((other[0][noticed] < 0).any() for other in rows):
-            rows.append(row)
+    for words in _FIRST_MEMBERS:
+        noticed = torch.tensor([t.name in words or t.kind in words for t in transforms])
+        directions = 1 - 2.0 * noticed
+        if words:
+            taken = any((other[noticed] < 0).all() for other, _ in rows) or not noticed.any()
+        else:
+            taken = any(torch.equal(other, directions) for other, _ in rows)
+        if len(rows) < members and not taken:
+            rows.append((directions, torch.full_like(directions, torch.nan)))
     while len(rows) < members:
         farthest = _farthest([directions for directions, _ in rows], len(transforms))
         rows.append((farthest, torch.full_like(farthest, torch.nan)))

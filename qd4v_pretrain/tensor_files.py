@@ -18,7 +18,7 @@ from qd4v_pretrain import __version__
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.runs import atomic_path
 
-FORMATS = {"ensemble": 1, "segmenter": 1, "pre-training state": 1}
+FORMATS = {"ensemble": 1, "segmenter": 1, "detector": 1, "pre-training state": 1}
 _KEY = "qd4v"
 
 
@@ -63,6 +63,14 @@ def is_ours(path: Path) -> bool:
         return False
     with open_safetensors(path) as file:
         return _KEY in (file.metadata() or {})
+
+
+def kind_of(path: Path) -> object:
+    with open_safetensors(path) as file:
+        try:
+            return json.loads((file.metadata() or {})[_KEY])["kind"]
+        except (ValueError, KeyError, TypeError):
+            raise damaged(path, "its header cannot be read") from None
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:

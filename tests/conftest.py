@@ -2,12 +2,13 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from samples import tiny_ensemble, write_picture
+from samples import QUICK_DETECTOR, tiny_ensemble, write_picture
 
 from qd4v_pretrain.checkpoint import save_ensemble
 from qd4v_pretrain.folders import Pictures
 from qd4v_tools.cli import main
-from qd4v_tools.scenes import write_scenes
+from qd4v_tools.scenes import write_scenes, write_voc_scenes
+from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -59,6 +60,26 @@ def seg_run(tmp_path_factory, scenes, backbone):
 @pytest.fixture
 def own_run(seg_run, tmp_path):
     return shutil.copytree(seg_run, tmp_path / "run")
+
+
+@pytest.fixture(scope="session")
+def voc(tmp_path_factory):
+    root = tmp_path_factory.mktemp("voc")
+    write_voc_scenes(root, {"train": 8, "val": 3, "test": 4}, (128, 96))
+    return root
+
+
+@pytest.fixture
+def own_voc(voc, tmp_path):
+    return shutil.copytree(voc, tmp_path / "voc")
+
+
+@pytest.fixture(scope="session")
+def det_run(tmp_path_factory, voc, backbone):
+    run = tmp_path_factory.mktemp("det") / "run"
+    options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 60, "SOLVER.BASE_LR": 0.003}
+    train_det(data=voc, backbone=backbone, work_dir=run, device="cpu", cfg_options=options)
+    return run
 
 
 @pytest.fixture

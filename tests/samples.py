@@ -23,6 +23,17 @@ DEVICES = [
         "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
     ),
 ]
+QUICK_DETECTOR = {
+    "SOLVER.MAX_ITER": 4,
+    "SOLVER.WARMUP_ITERS": 1,
+    "INPUT.MIN_SIZE_TRAIN": (96,),
+    "INPUT.MIN_SIZE_TEST": 96,
+    "MODEL.FPN.OUT_CHANNELS": 32,
+    "MODEL.ROI_BOX_HEAD.FC_DIM": 32,
+    "MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE": 24,
+    "MODEL.RPN.POST_NMS_TOPK_TRAIN": 30,
+    "MODEL.RPN.POST_NMS_TOPK_TEST": 30,
+}
 
 
 def random_model(name="test_resnet", num_classes=4, **arguments):

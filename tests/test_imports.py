@@ -58,8 +58,19 @@ def test_pretraining_needs_neither_framework(scenes, backbone, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_a_missing_framework_says_how_to_add_it(tmp_path):
-    result = run_without(MM, "train-seg", "--work-dir", tmp_path)
+@pytest.mark.parametrize(
+    ("command", "missing", "remedy"),
+    [("train-seg", MM, 'pip install ".[seg]"'), ("train-det", ["detectron2"], "conda-forge")],
+)
+def test_a_missing_framework_says_how_to_add_it(tmp_path, command, missing, remedy):
+    result = run_without(missing, command, "--work-dir", tmp_path)
     assert result.returncode == 2
-    assert 'pip install ".[seg]"' in result.stderr
+    assert remedy in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_each_task_predicts_without_the_others_framework(seg_run, det_run, voc, tmp_path):
+    picture = voc / "JPEGImages" / "scene_0000.jpg"
+    for run, missing in ((seg_run, ["detectron2"]), (det_run, MM)):
+        result = run_without(missing, "predict", run, picture, "--out", tmp_path)
+        assert result.returncode == 0, result.stderr

@@ -5,6 +5,7 @@ import pytest
 import torch
 from samples import REAL_DATA, ROOT
 
+from qd4v_dense.boxes.data import check_boxes, read_boxes
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import Pictures, read_folder
@@ -21,6 +22,14 @@ def test_imagenet_labels_follow_the_class_list_though_val_lacks_folders():
     assert (len(folder.train.paths), len(folder.report.paths)) == (1750, 430)
     pairs = zip(folder.report.paths, folder.report.labels, strict=True)
     assert all(folder.classes[label] == path.parent.name for path, label in pairs)
+
+
+def test_bccd_keeps_every_box_but_its_two_points():
+    data = read_boxes(REAL_DATA / "bccd")
+    splits = check_boxes(data.splits, data.class_names())
+    assert (data.class_names(), data.rule) == (["Platelets", "RBC", "WBC"], "coco")
+    assert [len(truths) for truths in splits.values()] == [205, 87, 72]
+    assert sum(len(x.classes) for truths in splits.values() for x in truths) == 4888 - 2
 
 
 def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():

@@ -14,8 +14,9 @@ COMMANDS = {
     "invariance": "measure and plot the invariances of a backbone or an ensemble",
     "convert": "foreign weights to an ensemble, or one member to a timm state dict",
     "train-seg": "fit a fused segmenter on pictures and masks",
-    "evaluate": "score a segmenter again, or on other data",
-    "predict": "write masks and overlays for pictures",
+    "train-det": "train a fused detector on pictures and boxes",
+    "evaluate": "score a segmenter or detector again, or on other data",
+    "predict": "write masks or boxes, and overlays, for pictures",
     "demo": "do all of it on small generated scenes",
 }
 

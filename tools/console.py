@@ -17,12 +17,16 @@ PathLike = str | Path
 BACKBONE_HELP = "a timm ResNet's or ConvNeXt's name, an ensemble, or a state dict"
 
 
-def training_parser(command: str, description: str | None, data: str) -> argparse.ArgumentParser:
+def training_parser(
+    command: str, description: str | None, data: str, needs_work_dir: bool = True
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"qd4v {command}", description=description)
     parser.add_argument("config", nargs="?", help="a config file; left out, the default")
     parser.add_argument("--data", metavar="DIR", help=data)
     parser.add_argument("--backbone", metavar="NAME|FILE", help=BACKBONE_HELP)
-    parser.add_argument("--work-dir", metavar="RUN", required=True, help="where results go")
+    parser.add_argument(
+        "--work-dir", metavar="RUN", required=needs_work_dir, help="where results go"
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
     parser.add_argument("--seed", type=int, help="default: the config's, or 0")
     parser.add_argument(

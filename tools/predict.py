@@ -1,4 +1,4 @@
-"""Write an index mask and an overlay for each picture."""
+"""Write a segmenter's index masks or a detector's boxes, and an overlay for each picture."""
 
 from __future__ import annotations
 
@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qd4v_tools.console import PathLike, add_device, run_command
+from qd4v_tools.tasks import holds_detector
 
 
 def predict(
     run: PathLike, pictures: PathLike, *, out: PathLike, device: str = "auto"
 ) -> list[Path]:
-    """Write ``out/<stem>.png`` and ``out/overlays/<stem>.jpg``, and give the masks' paths."""
+    """Give the paths of ``out/<stem>.png`` for each picture, or of ``out/detections.json``."""
+    if holds_detector(Path(run)):
+        from qd4v_dense.det.prediction import predict_boxes
+
+        return predict_boxes(Path(run), Path(pictures), Path(out), device)
     from qd4v_dense.seg.prediction import predict_masks
 
     return predict_masks(Path(run), Path(pictures), Path(out), device)
@@ -21,9 +26,9 @@ def predict(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v predict", description=__doc__)
-    parser.add_argument("run", metavar="RUN", help="the work directory of a finished train-seg")
+    parser.add_argument("run", metavar="RUN", help="a finished run of train-seg or train-det")
     parser.add_argument("pictures", metavar="IMAGE|DIR", help="a picture, or a folder of them")
-    parser.add_argument("--out", metavar="DIR", required=True, help="where the masks go")
+    parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
     add_device(parser)
     args = vars(parser.parse_args(argv))
     return run_command(lambda: predict(**args))

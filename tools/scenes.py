@@ -1,4 +1,4 @@
-"""Generated landscapes with exact masks, for the demo and the tests."""
+"""Generated landscapes with exact masks and boxes, for the demo and the tests."""
 
 from __future__ import annotations
 
@@ -6,19 +6,23 @@ import colorsys
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 CLASSES = ("sky", "grass", "road", "house", "tree", "ball")
 
+Boxes = list[tuple[str, tuple[int, int, int, int]]]
+
 
 class _Canvas:
-    """Draws each shape twice: in colour on the picture, and as its class on the mask."""
+    """Draws each shape in colour on the picture, as its class on the mask, and by its thing."""
 
     def __init__(self, size: tuple[int, int], chance: random.Random) -> None:
         self.picture, self.mask = Image.new("RGB", size), Image.new("L", size)
-        self.chance = chance
+        self.owners, self.chance = Image.new("L", size), chance
+        self.things: list[str] = []
 
     def draw(self, shape: str, points: Sequence[float], name: str, colour: Sequence[float]) -> None:
         """`points` are x, y, x, y... in shares of the size; `colour` is hue, saturation, value."""
@@ -27,9 +31,16 @@ class _Canvas:
         fill = tuple(round(255 * x) for x in colorsys.hsv_to_rgb(hue % 1, saturation, value))
         getattr(ImageDraw.Draw(self.picture), shape)(pixels, fill=fill)
         getattr(ImageDraw.Draw(self.mask), shape)(pixels, fill=CLASSES.index(name))
+        getattr(ImageDraw.Draw(self.owners), shape)(pixels, fill=len(self.things))
+
+    def boxes(self) -> Boxes:
+        """Around what can be seen of each thing."""
+        owners = np.asarray(self.owners)
+        seen = (Image.fromarray(owners == i + 1).getbbox() for i in range(len(self.things)))
+        return [(name, box) for name, box in zip(self.things, seen, strict=True) if box]
 
 
-def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Image]:
+def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Image, Boxes]:
     """Houses and balls take any colour, so colour alone does not give the class away."""
     chance = random.Random(seed)
     canvas, between = _Canvas(size, chance), chance.uniform
@@ -42,6 +53,7 @@ def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Ima
     things = ["house", "tree", "ball", *chance.choices(("house", "tree", "ball"), k=2)]
     for y, name in sorted((between(horizon + 0.08, 0.97), name) for name in things):
         x, r = between(0.05, 0.95), between(0.07, 0.1) * (0.6 + y)
+        canvas.things.append(name)
         if name == "house":
             canvas.draw(
                 "rectangle", (x - r, y - 2 * r, x + r, y), name, (between(0, 1), 0.35, 0.85)
@@ -61,7 +73,7 @@ def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Ima
 
     grain = np.random.default_rng(seed).normal(0, 6, (size[1], size[0], 3))
     pixels = np.asarray(canvas.picture) * between(0.75, 1.05) + grain
-    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), canvas.mask
+    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), canvas.mask, canvas.boxes()
 
 
 def write_scenes(root: Path, counts: Mapping[str, int], size: tuple[int, int]) -> None:
@@ -71,8 +83,40 @@ def write_scenes(root: Path, counts: Mapping[str, int], size: tuple[int, int]) -
         for kind in ("images", "masks"):
             (root / kind / split).mkdir(parents=True, exist_ok=True)
         for _ in range(count):
-            picture, mask = draw_scene(size, seed)
+            picture, mask, _ = draw_scene(size, seed)
             picture.save(root / "images" / split / f"scene_{seed:04}.jpg", quality=92)
             mask.save(root / "masks" / split / f"scene_{seed:04}.png")
             seed += 1
     (root / "classes.txt").write_text("\n".join(CLASSES) + "\n")
+
+
+def write_voc_scenes(
+    root: Path, counts: Mapping[str, int], size: tuple[int, int], seed: int = 0
+) -> None:
+    """The same scenes with boxes, laid out like one year of Pascal VOC."""
+    for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):
+        (root / folder).mkdir(parents=True, exist_ok=True)
+    for split, count in counts.items():
+        names = [f"scene_{number:04}" for number in range(seed, seed + count)]
+        for name in names:
+            picture, _, boxes = draw_scene(size, seed)
+            picture.save(root / "JPEGImages" / f"{name}.jpg", quality=92)
+            _as_xml(size, boxes).write(root / "Annotations" / f"{name}.xml")
+            seed += 1
+        (root / "ImageSets" / "Main" / f"{split}.txt").write_text("\n".join(names) + "\n")
+
+
+def _as_xml(size: tuple[int, int], boxes: Boxes) -> ElementTree[Element]:
+    def add(parent: Element, tag: str, **children: object) -> Element:
+        node = SubElement(parent, tag)
+        for name, value in children.items():
+            SubElement(node, name).text = str(value)
+        return node
+
+    root = Element("annotation")
+    add(root, "size", width=size[0], height=size[1])
+    for name, (x0, y0, x1, y1) in boxes:
+        sliver = int(min(x1 - x0, y1 - y0) < size[1] / 20)
+        thing = add(root, "object", name=name, pose="Unspecified", truncated=0, difficult=sliver)
+        add(thing, "bndbox", xmin=x0 + 1, ymin=y0 + 1, xmax=x1, ymax=y1)
+    return ElementTree(root)

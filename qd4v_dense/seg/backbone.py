@@ -10,16 +10,15 @@ from mmengine.model import BaseModule
 from mmseg.registry import MODELS
 from torch import Tensor, nn
 
+from qd4v_dense.frozen import Frozen, output_choices
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import has_bfloat16
 from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.folding import folded_copy
 from qd4v_pretrain.network import Ensemble, Spec, output_names
-from qd4v_pretrain.packing import pack_convolutions
 
 
 @MODELS.register_module()
-class QDBackbone(BaseModule):
+class QDBackbone(Frozen, BaseModule):
     """A frozen ensemble. Gives the first three stages' maps, then each chosen output's last map.
 
     With one output that is the four maps of a stock ResNet, so stock heads can read it. Where the
@@ -64,52 +63,24 @@ class QDBackbone(BaseModule):
         self.branches = nn.ModuleList(ensemble.outputs[i].stages for i in chosen)
         self.requires_grad_(False)
         self.train(False)
-        # In a list, to stay out of the state dict. Dropped when the weights change or move.
-        self._folded: list[Any] = []
 
     def init_weights(self) -> None:
         """The weights are loaded already."""
-
-    def train(self, mode: bool = True) -> QDBackbone:
-        super().train(False)
-        self.training = mode
-        return self
 
     @torch.no_grad()
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         amp = has_bfloat16(inputs.device) if self.amp == "auto" else self.amp
         dtype = torch.bfloat16 if amp else torch.float32
-        if not self._folded:
-            parts = (self.trunk, *self.branches)
-            self._folded = [pack_convolutions(folded_copy(part, dtype)) for part in parts]
-        trunk, *branches = self._folded
+        trunk, *branches = self.folded((self.trunk, *self.branches), dtype)
         shared = trunk(inputs.to(dtype=dtype, memory_format=torch.channels_last))
         others = [branch(shared[-1]) for branch in branches[:-1]]
         for stage in branches[-1]:
             shared.append(stage(shared[-1]))
         return tuple(x.float() for x in (*shared[:-1], *others, shared[-1]))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_folded": []}
-
-    def _apply(self, *args: Any, **kwargs: Any) -> QDBackbone:
-        self._folded = []
-        return super()._apply(*args, **kwargs)
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._folded = []
-        super()._load_from_state_dict(*args, **kwargs)
-
 
 def _choose(outputs: str | int, num_members: int) -> list[int]:
-    members = list(range(num_members))
-    choices: dict[str | int, list[int]] = {
-        "all": [*members, num_members],
-        "baseline": [num_members],
-    }
-    if members:
-        choices["members"] = members
-        choices.update((index, [index]) for index in members)
+    choices = output_choices(num_members)
     known = isinstance(outputs, str | int) and outputs in choices
     require(known, "model.backbone.outputs", outputs, f"one of {list(choices)} for this backbone")
     return choices[outputs]

@@ -14,8 +14,9 @@ from mmseg.registry import DATASETS, TRANSFORMS
 from PIL import Image
 
 from qd4v_dense.labels import Labels
-from qd4v_dense.layouts import SPLITS, Layout, Pair
+from qd4v_dense.layouts import Layout, Pair
 from qd4v_dense.masks import default_palette
+from qd4v_dense.splits import SPLITS
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.images import read_picture
 from qd4v_pretrain.text_files import read_lines

@@ -10,11 +10,12 @@ from typing import Any
 
 from mmengine.runner import Runner
 
-from qd4v_dense.layouts import SPLITS, Layout, Pair
+from qd4v_dense.layouts import Layout, Pair
 from qd4v_dense.seg.dataset import describe
 from qd4v_dense.seg.report import write_report
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, load_segmenter
+from qd4v_dense.splits import SPLITS
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError

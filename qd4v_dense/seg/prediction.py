@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +11,10 @@ from mmengine.registry import DefaultScope
 
 from qd4v_dense.masks import is_prediction, overlay, write_mask
 from qd4v_dense.seg.store import Segmenter, load_segmenter
+from qd4v_dense.sources import name_pictures
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError, raise_problems
-from qd4v_pretrain.images import check_each, find_pictures, read_picture
+from qd4v_pretrain.errors import raise_problems
+from qd4v_pretrain.images import check_each, read_picture
 from qd4v_pretrain.progress import log, progress
 from qd4v_pretrain.runs import atomic_path, make_folder
 
@@ -56,26 +56,8 @@ def predict_masks(run: Path, source: Path, out: Path, device: str) -> list[Path]
 
 def _plan(source: Path, out: Path) -> dict[Path, Path]:
     """Where each picture's mask goes. Subfolders are mirrored."""
-    if not source.exists():
-        raise InputError(f"{source} does not exist. Pass a picture, or a folder of pictures.")
-    base, pictures = (
-        (source.parent, [source]) if source.is_file() else (source, find_pictures(source))
-    )
-    if out.resolve() == base.resolve():
-        raise InputError(
-            f"The masks would be mixed with the pictures in {out}. Choose another --out."
-        )
-    if base.resolve() in out.resolve().parents and source.is_dir():
-        pictures = [path for path in pictures if out.resolve() not in path.resolve().parents]
-    if not pictures:
-        raise InputError(f"{source} holds no pictures. Pass a picture, or a folder of pictures.")
-
-    targets = {path: (out / path.relative_to(base)).with_suffix(".png") for path in pictures}
-    claims = defaultdict(list)
-    for picture, target in targets.items():
-        claims[target].append(str(picture))
-    clashes = [" and ".join(names) for names in claims.values() if len(names) > 1]
-    raise_problems("These pictures would share one mask file. Rename one of each:", clashes)
+    names = name_pictures(source, out)
+    targets = {picture: (out / name).with_suffix(".png") for picture, name in names.items()}
     # Above all, --out must not be allowed to replace a data set's own labels.
     foreign = [str(path) for path in targets.values() if path.exists() and not is_prediction(path)]
     raise_problems(

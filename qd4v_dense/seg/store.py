@@ -13,7 +13,7 @@ from mmengine.registry import DefaultScope
 from mmseg.registry import MODELS
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.runs import MODEL
+from qd4v_pretrain.runs import MODEL, model_file
 from qd4v_pretrain.tensor_files import damaged, load_strictly, read_tensors, write_tensors
 
 _SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator")
@@ -44,10 +44,7 @@ def save_segmenter(segmenter: Segmenter, run: Path) -> None:
 
 def load_segmenter(run: Path) -> Segmenter:
     """Reads that one file: no network, no pickle, and not the run's ``config.py``."""
-    path = run / MODEL
-    if not path.is_file():
-        cause = f"holds no {MODEL}" if run.is_dir() else "is not a folder"
-        raise InputError(f"{run} {cause}. Pass the --work-dir of a finished `qd4v train-seg`.")
+    path = model_file(run)
     tensors, header = read_tensors(path, "segmenter")
     try:
         cfg = Config({name: _decode(header["config"][name]) for name in _SECTIONS})

@@ -13,7 +13,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
 from qd4v_dense.fitting import SolverSettings
-from qd4v_dense.layouts import Parts
+from qd4v_dense.layouts import Pair
 from qd4v_dense.seg.config import LOADERS, bind_data, read_config, uses_solver
 from qd4v_dense.seg.dataset import describe
 from qd4v_dense.seg.evaluation import fingerprint, score_and_report
@@ -21,6 +21,7 @@ from qd4v_dense.seg.loop import FIT_RECORD, budget, require_finite
 from qd4v_dense.seg.resuming import resume_point
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, build_model, save_segmenter
+from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device, seed_torch
 from qd4v_pretrain.errors import InputError
@@ -106,7 +107,7 @@ def _dry_run(cfg: Config, config: Path) -> Any:
     return model
 
 
-def _check_data(cfg: Config, parts: Parts) -> None:
+def _check_data(cfg: Config, parts: Parts[Pair]) -> None:
     _, labels = describe(cfg.dataset)
     pixels = labels.check(
         {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}

@@ -70,6 +70,14 @@ def test_accumulating_gives_the_whole_batchs_update(pictures, changes, device):
     assert again[-1] == pytest.approx(records[-1], rel=tolerance, abs=1e-5)
 
 
+def test_pulling_back_undoes_its_share_of_each_members_change(pictures):
+    free, pulled = (trained(pictures, pull_back=share)[0] for share in (0, 0.25))
+    for before, after in zip(free.members, pulled.members, strict=True):
+        for name, start in free.baseline.named_parameters():
+            expected = 0.75 * before.get_parameter(name) + 0.25 * start
+            torch.testing.assert_close(after.get_parameter(name), expected)
+
+
 def test_the_extra_pass_of_accumulation_leaves_the_statistics_alone(pictures):
     ensemble, _ = trained(pictures, accumulate=2, batch_norm="batch", steps=1)
     assert ensemble.members[0].stages[0][0].bn1.num_batches_tracked == 2

@@ -1,5 +1,6 @@
 import json
 
+from qd4v_tools import demo
 from qd4v_tools.cli import main
 
 
@@ -14,3 +15,12 @@ def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(backbone, tmp_pa
 def test_the_demo_does_not_write_over_a_users_folder(backbone, tmp_path, refused):
     (tmp_path / "scenes").mkdir()
     assert "other than a demo" in refused("demo", "--backbone", backbone, "--work-dir", tmp_path)
+
+
+def test_the_detection_demo_trains_a_detector(backbone, tmp_path, monkeypatch):
+    monkeypatch.setitem(demo._SCHEDULE, "SOLVER.MAX_ITER", 3)
+    monkeypatch.setitem(demo._RECIPE, "steps", 1)
+    monkeypatch.setattr(demo, "_SCENES", {"train": 8, "val": 4, "test": 4})
+    metrics = demo.demo(task="detection", backbone=backbone, work_dir=tmp_path, device="cpu")
+    assert (metrics["classes"], len(metrics["members"])) == (["ball", "house", "tree"], 3)
+    assert (tmp_path / "detector" / "report.html").is_file()

@@ -60,7 +60,7 @@ def test_mistakes_are_named_before_any_mask_is_written(own_run, tmp_path, refuse
     (folder / "b.jpg").touch()
     assert "b.jpg" in refused("predict", own_run, folder, *out)
     write_picture(folder / "a.png")
-    assert "share one mask" in refused("predict", own_run, folder, *out)
+    assert "share one result" in refused("predict", own_run, folder, *out)
     (own_run / "model.safetensors").write_bytes(b"cut")
     assert "cut off" in refused("predict", own_run, folder, *out)
     assert not (tmp_path / "out").exists()

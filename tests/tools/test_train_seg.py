@@ -166,7 +166,7 @@ def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
     for kind in ("images", "masks"):
         (tmp_path / kind).mkdir()
     for index, size in enumerate([(1300, 60), (9, 7), *[(64 + i, 48) for i in range(10)]]):
-        for kind, image in zip(("images", "masks"), draw_scene(size, index), strict=True):
+        for kind, image in zip(("images", "masks"), draw_scene(size, index)[:2], strict=True):
             image.save(tmp_path / kind / f"{index}.png")
     (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
     options = {"train_dataloader.batch_size": 3, "train_cfg.max_cells": 500}
@@ -181,7 +181,7 @@ def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
 def test_the_cityscapes_config_trains_and_resumes_on_a_generated_tree(backbone, tmp_path):
     label_ids = np.array([23, 22, 7, 11, 21, 0])  # sky, terrain, road, building, vegetation, void
     for index, split in enumerate(["train"] * 4 + ["val", "test"]):
-        picture, mask = draw_scene((128, 64), index)
+        picture, mask, _ = draw_scene((128, 64), index)
         stem = f"{split}/town/town_{index:06}_000019"
         write_values(tmp_path / f"leftImg8bit/{stem}_leftImg8bit.png", picture)
         write_values(tmp_path / f"gtFine/{stem}_gtFine_labelIds.png", label_ids[np.asarray(mask)])

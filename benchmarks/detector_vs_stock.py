@@ -1,0 +1,131 @@
+"""Times training all of a frozen ensemble's detectors against one stock run for each output.
+
+Stock is Detectron2's own ResNet, GeneralizedRCNN, loader and loop, with the same weights, config and
+optimiser. `--share` cuts the pictures and the iterations alike, so views recur as in a full run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+import resource
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.data import DatasetMapper, build_detection_train_loader, detection_utils
+from detectron2.data import transforms as T
+from detectron2.engine import SimpleTrainer, hooks
+from detectron2.modeling import GeneralizedRCNN
+from detectron2.solver import build_lr_scheduler
+from detectron2.structures import BoxMode
+from machine import describe_machine
+
+from qd4v_dense.boxes.records import Truth
+from qd4v_dense.det.backbone import QDBackbone
+from qd4v_dense.det.preparation import prepare
+from qd4v_dense.det.settings import read_config
+from qd4v_dense.det.trainer import Job, build_optimiser, train
+from qd4v_pretrain import runs
+from qd4v_pretrain.devices import choose_device
+from qd4v_tools.console import find_config, run_command, split_options
+
+
+def stock_model(cfg: CfgNode, ours: QDBackbone, output: int) -> GeneralizedRCNN:
+    cfg, depth = cfg.clone(), int(ours.spec.architecture.removeprefix("resnet"))
+    cfg.MODEL.BACKBONE.NAME = "build_resnet_fpn_backbone"
+    cfg.MODEL.RESNETS.update(DEPTH=depth, STRIDE_IN_1X1=False, OUT_FEATURES=list(ours.levels))
+    cfg.MODEL.RESNETS.RES2_OUT_CHANNELS = ours.levels["res2"].channels
+    model, tensors = GeneralizedRCNN(cfg), ours.trunk.stem.state_dict(prefix="stem.")
+    for level, stage in zip(ours.levels, [*ours.trunk.stages, *ours.branches[output]], strict=True):
+        tensors.update(stage.state_dict(prefix=f"{level}."))
+    names = {r"bn(\d)": r"conv\1.norm", "downsample.0": "shortcut", "downsample.1": "shortcut.norm"}
+    for old, new in names.items():
+        tensors = {re.sub(old, new, k): v for k, v in tensors.items() if "num_batches" not in k}
+    model.backbone.bottom_up.load_state_dict(tensors)
+    return model.to(cfg.MODEL.DEVICE)
+
+
+def train_stock(cfg: CfgNode, model: GeneralizedRCNN, truths: Sequence[Truth]) -> None:
+    records = [
+        {
+            "file_name": str(truth.picture),
+            "annotations": [
+                {"bbox": corners, "bbox_mode": BoxMode.XYXY_ABS, "category_id": number}
+                for corners, number in zip(truth.corners.tolist(), truth.classes, strict=True)
+            ],
+        }
+        for truth in truths
+    ]
+    steps = detection_utils.build_augmentation(cfg, True)
+    steps += [T.RandomFlip(horizontal=False, vertical=True)] * cfg.QD4V.VERTICAL_FLIP
+    loader = build_detection_train_loader(
+        records,
+        mapper=DatasetMapper(True, augmentations=steps, image_format=cfg.INPUT.FORMAT),
+        total_batch_size=cfg.SOLVER.IMS_PER_BATCH,
+        num_workers=0 if cfg.MODEL.DEVICE == "cpu" else cfg.DATALOADER.NUM_WORKERS,
+    )
+    trainer = SimpleTrainer(model, loader, build_optimiser(cfg, model))
+    trainer.register_hooks(
+        [hooks.LRScheduler(scheduler=build_lr_scheduler(cfg, trainer.optimizer))]
+    )
+    trainer.train(0, cfg.SOLVER.MAX_ITER)
+
+
+def compare(args: argparse.Namespace) -> None:
+    config, device = find_config(args.config), choose_device(args.device)
+    named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
+    cfg = read_config(config, {**split_options(args.cfg_options), **named})
+    model, parts = prepare(cfg, config)
+    truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.share * len(parts.fit)))]
+    cfg.SOLVER.MAX_ITER = max(2, round(args.share * cfg.SOLVER.MAX_ITER))
+    cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)
+    cfg.SOLVER.STEPS = ()
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    with tempfile.TemporaryDirectory() as run:
+        Path(run, runs.D2_EVENTS).mkdir()
+        start = now()
+        train(Job(cfg, truths, [], Path(run), {}, None), model.to(device))
+        ours = now() - start
+    peak, stock = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, []
+    for output in range(len(model.detectors)):
+        single, start = stock_model(cfg, model.backbone, output), now()
+        train_stock(cfg, single, truths)
+        stock.append(now() - start)
+    result = {
+        "machine": describe_machine(),
+        "pictures": len(truths),
+        "iterations": cfg.SOLVER.MAX_ITER,
+        "seconds": round(ours, 1),
+        "peak_gb": round(peak, 2),
+        "stock_seconds": [round(seconds, 1) for seconds in stock],
+        "ratio": round(sum(stock) / ours, 2),
+    }
+    print(json.dumps(result))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--backbone", required=True, help="an ensemble of a plain ResNet")
+    parser.add_argument("--config", default="bccd_qd.yaml")
+    parser.add_argument("--share", type=float, default=0.03)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
+    args = parser.parse_args()
+    warnings.filterwarnings("ignore", "torch.meshgrid")
+    return run_command(lambda: compare(args))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,2 @@
+_BASE_: boxes_qd.yaml
+QD4V: {VERTICAL_FLIP: true}

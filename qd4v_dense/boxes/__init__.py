@@ -1,0 +1,1 @@
+"""Boxes without a framework: their files, their fusion and their scores."""

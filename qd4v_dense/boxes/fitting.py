@@ -1,0 +1,82 @@
+"""Fits a `BoxFusion` on held-out pictures: each detector's calibration, then the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from scipy.special import expit
+
+from qd4v_dense.boxes.fusion import BoxFusion, fuse_boxes, logits_of
+from qd4v_dense.boxes.matching import match
+from qd4v_dense.boxes.precision import Ranking
+from qd4v_dense.boxes.records import Detections, Truth
+from qd4v_pretrain.progress import progress
+from qd4v_pretrain.stacking import Stacker
+
+METHODS = ("simplex", "equal")
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """`found` has, for each picture, every detector's detections."""
+
+    found: Sequence[Sequence[Detections]]
+    truths: Sequence[Truth]
+    num_classes: int
+    rule: str
+
+
+def fit_fusion(
+    fusion: BoxFusion,
+    data: HeldOut,
+    *,
+    used: Sequence[int],
+    method: str = "simplex",
+    shrinkage: float = 0.1,
+    calibrate: bool = True,
+) -> dict[str, Any]:
+    """In place, on the CPU. Detectors that are not `used` get no weight."""
+    for index, found in enumerate(zip(*data.found, strict=True)):
+        ranking = Ranking(found, data.truths, data.num_classes, data.rule)
+        fitted = fit_calibration(ranking) if calibrate else (1.0, 0.0)
+        fusion.calibration[index] = torch.tensor(fitted)
+
+    stacker = Stacker(len(fusion.weights))
+    equal = stacker.solve("equal", used=used)
+    for outputs, truth in zip(progress(data.found, "Fitting the fusion"), data.truths, strict=True):
+        clusters, shares = fuse_boxes(fusion.calibrated(outputs), equal, fusion.overlap)
+        right, wrong = (torch.from_numpy(x[:, :1]) for x in match(clusters, truth, data.rule))
+        stacker.add(shares[..., None], right, (right | wrong)[:, 0])
+    fusion.weights.copy_(stacker.solve(method, shrinkage, used))
+
+    fused = Ranking(list(map(fusion, data.found)), data.truths, data.num_classes, data.rule)
+    return {
+        "method": method,
+        "calibration": fusion.calibration.tolist(),
+        "threshold": fused.best_threshold(),
+    }
+
+
+def fit_calibration(ranking: Ranking) -> tuple[float, float]:
+    """Platt's scaling, to the chance of being right at an overlap of a half.
+
+    The slope stays positive, so no ranking changes. A weak pull towards no change keeps both
+    finite where the detections are few, or all right.
+    """
+    counted = (ranking.right | ranking.wrong)[:, 0]
+    x, y = logits_of(torch.from_numpy(ranking.scores[counted])).numpy(), ranking.right[counted, 0]
+    unchanged = np.array([1.0, 0.0])
+
+    def loss(point: np.ndarray) -> tuple[float, np.ndarray]:
+        logits, away = point[0] * x + point[1], point - unchanged
+        errors = expit(logits) - y
+        value = (np.logaddexp(0, logits) - y * logits).sum() + away @ away / 2
+        return value, np.array([errors @ x, errors.sum()]) + away
+
+    slope, shift = minimize(loss, unchanged, jac=True, bounds=[(0.05, None), (None, None)]).x
+    return float(slope), float(shift)

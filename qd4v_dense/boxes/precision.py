@@ -1,0 +1,98 @@
+"""Average precision over a set of pictures, and its bootstrap intervals. Scores are in percent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qd4v_dense.boxes.matching import OVERLAPS, match
+from qd4v_dense.boxes.records import Detections, Truth
+from qd4v_pretrain.progress import progress
+
+RECALLS = {"voc07": np.arange(0, 1.1, 0.1), "coco": np.linspace(0, 1, 101)}
+SCORES = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
+
+
+class Ranking:
+    """One detector's detections in all pictures, matched once and ranked by score."""
+
+    def __init__(
+        self, found: Sequence[Detections], truths: Sequence[Truth], num_classes: int, rule: str
+    ) -> None:
+        self.rule = rule
+        outcomes = [match(x, truth, rule) for x, truth in zip(found, truths, strict=True)]
+        scores = np.concatenate([x.scores.numpy() for x in found])
+        order = np.argsort(-scores, kind="stable")
+        self.scores = scores[order]
+        self.right, self.wrong = (np.concatenate(x)[order] for x in zip(*outcomes, strict=True))
+        self.pictures = np.repeat(np.arange(len(found)), [len(x.scores) for x in found])[order]
+        classes = np.concatenate([x.classes.numpy() for x in found])[order]
+        self.rows = [np.flatnonzero(classes == number) for number in range(num_classes)]
+        self.wanted = np.stack(
+            [np.bincount(x.classes[x.wanted], minlength=num_classes) for x in truths]
+        )
+
+    def curves(self, times: np.ndarray | None = None, recalls: Any = None) -> np.ndarray:
+        """(classes, overlaps, recalls): the best precision at that recall or above.
+
+        Each picture counts so many `times`. A class with no box to find is NaN.
+        """
+        times = np.ones(len(self.wanted), dtype=np.int64) if times is None else times
+        recalls = RECALLS[self.rule] if recalls is None else recalls
+        curves = np.full((len(self.rows), len(OVERLAPS), len(recalls)), np.nan)
+        for curve, rows, total in zip(curves, self.rows, times @ self.wanted, strict=True):
+            if total:
+                counts = times[self.pictures[rows]]
+                right, wrong = ((x[rows].T * counts).cumsum(1) for x in (self.right, self.wrong))
+                precision = np.pad(right / np.maximum(right + wrong, 1), ((0, 0), (0, 1)))
+                best = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
+                for level, reached in enumerate(right / total):
+                    curve[level] = best[level, np.searchsorted(reached, recalls)]
+        return 100 * curves
+
+    def means(self, times: np.ndarray | None = None) -> np.ndarray:
+        """The three `SCORES`, over the classes that have a box to find."""
+        each = _by_class(self.curves(times))
+        present = each[:, ~np.isnan(each[0])]
+        return present.mean(axis=1) if present.size else each[:, 0]
+
+    def summary(self) -> dict[str, Any]:
+        each = _by_class(self.curves()).tolist()
+        return {
+            **dict(zip(SCORES, self.means().tolist(), strict=True)),
+            "by_class": {
+                name: [None if np.isnan(x) else x for x in row]
+                for name, row in zip(SCORES, each, strict=True)
+            },
+        }
+
+    def best_threshold(self) -> float:
+        """The lowest score to keep for the best F1, over all classes at an overlap of a half."""
+        right, wrong = self.right[:, 0].cumsum(), self.wrong[:, 0].cumsum()
+        if not right.any():
+            return 0.5
+        return float(self.scores[(right / (right + wrong + self.wanted.sum())).argmax()])
+
+
+def intervals(fused: Ranking, baseline: Ranking | None, seed: int = 0) -> dict[str, Any]:
+    """95% of the scores over resampled pictures. The gain is paired: both see the same draw."""
+    count, generator = len(fused.wanted), np.random.default_rng(seed)
+    rankings = [fused] if baseline is None else [fused, baseline]
+    draws = []
+    for _ in progress(range(1000 if count <= 1000 else 200), "Resampling"):
+        times = np.bincount(generator.integers(count, size=count), minlength=count)
+        draws.append([ranking.means(times) for ranking in rankings])
+    scores = np.array(draws)
+    samples = {"fused": scores[:, 0]}
+    if baseline is not None:
+        samples.update(baseline=scores[:, 1], gain=scores[:, 0] - scores[:, 1])
+    return {
+        name: dict(zip(SCORES, np.nanpercentile(x, [2.5, 97.5], axis=0).T.tolist(), strict=True))
+        for name, x in samples.items()
+    }
+
+
+def _by_class(curves: np.ndarray) -> np.ndarray:
+    return np.stack([curves[:, levels].mean(axis=(1, 2)) for levels in SCORES.values()])

@@ -1,0 +1,108 @@
+"""Scores a detector, and writes ``metrics.json`` and ``report.html``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_dense.boxes import drawing
+from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes
+from qd4v_dense.boxes.precision import Ranking, intervals
+from qd4v_dense.boxes.records import Detections, Truth
+from qd4v_dense.det.costs import count_costs
+from qd4v_dense.det.inference import detect_all
+from qd4v_dense.det.store import Detector, load_detector
+from qd4v_dense.splits import SPLITS, divide
+from qd4v_pretrain import runs
+from qd4v_pretrain.devices import choose_device
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.images import read_picture
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.reports import inline_picture, inline_png, report
+from qd4v_pretrain.views import evenly_spaced
+
+_EXAMPLES = 6
+
+
+def evaluate_detector(run: Path, data: Path | None, device: str) -> dict[str, Any]:
+    """Scores on other pictures than the run's own go under ``evaluations/``."""
+    chosen_device = choose_device(device)
+    detector = load_detector(run)
+    settings, own = detector.cfg.QD4V.DATA, detector.record["report_fingerprint"]
+    root = data or Path(settings.ROOT)
+    found = read_boxes(root, settings.SPLITS if data is None else SPLITS)
+    split = next(name for name in SPLITS[::-1] if name in found.splits)
+    truths = check_boxes({split: found.splits[split]}, detector.classes)[split]
+    if split == "train":
+        split = "all"
+        if len(truths) > 2:
+            parts = divide({"train": truths}, settings.HELD_OUT, detector.cfg.SEED, root)
+            if fingerprint(parts.report) == own:
+                truths, split = parts.report, parts.report_split
+    require_boxes(truths, f"The {split} pictures of {root}")
+    folder, rule = run, settings.RULE
+    if (digest := fingerprint(truths)) != own:
+        folder, rule = runs.evaluation_folder(run, root, digest), found.rule
+        log.info("These are not the pictures that the run reported on, so its results are kept.")
+    detector.model.to(chosen_device)
+    return score_and_report(detector, truths, split, rule, folder)
+
+
+def require_boxes(truths: Sequence[Truth], which: str) -> None:
+    if not any(truth.wanted.any() for truth in truths):
+        raise InputError(f"{which} have no box to find. Add pictures that have some.")
+
+
+def score_and_report(
+    detector: Detector, truths: Sequence[Truth], split: str, rule: str, folder: Path
+) -> dict[str, Any]:
+    model, classes = detector.model, detector.classes
+    fused, outputs = detect_all(model, detector.cfg, [truth.picture for truth in truths])
+    names = model.backbone.output_names
+    found = {**dict(zip(names, zip(*outputs, strict=True), strict=True)), "fused": fused}
+    rankings = {name: Ranking(each, truths, len(classes), rule) for name, each in found.items()}
+    scores = {name: ranking.summary() for name, ranking in rankings.items()}
+    counts = rankings["fused"].wanted.sum(axis=0).tolist()
+    absent = [name for name, count in zip(classes, counts, strict=True) if not count]
+    if absent:
+        log.warning(
+            f"Left out of the means, as no reported picture shows them: {', '.join(absent)}."
+        )
+    metrics = {
+        "task": "detection",
+        "split": split,
+        "metric": "AP",
+        "fused": scores["fused"]["AP"],
+        "baseline": scores["baseline"]["AP"] if "baseline" in scores else None,
+        "members": [scores[name]["AP"] for name in names if name != "baseline"],
+        "weights": model.fusion.weights.tolist(),
+        "classes": classes,
+        "absent_classes": absent,
+        "outputs": names,
+        "rule": rule,
+        "scores": scores,
+        "intervals": intervals(rankings["fused"], rankings.get("baseline")),
+        "boxes": counts,
+        "costs": count_costs(model, detector.cfg, truths[0].size),
+        "backbone": model.backbone.spec.origin,
+        "fit": detector.record["fit"],
+        "pictures": {**detector.record["pictures"], "report": len(truths)},
+    }
+    metrics = runs.write_metrics(folder, metrics)
+    curves = inline_png(drawing.precision_curves(rankings, classes))
+    examples = [
+        _example(truths[index], fused[index], metrics)
+        for index in evenly_spaced(len(truths), _EXAMPLES)
+    ]
+    report(folder, metrics, "qd4v_dense", "detection", curves=curves, examples=examples)
+    return metrics
+
+
+def _example(truth: Truth, fused: Detections, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    picture, names = read_picture(truth.picture), metrics["classes"]
+    panels = [
+        drawing.draw_truth(picture, truth, names),
+        drawing.draw_detections(picture, fused, names, metrics["fit"]["threshold"]),
+    ]
+    return {"name": truth.picture.name, "panels": [inline_picture(x, 640) for x in panels]}

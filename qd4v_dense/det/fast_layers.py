@@ -1,0 +1,47 @@
+"""Swaps two of a Faster R-CNN's layers for ones that give the same values sooner on a CPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from detectron2.layers import Conv2d, ROIAlign
+from detectron2.modeling.poolers import ROIPooler
+from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
+from torch import Tensor, nn
+
+from qd4v_dense.roi_align import roi_align
+from qd4v_dense.sparse_conv import sparse_conv
+
+
+def use_fast_layers(detector: Any) -> nn.Module:
+    """In place, and channels last. The state dict keeps its names."""
+    for module in list(detector.modules()):
+        if isinstance(module, ROIPooler):
+            for level, old in enumerate(module.level_poolers):
+                if type(old) is ROIAlign:
+                    geometry = (old.output_size, old.spatial_scale, old.sampling_ratio, old.aligned)
+                    module.level_poolers[level] = _ROIAlign(*geometry)
+        if type(module) is StandardRPNHead and type(old := module.conv) is Conv2d:
+            geometry = (old.in_channels, old.out_channels, 3, 1, 1)
+            module.conv = _ProposalConv(*geometry, activation=old.activation, device="meta")
+            module.conv.weight, module.conv.bias = old.weight, old.bias
+    return detector.to(memory_format=torch.channels_last)
+
+
+def _applies(x: Tensor) -> bool:
+    plain = not (torch.jit.is_tracing() or torch.jit.is_scripting())
+    return x.device.type == "cpu" and x.dtype == torch.float32 and plain
+
+
+class _ROIAlign(ROIAlign):
+    def forward(self, maps: Tensor, rois: Tensor) -> Tensor:
+        if not (len(rois) and _applies(maps)):
+            return super().forward(maps, rois)
+        geometry = (self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
+        return roi_align(maps, rois, *geometry)
+
+
+class _ProposalConv(Conv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return sparse_conv(x, self.weight, self.bias) if _applies(x) else super().forward(x)

@@ -1,0 +1,55 @@
+"""What both frameworks' backbones share: choosing outputs, and fast copies of frozen layers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.packing import pack_convolutions
+
+
+def output_choices(num_members: int) -> dict[str | int, list[int]]:
+    members = list(range(num_members))
+    choices: dict[str | int, list[int]] = {
+        "all": [*members, num_members],
+        "baseline": [num_members],
+    }
+    if members:
+        choices["members"] = members
+        choices.update((index, [index]) for index in members)
+    return choices
+
+
+class Frozen(nn.Module):
+    """Its batch-norm statistics never move. Its folded copies stay out of the state dict, and are
+    dropped when the weights are loaded or moved.
+    """
+
+    _folded: tuple[Any, ...] = ()
+
+    def folded(
+        self, parts: Iterable[nn.Module], dtype: torch.dtype = torch.float32
+    ) -> tuple[Any, ...]:
+        if not self._folded:
+            self._folded = tuple(pack_convolutions(folded_copy(part, dtype)) for part in parts)
+        return self._folded
+
+    def train(self, mode: bool = True) -> Any:
+        super().train(False)
+        self.training = mode
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_folded": ()}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._folded = ()
+        return super()._apply(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._folded = ()
+        super()._load_from_state_dict(*args, **kwargs)

@@ -1,0 +1,114 @@
+"""Train a Faster R-CNN on each output of an ensemble, and fuse their boxes."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.progress import log
+from qd4v_tools.console import PathLike, find_config, run_command, split_options, training_parser
+from qd4v_tools.evaluate import evaluate
+
+DEFAULT_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}
+
+
+def train_det(
+    config: PathLike | None = None,
+    *,
+    work_dir: PathLike,
+    data: PathLike | None = None,
+    backbone: PathLike | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    amp: bool = False,
+    overwrite: bool = False,
+    resume: bool = False,
+    num_gpus: int = 1,
+    num_machines: int = 1,
+    machine_rank: int = 0,
+    dist_url: str = "auto",
+) -> dict[str, Any]:
+    """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
+    from qd4v_dense.det.launching import Launch
+    from qd4v_dense.det.training import train_detector
+    from qd4v_pretrain import runs
+    from qd4v_pretrain.devices import choose_device
+
+    run, options = Path(work_dir), dict(cfg_options or {})
+    chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)
+    if config is None and resume and (run / runs.D2_EVENTS).is_dir():
+        config = run / "config.yaml"
+    elif config is None:
+        config = DEFAULT_CONFIGS[chosen.type]
+        log.info(f"No config is named, so using configs/{config}.")
+    flags = {
+        "QD4V.DATA.ROOT": data,
+        "QD4V.BACKBONE": backbone,
+        "SOLVER.AMP.ENABLED": amp or None,
+        "SEED": seed,
+    }
+    options.update((key, value) for key, value in flags.items() if value is not None)
+    how = Launch(num_gpus, num_machines, machine_rank, dist_url)
+    return train_detector(
+        find_config(config), options, run, how, device=chosen, overwrite=overwrite, resume=resume
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    data = "a VOCdevkit, a folder like one of its years, or one with COCO JSON"
+    parser = training_parser("train-det", __doc__, data, needs_work_dir=False)
+    parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
+    parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
+    parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
+    parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
+    parser.add_argument("--num-gpus", type=int, default=1, help="on a CPU, how many processes")
+    parser.add_argument("--num-machines", type=int, default=1)
+    parser.add_argument("--machine-rank", type=int, default=0)
+    parser.add_argument("--dist-url", default="auto", help="where several machines meet")
+    parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="as --cfg-options")
+    args = parser.parse_intermixed_args(argv)
+    return run_command(lambda: _run(args))
+
+
+def _run(args: argparse.Namespace) -> None:
+    flags = vars(args)
+    words = [word for word in (flags.pop("config"), *flags.pop("opts")) if word is not None]
+    config = flags.pop("config_file")
+    if config is None and words and not (words[0].isupper() and "/" not in words[0]):
+        config = words.pop(0)
+    if len(words) % 2:
+        raise InputError(f"The options {' '.join(words)} are not pairs of KEY VALUE.")
+    options = split_options(flags.pop("cfg_options"))
+    options.update(zip(words[::2], words[1::2], strict=True))
+    named = options.pop("OUTPUT_DIR", None)
+    run = flags.pop("work_dir") or named
+
+    if flags.pop("eval_only"):
+        weights = options.pop("MODEL.WEIGHTS", None)
+        device = options.pop("MODEL.DEVICE", flags["device"])
+        if weights is not None and Path(weights).name not in (
+            "model_final.pth",
+            "model.safetensors",
+        ):
+            raise InputError(f"--eval-only scores finished runs, and {weights} is not one's model.")
+        if options:
+            raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
+        run = run if weights is None else Path(weights).parent
+        evaluate(_require_run(run), data=flags["data"], device=device)
+    else:
+        train_det(config, work_dir=_require_run(run), cfg_options=options, **flags)
+
+
+def _require_run(run: PathLike | None) -> PathLike:
+    if run is None:
+        raise InputError("No run is named. Pass --work-dir, or OUTPUT_DIR and its value.")
+    return run
+
+
+if __name__ == "__main__":
+    sys.exit(main())
