@@ -78,6 +78,7 @@ def own_voc(voc, tmp_path):
 def det_run(tmp_path_factory, voc, backbone):
     run = tmp_path_factory.mktemp("det") / "run"
     options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 60, "SOLVER.BASE_LR": 0.003}
+    options["MODEL.FPN.NORM"] = "GN"  # a random backbone's maps are faint
     train_det(data=voc, backbone=backbone, work_dir=run, device="cpu", cfg_options=options)
     return run
 

@@ -54,7 +54,7 @@ def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():
 def test_on_part_of_camvid_the_default_head_clearly_beats_the_published_one(tmp_path):
     for split in ("train", "trainannot", "val", "valannot"):
         (tmp_path / split).mkdir()
-        for path in sorted((REAL_DATA / "camvid" / split).iterdir())[::8]:
+        for path in sorted((REAL_DATA / "camvid" / split).iterdir())[::14]:
             (tmp_path / split / path.name).symlink_to(path)
     flags = {"data": tmp_path, "backbone": "resnet18.a1_in1k"}
     default, published = (

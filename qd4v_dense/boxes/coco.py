@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
+from itertools import repeat
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -52,7 +53,7 @@ def read_coco(path: Path, root: Path, split: str) -> list[Labelled]:
     if not names:
         raise InputError(f"{path} lists no pictures. Add some, or remove the file.")
     pictures = _locate(names, path, root, split)
-    return [Labelled(p, path, *rest) for p, *rest in zip(pictures, sizes, boxes, strict=True)]
+    return list(map(Labelled, pictures, repeat(path), sizes, boxes))
 
 
 def _looks_like_coco(path: Path) -> bool:

@@ -39,6 +39,9 @@ class QDBackbone(Frozen, Backbone):
         spec: In place of `source`, the description of a network whose weights are loaded later.
     """
 
+    gain: Tensor
+    shift: Tensor
+
     def __init__(
         self,
         source: str | None = None,
@@ -64,7 +67,7 @@ class QDBackbone(Frozen, Backbone):
         chosen = _choose(outputs, self.spec.num_members)
         self.output_names = [output_names(self.spec.num_members)[i] for i in chosen]
         self.trunk = ensemble.trunk
-        self.branches = nn.ModuleList(ensemble.outputs[i].stages for i in chosen)
+        self.branches: Any = nn.ModuleList(ensemble.outputs[i].stages for i in chosen)
         self.levels = {
             name: ShapeSpec(channels=channels, stride=min(2 ** (2 + i), output_stride))
             for i, (name, channels) in enumerate(zip(_LEVELS[1:], ensemble.channels, strict=True))
@@ -115,7 +118,8 @@ class QDBackbone(Frozen, Backbone):
 
     def finish(self, started: Maps) -> Maps:
         """The trunk gets the mean of the outputs' gradients, so that a rate suits any number."""
-        maps, shared = dict(started), {}
+        maps = dict(started)
+        shared: Maps = {}
         for level, output, layer in self._layers():
             if level >= self.freeze_at:
                 name, source = self.name_of(_LEVELS[level], output), self._source(level, output)

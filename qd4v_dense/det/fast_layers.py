@@ -23,8 +23,8 @@ def use_fast_layers(detector: Any) -> nn.Module:
                     geometry = (old.output_size, old.spatial_scale, old.sampling_ratio, old.aligned)
                     module.level_poolers[level] = _ROIAlign(*geometry)
         if type(module) is StandardRPNHead and type(old := module.conv) is Conv2d:
-            geometry = (old.in_channels, old.out_channels, 3, 1, 1)
-            module.conv = _ProposalConv(*geometry, activation=old.activation, device="meta")
+            shape = (old.in_channels, old.out_channels, 3, 1, 1)
+            module.conv = _ProposalConv(*shape, activation=old.activation, device="meta")
             module.conv.weight, module.conv.bias = old.weight, old.bias
     return detector.to(memory_format=torch.channels_last)
 

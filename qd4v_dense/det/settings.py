@@ -116,7 +116,5 @@ def _as_type_of(default: Any, given: Any, key: str) -> Any:
         return str(value).lower() == "true"
     if (type(default), type(value)) in ((float, int), (tuple, list), (list, tuple)):
         return type(default)(value)
-    require(
-        default is None or type(value) is type(default), key, value, f"of a kind with {default}"
-    )
+    require(default is None or type(value) is type(default), key, value, f"written like {default}")
     return value

@@ -123,7 +123,8 @@ def test_targets_make_members_differ_in_opposite_ways(pictures):
         return [a - b for a, b in zip(first, second, strict=True)]
 
     names = ["flip", "grey"]
-    flip, grey = gaps()
+    targets = [{"flip": "sensitive", "grey": "blind"}, {"grey": "sensitive", "flip": "blind"}]
+    flip, grey = gaps(targets=targets)
     assert flip < -0.15
     assert grey > 0.15
     assert max(map(abs, gaps(diversity="none"))) < 0.05
