@@ -31,7 +31,11 @@ def test_the_reported_pictures_are_never_among_those_fitted_on(
     tmp_path, splits, held_out, report, name
 ):
     parts = tree(tmp_path, splits).parts()
-    assert [origins(part) for part in (parts.fit, parts.held_out, parts.report)] == [{"train"}, {held_out}, {report}]
+    assert [origins(part) for part in (parts.fit, parts.held_out, parts.report)] == [
+        {"train"},
+        {held_out},
+        {report},
+    ]
     assert parts.report_split == name
     everything = parts.fit + parts.held_out + parts.report
     assert len(everything) == len(set(everything)) == 10 * len(splits)
