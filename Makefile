@@ -4,6 +4,8 @@ CHANNEL ?= conda-forge
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
 export PYTHONNOUSERSITE := 1
+# conda packages come without bytecode, and compiling torch anew would slow every start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: env demo test lint
 env: .venv/.installed

@@ -1,5 +1,4 @@
-# CamVid's 11 classes in SegNet's layout, with the default head and the solver.
-# docs/results.md has the score that it reaches.
+# CamVid with the default head and the solver. docs/results.md has the score that it reaches.
 _base_ = ["./_base_/frozen.py"]
 
 dataset = dict(

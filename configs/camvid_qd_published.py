@@ -4,6 +4,7 @@
 _base_ = ["./camvid_qd.py"]
 
 model = dict(
-    decode_head=dict(in_index=(3,), balance=0, fusion=dict(method="least_squares", baseline=False))
+    decode_head=dict(in_index=(3,)),
+    fusion=dict(method="least_squares", baseline=False, per_class=False, balance=0),
 )
 train_cfg = dict(refit=False)

@@ -1,12 +1,8 @@
-# camvid_qd.py with SGD in place of the solver: 2,000 picture passes, with no augmentation.
-_base_ = ["./camvid_qd.py"]
+# camvid_qd_published.py with SGD in place of the solver: 2,000 pictures, with no augmentation.
+# docs/results.md has the score that it reaches.
+_base_ = ["./camvid_qd_published.py"]
 
-train_dataloader = dict(batch_size=4, sampler=dict(type="InfiniteSampler", shuffle=True))
-train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=500, val_interval=500)
-optim_wrapper = dict(optimizer=dict(lr=0.03))
-param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=1e-4, by_epoch=False)]
-default_hooks = dict(
-    checkpoint=dict(
-        _delete_=True, type="CheckpointHook", by_epoch=False, interval=100, max_keep_ckpts=2
-    )
-)
+train_dataloader = dict(batch_size=4, sampler=dict(type="QDSampler", shuffle=True))
+train_cfg = dict(_delete_=True, type="IterBasedTrainLoop", max_iters=500, val_interval=10**9)
+optim_wrapper = dict(optimizer=dict(lr=0.1))
+default_hooks = dict(checkpoint=dict(by_epoch=False, interval=100))

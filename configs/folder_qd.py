@@ -3,12 +3,14 @@
 _base_ = ["./_base_/frozen.py"]
 
 # The mask is loaded after the picture is shrunk, so scores are at the original size.
+shrink = dict(type="QDLimitSize", max_side=1024)
 test_pipeline = [
     dict(type="QDLoadPicture"),
-    dict(type="QDLimitSize", max_side=1024),
+    shrink,
     dict(type="QDLoadMask"),
     dict(type="PackSegInputs"),
 ]
+tta_pipeline = [dict(type="QDLoadPicture"), shrink, _base_.tta_views]
 train_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 val_dataloader = train_dataloader
 test_dataloader = train_dataloader

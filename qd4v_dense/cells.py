@@ -14,7 +14,7 @@ STORAGE = torch.bfloat16
 
 @dataclass(frozen=True)
 class Cells:
-    """`features` is (n, D): the trunk's columns, then each output's own.
+    """`features` is (n, D), and `pictures` (n,) the number of the picture that each came from.
 
     `counts` is (n, classes): the pixels of each class that a cell stands for, its own and those
     of the cells like it that were not kept. So sums over a sample estimate sums over all pixels.
@@ -22,13 +22,17 @@ class Cells:
 
     features: Tensor
     counts: Tensor
+    pictures: Tensor
 
     def __len__(self) -> int:
         return len(self.features)
 
+    def __getitem__(self, rows: slice) -> Cells:
+        return Cells(self.features[rows], self.counts[rows], self.pictures[rows])
+
 
 def bytes_per_cell(width: int, num_classes: int) -> int:
-    # Its features; its counts, and the solver's weighted copies of them; its key and stratum.
+    # Its features; its counts, and the solver's weighted copies of them; its key, stratum, picture.
     return 2 * width + 16 * num_classes + 32
 
 
@@ -41,13 +45,20 @@ class CellSampler:
     """
 
     def __init__(
-        self, capacity: int, width: int, num_classes: int, device: torch.device, seed: int = 0
+        self,
+        capacity: int,
+        width: int,
+        num_classes: int,
+        device: torch.device,
+        seed: int = 0,
+        dtype: torch.dtype = STORAGE,
     ) -> None:
-        self._features = torch.empty(capacity, width, dtype=STORAGE, device=device)
+        self._features = torch.empty(capacity, width, dtype=dtype, device=device)
         # The bookkeeping is many small steps, so it stays on the CPU.
         self._counts = torch.zeros(capacity, num_classes)
         self._keys = torch.full((capacity,), torch.inf)
         self._strata = torch.zeros(capacity, dtype=torch.long)
+        self._pictures, self._offered = torch.zeros(capacity, dtype=torch.long), 0
         self._thresholds = torch.ones(num_classes)
         self._seen = torch.zeros(num_classes, dtype=torch.float64)
         self._pixels = torch.zeros(num_classes, dtype=torch.float64)
@@ -57,8 +68,13 @@ class CellSampler:
     def seen(self) -> int:
         return int(self._seen.sum())
 
-    def offer(self, counts: Tensor, read: Callable[[Tensor], Sequence[Tensor]]) -> None:
-        """Offer a picture's cells (n, classes). `read` gives the features of those chosen."""
+    def offer(self, counts: Tensor, read: Callable[[Tensor], Sequence[Tensor]] | None) -> None:
+        """Offer a picture's cells (n, classes). `read` gives the features of those chosen.
+
+        Without it they are zero. The choice rests on the counts alone, so processes that each
+        read some of the pictures make one choice, and their samples' features add up.
+        """
+        picture, self._offered = self._offered, self._offered + 1
         counts = counts.cpu()
         labelled = counts.sum(dim=1).nonzero()[:, 0]
         counts = counts[labelled]
@@ -81,9 +97,12 @@ class CellSampler:
 
         slots, device = free[: len(chosen)], self._features.device
         self._keys[slots], self._strata[slots] = keys[chosen], strata[chosen]
-        self._counts[slots] = counts[chosen]
-        blocks = [block.to(STORAGE) for block in read(labelled[chosen].to(device))]
-        self._features[slots.to(device)] = torch.cat(blocks, dim=1)
+        self._counts[slots], self._pictures[slots] = counts[chosen], picture
+        if read is None:
+            self._features[slots.to(device)] = 0
+        else:
+            blocks = [x.to(self._features.dtype) for x in read(labelled[chosen].to(device))]
+            self._features[slots.to(device)] = torch.cat(blocks, dim=1)
 
     def finish(self) -> Cells:
         """The sample. It takes over the sampler's memory, so nothing more may be offered."""
@@ -92,11 +111,12 @@ class CellSampler:
         holes, late = (~kept[:total]).nonzero()[:, 0], kept[total:].nonzero()[:, 0] + total
         for to, source in zip(holes.split(4096), late.split(4096), strict=True):
             self._features[to.to(device)] = self._features[source.to(device)]
-            self._counts[to], self._strata[to] = self._counts[source], self._strata[source]
+            for column in (self._counts, self._strata, self._pictures):
+                column[to] = column[source]
         strata = self._strata[:total]
         stands_for = self._seen / torch.bincount(strata, minlength=len(self._seen)).clamp(min=1)
         counts = self._counts[:total].mul_(stands_for.float()[strata, None])
-        return Cells(self._features[:total], counts.to(device))
+        return Cells(self._features[:total], counts.to(device), self._pictures[:total].to(device))
 
     def _quota(self) -> float:
         """The largest q with sum(min(seen, q)) within the capacity."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,9 @@ import torch
 
 from qd4v_dense.calibration import Calibration
 from qd4v_dense.cells import Cells, bytes_per_cell
-from qd4v_dense.heads import FusedHeads
+from qd4v_dense.columns import Columns
+from qd4v_dense.fusion import Fuser
+from qd4v_dense.heads import LinearHead
 from qd4v_dense.solver import Solution, Solver
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.progress import progress
@@ -45,11 +48,11 @@ class SolverSettings:
         require(valid, "train_cfg.l2", self.l2, "'auto', or above zero")
         require(isinstance(self.refit, bool), "train_cfg.refit", self.refit, "True or False")
 
-    def capacities(self, heads: FusedHeads, weight_bytes: int) -> tuple[int, int]:
+    def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
         """How many training and held-out cells fit the budget, whatever the data set's size."""
         # The backbone is held twice, as stored and folded; a solver holds a few square matrices.
-        fixed = _ALLOWANCE_GB * 1e9 + 2 * weight_bytes + 48 * sum(heads.channels) ** 2
-        each = bytes_per_cell(heads.width, heads.num_classes)
+        fixed = _ALLOWANCE_GB * 1e9 + 2 * weight_bytes + 48 * columns.widest**2
+        each = bytes_per_cell(columns.width, num_classes)
         total = min(self.max_cells, int((self.memory_gb * 1e9 - fixed) // each))
         useful = min(self.max_cells, 10_000)
         if total < useful:
@@ -63,40 +66,41 @@ class SolverSettings:
 
 @torch.no_grad()
 def fit_heads(
-    heads: FusedHeads,
+    heads: Sequence[LinearHead],
+    fuser: Fuser,
+    columns: Columns,
     train: Cells,
     held_out: Cells,
     settings: SolverSettings,
-    calibration: Calibration,
 ) -> dict[str, Any]:
     """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
 
     The last output, which is the baseline if there is one, goes first and chooses the L2 weight
-    for all. Each other output starts from its solution, since their channels correspond.
+    for all. Each other output starts from its solution, since their channels correspond. A joint
+    head reads other channels, so it chooses for itself.
     """
-    heads.class_pixels.copy_(train.counts.double().sum(dim=0).round())
-    l2, first, passes = 0.0, None, 0
-    logits: list[torch.Tensor] = []
-    for output in progress(range(len(heads.heads))[::-1], "Solving heads"):
-        solver = Solver(train, heads.columns(output))
-        if first is None:
+    fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
+    calibration = Calibration(fuser, held_out.counts, held_out.pictures)
+    last = len(fuser.names) - 1
+    record: dict[str, Any] = {"refit": settings.refit, "passes": 0}
+    l2, first, logits = 0.0, None, {}
+    for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
+        solver = Solver(train, columns.heads[head])
+        if first is None or head > last:
             l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
-            first = solution
+            first, record["joint_l2" if head > last else "l2"] = solution, l2
         else:
             start = Solution(first.weight, first.bias, solver.mean, solver.std)
             solution = solver.solve([train], l2, start, settings.iterations)
-        logits.insert(0, solver.logits(held_out, solution))
+        logits[head] = solver.logits(held_out, solution)
         if settings.refit:
             solution = solver.solve([train, held_out], l2, solution, settings.iterations)
-        heads.heads[output].assign(solution.weight, solution.bias, solution.mean, solution.std)
-        passes += round(solver.cells_read / len(train))
+        heads[head].assign(solution.weight, solution.bias, solution.mean, solution.std)
+        record["passes"] += round(solver.cells_read / len(train))
 
-    for start_row in range(0, len(held_out), 4096):
-        rows = slice(start_row, start_row + 4096)
-        calibration.add(torch.stack([own[rows] for own in logits]), held_out.counts[rows])
     if settings.refit:
-        heads.class_pixels += held_out.counts.double().sum(dim=0).round().long()
-    return {"l2": l2, "balance": calibration.apply(), "refit": settings.refit, "passes": passes}
+        fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
+    return {**record, **calibration.apply([logits[head] for head in range(len(heads))])}
 
 
 def _choose_l2(
@@ -112,7 +116,7 @@ def _choose_l2(
 
     def attempt(index: int, start: Solution | None) -> tuple[float, int, Solution]:
         solution = solver.solve([train], _L2_PATH[index], start, settings.iterations)
-        score = calibration.score(solver.logits(held_out, solution), held_out.counts)
+        score = calibration.score(solver.logits(held_out, solution))
         return score, index, solution
 
     best = attempt(_L2_FIRST, None)

@@ -18,9 +18,8 @@ def output_choices(num_members: int) -> dict[str | int, list[int]]:
         "all": [*members, num_members],
         "baseline": [num_members],
     }
-    if members:
-        choices["members"] = members
-        choices.update((index, [index]) for index in members)
+    choices["members"] = members or [0]  # so that one flag turns any config to a single backbone
+    choices.update((index, [index]) for index in members)
     return choices
 
 

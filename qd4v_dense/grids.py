@@ -11,12 +11,38 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+SMALLEST_SIDE = 32  # a smaller picture is enlarged, so that every map has a cell
+
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear (B, C, h, w) to (B, C, *size)."""
-    if tuple(maps.shape[-2:]) == tuple(size):
+    if not torch.jit.is_tracing() and tuple(maps.shape[-2:]) == tuple(size):
         return maps
     return F.interpolate(maps, tuple(size), mode="bilinear", align_corners=False)
+
+
+def resize_part(
+    tile: Tensor,
+    origin: Sequence[int],
+    size: Sequence[int],
+    target: Sequence[int],
+    part: Sequence[range],
+) -> Tensor:
+    """Some rows and columns of what `resize` makes of a map of `size`, at the size `target`.
+
+    `tile` (C, h, w) is the piece of that map that starts at `origin`, and must cover them.
+    """
+    for axis, (start, coarse, fine, wanted) in enumerate(
+        zip(origin, size, target, part, strict=True), 1
+    ):
+        if coarse == fine:
+            tile = tile.narrow(axis, wanted.start - start, len(wanted))
+            continue
+        index = torch.arange(wanted.start, wanted.stop, device=tile.device)
+        neighbours, shares = _taps(index, coarse, fine)
+        low, high = (tile.index_select(axis, x - start) for x in neighbours.T)
+        tile = low.lerp_(high, shares[:, 1:] if axis == 1 else shares[:, 1])
+    return tile
 
 
 def cell_grid(finest: Tensor) -> tuple[int, int]:

@@ -1,8 +1,8 @@
-"""A linear segmentation head for each output of an ensemble, and their fusion."""
+"""The linear segmentation head, which the solver can fit."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -53,51 +53,3 @@ class LinearHead(nn.Module):
             level.norm.bias.zero_()
             level.classify.weight.copy_(part[:, :, None, None])
         self.bias.copy_(bias)
-
-
-class FusedHeads(nn.Module):
-    """One `LinearHead` for each output, and the weights that fuse their probabilities.
-
-    `channels` are those of one head's levels. The last level is the output's own and the others
-    are the trunk's, so `maps` is always the trunk's levels and then one map for each output.
-    """
-
-    weights: Tensor
-    class_pixels: Tensor
-
-    def __init__(self, channels: Sequence[int], num_outputs: int, num_classes: int) -> None:
-        super().__init__()
-        self.channels, self.num_classes = tuple(channels), num_classes
-        self.each = nn.ModuleList(LinearHead(channels, num_classes) for _ in range(num_outputs))
-        self.register_buffer("weights", torch.full((num_outputs,), 1 / num_outputs))
-        # How much of each class the heads were trained on.
-        self.register_buffer("class_pixels", torch.zeros(num_classes, dtype=torch.long))
-
-    @property
-    def heads(self) -> list[LinearHead]:
-        return [head for head in self.each if isinstance(head, LinearHead)]
-
-    @property
-    def width(self) -> int:
-        """The channels of all maps together."""
-        return sum(self.channels[:-1]) + len(self.each) * self.channels[-1]
-
-    def columns(self, output: int) -> list[slice]:
-        """Where each of a head's levels lies among the channels of all maps."""
-        starts = [sum(self.channels[:level]) for level in range(len(self.channels))]
-        starts[-1] += output * self.channels[-1]
-        return [slice(a, a + width) for a, width in zip(starts, self.channels, strict=True)]
-
-    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
-        """Each output's logits (B, classes, h, w)."""
-        shared = maps[: len(self.channels) - 1]
-        return [head([*shared, x]) for head, x in zip(self.each, maps[len(shared) :], strict=True)]
-
-    def fuse(self, logits: Iterable[Tensor]) -> Tensor:
-        """The weighted sum of the outputs' probabilities. Takes the logits one at a time."""
-        total = None
-        for weight, own in zip(self.weights, logits, strict=True):
-            share = own.softmax(dim=1)
-            total = weight * share if total is None else total.addcmul_(share, weight)
-        assert total is not None
-        return total

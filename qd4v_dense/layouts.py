@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from qd4v_dense.splits import SPLITS, Parts, divide, require_share, require_splits
 from qd4v_pretrain.errors import InputError, raise_problems, require
-from qd4v_pretrain.images import by_name, require_folder
+from qd4v_pretrain.images import by_name
 
 _USUAL = (
     ("images/{split}", "masks/{split}"),
@@ -29,6 +29,7 @@ class Layout:
     """`images` and `masks` are folders under `root`; left out, the usual layouts are tried.
 
     A picture and a mask pair up when their paths match, less suffixes and extensions.
+    `split_names` gives a split's folder name where that is not train, val or test.
     """
 
     root: str
@@ -37,32 +38,46 @@ class Layout:
     picture_suffix: str = ""
     mask_suffix: str = ""
     splits: Sequence[str] = SPLITS
+    split_names: Mapping[str, str] = field(default_factory=dict)
     held_out: float = 0.15
     seed: int = 0
 
     def __post_init__(self) -> None:
         require_splits("dataset.splits", self.splits)
         require_share("dataset.held_out", self.held_out)
+        names = self.split_names
+        named = isinstance(names, Mapping) and all(
+            split in SPLITS and isinstance(name, str) for split, name in names.items()
+        )
+        require(named, "dataset.split_names", names, "like dict(train='training')")
         together = (self.images is None) == (self.masks is None)
         require(together, "dataset.masks", self.masks, "given together with dataset.images")
 
     def folders(self) -> dict[str, tuple[Path, Path]]:
         """The folders of pictures and of masks, for each split that has pictures."""
         root = Path(self.root)
-        require_folder(root)
         candidates = [(self.images, self.masks)] if self.images and self.masks else list(_USUAL)
         for images, masks in candidates:
             found = {
-                name: (root / images.format(split=name), root / masks.format(split=name))
+                name: (root / self._fill(images, name), root / self._fill(masks, name))
                 for name in (self.splits if "{split}" in images else ["train"])
             }
             if any(a.is_dir() and b.is_dir() for a, b in found.values()):
                 return {name: pair for name, pair in found.items() if pair[0].is_dir()}
-        expected = "; or ".join(f"{a} beside {b}" for a, b in candidates).format(split="train")
+        cause = "is a file, not a folder" if root.exists() else "does not exist"
+        expected = "; or ".join(
+            self._fill(f"{a}{_named(self.picture_suffix)} beside {b}{_named(self.mask_suffix)}")
+            for a, b in candidates
+        )
+        others = ", ".join(self._fill("{split}", name) for name in self.splits if name != "train")
         raise InputError(
-            f"{root} does not have the expected folders: {expected}. "
+            f"{root.absolute()} {'lacks the expected folders' if root.is_dir() else cause}. "
+            f"It should hold {expected}{f'; and likewise for {others}' * bool(others)}. "
             "Pass the folder above them as --data, or set dataset.images and dataset.masks."
         )
+
+    def _fill(self, pattern: str, split: str = "train") -> str:
+        return pattern.replace("{split}", self.split_names.get(split, split))
 
     def pairs(self, split: str) -> list[Pair]:
         picture_folder, mask_folder = self.folders()[split]
@@ -87,3 +102,7 @@ class Layout:
     def parts(self) -> Parts[Pair]:
         found = {split: self.pairs(split) for split in self.folders()}
         return divide(found, self.held_out, self.seed, self.root)
+
+
+def _named(suffix: str) -> str:
+    return f"/**/*{suffix}.*" if suffix else ""

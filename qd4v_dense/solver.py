@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qd4v_dense.cells import Cells
+from qd4v_dense.columns import Level
 from qd4v_dense.lbfgs import minimise
 
 _STATISTICS_ROWS = 16384
@@ -38,16 +39,16 @@ class Solution:
 
 
 class Solver:
-    """Solves for one head, which reads `columns` of the cells' features: a slice for each level.
+    """Solves for one head, which reads `columns` of the cells' features.
 
     The Hessian is near ``diag(curvature of each class) (x) covariance + l2``. L-BFGS works in the
     coordinates that make that the identity, where it needs tens of steps, not hundreds. The
     change of coordinates is applied to the weights, so the features are never copied.
     """
 
-    def __init__(self, cells: Cells, columns: Sequence[slice]) -> None:
+    def __init__(self, cells: Cells, columns: Sequence[Level]) -> None:
         self.columns = columns
-        self.widths = [part.stop - part.start for part in columns]
+        self.widths = [level[0].stop - level[0].start for level in columns]
         self.cells_read = 0
         few = _few(cells)
         self.mean = torch.stack([x.sum(dim=0) for _, x in self._chunks(few)]).sum(dim=0) / len(few)
@@ -131,11 +132,13 @@ class Solver:
         for start in range(0, len(cells), rows):
             span = slice(start, min(start + rows, len(cells)))
             chunk = buffer[: span.stop - start]
-            for part, columns in zip(chunk.split(self.widths, dim=1), self.columns, strict=True):
-                part.copy_(cells.features[span, columns])
+            for part, level in zip(chunk.split(self.widths, dim=1), self.columns, strict=True):
+                part.copy_(cells.features[span, level[0]])
+                for count, columns in enumerate(level[1:], 2):
+                    part.lerp_(cells.features[span, columns].float(), 1 / count)
             yield span, chunk
 
 
 def _few(cells: Cells) -> Cells:
     step = -(-len(cells) // _STATISTICS_ROWS)
-    return Cells(cells.features[::step], cells.counts[::step])
+    return cells[::step]

@@ -20,6 +20,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def some(names: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
 def require(condition: bool, key: str, value: object, expected: str) -> None:
     if not condition:
         raise InputError(f"The setting {key} is {value!r}, but must be {expected}.")

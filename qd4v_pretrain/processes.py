@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,12 +18,20 @@ from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Processes:
     device: torch.device
     rank: int = 0
     count: int = 1
+
+    @classmethod
+    def current(cls, device: torch.device) -> Processes:
+        """Those that have been joined already, by us or by a framework."""
+        joined = dist.is_available() and dist.is_initialized()
+        return cls(device, dist.get_rank(), dist.get_world_size()) if joined else cls(device)
 
     @property
     def main(self) -> bool:
@@ -36,6 +45,23 @@ class Processes:
             parts = flat.split([tensor.numel() for tensor in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
+
+    def add_up(self, tensor: Tensor) -> None:
+        """In place."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+
+    def follow_first(self, tensors: Iterable[Tensor]) -> None:
+        """Give every process the first one's values."""
+        for tensor in tensors if self.count > 1 else ():
+            dist.broadcast(tensor, 0)
+
+    def collect(self, value: T) -> list[T]:
+        """Every process's Python value, in order of rank."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
 
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         """Every process's tensor, joined in order of rank. No gradient flows through it."""
@@ -56,11 +82,8 @@ class Processes:
             if self.count == 1:
                 raise
             message = str(error)
-        if self.count > 1:
-            messages: list[str | None] = [None] * self.count
-            dist.all_gather_object(messages, message)
-            if any(messages):
-                raise self.mistake("\n".join(dict.fromkeys(filter(None, messages))))
+        if any(messages := self.collect(message)):
+            raise self.mistake("\n".join(dict.fromkeys(filter(None, messages))))
 
     def mistake(self, message: str) -> BaseException:
         """For one that all processes know of. Were the others to fail, torchrun would kill the

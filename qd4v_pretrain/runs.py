@@ -28,6 +28,7 @@ REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
 INVARIANCE = "invariance.json"
+SUBSETS = "subsets.json"
 RADAR = "invariance.png"
 STEPS = "steps.jsonl"
 TENSORBOARD = "tensorboard"
@@ -37,7 +38,7 @@ REPLACED = "replaced"
 # All that a run writes. Any other file in the directory is the user's, and is never touched.
 _RESULTS = (
     *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS),
-    *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR),
+    *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS),
 )
 _RECORDS = (LOG, "config.yaml", "config.py", STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
 _MARKER = ".qd4v-run"
@@ -94,8 +95,8 @@ def fingerprint(paths: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
-def evaluation_folder(run: Path, data: Path, data_fingerprint: str) -> Path:
-    folder = run / EVALUATIONS / f"{data.resolve().name}-{data_fingerprint[:8]}"
+def evaluation_folder(run: Path, data: Path, data_fingerprint: str, suffix: str = "") -> Path:
+    folder = run / EVALUATIONS / f"{data.resolve().name}-{data_fingerprint[:8]}{suffix}"
     make_folder(folder)
     return folder
 

@@ -22,6 +22,12 @@ class Stacker:
         # Second moments of the outputs and, in the last row and column, the target.
         self.moments = torch.zeros(num_outputs + 1, num_outputs + 1, dtype=torch.float64)
 
+    @classmethod
+    def from_moments(cls, moments: Tensor) -> Stacker:
+        stacker = cls(len(moments) - 1)
+        stacker.moments = moments
+        return stacker
+
     def add(self, predictions: Tensor, targets: Tensor, weights: Tensor | None = None) -> None:
         """`predictions` is (outputs, n, C), `targets` (n, C) and `weights` (n,)."""
         # Float64, since near copies differ only in the last digits of their moments.

@@ -52,11 +52,11 @@ def random_model(name="test_resnet", num_classes=4, **arguments):
     return model
 
 
-def tiny_ensemble(members=2, name="test_resnet"):
+def tiny_ensemble(members=2, name="test_resnet", stage=4):
     ensemble = from_timm(random_model(name))
     steps = replace(ensemble.spec.preprocessing, size=48)
     ensemble.spec = replace(ensemble.spec, preprocessing=steps)
-    ensemble.branch(members)
+    ensemble.branch(members, stage)
     with torch.no_grad():
         for parameter in ensemble.members.parameters():
             parameter += 0.02 * torch.randn_like(parameter)

@@ -17,6 +17,8 @@ COMMANDS = {
     "train-det": "train a fused detector on pictures and boxes",
     "evaluate": "score a segmenter or detector again, or on other data",
     "predict": "write masks or boxes, and overlays, for pictures",
+    "prune": "keep only a segmenter's best outputs",
+    "export": "write a segmenter as an ONNX file",
     "demo": "do all of it on small generated scenes",
 }
 

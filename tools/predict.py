@@ -8,20 +8,27 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qd4v_tools.console import PathLike, add_device, run_command
-from qd4v_tools.tasks import holds_detector
+from qd4v_tools.tasks import holds_detector, require_segmenter
 
 
 def predict(
-    run: PathLike, pictures: PathLike, *, out: PathLike, device: str = "auto"
+    run: PathLike,
+    pictures: PathLike,
+    *,
+    out: PathLike,
+    tile: int | None = None,
+    device: str = "auto",
 ) -> list[Path]:
     """Give the paths of ``out/<stem>.png`` for each picture, or of ``out/detections.json``."""
+    if tile is not None:
+        require_segmenter(Path(run), "--tile")
     if holds_detector(Path(run)):
         from qd4v_dense.det.prediction import predict_boxes
 
         return predict_boxes(Path(run), Path(pictures), Path(out), device)
     from qd4v_dense.seg.prediction import predict_masks
 
-    return predict_masks(Path(run), Path(pictures), Path(out), device)
+    return predict_masks(Path(run), Path(pictures), Path(out), device, tile)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("run", metavar="RUN", help="a finished run of train-seg or train-det")
     parser.add_argument("pictures", metavar="IMAGE|DIR", help="a picture, or a folder of them")
     parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
+    parser.add_argument(
+        "--tile", metavar="PIXELS", type=int, help="default: only large pictures are tiled"
+    )
     add_device(parser)
     args = vars(parser.parse_args(argv))
     return run_command(lambda: predict(**args))

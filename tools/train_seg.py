@@ -1,58 +1,77 @@
-"""Fit a linear segmentation head on each output of a frozen ensemble, and fuse them."""
+"""Fit a segmentation head on each output of an ensemble, frozen or fine-tuned, and fuse them."""
 
 from __future__ import annotations
 
+import argparse
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.progress import log
 from qd4v_tools.console import PathLike, find_config, run_command, split_options, training_parser
 
 DEFAULT_CONFIG = "folder_qd.py"
+LAUNCHERS = ("none", "pytorch")
 
 
 def train_seg(
     config: PathLike | None = None,
     *,
-    work_dir: PathLike,
+    work_dir: PathLike | None = None,
     data: PathLike | None = None,
     backbone: PathLike | None = None,
+    load_from: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     ignore_index: int | None = None,
     seed: int | None = None,
     device: str = "auto",
     amp: bool = False,
+    launcher: str = "none",
     overwrite: bool = False,
     resume: bool = False,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.seg.training import train_segmenter
 
-    if config is None:
+    require(launcher in LAUNCHERS, "--launcher", launcher, " or ".join(LAUNCHERS))
+    if launcher == "pytorch" and "WORLD_SIZE" not in os.environ:
+        raise InputError(
+            "--launcher pytorch needs processes that torchrun started. Run `torchrun "
+            "--nproc-per-node N -m qd4v_tools.train_seg ... --launcher pytorch`."
+        )
+    if backbone is not None and load_from is not None:
+        log.warning("--load-from brings its own backbone, so --backbone is not used.")
+    if config is None and os.environ.get("RANK", "0") == "0":
         log.info(f"No config is named, so using configs/{DEFAULT_CONFIG}.")
     flags = {
         "dataset.root": None if data is None else str(data),
         "dataset.ignore_index": ignore_index,
         "model.backbone.source": None if backbone is None else str(backbone),
-        "model.backbone.amp": amp or None,
+        "load_from": None if load_from is None else str(load_from),
         "randomness.seed": seed,
     }
     options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
     path = find_config(config or DEFAULT_CONFIG)
+    run = Path("runs", path.stem) if work_dir is None else Path(work_dir)
     return train_segmenter(
-        path, options, Path(work_dir), device=device, overwrite=overwrite, resume=resume
+        path, options, run, device=device, amp=amp, overwrite=overwrite, resume=resume
     )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("train-seg", __doc__, "the folder of pictures and masks")
+    parser = training_parser("train-seg", __doc__, "the folder of pictures and masks", False)
+    parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
     parser.add_argument("--ignore-index", type=int, help="the mask value that means no label")
-    parser.add_argument("--amp", action="store_true", help="force the backbone into bfloat16")
+    parser.add_argument("--amp", action="store_true", help="mixed precision")
+    parser.add_argument("--launcher", choices=LAUNCHERS, default="none", help="pytorch: torchrun")
+    # torch.distributed.launch, which mmsegmentation's dist_train.sh uses, passes this.
+    parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
     args = vars(parser.parse_args(argv))
+    del args["local_rank"]
     return run_command(lambda: train_seg(**{**args, "cfg_options": _parse(args["cfg_options"])}))
 
 

@@ -1,23 +1,30 @@
-# A frozen ensemble with a linear head on each output. docs/segmentation.md explains each key.
+# A frozen ensemble with a linear head on each output, fitted by the solver. Every segmentation
+# config starts from this one. docs/segmentation.md explains each key.
 custom_imports = dict(imports=["qd4v_dense.seg"])
 default_scope = "mmseg"
 
-# `qd4v train-seg` hands this section to the three data loaders, and sets the head's num_classes.
+# `qd4v train-seg` hands this section to the three data loaders, and sets the heads' num_classes.
 dataset = dict(root=None, ignore_index=255)
 
 model = dict(
     type="QDSegmentor",
     backbone=dict(type="QDBackbone", source=None, outputs="all", output_stride=16, amp="auto"),
-    decode_head=dict(
-        type="QDHead",
-        in_index=(1, 2, 3),
-        balance="auto",
-        fusion=dict(method="simplex", shrinkage=0.01, baseline=True),
-    ),
+    decode_head=dict(type="QDHead", in_index=(1, 2, 3)),
+    fusion=dict(method="simplex", shrinkage=0.01, baseline=True, per_class=True, balance="auto"),
     test_cfg=dict(mode="whole"),
 )
 
 test_pipeline = [dict(type="QDLoadPicture"), dict(type="QDLoadMask"), dict(type="PackSegInputs")]
+tta_views = dict(
+    type="TestTimeAug",
+    transforms=[
+        [dict(type="Resize", scale_factor=r, keep_ratio=True) for r in (0.75, 1.0, 1.25, 1.5)],
+        [dict(type="RandomFlip", prob=p, direction="horizontal") for p in (0.0, 1.0)],
+        [dict(type="QDLoadMask")],
+        [dict(type="PackSegInputs")],
+    ],
+)
+tta_pipeline = [dict(type="QDLoadPicture"), tta_views]
 val_dataloader = dict(
     batch_size=1,
     num_workers=0,
@@ -33,14 +40,20 @@ train_cfg = dict(type="QDSolverLoop", memory_gb=4.0, max_cells=200_000, l2="auto
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
 
-# The solver uses none of what follows, but mmengine's runner wants an optimiser regardless.
+# For SGD. With `share_batch`, train_dataloader.batch_size is that of all processes together.
+share_batch = True
 optim_wrapper = dict(
     type="OptimWrapper", optimizer=dict(type="SGD", lr=0.001, momentum=0.9, weight_decay=0.0005)
 )
+param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=1e-4, by_epoch=False)]
 custom_hooks = [dict(type="QDFusionHook")]
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
-    checkpoint=None,
+    checkpoint=dict(type="CheckpointHook", max_keep_ckpts=2),
+    visualization=dict(type="SegVisualizationHook"),
+)
+visualizer = dict(
+    type="SegLocalVisualizer", name="visualizer", vis_backends=[dict(type="LocalVisBackend")]
 )
 log_processor = dict(by_epoch=False)
 randomness = dict(seed=0)

@@ -156,7 +156,6 @@ def _choose(outputs: str, num_members: int) -> list[int]:
         f"member{name}" if isinstance(name, int) else name: chosen
         for name, chosen in output_choices(num_members).items()
     }
-    choices.setdefault("members", [0])  # so that one flag turns any config to a single backbone
     known = isinstance(outputs, str) and outputs in choices
     require(known, "QD4V.OUTPUTS", outputs, f"one of {', '.join(choices)} for this backbone")
     return choices[outputs]

@@ -3,4 +3,15 @@
 from qd4v_dense.seg import framework  # noqa: F401
 
 # isort: split
-from qd4v_dense.seg import backbone, dataset, head, hooks, loop, metric, segmentor  # noqa: F401
+from qd4v_dense.seg import (  # noqa: F401
+    backbone,
+    dataset,
+    head,
+    hooks,
+    loop,
+    metric,
+    segmentor,
+    store,
+    transforms,
+    tta,
+)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -11,41 +12,50 @@ from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from qd4v_dense.frozen import Frozen, output_choices
+from qd4v_dense.grids import SMALLEST_SIDE, resize
 from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.devices import has_bfloat16
+from qd4v_pretrain.devices import choose_dtype, has_bfloat16
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.network import Ensemble, Spec, output_names
+
+Outputs = str | int | Sequence[str | int]
 
 
 @MODELS.register_module()
 class QDBackbone(Frozen, BaseModule):
-    """A frozen ensemble. Gives the first three stages' maps, then each chosen output's last map.
-
-    With one output that is the four maps of a stock ResNet, so stock heads can read it. Where the
-    ensemble branches before stage 4, the early maps that are not shared are the last output's.
+    """With one output it gives the four maps of a stock ResNet. `QDSegmentor` reads several.
 
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name.
-        outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, or one
-            member's index.
+        outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, a
+            member's index, or a list of those.
         output_stride: 32, or 16 or 8 by dilation.
-        amp: Compute in bfloat16: always, never, or (``'auto'``) where the hardware has it. The
-            maps are float32 either way.
-        spec: In place of `source`, the description of a network whose weights are loaded later.
+        frozen_stages: As in mmsegmentation's ResNet: 4 freezes everything, 0 the stem, -1 nothing.
+        norm_eval: Keep the batch-norm statistics of the stages that train.
+        amp: Compute in half precision: always, never, or (``'auto'``) where the hardware has
+            bfloat16. The maps are float32 either way.
+        spec: Describes the network, so that it can be built without `source`. That is then read
+            only by `init_weights`.
+        pretrained: Ignored. A stock config's ``model.pretrained`` names its own ResNet's weights.
     """
 
     def __init__(
         self,
         source: str | None = None,
-        outputs: str | int = "all",
+        outputs: Outputs = "all",
         output_stride: int = 16,
+        frozen_stages: int = 4,
+        norm_eval: bool = True,
         amp: bool | str = False,
         spec: Mapping[str, Any] | None = None,
+        pretrained: str | None = None,
         init_cfg: None = None,
     ) -> None:
         super().__init__()
         key = "model.backbone."
         require(output_stride in (8, 16, 32), key + "output_stride", output_stride, "8, 16 or 32")
+        require(frozen_stages in range(-1, 5), key + "frozen_stages", frozen_stages, "-1 to 4")
+        require(isinstance(norm_eval, bool), key + "norm_eval", norm_eval, "True or False")
         require(init_cfg is None, key + "init_cfg", init_cfg, "None: `source` names the weights")
         require(amp in (True, False, "auto"), key + "amp", amp, "True, False or 'auto'")
         if spec is not None:
@@ -54,33 +64,88 @@ class QDBackbone(Frozen, BaseModule):
             ensemble = load_ensemble(source, output_stride)
         else:
             raise InputError("No backbone is named. Pass --backbone, or set model.backbone.source.")
-        self.spec, self.amp = ensemble.spec, amp
-        self.channels = ensemble.channels
-
-        chosen = _choose(outputs, ensemble.spec.num_members)
-        self.output_names = [output_names(ensemble.spec.num_members)[i] for i in chosen]
-        self.trunk = ensemble.trunk
-        self.branches = nn.ModuleList(ensemble.outputs[i].stages for i in chosen)
+        self._unread = source if spec is not None else None
+        self.spec, self.channels, self.amp = ensemble.spec, ensemble.channels, amp
+        self.frozen_stages, self.norm_eval = frozen_stages, norm_eval
+        self.chosen = _choose(outputs, ensemble.spec.num_members)
+        self.output_names = [output_names(ensemble.spec.num_members)[i] for i in self.chosen]
+        self.trunk, self.branches = self._parts(ensemble)
+        self.shared = len(self.trunk.stages)
         self.requires_grad_(False)
+        for layer in self._trainable():
+            layer.requires_grad_(True)
         self.train(False)
 
+    @property
+    def fine_tuned(self) -> bool:
+        return self.frozen_stages < 4
+
     def init_weights(self) -> None:
-        """The weights are loaded already."""
+        if self._unread is not None:
+            stored = self._parts(load_ensemble(self._unread))
+            for own, part in zip((self.trunk, self.branches), stored, strict=True):
+                own.load_state_dict(part.state_dict())
+            self._unread, self._folded = None, ()
 
-    @torch.no_grad()
+    def train(self, mode: bool = True) -> QDBackbone:
+        super().train(mode)
+        if self.fine_tuned:
+            self._folded = ()
+            for layer in self._trainable():
+                layer.train(mode and not self.norm_eval)
+        return self
+
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        amp = has_bfloat16(inputs.device) if self.amp == "auto" else self.amp
-        dtype = torch.bfloat16 if amp else torch.float32
-        trunk, *branches = self.folded((self.trunk, *self.branches), dtype)
-        shared = trunk(inputs.to(dtype=dtype, memory_format=torch.channels_last))
-        others = [branch(shared[-1]) for branch in branches[:-1]]
-        for stage in branches[-1]:
-            shared.append(stage(shared[-1]))
-        return tuple(x.float() for x in (*shared[:-1], *others, shared[-1]))
+        if len(self.branches) > 1:
+            raise InputError(
+                f"QDBackbone has {len(self.branches)} outputs, and a stock segmentor reads one. "
+                "Set model.backbone.outputs to a member's index, or model.type to 'QDSegmentor'."
+            )
+        return tuple(self.pyramids(inputs)[0])
+
+    def pyramids(
+        self, inputs: Tensor, outputs: Iterable[int] | None = None
+    ) -> dict[int, list[Tensor]]:
+        """The four maps of each output, by its position. The trunk runs once."""
+        dtype, tracing = self._dtype(inputs.device), torch.jit.is_tracing()
+        if not tracing:  # ConvNeXt cannot read less
+            inputs = resize(inputs, [max(SMALLEST_SIDE, side) for side in inputs.shape[-2:]])
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        parts: Sequence[Any] = (self.trunk, *self.branches)
+        mode: Any = nullcontext()
+        if self.training and self.fine_tuned:
+            if dtype != torch.float32:
+                mode = torch.autocast(inputs.device.type, dtype)
+        elif not tracing:  # a trace must hold the model's own weights
+            parts, inputs, mode = self.folded(parts, dtype), inputs.to(dtype), torch.no_grad()
+
+        with mode:
+            shared, found = parts[0](inputs), {}
+            common = [x.float() for x in shared]
+            for output in range(len(self.branches)) if outputs is None else outputs:
+                x, found[output] = shared[-1], list(common)
+                for stage in parts[1 + output]:
+                    x = stage(x)
+                    found[output].append(x.float())
+        return found
+
+    def _dtype(self, device: torch.device) -> torch.dtype:
+        if not (has_bfloat16(device) if self.amp == "auto" else self.amp):
+            return torch.float32
+        return choose_dtype("mixed" if device.type == "cuda" else "bfloat16", device)
+
+    def _parts(self, ensemble: Ensemble) -> tuple[Any, Any]:
+        return ensemble.trunk, nn.ModuleList(ensemble.outputs[i].stages for i in self.chosen)
+
+    def _trainable(self) -> list[nn.Module]:
+        """Each once. The stem is layer 0."""
+        paths = ([self.trunk.stem, *self.trunk.stages, *branch] for branch in self.branches)
+        return list(dict.fromkeys(x for path in paths for x in path[self.frozen_stages + 1 :]))
 
 
-def _choose(outputs: str | int, num_members: int) -> list[int]:
+def _choose(outputs: Outputs, num_members: int) -> list[int]:
     choices = output_choices(num_members)
-    known = isinstance(outputs, str | int) and outputs in choices
-    require(known, "model.backbone.outputs", outputs, f"one of {list(choices)} for this backbone")
-    return choices[outputs]
+    asked: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+    known = bool(asked) and all(isinstance(x, str | int) and x in choices for x in asked)
+    require(known, "model.backbone.outputs", outputs, f"among {list(choices)} for this backbone")
+    return sorted({index for name in asked for index in choices[name]})

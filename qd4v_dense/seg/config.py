@@ -12,8 +12,8 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from qd4v_dense.calibration import Fusion
 from qd4v_dense.fitting import SolverSettings
+from qd4v_dense.fusion import Fusion
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.dataset import SETTINGS, describe
 from qd4v_dense.seg.head import QDHead
@@ -21,10 +21,10 @@ from qd4v_dense.seg.segmentor import QDSegmentor
 from qd4v_pretrain.errors import InputError, did_you_mean, require
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
+_OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline")
 _OWN_TYPES = {
     "model": "QDSegmentor",
     "model.backbone": "QDBackbone",
-    "model.decode_head": "QDHead",
     "test_evaluator": "QDMetric",
     **{f"{name}.dataset": "QDSegDataset" for name in LOADERS},
 }
@@ -49,10 +49,11 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
             cfg.merge_from_dict({key: value})
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
-    for key, flag in (("load_from", "--backbone"), ("resume", "--resume")):
-        require(not cfg.get(key), key, cfg.get(key), f"left out: pass {flag}")
-    launcher = cfg.get("launcher", "none")
-    require(launcher == "none", "launcher", launcher, "'none': training runs in one process")
+    require(not cfg.get("resume"), "resume", cfg.get("resume"), "left out: pass --resume")
+    start = cfg.get("load_from")
+    require(start is None or isinstance(start, str), "load_from", start, "a finished run's path")
+    if cfg.model.backbone.get("source") is not None:
+        cfg.model.backbone.pop("spec", None)  # that of a run's resolved config may be another's
     for section, known in _own_sections(cfg).items():
         found = _at(cfg, section) or {}
         require(isinstance(found, Mapping), section, found, "a dict of settings")
@@ -65,15 +66,17 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
 
 
 def bind_data(cfg: Config, seed: int) -> None:
-    """Complete the ``dataset`` section, and hand it to the three data loaders and the head."""
+    """Complete the ``dataset`` section, and hand it to the three data loaders and the heads."""
     layout, labels = describe({"seed": seed, **cfg.get("dataset", {})})
     cfg.dataset = {**asdict(layout), **asdict(labels), "root": str(Path(layout.root).resolve())}
     for name, part in LOADERS.items():
         for key in cfg[name].dataset.keys() & SETTINGS:
             if cfg[name].dataset.get("part") is None:  # else this is a run's resolved config
                 raise InputError(f"{name}.dataset.{key} belongs in the section `dataset`. Move it.")
-        cfg[name].dataset.update(cfg.dataset, part=part)
-    cfg.model.decode_head.num_classes = len(labels.classes)
+        cfg[name].dataset = {**cfg[name].dataset, **cfg.dataset, "part": part}
+    for heads in (cfg.model.decode_head, cfg.model.get("auxiliary_head") or []):
+        for head in heads if isinstance(heads, list) else [heads]:
+            head.num_classes = len(labels.classes)
 
 
 def uses_solver(cfg: Config) -> bool:
@@ -88,9 +91,10 @@ def _own_sections(cfg: Config) -> dict[str, list[str]]:
         "dataset": SETTINGS,
         "model": arguments(QDSegmentor),
         "model.backbone": arguments(QDBackbone),
-        "model.decode_head": arguments(QDHead),
-        "model.decode_head.fusion": [entry.name for entry in fields(Fusion)],
+        "model.fusion": [entry.name for entry in fields(Fusion)],
     }
+    if _at(cfg, "model.decode_head.type") == "QDHead":
+        sections["model.decode_head"] = arguments(QDHead)
     if uses_solver(cfg):
         sections["train_cfg"] = ["type", *(entry.name for entry in fields(SolverSettings))]
     return sections
@@ -106,7 +110,7 @@ def _check_option(cfg: Config, key: str) -> None:
             continue
         closed: Iterable[str] | None = _own_sections(cfg).get(section)
         if not depth:
-            closed = [*inspect.signature(Runner.__init__).parameters, "custom_imports"]
+            closed = [*inspect.signature(Runner.__init__).parameters, *_OTHER_KEYS]
         if closed is None:
             # A framework's section takes many keys, so only a near miss is surely a mistake.
             wrong = bool(difflib.get_close_matches(part, list(found), cutoff=0.8))

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import random
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmcv.transforms import BaseTransform
-from mmengine.dataset import BaseDataset
-from mmseg.registry import DATASETS, TRANSFORMS
-from PIL import Image
+from mmengine.dataset import BaseDataset, InfiniteSampler
+from mmseg.registry import DATA_SAMPLERS, DATASETS
+from mmseg.utils import dataset_aliases, get_classes, get_palette
 
 from qd4v_dense.labels import Labels
-from qd4v_dense.layouts import Layout, Pair
+from qd4v_dense.layouts import Layout
 from qd4v_dense.masks import default_palette
 from qd4v_dense.splits import SPLITS
 from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.images import read_picture
 from qd4v_pretrain.text_files import read_lines
 
 PARTS = ("fit", "held_out", "report")
@@ -40,6 +39,11 @@ def describe(settings: Mapping[str, Any]) -> tuple[Layout, Labels]:
                 "the values in the masks, or pass a config that sets dataset.classes."
             )
         given["classes"] = read_lines(listing)
+    if isinstance(name := given["classes"], str):
+        known = any(name in aliases for aliases in dataset_aliases.values())
+        require(known, "dataset.classes", name, f"a list, or one of {list(dataset_aliases)}")
+        given["classes"] = [label.strip() for label in get_classes(name)]
+        given.setdefault("palette", get_palette(name))
     for key in ("classes", "palette", "mask_values"):
         value = given.get(key, [])
         require(isinstance(value, list | tuple), f"dataset.{key}", value, "a list")
@@ -80,47 +84,20 @@ class QDSegDataset(BaseDataset):
         pairs = self.layout.pairs(self.part) if whole else getattr(self.layout.parts(), self.part)
         return [{"img_path": str(pair.picture), "seg_map_path": str(pair.mask)} for pair in pairs]
 
-    def prepare_data(self, idx: int) -> Any:
+    def prepare_data(self, idx: int | tuple[int, int]) -> Any:
+        if isinstance(idx, tuple):  # from a QDSampler. Transforms draw from the global generators.
+            idx, seed = idx
+            random.seed(seed)
+            np.random.seed(seed)
         return self.pipeline({**self.get_data_info(idx), "labels": self.labels, "seg_fields": []})
 
 
-@TRANSFORMS.register_module()
-class QDLoadPicture(BaseTransform):
-    """In place of ``LoadImageFromFile``: upright, and BGR as mmsegmentation's transforms expect."""
+@DATA_SAMPLERS.register_module()
+class QDSampler(InfiniteSampler):
+    """Gives a `QDSegDataset` a seed with each index. A view then depends only on its place in the
+    stream: not on the workers, the number of processes, or whether the run was resumed.
+    """
 
-    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        picture = read_picture(results["img_path"])
-        shape = (picture.height, picture.width)
-        pixels = np.frombuffer(bytearray(picture.tobytes("raw", "BGR")), np.uint8)
-        return {**results, "img": pixels.reshape(*shape, 3), "img_shape": shape, "ori_shape": shape}
-
-
-@TRANSFORMS.register_module()
-class QDLoadMask(BaseTransform):
-    """In place of ``LoadAnnotations``, for a `QDSegDataset`. Passes on a picture with no mask."""
-
-    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        if "seg_map_path" not in results:
-            return results
-        pair = Pair(Path(results["img_path"]), Path(results["seg_map_path"]))
-        return {**results, "gt_seg_map": results["labels"].read(pair), "seg_fields": ["gt_seg_map"]}
-
-
-@TRANSFORMS.register_module()
-class QDLimitSize(BaseTransform):
-    """Shrinks a picture, and its mask if loaded, whose longer side is above `max_side`."""
-
-    def __init__(self, max_side: int) -> None:
-        require(isinstance(max_side, int) and max_side > 0, "max_side", max_side, "above zero")
-        self.max_side = max_side
-
-    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        height, width = results["img"].shape[:2]
-        scale = self.max_side / max(height, width)
-        if scale >= 1:
-            return results
-        size = (max(1, round(width * scale)), max(1, round(height * scale)))
-        filters = {"img": Image.Resampling.BILINEAR, "gt_seg_map": Image.Resampling.NEAREST}
-        for key in filters.keys() & results.keys():
-            results[key] = np.array(Image.fromarray(results[key]).resize(size, filters[key]))
-        return {**results, "img_shape": size[::-1]}
+    def _infinite_indices(self) -> Iterator[tuple[int, int]]:
+        seeds = random.Random(self.seed)
+        return ((index, seeds.getrandbits(32)) for index in super()._infinite_indices())

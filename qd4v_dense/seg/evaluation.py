@@ -5,9 +5,11 @@ from __future__ import annotations
 import copy
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.runner import Runner
 
 from qd4v_dense.layouts import Layout, Pair
@@ -15,23 +17,51 @@ from qd4v_dense.seg.dataset import describe
 from qd4v_dense.seg.report import write_report
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, load_segmenter
+from qd4v_dense.seg.tta import QDTTAModel
 from qd4v_dense.splits import SPLITS
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.errors import InputError, some
+from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log
 
+_ANY_LAYOUT = {"images": None, "masks": None, "picture_suffix": "", "mask_suffix": ""}
 
-def evaluate_segmenter(run: Path, data: Path | None, device: str) -> dict[str, Any]:
-    """Scores on other pictures than the run's own go under ``evaluations/``."""
+
+@dataclass(frozen=True)
+class Pictures:
+    """Those to score: a `part` of the `dataset`, which the report calls `split`."""
+
+    dataset: Any
+    part: str
+    split: str
+    pairs: list[Pair]
+    fingerprint: str
+
+
+def evaluate_segmenter(run: Path, data: Path | None, device: str, tta: bool) -> dict[str, Any]:
+    """Scores with `tta`, or on other pictures than the run's own, go under ``evaluations/``."""
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
-    cfg = copy.deepcopy(segmenter.cfg)
+    if tta and not segmenter.cfg.tta_pipeline:
+        raise InputError(f"{run} was trained with no tta_pipeline in its config. Leave out --tta.")
+    pictures, folder = choose_pictures(segmenter, data), run
+    if tta or pictures.fingerprint != segmenter.record["report_fingerprint"]:
+        root = Path(pictures.dataset.root)
+        folder = runs.evaluation_folder(run, root, pictures.fingerprint, "-tta" * tta)
+        log.info("This is not what the run reported on, so its own results are kept.")
+    return score_stored(segmenter, pictures, folder, chosen_device, tta)
+
+
+def choose_pictures(segmenter: Segmenter, data: Path | None) -> Pictures:
+    """The test split, else val, else the run's own part of train, else all. They are checked."""
+    dataset = copy.deepcopy(segmenter.cfg.dataset)
     if data is not None:
-        cfg.dataset.update(root=str(data.resolve()))
-        if not _has_folders(describe(cfg.dataset)[0]):  # other data may be laid out another way
-            cfg.dataset.update(images=None, masks=None, picture_suffix="", mask_suffix="")
-    layout, labels = describe(cfg.dataset)
+        dataset.update(root=str(data.resolve()))
+        if not _has_folders(describe(dataset)[0]):  # other data may be laid out another way
+            dataset.update(_ANY_LAYOUT)
+            dataset.split_names = {}
+    layout, labels = describe(dataset)
 
     part = next(name for name in SPLITS[::-1] if name in layout.folders())
     pairs, split = layout.pairs(part), "all" if part == "train" else part
@@ -39,30 +69,47 @@ def evaluate_segmenter(run: Path, data: Path | None, device: str) -> dict[str, A
     if part == "train" and len(pairs) > 2 and fingerprint((parts := layout.parts()).report) == own:
         part, pairs, split = "report", parts.report, parts.report_split
     labels.check({"reported": pairs})
-    folder = run
-    if (found := fingerprint(pairs)) != own:
-        folder = runs.evaluation_folder(run, Path(layout.root), found)
-        log.info("These are not the pictures that the run reported on, so its results are kept.")
+    return Pictures(dataset, part, split, pairs, fingerprint(pairs))
 
-    cfg.test_dataloader.dataset.update(cfg.dataset, part=part)
+
+def score_stored(
+    segmenter: Segmenter, pictures: Pictures, folder: Path, device: torch.device, tta: bool = False
+) -> dict[str, Any]:
+    cfg, model = copy.deepcopy(segmenter.cfg), segmenter.model
+    model.tile, loaded = "auto", cfg.test_dataloader.dataset
+    for key, value in {**pictures.dataset, "part": pictures.part}.items():
+        loaded[key] = value
+    if tta:
+        model, loaded.pipeline = QDTTAModel(model), cfg.tta_pipeline
     with tempfile.TemporaryDirectory() as scratch:
         cfg.update(work_dir=scratch, default_scope="mmseg", test_cfg={"type": "TestLoop"})
-        with open_runner(cfg, segmenter.model, chosen_device, Path(scratch, runs.LOG)) as runner:
-            return score_and_report(segmenter, runner, pairs, split, folder)
+        with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner:
+            summaries = score(runner)
+    return write_results(segmenter, summaries, pictures.pairs, pictures.split, folder, tta)
 
 
-def score_and_report(
-    segmenter: Segmenter, runner: Runner, pairs: Sequence[Pair], split: str, folder: Path
-) -> dict[str, Any]:
+def score(runner: Runner) -> list[dict[str, Any]]:
+    """Each output's scores and then the fusion's, in the first process."""
     runner.test()
-    *summaries, fused = runner.test_evaluator.metrics[0].summaries
-    backbone, classes = segmenter.model.backbone, list(segmenter.cfg.dataset.classes)
-    outputs = dict(zip(backbone.output_names, summaries, strict=True))
+    return runner.test_evaluator.metrics[0].summaries
+
+
+def write_results(
+    segmenter: Segmenter,
+    summaries: Sequence[dict[str, Any]],
+    pairs: Sequence[Pair],
+    split: str,
+    folder: Path,
+    tta: bool = False,
+) -> dict[str, Any]:
+    model, classes, fused = segmenter.model, list(segmenter.cfg.dataset.classes), summaries[-1]
+    outputs = dict(zip(model.fuser.names, summaries[:-1], strict=True))
     absent = [name for name, iou in zip(classes, fused["IoU"], strict=True) if iou is None]
     if absent:
-        log.warning(
-            f"Left out of the means, as no reported picture shows them: {', '.join(absent)}."
-        )
+        log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
+    if model.backbone.fine_tuned and "baseline" in outputs and len(outputs) > 1:
+        log.info("This baseline was fine-tuned with the members. One backbone is a run of its own.")
+    fit = {key: value for key, value in segmenter.record["fit"].items() if key != "subsets"}
     metrics = {
         "task": "segmentation",
         "split": split,
@@ -70,13 +117,18 @@ def score_and_report(
         "fused": fused["mIoU"],
         "baseline": outputs["baseline"]["mIoU"] if "baseline" in outputs else None,
         "members": [scores["mIoU"] for name, scores in outputs.items() if name != "baseline"],
-        "weights": segmenter.model.decode_head.heads.weights.tolist(),
+        "weights": model.fuser.output_weights(),
+        "class_weights": {
+            classes[label]: model.fuser.weights[:, label].tolist()
+            for label in fit.pop("own_weights")
+        },
         "classes": classes,
         "absent_classes": absent,
         "outputs": list(outputs),
         "scores": {**outputs, "fused": fused},
-        "backbone": backbone.spec.origin,
-        "fit": segmenter.record["fit"],
+        "backbone": model.backbone.spec.origin,
+        "fit": {**fit, "fusion": model.fuser.settings.method},
+        "tta": tta,
         "pictures": {**segmenter.record["pictures"], "report": len(pairs)},
     }
     metrics = runs.write_metrics(folder, metrics)

@@ -1,64 +1,76 @@
-"""Hooks: the fusion that follows SGD, and progress on the console."""
+"""What may come before SGD, and what must follow it."""
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 
-from qd4v_dense.grids import cell_grid, resize
-from qd4v_dense.seg.loop import FIT_RECORD, QDSolverLoop, labelled_maps
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import bar
+from qd4v_dense.fitting import SolverSettings
+from qd4v_dense.seg.fitting import FIT_RECORD, fit_fusion, solve_heads
+from qd4v_dense.seg.loop import QDSolverLoop
+from qd4v_dense.seg.passes import unwrapped
+
+
+@HOOKS.register_module()
+class QDSolverHook(Hook):
+    """Solves the heads before the first iteration, unless weights have been loaded.
+
+    It takes the fields of `SolverSettings`, and reads the training pictures as ``val_dataloader``
+    reads its own. It never refits, since the fusion needs pictures that the heads have not seen.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self.settings = SolverSettings(**settings, refit=False)
+
+    def before_train(self, runner: Runner) -> None:
+        if runner.iter or runner.cfg.get("load_from"):
+            return
+        loader = copy.deepcopy(runner.cfg.val_dataloader)
+        loader.dataset = {
+            **runner.cfg.train_dataloader.dataset,
+            "pipeline": loader.dataset.pipeline,
+        }
+        loaders = (runner.build_dataloader(loader), runner.val_dataloader)
+        solve_heads(unwrapped(runner.model), *loaders, self.settings, runner.seed)
 
 
 @HOOKS.register_module()
 class QDFusionHook(Hook):
-    """When SGD ends, fits the fusion and the class balance on ``val_dataloader``."""
+    """Fits the fusion and the class balance as SGD ends, in time for the last checkpoint.
 
-    @torch.no_grad()
-    def after_train(self, runner: Runner) -> None:
-        if isinstance(runner.train_loop, QDSolverLoop):
-            return
-        head = runner.model.eval().decode_head
-        calibration = head.calibration()
-        for maps, counts in labelled_maps(
-            runner.model, runner.val_dataloader, "Fitting the fusion"
-        ):
-            logits = resize(torch.cat(head.heads(maps)), cell_grid(maps[0]))
-            calibration.add(logits.flatten(2).transpose(1, 2), counts)
-        record = {"method": "sgd", "iterations": runner.iter, "balance": calibration.apply()}
-        runner.message_hub.update_info(FIT_RECORD, record)
+    Args:
+        dataloader: Held-out pictures. Left out, ``val_dataloader``'s.
+    """
 
+    def __init__(self, dataloader: Mapping[str, Any] | None = None) -> None:
+        self.dataloader = dataloader
 
-class ProgressHook(Hook):
-    """Draws bars in place of mmengine's log lines, and stops on a loss that is not finite."""
-
-    def __init__(self) -> None:
-        self.bars: dict[str, Any] = {}
-
-    def after_train_iter(
-        self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
-    ) -> None:
-        if not outputs["loss"].isfinite():
-            raise InputError(
-                f"The loss became {outputs['loss'].item()} at iteration {runner.iter + 1}. "
-                "Lower optim_wrapper.optimizer.lr. Any earlier checkpoint has been kept."
+    def before_train(self, runner: Runner) -> None:
+        cfg = runner.cfg
+        if self.dataloader is None and cfg.get("val_dataloader") == cfg.get("test_dataloader"):
+            runner.logger.warning(
+                "The fusion will be fitted on the pictures that it is tested on, which flatters "
+                "it. Give QDFusionHook a `dataloader` of pictures held out from training."
             )
-        self._advance("Training", runner.iter, runner.max_iters)
 
-    def after_val_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
-        self._advance("Scoring held-out pictures", batch_idx, len(runner.val_dataloader))
+    def after_train_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
+        if self.is_last_train_iter(runner):
+            self._fit(runner, runner.iter + 1)
 
-    def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
-        self._advance("Scoring", batch_idx, len(runner.test_dataloader))
+    def after_train(self, runner: Runner) -> None:
+        """For a run that was stopped early."""
+        fitted = runner.message_hub.runtime_info.get(FIT_RECORD, {}).get("iterations")
+        if fitted != runner.iter and not isinstance(runner.train_loop, QDSolverLoop):
+            self._fit(runner, runner.iter)
 
-    def _advance(self, label: str, done: int, total: int) -> None:
-        if label not in self.bars:
-            self.bars[label] = bar(label, total, done)
-        self.bars[label].update()
-        if done + 1 == total:
-            self.bars.pop(label).close()
+    def _fit(self, runner: Runner, iterations: int) -> None:
+        given = self.dataloader
+        loader = runner.val_dataloader if given is None else runner.build_dataloader(given)
+        record = fit_fusion(unwrapped(runner.model), loader, runner.seed)
+        record.update(method="sgd", iterations=iterations)
+        runner.message_hub.update_info(FIT_RECORD, record)

@@ -19,22 +19,27 @@ class QDMetric(BaseMetric):
     After an evaluation, `summaries` holds every score of each output and then of the fusion.
     """
 
-    def __init__(self, collect_device: str = "cpu", prefix: str = "") -> None:
+    def __init__(self, prefix: str = "") -> None:
         self.default_prefix = prefix
-        super().__init__(collect_device=collect_device)
+        # Through the process group, whatever its device. 'cpu' would go through a folder.
+        super().__init__(collect_device="gpu")
         self.summaries: list[dict[str, Any]] = []
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         count = len(self.dataset_meta["classes"])
         for sample in data_samples:
-            fused = sample["pred_sem_seg"]["data"][0]
-            outputs = sample["pred_outputs"]["data"] if "pred_outputs" in sample else []
+            fused = sample["pred_sem_seg"]["data"]
+            masks = sample["pred_outputs"]["data"] if "pred_outputs" in sample else fused
+            if not torch.equal(masks[-1:], fused):  # the stock TTA leaves its last view's behind
+                masks = fused
             truth = sample["gt_sem_seg"]["data"][0].to(fused.device)
-            tallies = torch.stack([tally(mask, truth, count) for mask in (*outputs, fused)])
+            tallies = torch.stack([tally(mask, truth, count) for mask in masks])
             self.results.append(tallies.tolist())
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        self.summaries = [summarise(total) for total in torch.tensor(results).sum(dim=0)]
+        rows = min(map(len, results))
+        totals = torch.tensor([own[-rows:] for own in results]).sum(dim=0)
+        self.summaries = [summarise(total) for total in totals]
         *outputs, fused = self.summaries
         return {
             **{key: fused[key] for key in ("mIoU", "aAcc", "mAcc")},

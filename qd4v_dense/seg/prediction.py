@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from mmengine.registry import DefaultScope
 from qd4v_dense.masks import is_prediction, overlay, write_mask
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_dense.sources import name_pictures
+from qd4v_dense.tiles import MARGIN, STEP
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import raise_problems
+from qd4v_pretrain.errors import raise_problems, require
 from qd4v_pretrain.images import check_each, read_picture
 from qd4v_pretrain.progress import log, progress
 from qd4v_pretrain.runs import atomic_path, make_folder
@@ -22,26 +24,31 @@ from qd4v_pretrain.runs import atomic_path, make_folder
 class Predictor:
     """Gives a picture's fused mask, through the same pipeline that scored the run."""
 
-    def __init__(self, segmenter: Segmenter) -> None:
+    def __init__(self, segmenter: Segmenter, tile: int | None = None) -> None:
         self.model = segmenter.model.eval()
+        self.model.tile = tile or "auto"
         with DefaultScope.overwrite_default_scope("mmseg"):
             self.pipeline = Compose(segmenter.cfg.test_dataloader.dataset.pipeline)
 
+    def pack(self, picture: Path) -> dict[str, list[Any]]:
+        return {key: [value] for key, value in self.pipeline({"img_path": str(picture)}).items()}
+
     @torch.no_grad()
     def __call__(self, picture: Path) -> np.ndarray:
-        packed = self.pipeline({"img_path": str(picture)})
-        (sample,) = self.model.test_step({key: [value] for key, value in packed.items()})
+        (sample,) = self.model.test_step(self.pack(picture))
         return sample.pred_sem_seg.data[0].byte().cpu().numpy()
 
 
-def predict_masks(run: Path, source: Path, out: Path, device: str) -> list[Path]:
+def predict_masks(run: Path, source: Path, out: Path, device: str, tile: int | None) -> list[Path]:
+    valid = tile is None or (tile % STEP == 0 and tile >= 3 * MARGIN)
+    require(valid, "--tile", tile, f"a multiple of {STEP}, and {3 * MARGIN} or more")
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
     targets = _plan(source, out)
     check_each(list(targets), read_picture, "Checking pictures")
 
     segmenter.model.to(chosen_device)
-    predictor, palette = Predictor(segmenter), segmenter.cfg.dataset.palette
+    predictor, palette = Predictor(segmenter, tile), segmenter.cfg.dataset.palette
     for picture, target in progress(targets.items(), "Predicting"):
         drawn = (out / "overlays" / target.relative_to(out)).with_suffix(".jpg")
         make_folder(drawn.parent)

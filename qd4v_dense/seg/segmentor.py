@@ -1,4 +1,4 @@
-"""An encoder-decoder that predicts with every output, and with their fusion, in one pass."""
+"""A segmentor with a decoder for each output of an ensemble, on one pass of the trunk."""
 
 from __future__ import annotations
 
@@ -6,85 +6,194 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from mmengine.structures import PixelData
-from mmseg.models import EncoderDecoder
+from mmengine.config import ConfigDict
+from mmengine.model import ModuleList
+from mmseg.models import BaseSegmentor
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
-from torch import Tensor
+from mmseg.utils import add_prefix
+from torch import Tensor, nn
 
-from qd4v_dense.grids import resize
-from qd4v_dense.seg.head import as_logits
+from qd4v_dense.fusion import Fuser, Fusion
+from qd4v_dense.seg.decoders import build_decoder, decode, last_head
+from qd4v_dense.seg.samples import attach, mask_of, predict_by_tile, restore
+from qd4v_dense.tiles import is_large, sliding_windows, tile_side
 from qd4v_pretrain.errors import require
+from qd4v_pretrain.processes import Processes
+
+Settings = Mapping[str, Any]
 
 
 @MODELS.register_module()
-class QDSegmentor(EncoderDecoder):
-    """Joins a `QDBackbone` and a `QDHead`.
+class QDSegmentor(BaseSegmentor):
+    """Takes `EncoderDecoder`'s arguments, with a `QDBackbone`, and the fields of `Fusion`.
 
-    The head's sizes and the preprocessor's statistics come from the backbone, so one config fits
-    any checkpoint. A prediction also has ``pred_outputs``: each output's own mask (outputs, H, W).
+    The neck and heads are repeated for each output. A list of decode heads is a cascade. The
+    preprocessor's statistics come from the backbone, so one config fits any checkpoint.
+
+    `tile` is a side in pixels, or ``'auto'`` to tile only large pictures. A tiled prediction has
+    no ``seg_logits``, so only QD4V's own commands set it.
     """
 
     def __init__(
         self,
-        backbone: Mapping[str, Any],
-        decode_head: Mapping[str, Any],
-        data_preprocessor: Mapping[str, Any] | None = None,
-        train_cfg: Mapping[str, Any] | None = None,
-        test_cfg: Mapping[str, Any] | None = None,
-        pretrained: None = None,
+        backbone: Settings,
+        decode_head: Settings | Sequence[Settings],
+        neck: Settings | None = None,
+        auxiliary_head: Settings | Sequence[Settings] | None = None,
+        fusion: Settings | None = None,
+        data_preprocessor: Settings | None = None,
+        train_cfg: Settings | None = None,
+        test_cfg: Settings | None = None,
+        num_stages: int | None = None,
+        pretrained: str | None = None,
     ) -> None:
-        mode = (test_cfg or {}).get("mode", "whole")
-        require(mode == "whole", "model.test_cfg.mode", mode, "'whole'")
-        require(pretrained is None, "model.pretrained", pretrained, "None: pass --backbone")
-        super().__init__(backbone, decode_head, train_cfg=train_cfg, test_cfg=test_cfg)
-        steps = self.backbone.spec.preprocessing
-        self.data_preprocessor = MODELS.build(
-            {
-                "type": "SegDataPreProcessor",
-                **({} if (data_preprocessor or {}).get("size") else {"size_divisor": 1}),
-                **(data_preprocessor or {}),
-                "mean": [255 * value for value in steps.mean],
-                "std": [255 * value for value in steps.std],
-                "bgr_to_rgb": True,
-            }
-        )
+        super().__init__()
+        settings = Fusion(**(fusion or {}))
+        require(neck is None or not settings.joint, "model.neck", neck, "None, to fuse features")
+        self.test_cfg = _checked(test_cfg or {})
+        self.tile: int | str | None = None
+        self.backbone = MODELS.build(backbone)
+        self.data_preprocessor = _preprocessor(data_preprocessor or {}, self.backbone.spec)
 
-    def _init_decode_head(self, decode_head: Mapping[str, Any]) -> None:
-        sizes = {
-            "stage_channels": self.backbone.channels,
-            "output_names": self.backbone.output_names,
-        }
-        super()._init_decode_head({**decode_head, **sizes})
+        parts = {"decode_head": decode_head, "neck": neck, "auxiliary_head": auxiliary_head}
+        parts.update(train_cfg=train_cfg, test_cfg=self.test_cfg)
+        names, channels = self.backbone.output_names, self.backbone.channels
+        self.decoders = ModuleList(build_decoder(parts, channels) for _ in names)
+        self.align_corners = self.decoders[0].align_corners
+        self.num_classes = self.out_channels = self.decoders[0].num_classes
+        self.fuser = Fuser(settings, names, self.num_classes)
+        if settings.joint:
+            channels = self.fuser.joint_channels(channels, self.backbone.shared)
+            self.decoders.append(build_decoder(parts, channels, fit=True))
+
+    @property
+    def decode_head(self) -> nn.Module:
+        """The first output's, for tools that ask a segmentor about its head."""
+        return last_head(self.decoders[0])
+
+    def extract_feat(
+        self, inputs: Tensor, heads: Sequence[int] | None = None
+    ) -> dict[int, list[Tensor]]:
+        """The maps that each decoder reads, or each of `heads`."""
+        heads, joint = heads or range(len(self.decoders)), len(self.fuser.names)
+        outputs = {i for head in heads for i in (self.fuser.used if head == joint else [head])}
+        maps = self.backbone.pyramids(inputs, sorted(outputs))
+        if joint in heads:
+            maps[joint] = self.fuser.join(maps, self.backbone.shared)
+        return {head: maps[head] for head in heads}
+
+    def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
+        """Each decoder has its own loss, and so trains as it would alone."""
+        labels = torch.cat([sample.gt_sem_seg.data.flatten() for sample in data_samples])
+        pixels = labels.bincount(minlength=self.num_classes)[: self.num_classes]
+        Processes.current(pixels.device).add_up(pixels)
+        self.fuser.class_pixels += pixels
+        losses, names = {}, [*self.fuser.names, "joint"]
+        for head, maps in self.extract_feat(inputs).items():
+            if self.fuser.settings.joint and head not in self.fuser.sources:
+                maps = [x.detach() for x in maps]  # these heads are there only to be scored
+            own = self.decoders[head].loss(maps, data_samples)
+            losses.update(add_prefix(own, names[head].replace(" ", "_")))
+        return losses
+
+    def logits(
+        self, inputs: Tensor, heads: Sequence[int] | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Decoders' numbers with their balanced logits at the inputs' size, one at a time."""
+        if self.test_cfg.mode == "whole":
+            yield from self._whole(inputs, heads)
+            return
+        size, totals = inputs.shape[-2:], {}
+        visits = inputs.new_zeros(size)
+        for ys, xs in sliding_windows(size, self.test_cfg.crop_size, self.test_cfg.stride):
+            visits[ys, xs] += 1
+            for head, part in self._whole(inputs[..., ys, xs], heads):
+                if head not in totals:
+                    totals[head] = inputs.new_zeros(*part.shape[:2], *size)
+                totals[head][..., ys, xs] += part
+        for head in list(totals):
+            yield head, totals.pop(head).div_(visits)
+
+    def _whole(self, inputs: Tensor, heads: Sequence[int] | None) -> Iterator[tuple[int, Tensor]]:
+        for head, maps in self.extract_feat(inputs, heads).items():
+            logits = decode(self.decoders[head], maps, inputs.shape[-2:])
+            yield head, logits.add_(self.fuser.offsets[:, None, None])
+
+    def fused(self, inputs: Tensor, heads: Sequence[int] | None = None) -> Tensor:
+        """The logits of the fusion. An output that it leaves out is not computed."""
+        each = self.logits(inputs, heads or self.fuser.sources)
+        return self.fuser((head, logits.softmax(dim=1)) for head, logits in each)
+
+    def all_logits(self, inputs: Tensor) -> Iterator[Tensor]:
+        """Each output's, and then the fusion's."""
+        total = None
+        for head, logits in self.logits(inputs):
+            total = self.fuser.add(total, head, logits.softmax(dim=1))
+            if head < len(self.fuser.names):
+                yield logits
+        assert total is not None
+        yield self.fuser.finish(total)
+
+    def encode_decode(self, inputs: Tensor, batch_img_metas: Any = None) -> Tensor:
+        return self.fused(inputs)
+
+    inference = _forward = encode_decode
 
     def predict(
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None
     ) -> list[SegDataSample]:
-        logits = self.decode_head.logits(self.extract_feat(inputs))
+        """A sample with labels is there to be scored, so it gets each output's mask too."""
         samples = data_samples or [SegDataSample() for _ in inputs]
-        for index, sample in enumerate(samples):
-            self._fill(sample, [own[index, None] for own in logits], inputs.shape[-2:])
+        scored = any("gt_sem_seg" in sample for sample in samples)
+        masks: list[list[Tensor]] = [[] for _ in samples]
+        for logits in self.all_logits(inputs) if scored else [self.fused(inputs)]:
+            pairs = zip(logits, samples, strict=True)
+            restored = [restore(x, sample.metainfo, self.align_corners) for x, sample in pairs]
+            for own, x in zip(masks, restored, strict=True):
+                own.append(mask_of(x))
+        for sample, own, fused in zip(samples, masks, restored, strict=True):
+            attach(sample, torch.stack(own), fused)
         return samples
 
-    def _fill(self, sample: SegDataSample, logits: Sequence[Tensor], size: Sequence[int]) -> None:
-        masks = []
+    def test_step(self, data: Mapping[str, Any]) -> list[SegDataSample]:
+        if self.tile is None:
+            return super().test_step(data)
+        side = self.tile if isinstance(self.tile, int) else tile_side(self.num_classes)
+        found = []
+        for picture, sample in zip(data["inputs"], data["data_samples"], strict=True):
+            if self.tile == side or is_large(picture.shape[1:], sample.ori_shape, self.num_classes):
+                found.append(predict_by_tile(self, picture, sample, side))
+            else:
+                found += super().test_step({"inputs": [picture], "data_samples": [sample]})
+        return found
 
-        def at_full_size() -> Iterator[Tensor]:  # one at a time, since they are large
-            for coarse in logits:
-                full = _restore(resize(coarse, size), sample.metainfo)
-                masks.append(full.max(dim=1).indices)  # on a CPU, argmax can be ten times as slow
-                yield full
-
-        fused = self.decode_head.heads.fuse(at_full_size())
-        sample.seg_logits = PixelData(data=as_logits(fused[0]))
-        sample.pred_sem_seg = PixelData(data=fused.max(dim=1).indices)
-        sample.pred_outputs = PixelData(data=torch.cat(masks))
+    val_step = test_step
 
 
-def _restore(logits: Tensor, meta: Mapping[str, Any]) -> Tensor:
-    """Undo the padding, flip and resizing of the test pipeline."""
-    left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
-    logits = logits[..., top : logits.shape[-2] - bottom, left : logits.shape[-1] - right]
-    if meta.get("flip"):
-        logits = logits.flip(-1 if meta["flip_direction"] == "horizontal" else -2)
-    return resize(logits, meta.get("ori_shape", logits.shape[-2:]))
+def _checked(test_cfg: Settings) -> ConfigDict:
+    found = ConfigDict({"mode": "whole", **test_cfg})
+    require(found.mode in ("whole", "slide"), "model.test_cfg.mode", found.mode, "whole or slide")
+    if found.mode == "slide":
+        for key in ("crop_size", "stride"):
+            sides = found.get(key)
+            pair = isinstance(sides, list | tuple) and len(sides) == 2
+            valid = pair and all(isinstance(side, int) and side > 0 for side in sides)
+            require(valid, f"model.test_cfg.{key}", sides, "a height and a width, in pixels")
+        covers = all(a <= b for a, b in zip(found.stride, found.crop_size, strict=True))
+        require(covers, "model.test_cfg.stride", found.stride, "no larger than crop_size")
+    return found
+
+
+def _preprocessor(given: Settings, spec: Any) -> nn.Module:
+    steps = spec.preprocessing
+    return MODELS.build(
+        {
+            "type": "SegDataPreProcessor",
+            **({} if given.get("size") else {"size_divisor": 1}),
+            **given,
+            "mean": [255 * value for value in steps.mean],
+            "std": [255 * value for value in steps.std],
+            "bgr_to_rgb": True,
+        }
+    )

@@ -2,21 +2,40 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 from mmengine.config import Config
+from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
+from mmengine.runner import CheckpointLoader
+from mmengine.runner.checkpoint import load_from_local
 from mmseg.registry import MODELS
+from torch import Tensor
 
+from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.runs import MODEL, model_file
-from qd4v_pretrain.tensor_files import damaged, load_strictly, read_tensors, write_tensors
+from qd4v_pretrain.tensor_files import damaged, is_ours, load_strictly, read_tensors, write_tensors
 
-_SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator")
+_SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator", "tta_pipeline")
+# What mmsegmentation's own tools need beside those.
+_RUNTIME = {
+    "custom_imports": {"imports": ["qd4v_dense.seg"]},
+    "default_scope": "mmseg",
+    "test_cfg": {"type": "TestLoop"},
+    "tta_model": {"type": "QDTTAModel"},
+    "visualizer": {
+        "type": "SegLocalVisualizer",
+        "name": "visualizer",
+        "vis_backends": [{"type": "LocalVisBackend"}],
+    },
+    "default_hooks": {"visualization": {"type": "SegVisualizationHook"}},
+}
 
 
 @dataclass(frozen=True)
@@ -31,28 +50,61 @@ class Segmenter:
 def build_model(cfg: Config) -> Any:
     with DefaultScope.overwrite_default_scope("mmseg"), warnings.catch_warnings():
         # mmsegmentation's remarks on its own code and defaults, which a user cannot act on.
-        warnings.filterwarnings("ignore", ".*(build_loss|avg_non_ignore)")
-        return MODELS.build(cfg.model)
+        warnings.filterwarnings("ignore", ".*(build_loss|avg_non_ignore|binary segmentation)")
+        return revert_sync_batchnorm(MODELS.build(cfg.model))
+
+
+def write_config(segmenter: Segmenter, run: Path) -> None:
+    """``config.py``. With the backbone's `spec` in it, `init_model` needs no file but the run's."""
+    cfg = Config({**copy.deepcopy(_RUNTIME), **segmenter.cfg.to_dict()})
+    cfg.model.backbone.spec = {**asdict(segmenter.model.backbone.spec), "recipe": {}}
+    cfg.test_pipeline = cfg.test_dataloader.dataset.pipeline
+    # mmengine's own formatter takes many seconds over a long list of classes.
+    lines = (
+        f"{key} = {pformat(value, width=100, compact=True, sort_dicts=False)}\n"
+        for key, value in cfg.to_dict().items()
+    )
+    runs.write_text(run / "config.py", "".join(lines))
 
 
 def save_segmenter(segmenter: Segmenter, run: Path) -> None:
-    config = {name: _encode(segmenter.cfg[name]) for name in _SECTIONS}
+    config = {name: _encode(segmenter.cfg.get(name)) for name in _SECTIONS}
     config["model"]["backbone"].update(source=None, spec=asdict(segmenter.model.backbone.spec))
     header = {"config": config, "record": segmenter.record}
-    write_tensors(run / MODEL, "segmenter", segmenter.model.state_dict(), header)
+    write_tensors(run / runs.MODEL, "segmenter", segmenter.model.state_dict(), header)
+
+
+def read_segmenter(path: Path) -> tuple[dict[str, Tensor], Config, dict[str, Any]]:
+    """The tensors, config and record."""
+    tensors, header = read_tensors(path, "segmenter")
+    try:
+        cfg = Config({name: _decode(header["config"][name]) for name in _SECTIONS})
+        return tensors, cfg, header["record"]
+    except (KeyError, TypeError) as error:
+        raise damaged(path, f"its header describes no segmenter ({error!r})") from None
 
 
 def load_segmenter(run: Path) -> Segmenter:
     """Reads that one file: no network, no pickle, and not the run's ``config.py``."""
-    path = model_file(run)
-    tensors, header = read_tensors(path, "segmenter")
+    path = runs.model_file(run)
+    tensors, cfg, record = read_segmenter(path)
     try:
-        cfg = Config({name: _decode(header["config"][name]) for name in _SECTIONS})
-        segmenter = Segmenter(build_model(cfg).eval(), cfg, header["record"])
+        segmenter = Segmenter(build_model(cfg).eval(), cfg, record)
     except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
         raise damaged(path, f"its header describes no segmenter ({error!r})") from None
     load_strictly(segmenter.model, tensors, path)
     return segmenter
+
+
+@CheckpointLoader.register_scheme(prefixes=r"(?!\w+://).*\.safetensors$")
+def load_from_safetensors(filename: str, map_location: Any) -> dict[str, Any]:
+    """Lets `init_model`, ``load_from`` and mmsegmentation's test script read a run's weights."""
+    path = Path(filename).expanduser()
+    if not (path.is_file() and is_ours(path)):
+        return load_from_local(filename, map_location)
+    tensors, cfg, _ = read_segmenter(path)
+    meta = {"classes": list(cfg.dataset.classes), "palette": list(cfg.dataset.palette)}
+    return {"state_dict": tensors, "meta": {"dataset_meta": meta}}
 
 
 def _encode(value: Any) -> Any:

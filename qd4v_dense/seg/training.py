@@ -4,120 +4,111 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
-from mmengine.optim import build_optim_wrapper
-from mmengine.registry import DefaultScope
-from mmengine.runner import Runner
 
-from qd4v_dense.fitting import SolverSettings
-from qd4v_dense.layouts import Pair
-from qd4v_dense.seg.config import LOADERS, bind_data, read_config, uses_solver
-from qd4v_dense.seg.dataset import describe
-from qd4v_dense.seg.evaluation import fingerprint, score_and_report
-from qd4v_dense.seg.loop import FIT_RECORD, budget, require_finite
-from qd4v_dense.seg.resuming import resume_point
+from qd4v_dense.seg.config import read_config, uses_solver
+from qd4v_dense.seg.evaluation import fingerprint, score, write_results
+from qd4v_dense.seg.fitting import FIT_RECORD
+from qd4v_dense.seg.preparation import Inputs, prepare
+from qd4v_dense.seg.resuming import Mark
 from qd4v_dense.seg.runner import open_runner
-from qd4v_dense.seg.store import Segmenter, build_model, save_segmenter
-from qd4v_dense.splits import Parts
+from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain import runs
-from qd4v_pretrain.devices import choose_device, seed_torch
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.devices import choose_dtype
+from qd4v_pretrain.processes import Processes, join_processes
 from qd4v_pretrain.progress import log
 
 
 def train_segmenter(
     config: Path,
     options: Mapping[str, Any],
-    work_dir: Path,
+    run: Path,
     *,
     device: str,
+    amp: bool,
     overwrite: bool,
     resume: bool,
 ) -> dict[str, Any]:
-    chosen_device = choose_device(device)
-    cfg = read_config(config, options)
-    seed = cfg.setdefault("randomness", {}).setdefault("seed", 0)
-    seed_torch(seed)
-    bind_data(cfg, seed)
-    layout, labels = describe(cfg.dataset)
-    parts = layout.parts()
-    source = Path(str(cfg.model.backbone.get("source")))
-    inputs = [source, source / runs.ENSEMBLE]
-    runs.check_free(work_dir, overwrite=overwrite, resume=resume, inputs=inputs)
-    if resume:
-        runs.require_kind(work_dir, "segmentation")
-    model = _dry_run(cfg, config)
-    checkpoint = resume_point(work_dir, model, solver=uses_solver(cfg)) if resume else None
-    _check_data(cfg, parts)
+    """Under torchrun, the first process owns the run, and the others give an empty result."""
+    with ExitStack() as owned:
+        with join_processes(device) as processes:
+            with processes.together():
+                cfg = read_config(config, options)
+                if amp:
+                    _mix_precision(cfg, processes.device)
+                inputs = prepare(cfg, config, run, processes, overwrite=overwrite, resume=resume)
+            cfg.work_dir = str((run / "mmengine").resolve())
+            model, parts, record = inputs.model, inputs.parts, {}
+            segmenter, model.tile = Segmenter(model, cfg, record), "auto"
+            with processes.together():
+                if processes.main:
+                    owned.enter_context(runs.own_run(run, overwrite=overwrite, resume=resume))
+                    write_config(segmenter, run)
+            _announce(cfg, inputs, processes)
 
-    with runs.own_run(work_dir, overwrite=overwrite, resume=resume) as run:
-        cfg.work_dir = str((run / "mmengine").resolve())
-        runs.write_text(run / "config.py", cfg.pretty_text)
-        log.info(
-            f"{len(labels.classes)} classes. Pictures: {len(parts.fit)} to fit, "
-            f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-            f"({parts.report_split}). Outputs: {', '.join(model.backbone.output_names)}. "
-            f"Fitting by {'the solver' if uses_solver(cfg) else 'SGD'} on {chosen_device}."
-        )
-        working = copy.deepcopy(cfg)
-        hooks = working.setdefault("default_hooks", {})
+            working = _for_the_runner(cfg, inputs, run, processes)
+            with open_runner(working, model, processes, run / runs.LOG) as runner:
+                runner.register_hook(Mark(inputs.identity))
+                runner.train()
+                with processes.together():
+                    if processes.main:
+                        fit = runner.message_hub.get_info(FIT_RECORD)
+                        record.update(_describe_fit(fit, inputs))
+                        save_segmenter(segmenter, run)
+                summaries = score(runner)
+        if not processes.main:
+            return {}
+        return write_results(segmenter, summaries, parts.report, parts.report_split, run)
+
+
+def _mix_precision(cfg: Config, device: torch.device) -> None:
+    """mmengine's wrapper, which covers the heads too, is only for GPUs."""
+    cfg.model.backbone.amp = True
+    if device.type == "cuda" and cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
+        dtype = str(choose_dtype("mixed", device)).removeprefix("torch.")
+        cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
+
+
+def _for_the_runner(cfg: Config, inputs: Inputs, run: Path, processes: Processes) -> Config:
+    working = copy.deepcopy(cfg)
+    hooks = working.setdefault("default_hooks", {})
+    if uses_solver(cfg):
+        hooks["checkpoint"] = None
+    else:
         if hooks.get("checkpoint"):
             hooks["checkpoint"]["out_dir"] = str((run / runs.CHECKPOINTS).resolve())
-        if checkpoint is not None:
-            log.info(f"Resuming from {checkpoint}.")
-            working.update(resume=True, load_from=str(checkpoint))
-        with open_runner(working, model, chosen_device, run / runs.LOG) as runner:
-            runner.train()
-            record = {
-                "fit": runner.message_hub.get_info(FIT_RECORD),
-                "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
-                "report_fingerprint": fingerprint(parts.report),
-            }
-            segmenter = Segmenter(model, cfg, record)
-            save_segmenter(segmenter, run)
-            return score_and_report(segmenter, runner, parts.report, parts.report_split, run)
+        if cfg.get("share_batch"):
+            working.train_dataloader.batch_size //= processes.count
+    if inputs.checkpoint is not None:
+        log.info(f"Resuming from {inputs.checkpoint}.")
+        working.update(resume=True, load_from=str(inputs.checkpoint))
+    return working
 
 
-def _dry_run(cfg: Config, config: Path) -> Any:
-    """Build all that can be built without a work directory, and give the model."""
-    name = "model"
-    try:
-        model = build_model(cfg)
-        with DefaultScope.overwrite_default_scope("mmseg"):
-            for name in LOADERS:
-                loader = Runner.build_dataloader(cfg[name])
-                if uses_solver(cfg) or name != "train_dataloader":
-                    require_finite(loader)
-            name = "optim_wrapper"
-            build_optim_wrapper(model, cfg.optim_wrapper)
-    except Exception as error:  # the registries raise many types, and some versions rewrap ours
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, InputError):
-            cause = cause.__cause__
-        raise cause or InputError(
-            f"{config}: {name} cannot be built: {error}. Correct it."
-        ) from None
-    if uses_solver(cfg):
-        budget(model, SolverSettings(**{k: v for k, v in cfg.train_cfg.items() if k != "type"}))
-    elif not any(hook["type"] == "QDFusionHook" for hook in cfg.get("custom_hooks") or []):
-        raise InputError(f"{config}: SGD fits no fusion. Add QDFusionHook to custom_hooks.")
-    return model
+def _announce(cfg: Config, inputs: Inputs, processes: Processes) -> None:
+    parts, backbone, where = inputs.parts, inputs.model.backbone, str(processes.device)
+    if processes.count > 1:
+        where = f"{processes.count} processes ({processes.device.type})"
+    how = "Fitting by the solver"
+    if not uses_solver(cfg):
+        batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
+        how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"
+    log.info(
+        f"{len(cfg.dataset.classes)} classes. Pictures: {len(parts.fit)} to fit, "
+        f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
+        f"({parts.report_split}). Outputs: {', '.join(backbone.output_names)}. {how} on {where}."
+    )
 
 
-def _check_data(cfg: Config, parts: Parts[Pair]) -> None:
-    _, labels = describe(cfg.dataset)
-    pixels = labels.check(
-        {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
-    )["training"]
-    unseen = [name for name, count in zip(labels.classes, pixels, strict=True) if not count]
-    if len(labels.classes) - len(unseen) < 2:
-        raise InputError(
-            f"The training masks in {parts.fit[0].mask.parent} hold one class only, as "
-            f"{labels.ignore_index} is ignored. If they are saved as 0 and 255, pass "
-            "--cfg-options dataset.mask_values=[0,255]."
-        )
-    if unseen:
-        log.warning(f"No training picture shows {', '.join(unseen)}.")
+def _describe_fit(fit: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+    parts = inputs.parts
+    return {
+        "fit": {**fit, "fine_tuned": inputs.model.backbone.fine_tuned},
+        "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
+        "report_fingerprint": fingerprint(parts.report),
+    }

@@ -7,12 +7,13 @@ from torch.nn import functional as F
 from qd4v_dense.cells import CellSampler
 
 
-def sample(pictures, capacity, seed=0):
+def sample(pictures, capacity, seed=0, read=lambda number: True):
     """Each cell's features are its class and the number of its picture. Class 3 is ignored."""
     sampler = CellSampler(capacity, 2, 3, torch.device("cpu"), seed)
     for number, labels in enumerate(pictures):
         features = torch.stack([labels, torch.full_like(labels, number)], dim=1).float()
-        sampler.offer(4.0 * F.one_hot(labels, 4)[:, :3], lambda cells, x=features: [x[cells]])
+        reader = (lambda cells, x=features: [x[cells]]) if read(number) else None
+        sampler.offer(4.0 * F.one_hot(labels, 4)[:, :3], reader)
     return sampler.finish()
 
 
@@ -25,6 +26,12 @@ def test_a_sample_is_bounded_and_its_features_stay_with_their_labels(pictures, c
     labelled = sum(label < 3 for picture in pictures for label in picture)
     assert len(cells) == labelled if labelled <= capacity else 0 < len(cells) <= capacity
     assert torch.equal(cells.counts.argmax(dim=1), cells.features[:, 0].long())
+    assert torch.equal(cells.pictures, cells.features[:, 1].long())
+    even, odd = (
+        sample(map(torch.tensor, pictures), capacity, read=lambda n, rank=rank: n % 2 == rank)
+        for rank in (0, 1)
+    )
+    assert torch.equal(even.features + odd.features, cells.features)
 
 
 def skewed(count):

@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from qd4v_dense.calibration import Calibration, Fusion
 from qd4v_dense.cells import STORAGE, Cells, bytes_per_cell
+from qd4v_dense.columns import Columns
 from qd4v_dense.fitting import SolverSettings, fit_heads
-from qd4v_dense.heads import FusedHeads
+from qd4v_dense.fusion import Fuser, Fusion
+from qd4v_dense.heads import LinearHead
 from qd4v_pretrain.errors import InputError
 
 NAMES = ["member 0", "baseline"]
@@ -16,13 +17,17 @@ def cells(rows, noise, seed):
     torch.manual_seed(seed)
     labels, features = torch.randint(2, (rows,)), torch.randn(rows, 60)
     features[:, 30] = labels + noise * features[:, 30]
-    return Cells(features.to(STORAGE), F.one_hot(labels).float())
+    return Cells(features.to(STORAGE), F.one_hot(labels).float(), torch.arange(rows))
 
 
 def fit(train, held_out, **settings):
-    heads = FusedHeads([30], 2, 2)
-    calibration = Calibration(heads, Fusion(), NAMES, 0)
-    return heads, fit_heads(heads, train, held_out, SolverSettings(**settings), calibration)
+    heads, fuser = [LinearHead([30], 2) for _ in NAMES], Fuser(Fusion(balance=0), NAMES, 2)
+    columns = Columns([30], [0], 0, fuser)
+    return (
+        heads,
+        fit_heads(heads, fuser, columns, train, held_out, SolverSettings(**settings)),
+        fuser,
+    )
 
 
 def test_l2_is_strong_on_scarce_noisy_data_and_weak_where_the_signal_is_faint():
@@ -37,22 +42,23 @@ def test_l2_is_strong_on_scarce_noisy_data_and_weak_where_the_signal_is_faint():
 
 
 def test_the_useful_output_gets_the_weight():
-    heads, _ = fit(cells(500, 0.3, 0), cells(500, 0.3, 1))
-    assert heads.weights[1] > 0.9
+    assert fit(cells(500, 0.3, 0), cells(500, 0.3, 1))[2].output_weights()[1] > 0.9
 
 
 def test_refitting_changes_the_heads_but_keeps_the_weights():
-    plain, refitted = (fit(cells(99, 1, 0), cells(99, 1, 1), refit=r)[0] for r in (False, True))
-    assert torch.equal(plain.weights, refitted.weights)
-    assert not torch.equal(plain.heads[1].bias, refitted.heads[1].bias)
+    plain, refitted = (fit(cells(99, 1, 0), cells(99, 1, 1), refit=r) for r in (False, True))
+    assert torch.equal(plain[2].weights, refitted[2].weights)
+    assert not torch.equal(plain[0][1].bias, refitted[0][1].bias)
 
 
 def test_the_budget_bounds_the_sample():
-    heads = FusedHeads([512, 1024, 2048], 6, 19)
-    small, large = (sum(SolverSettings(gb).capacities(heads, 4 * 10**8)) for gb in (4, 6))
-    assert (large - small) * bytes_per_cell(heads.width, 19) == pytest.approx(2e9, rel=1e-3)
-    assert sum(SolverSettings(400).capacities(heads, 0)) == SolverSettings().max_cells
+    columns = Columns([256, 512, 1024, 2048], (1, 2, 3), 3, Fuser(Fusion(), "abcdef", 19))
+
+    def total(gigabytes, weights=4 * 10**8):
+        return sum(SolverSettings(gigabytes).capacities(columns, 19, weights))
+
+    assert (total(6) - total(4)) * bytes_per_cell(columns.width, 19) == pytest.approx(2e9, rel=1e-3)
+    assert total(400, 0) == SolverSettings().max_cells
     with pytest.raises(InputError, match="Raise it to") as refusal:
-        SolverSettings(2).capacities(heads, 4 * 10**8)
-    advised = float(str(refusal.value).split()[-3])
-    assert sum(SolverSettings(advised).capacities(heads, 4 * 10**8)) >= 10_000
+        total(2)
+    assert total(float(str(refusal.value).split()[-3])) >= 10_000

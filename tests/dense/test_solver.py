@@ -15,7 +15,7 @@ def problem(seed, rows=600, width=12):
     hidden = torch.randn(rows, width)
     features = (hidden + 3 * torch.randn(rows, 1) + 5) * torch.logspace(-1, 1, width)
     labels = (hidden @ torch.randn(width, 3) / width**0.5 * 3 + torch.tensor([3, 0, -2])).softmax(1)
-    return Cells(features.to(STORAGE), labels * torch.rand(rows, 1) * 64)
+    return Cells(features.to(STORAGE), labels * torch.rand(rows, 1) * 64, torch.arange(rows))
 
 
 def objective(cells, solution, l2):
@@ -30,8 +30,8 @@ def objective(cells, solution, l2):
 @given(seed=st.integers(0, 1000), l2=st.sampled_from([1e-1, 1e-3]))
 def test_the_solver_agrees_with_scikit_learn(device, seed, l2):
     cells = problem(seed)
-    moved = Cells(cells.features.to(device), cells.counts.to(device))
-    solver = Solver(moved, [slice(0, 3), slice(6, 12)])
+    moved = Cells(cells.features.to(device), cells.counts.to(device), cells.pictures)
+    solver = Solver(moved, [[slice(0, 3)], [slice(6, 12)]])
     solution = solver.solve([moved], l2, iterations=200, tolerance=1e-10)
 
     columns = cells.features[:, [0, 1, 2, *range(6, 12)]].double()
@@ -45,7 +45,7 @@ def test_the_solver_agrees_with_scikit_learn(device, seed, l2):
 
 def test_an_ill_conditioned_problem_in_several_chunks_takes_few_passes():
     cells = problem(0, rows=12000, width=200)
-    solver = Solver(cells, [slice(0, 200)])
+    solver = Solver(cells, [[slice(0, 200)]])
     quick = solver.solve([cells], 1e-4)
     assert solver.cells_read <= 25 * len(cells)
     exact = solver.solve([cells], 1e-4, quick, iterations=300, tolerance=1e-10)
@@ -54,10 +54,8 @@ def test_an_ill_conditioned_problem_in_several_chunks_takes_few_passes():
 
 def test_two_samples_are_solved_as_their_union():
     cells = problem(1)
-    halves = [
-        Cells(cells.features[rows], cells.counts[rows]) for rows in (slice(100), slice(100, None))
-    ]
-    solver = Solver(cells, [slice(0, 12)])
+    halves = [cells[:100], cells[100:]]
+    solver = Solver(cells, [[slice(0, 12)]])
     whole, joined = (solver.solve(x, 1e-2, tolerance=1e-10).weight for x in ([cells], halves))
     torch.testing.assert_close(whole, joined, atol=2e-3, rtol=0)
 
@@ -66,7 +64,16 @@ def test_constant_features_and_an_unseen_class_give_finite_weights():
     cells = problem(2)
     cells.features[:, :4] = 0
     cells.counts[:, 2] = 0
-    solver = Solver(cells, [slice(0, 3), slice(3, 12)])
+    solver = Solver(cells, [[slice(0, 3)], [slice(3, 12)]])
     logits = solver.logits(cells, solver.solve([cells], 1e-4))
     assert logits.isfinite().all()
     assert (logits.argmax(dim=1) != 2).all()
+
+
+def test_a_level_of_several_slices_is_their_mean():
+    cells = problem(3)
+    mean = cells.features.float().view(-1, 3, 4).mean(dim=1)
+    literal = Cells(mean, cells.counts, cells.pictures)
+    found = Solver(cells, [[slice(0, 4), slice(4, 8), slice(8, 12)]]).solve([cells], 1e-2)
+    expected = Solver(literal, [[slice(0, 4)]]).solve([literal], 1e-2)
+    torch.testing.assert_close(found.raw(), expected.raw(), atol=1e-3, rtol=1e-3)

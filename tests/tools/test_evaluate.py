@@ -26,3 +26,12 @@ def test_other_data_is_scored_whole_and_replaces_nothing(own_run, own_scenes, tm
 
 def test_missing_data_is_named(own_run, tmp_path, refused):
     assert "nowhere does not exist" in refused("evaluate", own_run, "--data", tmp_path / "nowhere")
+
+
+def test_augmented_scores_stand_beside_the_runs_own(own_run):
+    stored = json.loads((own_run / "metrics.json").read_text())
+    metrics = evaluate(own_run, tta=True)
+    assert metrics["tta"]
+    assert 0 < abs(metrics["members"][0] - stored["members"][0]) < 10
+    assert json.loads((own_run / "metrics.json").read_text()) == stored
+    assert len(list(own_run.glob("evaluations/*-tta/report.html"))) == 1

@@ -57,6 +57,7 @@ def test_mistakes_are_named_before_any_mask_is_written(own_run, tmp_path, refuse
     folder, out = write_picture(tmp_path / "in" / "a.jpg").parent, ["--out", tmp_path / "out"]
     assert "does not exist" in refused("predict", own_run, tmp_path / "nowhere", *out)
     assert "holds no model.safetensors" in refused("predict", folder, folder, *out)
+    assert "multiple of 32" in refused("predict", own_run, folder, *out, "--tile", 500)
     (folder / "b.jpg").touch()
     assert "b.jpg" in refused("predict", own_run, folder, *out)
     write_picture(folder / "a.png")

@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -8,7 +7,9 @@ import pytest
 import torch
 from PIL import Image
 from samples import DEVICES, ROOT, assert_same_state, contents, write_values
+from seg_samples import SCENES, SMALL_CROPS, metrics_of, state_of
 
+from qd4v_dense.fusion import JOINT_METHODS
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.errors import InputError
@@ -16,22 +17,6 @@ from qd4v_pretrain.network import Trunk
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.scenes import CLASSES, draw_scene
 from qd4v_tools.train_seg import train_seg
-
-# Points a CamVid config at the generated scenes.
-SCENES = {
-    "dataset.images": None,
-    "dataset.masks": None,
-    "dataset.classes": list(CLASSES),
-    "dataset.palette": None,
-}
-
-
-def metrics_of(run):
-    return json.loads((run / "metrics.json").read_text())
-
-
-def state_of(run):
-    return load_segmenter(run).model.state_dict()
 
 
 def rewrite_masks(folder, change):
@@ -51,7 +36,7 @@ def test_a_run_holds_what_the_contract_says(seg_run):
     assert min(metrics["fused"], metrics["baseline"], *metrics["members"]) > 45
     report = (seg_run / "report.html").read_text()
     assert f"{metrics['fused']:.1f} mIoU" in report
-    assert report.count('src="data:image/jpeg') == report.count("src=") == 15
+    assert report.count('src="data:image/jpeg') == report.count("src=") - 1 == 15
     assert "QDSolverLoop" in (seg_run / "config.py").read_text()
     assert "Kept" in (seg_run / "log.txt").read_text()
 
@@ -74,16 +59,16 @@ def test_the_solver_runs_the_trunk_once_for_each_picture(scenes, backbone, tmp_p
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: calls.append(1) if isinstance(module, Trunk) else None
     ):
-        train_seg(data=scenes, backbone=backbone, work_dir=tmp_path)
-    assert len(calls) == 16 + 5 + 5 + 5  # the last five are the report's examples
+        train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
+    assert len(calls) == 16 + 5 + 5 + (1 + 5 + 7)  # then a dry run, the examples and the costs
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("config", ["camvid_qd.py", "camvid_qd_sgd.py"])
+@pytest.mark.parametrize("config", ["folder_qd.py", "folder_qd_sgd.py"])
 def test_both_ways_to_fit_give_one_kind_of_checkpoint_and_move_nothing_frozen(
     scenes, backbone, seg_run, tmp_path, config, device
 ):
-    options = {**SCENES, **({"train_cfg.max_iters": 200} if "sgd" in config else {})}
+    options = {"train_cfg.max_iters": 100, **SMALL_CROPS} if "sgd" in config else {}
     metrics = train_seg(
         config,
         data=scenes,
@@ -108,15 +93,33 @@ def test_the_published_head_reads_the_last_stage_and_fuses_the_members(scenes, b
         work_dir=tmp_path,
         cfg_options=SCENES,
     )
-    assert load_segmenter(tmp_path).model.decode_head.heads.channels == (96,)
+    assert load_segmenter(tmp_path).model.decode_head.in_channels == [96]
     assert (metrics["weights"][-1], metrics["fit"]["balance"]) == (0, 0)
+
+
+@pytest.mark.parametrize("method", ["equal", *JOINT_METHODS])
+def test_a_rival_decoder_changes_the_fusion_but_not_the_outputs(
+    scenes, backbone, seg_run, tmp_path, method, refused
+):
+    usual = metrics_of(seg_run)
+    options = {"model.fusion.method": method, "model.fusion.balance": usual["fit"]["balance"]}
+    flags = {"data": scenes, "backbone": backbone, "device": "cpu"}
+    metrics = train_seg(work_dir=tmp_path, cfg_options=options, **flags)
+    assert metrics["members"] == pytest.approx(usual["members"], abs=0.01)
+    assert metrics["weights"] == pytest.approx([1 / 3] * 3)
+    assert usual["fused"] != metrics["fused"] > usual["fused"] - 3
+    assert evaluate(tmp_path, device="cpu") == metrics
+    if method != "equal":
+        assert "none can be" in refused(
+            "prune", tmp_path, "--keep", 1, "--work-dir", tmp_path / "p"
+        )
 
 
 def test_one_output_alone_scores_what_it_scores_in_the_ensemble(
     scenes, backbone, seg_run, tmp_path
 ):
     options = {"model.backbone.outputs": "baseline"}
-    options["model.decode_head.balance"] = metrics_of(seg_run)["fit"]["balance"]
+    options["model.fusion.balance"] = metrics_of(seg_run)["fit"]["balance"]
     metrics = train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, cfg_options=options)
     assert (metrics["members"], metrics["weights"]) == ([], [1])
     assert metrics["fused"] == pytest.approx(metrics["baseline"], abs=1e-3)
@@ -178,58 +181,6 @@ def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
     assert evaluate(tmp_path / "run") == metrics
 
 
-def test_the_cityscapes_config_trains_and_resumes_on_a_generated_tree(backbone, tmp_path):
-    label_ids = np.array([23, 22, 7, 11, 21, 0])  # sky, terrain, road, building, vegetation, void
-    for index, split in enumerate(["train"] * 4 + ["val", "test"]):
-        picture, mask, _ = draw_scene((128, 64), index)
-        stem = f"{split}/town/town_{index:06}_000019"
-        write_values(tmp_path / f"leftImg8bit/{stem}_leftImg8bit.png", picture)
-        write_values(tmp_path / f"gtFine/{stem}_gtFine_labelIds.png", label_ids[np.asarray(mask)])
-        write_values(tmp_path / f"gtFine/{stem}_gtFine_color.png", picture)
-
-    def train(iterations, **flags):
-        options = {"train_dataloader.batch_size": 2, "train_dataloader.num_workers": 0}
-        options["train_cfg.max_iters"] = iterations
-        flags.update(data=tmp_path, backbone=backbone, work_dir=tmp_path / "run")
-        return train_seg("configs/cityscapes_qd.py", cfg_options=options, **flags)
-
-    metrics = train(2)
-    assert (metrics["split"], len(metrics["classes"])) == ("val", 19)
-    assert metrics["pictures"] == {"fit": 3, "held_out": 1, "report": 1}
-    assert {"sky", "terrain", "road"} <= set(metrics["classes"]) - set(metrics["absent_classes"])
-    assert train(3, resume=True)["fit"]["iterations"] == 3
-    assert "resumed epoch: 0, iter: 2" in (tmp_path / "run" / "log.txt").read_text()
-
-
-def test_resuming_skips_a_cut_off_checkpoint_and_refuses_another_model(scenes, backbone, tmp_path):
-    options = {**SCENES, "train_cfg.max_iters": 4, "default_hooks.checkpoint.interval": 2}
-    flags = {"data": scenes, "backbone": backbone, "work_dir": tmp_path, "device": "cpu"}
-    unbroken = train_seg("camvid_qd_sgd.py", cfg_options=options, **flags)
-    state = state_of(tmp_path)
-    (last,) = tmp_path.rglob("iter_4.pth")
-    last.write_bytes(last.read_bytes()[:999])
-
-    other = {**options, "model.backbone.outputs": "members"}
-    with pytest.raises(InputError, match=r"iter_2\.pth was trained with another backbone"):
-        train_seg("camvid_qd_sgd.py", cfg_options=other, resume=True, **flags)
-    resumed = train_seg("camvid_qd_sgd.py", cfg_options=options, resume=True, **flags)
-    assert "resumed epoch: 0, iter: 2" in (tmp_path / "log.txt").read_text()
-    torch.testing.assert_close(state_of(tmp_path), state)
-    assert resumed["fused"] == pytest.approx(unbroken["fused"])
-
-
-def test_a_diverging_loss_stops_and_says_what_to_lower(scenes, backbone, tmp_path):
-    options = {**SCENES, "optim_wrapper.optimizer.lr": 1e30}
-    with pytest.raises(InputError, match=r"Lower optim_wrapper\.optimizer\.lr"):
-        train_seg(
-            "camvid_qd_sgd.py",
-            data=scenes,
-            backbone=backbone,
-            work_dir=tmp_path,
-            cfg_options=options,
-        )
-
-
 def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, tmp_path, refused):
     cut = tmp_path / "cut.safetensors"
     cut.write_bytes(backbone.read_bytes()[:-9])
@@ -244,7 +195,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
         (["--backbone", cut], "cut off"),
         (["--backbone", own_run / "model.safetensors"], "is an input"),
         (["nothing.py"], "nothing.py does not exist"),
-        (["configs/cityscapes_qd.py"], "leftImg8bit/train beside gtFine/train"),
+        (["configs/cityscapes_qd.py"], "beside gtFine/train/**/*_gtFine_labelIds"),
         (["--cfg-options", "train_cfg.memory_gb=1"], "Raise it"),
         (["--cfg-options", "train_cfg.l2=strong"], "train_cfg.l2"),
         (["--cfg-options", "model.decode_head.in_index=[1,2]"], "ending with 3"),
@@ -253,7 +204,13 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
         (["--cfg-options", "train_dataloader.sampler.type=InfiniteSampler"], "DefaultSampler"),
         (["--cfg-options", "dataset.classes=5"], "dataset.classes"),
         (["--cfg-options", "dataset.splits=5"], "dataset.splits"),
-        (["--cfg-options", "load_from=nothing.pth"], "pass --backbone"),
+        (["--load-from", "nothing.pth"], "nothing.pth is not a folder"),
+        (["--load-from", own_run], "is an input"),
+        (["--launcher", "pytorch"], "torchrun"),
+        (["--cfg-options", "model.backbone.frozen_stages=2"], "fine-tuning needs SGD"),
+        (["--cfg-options", "model.test_cfg.mode=slide"], "crop_size"),
+        (["--cfg-options", "model.fusion.method=vote"], "averaged_features"),
+        (["--cfg-options", "dataset.classes=cityscape"], "cityscapes"),
         (["--seed", "-1"], "seed"),
         (["--device", "gpu"], "not a device"),
     ]:

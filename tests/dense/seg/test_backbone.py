@@ -1,30 +1,85 @@
 import copy
+from dataclasses import asdict
 
 import pytest
 import torch
-from samples import assert_same_state
+from samples import tiny_ensemble
 
 import qd4v_dense.seg  # noqa: F401
 
 # isort: split
-from mmengine.config import Config
 from mmengine.runner.checkpoint import load_state_dict
 
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_dense.seg.store import build_model
-from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
 from qd4v_pretrain.errors import InputError
 
 PICTURES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize(
-    ("outputs", "chosen"), [("all", [0, 1, 2]), ("members", [0, 1]), ("baseline", [2]), (1, [1])]
+    ("outputs", "chosen"),
+    [
+        ("all", [0, 1, 2]),
+        ("members", [0, 1]),
+        ("baseline", [2]),
+        (1, [1]),
+        (["baseline", 0], [0, 2]),
+    ],
 )
-def test_it_gives_the_trunks_maps_and_then_the_chosen_outputs(backbone, outputs, chosen):
+def test_each_chosen_output_has_the_trunks_maps_and_its_own(backbone, outputs, chosen):
     shared, last = load_ensemble(backbone, 16)(PICTURES)
-    found = QDBackbone(str(backbone), outputs)(PICTURES)
-    torch.testing.assert_close(found, (*shared, *(last[i] for i in chosen)), atol=1e-4, rtol=1e-4)
+    found = QDBackbone(str(backbone), outputs).pyramids(PICTURES)
+    expected = {position: [*shared, last[i]] for position, i in enumerate(chosen)}
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_after_an_early_branch_point_each_output_has_its_own_early_maps(tmp_path):
+    save_ensemble(tiny_ensemble(stage=3), tmp_path / "early.safetensors")
+    together = QDBackbone(str(tmp_path / "early.safetensors")).pyramids(PICTURES)
+    assert not torch.equal(together[0][2], together[1][2])
+    for member in (0, 1):
+        alone = QDBackbone(str(tmp_path / "early.safetensors"), member)(PICTURES)
+        torch.testing.assert_close(together[member], list(alone))
+
+
+def test_a_stock_segmentor_is_not_given_several_outputs(backbone):
+    with pytest.raises(InputError, match="QDSegmentor"):
+        QDBackbone(str(backbone))(PICTURES)
+
+
+@pytest.mark.parametrize("norm_eval", [True, False])
+@pytest.mark.parametrize("frozen", range(-1, 4))
+def test_only_the_stages_after_the_frozen_ones_move(backbone, frozen, norm_eval):
+    model = QDBackbone(str(backbone), 0, frozen_stages=frozen, norm_eval=norm_eval)
+    start, before = copy.deepcopy(model), model(PICTURES)[-1]
+    model.train()(PICTURES)[-1].sum().backward()
+    torch.optim.SGD(model.parameters(), 1e-5).step()
+
+    def moved(kind):
+        layers = ([x.trunk.stem, *x.trunk.stages, *x.branches[0]] for x in (model, start))
+        return [
+            any(not torch.equal(x, y) for x, y in zip(kind(a), kind(b), strict=True))
+            for a, b in zip(*layers, strict=True)
+        ]
+
+    trains = [layer > frozen for layer in range(5)]
+    assert moved(torch.nn.Module.parameters) == trains
+    assert moved(torch.nn.Module.buffers) == [x and not norm_eval for x in trains]
+    after = model.eval()(PICTURES)[-1]
+    assert not torch.equal(after, before)
+    torch.testing.assert_close(
+        after, model.branches[0](model.trunk(PICTURES)[-1]), atol=1e-4, rtol=1e-4
+    )
+
+
+def test_with_a_spec_the_source_is_read_only_to_initialise(backbone):
+    loaded = QDBackbone(str(backbone), 1)
+    QDBackbone("nowhere.safetensors", 1, spec=asdict(loaded.spec))
+    late = QDBackbone(str(backbone), 1, spec=asdict(loaded.spec))
+    late(PICTURES)
+    late.init_weights()
+    torch.testing.assert_close(late(PICTURES), loaded(PICTURES))
 
 
 def test_a_member_that_does_not_exist_is_refused(backbone):
@@ -33,7 +88,7 @@ def test_a_member_that_does_not_exist_is_refused(backbone):
 
 
 def test_mixed_precision_stays_close(backbone):
-    exact, mixed = (QDBackbone(str(backbone), amp=amp)(PICTURES)[-1] for amp in (False, True))
+    exact, mixed = (QDBackbone(str(backbone), 0, amp=amp)(PICTURES)[-1] for amp in (False, True))
     assert mixed.dtype == torch.float32
     assert 0 < (mixed - exact).norm() / exact.norm() < 0.05
 
@@ -46,20 +101,7 @@ def test_weights_loaded_after_a_pass_take_effect(backbone, load):
     assert torch.equal(first(PICTURES)[-1], second(PICTURES)[-1])
 
 
-def test_one_member_sits_under_a_stock_head_and_stays_frozen(backbone):
-    head = {"type": "FCNHead", "in_channels": 96, "channels": 8, "num_classes": 3}
-    member = {"type": "QDBackbone", "source": str(backbone), "outputs": 0}
-    model = build_model(
-        Config({"model": {"type": "EncoderDecoder", "backbone": member, "decode_head": head}})
-    )
-    model.init_weights()
-    model.train()(PICTURES).sum().backward()
-    assert model.decode_head.conv_seg.weight.grad.any()
-    assert all(parameter.grad is None for parameter in model.backbone.parameters())
-    assert_same_state(model.backbone.state_dict(), QDBackbone(str(backbone), 0).state_dict())
-
-
 def test_it_can_be_copied_after_a_pass(backbone):
-    original = QDBackbone(str(backbone))
+    original = QDBackbone(str(backbone), 0)
     maps = original(PICTURES)
     torch.testing.assert_close(copy.deepcopy(original)(PICTURES), maps)

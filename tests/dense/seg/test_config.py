@@ -14,7 +14,7 @@ CONFIGS = ROOT / "configs"
         ("trian_cfg.l2", "train_cfg"),
         ("dataset.ignore_idx", "ignore_index"),
         ("model.backbone.ouputs", "outputs"),
-        ("model.decode_head.fusion.methd", "method"),
+        ("model.fusion.methd", "method"),
         ("train_dataloader.batchsize", "batch_size"),
         ("optim_wrapper.optimizer.momentun", "momentum"),
     ],
@@ -33,7 +33,7 @@ def test_real_keys_that_the_config_does_not_set_are_accepted():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("model = dict(decode_head=dict(balanse=0))", "Did you mean 'balance'"),
+        ("model = dict(fusion=dict(balanse=0))", "Did you mean 'balance'"),
         ("model = dict(type='EncoderDecoder')", "must be 'QDSegmentor'"),
         ("model = dict(", "cannot be read"),
         ("val_dataloader = dict(dataset=dict(ignore_index=3))", "belongs in the section"),
@@ -43,3 +43,22 @@ def test_a_wrong_config_file_is_explained(tmp_path, line, cause):
     (tmp_path / "mine.py").write_text(f"_base_ = [{str(CONFIGS / 'camvid_qd.py')!r}]\n{line}\n")
     with pytest.raises(InputError, match=cause):
         bind_data(read_config(tmp_path / "mine.py", {}), 0)
+
+
+@pytest.mark.parametrize("kind", ["", "_convnext"])
+@pytest.mark.parametrize(("name", "batch"), [("cityscapes_qd", 8), ("ade20k_qd", 16)])
+def test_the_published_configs_hold_the_published_settings(name, batch, kind):
+    frozen, tuned = (read_config(CONFIGS / f"{name}{x}{kind}.py", {}) for x in ("", "_finetune"))
+    assert (frozen.model.backbone.get("frozen_stages", 4), tuned.model.backbone.frozen_stages) == (
+        4,
+        -1,
+    )
+    for cfg in (frozen, tuned):
+        model, optimiser = cfg.model, cfg.optim_wrapper.optimizer
+        assert (cfg.train_cfg.max_iters, optimiser.type, optimiser.lr) == (40000, "SGD", 0.001)
+        assert (model.data_preprocessor.size, cfg.train_dataloader.batch_size) == (
+            (512, 512),
+            batch,
+        )
+        assert (model.backbone.output_stride, model.decode_head.in_index) == (16, (3,))
+        assert (model.fusion.method, model.fusion.baseline) == ("least_squares", False)

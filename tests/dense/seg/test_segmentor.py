@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from samples import write_picture
+from samples import DEVICES, write_picture
 
 import qd4v_dense.seg  # noqa: F401
 
@@ -13,13 +13,16 @@ from mmengine.evaluator import Evaluator
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from mmseg.evaluation import IoUMetric
-from mmseg.models import EncoderDecoder
+from mmseg.models import SegTTAModel
 
+from qd4v_dense.fusion import JOINT_METHODS
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.prediction import Predictor
-from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.seg.store import build_model, load_segmenter
+from qd4v_dense.seg.tta import QDTTAModel
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.images import read_picture
+from qd4v_tools.scenes import draw_scene
 
 
 @pytest.fixture
@@ -39,15 +42,86 @@ def test_the_backbone_sees_rgb_with_the_checkpoints_statistics(segmenter, backbo
     torch.testing.assert_close(data["inputs"][0], literal)
 
 
+def stock_twin(segmenter, output, test_cfg):
+    """One output, as a stock EncoderDecoder with the same weights."""
+    model, settings = segmenter.model, copy.deepcopy(segmenter.cfg.model)
+    settings.backbone.outputs = [0, 1, "baseline"][output]
+    settings.decode_head.in_channels = model.decode_head.in_channels
+    settings.update(type="EncoderDecoder", test_cfg=test_cfg)
+    del settings.fusion
+    twin = build_model(Config({"model": settings})).eval()
+    twin.data_preprocessor = model.data_preprocessor
+    twin.backbone.trunk.load_state_dict(model.backbone.trunk.state_dict())
+    twin.backbone.branches[0].load_state_dict(model.backbone.branches[output].state_dict())
+    twin.decode_head.load_state_dict(model.decoders[output].decode_head.state_dict())
+    twin.decode_head.linear.bias += model.fuser.offsets
+    return twin
+
+
 @torch.no_grad()
-def test_the_fused_mask_is_that_of_mmsegmentations_own_encoder_decoder(segmenter):
+@pytest.mark.parametrize(
+    "test_cfg", [{"mode": "whole"}, {"mode": "slide", "crop_size": (48, 120), "stride": (20, 9)}]
+)
+def test_it_fuses_what_a_stock_segmentor_gives_for_each_output(segmenter, test_cfg):
     model = segmenter.model
+    model.test_cfg.update(test_cfg)
     data = model.data_preprocessor(next(iter(batches(segmenter))), False)
     data["data_samples"][0].set_metainfo({"flip": True, "flip_direction": "horizontal"})
-    (stock,) = EncoderDecoder.predict(model, **copy.deepcopy(data))
+    stock = [stock_twin(segmenter, i, test_cfg).predict(**copy.deepcopy(data))[0] for i in range(3)]
     (ours,) = model.predict(**data)
-    assert torch.equal(ours.pred_sem_seg.data, stock.pred_sem_seg.data)
-    torch.testing.assert_close(ours.seg_logits.data, stock.seg_logits.data, atol=1e-4, rtol=1e-4)
+    for mask, own in zip(ours.pred_outputs.data[:3], stock, strict=True):
+        assert (mask == own.pred_sem_seg.data).float().mean() > 0.999
+    shares = torch.stack([own.seg_logits.data.softmax(dim=0) for own in stock])
+    literal = torch.einsum("oc,ochw->chw", model.fuser.weights, shares)
+    torch.testing.assert_close(ours.seg_logits.data.exp(), literal, atol=1e-4, rtol=1e-4)
+    assert torch.equal(ours.pred_sem_seg.data[0], ours.seg_logits.data.argmax(dim=0))
+
+
+@torch.no_grad()
+def test_augmentation_at_test_time_is_the_stock_one_for_each_output(segmenter):
+    segmenter.cfg.test_dataloader.dataset.pipeline = segmenter.cfg.tta_pipeline
+    batch = next(iter(batches(segmenter)))
+    (ours,) = QDTTAModel(segmenter.model).test_step(copy.deepcopy(batch))
+    models = [*(stock_twin(segmenter, i, {"mode": "whole"}) for i in range(3)), segmenter.model]
+    for mask, model in zip(ours.pred_outputs.data, models, strict=True):
+        (stock,) = SegTTAModel(model).test_step(copy.deepcopy(batch))
+        assert (mask == stock.pred_sem_seg.data).float().mean() > 0.995
+
+    metric = QDMetric()  # the stock one leaves its last view's outputs, which must not be scored
+    metric.dataset_meta = {"classes": segmenter.cfg.dataset.classes}
+    metric.process(batch, [stock.to_dict()])
+    assert metric.compute_metrics(metric.results).keys() == {"mIoU", "aAcc", "mAcc"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("size", [(704, 448), (2048, 512)])  # the second is shrunk first
+def test_tiles_give_the_mask_of_the_whole_picture(segmenter, tmp_path, size, device):
+    segmenter.model.to(device)
+    draw_scene(size, 0)[0].save(tmp_path / "a.png")
+    whole, tiled = (Predictor(segmenter, tile)(tmp_path / "a.png") for tile in (None, 384))
+    assert len(np.unique(whole)) > 2
+    assert (whole == tiled).mean() > 0.998
+
+
+@torch.no_grad()
+def test_a_tiled_picture_is_scored_like_a_whole_one(segmenter):
+    batch = next(iter(batches(segmenter)))
+    (whole,) = segmenter.model.test_step(copy.deepcopy(batch))
+    segmenter.model.tile = 384
+    (tiled,) = segmenter.model.test_step(batch)
+    assert "seg_logits" not in tiled
+    assert torch.equal(tiled.pred_outputs.data.long(), whole.pred_outputs.data)
+
+
+@pytest.mark.parametrize("method", JOINT_METHODS)
+def test_only_a_joint_heads_loss_moves_the_backbone(segmenter, method):
+    segmenter.cfg.model.fusion.method, segmenter.cfg.model.backbone.frozen_stages = method, 3
+    model = build_model(segmenter.cfg).train()
+    losses = model.loss(**model.data_preprocessor(next(iter(batches(segmenter))), True))
+    losses["member_0.decode.loss_ce"].backward()
+    assert all(x.grad is None for x in model.backbone.parameters())
+    losses["joint.decode.loss_ce"].backward()
+    assert all(x.grad is not None for x in model.backbone.branches.parameters())
 
 
 @torch.no_grad()
@@ -62,7 +136,7 @@ def test_each_score_is_that_of_mmsegmentations_metric_on_that_output_alone(segme
     ours, stock = score(QDMetric()), score(IoUMetric())
     assert {key: ours[key] for key in stock} == pytest.approx(stock, abs=0.006)
     for output, alone in enumerate(torch.eye(3)):
-        segmenter.model.decode_head.heads.weights.copy_(alone)
+        segmenter.model.fuser.weights.copy_(alone[:, None])
         assert ours[f"output_{output}/mIoU"] == pytest.approx(score(IoUMetric())["mIoU"], abs=0.006)
 
 

@@ -1,0 +1,23 @@
+# Cityscapes with our default head and the solver: one pass over the pictures. The paper has no such
+# figure; its frozen one is cityscapes_qd.py's. This config has met only a generated tree.
+_base_ = ["./_base_/frozen.py"]
+
+# Reads the labelIds files as they are distributed. The test split has no public labels, so val is
+# reported and the fusion is fitted on a seeded twentieth of train.
+dataset = dict(
+    root="data/cityscapes",
+    images="leftImg8bit/{split}",
+    masks="gtFine/{split}",
+    picture_suffix="_leftImg8bit",
+    mask_suffix="_gtFine_labelIds",
+    splits=("train", "val"),
+    held_out=0.05,
+    classes="cityscapes",
+    mask_values=[7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33],
+)
+
+model = dict(backbone=dict(source="resnet50.tv2_in1k"))
+train_cfg = dict(memory_gb=16.0, max_cells=500_000)
+train_dataloader = dict(num_workers=4)
+val_dataloader = train_dataloader
+test_dataloader = train_dataloader

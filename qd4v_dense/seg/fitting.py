@@ -1,0 +1,81 @@
+"""Fits a `QDSegmentor` from data loaders: all of it by the solver, or only its fusion."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qd4v_dense.calibration import Calibration
+from qd4v_dense.cells import CellSampler
+from qd4v_dense.columns import Columns
+from qd4v_dense.fitting import SolverSettings, fit_heads
+from qd4v_dense.grids import cell_grid
+from qd4v_dense.seg.decoders import decode
+from qd4v_dense.seg.head import QDHead
+from qd4v_dense.seg.passes import sample_cells
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.processes import Processes
+
+FIT_RECORD = "qd4v_fit"
+_FUSION_CELLS = 100_000
+
+
+def plan(model: Any, settings: SolverSettings) -> tuple[Columns, tuple[int, int]]:
+    """The sample's columns, and how many training and held-out cells the budget allows."""
+    head, backbone = model.decode_head, model.backbone
+    if not isinstance(head, QDHead) or model.decoders[0].with_neck:
+        raise InputError(
+            f"The solver fits only a QDHead with no neck, not {type(head).__name__}. "
+            "Train other heads by SGD, as configs/folder_qd_sgd.py does."
+        )
+    columns = Columns(backbone.channels, head.in_index, backbone.shared, model.fuser)
+    weight_bytes = sum(p.numel() * p.element_size() for p in backbone.parameters())
+    return columns, settings.capacities(columns, model.num_classes, weight_bytes)
+
+
+@torch.no_grad()
+def solve_heads(
+    model: Any, training: Any, held_out: Any, settings: SolverSettings, seed: int
+) -> dict[str, Any]:
+    columns, capacities = plan(model.eval(), settings)
+    device = model.fuser.weights.device
+
+    def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
+        maps = columns.select(model.backbone.pyramids(inputs))
+        return maps, cell_grid(maps[0])
+
+    samples = []
+    loaders = {"training": training, "held-out": held_out}
+    for (part, loader), capacity in zip(loaders.items(), capacities, strict=True):
+        sampler = CellSampler(capacity, columns.width, model.num_classes, device, seed)
+        samples.append(sample_cells(model, loader, read, sampler, part))
+    heads = [decoder.decode_head.linear for decoder in model.decoders]
+    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings)
+    # Every process has solved the same problem, but perhaps not to the last bit.
+    for part in (model.decoders, model.fuser):
+        Processes.current(device).follow_first(part.state_dict().values())
+    return record
+
+
+@torch.no_grad()
+def fit_fusion(model: Any, held_out: Any, seed: int) -> dict[str, Any]:
+    device, classes = model.eval().fuser.weights.device, model.num_classes
+
+    def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
+        pyramids = model.extract_feat(inputs)
+        grid = cell_grid(pyramids[0][1])
+        return [decode(model.decoders[i], maps, grid) for i, maps in pyramids.items()], grid
+
+    width = len(model.decoders) * classes
+    sampler = CellSampler(_FUSION_CELLS, width, classes, device, seed, torch.float32)
+    cells = sample_cells(model, held_out, read, sampler, "held-out")
+    if not cells.features.isfinite().all():
+        raise Processes.current(device).mistake(
+            "The trained heads give values that are not finite. Lower optim_wrapper.optimizer.lr."
+        )
+    calibration = Calibration(model.fuser, cells.counts, cells.pictures)
+    record = calibration.apply(cells.features.split(classes, dim=1))
+    Processes.current(device).follow_first(model.fuser.state_dict().values())
+    return record

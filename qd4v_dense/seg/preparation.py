@@ -1,0 +1,168 @@
+"""Everything that ``qd4v train-seg`` reads, builds and checks before it touches the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.dataset import Compose
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
+from mmseg.registry import HOOKS
+
+from qd4v_dense.fitting import SolverSettings
+from qd4v_dense.layouts import Pair
+from qd4v_dense.seg.config import LOADERS, bind_data, uses_solver
+from qd4v_dense.seg.dataset import describe
+from qd4v_dense.seg.evaluation import fingerprint
+from qd4v_dense.seg.fitting import plan
+from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
+from qd4v_dense.seg.passes import require_finite
+from qd4v_dense.seg.resuming import identify, resume_point
+from qd4v_dense.seg.store import build_model, read_segmenter
+from qd4v_dense.splits import Parts
+from qd4v_pretrain import runs
+from qd4v_pretrain.devices import seed_torch
+from qd4v_pretrain.errors import InputError, require, some
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.tensor_files import describe_faults, find_faults
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`checkpoint` is the one to resume from, and `identity` what it had to match."""
+
+    model: Any
+    parts: Parts[Pair]
+    identity: dict[str, Any]
+    checkpoint: Path | None
+
+
+def prepare(
+    cfg: Config, name: Path, run: Path, processes: Processes, *, overwrite: bool, resume: bool
+) -> Inputs:
+    """Completes `cfg`, which was read from the file `name`. No process waits for another here."""
+    seed = cfg.setdefault("randomness", {}).setdefault("seed", 0)
+    seed_torch(seed)
+    bind_data(cfg, seed)
+    parts = describe(cfg.dataset)[0].parts()
+    start = _bind_start(cfg, parts) if cfg.get("load_from") else None
+    source = Path(str(cfg.get("load_from") or cfg.model.backbone.get("source")))
+    inputs = [source, source / runs.ENSEMBLE]
+    runs.check_free(run, overwrite=overwrite, resume=resume, inputs=inputs)
+    if resume:
+        runs.require_kind(run, "segmentation")
+
+    with _building(name, "model"):
+        model = build_model(cfg)
+        # Training's first act would be this, and its errors say nothing of the config.
+        with torch.no_grad():
+            model.eval().fused(torch.zeros(1, 3, 64, 64))
+    if start is not None:
+        _load_start(model, start, cfg.load_from)
+    _check_training(cfg, name, model, processes)
+    identity, checkpoint = identify(cfg, model), None
+    if resume:
+        checkpoint = resume_point(run, model, identity, solver=uses_solver(cfg))
+    if processes.main:
+        _check_data(cfg, parts)
+    return Inputs(model, parts, identity, checkpoint)
+
+
+def _bind_start(cfg: Config, parts: Parts[Pair]) -> dict[str, torch.Tensor]:
+    """``load_from`` names a finished run. It gives the backbone, and these first weights."""
+    path = Path(cfg.load_from)
+    path = path if path.is_file() else runs.model_file(path)
+    tensors, earlier, record = read_segmenter(path)
+    if list(earlier.dataset.classes) != list(cfg.dataset.classes):
+        raise InputError(f"{path} was fitted for other classes. Pass --backbone in its place.")
+    cfg.load_from, cfg.model.backbone.source = str(path.resolve()), None
+    for key, default in (("spec", None), ("outputs", "all"), ("output_stride", 16)):
+        cfg.model.backbone[key] = earlier.model.backbone.get(key, default)
+    log.info(f"The backbone and the heads start from {path}.")
+    carved = parts.report_split == "part of train"
+    if carved and record["report_fingerprint"] != fingerprint(parts.report):
+        log.warning(f"{path} reported on other pictures, so it may have been fitted on these.")
+    if record["fit"].get("refit") and not uses_solver(cfg):
+        log.warning(
+            "Its heads were refitted with the held-out pictures, so held-out scores will be a "
+            "little high. The reported ones are not affected."
+        )
+    return tensors
+
+
+def _load_start(model: Any, tensors: Mapping[str, torch.Tensor], path: str) -> None:
+    if faults := find_faults(model.state_dict(), tensors):
+        raise InputError(
+            f"{path} has other heads than this config: {describe_faults(faults)}. "
+            "Set model.decode_head and model.fusion.method as in that run's config.py."
+        )
+    model.load_state_dict(tensors)
+
+
+def _check_training(cfg: Config, name: Path, model: Any, processes: Processes) -> None:
+    solver = uses_solver(cfg)
+    for key in LOADERS:
+        with _building(name, key):
+            # Left to find a seed, a sampler would wait for the other processes.
+            loader = Runner.build_dataloader(cfg[key], seed=0)
+            if solver or key != "train_dataloader":
+                require_finite(loader)
+    with _building(name, "tta_pipeline"):
+        Compose(cfg.get("tta_pipeline"))
+    with _building(name, "optim_wrapper"):
+        build_optim_wrapper(model, cfg.optim_wrapper)
+    with _building(name, "custom_hooks"):
+        ours = [x for x in cfg.get("custom_hooks") or [] if str(x["type"]).startswith("QD")]
+        hooks = [HOOKS.build({k: v for k, v in x.items() if k != "priority"}) for x in ours]
+    for hook in hooks:
+        if isinstance(hook, QDSolverHook) and not cfg.get("load_from"):
+            plan(model, hook.settings)
+    if solver:
+        stages, expected = model.backbone.frozen_stages, "4 for the solver: fine-tuning needs SGD"
+        require(stages == 4, "model.backbone.frozen_stages", stages, expected)
+        plan(model, SolverSettings(**{k: v for k, v in cfg.train_cfg.items() if k != "type"}))
+        return
+    if not any(isinstance(hook, QDFusionHook) for hook in hooks):
+        raise InputError(f"{name}: SGD fits no fusion. Add QDFusionHook to custom_hooks.")
+    if cfg.get("share_batch"):
+        size, count = cfg.train_dataloader.batch_size, processes.count
+        expected = f"a multiple of the {count} processes that share it"
+        require(size % count == 0, "train_dataloader.batch_size", size, expected)
+
+
+@contextmanager
+def _building(config: Path, section: str) -> Iterator[None]:
+    try:
+        with DefaultScope.overwrite_default_scope("mmseg"):
+            yield
+    except Exception as error:  # the registries raise many types, and some versions rewrap ours
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise cause or InputError(
+            f"{config}: {section} cannot be built: {error}. Correct it."
+        ) from None
+
+
+def _check_data(cfg: Config, parts: Parts[Pair]) -> None:
+    _, labels = describe(cfg.dataset)
+    pixels = labels.check(
+        {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
+    )["training"]
+    unseen = [name for name, count in zip(labels.classes, pixels, strict=True) if not count]
+    if len(labels.classes) - len(unseen) < 2:
+        raise InputError(
+            f"The training masks in {parts.fit[0].mask.parent} hold one class only, as "
+            f"{labels.ignore_index} is ignored. If they are saved as 0 and 255, pass "
+            "--cfg-options dataset.mask_values=[0,255]."
+        )
+    if unseen:
+        log.warning(f"No training picture shows {some(unseen)}.")

@@ -1,0 +1,57 @@
+"""Pipeline steps that read pictures and masks through QD4V's own readers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmseg.registry import TRANSFORMS
+from PIL import Image
+
+from qd4v_dense.layouts import Pair
+from qd4v_pretrain.errors import require
+from qd4v_pretrain.images import read_picture
+
+
+@TRANSFORMS.register_module()
+class QDLoadPicture(BaseTransform):
+    """In place of ``LoadImageFromFile``: upright, and BGR as mmsegmentation's transforms expect."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        picture = read_picture(results["img_path"])
+        shape = (picture.height, picture.width)
+        pixels = np.frombuffer(bytearray(picture.tobytes("raw", "BGR")), np.uint8)
+        return {**results, "img": pixels.reshape(*shape, 3), "img_shape": shape, "ori_shape": shape}
+
+
+@TRANSFORMS.register_module()
+class QDLoadMask(BaseTransform):
+    """In place of ``LoadAnnotations``, for a `QDSegDataset`. Passes on a picture with no mask."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        if "seg_map_path" not in results:
+            return results
+        pair = Pair(Path(results["img_path"]), Path(results["seg_map_path"]))
+        return {**results, "gt_seg_map": results["labels"].read(pair), "seg_fields": ["gt_seg_map"]}
+
+
+@TRANSFORMS.register_module()
+class QDLimitSize(BaseTransform):
+    """Shrinks a picture, and its mask if loaded, whose longer side is above `max_side`."""
+
+    def __init__(self, max_side: int) -> None:
+        require(isinstance(max_side, int) and max_side > 0, "max_side", max_side, "above zero")
+        self.max_side = max_side
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        height, width = results["img"].shape[:2]
+        scale = self.max_side / max(height, width)
+        if scale >= 1:
+            return results
+        size = (max(1, round(width * scale)), max(1, round(height * scale)))
+        filters = {"img": Image.Resampling.BILINEAR, "gt_seg_map": Image.Resampling.NEAREST}
+        for key in filters.keys() & results.keys():
+            results[key] = np.array(Image.fromarray(results[key]).resize(size, filters[key]))
+        return {**results, "img_shape": size[::-1]}

@@ -1,0 +1,27 @@
+"""What the tests of segmentation share."""
+
+import json
+
+from qd4v_dense.seg.store import load_segmenter
+from qd4v_tools.scenes import CLASSES
+
+# Points a CamVid config at the generated scenes.
+SCENES = {
+    "dataset.images": None,
+    "dataset.masks": None,
+    "dataset.classes": list(CLASSES),
+    "dataset.palette": None,
+}
+# For the folder configs of SGD.
+SMALL_CROPS = {
+    "model.data_preprocessor.size": (64, 64),
+    "train_dataloader.dataset.pipeline.3.crop_size": (64, 64),
+}
+
+
+def metrics_of(run):
+    return json.loads((run / "metrics.json").read_text())
+
+
+def state_of(run):
+    return load_segmenter(run).model.state_dict()
