@@ -1,21 +1,28 @@
-# Needs only Python 3.10 or later, and make. Everything is installed under .venv/.
+# Needs only Python 3.10 or later, and make. Everything is installed under .venv/, or with
+# STACK=upstream, which is OpenMMLab's last release on an old torch, under .venv-upstream/.
 PYTHON ?= python3
 CHANNEL ?= conda-forge
-BIN := .venv/bin
+STACK ?= current
+ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))
+BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
+# On the upstream stack, the tests of the two plugins.
+PLUGINS := tests/dense/seg tests/dense/det $(wildcard tests/tools/test_*seg*.py) \
+	$(patsubst %,tests/tools/test_%.py,evaluate export predict prune)
+TESTS ?= $(if $(filter upstream,$(STACK)),$(PLUGINS))
 export PYTHONNOUSERSITE := 1
-# conda packages come without bytecode, and compiling torch anew would slow every start.
+# conda's packages come without bytecode, and compiling torch anew would slow every start.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: env demo test lint
-env: .venv/.installed
+env: $(ENV)/.installed
 
 demo: env
 	$(BIN)/qd4v demo
 
 # The tests' networks are too small to use several threads, so each core takes its own tests.
 test: env
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 # mypy finds packages by folder name, so it is shown tools/ under its installed name.
 lint: env
@@ -24,16 +31,16 @@ lint: env
 	mkdir -p build/mypy && ln -sfn ../../tools build/mypy/qd4v_tools
 	MYPYPATH=build/mypy $(BIN)/mypy -p qd4v_pretrain -p qd4v_dense -p qd4v_tools
 
-.venv/.created: env/conda.txt
-	$(PYTHON) -m venv --clear .venv-bootstrap
-	.venv-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0
-	.venv-bootstrap/bin/python env/create.py .venv env/conda.txt --channel $(CHANNEL)
-	rm -r .venv-bootstrap
+$(ENV)/.created: env/$(STACK)/conda.txt
+	$(PYTHON) -m venv --clear $(ENV)-bootstrap
+	$(ENV)-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0
+	$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL)
+	rm -r $(ENV)-bootstrap
 	echo 'export PATH="$(CURDIR)/$(BIN):$$PATH"' > $(BIN)/activate
 	touch $@
 
-.venv/.installed: .venv/.created env/pip.txt env/frameworks.txt pyproject.toml setup.py
-	$(PIP) -r env/pip.txt --no-warn-conflicts
-	$(PIP) -r env/frameworks.txt --no-deps
+$(ENV)/.installed: $(ENV)/.created env/$(STACK)/pip.txt env/$(STACK)/frameworks.txt pyproject.toml setup.py
+	$(PIP) -r env/$(STACK)/pip.txt --no-warn-conflicts
+	$(PIP) -r env/$(STACK)/frameworks.txt --no-deps
 	$(PIP) -e .
 	touch $@

@@ -1,4 +1,4 @@
-"""Install the packages of ``conda.txt`` into a prefix, with no conda on the machine.
+"""Install the packages of a ``conda.txt`` into a prefix, with no conda on the machine.
 
 The Makefile runs this in a throwaway virtual environment that holds py-rattler.
 """

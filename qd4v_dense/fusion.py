@@ -25,7 +25,7 @@ class Fusion:
     method: str = "simplex"
     shrinkage: float = 0.01
     baseline: bool = True
-    per_class: bool = False
+    per_class: bool = True
     balance: float | str = "auto"
 
     def __post_init__(self) -> None:

@@ -6,12 +6,13 @@ As in mmsegmentation, a map is stretched over its picture (``align_corners=False
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-SMALLEST_SIDE = 32  # a smaller picture is enlarged, so that every map has a cell
+_SMALLEST_SIDE = 32
 
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
@@ -19,6 +20,14 @@ def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
     if not torch.jit.is_tracing() and tuple(maps.shape[-2:]) == tuple(size):
         return maps
     return F.interpolate(maps, tuple(size), mode="bilinear", align_corners=False)
+
+
+def enlarged(pictures: Tensor) -> Tensor:
+    """Stretched, if need be, so that every map has a cell. ConvNeXt cannot read less."""
+    sides: Sequence[Any] = pictures.shape[-2:]
+    if torch.jit.is_tracing():  # sizes are tensors here, and a branch on one would be fixed
+        return resize(pictures, [side.clamp(min=_SMALLEST_SIDE) for side in sides])
+    return resize(pictures, [max(side, _SMALLEST_SIDE) for side in sides])
 
 
 def resize_part(

@@ -17,6 +17,7 @@ SMALL_CROPS = {
     "model.data_preprocessor.size": (64, 64),
     "train_dataloader.dataset.pipeline.3.crop_size": (64, 64),
 }
+WHOLE_SCENES = dict.fromkeys(SMALL_CROPS, (75, 100))
 
 
 def metrics_of(run):

@@ -12,7 +12,7 @@ from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from qd4v_dense.frozen import Frozen, output_choices
-from qd4v_dense.grids import SMALLEST_SIDE, resize
+from qd4v_dense.grids import enlarged
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import choose_dtype, has_bfloat16
 from qd4v_pretrain.errors import InputError, require
@@ -108,11 +108,11 @@ class QDBackbone(Frozen, BaseModule):
     ) -> dict[int, list[Tensor]]:
         """The four maps of each output, by its position. The trunk runs once."""
         dtype, tracing = self._dtype(inputs.device), torch.jit.is_tracing()
-        if not tracing:  # ConvNeXt cannot read less
-            inputs = resize(inputs, [max(SMALLEST_SIDE, side) for side in inputs.shape[-2:]])
-            inputs = inputs.contiguous(memory_format=torch.channels_last)
+        inputs = enlarged(inputs)
         parts: Sequence[Any] = (self.trunk, *self.branches)
         mode: Any = nullcontext()
+        if not tracing:
+            inputs = inputs.contiguous(memory_format=torch.channels_last)
         if self.training and self.fine_tuned:
             if dtype != torch.float32:
                 mode = torch.autocast(inputs.device.type, dtype)

@@ -12,7 +12,6 @@ import torch
 from fvcore.nn import FlopCountAnalysis
 from torch import Tensor, nn
 
-from qd4v_dense.grids import SMALLEST_SIDE
 from qd4v_dense.tiles import is_large, tile_side
 
 FORMAT = 1
@@ -37,7 +36,7 @@ def cost_subsets(
     """
     if is_large(size, size, model.num_classes):
         size = [min(side, tile_side(model.num_classes)) for side in size]
-    height, width = (max(side, SMALLEST_SIDE) for side in size)
+    height, width = size
     inputs = torch.rand(1, 3, height, width, device=model.fuser.weights.device)
     trunk, each = _count(model, inputs)
     most = len(model.fuser.used)

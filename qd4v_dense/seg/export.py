@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qd4v_dense.grids import SMALLEST_SIDE
+from qd4v_dense.grids import resize
 from qd4v_dense.onnx_files import require_onnx, run_graph, trace_graph
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain import __version__, runs
@@ -44,11 +44,9 @@ class _Whole(nn.Module):
 
     def forward(self, picture: Any) -> tuple[Tensor, Tensor]:
         x, size = picture.permute(0, 3, 1, 2).float(), picture.shape[1:3]
-        sides = torch.stack(list(size)).double()
         if self.resizing is not None:
-            sides = _working_size(sides, self.resizing)
-            x = _resize(x, sides).round()
-        x = _resize(x, sides.clamp(min=SMALLEST_SIDE))
+            sides = _working_size(torch.stack(list(size)).double(), self.resizing).long()
+            x = resize(x, [sides[0], sides[1]]).round()
         steps = self.model.data_preprocessor
         logits = self.model.fused((x - steps.mean) / steps.std)
         corners = self.model.align_corners
@@ -56,11 +54,7 @@ class _Whole(nn.Module):
         return logits.argmax(dim=1).byte(), logits.softmax(dim=1)
 
 
-def _resize(x: Tensor, sides: Any) -> Tensor:
-    return F.interpolate(x, [sides[0].long(), sides[1].long()], mode="bilinear")
-
-
-def _working_size(sides: Tensor, step: Mapping[str, Any]) -> Tensor:
+def _working_size(sides: Tensor, step: Mapping[str, Any]) -> Any:
     if step["type"] == "QDLimitSize":
         return (sides * (step["max_side"] / sides.max()).clamp(max=1)).float().round().clamp(min=1)
     scale = sides.new_tensor(step["scale"]).expand(2)

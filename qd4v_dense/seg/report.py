@@ -37,7 +37,12 @@ def write_report(
         panels = [picture, *(overlay(picture, mask, labels.palette) for mask in masks)]
         examples.append({"name": pair.picture.name, "panels": list(map(inline_picture, panels))})
 
-    values = {"palette": labels.palette, "examples": examples, "costs": None, "plot": None}
+    values: dict[str, Any] = {
+        "palette": labels.palette,
+        "examples": examples,
+        "costs": None,
+        "plot": None,
+    }
     if subsets := segmenter.record["fit"]["subsets"]:
         size = predictor.pack(pairs[0].picture)["inputs"][0].shape[1:]
         values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
@@ -53,7 +58,9 @@ def _score_against_cost(subsets: Sequence[Mapping[str, Any]]) -> bytes:
     figure = Figure(figsize=(6.4, 3.2))
     figure.subplots_adjust(left=0.13, bottom=0.16, right=0.98, top=0.96)
     panel = figure.add_subplot(xlabel="Billions of multiply-adds", ylabel="Held-out mIoU")
-    panel.scatter(*zip(*points, strict=True), s=12, color="grey", label="a subset")
+    panel.scatter(
+        [x for x, _ in points], [y for _, y in points], s=12, color="grey", label="a subset"
+    )
     panel.plot(list(best), list(best.values()), marker="o", label="the best of its size")
     panel.legend(loc="lower right")
     return as_png(figure)

@@ -91,6 +91,11 @@ def load_segmenter(run: Path) -> Segmenter:
     try:
         segmenter = Segmenter(build_model(cfg).eval(), cfg, record)
     except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
+        if "registry" in str(error):
+            raise InputError(
+                f"{path} has a part that is not registered: {str(error).partition('. ')[0]}. "
+                "Import its module in Python, and then call this command's function."
+            ) from None
         raise damaged(path, f"its header describes no segmenter ({error!r})") from None
     load_strictly(segmenter.model, tensors, path)
     return segmenter

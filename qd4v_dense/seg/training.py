@@ -43,8 +43,8 @@ def train_segmenter(
                     _mix_precision(cfg, processes.device)
                 inputs = prepare(cfg, config, run, processes, overwrite=overwrite, resume=resume)
             cfg.work_dir = str((run / "mmengine").resolve())
-            model, parts, record = inputs.model, inputs.parts, {}
-            segmenter, model.tile = Segmenter(model, cfg, record), "auto"
+            model, parts = inputs.model, inputs.parts
+            segmenter, model.tile = Segmenter(model, cfg, {}), "auto"
             with processes.together():
                 if processes.main:
                     owned.enter_context(runs.own_run(run, overwrite=overwrite, resume=resume))
@@ -58,7 +58,7 @@ def train_segmenter(
                 with processes.together():
                     if processes.main:
                         fit = runner.message_hub.get_info(FIT_RECORD)
-                        record.update(_describe_fit(fit, inputs))
+                        segmenter.record.update(_describe_fit(fit, inputs))
                         save_segmenter(segmenter, run)
                 summaries = score(runner)
         if not processes.main:

@@ -40,7 +40,7 @@ def test_the_automatic_balance_rescues_a_rare_class_but_not_an_unseen_one():
 
 def test_the_published_fusion_is_least_squares_on_the_members_unless_there_are_none():
     logits, counts = noisy(3)
-    published = {"method": "least_squares", "baseline": False}
+    published = {"method": "least_squares", "baseline": False, "per_class": False}
     design = torch.stack([own.softmax(dim=1).flatten() for own in logits[:2]], dim=1)
     literal = np.linalg.lstsq(design.numpy(), counts.flatten().numpy(), rcond=None)[0]
     found = calibrated(logits, counts, **published)[0].output_weights()
@@ -58,7 +58,7 @@ def test_a_class_gets_its_own_weights_where_one_output_knows_it_better(device):
     assert {0, 3} <= set(record["own_weights"])
     assert fuser.weights[0, 3] > 0.6 > 0.4 > fuser.weights[0, 0]
     torch.testing.assert_close(fuser.weights.sum(dim=0), torch.ones(4))
-    assert calibrated(logits, counts)[0].weights.std(dim=1).max() == 0
+    assert calibrated(logits, counts, per_class=False)[0].weights.std(dim=1).max() == 0
 
 
 def test_noise_seldom_gives_a_class_its_own_weights():

@@ -1,5 +1,6 @@
 import json
 
+from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_tools.evaluate import evaluate
 
 
@@ -35,3 +36,10 @@ def test_augmented_scores_stand_beside_the_runs_own(own_run):
     assert 0 < abs(metrics["members"][0] - stored["members"][0]) < 10
     assert json.loads((own_run / "metrics.json").read_text()) == stored
     assert len(list(own_run.glob("evaluations/*-tta/report.html"))) == 1
+
+
+def test_a_head_that_is_not_registered_is_named(own_run, refused):
+    segmenter = load_segmenter(own_run)
+    segmenter.cfg.model.decode_head = {"type": "MyHead", "in_channels": 1}
+    save_segmenter(segmenter, own_run)
+    assert "not registered: 'MyHead" in refused("evaluate", own_run)

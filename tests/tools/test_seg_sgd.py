@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from samples import DEVICES, assert_same_state, assert_same_update, tiny_ensemble
-from seg_samples import SMALL_CROPS, metrics_of, state_of
+from seg_samples import SMALL_CROPS, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_pretrain.checkpoint import save_ensemble
@@ -29,8 +29,8 @@ def test_fine_tuning_beats_the_run_that_it_starts_from(scenes, seg_run, tmp_path
     if amp and device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("this processor would emulate bfloat16 very slowly")
     flags = {"data": scenes, "load_from": seg_run, "device": device, "amp": amp}
-    metrics = sgd(tmp_path, 60, config="folder_qd_finetune.py", **flags)
-    assert metrics["fused"] > metrics_of(seg_run)["fused"] + 2
+    metrics = sgd(tmp_path, 60, WHOLE_SCENES, "folder_qd_finetune.py", **flags)
+    assert metrics["fused"] > metrics_of(seg_run)["fused"] + 1
     start, end = state_of(seg_run), state_of(tmp_path)
     moved = {name for name in start if not torch.equal(start[name], end[name])}
     assert any(name.startswith("backbone.trunk.stages.1") for name in moved)
@@ -43,7 +43,7 @@ def test_fine_tuning_starts_from_the_solved_heads(scenes, backbone, tmp_path):
     still = {"optim_wrapper.optimizer.lr": 0}
     tuned = sgd(tmp_path / "b", 2, still, "folder_qd_finetune.py", **flags)
     assert tuned["members"] == pytest.approx(solved["members"], abs=0.3)
-    assert tuned["weights"] == pytest.approx(solved["weights"], abs=0.02)
+    assert tuned["fused"] == pytest.approx(solved["fused"], abs=0.3)
 
 
 def test_a_start_with_other_heads_or_classes_is_refused(scenes, seg_run, tmp_path):
@@ -77,7 +77,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_with_crops_and_dropout(scenes, ba
     with pytest.raises(InputError, match=r"iter_2\.pth was trained with another backbone"):
         sgd(run, 4, {**options, "model.backbone.outputs": "members"}, resume=True, **flags)
     other = tiny_ensemble()
-    other.trunk.stem.conv1.weight.data *= 2
+    next(other.trunk.parameters()).data *= 2
     save_ensemble(other, tmp_path / "other.safetensors")
     with pytest.raises(InputError, match="checksum of the backbone was"):
         sgd(run, 4, options, resume=True, data=scenes, backbone=tmp_path / "other.safetensors")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 from samples import DEVICES, ROOT, assert_same_state, contents, write_values
-from seg_samples import SCENES, SMALL_CROPS, metrics_of, state_of
+from seg_samples import SCENES, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.fusion import JOINT_METHODS
 from qd4v_dense.seg.backbone import QDBackbone
@@ -68,7 +68,7 @@ def test_the_solver_runs_the_trunk_once_for_each_picture(scenes, backbone, tmp_p
 def test_both_ways_to_fit_give_one_kind_of_checkpoint_and_move_nothing_frozen(
     scenes, backbone, seg_run, tmp_path, config, device
 ):
-    options = {"train_cfg.max_iters": 100, **SMALL_CROPS} if "sgd" in config else {}
+    options = {"train_cfg.max_iters": 100, **WHOLE_SCENES} if "sgd" in config else {}
     metrics = train_seg(
         config,
         data=scenes,

@@ -1,0 +1,119 @@
+"""One fused segmenter against its outputs run as separate stock segmenters, on a CPU or a GPU.
+
+Both sides have the same generated weights and the published head, and go from a picture's bytes to
+a mask. The stock side is not charged for fusing. It is timed as mmsegmentation runs it, and again
+with its batch norms folded and its maps channels-last, as ours are.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+
+import qd4v_dense.seg  # noqa: F401
+
+# isort: split
+from machine import describe_machine
+from mmengine.config import Config
+from mmseg.structures import SegDataSample
+from stock_probe import CLASSES, copy_output, probe_config
+
+from qd4v_dense.seg.store import build_model
+from qd4v_pretrain.checkpoint import from_timm, save_ensemble
+from qd4v_pretrain.devices import choose_device, has_bfloat16
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.network import Ensemble
+
+
+def generate(name: str, members: int) -> Ensemble:
+    torch.manual_seed(0)
+    ensemble = from_timm(timm.create_model(name))
+    ensemble.branch(members)
+    with torch.no_grad():
+        for parameter in ensemble.parameters():
+            parameter += 0.01 * torch.randn_like(parameter)
+    return ensemble
+
+
+def ours(ensemble: Ensemble) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        save_ensemble(ensemble, source := Path(folder, "ensemble.safetensors"))
+        model = {
+            "type": "QDSegmentor",
+            "backbone": {"type": "QDBackbone", "source": str(source)},
+            "decode_head": {"type": "QDHead", "in_index": (3,), "num_classes": CLASSES},
+        }
+        return build_model(Config({"model": model})).eval()
+
+
+def stock(ensemble: Ensemble, output: int, fused: Any) -> Any:
+    cfg = probe_config(ensemble, Path(), Path("unused"), 0, 1, 1)
+    cfg.model.test_cfg = {"mode": "whole"}
+    model, head = build_model(cfg).eval(), fused.decoders[output].decode_head.linear
+    copy_output(ensemble, output, model.backbone)
+    weights = {"weight": head.levels[0].classify.weight, "bias": head.bias}
+    model.decode_head.conv_seg.load_state_dict(weights)
+    return model
+
+
+@torch.no_grad()
+def predict(models: list[Any], picture: torch.Tensor) -> list[SegDataSample]:
+    meta = {"ori_shape": tuple(picture.shape[1:]), "img_shape": tuple(picture.shape[1:])}
+    found = []
+    for model in models:
+        found += model.test_step(
+            {"inputs": [picture], "data_samples": [SegDataSample(metainfo=meta)]}
+        )
+        found[-1].pred_sem_seg.data.cpu()  # waits for a GPU
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--architecture", default="resnet50")
+    parser.add_argument("--members", type=int, default=5)
+    parser.add_argument("--size", type=int, nargs=2, default=(512, 512), metavar=("H", "W"))
+    args = parser.parse_args()
+    device, ensemble = choose_device(args.device), generate(args.architecture, args.members)
+    fused = ours(ensemble)
+    separate = [stock(ensemble, output, fused) for output in range(args.members + 1)]
+    sides = {"stock": separate, "stock, folded": list(map(folded_copy, separate)), "ours": [fused]}
+    if has_bfloat16(device):
+        sides["ours, bfloat16"] = [half := ours(ensemble)]
+        half.backbone.amp = True
+    picture = torch.randint(256, (3, *args.size), dtype=torch.uint8)
+    work = {
+        name: partial(predict, [x.to(device) for x in own], picture) for name, own in sides.items()
+    }
+
+    first = {name: run() for name, run in work.items()}  # also the warm-up
+    mean = torch.stack([x.seg_logits.data.softmax(dim=0) for x in first["stock"]]).mean(dim=0)
+    difference = (first["ours"][0].seg_logits.data.exp() - mean).abs().max().item()
+    times: dict[str, list[float]] = {name: [] for name in work}
+    for _ in range(7 if device.type == "cpu" else 50):  # in turns, so that drift slows all alike
+        for name, run in work.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    usual = {name: statistics.median(each) for name, each in times.items()}
+    result = {
+        "machine": describe_machine(),
+        "largest difference in probability": difference,
+        "milliseconds": {name: round(1000 * value, 1) for name, value in usual.items()},
+        "times as fast as stock": {name: round(usual["stock"] / x, 2) for name, x in usual.items()},
+    }
+    print(json.dumps(result, indent=2))
+
+
+if __name__ == "__main__":
+    main()
