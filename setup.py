@@ -6,9 +6,12 @@ setup(
     packages=[
         *find_packages(include=["qd4v_pretrain*", "qd4v_dense*"]),
         "qd4v_tools",
+        "qd4v_tools.analysis",
+        "qd4v_tools.readout",
         "qd4v_configs",
         "qd4v_configs._base_",
         "qd4v_configs.pretrain",
+        "qd4v_configs.readout",
     ],
     package_dir={"qd4v_tools": "tools", "qd4v_configs": "configs"},
     package_data={"": ["*.yaml", "templates/*.html"]},

@@ -30,7 +30,7 @@ from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.recipe_files import read_recipe
+from qd4v_pretrain.setting_files import read_settings
 
 PUBLISHED = Path(__file__).parents[1] / "configs" / "pretrain" / "published.yaml"
 Steps = Iterator[object]
@@ -117,7 +117,7 @@ def main() -> None:
     batch, steps, epoch = (8, 5, 4) if device.type == "cpu" else (128, 60, 12)
     batch = args.batch_size or batch
     options = {"batch_size": batch, "batch_norm": "batch", "rate": 1e-4, "keep_gb": 16}
-    recipe = read_recipe(PUBLISHED, options)
+    recipe = read_settings(Recipe, PUBLISHED, options)
     result: dict[str, object] = {"machine": describe_machine(), "batch_size": batch}
 
     with tempfile.TemporaryDirectory() as folder:

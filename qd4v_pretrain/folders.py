@@ -33,6 +33,7 @@ class PictureFolder:
     report_split: str
     classes: list[str]
     why_unlabelled: str | None
+    name: str
 
 
 def read_folder(
@@ -76,7 +77,7 @@ def read_folder(
         Pictures(list(splits[name]), None if why else [index[o] for o in splits[name].values()])
         for name in ("train", reported)
     )
-    return PictureFolder(train, report, reported, [] if why else names, why)
+    return PictureFolder(train, report, reported, [] if why else names, why, root.resolve().name)
 
 
 def _without_masks(folder: Path) -> Path:

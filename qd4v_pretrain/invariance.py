@@ -111,6 +111,8 @@ def describe(
         "targets": _targets(ensemble),
         "warnings": warnings,
         "backbone": spec.origin,
+        "ensemble": spec.label,
+        "data": folder.name,
     }
     record = {"format": INVARIANCE_FORMAT, "outputs": names, **invariance}
     runs.write_text(run / runs.INVARIANCE, json.dumps(record, indent=2) + "\n")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -48,6 +50,14 @@ class Spec:
     recipe: dict[str, Any] = field(default_factory=dict)
     branch_stage: int = 4
     projector: tuple[int, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """Tells ensembles of one backbone apart in a table, by a short hash of their recipes."""
+        if not self.num_members:
+            return self.origin
+        digest = hashlib.sha256(json.dumps(self.recipe, sort_keys=True).encode()).hexdigest()[:4]
+        return f"{self.origin} with {self.num_members} members ({digest})"
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Spec:

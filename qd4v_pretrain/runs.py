@@ -73,7 +73,8 @@ def model_file(run: Path) -> Path:
     if not (run / MODEL).is_file():
         cause = f"holds no {MODEL}" if run.is_dir() else "is not a folder"
         raise InputError(
-            f"{run} {cause}. Pass the --work-dir of a finished `qd4v train-seg` or `train-det`."
+            f"{run} {cause}. Pass the --work-dir of a finished `qd4v train-seg`, `train-det` "
+            "or `linear-eval`."
         )
     return run / MODEL
 

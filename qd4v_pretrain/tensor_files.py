@@ -18,7 +18,14 @@ from qd4v_pretrain import __version__
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.runs import atomic_path
 
-FORMATS = {"ensemble": 1, "segmenter": 1, "detector": 1, "pre-training state": 1}
+FORMATS = {
+    "ensemble": 1,
+    "segmenter": 1,
+    "detector": 1,
+    "readout": 1,
+    "features": 1,
+    "pre-training state": 1,
+}
 _KEY = "qd4v"
 
 

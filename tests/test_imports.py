@@ -58,6 +58,12 @@ def test_pretraining_needs_neither_framework(scenes, backbone, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+def test_readouts_need_neither_framework(labelled, backbone, tmp_path):
+    flags = ["--data", labelled, "--backbone", backbone, "--work-dir", tmp_path / "run"]
+    result = run_without([*MM, "detectron2"], "linear-eval", *flags)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize(
     ("command", "missing", "remedy"),
     [("train-seg", MM, 'pip install ".[seg]"'), ("train-det", ["detectron2"], "conda-forge")],

@@ -11,7 +11,8 @@ from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import Pictures, read_folder
 from qd4v_pretrain.preparation import branch_backbone
 from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.recipe_files import read_recipe
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.setting_files import read_settings
 from qd4v_tools.train_seg import train_seg
 
 pytestmark = pytest.mark.skipif(not REAL_DATA.is_dir(), reason=f"no data sets in {REAL_DATA}")
@@ -35,7 +36,7 @@ def test_bccd_keeps_every_box_but_its_two_points():
 def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():
     options = {"members": 2, "steps": 24, "batch_size": 8, "size": 64, "transforms_per_step": 1}
     options |= {"optimiser": "sgd", "moco_queue": 128, "moco_momentum": 0.9}
-    recipe = read_recipe(ROOT / "configs" / "pretrain" / "moco_resnet50.yaml", options)
+    recipe = read_settings(Recipe, ROOT / "configs" / "pretrain" / "moco_resnet50.yaml", options)
     torch.manual_seed(0)
     ensemble = branch_backbone(load_ensemble("resnet18.a1_in1k"), recipe)
     pictures = Pictures(read_folder(REAL_DATA / "imagenet-mini", 0).train.paths[::6])

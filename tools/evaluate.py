@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_tools.console import PathLike, add_device, run_command
-from qd4v_tools.tasks import holds_detector, require_segmenter
+from qd4v_tools.tasks import model_kind, require_segmenter
 
 
 def evaluate(
@@ -19,7 +19,12 @@ def evaluate(
     folder = None if data is None else Path(data)
     if tta:
         require_segmenter(Path(run), "--tta")
-    if holds_detector(Path(run)):
+    kind = model_kind(Path(run))
+    if kind == "readout":
+        from qd4v_tools.readout.evaluation import evaluate_readout
+
+        return evaluate_readout(Path(run), None if data is None else str(data), device)
+    if kind == "detector":
         from qd4v_dense.det.evaluation import evaluate_detector
 
         return evaluate_detector(Path(run), folder, device)
@@ -30,7 +35,7 @@ def evaluate(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v evaluate", description=__doc__)
-    parser.add_argument("run", metavar="RUN", help="a finished run of train-seg or train-det")
+    parser.add_argument("run", metavar="RUN", help="a run of train-seg, train-det or linear-eval")
     parser.add_argument("--data", metavar="DIR", help="default: where the run's data was")
     parser.add_argument("--tta", action="store_true", help="average over scales and flips")
     add_device(parser)

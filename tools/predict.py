@@ -1,4 +1,4 @@
-"""Write a segmenter's index masks or a detector's boxes, and an overlay for each picture."""
+"""Write a segmenter's masks or a detector's boxes, with overlays, or a readout's predictions."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qd4v_tools.console import PathLike, add_device, run_command
-from qd4v_tools.tasks import holds_detector, require_segmenter
+from qd4v_tools.tasks import model_kind, require_segmenter
 
 
 def predict(
@@ -19,10 +19,15 @@ def predict(
     tile: int | None = None,
     device: str = "auto",
 ) -> list[Path]:
-    """Give the paths of ``out/<stem>.png`` for each picture, or of ``out/detections.json``."""
+    """Give the paths of ``out/<stem>.png`` for each picture, or of the one file of results."""
     if tile is not None:
         require_segmenter(Path(run), "--tile")
-    if holds_detector(Path(run)):
+    kind = model_kind(Path(run))
+    if kind == "readout":
+        from qd4v_tools.readout.prediction import predict_table
+
+        return predict_table(Path(run), Path(pictures), Path(out), device)
+    if kind == "detector":
         from qd4v_dense.det.prediction import predict_boxes
 
         return predict_boxes(Path(run), Path(pictures), Path(out), device)
@@ -33,7 +38,7 @@ def predict(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v predict", description=__doc__)
-    parser.add_argument("run", metavar="RUN", help="a finished run of train-seg or train-det")
+    parser.add_argument("run", metavar="RUN", help="a run of train-seg, train-det or linear-eval")
     parser.add_argument("pictures", metavar="IMAGE|DIR", help="a picture, or a folder of them")
     parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
     parser.add_argument(

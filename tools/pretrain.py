@@ -33,13 +33,14 @@ def pretrain(
 ) -> dict[str, Any]:
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.pretraining import pretrain_ensemble
-    from qd4v_pretrain.recipe_files import read_recipe
+    from qd4v_pretrain.recipe import Recipe
+    from qd4v_pretrain.setting_files import read_settings
 
     run = Path(work_dir)
     path = None if config is None else find_config(config, "pretrain")
     if path is None and resume and (run / "steps.jsonl").is_file():
         path = run / "config.yaml"
-    recipe = read_recipe(path, cfg_options or {}, shipped_configs() / "pretrain")
+    recipe = read_settings(Recipe, path, cfg_options or {}, shipped_configs() / "pretrain")
     recipe = replace(
         recipe,
         data=recipe.data if data is None else str(data),

@@ -7,15 +7,15 @@ from pathlib import Path
 from qd4v_pretrain.errors import InputError
 
 
-def holds_detector(run: Path) -> bool:
+def model_kind(run: Path) -> object:
     from qd4v_pretrain.runs import model_file
     from qd4v_pretrain.tensor_files import kind_of
 
-    return kind_of(model_file(run)) == "detector"
+    return kind_of(model_file(run))
 
 
 def require_segmenter(run: Path, what: str) -> None:
-    if holds_detector(run):
+    if (kind := model_kind(run)) in ("detector", "readout"):
         raise InputError(
-            f"{run} holds a detector, and `{what}` is for segmenters. Pass a run of train-seg."
+            f"{run} holds a {kind}, and `{what}` is for segmenters. Pass a run of train-seg."
         )

@@ -41,12 +41,12 @@ def evaluate_detector(run: Path, data: Path | None, device: str) -> dict[str, An
             if fingerprint(parts.report) == own:
                 truths, split = parts.report, parts.report_split
     require_boxes(truths, f"The {split} pictures of {root}")
-    folder, rule = run, settings.RULE
+    folder, rule, other = run, settings.RULE, None
     if (digest := fingerprint(truths)) != own:
-        folder, rule = runs.evaluation_folder(run, root, digest), found.rule
+        folder, rule, other = runs.evaluation_folder(run, root, digest), found.rule, root
         log.info("These are not the pictures that the run reported on, so its results are kept.")
     detector.model.to(chosen_device)
-    return score_and_report(detector, truths, split, rule, folder)
+    return score_and_report(detector, truths, split, rule, folder, other)
 
 
 def require_boxes(truths: Sequence[Truth], which: str) -> None:
@@ -55,8 +55,14 @@ def require_boxes(truths: Sequence[Truth], which: str) -> None:
 
 
 def score_and_report(
-    detector: Detector, truths: Sequence[Truth], split: str, rule: str, folder: Path
+    detector: Detector,
+    truths: Sequence[Truth],
+    split: str,
+    rule: str,
+    folder: Path,
+    data: Path | None = None,
 ) -> dict[str, Any]:
+    """`data` is the folder of the pictures, if they are not the run's own."""
     model, classes = detector.model, detector.classes
     fused, outputs = detect_all(model, detector.cfg, [truth.picture for truth in truths])
     names = model.backbone.output_names
@@ -86,7 +92,9 @@ def score_and_report(
         "boxes": counts,
         "costs": count_costs(model, detector.cfg, truths[0].size),
         "backbone": model.backbone.spec.origin,
-        "fit": detector.record["fit"],
+        "ensemble": model.backbone.spec.label,
+        "data": Path(data or detector.cfg.QD4V.DATA.ROOT).resolve().name,
+        "fit": {**detector.record["fit"], "fine_tuned": detector.cfg.MODEL.BACKBONE.FREEZE_AT < 5},
         "pictures": {**detector.record["pictures"], "report": len(truths)},
     }
     metrics = runs.write_metrics(folder, metrics)

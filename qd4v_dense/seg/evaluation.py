@@ -85,7 +85,9 @@ def score_stored(
         cfg.update(work_dir=scratch, default_scope="mmseg", test_cfg={"type": "TestLoop"})
         with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner:
             summaries = score(runner)
-    return write_results(segmenter, summaries, pictures.pairs, pictures.split, folder, tta)
+    own = pictures.fingerprint == segmenter.record["report_fingerprint"]
+    data = None if own else pictures.dataset.root
+    return write_results(segmenter, summaries, pictures.pairs, pictures.split, folder, tta, data)
 
 
 def score(runner: Runner) -> list[dict[str, Any]]:
@@ -101,7 +103,9 @@ def write_results(
     split: str,
     folder: Path,
     tta: bool = False,
+    data: str | None = None,
 ) -> dict[str, Any]:
+    """`data` is the folder of the pictures, if they are not the run's own."""
     model, classes, fused = segmenter.model, list(segmenter.cfg.dataset.classes), summaries[-1]
     outputs = dict(zip(model.fuser.names, summaries[:-1], strict=True))
     absent = [name for name, iou in zip(classes, fused["IoU"], strict=True) if iou is None]
@@ -127,6 +131,8 @@ def write_results(
         "outputs": list(outputs),
         "scores": {**outputs, "fused": fused},
         "backbone": model.backbone.spec.origin,
+        "ensemble": model.backbone.spec.label,
+        "data": Path(data or segmenter.cfg.dataset.root).name,
         "fit": {**fit, "fusion": model.fuser.settings.method},
         "tta": tta,
         "pictures": {**segmenter.record["pictures"], "report": len(pairs)},

@@ -7,13 +7,16 @@ from literal_pretraining import LiteralEnsemble, LiteralTrainer
 from samples import ROOT, assert_same_update, random_model, tiny_ensemble, tiny_trainer, trained
 from torch.nn import functional as F
 
-from qd4v_pretrain.recipe_files import read_recipe
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.setting_files import read_settings
 
 SMALL = {"members": 3, "steps": 4, "batch_size": 8, "size": 32}
 
 
 def published(name, **options):
-    return read_recipe(ROOT / "configs" / "pretrain" / f"{name}.yaml", {**SMALL, **options})
+    return read_settings(
+        Recipe, ROOT / "configs" / "pretrain" / f"{name}.yaml", {**SMALL, **options}
+    )
 
 
 def batch_of(trainer, step):

@@ -9,7 +9,8 @@ from qd4v_pretrain.checkpoint import from_timm, save_ensemble
 from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.preparation import prepare
 from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.recipe_files import read_recipe
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.setting_files import read_settings
 
 CONFIGS = ROOT / "configs" / "pretrain"
 PUBLISHED = sorted(
@@ -36,7 +37,7 @@ def weights(tmp_path_factory):
 
 def test_the_published_settings_are_in_the_configs():
     assert len(PUBLISHED) == 8
-    for recipe in (read_recipe(CONFIGS / f"{name}.yaml", {}) for name in PUBLISHED):
+    for recipe in (read_settings(Recipe, CONFIGS / f"{name}.yaml", {}) for name in PUBLISHED):
         assert (recipe.members, recipe.epochs, recipe.batch_size, recipe.size) == (5, 20, 128, 224)
         assert recipe.warmup * recipe.epochs == 5
         assert recipe.rate == (0.03 if recipe.objective == "moco" else 0.5)
@@ -48,7 +49,7 @@ def test_a_published_config_builds_and_takes_real_steps(name, imagenet, weights,
     backbone = weights / f"{'convnext_tiny' if 'convnext' in name else 'resnet50'}.safetensors"
     options = {"data": str(imagenet), "backbone": str(backbone), "moco_queue": 8}
     small = {"steps": 4, "batch_size": 4, "size": 32}
-    recipe = read_recipe(CONFIGS / f"{name}.yaml", {**options, **small})
+    recipe = read_settings(Recipe, CONFIGS / f"{name}.yaml", {**options, **small})
     processes = Processes(torch.device("cpu"))
     inputs = prepare(recipe, tmp_path, processes, overwrite=False, resume=False)
     assert len(inputs.folder.train.paths) == (100 if name.endswith("in100") else 120)

@@ -5,26 +5,26 @@ from samples import ROOT
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.recipe_files import read_recipe
+from qd4v_pretrain.setting_files import read_settings
 
 
 def test_options_override_the_file_which_overrides_the_defaults(tmp_path):
     (tmp_path / "r.yaml").write_text("members: 5\nsteps: 7\n")
-    assert read_recipe(tmp_path / "r.yaml", {"steps": "9"}) == Recipe(members=5, steps=9)
+    assert read_settings(Recipe, tmp_path / "r.yaml", {"steps": "9"}) == Recipe(members=5, steps=9)
 
 
 def test_a_file_builds_on_its_base_and_a_later_length_replaces_an_earlier_one(tmp_path):
     (tmp_path / "r.yaml").write_text("base: resnet50.yaml\nmembers: 6\n")
     shipped = ROOT / "configs" / "pretrain"
-    recipe = read_recipe(tmp_path / "r.yaml", {}, shipped)
+    recipe = read_settings(Recipe, tmp_path / "r.yaml", {}, shipped)
     assert (recipe.members, recipe.rate, recipe.epochs, recipe.steps) == (6, 0.5, 20, None)
-    recipe = read_recipe(tmp_path / "r.yaml", {"steps": "2"}, shipped)
+    recipe = read_settings(Recipe, tmp_path / "r.yaml", {"steps": "2"}, shipped)
     assert (recipe.epochs, recipe.steps) == (None, 2)
 
 
 def test_lists_can_be_given_as_text():
-    recipe = read_recipe(
-        None, {"transforms": "[flip,grey]", "targets": "[{flip:0.5},{grey: blind}]"}
+    recipe = read_settings(
+        Recipe, None, {"transforms": "[flip,grey]", "targets": "[{flip:0.5},{grey: blind}]"}
     )
     assert recipe.transforms == ["flip", "grey"]
     assert recipe.targets == [{"flip": 0.5}, {"grey": "blind"}]
@@ -32,7 +32,7 @@ def test_lists_can_be_given_as_text():
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs" / "pretrain").glob("*.yaml")))
 def test_each_shipped_recipe_reads_and_is_not_the_default(path):
-    assert read_recipe(path, {}) != Recipe()
+    assert read_settings(Recipe, path, {}) != Recipe()
 
 
 @pytest.mark.parametrize(
@@ -58,13 +58,13 @@ def test_each_shipped_recipe_reads_and_is_not_the_default(path):
 def test_a_wrong_recipe_is_explained(tmp_path, text, cause):
     (tmp_path / "r.yaml").write_text(text)
     with pytest.raises(InputError, match=cause):
-        read_recipe(tmp_path / "r.yaml", {})
+        read_settings(Recipe, tmp_path / "r.yaml", {})
 
 
 @given(st.sampled_from(list(vars(Recipe()))), st.text("019.-e${}?[nai", max_size=6))
 def test_any_option_gives_a_value_of_the_right_type_or_a_clear_error(key, text):
     try:
-        value = getattr(read_recipe(None, {key: text}), key)
+        value = getattr(read_settings(Recipe, None, {key: text}), key)
     except InputError as error:
         assert key in str(error)
     else:

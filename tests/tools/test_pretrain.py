@@ -6,7 +6,8 @@ from samples import contents, tiny_ensemble, write_picture
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
-from qd4v_pretrain.recipe_files import read_recipe
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.setting_files import read_settings
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_seg import train_seg
 
@@ -26,7 +27,7 @@ def test_any_folder_of_pictures_gives_an_ensemble_that_carries_its_recipe(
     spec = load_ensemble(run / "ensemble.safetensors").spec
     assert (spec.num_members, spec.recipe["steps"], spec.recipe["seed"]) == (4, 2, 5)
     assert str(tmp_path) not in str(spec)
-    assert read_recipe(run / "config.yaml", {}).members == 4
+    assert read_settings(Recipe, run / "config.yaml", {}).members == 4
     assert metrics == json.loads((run / "metrics.json").read_text())
     assert (metrics["baseline"], metrics["agreement"][4]) == (None, 100)
     assert len((run / "steps.jsonl").read_text().splitlines()) == 2

@@ -1,40 +1,40 @@
-"""Reads a recipe from YAML files and options."""
+"""Reads a dataclass of settings from YAML files and options."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qd4v_pretrain.errors import InputError, did_you_mean
-from qd4v_pretrain.recipe import Recipe
 
-_LISTS = ("transforms", "targets")
+T = TypeVar("T")
 _Layer = tuple[str, dict[Any, Any]]
 
 
-def read_recipe(
-    config: Path | None, options: Mapping[str, Any], shipped: Path | None = None
-) -> Recipe:
+def read_settings(
+    kind: type[T], config: Path | None, options: Mapping[str, Any], shipped: Path | None = None
+) -> T:
     """The defaults, overridden by a file's `base`, by the file, and by `options`, which may be
     text. A base is looked for beside the file, and then in `shipped`.
     """
     layers = [] if config is None else _read_layers(config, shipped, ())
-    given = {key: _from_text(key, value) for key, value in options.items()}
-    known = [entry.name for entry in fields(Recipe)]
-    merged = OmegaConf.structured(Recipe)
+    known = {entry.name: str(entry.type) for entry in fields(cast(Any, kind))}
+    lists = [name for name, annotation in known.items() if annotation.startswith("list")]
+    given = {key: _from_text(key, value, key in lists) for key, value in options.items()}
+    merged = OmegaConf.structured(kind)
     for place, layer in [*layers, ("--cfg-options", given)]:
         for key in map(str, layer):
             if key not in known:
                 raise InputError(f"{place}: unknown setting '{key}'.{did_you_mean(key, known)}")
-            if key in _LISTS and not isinstance(layer[key], list | tuple):
+            if key in lists and not isinstance(layer[key], list | tuple):
                 raise InputError(f"{place}: the setting {key} must be a list, as in [a, b].")
-        if layer.get("steps") is not None or layer.get("epochs") is not None:
+        if "steps" in known and any(layer.get(key) is not None for key in ("steps", "epochs")):
             layer = {"steps": None, "epochs": None, **layer}  # the later length replaces the other
         try:
             merged = OmegaConf.merge(merged, layer)
@@ -42,13 +42,13 @@ def read_recipe(
         except OmegaConfBaseException as error:
             cause = str(error).partition("\n")[0]
             raise InputError(f"{place}: the setting {error.full_key} is wrong. {cause}.") from None
-    return cast(Recipe, OmegaConf.to_object(merged))
+    return cast(T, OmegaConf.to_object(merged))
 
 
-def _from_text(key: str, value: Any) -> Any:
+def _from_text(key: str, value: Any, listed: bool) -> Any:
     if value in ("null", "None"):
         return None
-    if key not in _LISTS or not isinstance(value, str):
+    if not listed or not isinstance(value, str):
         return value
     try:
         return yaml.safe_load(value.replace(":", ": "))

@@ -1,0 +1,36 @@
+"""``qd4v compare``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.progress import log
+from qd4v_tools.analysis.results import read_result
+from qd4v_tools.analysis.tables import Table
+
+
+def compare_runs(
+    named: Sequence[str], out: Path | None, invariance: Path | None, overwrite: bool
+) -> str:
+    results = [read_result(text) for text in dict.fromkeys(named)]
+    table = Table(results)
+    texts = {"table.md": table.markdown(), "table.csv": table.csv(), "table.tex": table.latex()}
+    files = {name: text.encode(errors="replace") for name, text in texts.items()}
+    if invariance is not None:
+        from qd4v_tools.analysis.preferences import preferences
+
+        if out is None:
+            raise InputError("--invariance makes a plot. Pass --out, to say where.")
+        files.update(preferences(results, invariance))
+    if out is not None:
+        if not overwrite and (old := next((x for x in files if (out / x).exists()), None)):
+            raise InputError(f"{out / old} exists. Choose another --out, or pass --overwrite.")
+        runs.make_folder(out)
+        for name, content in files.items():
+            with runs.atomic_path(out / name) as partial:
+                partial.write_bytes(content)
+    log.info(texts["table.md"] + ("" if out is None else f"\nWrote {', '.join(files)} to {out}."))
+    return texts["table.md"]

@@ -1,0 +1,106 @@
+"""Methods by tasks, with mean ranks, as Markdown, CSV and LaTeX."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.text_files import as_csv
+from qd4v_tools.analysis.results import Result
+
+_LATEX = {
+    "\\": "backslash",
+    "~": "asciitilde",
+    "^": "asciicircum",
+    "<": "less",
+    ">": "greater",
+    "|": "bar",
+}
+
+
+class Table:
+    """Runs that the user gave one name are averaged, as for several seeds."""
+
+    def __init__(self, results: Sequence[Result]) -> None:
+        cells: dict[tuple[str, str], list[float]] = defaultdict(list)
+        singles: dict[tuple[str, str], list[float]] = defaultdict(list)
+        owners: dict[tuple[str, str], Result] = {}
+        for result in results:
+            for task, score in result.scores.items():
+                owner = owners.setdefault((result.method, task), result)
+                if owner is not result and not (owner.named and result.named):
+                    raise InputError(
+                        f"{owner.run} and {result.run} are both {result.method} on {task}. Name "
+                        f"them, as in mine={result.run}: runs with one name are averaged."
+                    )
+                cells[result.method, task].append(score)
+            if result.single is not None:
+                for task, score in result.single[1].items():
+                    singles[result.single[0], task].append(score)
+        # Baselines that differ had different heads or seeds, and only a run of its own can say.
+        agreed = {key: own[:1] for key, own in singles.items() if max(own) - min(own) < 0.05}
+        self.cells = {**agreed, **cells}
+        self.methods = list(dict.fromkeys(method for method, _ in self.cells))
+        self.tasks = list(dict.fromkeys(task for _, task in cells))
+
+    def mean(self, method: str, task: str) -> float | None:
+        return statistics.fmean(self.cells[method, task]) if (method, task) in self.cells else None
+
+    def mean_rank(self, method: str) -> float | None:
+        """Over the tasks that every method has. Ties share their ranks."""
+        ranks = []
+        for task in self.tasks:
+            scores = [x for other in self.methods if (x := self.mean(other, task)) is not None]
+            if len(scores) == len(self.methods):
+                own = scores[self.methods.index(method)]
+                ranks.append(sum(x > own for x in scores) + (scores.count(own) + 1) / 2)
+        return statistics.fmean(ranks) if ranks else None
+
+    def csv(self) -> str:
+        rows = (
+            [x, *(self.mean(x, task) for task in self.tasks), self.mean_rank(x)]
+            for x in self.methods
+        )
+        return as_csv([["Method", *self.tasks, "Mean rank"], *rows])
+
+    def markdown(self) -> str:
+        header, *rows = self._rows(
+            lambda x: re.sub(r"([\\|*_`<>\[\]&])", r"\\\1", x), "**{}**", " ± "
+        )
+        lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
+        return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+    def latex(self) -> str:
+        def escape(text: str) -> str:
+            return "".join(
+                rf"\text{_LATEX[x]}{{}}" if x in _LATEX else "\\" * (x in "&%$#_{}") + x
+                for x in text
+            )
+
+        header, *rows = (
+            " & ".join(x) + r" \\" for x in self._rows(escape, r"\textbf{{{}}}", r" $\pm$ ")
+        )
+        opening = rf"\begin{{tabular}}{{l{'r' * (len(self.tasks) + 1)}}}"
+        return "\n".join(
+            [opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""]
+        )
+
+    def _rows(self, escape: Callable[[str], str], bold: str, spread: str) -> Iterator[list[str]]:
+        def text(name: str) -> str:
+            return escape(" ".join(name.split()))
+
+        def cell(method: str, task: str) -> str:
+            if (mean := self.mean(method, task)) is None:
+                return ""
+            best = all((x := self.mean(other, task)) is None or x <= mean for other in self.methods)
+            shown, values = (bold if best else "{}").format(f"{mean:.1f}"), self.cells[method, task]
+            return shown + (f"{spread}{statistics.stdev(values):.1f}" if len(values) > 1 else "")
+
+        yield ["Method", *map(text, self.tasks), "Mean rank"]
+        for method in self.methods:
+            rank = self.mean_rank(method)
+            cells = (cell(method, task) for task in self.tasks)
+            yield [text(method), *cells, "" if rank is None else f"{rank:.2f}"]

@@ -1,0 +1,42 @@
+"""Make a table of methods by tasks from finished runs, and plot which invariances tasks prefer."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from qd4v_tools.console import PathLike, run_command
+
+
+def compare(
+    runs: Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    invariance: PathLike | None = None,
+    overwrite: bool = False,
+) -> str:
+    """Give the table as Markdown. With `out`, write it there as Markdown, CSV and LaTeX."""
+    from qd4v_tools.analysis.comparison import compare_runs
+
+    folder, measured = (None if path is None else Path(path) for path in (out, invariance))
+    return compare_runs([str(run) for run in runs], folder, measured, overwrite)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="qd4v compare", description=__doc__)
+    parser.add_argument("runs", metavar="[METHOD=]RUN", nargs="+", help="runs of any task")
+    parser.add_argument("--out", metavar="DIR", help="write table.md, table.csv and table.tex")
+    parser.add_argument(
+        "--invariance",
+        metavar="RUN",
+        help="the ensemble's pretrain or invariance run, for the plot",
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace those files")
+    args = vars(parser.parse_args(argv))
+    return run_command(lambda: compare(**args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Score an ensemble on N-way K-shot episodes, or for regression on small draws of train."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_tools.console import PathLike, run_command, split_options, training_parser
+from qd4v_tools.linear_eval import DATA_HELP, read_settings
+
+
+def few_shot(
+    config: PathLike | None = None,
+    *,
+    work_dir: PathLike,
+    data: PathLike | None = None,
+    backbone: PathLike | None = None,
+    ways: int | None = None,
+    shots: int | None = None,
+    episodes: int | None = None,
+    share: float | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write a report to `work_dir`, and give the contents of ``metrics.json``."""
+    from qd4v_tools.readout.few_shot import run_few_shot
+
+    flags = {"ways": ways, "shots": shots, "episodes": episodes, "share": share, "seed": seed}
+    settings = read_settings(config, cfg_options, {**flags, "data": data, "backbone": backbone})
+    return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = training_parser("few-shot", __doc__, DATA_HELP)
+    parser.add_argument("--ways", type=int, help="classes in an episode; default: 5")
+    parser.add_argument("--shots", type=int, help="pictures of each to learn from; default: 5")
+    parser.add_argument("--episodes", type=int, help="default: 2000")
+    parser.add_argument("--share", type=float, help="for regression, of train; default: 0.05")
+    args = vars(parser.parse_args(argv))
+    return run_command(
+        lambda: few_shot(**{**args, "cfg_options": split_options(args["cfg_options"])})
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""Fit a linear classifier or regressor on each output of an ensemble, and fuse them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qd4v_tools.console import (
+    PathLike,
+    find_config,
+    run_command,
+    shipped_configs,
+    split_options,
+    training_parser,
+)
+
+if TYPE_CHECKING:
+    from qd4v_tools.readout.settings import Settings
+
+DATA_HELP = "class folders, a CSV file, keypoints, or NAME=DIR for a published data set"
+
+
+def linear_eval(
+    config: PathLike | None = None,
+    *,
+    work_dir: PathLike,
+    data: PathLike | None = None,
+    backbone: PathLike | None = None,
+    shift: Sequence[PathLike] | None = None,
+    method: str | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> dict[str, Any]:
+    """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
+    from qd4v_tools.readout.training import fit_readout
+
+    others = None if shift is None else [str(path) for path in shift]
+    flags = {"data": data, "backbone": backbone, "shift": others, "method": method, "seed": seed}
+    settings = read_settings(config, cfg_options, flags)
+    return fit_readout(settings, Path(work_dir), device=device, overwrite=overwrite)
+
+
+def read_settings(
+    config: PathLike | None, options: Mapping[str, Any] | None, flags: Mapping[str, Any]
+) -> Settings:
+    from dataclasses import replace
+
+    from qd4v_pretrain.setting_files import read_settings as read
+    from qd4v_tools.readout.settings import Settings
+
+    path = None if config is None else find_config(config, "readout")
+    settings = read(Settings, path, options or {}, shipped_configs() / "readout")
+    given: dict[str, Any] = {k: str(x) if isinstance(x, Path) else x for k, x in flags.items()}
+    return replace(settings, **{key: value for key, value in given.items() if value is not None})
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = training_parser("linear-eval", __doc__, DATA_HELP)
+    parser.add_argument(
+        "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
+    )
+    parser.add_argument("--method", help="probe (default), finetune or lp_ft")
+    args = vars(parser.parse_args(argv))
+    return run_command(
+        lambda: linear_eval(**{**args, "cfg_options": split_options(args["cfg_options"])})
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,131 @@
+"""Keeps features between runs, under a key of all that they depend on."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.images import check_each
+from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.tensor_files import FORMATS, read_tensors, write_tensors
+from qd4v_tools.readout.data import SPLITS, Data, Picture
+from qd4v_tools.readout.features import Part, extract
+from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.views import View
+
+
+def fingerprint(pictures: Sequence[Picture]) -> str:
+    """Of their contents, so that a file changed in place has another, and a moved one the same."""
+    digest = hashlib.sha256()
+    for _, source, box in progress(pictures, "Reading pictures"):
+        if isinstance(source, Path):
+            try:
+                content = source.read_bytes()
+            except OSError as error:
+                content = str(error).encode()  # decoding will name it, with all others like it
+        else:
+            content = str(source.shape).encode() + source.tobytes()
+        digest.update(f"{len(content)} {box}".encode() + content)
+    return digest.hexdigest()
+
+
+def check_pictures(pictures: Sequence[Picture]) -> None:
+    files = {x.source: x for x in pictures if isinstance(x.source, Path)}
+    check_each(list(files.values()), Picture.read, "Checking pictures")
+
+
+class Extractor:
+    """Gives a data set's features. Each split and `Part` is a file of its own in the cache.
+
+    The cache only ever saves time: a damaged file is made anew, and a full disk is a warning.
+    """
+
+    def __init__(
+        self, ensemble: Ensemble, view: View, settings: Settings, device: torch.device
+    ) -> None:
+        self.ensemble, self.view, self.device = ensemble, view, device
+        self.batch_size, self.folder = settings.batch_size, _folder(settings.cache)
+        spec, digest = ensemble.spec, hashlib.sha256()
+        for name, tensor in ensemble.state_dict().items():
+            digest.update(name.encode() + tensor.cpu().numpy().tobytes())
+        made_by = [FORMATS["features"], spec.architecture, asdict(spec.preprocessing), asdict(view)]
+        # A GPU's convolutions round to fewer bits.
+        self._key = json.dumps([*made_by, device.type, digest.hexdigest()])
+
+    def check(self, data: Data, parts: Sequence[Part]) -> dict[str, str]:
+        """Decode every picture whose features are not kept. Gives each split's fingerprint."""
+        splits = {x: data.take(data.rows(x)).pictures for x in SPLITS if x in data.splits}
+        prints = {split: fingerprint(pictures) for split, pictures in splits.items()}
+        unknown = []
+        for split, pictures in splits.items():
+            paths = [self._path(prints[split], part) for part in parts]
+            unknown += [] if all(path and path.is_file() for path in paths) else pictures
+        check_pictures(unknown)
+        return prints
+
+    def of(self, data: Data, parts: Sequence[Part]) -> dict[Part, Tensor]:
+        return self(data, parts, self.check(data, parts))
+
+    def __call__(
+        self, data: Data, parts: Sequence[Part], prints: dict[str, str]
+    ) -> dict[Part, Tensor]:
+        shapes = {
+            x: (x.copies(self.ensemble), len(data.pictures), x.width(self.ensemble)) for x in parts
+        }
+        found = {part: torch.empty(shape) for part, shape in shapes.items()}
+        for split, digest in prints.items():
+            rows = data.rows(split)
+            for part, values in self._of_split(data, rows, parts, digest).items():
+                found[part][:, rows] = values
+        return found
+
+    def _of_split(
+        self, data: Data, rows: np.ndarray, parts: Sequence[Part], digest: str
+    ) -> dict[Part, Tensor]:
+        paths, found = {part: self._path(digest, part) for part in parts}, {}
+        for part, path in paths.items():
+            if path and path.is_file():
+                try:
+                    found[part] = read_tensors(path, "features")[0]["features"]
+                except InputError:
+                    log.warning(f"{path} is damaged, and will be made again.")
+        if missing := [part for part in parts if part not in found]:
+            pictures = data.take(rows).pictures
+            found.update(
+                extract(self.ensemble, pictures, self.view, missing, self.device, self.batch_size)
+            )
+            for part in missing:
+                self._keep(paths[part], found[part])
+        return found
+
+    def _keep(self, path: Path | None, values: Tensor) -> None:
+        if path is None or self.folder is None:
+            return
+        try:
+            runs.make_folder(path.parent)
+            write_tensors(path, "features", {"features": values}, {})
+        except InputError as error:
+            log.warning(f"Features are not being kept: {error}")
+            self.folder = None
+
+    def _path(self, digest: str, part: Part) -> Path | None:
+        name = hashlib.sha256(f"{self._key} {digest} {tuple(part)}".encode()).hexdigest()[:40]
+        return self.folder and self.folder / f"{name}.safetensors"
+
+
+def _folder(setting: str | None) -> Path | None:
+    if setting != "auto":
+        return None if setting is None else Path(setting).expanduser()
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qd4v"
+    return Path(os.environ.get("QD4V_CACHE") or usual) / "features"

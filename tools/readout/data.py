@@ -1,0 +1,117 @@
+"""A readout's data set, whatever its layout, and the roles of its pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.images import read_picture, same_spelling
+from qd4v_tools.readout.carving import carve
+
+SPLITS = ("train", "val", "test")
+METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
+
+
+class Picture(NamedTuple):
+    """A file or RGB bytes (H, W, 3), or the `box` in one: left, top, right, bottom."""
+
+    name: str
+    source: Path | np.ndarray
+    box: tuple[int, int, int, int] | None = None
+
+    @classmethod
+    def of(cls, path: Path | str) -> Picture:
+        return cls(Path(path).name, Path(path))
+
+    def read(self) -> Image.Image:
+        source = self.source
+        whole = read_picture(source) if isinstance(source, Path) else Image.fromarray(source)
+        return whole if self.box is None else whole.crop(self.box)
+
+
+class Roles(NamedTuple):
+    """Rows of a data set. Heads learn on `fit`, choices are made on `held_out`, and `report` is
+    only ever scored.
+    """
+
+    fit: np.ndarray
+    held_out: np.ndarray
+    report: np.ndarray
+    report_split: str
+
+
+@dataclass(frozen=True)
+class Data:
+    """`kind` is a key of `METRICS`, and `splits` (n,) names each picture's split.
+
+    For classes, `targets` (n,) are positions in `names`. Otherwise they are (n, names), with NaN
+    where missing. Keypoints are x, y, x, y... as shares of the picture, and `units` (n, 2) is its
+    size over the longer side of the object's box.
+    """
+
+    kind: str
+    names: list[str]
+    pictures: list[Picture]
+    targets: np.ndarray
+    splits: np.ndarray
+    units: np.ndarray | None = None
+    metric: str | None = None
+
+    @classmethod
+    def of_classes(cls, rows: Iterable[tuple[Picture, str, str]]) -> Data:
+        """From each picture, its class's name and its split. Classes are numbered by name."""
+        listed = list(rows)
+        names, labels = np.unique([same_spelling(row[1]) for row in listed], return_inverse=True)
+        splits = np.array([row[2] for row in listed], dtype=object)
+        return cls("classes", names.tolist(), [row[0] for row in listed], labels, splits)
+
+    @classmethod
+    def of_numbers(cls, names: Sequence[str], rows: Iterable[tuple[Picture, object, str]]) -> Data:
+        listed = list(rows)
+        targets = np.array([row[1] for row in listed], dtype=float).reshape(-1, len(names))
+        splits = np.array([row[2] for row in listed], dtype=object)
+        return cls("numbers", list(names), [row[0] for row in listed], targets, splits)
+
+    def rows(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def take(self, rows: np.ndarray) -> Data:
+        pictures, units = [self.pictures[row] for row in rows], self.units
+        parts = {"targets": self.targets[rows], "splits": self.splits[rows]}
+        return replace(
+            self, pictures=pictures, units=None if units is None else units[rows], **parts
+        )  # type: ignore[arg-type]
+
+    def carve(self, rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rest of `rows`, and `count` of them. Every class keeps a picture in the rest."""
+        strata = self.targets[rows] if self.kind == "classes" else np.zeros(len(rows))
+        chosen = carve(strata, count, seed)
+        return rows[~chosen], rows[chosen]
+
+    @property
+    def last_split(self) -> str:
+        return next(split for split in SPLITS[::-1] if split in self.splits)
+
+    def roles(self, share: float, seed: int, where: str) -> Roles:
+        """The reported split is test, else val, else a seeded part of train.
+
+        Val is held out if there is also a test split. Otherwise a seeded part of train is.
+        """
+        fit, others = self.rows("train"), [x for x in SPLITS[1:] if x in self.splits]
+        if not len(fit):
+            raise InputError(f"{where} has no train split. Add one, or pass it as --shift.")
+        parts, count = [self.rows(split) for split in others], max(1, round(share * len(fit)))
+        while len(parts) < 2:
+            fit, carved = self.carve(fit, count, seed)
+            parts.insert(0, carved)
+        if not len(parts[1]):
+            raise InputError(
+                f"{where} has too few pictures to set any aside for scoring. Add more."
+            )
+        return Roles(fit, parts[0], parts[1], others[-1] if others else "part of train")

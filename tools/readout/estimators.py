@@ -1,0 +1,236 @@
+"""A linear head for each block of features, and their fusion, as scikit-learn estimators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from qd4v_dense.fusion import JOINT_METHODS
+from qd4v_pretrain.stacking import METHODS, Stacker
+from qd4v_tools.readout import logistic, ridge, scores
+from qd4v_tools.readout.basis import Choice, Head
+from qd4v_tools.readout.carving import carve
+from qd4v_tools.readout.heads import StackedHeads
+
+PROTOCOLS = {"default": "simplex", "published": "least_squares"}
+FUSIONS = METHODS + JOINT_METHODS
+_FLOATS = [np.float64, np.float32]
+_Pair = tuple[Tensor, Tensor]
+
+
+class _Stacked(BaseEstimator):
+    """The columns of X are `blocks` equal blocks: one output's features after another's.
+
+    Each head's penalty and the fusion are chosen on held-out samples, and the heads are then
+    fitted again on all of them.
+
+    Args:
+        protocol: ``'published'`` takes the paper's penalties and chooses by the score itself.
+            ``'default'`` takes penalties that follow the features' scale, and for classes chooses
+            by likelihood, which is steadier.
+        fusion: ``'simplex'``, ``'least_squares'``, ``'equal'``, ``'concatenated_features'`` or
+            ``'averaged_features'``. Left out, the first, or when published the second.
+        fused: The blocks that are fused. Left out, all.
+        held_out_share: What `fit` holds out, unless it is told which samples.
+        refit: Fit the heads again with the held-out samples.
+
+    Attributes:
+        coef_, intercept_: The heads, (blocks, K, features of a block) and (blocks, K).
+        weights_: Each block's fusion weight.
+        penalties_: Each head's L2 weight: ``1 / C`` or ``alpha``. None if nothing was held out.
+    """
+
+    def __init__(
+        self,
+        blocks: int = 1,
+        *,
+        protocol: str = "default",
+        fusion: str | None = None,
+        fused: Sequence[int] | None = None,
+        held_out_share: float = 0.2,
+        refit: bool = True,
+        device: str = "cpu",
+        random_state: Any = 0,
+    ) -> None:
+        self.blocks, self.protocol, self.fusion, self.fused = blocks, protocol, fusion, fused
+        self.held_out_share, self.refit = held_out_share, refit
+        self.device, self.random_state = device, random_state
+
+    def _sweep(self, train: _Pair, held_out: _Pair) -> Choice:
+        raise NotImplementedError
+
+    def _solve(self, samples: _Pair, choice: Choice | None) -> Head:
+        raise NotImplementedError
+
+    def _add(self, stacker: Stacker, predictions: Tensor, targets: Tensor) -> None:
+        raise NotImplementedError
+
+    def _held_out(self, given: Any, strata: np.ndarray) -> np.ndarray:
+        if given is None:
+            if not 0 < self.held_out_share < 1:
+                raise ValueError(f"held_out_share is {self.held_out_share}, not between 0 and 1.")
+            seed = check_random_state(self.random_state).randint(2**31)
+            return carve(strata, round(self.held_out_share * len(strata)), seed)
+        mask = np.asarray(given)
+        if mask.dtype != bool or mask.shape != strata.shape or mask.all():
+            raise ValueError("held_out must be a bool for each sample, and not True for all.")
+        return mask
+
+    def _fit(self, X: np.ndarray, targets: np.ndarray, held_out: np.ndarray) -> None:
+        fusion, used = self._checked(X.shape[1])
+        blocks = self._blocks(X)
+        y, held = (torch.tensor(x, device=self.device) for x in (targets, held_out))
+        rows = slice(None) if self.refit else ~held
+
+        def fit_one(features: Tensor) -> tuple[Choice | None, Head]:
+            x, choice = features.to(self.device), None
+            if held.any():
+                choice = self._sweep((x[~held], y[~held]), (x[held], y[held]))
+            weight, bias = self._solve((x[rows], y[rows]), choice)
+            return choice, Head(weight.cpu(), bias.cpu())
+
+        choices, heads = zip(*map(fit_one, blocks), strict=True)
+        stacker, joint = Stacker(self.blocks), None
+        if held.any():
+            self._add(stacker, torch.stack([x.predictions for x in choices]), y[held])
+        stacks = fusion in METHODS and len(used) > 1 and held.any()
+        weights = stacker.solve(fusion if stacks else "equal", used=used).double()
+        if fusion in JOINT_METHODS:
+            each = blocks[used]
+            side_by_side = fusion == "concatenated_features"
+            _, head = fit_one(each.transpose(0, 1).flatten(1) if side_by_side else each.mean(dim=0))
+            joint = Head(head.weight.new_zeros(self.blocks, *heads[0].weight.shape), head.bias)
+            parts = head.weight.unflatten(1, (-1, each.shape[2])).transpose(0, 1)
+            joint.weight[used] = parts if side_by_side else parts / len(used)
+
+        own = Head(*(torch.stack(tensors) for tensors in zip(*heads, strict=True)))
+        self.heads_ = StackedHeads(own, weights, joint, isinstance(self, ClassifierMixin))
+        self.coef_, self.intercept_, self.weights_ = (x.numpy() for x in (*own, weights))
+        self.penalties_ = [choice and choice.penalty for choice in choices]
+
+    def _checked(self, width: int) -> tuple[str, list[int]]:
+        if not isinstance(self.blocks, int | np.integer) or self.blocks < 1 or width % self.blocks:
+            raise ValueError(f"blocks is {self.blocks!r}, but must divide the {width} features.")
+        if self.protocol not in PROTOCOLS:
+            raise ValueError(f"protocol is {self.protocol!r}, not one of {list(PROTOCOLS)}.")
+        fusion = PROTOCOLS[self.protocol] if self.fusion is None else self.fusion
+        if fusion not in FUSIONS:
+            raise ValueError(f"fusion is {fusion!r}, not one of {FUSIONS}.")
+        used = sorted(set(range(self.blocks) if self.fused is None else self.fused))
+        if not used or not set(used) <= set(range(self.blocks)):
+            raise ValueError(f"fused is {self.fused!r}, not some of the {self.blocks} blocks.")
+        return fusion, used
+
+    def _blocks(self, X: np.ndarray) -> Tensor:
+        """(blocks, n, d)."""
+        usable = np.require(X, requirements=["C", "W"])
+        return torch.from_numpy(usable).unflatten(1, (self.blocks, -1)).transpose(0, 1)
+
+    def _predict(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.heads_(self._blocks(validate_data(self, X, dtype=_FLOATS, reset=False))).numpy()
+
+    def predict_blocks(self, X: Any) -> np.ndarray:
+        """Each block's own probabilities or values, (blocks, n, K)."""
+        return self._predict(X)[:-1]
+
+
+class StackedClassifier(ClassifierMixin, _Stacked):
+    __doc__ = f"""Logistic regression on each block of features, with fused probabilities.
+
+    {_Stacked.__doc__}"""
+
+    def fit(self, X: Any, y: Any, held_out: Any = None, *, per_class: bool = False) -> Any:
+        """`held_out` is a bool for each sample. With `per_class`, the published protocol chooses
+        by the mean accuracy of the classes.
+        """
+        X, y = validate_data(self, X, y, dtype=_FLOATS)
+        check_classification_targets(y)
+        self.classes_, labels = np.unique(y, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError("y has 1 class, and a classifier needs two or more.")
+        self._score = scores.mean_per_class if per_class else scores.top1
+        held = self._held_out(held_out, labels)
+        # A class that is only among the held-out samples could not be learnt otherwise.
+        self._fit(X, labels.astype(np.int64), held & np.isin(labels, labels[~held]))
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        return self._predict(X)[-1]
+
+    def predict(self, X: Any) -> np.ndarray:
+        best = self.predict_proba(X).argmax(axis=1)
+        return self.classes_[best]
+
+    def _sweep(self, train: _Pair, held_out: _Pair) -> Choice:
+        published = (logistic.PUBLISHED, self._score) if self.protocol == "published" else ()
+        return logistic.sweep_logistic(train, held_out, len(self.classes_), *published)
+
+    def _solve(self, samples: _Pair, choice: Choice | None) -> Head:
+        penalty, start = (choice.penalty, choice.head) if choice else (None, None)
+        return logistic.fit_logistic(*samples, len(self.classes_), penalty, start)
+
+    def _add(self, stacker: Stacker, predictions: Tensor, targets: Tensor) -> None:
+        stacker.add(predictions, torch.nn.functional.one_hot(targets, len(self.classes_)))
+
+
+class StackedRegressor(RegressorMixin, _Stacked):
+    __doc__ = f"""Ridge regression on each block of features, with fused values. A target that is
+    NaN is left out of the fit and of `score`.
+
+    {_Stacked.__doc__}"""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, held_out: Any = None) -> Any:
+        """`held_out` is a bool for each sample."""
+        if y is None:
+            raise ValueError("StackedRegressor requires y to be passed, but the target y is None.")
+        X, y = validate_data(self, X, dtype=_FLOATS), _targets(y)
+        check_consistent_length(X, y)
+        self._flat, y = y.ndim == 1, y.reshape(len(y), -1)
+        if (empty := np.isnan(y).all(axis=0)).any():
+            raise ValueError(f"Column {empty.argmax()} of y is NaN in every sample.")
+        self._fit(X, y, self._held_out(held_out, np.zeros(len(y))))
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        values = self._predict(X)[-1]
+        return values[:, 0] if self._flat else values
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², as a mean over the targets that vary."""
+        if sample_weight is not None:
+            return super().score(X, y, sample_weight)
+        predictions, targets = torch.from_numpy(self._predict(X)[-1]), torch.tensor(_targets(y))
+        return scores.r2_each(predictions, targets.reshape(predictions.shape)).nanmean().item()
+
+    def _sweep(self, train: _Pair, held_out: _Pair) -> Choice:
+        penalties = ridge.PUBLISHED if self.protocol == "published" else None
+        return ridge.sweep_ridge(train, held_out, penalties)
+
+    def _solve(self, samples: _Pair, choice: Choice | None) -> Head:
+        return ridge.fit_ridge(*samples, choice.penalty if choice else None)
+
+    def _add(self, stacker: Stacker, predictions: Tensor, targets: Tensor) -> None:
+        scale = targets.isfinite().double()
+        if self.protocol != "published":  # each target counts alike, as it does in the score
+            spread = (targets - targets.nanmean(dim=0)).square().nanmean(dim=0).sqrt()
+            scale *= torch.where(scores.varies(targets), 1 / spread, 0)
+        stacker.add(predictions * scale, targets.nan_to_num() * scale)
+
+
+def _targets(y: Any) -> np.ndarray:
+    options = {"ensure_2d": False, "ensure_all_finite": "allow-nan", "input_name": "y"}
+    return check_array(y, dtype=np.float64, order="C", **options)

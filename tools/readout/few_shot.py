@@ -1,0 +1,142 @@
+"""``qd4v few-shot``: episodes for classes, and small draws of train for numbers and keypoints."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.progress import log, progress
+from qd4v_tools.readout.cache import Extractor
+from qd4v_tools.readout.episodes import draw_episodes, interval, solve_episodes
+from qd4v_tools.readout.features import Pooling
+from qd4v_tools.readout.preparation import Inputs, prepare, write_config
+from qd4v_tools.readout.probing import probe, require_learnable
+from qd4v_tools.readout.report import write_report
+from qd4v_tools.readout.scoring import about, require_scorable, score_all
+from qd4v_tools.readout.settings import Settings
+
+_PENALTY_ON_UNIT_FEATURES = 0.01
+_FEWEST_DRAWN = 5
+
+
+def run_few_shot(settings: Settings, run: Path, *, device: str, overwrite: bool) -> dict[str, Any]:
+    require(settings.method == "probe", "method", settings.method, "probe for few-shot")
+    require(not settings.shift, "shift", settings.shift, "empty for few-shot")
+    inputs = prepare(settings, run, device, overwrite)
+    # There is no val to choose on, and positions need a grid.
+    spatial = inputs.data.kind == "keypoints" and not settings.published
+    stages = settings.stages if settings.stages != "auto" else "both" if spatial else "last"
+    pooling = Pooling(stages, settings.grid or (4 if spatial else 1))
+    extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
+    experiment = _episodes if inputs.data.kind == "classes" else _low_shot
+    return experiment(inputs, pooling, extractor, run, overwrite)
+
+
+def _episodes(
+    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, overwrite: bool
+) -> dict[str, Any]:
+    settings, split = inputs.settings, inputs.data.last_split
+    fusion = (
+        "equal" if settings.fusion == "auto" and not settings.published else settings.fusion_method
+    )
+    require(fusion in ("equal", "least_squares"), "fusion", fusion, "equal or least_squares here")
+    data = inputs.data.take(inputs.data.rows(split))
+    shape = (settings.episodes, settings.ways, settings.shots, settings.queries)
+    rows = torch.tensor(draw_episodes(data.targets, data.names, shape, settings.seed))
+    prints = extractor.check(data, pooling.parts)
+
+    with runs.own_run(run, overwrite=overwrite):
+        features, penalty = extractor(data, pooling.parts, prints), 1.0
+        if not settings.published:
+            share = len(features) ** -0.5
+            features = {part: share * F.normalize(x, dim=2) for part, x in features.items()}
+            penalty = _PENALTY_ON_UNIT_FEATURES
+        blocks = pooling.blocks(features).to(inputs.device)
+        used, stack = settings.fused(len(blocks)), fusion == "least_squares"
+        scores, weights = solve_episodes(blocks, rows, settings.shots, penalty, used, stack)
+        fit = {key: getattr(settings, key) for key in ("episodes", "ways", "shots")}
+        fit.update(queries=rows.shape[2] - settings.shots, fusion=fusion, features=str(pooling))
+        head = {"task": "few-shot", "split": "all" if split == "train" else split, "metric": "top1"}
+        return _finish(
+            inputs, head, 100 * scores, weights, fit, {"report": len(data.pictures)}, run
+        )
+
+
+def _low_shot(
+    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, overwrite: bool
+) -> dict[str, Any]:
+    settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
+    roles = data.roles(settings.held_out, settings.seed, where)
+    train = np.setdiff1d(data.rows("train"), roles.report)
+    count, report = round(settings.share * len(train)), data.take(roles.report)
+    if count < _FEWEST_DRAWN:
+        raise InputError(
+            f"A share of {settings.share} is {count} of the {len(train)} training pictures of "
+            f"{where}, and {_FEWEST_DRAWN} are needed. Raise --share."
+        )
+    require_learnable(data, train, where)
+    require_scorable(report, inputs.metric, where)
+    prints = extractor.check(data, pooling.parts)
+
+    with runs.own_run(run, overwrite=overwrite):
+        features, chance = (
+            extractor(data, pooling.parts, prints),
+            np.random.default_rng(settings.seed),
+        )
+        blocks, scores, weights = pooling.blocks(features, roles.report), [], []
+        for _ in progress(range(settings.draws), "Fitting draws"):
+            drawn, held = (
+                chance.choice(train, count, replace=False),
+                max(2, round(settings.held_out * count)),
+            )
+            rows = (drawn[held:], drawn[:held])  # the budget of labels includes those held out
+            heads, _ = probe(pooling, features, data, rows, settings, inputs.device, inputs.metric)
+            scores.append([x[inputs.metric] for x in score_all(heads(blocks), report).values()])
+            weights.append(heads.weights)
+        fit = {"draws": settings.draws, "share": settings.share, "features": str(pooling)}
+        fit["fusion"] = settings.fusion_method
+        head = {"task": "low-shot", "split": roles.report_split, "metric": inputs.metric}
+        pictures = {"fit": count, "report": len(roles.report)}
+        table = torch.tensor(scores, dtype=torch.float64)
+        return _finish(inputs, head, table, torch.stack(weights), fit, pictures, run)
+
+
+def _finish(
+    inputs: Inputs,
+    head: dict[str, Any],
+    scores: Tensor,
+    weights: Tensor,
+    fit: dict[str, Any],
+    pictures: dict[str, int],
+    run: Path,
+) -> dict[str, Any]:
+    """`scores` is (draws, outputs + 1), and `weights` (draws, outputs)."""
+    described, means = about(inputs.ensemble), scores.mean(dim=0).tolist()
+    names = [*described["outputs"], "fused"]
+    intervals = {name: interval(own) for name, own in zip(names, scores.T, strict=True)}
+    metrics = {
+        **head,
+        "fused": means[-1],
+        "baseline": means[-2],
+        "members": means[:-2],
+        "weights": weights.mean(dim=0).tolist(),
+        "classes": inputs.data.names,
+        **described,
+        "data": inputs.source.name,
+        "scores": {name: {head["metric"]: mean} for name, mean in zip(names, means, strict=True)},
+        "intervals": {**intervals, "gain": interval(scores[:, -1] - scores[:, -2])},
+        "fit": {**fit, "protocol": inputs.settings.protocol, "views": inputs.settings.views},
+        "pictures": pictures,
+    }
+    write_config(inputs.settings, run)
+    metrics = runs.write_metrics(run, metrics)
+    log.info(f"Fused: {means[-1]:.2f} ± {intervals['fused'][1] - means[-1]:.2f} (95%).")
+    write_report(run, metrics)
+    return metrics

@@ -1,0 +1,70 @@
+"""The fitted heads of a readout and their fusion."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qd4v_tools.readout.basis import Head
+
+_NEVER = -1e4
+
+
+@dataclass(frozen=True)
+class StackedHeads:
+    """`own` has a head for each output, and `weights` fuse their predictions.
+
+    A `joint` head takes the fusion's place. It has a weight for each output, and one bias.
+    """
+
+    own: Head
+    weights: Tensor
+    joint: Head | None
+    classifies: bool
+
+    def __call__(self, blocks: Tensor) -> Tensor:
+        """From (outputs, n, d) to each output's answer, then the fusion's: (outputs + 1, n, K)."""
+        each = self._finish(self.own(blocks))
+        if self.joint is not None:
+            weight, bias = self.joint
+            fused = self._finish((blocks.to(weight.dtype) @ weight.mT).sum(dim=0) + bias)
+        else:
+            fused = torch.einsum("o,onk->nk", self.weights.to(each.dtype), each)
+            if self.classifies:  # least-squares weights can be negative, and need not sum to 1
+                fused = fused.clamp(min=1e-30) / fused.clamp(min=1e-30).sum(dim=1, keepdim=True)
+        return torch.cat([each, fused[None]])
+
+    def _finish(self, values: Tensor) -> Tensor:
+        return values.softmax(dim=-1) if self.classifies else values
+
+    def widened(self, positions: Tensor, count: int, scales: Tensor) -> StackedHeads:
+        """For `count` classes or targets, of which ours are at `positions`, and for features that
+        have not been multiplied by `scales` (d,). Another class is never predicted, and another
+        target is 0.
+        """
+
+        def widen(head: Head) -> Head:
+            weight = head.weight.new_zeros(len(head.weight), count, len(scales))
+            bias = head.bias.new_full((*head.bias.shape[:-1], count), _NEVER * self.classifies)
+            weight[:, positions], bias[..., positions] = head.weight * scales, head.bias
+            return Head(weight, bias)
+
+        joint = None if self.joint is None else widen(self.joint)
+        return StackedHeads(widen(self.own), self.weights, joint, self.classifies)
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = {"own.weight": self.own.weight, "own.bias": self.own.bias, "weights": self.weights}
+        if self.joint is not None:
+            found.update({"joint.weight": self.joint.weight, "joint.bias": self.joint.bias})
+        return found
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Tensor], classifies: bool) -> StackedHeads:
+        def head(name: str) -> Head:
+            return Head(tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+
+        joint = head("joint") if "joint.weight" in tensors else None
+        return cls(head("own"), tensors["weights"], joint, classifies)

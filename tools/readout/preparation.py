@@ -1,0 +1,60 @@
+"""What `linear-eval` and `few-shot` both read and decide before they touch the run."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import torch
+import yaml
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.devices import choose_device
+from qd4v_pretrain.errors import require
+from qd4v_pretrain.network import Ensemble
+from qd4v_tools.readout.data import METRICS, Data
+from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.sources import Source
+from qd4v_tools.readout.views import View
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: Settings
+    device: torch.device
+    source: Source
+    data: Data
+    metric: str
+    ensemble: Ensemble
+    view: View
+
+
+def prepare(settings: Settings, run: Path, device: str, overwrite: bool) -> Inputs:
+    chosen_device, backbone = choose_device(device), Path(settings.named("backbone"))
+    runs.check_free(run, overwrite=overwrite, inputs=[backbone, backbone / runs.ENSEMBLE])
+    source = Source.parse(settings.named("data"))
+    data = source.read(settings.targets, settings.task)
+    task = "classification" if data.kind == "classes" else "regression"
+    require(settings.task in ("auto", task), "task", settings.task, f"{task} for {source.path}")
+    metrics = METRICS[data.kind]
+    metric = data.metric or metrics[0] if settings.metric == "auto" else settings.metric
+    require(metric in metrics, "metric", metric, f"{' or '.join(metrics)} for {data.kind}")
+
+    ensemble = load_ensemble(settings.named("backbone"))
+    centre = data.kind == "classes" or settings.published
+    frame = settings.view if settings.view != "auto" else "centre" if centre else "whole"
+    size = settings.size or (224 if settings.published else ensemble.spec.preprocessing.size)
+    resolved = replace(
+        settings,
+        data=str(source),
+        shift=[str(Source.parse(text)) for text in settings.shift],
+        backbone=str(backbone.resolve()) if backbone.exists() else settings.backbone,
+    )
+    view = View(size, frame, settings.views)
+    return Inputs(resolved, chosen_device, source, data, metric, ensemble, view)
+
+
+def write_config(settings: Settings, run: Path) -> None:
+    text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
+    runs.write_text(run / "config.yaml", text)

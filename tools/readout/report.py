@@ -1,0 +1,56 @@
+"""A readout's ``report.html``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+from torch import Tensor
+
+from qd4v_pretrain.reports import inline_picture, report
+from qd4v_pretrain.views import evenly_spaced
+from qd4v_tools.readout.data import Data
+
+_EXAMPLES = 12
+_SIDE = 320
+
+
+def write_report(folder: Path, metrics: Mapping[str, Any], shown: Sequence[Any] = ()) -> None:
+    report(folder, metrics, "qd4v_tools.readout", "readout", examples=shown)
+
+
+def examples(data: Data, predictions: Tensor) -> list[dict[str, str]]:
+    found = []
+    for row in evenly_spaced(len(data.pictures), _EXAMPLES):
+        picture, truth, guess = (
+            data.pictures[row].read(),
+            data.targets[row],
+            predictions[row].numpy(),
+        )
+        picture.thumbnail((_SIDE, _SIDE))
+        if data.kind == "classes":
+            text = (
+                f"{data.names[truth]}; predicted {data.names[guess.argmax()]} ({guess.max():.0%})"
+            )
+        elif data.kind == "numbers":
+            values = list(zip(data.names, truth, guess, strict=True))[:3]
+            text = "; ".join(f"{name} {a:.4g}, predicted {b:.4g}" for name, a, b in values)
+        else:
+            text = "Labels are green, and predictions red."
+            _draw_points(picture, truth, guess)
+        found.append(
+            {"name": data.pictures[row].name, "text": text, "src": inline_picture(picture)}
+        )
+    return found
+
+
+def _draw_points(picture: Image.Image, truth: np.ndarray, guess: np.ndarray) -> None:
+    pen = ImageDraw.Draw(picture)
+    for a, b in zip(*(x.reshape(-1, 2) * picture.size for x in (truth, guess)), strict=True):
+        if np.isfinite(a).all():
+            pen.line([*a, *b], "white")
+            for point, colour in ((a, "lime"), (b, "red")):
+                pen.ellipse([*(point - 2), *(point + 2)], colour)

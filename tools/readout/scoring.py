@@ -1,0 +1,92 @@
+"""Scores a readout's predictions, on its own data or on another data set with the same names."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qd4v_pretrain.errors import InputError, some
+from qd4v_pretrain.network import Ensemble, output_names
+from qd4v_pretrain.progress import log
+from qd4v_tools.readout import scores
+from qd4v_tools.readout.data import Data
+
+
+def score_all(predictions: Tensor, data: Data) -> dict[str, dict[str, Any]]:
+    """In percent, for each output and then the fusion. `each` is by class or by target."""
+    names = [*output_names(len(predictions) - 2), "fused"]
+    return {name: _score(own, data) for name, own in zip(names, predictions, strict=True)}
+
+
+def _score(predictions: Tensor, data: Data) -> dict[str, Any]:
+    targets = torch.tensor(data.targets)
+    if data.kind == "classes":
+        each = scores.accuracy_each(predictions, targets)
+        found = {"top1": scores.top1(predictions, targets), "mean_per_class": each.nanmean().item()}
+    else:
+        each = scores.r2_each(predictions, targets)
+        found = {"R2": each.nanmean().item(), "R2_flat": scores.r2_flat(predictions, targets)}
+        if data.units is not None:
+            found["PCK"] = scores.pck(predictions, targets, torch.tensor(data.units))
+    return {
+        **{k: _percent(x) for k, x in found.items()},
+        "each": list(map(_percent, each.tolist())),
+    }
+
+
+def _percent(share: float) -> float | None:
+    return None if np.isnan(share) else 100 * share
+
+
+def headline(scored: dict[str, dict[str, Any]], metric: str) -> dict[str, Any]:
+    *members, baseline, fused = (own[metric] for own in scored.values())
+    return {"fused": fused, "baseline": baseline, "members": members}
+
+
+def about(ensemble: Ensemble) -> dict[str, Any]:
+    spec = ensemble.spec
+    return {
+        "outputs": output_names(spec.num_members),
+        "backbone": spec.origin,
+        "ensemble": spec.label,
+    }
+
+
+def require_scorable(data: Data, metric: str, where: str) -> None:
+    if metric == "R2" and not scores.varies(torch.tensor(data.targets)).any():
+        raise InputError(
+            f"No target varies over the {len(data.pictures)} pictures of {where} that would be "
+            "scored, so there is no R². Add pictures."
+        )
+
+
+def align(data: Data, kind: str, names: Sequence[str], where: str) -> Data:
+    """`data` in another data set's numbering. What that one has no name for is left out."""
+    shared = [name for name in data.names if name in names]
+    if data.kind != kind or len(shared) < (2 if kind == "classes" else 1):
+        raise InputError(
+            f"{where} has the {data.kind} {some(data.names, 5)}, and the run has the {kind} "
+            f"{some(names, 5)}. Give them the same names."
+        )
+    if unknown := [name for name in data.names if name not in shared]:
+        log.warning(f"Left out of {where}, as the run does not know them: {some(unknown)}.")
+    if kind == "classes":
+        labels = np.array([names.index(x) if x in shared else -1 for x in data.names])[data.targets]
+        return replace(data, names=list(names), targets=labels).take(np.flatnonzero(labels >= 0))
+    targets = np.full((len(data.pictures), len(names)), np.nan)
+    for name in shared:
+        targets[:, names.index(name)] = data.targets[:, data.names.index(name)]
+    return replace(data, names=list(names), targets=targets)
+
+
+def among_present(predictions: Tensor, data: Data) -> Tensor:
+    """Where a data set has some of the classes, only those are answers, as for ImageNet-R."""
+    if data.kind != "classes":
+        return predictions
+    absent = torch.tensor(data.targets).bincount(minlength=len(data.names)) == 0
+    return predictions.masked_fill(absent, -1)

@@ -1,0 +1,75 @@
+"""A readout's ``model.safetensors``: the ensemble, the heads, and how pictures reach them."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.network import Ensemble, Spec
+from qd4v_pretrain.tensor_files import damaged, load_strictly, read_tensors, write_tensors
+from qd4v_tools.readout.features import Features, Pooling
+from qd4v_tools.readout.heads import StackedHeads
+from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.views import View
+
+
+@dataclass(frozen=True)
+class Readout:
+    """`kind` and `names` are its data set's, and `record` says how, and on what, it was fitted."""
+
+    ensemble: Ensemble
+    view: View
+    pooling: Pooling
+    heads: StackedHeads
+    kind: str
+    names: list[str]
+    metric: str
+    settings: Settings
+    record: dict[str, Any]
+
+    def predict(self, features: Features, rows: object = slice(None)) -> Tensor:
+        """Each output's predictions and then the fusion's, (outputs + 1, rows, K)."""
+        return self.heads(self.pooling.blocks(features, rows))
+
+
+def save_readout(readout: Readout, run: Path) -> None:
+    tensors = {f"ensemble.{name}": x for name, x in readout.ensemble.state_dict().items()}
+    tensors.update({f"heads.{name}": x for name, x in readout.heads.tensors().items()})
+    header = {
+        "spec": asdict(readout.ensemble.spec),
+        "view": asdict(readout.view),
+        "pooling": readout.pooling._asdict(),
+        "targets": {"kind": readout.kind, "names": readout.names, "metric": readout.metric},
+        "config": asdict(readout.settings),
+        "record": readout.record,
+    }
+    write_tensors(run / runs.MODEL, "readout", tensors, header)
+
+
+def load_readout(run: Path) -> Readout:
+    path = runs.model_file(run)
+    tensors, header = read_tensors(path, "readout")
+
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
+
+    try:
+        ensemble, targets = Ensemble.blank(Spec.from_dict(header["spec"])), header["targets"]
+        heads = StackedHeads.from_tensors(under("heads."), targets["kind"] == "classes")
+        # Where to cache is the business of this machine, not of the one that wrote the run.
+        known = {entry.name for entry in fields(Settings)} - {"cache"}
+        settings = Settings(**{k: x for k, x in header["config"].items() if k in known})
+        settings.cache = None if header["config"]["cache"] is None else "auto"
+        described = (View(**header["view"]), Pooling(**header["pooling"]), heads)
+        readout = Readout(
+            ensemble, *described, **targets, settings=settings, record=header["record"]
+        )
+    except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
+        raise damaged(path, f"its header describes no readout ({error!r})") from None
+    load_strictly(ensemble, under("ensemble."), path)
+    return readout
