@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+_ROUNDING = 1e-13  # an eigenvalue below this share of the largest is rounding error
 
 
 class Head(NamedTuple):
@@ -19,12 +22,13 @@ class Head(NamedTuple):
 
 
 class Choice(NamedTuple):
-    """A sweep's best penalty, with its held-out score and predictions, and its head."""
+    """A sweep's best penalty, with its held-out score and predictions, its head and its basis."""
 
     penalty: float
     score: float
     predictions: Tensor
     head: Head
+    basis: Basis
 
 
 class Basis:
@@ -41,14 +45,12 @@ class Basis:
         centred -= self.mean
         wide = centred.shape[-2] < centred.shape[-1]
         values, vectors = torch.linalg.eigh(centred @ centred.mT if wide else centred.mT @ centred)
-        real = values > 1e-13 * values[..., -1:].clamp(min=0)  # the rest is rounding error
+        real = values > _ROUNDING * values[..., -1:].clamp(min=0)
         self.spectrum = values * real
         if wide:
-            lengths = self.spectrum.sqrt()[..., None, :]
-            self.coordinates = vectors * lengths
             # The axes are centred.T @ self._mix. Few heads are lifted, so they are never formed.
             self._rows: Tensor | None = centred
-            self._mix = vectors * torch.where(lengths > 0, 1 / lengths, 0)
+            self.coordinates, self._mix = _from_gram(self.spectrum, vectors)
         else:
             self._rows, self._mix = None, vectors * real[..., None, :]
             self.coordinates = centred @ self._mix
@@ -57,6 +59,27 @@ class Basis:
     def scale(self) -> float:
         """The mean squared length of a centred row, to which the default penalties are relative."""
         return self.spectrum.sum().item() / self.coordinates.shape[-2] or 1.0
+
+    def extended(self, features: Tensor) -> Basis:
+        """For `features` (n, d) whose first rows are ours. Only what the others add is decomposed,
+        so the axes are still at right angles, but the coordinates are only nearly uncorrelated.
+        """
+        new = features[len(self.coordinates) :]
+        if not len(new):
+            return self
+        if self._rows is None or len(features) >= features.shape[1]:
+            return Basis(features)
+        inside = self.project(new)
+        outside = new - self.mean - inside @ self._mix.T @ self._rows
+        values, vectors = torch.linalg.eigh(outside @ outside.T)
+        values *= values > _ROUNDING * max(self.spectrum.max(), values[-1])
+        coordinates, mix = _from_gram(values, vectors)
+        more = copy.copy(self)
+        more._rows, more._mix = torch.cat([self._rows, outside]), torch.block_diag(self._mix, mix)
+        more.coordinates = torch.block_diag(self.coordinates, coordinates)
+        more.coordinates[-len(new) :, : inside.shape[1]] = inside
+        more.spectrum = more.coordinates.square().sum(dim=0)
+        return more
 
     def project(self, features: Tensor) -> Tensor:
         return self._rotate(features.double() - self.mean)
@@ -73,3 +96,8 @@ class Basis:
 
     def _rotate(self, rows: Tensor) -> Tensor:
         return (rows if self._rows is None else rows @ self._rows.mT) @ self._mix
+
+
+def _from_gram(values: Tensor, vectors: Tensor) -> tuple[Tensor, Tensor]:
+    lengths = values.sqrt()[..., None, :]
+    return vectors * lengths, vectors * torch.where(lengths > 0, 1 / lengths, 0)

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from qd4v_pretrain.errors import InputError, some
 from qd4v_pretrain.progress import log, progress
+from qd4v_tools.readout.basis import Basis
 from qd4v_tools.readout.logistic import fit_logistic
 
 _BATCH_VALUES = 20_000_000
@@ -71,7 +72,7 @@ def solve_episodes(
         seen, found = [], []
         for features in blocks:
             inputs, labels = features[support], taught.expand(len(batch), -1)
-            head = fit_logistic(inputs, labels, ways, penalty, tolerance=1e-7)
+            head = fit_logistic(Basis(inputs), labels, ways, penalty)
             head = head._replace(weight=head.weight.to(features.dtype))
             seen.append(head(inputs).softmax(dim=2))
             found.append(head(features[queries]).softmax(dim=2))

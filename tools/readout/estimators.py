@@ -16,7 +16,7 @@ from torch import Tensor
 from qd4v_dense.fusion import JOINT_METHODS
 from qd4v_pretrain.stacking import METHODS, Stacker
 from qd4v_tools.readout import logistic, ridge, scores
-from qd4v_tools.readout.basis import Choice, Head
+from qd4v_tools.readout.basis import Basis, Choice, Head
 from qd4v_tools.readout.carving import carve
 from qd4v_tools.readout.heads import StackedHeads
 
@@ -87,21 +87,23 @@ class _Stacked(BaseEstimator):
     def _fit(self, X: np.ndarray, targets: np.ndarray, held_out: np.ndarray) -> None:
         fusion, used = self._checked(X.shape[1])
         blocks = self._blocks(X)
-        y, held = (torch.tensor(x, device=self.device) for x in (targets, held_out))
-        rows = slice(None) if self.refit else ~held
+        # With the held-out samples last, a refit can build on the sweep's decomposition.
+        order, cut = np.argsort(held_out, kind="stable"), int((~held_out).sum())
+        y, held = torch.tensor(targets[order], device=self.device), slice(cut, None)
+        rows = slice(None if self.refit else cut)
 
-        def fit_one(features: Tensor) -> tuple[Choice | None, Head]:
-            x, choice = features.to(self.device), None
-            if held.any():
-                choice = self._sweep((x[~held], y[~held]), (x[held], y[held]))
+        def fit_one(features: Tensor) -> tuple[Any, Head]:
+            x, choice = features[order].to(self.device), None
+            if held_out.any():
+                choice = self._sweep((x[:cut], y[:cut]), (x[held], y[held]))
             weight, bias = self._solve((x[rows], y[rows]), choice)
-            return choice, Head(weight.cpu(), bias.cpu())
+            return choice and (choice.penalty, choice.predictions), Head(weight.cpu(), bias.cpu())
 
         choices, heads = zip(*map(fit_one, blocks), strict=True)
         stacker, joint = Stacker(self.blocks), None
-        if held.any():
-            self._add(stacker, torch.stack([x.predictions for x in choices]), y[held])
-        stacks = fusion in METHODS and len(used) > 1 and held.any()
+        if held_out.any():
+            self._add(stacker, torch.stack([x for _, x in choices]), y[held])
+        stacks = fusion in METHODS and len(used) > 1 and held_out.any()
         weights = stacker.solve(fusion if stacks else "equal", used=used).double()
         if fusion in JOINT_METHODS:
             each = blocks[used]
@@ -114,7 +116,7 @@ class _Stacked(BaseEstimator):
         own = Head(*(torch.stack(tensors) for tensors in zip(*heads, strict=True)))
         self.heads_ = StackedHeads(own, weights, joint, isinstance(self, ClassifierMixin))
         self.coef_, self.intercept_, self.weights_ = (x.numpy() for x in (*own, weights))
-        self.penalties_ = [choice and choice.penalty for choice in choices]
+        self.penalties_ = [choice and choice[0] for choice in choices]
 
     def _checked(self, width: int) -> tuple[str, list[int]]:
         if not isinstance(self.blocks, int | np.integer) or self.blocks < 1 or width % self.blocks:
@@ -175,8 +177,11 @@ class StackedClassifier(ClassifierMixin, _Stacked):
         return logistic.sweep_logistic(train, held_out, len(self.classes_), *published)
 
     def _solve(self, samples: _Pair, choice: Choice | None) -> Head:
-        penalty, start = (choice.penalty, choice.head) if choice else (None, None)
-        return logistic.fit_logistic(*samples, len(self.classes_), penalty, start)
+        (features, labels), classes = samples, len(self.classes_)
+        if choice is None:
+            return logistic.fit_logistic(Basis(features), labels, classes, None)
+        basis = choice.basis.extended(features)
+        return logistic.fit_logistic(basis, labels, classes, choice.penalty, choice.head)
 
     def _add(self, stacker: Stacker, predictions: Tensor, targets: Tensor) -> None:
         stacker.add(predictions, torch.nn.functional.one_hot(targets, len(self.classes_)))

@@ -19,7 +19,6 @@ from qd4v_tools.readout.basis import Basis, Choice, Head
 PUBLISHED = np.logspace(5, -6, 45).tolist()
 _RELATIVE = np.logspace(1, -6, 22).tolist()
 _PATIENCE = 3
-_MOST_IN_FLOAT64 = 20_000_000
 
 # From held-out logits and labels to a score, of which more is better.
 Criterion = Callable[[Tensor, Tensor], float]
@@ -28,9 +27,9 @@ Criterion = Callable[[Tensor, Tensor], float]
 class Logistic:
     """A solution is (..., classes, r + 1): weights on a `Basis`'s coordinates, then the bias."""
 
-    def __init__(self, basis: Basis, labels: Tensor, classes: int, dtype: torch.dtype) -> None:
-        self.inputs = F.pad(basis.coordinates, (0, 1), value=1).to(dtype)
-        self.squares = self.inputs.square()
+    def __init__(self, basis: Basis, labels: Tensor, classes: int) -> None:
+        self.inputs = F.pad(basis.coordinates, (0, 1), value=1).float()
+        self.columns, self.squares = self.inputs.mT.contiguous(), self.inputs.square()
         self.targets = F.one_hot(labels, classes).mT.double().contiguous()
         # With two classes scikit-learn penalises one vector, the difference of our two.
         self.penalised = F.pad(torch.ones_like(self.inputs[..., :1, 1:]), (0, 1))
@@ -38,12 +37,12 @@ class Logistic:
 
     def origin(self) -> Tensor:
         shares = self.targets.mean(dim=-1, keepdim=True).log()
-        return F.pad(shares, (self.inputs.shape[-1] - 1, 0)).to(self.inputs.dtype)
+        return F.pad(shares, (self.inputs.shape[-1] - 1, 0)).float()
 
     def solve(self, penalty: float, start: Tensor, iterations: int, tolerance: float) -> Tensor:
         """Stops when steps gain less than `tolerance`, as a share of the objective at `start`."""
         value, gradient, p = self._objective(start, penalty)
-        hessian = (p * (1 - p)).to(start.dtype) @ self.squares + penalty * self.penalised
+        hessian = (p * (1 - p)).float() @ self.squares + penalty * self.penalised
         scale = (value / hessian.clamp(min=1e-12 * value)).sqrt()
         known = [(value, gradient)]
 
@@ -65,11 +64,11 @@ class Logistic:
 
     def _objective(self, solution: Tensor, penalty: float) -> tuple[float, Tensor, Tensor]:
         # Under a weak penalty the loss is far below float32's rounding of a probability.
-        log_p = (solution @ self.inputs.mT).double().log_softmax(dim=-2)
+        log_p = (solution @ self.columns).double().log_softmax(dim=-2)
         pull = penalty * self.penalised * solution
         value = (pull * solution).sum(dtype=torch.float64) / 2 - (self.targets * log_p).sum()
         p = log_p.clamp_(min=-60).exp_()  # the floor keeps slow denormal numbers out
-        return value.item(), (p - self.targets).to(solution.dtype) @ self.inputs + pull, p
+        return value.item(), (p - self.targets).float() @ self.inputs + pull, p
 
 
 def log_likelihood(logits: Tensor, labels: Tensor) -> float:
@@ -88,7 +87,7 @@ def sweep_logistic(
     With no `penalties` they follow the features' scale, and stop once the score has turned.
     """
     basis = Basis(train[0])
-    problem, inputs = Logistic(basis, train[1], classes, torch.float32), basis.project(held_out[0])
+    problem, inputs = Logistic(basis, train[1], classes), basis.project(held_out[0])
     inputs, path = inputs.float(), penalties or [basis.scale * x for x in _RELATIVE]
     best: tuple[float, int, Head] | None = None
     for index, solution in enumerate(problem.path(path)):
@@ -100,31 +99,25 @@ def sweep_logistic(
             break
     assert best is not None
     score, index, head = best
-    return Choice(path[index], score, head(inputs).double().softmax(dim=-1), basis.lift(head))
+    return Choice(
+        path[index], score, head(inputs).double().softmax(dim=-1), basis.lift(head), basis
+    )
 
 
 def fit_logistic(
-    features: Tensor,
-    labels: Tensor,
-    classes: int,
-    penalty: float | None,
-    start: Head | None = None,
-    tolerance: float = 1e-9,
+    basis: Basis, labels: Tensor, classes: int, penalty: float | None, start: Head | None = None
 ) -> Head:
     """Every class must have a sample. With no `penalty`, a moderate one for the features' scale."""
-    basis = Basis(features)
-    dtype = torch.float64 if basis.coordinates.numel() <= _MOST_IN_FLOAT64 else torch.float32
-    problem, penalty = Logistic(basis, labels, classes, dtype), penalty or 0.01 * basis.scale
+    problem, penalty = Logistic(basis, labels, classes), penalty or 0.01 * basis.scale
     if start is None:
         solution = problem.origin()
         for factor in (100, 10):  # so that the last preconditioner is taken near the answer
             solution = problem.solve(factor * penalty, solution, 10, 1e-2)
     else:
         weight, bias = basis.lower(start)
-        solution = torch.cat([weight, bias[..., None]], dim=-1).to(dtype)
+        solution = torch.cat([weight, bias[..., None]], dim=-1).float()
     solution = problem.solve(penalty, solution, 20, 1e-3)
-    floor = 0 if dtype == torch.float64 else 1e-6
-    return basis.lift(_as_head(problem.solve(penalty, solution, 500, max(tolerance, floor))))
+    return basis.lift(_as_head(problem.solve(penalty, solution, 500, 1e-7)))
 
 
 def _as_head(solution: Tensor) -> Head:

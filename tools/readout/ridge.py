@@ -67,7 +67,9 @@ def sweep_ridge(
     if scores.isnan().all():  # no held-out target varies
         scores = -(predictions - held_out[1]).square().nansum(dim=(1, 2))
     best = int(scores.argmax())
-    return Choice(path[best], scores[best].item(), predictions[best], ridge.head(path[best]))
+    return Choice(
+        path[best], scores[best].item(), predictions[best], ridge.head(path[best]), ridge.basis
+    )
 
 
 def fit_ridge(features: Tensor, targets: Tensor, penalty: float | None) -> Head:

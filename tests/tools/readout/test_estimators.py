@@ -149,11 +149,22 @@ def test_a_wrong_parameter_is_named(options):
         StackedRegressor(**options).fit(np.eye(6), np.arange(6))
 
 
+@pytest.mark.parametrize("rank", [3, 40])
+def test_an_extended_basis_keeps_every_distance(rank):
+    torch.manual_seed(0)
+    x = (torch.randn(20, rank).double() @ torch.randn(rank, 40).double()) + 3
+    more = logistic.Basis(x[:12]).extended(x)
+    torch.testing.assert_close(
+        more.coordinates @ more.coordinates.T, (x - more.mean) @ (x - more.mean).T
+    )
+    torch.testing.assert_close(more.project(x), more.coordinates)
+
+
 def test_the_whole_path_is_near_scikit_learns_separate_fits():
     blocks, values, _ = problem(3, width=150)
     x, y = torch.tensor(blocks[0]), torch.tensor(labels_of(values))
     basis = logistic.Basis(x)
-    path = list(logistic.Logistic(basis, y, 3, torch.float32).path(logistic.PUBLISHED))
+    path = list(logistic.Logistic(basis, y, 3).path(logistic.PUBLISHED))
     for penalty, solution in list(zip(logistic.PUBLISHED, path, strict=True))[:36:5]:
         ours = basis.lift(logistic._as_head(solution))(x + 1).softmax(dim=1).numpy()
         assert ours == pytest.approx(converged(penalty).fit(x, y).predict_proba(x + 1), abs=0.05)
