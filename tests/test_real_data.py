@@ -13,6 +13,7 @@ from qd4v_pretrain.preparation import branch_backbone
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.setting_files import read_settings
+from qd4v_tools.readout.sources import Source
 from qd4v_tools.train_seg import train_seg
 
 pytestmark = pytest.mark.skipif(not REAL_DATA.is_dir(), reason=f"no data sets in {REAL_DATA}")
@@ -31,6 +32,13 @@ def test_bccd_keeps_every_box_but_its_two_points():
     assert (data.class_names(), data.rule) == (["Platelets", "RBC", "WBC"], "coco")
     assert [len(truths) for truths in splits.values()] == [205, 87, 72]
     assert sum(len(x.classes) for truths in splits.values() for x in truths) == 4888 - 2
+
+
+def test_leeds_has_its_known_number_of_hidden_joints_and_imagenet_is_read_as_folders():
+    leeds = Source(REAL_DATA / "lspet").read()
+    assert [len(leeds.rows(split)) for split in ("train", "val", "test")] == [600, 150, 250]
+    assert torch.tensor(leeds.targets).isnan().sum() == 2 * 1713
+    assert len(Source(REAL_DATA / "imagenet-mini").read().names) == 1000
 
 
 def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():

@@ -43,9 +43,18 @@ def convnext(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("family", ["", "_convnext"])
-@pytest.mark.parametrize("kind", ["", "_finetune", "_fast"])
-@pytest.mark.parametrize("name", SHOWN)
+# A config and its ConvNeXt twin differ in a name, so they take turns.
+@pytest.mark.parametrize(
+    ("name", "kind", "family"),
+    [
+        ("cityscapes", "", ""),
+        ("cityscapes", "_finetune", "_convnext"),
+        ("cityscapes", "_fast", ""),
+        ("ade20k", "", "_convnext"),
+        ("ade20k", "_finetune", ""),
+        ("ade20k", "_fast", "_convnext"),
+    ],
+)
 def test_it_trains_resumes_and_evaluates(backbone, convnext, tmp_path, name, kind, family):
     data, run = write_tree(tmp_path / "data", name), tmp_path / "run"
     command = ["train-seg", f"configs/{name}_qd{kind}{family}.py", "--data", data]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain.errors import InputError, did_you_mean, raise_problems
+from qd4v_pretrain.errors import InputError, did_you_mean, raise_problems, some
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.text_files import read_text
 from qd4v_tools.readout.data import Data, Picture
@@ -21,17 +21,26 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
 def find_tables(root: Path) -> list[Path]:
-    """The files named after splits, or else the only one, or else ``labels.csv``."""
-    found = [x for x in sorted(root.iterdir()) if _is_table(x) and not x.name.startswith(".")]
-    if chosen := [x for x in found if split_in(x.stem)] or [x for x in found if x.stem == "labels"]:
-        return chosen
-    if len(found) > 1:
+    """``labels.csv``, or else the files named after splits, or else the only one.
+
+    Beside split folders of classes, a table with any other name is taken for notes.
+    """
+    found = [
+        path
+        for path in sorted(root.iterdir())
+        if path.suffix.lower() in (".csv", ".tsv")
+        and not path.name.startswith((".", "predictions"))
+    ]
+    plain = [x for x in found if x.stem == "labels"] or [x for x in found if split_named(x.stem)]
+    if plain or not found:
+        return plain
+    if sum(path.is_dir() for path in (root / "train").glob("[!.]*")) > 1:
+        log.info(f"Reading class folders. To read {found[0]} in their place, pass it as --data.")
+        return []
+    by_split = [path for path in found if split_in(path.stem)]
+    if not by_split and len(found) > 1:
         raise InputError(f"{found[0]} and {found[1]} could both be the labels. Pass one as --data.")
-    return found
-
-
-def _is_table(path: Path) -> bool:
-    return path.suffix.lower() in (".csv", ".tsv") and path.is_file()
+    return by_split or found
 
 
 def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Data:
@@ -68,7 +77,9 @@ def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Dat
         log.warning(f"Left out {len(rows) - len(labelled)} rows that have no label.")
     if task == "auto":
         task = _guess_task(paths[0], names, [cells for _, cells, _ in labelled])
+    log.info(f"Reading {some(names, 5)} from {', '.join(map(str, paths))}.")
     if task == "regression":
+        _require_decimal_commas(paths[0], [cell for _, cells, _ in labelled for cell in cells])
         values = (
             (x, [_number(paths[0], x, cell) for cell in cells], s) for x, cells, s in labelled
         )
@@ -127,6 +138,15 @@ def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]])
     if whole:
         log.info(f"{path}: taking '{names[0]}' for {task}. The setting `task` overrides that.")
     return task
+
+
+def _require_decimal_commas(path: Path, cells: Sequence[str]) -> None:
+    commas = [cell for cell in cells if "," in cell]
+    if commas and all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell) for cell in commas):
+        raise InputError(
+            f"{path}: the comma in '{commas[0]}' could mark thousands or decimals. Save the "
+            "numbers with a decimal point, and without thousands."
+        )
 
 
 def _number(path: Path, picture: Picture, cell: str) -> float:

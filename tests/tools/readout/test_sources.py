@@ -85,6 +85,7 @@ def test_labels_splits_and_names_without_extensions(folder):
         ("file,age,by\na.jpg,3,me\n", r"targets=\[age\]"),
         ("file,x\n" + "a.jpg,1\n" * 20 + "a.jpg,l2\n", "'l2' in the row of a.jpg"),
         ("file,x,split\na.jpg,1,dev\n", "not train, val or test"),
+        ("file;x\na.jpg;1,234\nc.v2.png;987\n", "thousands or decimals"),
         ("file,x\na.jpg,\n", "no values"),
         ("file,x\n", "No row"),
     ],
@@ -115,6 +116,7 @@ def test_classes_keep_their_numbers_where_a_split_lacks_some(tmp_path):
         "train/.x/1.jpg",
     ):
         write_picture(tmp_path / name)
+    (tmp_path / "val_credits.csv").write_text("file,by\nvalid/c/1.jpg,someone\n")
     data = Source(tmp_path).read()
     assert (data.names, data.targets.tolist()) == (["a", "b", "c"], [0, 1, 2, 2])
     assert data.splits.tolist() == ["train"] * 3 + ["val"]
