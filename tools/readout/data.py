@@ -86,7 +86,7 @@ class Data:
         parts = {"targets": self.targets[rows], "splits": self.splits[rows]}
         return replace(
             self, pictures=pictures, units=None if units is None else units[rows], **parts
-        )  # type: ignore[arg-type]
+        )
 
     def carve(self, rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The rest of `rows`, and `count` of them. Every class keeps a picture in the rest."""

@@ -80,7 +80,10 @@ def _epochs(
     ensemble = copy.deepcopy(start).to(device).requires_grad_(True)
     weight, bias = (nn.Parameter(x.to(device, torch.float32, copy=True)) for x in first)
     # The heads may have all to learn, and the backbone little.
-    groups = [{"params": ensemble.parameters()}, {"params": [weight, bias], "lr": 10 * rate}]
+    groups: list[dict[str, Any]] = [
+        {"params": ensemble.parameters()},
+        {"params": [weight, bias], "lr": 10 * rate},
+    ]
     optimiser = torch.optim.AdamW(groups, rate, weight_decay=0.01)
     steps = settings.epochs * -(-len(fit.pictures) // settings.batch_size)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)

@@ -124,7 +124,8 @@ def find_coco(root: Path) -> list[Path]:
 
 def read_coco(paths: Sequence[Path], root: Path, corners: bool = False) -> Data:
     """With `corners`, a ``bbox`` ends with its far corner and not its size, as Animal Pose's do."""
-    finder, poses, joints = Finder(root), [], []
+    finder, poses = Finder(root), []
+    joints: list[str] = []
     for path in paths:
         split = split_in(path.relative_to(root).as_posix()) or "train"
         try:

@@ -33,14 +33,14 @@ def from_torchvision(root: Path, kind: str, splits: Sequence[str], folder: str) 
     for split in splits:
         choice = {"train": split == "train"} if kind.startswith("CIFAR") else {"split": split}
         own = getattr(datasets, kind)(str(base), **choice)
-        names = getattr(own, "classes", None)
+        names = getattr(own, "classes", [])
         for index, (source, label) in enumerate(_items(own)):
             in_memory = isinstance(source, np.ndarray)
             picture = Picture(f"{split} {index}", source) if in_memory else Picture.of(source)
             # Flowers-102 comes with numbers only, and only some torchvisions name them.
             rows.append(
                 (picture, f"{label + 1:03}" if kind == "Flowers102" else names[label], split)
-            )  # type: ignore[index]
+            )
     return Data.of_classes(rows)
 
 

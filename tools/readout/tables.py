@@ -44,13 +44,14 @@ def find_tables(root: Path) -> list[Path]:
 
 
 def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Data:
-    """`columns` are those to predict: left empty, all others. `task` may be ``'auto'``."""
+    """`columns` are those to predict: left empty, one such as ``label``, or else all."""
     finder, names = Finder(paths[0].parent), list(columns)
     rows: list[tuple[Picture, list[str], str]] = []
     for path in paths:
         header, lines, key = _read_table(path, finder)
         split_at = next((i for i, name in enumerate(header) if name.lower() == "split"), None)
-        names = names or [x for i, x in enumerate(header) if x and i not in (key, split_at)]
+        others = [x for i, x in enumerate(header) if x and i not in (key, split_at)]
+        names = names or [x for x in others if x.lower() in _CLASS_COLUMNS][:1] or others
         if not names:
             raise InputError(f"{path} has only file names. Add a column of labels or numbers.")
         for name in names:
@@ -63,7 +64,9 @@ def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Dat
                 split_in(path.stem) or "train" if split_at is None else split_named(cells[split_at])
             )
             if split is None:
-                finder.problems.append(f"{cells[key]}: its split is not train, val or test")
+                finder.problems.append(
+                    f"{cells[key]}: '{cells[split_at or 0]}' is not train, val or test"
+                )
             elif picture := finder(cells[key], split):
                 rows.append((picture, [cells[index] for index in wanted], split))
         raise_problems(
@@ -131,7 +134,8 @@ def _read_table(path: Path, finder: Finder) -> tuple[list[str], list[list[str]],
 def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     cells = [cell for row in rows for cell in row if cell.lower() not in _MISSING]
     numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-    if numbers <= 0.9 * len(cells):  # above that, the odd word is a slip among numbers
+    fractions = any(_NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in cells)
+    if numbers <= (0.5 if fractions else 0.9) * len(cells):  # else a word is a slip among numbers
         return "classification"
     whole = len(names) == 1 and all(cell.isdecimal() for cell in cells)
     task = "classification" if whole and names[0].lower() in _CLASS_COLUMNS else "regression"

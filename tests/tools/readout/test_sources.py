@@ -71,7 +71,7 @@ def test_labels_splits_and_names_without_extensions(folder):
     assert (data.names, data.targets.tolist()) == (["=cat", "dog"], [0, 1])
     assert data.splits.tolist() == ["train", "val"]
     assert read_table(folder, "a.jpg,cat\nc.v2.png,dog\n").names == ["cat", "dog"]
-    assert read_table(folder, "file,label\na.jpg,3\nc.v2.png,5\n").kind == "classes"
+    assert read_table(folder, "file,label,by\na.jpg,3,x\nc.v2.png,5,y\n").names == ["3", "5"]
     assert read_table(folder, "file,age\na.jpg,3\nc.v2.png,5\n").kind == "numbers"
     assert read_table(folder, "file,age\na.jpg,3\n", task="classification").kind == "classes"
     assert read_table(folder, "file,age,by\na.jpg,3,me\n", columns=["age"]).names == ["age"]
@@ -84,6 +84,7 @@ def test_labels_splits_and_names_without_extensions(folder):
         ("file,x\na.jpg,1,5\n", "more cells than the header"),
         ("file,age,by\na.jpg,3,me\n", r"targets=\[age\]"),
         ("file,x\n" + "a.jpg,1\n" * 20 + "a.jpg,l2\n", "'l2' in the row of a.jpg"),
+        ("file,x\na.jpg,1.5\na.jpg,2\na.jpg,3 kg\n", "'3 kg' in the row"),
         ("file,x,split\na.jpg,1,dev\n", "not train, val or test"),
         ("file;x\na.jpg;1,234\nc.v2.png;987\n", "thousands or decimals"),
         ("file,x\na.jpg,\n", "no values"),
