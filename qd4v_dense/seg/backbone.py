@@ -50,8 +50,14 @@ class QDBackbone(Frozen, BaseModule):
         spec: Mapping[str, Any] | None = None,
         pretrained: str | None = None,
         init_cfg: None = None,
+        **others: Any,
     ) -> None:
         super().__init__()
+        if others:
+            raise InputError(
+                f"QDBackbone has no setting {', '.join(others)}. If it replaces a config's own "
+                "backbone, add _delete_=True to it."
+            )
         key = "model.backbone."
         require(output_stride in (8, 16, 32), key + "output_stride", output_stride, "8, 16 or 32")
         require(frozen_stages in range(-1, 5), key + "frozen_stages", frozen_stages, "-1 to 4")

@@ -43,6 +43,11 @@ def test_after_an_early_branch_point_each_output_has_its_own_early_maps(tmp_path
         torch.testing.assert_close(together[member], list(alone))
 
 
+def test_the_keys_of_a_replaced_backbone_are_explained(backbone):
+    with pytest.raises(InputError, match=r"no setting depth.*_delete_=True"):
+        QDBackbone(str(backbone), depth=50)
+
+
 def test_a_stock_segmentor_is_not_given_several_outputs(backbone):
     with pytest.raises(InputError, match="QDSegmentor"):
         QDBackbone(str(backbone))(PICTURES)
