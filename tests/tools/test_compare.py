@@ -81,9 +81,9 @@ def test_preferences_are_pearsons_r_over_the_members(tmp_path, refused):
     save_ensemble(tiny_ensemble(4), tmp_path / "e.safetensors")
     flags = {"data": write_colours(tmp_path / "colours"), "backbone": tmp_path / "e.safetensors"}
     measured = invariance(work_dir=tmp_path / "i", **flags)["invariance"]
-    weights = linear_eval(
-        "published.yaml", work_dir=tmp_path / "a", cfg_options={"size": 48}, **flags
-    )["weights"]
+    options = {"fuse_baseline": False, "fusion": "least_squares"}
+    weights = linear_eval(work_dir=tmp_path / "a", cfg_options=options, **flags)["weights"]
+    assert np.ptp(weights[:4]) > 0.01
     other = write_run(tmp_path / "other", "x", 1)
     compare([tmp_path / "a", other], out=tmp_path / "out", invariance=tmp_path / "i")
     header, row = rows_of(tmp_path / "out" / "preferences.csv")

@@ -105,6 +105,7 @@ def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):
 
     def command(name, run):
         config, options = cases[name]
+        options["model.backbone.amp"] = False  # bfloat16's rounding depends on the batch
         words = [config, "--data", scenes, "--backbone", backbone, "--work-dir", run, "--device"]
         words += ["cpu", "--cfg-options", *(f"{key}={value}" for key, value in options.items())]
         return [str(word).replace(" ", "") for word in words]
