@@ -7,6 +7,7 @@ setup(
         *find_packages(include=["qd4v_pretrain*", "qd4v_dense*"]),
         "qd4v_tools",
         "qd4v_tools.analysis",
+        "qd4v_tools.checking",
         "qd4v_tools.readout",
         "qd4v_configs",
         "qd4v_configs._base_",

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from machine import describe_machine
 
-from qd4v_pretrain.images import find_pictures
+from qd4v_pretrain.reading.files import find_pictures
 from qd4v_pretrain.transforms import PUBLISHED
 from qd4v_tools.console import split_options
 from qd4v_tools.invariance import invariance

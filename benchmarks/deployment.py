@@ -18,8 +18,9 @@ from PIL import Image
 
 from qd4v_dense.seg.prediction import Predictor
 from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.images import find_pictures, read_picture
 from qd4v_pretrain.progress import progress
+from qd4v_pretrain.reading.files import find_pictures
+from qd4v_pretrain.reading.images import read_picture
 from qd4v_tools.export import export
 
 LARGE = (6000, 4000)

@@ -37,14 +37,15 @@ from mmseg.registry import HOOKS
 from stock_probe import CLASSES, SGD, NormLinearHead, copy_output, probe_config
 
 from qd4v_dense.grids import resize
-from qd4v_dense.masks import read_mask
+from qd4v_dense.masks.files import read_mask
 from qd4v_dense.scores import summarise, tally
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.images import find_pictures, read_picture
 from qd4v_pretrain.network import Ensemble
 from qd4v_pretrain.progress import progress
+from qd4v_pretrain.reading.files import find_pictures
+from qd4v_pretrain.reading.images import read_picture
 from qd4v_tools.train_seg import train_seg
 
 MARGIN = 0.5
@@ -76,7 +77,7 @@ def keep(ensemble: Ensemble, data: Path, split: str) -> Kept:
     for path in progress(find_pictures(data / split), f"Keeping {split} features"):
         pixels = torch.from_numpy(np.array(read_picture(path))).to(DEVICE).permute(2, 0, 1)
         maps.append(torch.cat(network(network.normalise(pixels[None] / 255))[1]))
-        mask = read_mask(data / f"{split}annot" / f"{path.stem}.png", path)
+        mask = read_mask(data / f"{split}annot" / f"{path.stem}.png", path).codes
         masks.append(torch.from_numpy(mask.astype(np.uint8)))
     return Kept(torch.stack(maps, dim=1), torch.stack(masks).to(DEVICE))
 

@@ -13,6 +13,7 @@ dataset = dict(
     held_out=0.05,
     classes="ade20k",
     mask_values=list(range(1, 151)),
+    ignore_index=0,
 )
 
 model = dict(backbone=dict(source="resnet50.tv2_in1k"))

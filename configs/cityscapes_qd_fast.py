@@ -14,6 +14,7 @@ dataset = dict(
     held_out=0.05,
     classes="cityscapes",
     mask_values=[7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33],
+    ignore_index="others",
 )
 
 model = dict(backbone=dict(source="resnet50.tv2_in1k"))

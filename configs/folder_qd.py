@@ -1,5 +1,4 @@
-# Your own pictures, and the default when no config is named. Expects images/ beside masks/, with
-# or without train/, val/ and test/ inside them, and classes.txt with one name on each line.
+# Your own pictures, in any layout of docs/your-data.md, and the default when no config is named.
 _base_ = ["./_base_/frozen.py"]
 
 # The mask is loaded after the picture is shrunk, so scores are at the original size.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from qd4v_pretrain.errors import InputError, raise_problems
-from qd4v_pretrain.images import find_pictures
+from qd4v_pretrain.reading.files import find_pictures
 
 
 def name_pictures(source: Path, out: Path, one_file: bool = False) -> dict[Path, Path]:

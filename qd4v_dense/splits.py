@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.reading.words import SPLITS
 
 T = TypeVar("T")
-
-SPLITS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)

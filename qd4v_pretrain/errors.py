@@ -3,7 +3,13 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+Section = tuple[str, Sequence[str]]  # a heading, and the problems under it
+
+_gathered: ContextVar[list[Section] | None] = ContextVar("gathered", default=None)
 
 
 class InputError(Exception):
@@ -12,6 +18,26 @@ class InputError(Exception):
 
 class MissingFrameworkError(InputError, ImportError):
     pass
+
+
+class NoLabelsError(InputError):
+    """The data has no labels for this task, though it may for another."""
+
+
+class ProblemsError(InputError):
+    """Its message shows the first of each section's problems, and `sections` has them all."""
+
+    def __init__(self, sections: Sequence[Section], most: int = 50) -> None:
+        super().__init__(sections, most)
+        self.sections, self.most = sections, most
+
+    def __str__(self) -> str:
+        lines = []
+        for heading, problems in self.sections:
+            lines += [heading, *(f"  {problem}" for problem in problems[: self.most])]
+            if len(problems) > self.most:
+                lines.append(f"  ... and {len(problems) - self.most} more")
+        return "\n".join(lines)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
@@ -32,9 +58,33 @@ def require(condition: bool, key: str, value: object, expected: str) -> None:
 
 def raise_problems(heading: str, problems: Sequence[str], most: int = 50) -> None:
     """Report every problem in one message, so that one round of fixes is enough."""
-    if not problems:
+    if problems:
+        raise ProblemsError([(heading, problems)], most)
+
+
+def report_problems(heading: str, problems: Sequence[str]) -> None:
+    """As `raise_problems`, but inside `all_at_once` it returns, so go on without those items."""
+    if (gathered := _gathered.get()) is None:
+        raise_problems(heading, problems)
+    elif problems:
+        gathered.append((heading, list(problems)))
+
+
+@contextmanager
+def all_at_once() -> Iterator[None]:
+    """Raises at its end, with all that was reported inside, and whatever then stopped the work."""
+    if _gathered.get() is not None:
+        yield
         return
-    lines = [f"  {problem}" for problem in problems[:most]]
-    if len(problems) > most:
-        lines.append(f"  ... and {len(problems) - most} more")
-    raise InputError("\n".join([heading, *lines]))
+    gathered: list[Section] = []
+    token = _gathered.set(gathered)
+    try:
+        yield
+    except InputError as error:
+        if not gathered or isinstance(error, NoLabelsError):
+            raise
+        gathered += error.sections if isinstance(error, ProblemsError) else [(str(error), [])]
+    finally:
+        _gathered.reset(token)
+    if gathered:
+        raise ProblemsError(gathered)

@@ -9,12 +9,14 @@ from pathlib import Path
 from timm.data import ImageNetInfo
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import EXTENSIONS, find_pictures, require_folder
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.text_files import read_lines
+from qd4v_pretrain.reading.files import PICTURES
+from qd4v_pretrain.reading.lists import apply_lists, find_lists
+from qd4v_pretrain.reading.pairing import pair_files
+from qd4v_pretrain.reading.texts import read_lines
+from qd4v_pretrain.reading.tree import Tree, unwrap
+from qd4v_pretrain.reading.words import SPLITS
 
-_MASK_FOLDERS = ("masks", "labels", "annotations")
-_SPLITS = ("train", "val", "test")
 _Owners = dict[Path, str]  # each picture's class folder, or "" if it is in none
 
 
@@ -48,13 +50,7 @@ def read_folder(
 
     `class_list` names the only class folders to read, and `classes` is how many there must be.
     """
-    require_folder(root)
-    if not any((root / name).is_dir() for name in _SPLITS):
-        root = _without_masks(root)
-    folders = {name: _without_masks(root / name) for name in _SPLITS}
-    if not any(folders[name].is_dir() for name in (["train"] if need_train else _SPLITS)):
-        folders = {"train": root}
-    splits = {name: _owners(folder) for name, folder in folders.items()}
+    splits = find_splits(root, need_train)
     if classes is not None or class_list is not None:
         kept = _subset(sorted(set(splits["train"].values())), root, classes, class_list)
         splits = {n: {p: o for p, o in owners.items() if o in kept} for n, owners in splits.items()}
@@ -66,7 +62,7 @@ def read_folder(
     for name in ("train", reported) if need_train else (reported,):
         if len(splits[name]) < 2:
             raise InputError(
-                f"{folders[name]} holds {len(splits[name])} pictures ({', '.join(EXTENSIONS)}). "
+                f"{root} holds {len(splits[name])} pictures for {name}. "
                 "Pass a folder with at least two as --data."
             )
     used = {**splits["train"], **splits[reported]}
@@ -80,15 +76,32 @@ def read_folder(
     return PictureFolder(train, report, reported, [] if why else names, why, root.resolve().name)
 
 
-def _without_masks(folder: Path) -> Path:
-    """A segmentation data set's masks are image files too, but not pictures."""
-    has_masks = any((folder / name).is_dir() for name in _MASK_FOLDERS)
-    return folder / "images" if has_masks and (folder / "images").is_dir() else folder
-
-
-def _owners(folder: Path) -> _Owners:
-    depth = len(folder.parts)
-    return {p: p.parts[depth] if len(p.parts) > depth + 1 else "" for p in find_pictures(folder)}
+def find_splits(root: Path, need_train: bool) -> dict[str, _Owners]:
+    """In any of the other commands' layouts. Masks are image files too, but not pictures."""
+    tree = Tree(unwrap(root) if root.is_dir() else root)
+    pictures, masks = tree.pictures_and_masks()
+    pairing = pair_files(pictures, masks) if masks else None
+    if pairing is not None and pairing.labels:
+        homes = pairing.labelled_homes()
+        pictures = [x for x in pictures if x.place.home in homes or x.place.role or x.place.split]
+        splits_of_masks = {path: mask.place.split for path, mask in pairing.labels.items()}
+        log.info(f"Left out the masks in {root}, such as {masks[0].path}.")
+    else:
+        pictures, splits_of_masks = tree.files(*PICTURES), {}
+    named = {x: own for x, place in pictures if (own := place.split or splits_of_masks.get(x))}
+    if not named:
+        named = apply_lists(tree.root, pictures, find_lists(tree, bool(masks)))
+    # A lone `train` or `test` among other folders is only a class of that name.
+    used = set(named.values())
+    if (len(used) < 2 and len(named) < len(pictures)) or (need_train and "train" not in used):
+        named = {}
+    splits: dict[str, _Owners] = {name: {} for name in SPLITS}
+    for path, place in pictures:
+        if not named or path in named:
+            splits[named.get(path, "train")][path] = place.rest.partition("/")[0]
+    counts = ", ".join(f"{len(own)} for {name}" for name, own in splits.items() if own)
+    log.info(f"Pictures in {root}: {counts or 'none'}.")
+    return splits
 
 
 def _listed(path: Path, folders: set[str]) -> list[str]:

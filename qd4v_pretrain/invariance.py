@@ -17,10 +17,10 @@ from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import choose_device, seed_torch
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.folders import PictureFolder, read_folder
-from qd4v_pretrain.images import check_each, read_picture
 from qd4v_pretrain.measures import Gauge
 from qd4v_pretrain.network import Ensemble, output_names
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.reports import inline_png, report
 from qd4v_pretrain.targets import read_targets
 from qd4v_pretrain.transforms import PUBLISHED, RADAR, Transform, read_transforms
@@ -64,9 +64,9 @@ def survey_backbone(
     survey.transforms_for(ensemble)
     folder = read_folder(data, ensemble.spec.num_classes, need_train=False)
     inputs = [Path(backbone), Path(backbone, runs.ENSEMBLE)]
-    runs.check_free(work_dir, overwrite=overwrite, inputs=inputs)
-    check_each(folder.report.paths, read_picture, "Checking pictures")
-    with runs.own_run(work_dir, overwrite=overwrite) as run:
+    runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=inputs)
+    check_pictures(folder.report.paths)
+    with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
         config = {"data": str(data.resolve()), "backbone": backbone, **vars(survey)}
         runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))
         return describe(ensemble, folder, survey, chosen_device, run, "invariance")

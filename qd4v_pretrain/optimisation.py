@@ -50,3 +50,25 @@ def follow(follower: nn.Module, leader: nn.Module, decay: float) -> None:
         for module in (follower, leader)
     )
     torch._foreach_lerp_(ours, theirs, 1 - decay)
+
+
+def optimiser_tensors(optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return {
+        f"optimiser.{index}.{name}": tensor
+        for index, own in optimiser.state_dict()["state"].items()
+        for name, tensor in own.items()
+        if tensor is not None
+    }
+
+
+def load_optimiser(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
+    """Takes what `optimiser_tensors` gave out of `tensors`."""
+    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
+    state: dict[int, dict[str, Tensor]] = {}
+    for key in [key for key in tensors if key.startswith("optimiser.")]:
+        _, index, name = key.split(".")
+        parameter, tensor = parameters[int(index)], tensors.pop(key)
+        if tensor.shape == parameter.shape:  # the fused optimisers assume the parameter's layout
+            tensor = torch.empty_like(parameter).copy_(tensor)
+        state.setdefault(int(index), {})[name] = tensor
+    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})

@@ -12,10 +12,10 @@ from qd4v_pretrain.convert import import_momentum_encoder
 from qd4v_pretrain.devices import seed_torch
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.folders import PictureFolder, read_folder
-from qd4v_pretrain.images import check_each, read_picture
 from qd4v_pretrain.network import Branch, Ensemble, Spec
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.tensor_files import is_ours
 
@@ -40,11 +40,8 @@ def prepare(
     expected = f"a multiple of {parts}, the number of processes times accumulate"
     require(recipe.batch_size % parts == 0, "batch_size", recipe.batch_size, expected)
     source = Path(recipe.backbone)
-    runs.check_free(
-        run, overwrite=overwrite, resume=resume, inputs=[source, source / runs.ENSEMBLE]
-    )
-    if resume:
-        runs.require_kind(run, "pretraining")
+    inputs = [source, source / runs.ENSEMBLE]
+    runs.check_free(run, "pretrain", overwrite=overwrite, resume=resume, inputs=inputs)
     seed_torch(recipe.seed)
 
     ensemble = branch_backbone(load_ensemble(recipe.backbone), recipe)
@@ -60,7 +57,7 @@ def prepare(
     _require_terms(recipe, ensemble.spec, folder)
     if recipe.check_pictures and not (resume and (run / resuming.STATE).exists()):
         paths = sorted({*folder.train.paths, *folder.report.paths})
-        check_each(paths[processes.rank :: processes.count], read_picture, "Checking pictures")
+        check_pictures(paths[processes.rank :: processes.count])
     identity = resuming.identify(recipe, ensemble, folder.train)
     return Inputs(ensemble, momentum_encoder, folder, identity)
 

@@ -24,6 +24,7 @@ from qd4v_pretrain.processes import Processes, join_processes
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.step_log import read_steps, step_log
+from qd4v_pretrain.stopping import stopping_cleanly
 
 _PATHS = ("data", "backbone", "class_list")
 
@@ -40,10 +41,13 @@ def pretrain_ensemble(
                 trainer = _trainer(inputs, recipe, run, processes, resume)
             with processes.together():
                 if processes.main:
-                    owned.enter_context(runs.own_run(run, overwrite=overwrite, resume=resume))
+                    owned.enter_context(
+                        runs.own_run(run, "pretrain", overwrite=overwrite, resume=resume)
+                    )
             if not processes.main:
-                for _ in trainer.run() if trainer else ():
-                    pass
+                with stopping_cleanly() as stop:
+                    for _ in trainer.run() if trainer else ():
+                        stop.poll(processes)
                 return {}
             if trainer is not None:
                 _train(trainer, inputs, run)
@@ -76,19 +80,21 @@ def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
     _announce(trainer)
 
     saved, untried = time.monotonic(), False
-    with step_log(run, trainer.step, trainer.steps) as write:
+    with step_log(run, trainer.step, trainer.steps) as write, stopping_cleanly() as stop:
         for record in trainer.run():
             write(record)
             if untried:
                 resuming.accept_state(run)
-            untried = time.monotonic() - saved >= recipe.save_seconds
+            untried = (
+                stop.poll(trainer.processes) or time.monotonic() - saved >= recipe.save_seconds
+            )
             if untried:
                 resuming.save_state(trainer, inputs.identity, run)
                 saved = time.monotonic()
-    # A checkpoint gets passed around, so it carries no path of this machine.
-    stored = {name: value for name, value in settings.items() if name not in _PATHS}
-    ensemble.spec = replace(ensemble.spec, recipe=stored)
-    save_ensemble(ensemble, run / runs.ENSEMBLE)
+        # A checkpoint gets passed around, so it carries no path of this machine.
+        stored = {name: value for name, value in settings.items() if name not in _PATHS}
+        ensemble.spec = replace(ensemble.spec, recipe=stored)
+        save_ensemble(ensemble, run / runs.ENSEMBLE)
 
 
 def _announce(trainer: Trainer) -> None:

@@ -51,6 +51,13 @@ class Processes:
         if self.count > 1:
             dist.all_reduce(tensor)
 
+    def largest(self, number: int) -> int:
+        if self.count == 1:
+            return number
+        shared = torch.tensor(number, device=self.device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        return int(shared)
+
     def follow_first(self, tensors: Iterable[Tensor]) -> None:
         """Give every process the first one's values."""
         for tensor in tensors if self.count > 1 else ():

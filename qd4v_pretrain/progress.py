@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -13,7 +15,55 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 log = logging.getLogger("qd4v")
-log.setLevel(logging.INFO)
+log.setLevel(logging.DEBUG)  # which goes to a run's log, and not to the console
+
+
+@contextmanager
+def listening() -> Iterator[list[logging.LogRecord]]:
+    """Keeps what is logged, as a command decides much before it has a run to log it in."""
+    handler = BufferingHandler(sys.maxsize)
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)
+
+
+def said_so_far() -> list[logging.LogRecord]:
+    """Each record is handed over once."""
+    records = []
+    for handler in log.handlers:
+        if type(handler) is BufferingHandler:
+            records += handler.buffer
+            handler.buffer.clear()
+    return records
+
+
+@contextmanager
+def held_back(dead_end: type[Exception]) -> Iterator[list[logging.LogRecord]]:
+    """What is logged inside appears at the end, unless the work comes to a `dead_end`."""
+    records: list[logging.LogRecord] = []
+    log.addFilter(hold := records.append)  # type: ignore[arg-type]
+    try:
+        yield records
+    except dead_end:
+        records.clear()
+        raise
+    finally:
+        log.removeFilter(hold)  # type: ignore[arg-type]
+        for record in records:
+            log.handle(record)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For work that is done again, and has been reported."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def bar(label: str, total: int | None, done: int = 0, items: Iterable[T] | None = None) -> tqdm:

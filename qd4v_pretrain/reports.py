@@ -1,10 +1,11 @@
-"""Shows a run's results: a table on the console, and ``report.html`` with its pictures inside."""
+"""Shows results: as a table on the console, as CSV, and as a page with its pictures inside."""
 
 from __future__ import annotations
 
 import base64
+import csv
 import io
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,17 @@ from PIL import Image
 from qd4v_pretrain import __version__
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.runs import REPORT, write_text
+
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    file = io.StringIO()
+    for row in rows:
+        cells = (f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA) else x for x in row)
+        csv.writer(file).writerow(cells)
+    return file.getvalue().replace("\r\n", "\n")
 
 
 def inline_picture(picture: Image.Image, longest: int = 480) -> str:
@@ -31,6 +43,11 @@ def inline_png(png: bytes) -> str:
 def report(
     folder: Path, metrics: Mapping[str, Any], package: str, page: str, **values: Any
 ) -> None:
+    write_text(folder / REPORT, render(package, page, m=metrics, **values))
+    log.info(f"\n{_score_table(metrics)}\n\nReport: {folder / REPORT}")
+
+
+def render(package: str, page: str, **values: Any) -> str:
     """Fill one of `package`'s templates. Every value is escaped, so users' names stay text."""
     loaders = [jinja2.PackageLoader(name) for name in (package, "qd4v_pretrain")]
     environment = jinja2.Environment(
@@ -41,9 +58,7 @@ def report(
         lstrip_blocks=True,
     )
     environment.filters["score"] = _shown
-    template = environment.get_template(f"{page}.html")
-    write_text(folder / REPORT, template.render(version=__version__, m=metrics, **values))
-    log.info(f"\n{_score_table(metrics)}\n\nReport: {folder / REPORT}")
+    return environment.get_template(f"{page}.html").render(version=__version__, **values)
 
 
 def _score_table(metrics: Mapping[str, Any]) -> str:
@@ -63,6 +78,10 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
     for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
         rows.append([name, _shown(score), *others(name), *extra])
     rows.append(["fused", _shown(metrics["fused"]), *others("fused")])
+    return as_table(rows)
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
     first, *widths = (2 + max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
     return "\n".join(row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
 

@@ -9,12 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from qd4v_pretrain import runs
 from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.optimisation import load_optimiser, optimiser_tensors
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.tensor_files import checksum, load_strictly, read_tensors, write_tensors
 
@@ -48,11 +47,7 @@ def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) 
 
 def save_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:
     """It is not resumed from before `accept_state`: the last step may have ruined the weights."""
-    tensors = trainer.state.state_dict()
-    for index, parameter in enumerate(trainer.parameters):
-        for name, tensor in trainer.optimiser.state.get(parameter, {}).items():
-            if tensor is not None:
-                tensors[f"optimiser.{index}.{name}"] = tensor
+    tensors = {**trainer.state.state_dict(), **optimiser_tensors(trainer.optimiser)}
     header = {"step": trainer.step, "identity": identity, "scaler": trainer.scaler.state_dict()}
     runs.make_folder((run / STATE).parent)
     write_tensors(run / _UNTRIED, _KIND, tensors, header)
@@ -66,15 +61,8 @@ def accept_state(run: Path) -> None:
 def load_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:
     tensors, header = read_tensors(run / STATE, _KIND)
     require_same(run, header["identity"], identity)
-    state: dict[int, dict[str, torch.Tensor]] = {}
-    for key in [key for key in tensors if key.startswith("optimiser.")]:
-        _, index, name = key.split(".")
-        parameter, tensor = trainer.parameters[int(index)], tensors.pop(key)
-        if tensor.shape == parameter.shape:  # the fused optimisers assume the parameter's layout
-            tensor = torch.empty_like(parameter).copy_(tensor)
-        state.setdefault(int(index), {})[name] = tensor
+    load_optimiser(trainer.optimiser, tensors)
     load_strictly(trainer.state, tensors, run / STATE)
-    trainer.optimiser.load_state_dict({**trainer.optimiser.state_dict(), "state": state})
     if header["scaler"] and trainer.scaler.is_enabled():
         trainer.scaler.load_state_dict(header["scaler"])
     if trainer.updates is not None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.progress import log, said_so_far
 
 METRICS_FORMAT = 1
 RUN_FORMAT = 1
@@ -41,7 +42,8 @@ _RESULTS = (
     *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS),
 )
 _RECORDS = (LOG, "config.yaml", "config.py", STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
-_MARKER = ".qd4v-run"
+MARKER = ".qd4v-run"
+_LOCK = ".lock"
 
 
 @contextmanager
@@ -50,16 +52,26 @@ def atomic_path(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.stem}.partial{path.suffix}")
     try:
         yield partial
+        with partial.open("r+b") as file:  # or a power cut could leave the name with no content
+            os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise InputError(f"{path} cannot be written: {error.strerror or error}.") from None
+        raise InputError(
+            f"{path} cannot be written: {error.strerror or error}. What was there is unchanged. "
+            "Make room or allow writing, and try again."
+        ) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    with atomic_path(path) as partial:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+    write_bytes(path, text.encode(errors="replace"))
 
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,18 +115,33 @@ def evaluation_folder(run: Path, data: Path, data_fingerprint: str, suffix: str 
 
 
 def check_free(
-    folder: Path, *, overwrite: bool = False, resume: bool = False, inputs: Sequence[Path] = ()
+    folder: Path,
+    kind: str,
+    *,
+    overwrite: bool = False,
+    resume: bool = False,
+    inputs: Sequence[Path] = (),
 ) -> None:
-    """Refuse a directory in which a new run would destroy something. Changes nothing."""
+    """Refuse a directory in which a run of the command `kind` would destroy something."""
+    if (folder / _LOCK).is_file() and os.environ.get("RANK", "0") == "0":
+        _lock(folder).release()
+    _check_contents(folder, kind, overwrite, resume, inputs)
+
+
+def _check_contents(
+    folder: Path, kind: str, overwrite: bool, resume: bool, inputs: Sequence[Path] = ()
+) -> None:
     if overwrite and resume:
         raise InputError("--overwrite and --resume contradict each other. Pass only one.")
     present = [folder / name for name in _RESULTS + _RECORDS if (folder / name).exists()]
-    if present and not (folder / _MARKER).exists():
+    if present and not (folder / MARKER).exists():
         raise InputError(
             f"{present[0]} is not part of a run, and a run would write over it. "
             "Choose another --work-dir."
         )
     if resume:
+        if present and (found := _kind_of(folder)) != kind:
+            raise InputError(f"{folder} holds a run of {found}. Choose another --work-dir.")
         return
     if not overwrite and any(path.name in _RESULTS for path in present):
         unfinished = (folder / CHECKPOINTS).exists() and not (folder / METRICS).exists()
@@ -130,17 +157,19 @@ def check_free(
             )
 
 
-def require_kind(folder: Path, kind: str) -> None:
-    """For resuming: one command must not write into another's run."""
-    signs = {
-        "segmentation": "config.py",
-        "detection": D2_EVENTS,
-        "pretraining": STEPS,
-        "invariance": INVARIANCE,
-    }
-    found = next((name for name, sign in signs.items() if (folder / sign).exists()), kind)
-    if found != kind:
-        raise InputError(f"{folder} holds a run of {found}. Choose another --work-dir.")
+def _kind_of(folder: Path) -> object:
+    try:
+        marker = json.loads((folder / MARKER).read_bytes())
+        kind, version = marker["kind"], int(marker["format"])
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{folder / MARKER} is damaged. Pass --overwrite.") from None
+    if version > RUN_FORMAT:
+        raise InputError(f"{folder} has format {version}. Upgrade qd4v.")
+    return kind
+
+
+def is_run_of(folder: Path, kind: str) -> bool:
+    return (folder / MARKER).is_file() and _kind_of(folder) == kind
 
 
 def require_same(
@@ -152,7 +181,7 @@ def require_same(
         for name in now
         if name in earlier and earlier[name] != now[name]
     }
-    if barred := [text for name, text in changes.items() if name not in may_change]:
+    if barred := [text for name, text in changes.items() if not name.startswith(tuple(may_change))]:
         raise InputError(
             f"{run} cannot be resumed: {'; '.join(barred)}. Repeat the command as it was, "
             "or pass --overwrite to start again."
@@ -162,13 +191,37 @@ def require_same(
 
 
 @contextmanager
-def own_run(folder: Path, *, overwrite: bool = False, resume: bool = False) -> Iterator[Path]:
+def own_run(
+    folder: Path, kind: str, *, overwrite: bool = False, resume: bool = False
+) -> Iterator[Path]:
     """Lock a work directory and log to it. Enter only once every input has been checked.
 
     An overwritten run waits in ``replaced/`` until the new one has finished.
     """
     make_folder(folder)
-    lock = filelock.FileLock(folder / ".lock", timeout=0)
+    lock = _lock(folder)
+    try:
+        _check_contents(folder, kind, overwrite, resume)
+        if not resume:
+            _set_aside(folder)
+        write_text(folder / MARKER, json.dumps({"format": RUN_FORMAT, "kind": kind}) + "\n")
+        with logging_to(folder / LOG, log) as handler:
+            for record in said_so_far():
+                handler.handle(record)
+            try:
+                yield folder
+            except KeyboardInterrupt:
+                if kind not in ("invariance", "prune"):
+                    log.info("To go on, give the command again with --resume.")
+                raise
+        if (folder / REPLACED / MARKER).exists():
+            _remove_replaced(folder / REPLACED)
+    finally:
+        lock.release()
+
+
+def _lock(folder: Path) -> filelock.BaseFileLock:
+    lock = filelock.FileLock(folder / _LOCK, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
@@ -177,17 +230,21 @@ def own_run(folder: Path, *, overwrite: bool = False, resume: bool = False) -> I
         ) from None
     except OSError as error:
         raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
-    try:
-        check_free(folder, overwrite=overwrite, resume=resume)
-        write_text(folder / _MARKER, json.dumps({"format": RUN_FORMAT}) + "\n")
-        if not resume:
-            _set_aside(folder)
-        with logging_to(folder / LOG, log):
-            yield folder
-        if (folder / REPLACED / _MARKER).exists():
-            shutil.rmtree(folder / REPLACED)
-    finally:
-        lock.release()
+    return lock
+
+
+def _remove_replaced(aside: Path) -> None:
+    """The marker goes last, so that what a kill leaves behind is still known to be ours."""
+    for name in _RESULTS + _RECORDS:
+        _remove(aside / name)
+    shutil.rmtree(aside)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _set_aside(folder: Path) -> None:
@@ -197,28 +254,32 @@ def _set_aside(folder: Path) -> None:
         (folder / CHECKPOINTS).exists() and not aside.exists()
     )
     if keep:
-        if (aside / _MARKER).exists():
-            shutil.rmtree(aside)
-        elif aside.exists():
+        if (aside / MARKER).exists():
+            _remove_replaced(aside)
+        elif aside.exists() and (aside.is_file() or any(aside.iterdir())):
             raise InputError(f"{aside} is in the way of --overwrite. Move it elsewhere.")
-        aside.mkdir()
-        (aside / _MARKER).touch()
+        aside.mkdir(exist_ok=True)
+        (aside / MARKER).touch()
     for path in (folder / name for name in _RESULTS + _RECORDS):
         if keep and path.exists():
             path.replace(aside / path.name)
-        elif path.is_dir():
-            shutil.rmtree(path)
         else:
-            path.unlink(missing_ok=True)
+            _remove(path)
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """On a full disk, the next file that matters will say so, once."""
 
 
 @contextmanager
-def logging_to(path: Path, logger: logging.Logger) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="replace")
+def logging_to(path: Path, logger: logging.Logger) -> Iterator[logging.Handler]:
+    handler = _LogFile(path, encoding="utf-8", errors="replace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y/%m/%d %H:%M:%S"))
     logger.addHandler(handler)
     try:
-        yield
+        yield handler
     finally:
         logger.removeHandler(handler)
-        handler.close()
+        with suppress(OSError):
+            handler.close()

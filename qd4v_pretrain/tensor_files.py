@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from qd4v_pretrain import __version__
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.runs import atomic_path
+from qd4v_pretrain.runs import write_bytes
 
 FORMATS = {
     "ensemble": 1,
@@ -25,6 +25,7 @@ FORMATS = {
     "readout": 1,
     "features": 1,
     "pre-training state": 1,
+    "fine-tuning state": 1,
 }
 _KEY = "qd4v"
 
@@ -39,8 +40,7 @@ def write_tensors(
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     full = {"kind": kind, "format": FORMATS[kind], "written_by": __version__, **header}
     full["crc32"] = checksum(stored, full)
-    with atomic_path(path) as partial:
-        partial.write_bytes(save(stored, metadata={_KEY: json.dumps(full)}))
+    write_bytes(path, save(stored, metadata={_KEY: json.dumps(full)}))
 
 
 def is_safetensors(path: Path) -> bool:

@@ -15,8 +15,8 @@ from torchvision.transforms import InterpolationMode, v2
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.images import read_picture
 from qd4v_pretrain.network import Preprocessing
+from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.transforms import DRAWS, Transform
 
 Key = tuple[int, int]  # a picture's index, and the seed of all that is random about its views

@@ -12,6 +12,7 @@ from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.register_profile("long", deadline=None, max_examples=3000, database=None)
 settings.load_profile("seeded")
 
 

@@ -29,6 +29,7 @@ def write_dots(root):
         for index in range(3 * count):
             x, y = chance.uniform((15, 15), (145, 65)).tolist()
             picture = Image.new("RGB", (160, 80))
+            picture.putpixel((index, 0), (count, 0, len(split)))  # so that no two are the same
             ImageDraw.Draw(picture).ellipse((x - 20, y - 14, x + 20, y + 14), "white")
             picture.save(root / split / f"{index}.png")
             images.append({"id": index, "file_name": f"{index}.png"})

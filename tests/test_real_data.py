@@ -28,7 +28,7 @@ def test_imagenet_labels_follow_the_class_list_though_val_lacks_folders():
 
 def test_bccd_keeps_every_box_but_its_two_points():
     data = read_boxes(REAL_DATA / "bccd")
-    splits = check_boxes(data.splits, data.class_names())
+    splits = check_boxes(data.splits, data.class_names()).truths
     assert (data.class_names(), data.rule) == (["Platelets", "RBC", "WBC"], "coco")
     assert [len(truths) for truths in splits.values()] == [205, 87, 72]
     assert sum(len(x.classes) for truths in splits.values() for x in truths) == 4888 - 2
@@ -65,7 +65,8 @@ def test_on_part_of_camvid_the_default_head_clearly_beats_the_published_one(tmp_
         (tmp_path / split).mkdir()
         for path in sorted((REAL_DATA / "camvid" / split).iterdir())[::14]:
             (tmp_path / split / path.name).symlink_to(path)
-    flags = {"data": tmp_path, "backbone": "resnet18.a1_in1k"}
+    options = {"train_cfg.max_cells": 15_000}
+    flags = {"data": tmp_path, "backbone": "resnet18.a1_in1k", "cfg_options": options}
     default, published = (
         train_seg(f"{name}.py", work_dir=tmp_path / name, **flags)["fused"]
         for name in ("camvid_qd", "camvid_qd_published")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from qd4v_pretrain import __version__
 
 COMMANDS = {
+    "check": "say what a data set holds, and name all its problems",
     "pretrain": "branch a backbone into an ensemble whose members differ",
     "invariance": "measure and plot the invariances of a backbone or an ensemble",
     "convert": "foreign weights to an ensemble, or one member to a timm state dict",

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import errno
+import io
 import logging
+import os
 import platform
+import re
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.progress import listening, log
+from qd4v_pretrain.stopping import stopping_at_once
 
 PathLike = str | Path
 BACKBONE_HELP = "a timm ResNet's or ConvNeXt's name, an ensemble, or a state dict"
@@ -28,6 +36,7 @@ def training_parser(
         "--work-dir", metavar="RUN", required=needs_work_dir, help="where results go"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in RUN")
     parser.add_argument("--seed", type=int, help="default: the config's, or 0")
     parser.add_argument(
         "--cfg-options",
@@ -62,19 +71,71 @@ def find_config(name: PathLike, folder: str = "") -> Path:
 def run_command(command: Callable[[], object]) -> int:
     """Run with the log on the console. A user's mistake is one message and exit status 2."""
     _keep_freed_memory()
-    handler = logging.StreamHandler(sys.stdout)
-    log.addHandler(handler)
     try:
-        command()
+        with _console(), listening(), stopping_at_once():
+            command()
     except InputError as error:
         print(f"qd4v: error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("qd4v: interrupted", file=sys.stderr)
-        return 130
-    finally:
-        log.removeHandler(handler)
+    except KeyboardInterrupt as stop:
+        if os.environ.get("RANK", "0") == "0":
+            print("qd4v: stopped", file=sys.stderr)
+        return 128 + getattr(stop, "number", signal.SIGINT)
+    except OSError as error:  # from the frameworks, which write their own scalars
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(
+            f"qd4v: error: {error.filename or 'A file'} cannot be written: {error.strerror}. "
+            "The last checkpoint is whole. Make room, and pass --resume.",
+            file=sys.stderr,
+        )
+        return 2
     return 0
+
+
+@contextmanager
+def _console() -> Iterator[None]:
+    """Python's warnings are the frameworks' remarks on their own code, and go to the run's log."""
+
+    def to_the_log(message: object, category: type, filename: str, line: int, *_: object) -> None:
+        log.debug(f"{filename}:{line}: {category.__name__}: {message}")
+
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may be in any encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    handler, before = (
+        logging.StreamHandler(sys.stdout),
+        (warnings.showwarning, logging.raiseExceptions),
+    )
+    handler.setLevel(logging.INFO)
+    log.addHandler(handler)
+    warnings.showwarning = before[0] if sys.warnoptions else to_the_log  # type: ignore[assignment]
+    logging.raiseExceptions = False  # on a full disk each line of a log would be a traceback
+    try:
+        yield
+    finally:
+        warnings.showwarning, logging.raiseExceptions = before
+        log.removeHandler(handler)
+
+
+def add_drawn_on(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--drawn-on",
+        choices=("upright", "stored"),
+        help="how pictures with an EXIF orientation were labelled, where sizes cannot tell",
+    )
+
+
+def add_ignore_index(parser: argparse.ArgumentParser) -> None:
+    def parse(text: str) -> object:
+        values = [int(x) if re.fullmatch(r"-?[0-9]{1,9}", x) else x for x in text.split(",")]
+        return values if len(values) > 1 else values[0]
+
+    parser.add_argument(
+        "--ignore-index",
+        type=parse,
+        metavar="VALUE",
+        help="the mask values that mean no label: numbers or '#rrggbb' with commas, none or others",
+    )
 
 
 def split_options(words: Sequence[str]) -> dict[str, str]:

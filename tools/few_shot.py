@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import PathLike, run_command, split_options, training_parser
+from qd4v_tools.console import PathLike, add_drawn_on, run_command, split_options, training_parser
 from qd4v_tools.linear_eval import DATA_HELP, read_settings
 
 
@@ -22,16 +22,19 @@ def few_shot(
     episodes: int | None = None,
     share: float | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    drawn_on: str | None = None,
     seed: int | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    resume: bool = False,
 ) -> dict[str, Any]:
     """Write a report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_tools.readout.few_shot import run_few_shot
 
     flags = {"ways": ways, "shots": shots, "episodes": episodes, "share": share, "seed": seed}
-    settings = read_settings(config, cfg_options, {**flags, "data": data, "backbone": backbone})
-    return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite)
+    inputs = {"data": data, "backbone": backbone, "drawn_on": drawn_on}
+    settings = read_settings(config, cfg_options, {**flags, **inputs})
+    return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -40,6 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--shots", type=int, help="pictures of each to learn from; default: 5")
     parser.add_argument("--episodes", type=int, help="default: 2000")
     parser.add_argument("--share", type=float, help="for regression, of train; default: 0.05")
+    add_drawn_on(parser)
     args = vars(parser.parse_args(argv))
     return run_command(
         lambda: few_shot(**{**args, "cfg_options": split_options(args["cfg_options"])})

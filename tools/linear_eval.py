@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from qd4v_tools.console import (
     PathLike,
+    add_drawn_on,
     find_config,
     run_command,
     shipped_configs,
@@ -31,17 +32,19 @@ def linear_eval(
     shift: Sequence[PathLike] | None = None,
     method: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    drawn_on: str | None = None,
     seed: int | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    resume: bool = False,
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_tools.readout.training import fit_readout
 
     others = None if shift is None else [str(path) for path in shift]
     flags = {"data": data, "backbone": backbone, "shift": others, "method": method, "seed": seed}
-    settings = read_settings(config, cfg_options, flags)
-    return fit_readout(settings, Path(work_dir), device=device, overwrite=overwrite)
+    settings = read_settings(config, cfg_options, {**flags, "drawn_on": drawn_on})
+    return fit_readout(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
 
 
 def read_settings(
@@ -64,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
     )
     parser.add_argument("--method", help="probe (default), finetune or lp_ft")
+    add_drawn_on(parser)
     args = vars(parser.parse_args(argv))
     return run_command(
         lambda: linear_eval(**{**args, "cfg_options": split_options(args["cfg_options"])})

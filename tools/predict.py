@@ -17,11 +17,12 @@ def predict(
     *,
     out: PathLike,
     tile: int | None = None,
+    map_back: bool = False,
     device: str = "auto",
 ) -> list[Path]:
     """Give the paths of ``out/<stem>.png`` for each picture, or of the one file of results."""
-    if tile is not None:
-        require_segmenter(Path(run), "--tile")
+    if tile is not None or map_back:
+        require_segmenter(Path(run), "--map-back" if map_back else "--tile")
     kind = model_kind(Path(run))
     if kind == "readout":
         from qd4v_tools.readout.prediction import predict_table
@@ -33,7 +34,7 @@ def predict(
         return predict_boxes(Path(run), Path(pictures), Path(out), device)
     from qd4v_dense.seg.prediction import predict_masks
 
-    return predict_masks(Path(run), Path(pictures), Path(out), device, tile)
+    return predict_masks(Path(run), Path(pictures), Path(out), device, tile, map_back)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,6 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
     parser.add_argument(
         "--tile", metavar="PIXELS", type=int, help="default: only large pictures are tiled"
+    )
+    parser.add_argument(
+        "--map-back", action="store_true", help="also write masks in the data set's own values"
     )
     add_device(parser)
     args = vars(parser.parse_args(argv))

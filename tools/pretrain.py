@@ -34,11 +34,12 @@ def pretrain(
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.pretraining import pretrain_ensemble
     from qd4v_pretrain.recipe import Recipe
+    from qd4v_pretrain.runs import is_run_of
     from qd4v_pretrain.setting_files import read_settings
 
     run = Path(work_dir)
     path = None if config is None else find_config(config, "pretrain")
-    if path is None and resume and (run / "steps.jsonl").is_file():
+    if path is None and resume and is_run_of(run, "pretrain") and (run / "config.yaml").is_file():
         path = run / "config.yaml"
     recipe = read_settings(Recipe, path, cfg_options or {}, shipped_configs() / "pretrain")
     recipe = replace(
@@ -53,7 +54,6 @@ def pretrain(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("pretrain", __doc__, "any folder of pictures")
-    parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
     parser.add_argument("--amp", action="store_true", help="half precision, if the device has it")
     args = vars(parser.parse_args(argv))
     return run_command(

@@ -10,7 +10,14 @@ from typing import Any
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
-from qd4v_tools.console import PathLike, find_config, run_command, split_options, training_parser
+from qd4v_tools.console import (
+    PathLike,
+    add_drawn_on,
+    find_config,
+    run_command,
+    split_options,
+    training_parser,
+)
 from qd4v_tools.evaluate import evaluate
 
 DEFAULT_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}
@@ -23,6 +30,7 @@ def train_det(
     data: PathLike | None = None,
     backbone: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    drawn_on: str | None = None,
     seed: int | None = None,
     device: str = "auto",
     amp: bool = False,
@@ -41,13 +49,16 @@ def train_det(
 
     run, options = Path(work_dir), dict(cfg_options or {})
     chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)
-    if config is None and resume and (run / runs.D2_EVENTS).is_dir():
+    begun = resume and runs.is_run_of(run, "train-det") and (run / "config.yaml").is_file()
+    choose_size = config is None and not begun and not any("_SIZE_T" in key for key in options)
+    if config is None and begun:
         config = run / "config.yaml"
     elif config is None:
         config = DEFAULT_CONFIGS[chosen.type]
         log.info(f"No config is named, so using configs/{config}.")
     flags = {
         "QD4V.DATA.ROOT": data,
+        "QD4V.DATA.DRAWN_ON": drawn_on,
         "QD4V.BACKBONE": backbone,
         "SOLVER.AMP.ENABLED": amp or None,
         "SEED": seed,
@@ -55,15 +66,22 @@ def train_det(
     options.update((key, value) for key, value in flags.items() if value is not None)
     how = Launch(num_gpus, num_machines, machine_rank, dist_url)
     return train_detector(
-        find_config(config), options, run, how, device=chosen, overwrite=overwrite, resume=resume
+        find_config(config),
+        options,
+        run,
+        how,
+        device=chosen,
+        overwrite=overwrite,
+        resume=resume,
+        choose_size=choose_size,
     )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    data = "a VOCdevkit, a folder like one of its years, or one with COCO JSON"
+    data = "the folder of pictures and boxes: VOC, COCO, YOLO or LabelMe"
     parser = training_parser("train-det", __doc__, data, needs_work_dir=False)
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
-    parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
+    add_drawn_on(parser)
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
     parser.add_argument("--num-gpus", type=int, default=1, help="on a CPU, how many processes")
@@ -99,7 +117,7 @@ def _run(args: argparse.Namespace) -> None:
         if options:
             raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
         run = run if weights is None else Path(weights).parent
-        evaluate(_require_run(run), data=flags["data"], device=device)
+        evaluate(_require_run(run), data=flags["data"], drawn_on=flags["drawn_on"], device=device)
     else:
         train_det(config, work_dir=_require_run(run), cfg_options=options, **flags)
 

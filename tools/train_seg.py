@@ -11,7 +11,15 @@ from typing import Any
 
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.progress import log
-from qd4v_tools.console import PathLike, find_config, run_command, split_options, training_parser
+from qd4v_tools.console import (
+    PathLike,
+    add_drawn_on,
+    add_ignore_index,
+    find_config,
+    run_command,
+    split_options,
+    training_parser,
+)
 
 DEFAULT_CONFIG = "folder_qd.py"
 LAUNCHERS = ("none", "pytorch")
@@ -25,7 +33,10 @@ def train_seg(
     backbone: PathLike | None = None,
     load_from: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
-    ignore_index: int | None = None,
+    classes: PathLike | None = None,
+    ignore_index: int | str | Sequence[int | str] | None = None,
+    drawn_on: str | None = None,
+    max_side: int | None = None,
     seed: int | None = None,
     device: str = "auto",
     amp: bool = False,
@@ -49,6 +60,8 @@ def train_seg(
     flags = {
         "dataset.root": None if data is None else str(data),
         "dataset.ignore_index": ignore_index,
+        "dataset.classes": None if classes is None else str(classes),
+        "dataset.drawn_on": drawn_on,
         "model.backbone.source": None if backbone is None else str(backbone),
         "load_from": None if load_from is None else str(load_from),
         "randomness.seed": seed,
@@ -57,19 +70,30 @@ def train_seg(
     path = find_config(config or DEFAULT_CONFIG)
     run = Path("runs", path.stem) if work_dir is None else Path(work_dir)
     return train_segmenter(
-        path, options, run, device=device, amp=amp, overwrite=overwrite, resume=resume
+        path,
+        options,
+        run,
+        device=device,
+        amp=amp,
+        max_side=max_side,
+        overwrite=overwrite,
+        resume=resume,
     )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("train-seg", __doc__, "the folder of pictures and masks", False)
     parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
-    parser.add_argument("--ignore-index", type=int, help="the mask value that means no label")
+    parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
+    add_ignore_index(parser)
+    add_drawn_on(parser)
+    parser.add_argument(
+        "--max-side", type=int, metavar="PIXELS", help="larger pictures are shrunk; default: 1024"
+    )
     parser.add_argument("--amp", action="store_true", help="mixed precision")
     parser.add_argument("--launcher", choices=LAUNCHERS, default="none", help="pytorch: torchrun")
     # torch.distributed.launch, which mmsegmentation's dist_train.sh uses, passes this.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
-    parser.add_argument("--resume", action="store_true", help="go on from RUN's last checkpoint")
     args = vars(parser.parse_args(argv))
     del args["local_rank"]
     return run_command(lambda: train_seg(**{**args, "cfg_options": _parse(args["cfg_options"])}))

@@ -4,7 +4,7 @@ custom_imports = dict(imports=["qd4v_dense.seg"])
 default_scope = "mmseg"
 
 # `qd4v train-seg` hands this section to the three data loaders, and sets the heads' num_classes.
-dataset = dict(root=None, ignore_index=255)
+dataset = dict(root=None)
 
 model = dict(
     type="QDSegmentor",
@@ -49,7 +49,7 @@ param_scheduler = [dict(type="PolyLR", power=0.9, eta_min=1e-4, by_epoch=False)]
 custom_hooks = [dict(type="QDFusionHook")]
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50, log_metric_by_epoch=False),
-    checkpoint=dict(type="CheckpointHook", max_keep_ckpts=2),
+    checkpoint=dict(type="CheckpointHook", max_keep_ckpts=1),
     visualization=dict(type="SegVisualizationHook"),
 )
 visualizer = dict(

@@ -3,82 +3,82 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from qd4v_dense.boxes import coco, voc
+from qd4v_dense.boxes.layouts import FORMATS, BoxData, read_annotations
 from qd4v_dense.boxes.records import Labelled, Truth
-from qd4v_dense.splits import SPLITS
 from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError, did_you_mean, raise_problems
-from qd4v_pretrain.images import check_each, open_image, orientation, read_picture, require_folder
+from qd4v_pretrain.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.frames import find_frame
+from qd4v_pretrain.reading.limits import require_classes
+from qd4v_pretrain.reading.survey import Seen, check_each, look_at
+from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.words import SPLITS
+
+_CLIPPED = "Boxes clipped at the edge"
 
 
 @dataclass(frozen=True)
-class BoxData:
-    """`rule` is how this data set is scored: ``voc07`` or ``coco``."""
-
-    splits: dict[str, list[Labelled]]
-    layout: str
-    rule: str
-
-    def class_names(self) -> list[str]:
-        return sorted({b.name for split in self.splits.values() for x in split for b in x.boxes})
+class Checked:
+    truths: dict[str, list[Truth]]
+    seen: dict[str, list[Seen]]
 
 
-def read_boxes(root: Path, wanted: Sequence[str] = SPLITS) -> BoxData:
-    if not (root.is_file() and root.suffix.lower() == ".json"):
-        require_folder(root)
-    if years := voc.find_years(root):
-        rule = "voc07" if voc.is_2007(years) else "coco"
-        data = BoxData(voc.read_voc(years, wanted), "VOC", rule)
-    elif files := coco.find_json(root):
-        splits = {name: coco.read_coco(files[name], root, name) for name in wanted if name in files}
-        data = BoxData(splits, "COCO", "coco")
-    else:
-        raise InputError(
-            f"{root} holds no boxes. Expected are Annotations/*.xml beside JPEGImages/, the same "
-            "under VOCdevkit/VOC2007/, or COCO's JSON in this folder or one below. "
-            "Pass the folder above them as --data."
+def read_boxes(root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto") -> BoxData:
+    tree = Tree(root.parent if root.is_file() and root.suffix.lower() == ".json" else root)
+    data = read_annotations(tree, root, [x for x in FORMATS if layout in ("auto", x)], wanted)
+    if data is None:
+        raise NoLabelsError(
+            f"{root} holds no boxes{f' in the layout {layout}' * (layout != 'auto')}. Expected are "
+            "COCO's JSON, or for each picture a file of its name: VOC's XML, YOLO's text or "
+            "LabelMe's JSON. Pass the folder above them as --data, or export them in one of these."
         )
-    owners: dict[Path, str] = {}
-    problems = []
-    for name, split in data.splits.items():
-        for item in split:
-            if item.picture in owners:
-                problems.append(f"{item.picture}: in {owners[item.picture]} and again in {name}")
-            owners[item.picture] = name
-    raise_problems("A picture may be listed only once. Remove one listing of each:", problems)
+    names = data.class_names()
+    require_classes(len(names), "detection", root)
+    spellings = Counter(name.casefold() for name in names)
+    if alike := [name for name in names if spellings[name.casefold()] > 1]:
+        log.warning(f"These differ only in their capitals, and are kept apart: {some(alike)}.")
     return data
 
 
 def check_boxes(
-    splits: Mapping[str, Sequence[Labelled]], classes: Sequence[str]
-) -> dict[str, list[Truth]]:
+    splits: Mapping[str, Sequence[Labelled]], classes: Sequence[str], drawn_on: str = "auto"
+) -> Checked:
     """Decodes every picture. Boxes are turned upright and clipped, and empty ones are dropped."""
-    items = [item for split in splits.values() for item in split]
+    items = [(name, item) for name, split in splits.items() for item in split]
     numbers = {name: number for number, name in enumerate(classes)}
-    strangers = {b.name: x.source for x in items for b in x.boxes if b.name not in numbers}
-    raise_problems(
-        f"These classes are not among the detector's ({', '.join(classes[:20])}). Rename them:",
+    strangers = {b.name: x.source for _, x in items for b in x.boxes if b.name not in numbers}
+    report_problems(
+        f"These classes are not among the detector's ({some(classes, 20)}). Rename them:",
         [f"{path}: '{name}'.{did_you_mean(name, classes)}" for name, path in strangers.items()],
     )
-    checked: dict[Path, tuple[Truth, Counter[str]]] = {}
 
-    def check(item: Labelled) -> None:
-        checked[item.picture] = _check(item, numbers)
+    def check(entry: tuple[str, Labelled]) -> tuple[Seen, Truth, Counter[str]]:
+        seen = look_at(entry[1].picture)
+        return seen, *_check(entry[1], seen.size, numbers, drawn_on)
 
-    check_each(items, check, "Checking pictures")
-    for what in sorted({what for _, counts in checked.values() for what in counts}):
-        first = next(item.picture.name for item in items if checked[item.picture][1][what])
-        total = sum(counts[what] for _, counts in checked.values())
-        log.info(f"{what}: {total}, such as in {first}.")
-    return {name: [checked[item.picture][0] for item in split] for name, split in splits.items()}
+    checked = Checked(defaultdict(list), defaultdict(list))
+    totals: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for (name, item), (seen, truth, counts) in check_each(items, check, "Checking pictures"):
+        checked.truths[name].append(truth)
+        checked.seen[name].append(seen)
+        totals += counts
+        first = {**dict.fromkeys(counts, item.picture.name), **first}
+    for what in sorted(totals):
+        log.info(f"{what}: {totals[what]}, such as in {first[what]}.")
+    if totals[_CLIPPED] > max(10, sum(len(item.boxes) for _, item in items) / 3):
+        log.warning(
+            "So many boxes pass the edge that their format may be wrong: COCO's is x, y, width and "
+            "height. `qd4v check` draws them."
+        )
+    return Checked(dict(checked.truths), dict(checked.seen))
 
 
 def fingerprint(truths: Sequence[Truth]) -> str:
@@ -89,22 +89,24 @@ def fingerprint(truths: Sequence[Truth]) -> str:
     return digest.hexdigest()
 
 
-def _check(item: Labelled, numbers: Mapping[str, int]) -> tuple[Truth, Counter[str]]:
-    size = read_picture(item.picture).size
-    corners = np.array([box.corners for box in item.boxes], dtype=np.float64).reshape(-1, 4)
-    if not np.isfinite(corners).all():
+def _check(
+    item: Labelled, size: tuple[int, int], numbers: Mapping[str, int], drawn_on: str
+) -> tuple[Truth, Counter[str]]:
+    known = [box for box in item.boxes if box.name in numbers]
+    corners = np.array([box.corners for box in known], dtype=np.float64).reshape(-1, 4)
+    if not (np.abs(corners) < 1e9).all():
         raise InputError(f"{item.source}: a box of {item.picture.name} is not finite. Correct it.")
     if len(corners):
-        corners = _upright(corners, item, size)
+        corners = _upright(corners, item, drawn_on)
     inside = corners.clip(0, size * 2)
     kept = (inside[:, 2:] > inside[:, :2]).all(axis=1)
     counts = {
         "Boxes dropped for having no area": int((~kept).sum()),
         # A pixel's worth is only a tool that counts from 0, or its rounding.
-        "Boxes clipped at the edge": int((np.abs(inside - corners)[kept] > 1).any(axis=1).sum()),
+        _CLIPPED: int((np.abs(inside - corners)[kept] > 1).any(axis=1).sum()),
         "Pictures with no box": int(not kept.any()),
     }
-    boxes = [box for box, keep in zip(item.boxes, kept, strict=True) if keep]
+    boxes = [box for box, keep in zip(known, kept, strict=True) if keep]
     truth = Truth(
         item.picture,
         size,
@@ -116,23 +118,16 @@ def _check(item: Labelled, numbers: Mapping[str, int]) -> tuple[Truth, Counter[s
     return truth, +Counter(counts)
 
 
-def _upright(corners: np.ndarray, item: Labelled, upright: tuple[int, int]) -> np.ndarray:
-    with open_image(item.picture) as header:
-        turn = orientation(header)
-    stored = upright[::-1] if turn > 4 else upright
-    if item.size not in (None, upright, stored):
+def _upright(corners: np.ndarray, item: Labelled, drawn_on: str) -> np.ndarray:
+    frame = find_frame(item.picture, item.source, item.size, drawn_on)
+    if item.relative:  # such files keep about six digits
+        corners = (corners * (frame.size * 2)).round(2)
+    elif corners.max() <= 1 and (corners % 1).any():
         raise InputError(
-            f"{item.source}: it gives the size of {item.picture.name} as {item.size}, but that is "
-            f"{upright}. Export the boxes at the picture's size."
+            f"{item.source}: the boxes of {item.picture.name} lie within one pixel, so they may be "
+            "shares of its size. Write them in pixels."
         )
-    if turn != 1 and (item.size is None or stored == upright):
-        raise InputError(
-            f"{item.picture}: its EXIF orientation is {turn}, and its boxes could have been drawn "
-            "either way up. Save the picture as it was labelled, without the tag."
-        )
-    if turn == 1 or item.size == upright:
-        return corners
-    x, y = corners[:, [1, 3]], corners[:, [0, 2]]
-    x = upright[0] - x[:, ::-1] if turn in (6, 7) else x
-    y = upright[1] - y[:, ::-1] if turn in (7, 8) else y
-    return np.stack([x, y], axis=2).reshape(-1, 4)
+    ends = frame.points(corners.reshape(-1, 2, 2))
+    # A turn exchanges a box's ends. One that had no area must not gain some.
+    proper = (corners[:, 2:] > corners[:, :2]).all(axis=1, keepdims=True)
+    return np.hstack([ends.min(axis=1), np.where(proper, ends.max(axis=1), ends.min(axis=1))])

@@ -4,32 +4,51 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+
+from qd4v_pretrain.reading.files import same_spelling
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Box(NamedTuple):
     """A `difficult` box is trained on, and neither wanted nor held against a detector. A `crowd`
-    is not trained on, and excuses whatever is detected inside it.
+    is not trained on, and excuses whatever is detected inside it. `outline` is a list of
+    polygons, each x, y, x, y..., or COCO's run lengths.
     """
 
     name: str
     corners: tuple[float, ...]
     difficult: bool = False
     crowd: bool = False
+    outline: Any = None
+
+
+def class_name(written: object) -> str:
+    if not isinstance(written, str | int) or not str(written).strip():
+        raise ValueError("an object or a class has no name")
+    return same_spelling(str(written).strip()).encode(errors="replace").decode()
+
+
+def corners_around(points: Any) -> tuple[float, ...]:
+    pairs = np.array(points, dtype=float).reshape(-1, 2)
+    return (*pairs.min(axis=0).tolist(), *pairs.max(axis=0).tolist())
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """As the file `source` has it. `size` is the width and height that it states, if any."""
+    """As the file `source` has it. `size` is the width and height that it states, if any, and
+    `relative` coordinates are shares of those.
+    """
 
     picture: Path
     source: Path
     size: tuple[int, int] | None
     boxes: list[Box]
+    relative: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +78,7 @@ class Detections(NamedTuple):
         return Detections(*(field[which] for field in self))
 
     def ranked(self) -> Detections:
-        return self.select(torch.argsort(self.scores, descending=True, stable=True))
+        return self.select(self.scores.argsort(descending=True, stable=True))
 
     def cpu(self) -> Detections:
         return Detections(*(field.cpu() for field in self))

@@ -24,6 +24,8 @@ def add_qd4v_config(cfg: CfgNode) -> None:
                 "HELD_OUT": 0.15,
                 "CLASSES": (),
                 "RULE": "auto",
+                "LAYOUT": "auto",
+                "DRAWN_ON": "auto",
             },
             "OPTIMISER": "sgd",
             "VERTICAL_FLIP": False,

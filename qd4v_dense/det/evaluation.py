@@ -13,27 +13,36 @@ from qd4v_dense.boxes.records import Detections, Truth
 from qd4v_dense.det.costs import count_costs
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.store import Detector, load_detector
-from qd4v_dense.splits import SPLITS, divide
+from qd4v_dense.splits import divide
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import read_picture
+from qd4v_pretrain.errors import InputError, all_at_once, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.words import SPLITS
 from qd4v_pretrain.reports import inline_picture, inline_png, report
 from qd4v_pretrain.views import evenly_spaced
 
 _EXAMPLES = 6
 
 
-def evaluate_detector(run: Path, data: Path | None, device: str) -> dict[str, Any]:
+def evaluate_detector(
+    run: Path, data: Path | None, device: str, drawn_on: str | None
+) -> dict[str, Any]:
     """Scores on other pictures than the run's own go under ``evaluations/``."""
     chosen_device = choose_device(device)
     detector = load_detector(run)
     settings, own = detector.cfg.QD4V.DATA, detector.record["report_fingerprint"]
     root = data or Path(settings.ROOT)
-    found = read_boxes(root, settings.SPLITS if data is None else SPLITS)
-    split = next(name for name in SPLITS[::-1] if name in found.splits)
-    truths = check_boxes({split: found.splits[split]}, detector.classes)[split]
+    with all_at_once():
+        own_data = (settings.SPLITS, settings.LAYOUT) if data is None else (SPLITS, "auto")
+        found = read_boxes(root, *own_data)
+        if not found.splits:
+            raise InputError(f"{root} has no labelled pictures. Pass another --data.")
+        split = next(name for name in SPLITS[::-1] if name in found.splits)
+        labelled = {split: found.splits[split]}
+        checked = check_boxes(labelled, detector.classes, drawn_on or settings.DRAWN_ON)
+    truths = checked.truths[split]
     if split == "train":
         split = "all"
         if len(truths) > 2:
@@ -72,9 +81,7 @@ def score_and_report(
     counts = rankings["fused"].wanted.sum(axis=0).tolist()
     absent = [name for name, count in zip(classes, counts, strict=True) if not count]
     if absent:
-        log.warning(
-            f"Left out of the means, as no reported picture shows them: {', '.join(absent)}."
-        )
+        log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
     metrics = {
         "task": "detection",
         "split": split,

@@ -14,8 +14,8 @@ from PIL import Image
 from qd4v_dense.boxes.records import Detections
 from qd4v_dense.det.rcnn import QDRCNN, as_detections
 from qd4v_dense.det.views import model_input
-from qd4v_pretrain.images import read_picture
 from qd4v_pretrain.progress import progress
+from qd4v_pretrain.reading.images import read_picture
 
 
 @torch.no_grad()

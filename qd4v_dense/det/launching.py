@@ -56,6 +56,7 @@ def run_job(job: Job, model: QDRCNN, how: Launch, device: torch.device) -> None:
     if how.processes == 1:
         with _detectron2_log(job.run):
             return train(job, model.to(device))
+    others = multiprocessing.active_children()
     try:
         if device.type == "cuda":
             machines = (how.num_machines, how.machine_rank, how.dist_url)
@@ -64,13 +65,21 @@ def run_job(job: Job, model: QDRCNN, how: Launch, device: torch.device) -> None:
             with tempfile.TemporaryDirectory() as meeting:
                 arguments = (job, how.num_gpus, Path(meeting, "store").as_uri())
                 multiprocessing.spawn(_join_on_cpu, arguments, nprocs=how.num_gpus)
+    except KeyboardInterrupt:
+        # The signal may have reached this process alone. Each child saves, and then ends.
+        children = [x for x in multiprocessing.active_children() if x not in others]
+        for child in children:
+            child.terminate()
+        for child in children:
+            child.join()
+        raise
     except multiprocessing.ProcessRaisedException as error:
         # When one process stops, the others fail too, and any of them may be heard first.
-        note = job.run / runs.D2_EVENTS / "error.txt"
-        if not note.exists():
+        if not (notes := sorted((job.run / runs.D2_EVENTS).glob("error*.txt"))):
             raise error
-        message = note.read_text(encoding="utf-8")
-        note.unlink()
+        message = notes[0].read_text(encoding="utf-8")
+        for note in notes:
+            note.unlink()
         raise InputError(message) from None
 
 
@@ -85,14 +94,16 @@ def _work(job: Job, device: str) -> None:
     os.environ["RANK"] = str(comm.get_rank())  # only the first draws progress bars
     with ExitStack() as stack:
         if comm.is_main_process():
-            log.addHandler(logging.StreamHandler(sys.stdout))
+            console = logging.StreamHandler(sys.stdout)
+            console.setLevel(logging.INFO)
+            log.addHandler(console)
             stack.enter_context(runs.logging_to(job.run / runs.LOG, log))
         stack.enter_context(_detectron2_log(job.run))
         try:
             train(job, starting_model(job.cfg).to(device))
         except InputError as error:
             runs.make_folder(job.run / runs.D2_EVENTS)
-            (job.run / runs.D2_EVENTS / "error.txt").write_text(str(error), encoding="utf-8")
+            runs.write_text(job.run / runs.D2_EVENTS / f"error{comm.get_rank()}.txt", str(error))
             raise
         comm.synchronize()
 

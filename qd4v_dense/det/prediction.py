@@ -11,8 +11,9 @@ from qd4v_dense.det.store import load_detector
 from qd4v_dense.sources import name_pictures
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import check_each, read_picture
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.runs import atomic_path, make_folder, write_text
 
 DETECTIONS = "detections.json"
@@ -25,7 +26,7 @@ def predict_boxes(run: Path, source: Path, out: Path, device: str) -> list[Path]
     names, target = name_pictures(source, out), out / DETECTIONS
     if target.exists() and not _is_prediction(target):
         raise InputError(f"{target} is not a prediction, and would be lost. Choose another --out.")
-    check_each(list(names), read_picture, "Checking pictures")
+    check_pictures(list(names))
 
     model, classes = detector.model.to(chosen_device), detector.classes
     threshold, lines = detector.record["fit"]["threshold"], []

@@ -21,11 +21,13 @@ from qd4v_dense.det.evaluation import require_boxes
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_dense.det.settings import flatten
+from qd4v_dense.det.sizing import fit_size
 from qd4v_dense.det.store import describe_backbone, starting_model
 from qd4v_dense.det.trainer import build_optimiser
 from qd4v_dense.splits import Parts, divide
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.errors import InputError, all_at_once, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.survey import warn_about
 from qd4v_pretrain.tensor_files import checksum
 
 # These say where things are, or what happens after training.
@@ -38,7 +40,14 @@ _FREE = (
         "DATASETS.",
         "TEST.",
     ),
-    *("QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.KEEP_GB", "QD4V.FUSION."),
+    *(
+        "QD4V.BACKBONE",
+        "QD4V.SPEC",
+        "QD4V.DATA.ROOT",
+        "QD4V.DATA.LAYOUT",
+        "QD4V.KEEP_GB",
+        "QD4V.FUSION.",
+    ),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
 )
 MAY_CHANGE = (
@@ -47,35 +56,40 @@ MAY_CHANGE = (
 )
 
 
-def prepare(cfg: CfgNode, config: Path) -> tuple[QDRCNN, Parts[Truth]]:
+def prepare(cfg: CfgNode, config: Path, choose_size: bool) -> tuple[QDRCNN, Parts[Truth]]:
     """Completes `cfg` with what the data and the backbone say."""
     settings, root = cfg.QD4V.DATA, Path(cfg.QD4V.DATA.ROOT)
-    data = read_boxes(root, settings.SPLITS)
-    divide(data.splits, settings.HELD_OUT, cfg.SEED, root)
-    settings.CLASSES = settings.CLASSES or tuple(data.class_names())
-    if not settings.CLASSES:
-        raise InputError(f"No picture in {root} has a box. Add pictures that have some.")
-    settings.ROOT = str(root.resolve())
-    settings.RULE = data.rule if settings.RULE == "auto" else settings.RULE
-    cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(settings.CLASSES)
-    cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
-    cfg.QD4V.SPEC = ""
-    with _as_mistake(config):
-        model = starting_model(cfg)
+    with all_at_once():
+        data = read_boxes(root, settings.SPLITS, settings.LAYOUT)
+        divide(data.splits, settings.HELD_OUT, cfg.SEED, root)
+        settings.CLASSES = settings.CLASSES or tuple(data.class_names())
+        if not settings.CLASSES:
+            raise InputError(f"No picture in {root} has a box. Add pictures that have some.")
+        settings.ROOT = str(root.resolve())
+        settings.RULE = data.rule if settings.RULE == "auto" else settings.RULE
+        cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(settings.CLASSES)
+        cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
+        cfg.QD4V.SPEC = ""
+        with _as_mistake(config):
+            model = starting_model(cfg)
+        checked = check_boxes(data.splits, settings.CLASSES, settings.DRAWN_ON)
     describe_backbone(cfg, model)
     if Path(cfg.QD4V.BACKBONE).exists():
         cfg.QD4V.BACKBONE = str(Path(cfg.QD4V.BACKBONE).resolve())
 
-    log.info(f"Reading {root} as {data.layout}.")
-    parts = divide(check_boxes(data.splits, settings.CLASSES), settings.HELD_OUT, cfg.SEED, root)
+    parts = divide(checked.truths, settings.HELD_OUT, cfg.SEED, root)
     roles = {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
+    looked_at = {x.path: x for split in checked.seen.values() for x in split}
+    warn_about({role: [looked_at[x.picture] for x in truths] for role, truths in roles.items()})
     for role, truths in roles.items():
         require_boxes(truths, f"The {len(truths)} {role} pictures of {root}")
     seen = {number for truth in parts.fit for number in truth.classes[~truth.crowd].tolist()}
     if unseen := [name for number, name in enumerate(settings.CLASSES) if number not in seen]:
-        log.warning(f"No training picture shows {', '.join(unseen)}.")
+        log.warning(f"No training picture shows {some(unseen)}.")
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         parts.fit[:] = [truth for truth in parts.fit if not truth.crowd.all()]
+    if choose_size:
+        fit_size(cfg, parts.fit)
     return model, parts
 
 

@@ -10,10 +10,12 @@ from typing import Any
 from detectron2.config import CfgNode, get_cfg
 
 from qd4v_dense.boxes.fitting import METHODS
+from qd4v_dense.boxes.layouts import FORMATS
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.det.config import add_qd4v_config
 from qd4v_dense.splits import require_share, require_splits
 from qd4v_pretrain.errors import InputError, did_you_mean, require
+from qd4v_pretrain.reading.frames import DRAWN_ON
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("QDRCNN",),
@@ -28,6 +30,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "QD4V.OPTIMISER": ("sgd", "adamw"),
     "QD4V.FUSION.METHOD": METHODS,
     "QD4V.DATA.RULE": ("auto", *RULES),
+    "QD4V.DATA.LAYOUT": ("auto", *FORMATS),
+    "QD4V.DATA.DRAWN_ON": DRAWN_ON,
 }
 _POSITIVE = (
     *("SOLVER.MAX_ITER", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.CHECKPOINT_PERIOD"),

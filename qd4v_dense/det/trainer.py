@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.boxes.records import Truth
+from qd4v_dense.checkpoints import Keeper
 from qd4v_dense.det.batches import Batches
 from qd4v_dense.det.checkpoints import CheckpointHook, load_weights, read_checkpoint
 from qd4v_dense.det.inference import detect_all
@@ -27,6 +28,7 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import bar, log
+from qd4v_pretrain.stopping import stopping_cleanly
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,14 @@ def train(job: Job, model: QDRCNN) -> None:
     trainer.register_hooks([_Seeds(cfg.SEED), hooks.IterationTimer()])
     # Without its state, so that a resumed run takes the schedule that its config now gives.
     trainer.register_hooks([hooks.CallbackHook(after_step=lambda t: _advance(t, scheduler))])
-    if comm.is_main_process():
-        saver = CheckpointHook(job.run, cfg.SOLVER.CHECKPOINT_PERIOD, job.identity)
-        watcher = hooks.CallbackHook(after_step=lambda t: _watch(t, job, model))
-        trainer.register_hooks([saver, watcher, _Bar(), hooks.PeriodicWriter(_writers(job))])
     try:
-        trainer.train(batches.first, cfg.SOLVER.MAX_ITER)
+        with stopping_cleanly() as stop:
+            keeper, period = Keeper(job.run, job.identity), cfg.SOLVER.CHECKPOINT_PERIOD
+            trainer.register_hooks([CheckpointHook(model, keeper, period, stop)])
+            if comm.is_main_process():
+                watcher = hooks.CallbackHook(after_step=lambda t: _watch(t, job, model))
+                trainer.register_hooks([watcher, _Bar(), hooks.PeriodicWriter(_writers(job))])
+            trainer.train(batches.first, cfg.SOLVER.MAX_ITER)
     except FloatingPointError:
         raise InputError(
             f"The loss became NaN or infinite at iteration {trainer.iter + 1}. Lower "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from detectron2.engine import DefaultTrainer
 from qd4v_dense.boxes.data import fingerprint
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.boxes.records import Truth
+from qd4v_dense.checkpoints import remove_checkpoints, write_checkpoint
 from qd4v_dense.det import checkpoints
 from qd4v_dense.det.evaluation import score_and_report
 from qd4v_dense.det.inference import detect_all
@@ -38,16 +38,15 @@ def train_detector(
     device: torch.device,
     overwrite: bool,
     resume: bool,
+    choose_size: bool = False,
 ) -> dict[str, Any]:
     """With several machines, the first owns the run, and the others give an empty result."""
     cfg = _settle(read_config(config, options), run, how, device)
     if how.machine_rank == 0:
         source = Path(cfg.QD4V.BACKBONE)
         inputs = [source, source / runs.ENSEMBLE, Path(cfg.MODEL.WEIGHTS)]
-        runs.check_free(run, overwrite=overwrite, resume=resume, inputs=inputs)
-    if resume:
-        runs.require_kind(run, "detection")
-    model, parts = prepare(cfg, config)
+        runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
+    model, parts = prepare(cfg, config, choose_size)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
     start = checkpoints.last_checkpoint(run) if resume else None
@@ -58,7 +57,7 @@ def train_detector(
             run_job(job, model, how, device)
         return {}
 
-    with runs.own_run(run, overwrite=overwrite, resume=resume):
+    with runs.own_run(run, "train-det", overwrite=overwrite, resume=resume):
         runs.make_folder(run / runs.D2_EVENTS)
         runs.write_text(run / "config.yaml", cfg.dump(allow_unicode=True))
         _announce(cfg, model, parts, how, done)
@@ -110,7 +109,8 @@ def _announce(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], how: Launch, don
 
 def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Detector:
     """The final weights get their fusion, and are stored for us and for Detectron2."""
-    path = checkpoints.last_checkpoint(run) or run / checkpoints.FINAL
+    path = checkpoints.last_checkpoint(run)
+    assert path is not None
     checkpoint = checkpoints.read_checkpoint(path)
     checkpoints.load_weights(model, checkpoint, path)
     settings, names = cfg.QD4V.FUSION, model.backbone.output_names
@@ -133,6 +133,6 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Dete
     }
     detector = Detector(model.eval(), cfg, record)
     save_detector(detector, run)
-    checkpoints.write_checkpoint(run / runs.D2_MODEL, {**checkpoint, "model": model.state_dict()})
-    shutil.rmtree(run / runs.CHECKPOINTS, ignore_errors=True)
+    write_checkpoint(run / runs.D2_MODEL, {**checkpoint, "model": model.state_dict()})
+    remove_checkpoints(run)
     return detector

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from qd4v_dense.boxes.records import Truth
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import read_picture
+from qd4v_pretrain.reading.images import read_picture
 
 Input = dict[str, Any]
 

@@ -14,20 +14,18 @@ from mmengine.runner import Runner
 
 from qd4v_dense.fitting import SolverSettings
 from qd4v_dense.fusion import Fusion
+from qd4v_dense.masks.data import SETTINGS
+from qd4v_dense.masks.labels import Labels
+from qd4v_dense.masks.layouts import Layout
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_dense.seg.dataset import SETTINGS, describe
 from qd4v_dense.seg.head import QDHead
 from qd4v_dense.seg.segmentor import QDSegmentor
+from qd4v_dense.seg.vetting import OWN_TYPES
 from qd4v_pretrain.errors import InputError, did_you_mean, require
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
 _OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline")
-_OWN_TYPES = {
-    "model": "QDSegmentor",
-    "model.backbone": "QDBackbone",
-    "test_evaluator": "QDMetric",
-    **{f"{name}.dataset": "QDSegDataset" for name in LOADERS},
-}
+_OWN_TYPES = {**OWN_TYPES, **{f"{name}.dataset": "QDSegDataset" for name in LOADERS}}
 
 
 def read_config(path: Path, options: Mapping[str, Any]) -> Config:
@@ -65,10 +63,20 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
     return cfg
 
 
-def bind_data(cfg: Config, seed: int) -> None:
+def limit_size(cfg: Config, max_side: int) -> None:
+    """For ``--max-side``."""
+    require(max_side >= 32, "--max-side", max_side, "32 or more")
+    pipelines = [*(cfg[name].dataset.pipeline for name in LOADERS), cfg.get("tta_pipeline") or []]
+    steps = [step for pipeline in pipelines for step in pipeline if step["type"] == "QDLimitSize"]
+    if not steps:
+        raise InputError("This config's pipelines have no QDLimitSize. Leave out --max-side.")
+    for step in steps:
+        step["max_side"] = max_side
+
+
+def bind_data(cfg: Config, layout: Layout, labels: Labels) -> None:
     """Complete the ``dataset`` section, and hand it to the three data loaders and the heads."""
-    layout, labels = describe({"seed": seed, **cfg.get("dataset", {})})
-    cfg.dataset = {**asdict(layout), **asdict(labels), "root": str(Path(layout.root).resolve())}
+    cfg.dataset = {**asdict(layout), **asdict(labels)}
     for name, part in LOADERS.items():
         for key in cfg[name].dataset.keys() & SETTINGS:
             if cfg[name].dataset.get("part") is None:  # else this is a run's resolved config

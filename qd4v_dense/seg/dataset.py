@@ -2,53 +2,52 @@
 
 from __future__ import annotations
 
+import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from mmengine.dataset import BaseDataset, InfiniteSampler
 from mmseg.registry import DATA_SAMPLERS, DATASETS
 from mmseg.utils import dataset_aliases, get_classes, get_palette
 
-from qd4v_dense.labels import Labels
-from qd4v_dense.layouts import Layout
-from qd4v_dense.masks import default_palette
-from qd4v_dense.splits import SPLITS
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.text_files import read_lines
+from qd4v_dense.masks.data import SETTINGS, examine, layout_of, settled_labels
+from qd4v_dense.masks.layouts import Found, Layout
+from qd4v_pretrain.errors import InputError, all_at_once, require
+from qd4v_pretrain.reading.words import SPLITS
 
 PARTS = ("fit", "held_out", "report")
-SETTINGS = [entry.name for entry in (*fields(Layout), *fields(Labels))]
+
+# While a command holds its data set open, its data loaders need not read the files' lists again.
+_open: WeakValueDictionary[str, Found] = WeakValueDictionary()
 
 
-def describe(settings: Mapping[str, Any]) -> tuple[Layout, Labels]:
-    """What a config's ``dataset`` section says, with the classes and palette filled in."""
+def open_data(settings: Mapping[str, Any]) -> Found:
+    layout = layout_of(settings)
+    found = _open[_key(layout)] = layout.read()
+    return found
+
+
+def _key(layout: Layout) -> str:
+    return json.dumps(asdict(layout), default=str)
+
+
+def with_named_classes(settings: Mapping[str, Any], found: Found) -> dict[str, Any]:
+    """``classes`` may be the name of one of mmsegmentation's lists."""
     given = {key: value for key, value in settings.items() if value is not None}
-    if "root" not in given:
-        raise InputError("No data set is named. Pass --data, or set dataset.root.")
-    layout = Layout(**{f.name: given[f.name] for f in fields(Layout) if f.name in given})
-    if "classes" not in given:
-        layout.folders()
-        listing = Path(layout.root) / "classes.txt"
-        if not listing.is_file():
-            raise InputError(
-                f"{listing} does not exist. Write one class name on each line, in the order of "
-                "the values in the masks, or pass a config that sets dataset.classes."
-            )
-        given["classes"] = read_lines(listing)
-    if isinstance(name := given["classes"], str):
+    if "classes" not in given and found.known is not None and found.known.name == "ADE20k":
+        given = {"classes": "ade20k", "mask_values": [*range(1, 151)], "ignore_index": 0, **given}
+    if isinstance(name := given.get("classes"), str) and not Path(name).is_file():
         known = any(name in aliases for aliases in dataset_aliases.values())
-        require(known, "dataset.classes", name, f"a list, or one of {list(dataset_aliases)}")
+        expected = f"a list, a file, or one of {list(dataset_aliases)}"
+        require(known, "dataset.classes", name, expected)
         given["classes"] = [label.strip() for label in get_classes(name)]
         given.setdefault("palette", get_palette(name))
-    for key in ("classes", "palette", "mask_values"):
-        value = given.get(key, [])
-        require(isinstance(value, list | tuple), f"dataset.{key}", value, "a list")
-    given.setdefault("palette", default_palette(len(given["classes"])))
-    return layout, Labels(**{f.name: given[f.name] for f in fields(Labels) if f.name in given})
+    return given
 
 
 @DATASETS.register_module()
@@ -71,18 +70,31 @@ class QDSegDataset(BaseDataset):
         for key in settings:
             require(key in SETTINGS, "dataset", key, f"a key among {SETTINGS}")
         self.part = part
-        self.layout, self.labels = describe(settings)
+        self.layout, labels = layout_of(settings), settled_labels(settings)
+        if labels is None:
+            with all_at_once():
+                found = self.layout.read()
+                labels, _ = examine(found, found.splits, with_named_classes(settings, found), False)
+        self.labels = labels
         super().__init__(
             metainfo={"classes": list(self.labels.classes), "palette": list(self.labels.palette)},
             pipeline=list(pipeline),
             test_mode=part != "fit",
             lazy_init=lazy_init,
+            serialize_data=False,  # which would collect all garbage, for a third of a second
         )
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        whole = self.part in SPLITS
-        pairs = self.layout.pairs(self.part) if whole else getattr(self.layout.parts(), self.part)
-        return [{"img_path": str(pair.picture), "seg_map_path": str(pair.mask)} for pair in pairs]
+        found = _open.get(_key(self.layout)) or self.layout.read()
+        if self.part in SPLITS and self.part not in found.splits:
+            raise InputError(f"{self.layout.root} has no {self.part} split. Name another part.")
+        pairs = (
+            found.splits[self.part] if self.part in SPLITS else getattr(found.parts(), self.part)
+        )
+        return [
+            {"img_path": str(picture), "seg_map_path": str(mask), "shapes": shapes}
+            for picture, mask, shapes in pairs
+        ]
 
     def prepare_data(self, idx: int | tuple[int, int]) -> Any:
         if isinstance(idx, tuple):  # from a QDSampler. Transforms draw from the global generators.

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,20 +13,27 @@ from typing import Any
 import torch
 from mmengine.runner import Runner
 
-from qd4v_dense.layouts import Layout, Pair
-from qd4v_dense.seg.dataset import describe
+from qd4v_dense.masks.data import examine, layout_of, require_labelled
+from qd4v_dense.masks.layouts import Found, Pair
+from qd4v_dense.seg.dataset import open_data
 from qd4v_dense.seg.report import write_report
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_dense.seg.tta import QDTTAModel
-from qd4v_dense.splits import SPLITS
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError, some
+from qd4v_pretrain.errors import InputError, all_at_once, some
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.files import read_bytes
+from qd4v_pretrain.reading.limits import DATA_SET_MB
+from qd4v_pretrain.reading.words import SPLITS
 
-_ANY_LAYOUT = {"images": None, "masks": None, "picture_suffix": "", "mask_suffix": ""}
+_ANY_LAYOUT: dict[str, Any] = {
+    **dict.fromkeys(("images", "masks")),
+    **dict.fromkeys(("picture_suffix", "mask_suffix"), ""),
+    "split_names": {},
+}
 
 
 @dataclass(frozen=True)
@@ -37,45 +45,62 @@ class Pictures:
     split: str
     pairs: list[Pair]
     fingerprint: str
+    found: Found
 
 
-def evaluate_segmenter(run: Path, data: Path | None, device: str, tta: bool) -> dict[str, Any]:
+def evaluate_segmenter(
+    run: Path, data: Path | None, device: str, tta: bool, reading: Mapping[str, Any]
+) -> dict[str, Any]:
     """Scores with `tta`, or on other pictures than the run's own, go under ``evaluations/``."""
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
     if tta and not segmenter.cfg.tta_pipeline:
         raise InputError(f"{run} was trained with no tta_pipeline in its config. Leave out --tta.")
-    pictures, folder = choose_pictures(segmenter, data), run
-    if tta or pictures.fingerprint != segmenter.record["report_fingerprint"]:
+    pictures, folder = choose_pictures(segmenter, data, reading), run
+    if (
+        tta
+        or "ignore_index" in reading
+        or pictures.fingerprint != segmenter.record["report_fingerprint"]
+    ):
         root = Path(pictures.dataset.root)
         folder = runs.evaluation_folder(run, root, pictures.fingerprint, "-tta" * tta)
         log.info("This is not what the run reported on, so its own results are kept.")
     return score_stored(segmenter, pictures, folder, chosen_device, tta)
 
 
-def choose_pictures(segmenter: Segmenter, data: Path | None) -> Pictures:
-    """The test split, else val, else the run's own part of train, else all. They are checked."""
-    dataset = copy.deepcopy(segmenter.cfg.dataset)
-    if data is not None:
-        dataset.update(root=str(data.resolve()))
-        if not _has_folders(describe(dataset)[0]):  # other data may be laid out another way
-            dataset.update(_ANY_LAYOUT)
-            dataset.split_names = {}
-    layout, labels = describe(dataset)
+def choose_pictures(
+    segmenter: Segmenter, data: Path | None, reading: Mapping[str, Any]
+) -> Pictures:
+    """The test split, else val, else the run's own part of train, else all. They are checked.
 
-    part = next(name for name in SPLITS[::-1] if name in layout.folders())
-    pairs, split = layout.pairs(part), "all" if part == "train" else part
-    own = segmenter.record["report_fingerprint"]
-    if part == "train" and len(pairs) > 2 and fingerprint((parts := layout.parts()).report) == own:
-        part, pairs, split = "report", parts.report, parts.report_split
-    labels.check({"reported": pairs})
-    return Pictures(dataset, part, split, pairs, fingerprint(pairs))
+    `reading` has keys of the ``dataset`` section that override the run's.
+    """
+    dataset = copy.deepcopy(segmenter.cfg.dataset)
+    dataset.update(reading)
+    if data is not None:  # other data may be laid out another way
+        dataset.update(root=str(data.resolve()), layout="auto")
+        if dataset.images is not None and not layout_of(dataset).folders():
+            for key, value in _ANY_LAYOUT.items():
+                dataset[key] = value
+    with all_at_once():
+        found = open_data(dataset)
+        if not found.splits:
+            raise InputError(f"{dataset.root} has no {' or '.join(dataset.splits)} split. Add one.")
+        part = next(name for name in SPLITS[::-1] if name in found.splits)
+        pairs, split = found.splits[part], "all" if part == "train" else part
+        own = segmenter.record["report_fingerprint"]
+        if part == "train" and len(pairs) > 2 and fingerprint(found.parts().report) == own:
+            part, pairs, split = "report", found.parts().report, found.parts().report_split
+        require_labelled(*examine(found, {"reported": pairs}, dataset, pictures=True))
+    return Pictures(dataset, part, split, pairs, fingerprint(pairs), found)
 
 
 def score_stored(
     segmenter: Segmenter, pictures: Pictures, folder: Path, device: torch.device, tta: bool = False
 ) -> dict[str, Any]:
     cfg, model = copy.deepcopy(segmenter.cfg), segmenter.model
+    for key in ("ignore_index", "drawn_on"):  # the report draws the labels as they were scored
+        segmenter.cfg.dataset[key] = pictures.dataset[key]
     model.tile, loaded = "auto", cfg.test_dataloader.dataset
     for key, value in {**pictures.dataset, "part": pictures.part}.items():
         loaded[key] = value
@@ -127,6 +152,7 @@ def write_results(
             for label in fit.pop("own_weights")
         },
         "classes": classes,
+        "mask_values": list(segmenter.cfg.dataset.mask_values),
         "absent_classes": absent,
         "outputs": list(outputs),
         "scores": {**outputs, "fused": fused},
@@ -143,12 +169,10 @@ def write_results(
 
 
 def fingerprint(pairs: Sequence[Pair]) -> str:
-    return runs.fingerprint([path for pair in pairs for path in pair])
-
-
-def _has_folders(layout: Layout) -> bool:
-    try:
-        layout.folders()
-    except InputError:
-        return False
-    return True
+    """One file may hold every picture's polygons, so those stand in for it."""
+    digest = hashlib.sha256()
+    for picture, mask, shapes in pairs:
+        for path in (picture, mask)[: 2 if shapes is None else 1]:
+            digest.update(read_bytes(path, DATA_SET_MB))
+        digest.update(b"" if shapes is None else repr(shapes.boxes).encode())
+    return digest.hexdigest()

@@ -100,8 +100,7 @@ def export_segmenter(run: Path, out: Path, overwrite: bool) -> Path:
                 f"{run} gives other results in ONNX Runtime: its {type(model.decode_head).__name__}"
                 " cannot be traced for every size. Use `qd4v predict`, or train another head."
             )
-    with runs.atomic_path(out) as partial:
-        partial.write_bytes(graph)
+    runs.write_bytes(out, graph)
     log.info(f"Wrote {out} ({len(graph) / 1e6:.0f} MB).")
     return out
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from qd4v_dense.cells import Cells, CellSampler
 from qd4v_dense.grids import count_labels, read_cells
-from qd4v_dense.masks import IGNORE
+from qd4v_dense.masks.files import IGNORE
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log, progress

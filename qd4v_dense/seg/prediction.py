@@ -10,14 +10,15 @@ import torch
 from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
-from qd4v_dense.masks import is_prediction, overlay, write_mask
+from qd4v_dense.masks.files import is_prediction, overlay, write_mask, write_png
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_dense.sources import name_pictures
 from qd4v_dense.tiles import MARGIN, STEP
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import raise_problems, require
-from qd4v_pretrain.images import check_each, read_picture
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.runs import atomic_path, make_folder
 
 
@@ -39,13 +40,15 @@ class Predictor:
         return sample.pred_sem_seg.data[0].byte().cpu().numpy()
 
 
-def predict_masks(run: Path, source: Path, out: Path, device: str, tile: int | None) -> list[Path]:
+def predict_masks(
+    run: Path, source: Path, out: Path, device: str, tile: int | None, map_back: bool
+) -> list[Path]:
     valid = tile is None or (tile % STEP == 0 and tile >= 3 * MARGIN)
     require(valid, "--tile", tile, f"a multiple of {STEP}, and {3 * MARGIN} or more")
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
-    targets = _plan(source, out)
-    check_each(list(targets), read_picture, "Checking pictures")
+    targets = _plan(source, out, map_back)
+    check_pictures(list(targets))
 
     segmenter.model.to(chosen_device)
     predictor, palette = Predictor(segmenter, tile), segmenter.cfg.dataset.palette
@@ -55,18 +58,26 @@ def predict_masks(run: Path, source: Path, out: Path, device: str, tile: int | N
         make_folder(target.parent)
         mask = predictor(picture)
         write_mask(target, mask, palette)
+        if map_back:
+            make_folder((stored := _mapped_back(target, out)).parent)
+            write_png(stored, segmenter.labels.as_stored(mask))
         with atomic_path(drawn) as partial:
             overlay(read_picture(picture), mask, palette).save(partial, quality=90)
     log.info(f"Wrote {len(targets)} masks to {out}, and overlays to {out / 'overlays'}.")
     return list(targets.values())
 
 
-def _plan(source: Path, out: Path) -> dict[Path, Path]:
+def _mapped_back(target: Path, out: Path) -> Path:
+    return out / "mapped_back" / target.relative_to(out)
+
+
+def _plan(source: Path, out: Path, map_back: bool) -> dict[Path, Path]:
     """Where each picture's mask goes. Subfolders are mirrored."""
     names = name_pictures(source, out)
     targets = {picture: (out / name).with_suffix(".png") for picture, name in names.items()}
     # Above all, --out must not be allowed to replace a data set's own labels.
-    foreign = [str(path) for path in targets.values() if path.exists() and not is_prediction(path)]
+    written = [*targets.values(), *(_mapped_back(x, out) for x in targets.values() if map_back)]
+    foreign = [str(path) for path in written if path.exists() and not is_prediction(path)]
     raise_problems(
         "These are not predictions, and would be lost. Choose another --out:", foreign, 5
     )

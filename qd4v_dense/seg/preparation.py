@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,63 +19,103 @@ from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 
 from qd4v_dense.fitting import SolverSettings
-from qd4v_dense.layouts import Pair
+from qd4v_dense.masks.conventions import one_class
+from qd4v_dense.masks.data import class_pixels, examine, layout_of, require_labelled
+from qd4v_dense.masks.files import default_palette
+from qd4v_dense.masks.labels import Labels, ignored_codes
+from qd4v_dense.masks.layouts import Found, Pair
 from qd4v_dense.seg.config import LOADERS, bind_data, uses_solver
-from qd4v_dense.seg.dataset import describe
+from qd4v_dense.seg.dataset import open_data, with_named_classes
 from qd4v_dense.seg.evaluation import fingerprint
 from qd4v_dense.seg.fitting import plan
 from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
 from qd4v_dense.seg.passes import require_finite
 from qd4v_dense.seg.resuming import identify, resume_point
-from qd4v_dense.seg.store import build_model, read_segmenter
+from qd4v_dense.seg.store import build_model, read_segmenter, stored_config
+from qd4v_dense.seg.vetting import vet
 from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import seed_torch
-from qd4v_pretrain.errors import InputError, require, some
+from qd4v_pretrain.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.tensor_files import describe_faults, find_faults
+from qd4v_pretrain.progress import log, quietly
+from qd4v_pretrain.reading.survey import warn_about
+from qd4v_pretrain.tensor_files import describe_faults, find_faults, load_strictly
+
+_SLOW_TO_CHECK = 1000  # pictures
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """`checkpoint` is the one to resume from, and `identity` what it had to match."""
+    """`checkpoint` is the state to resume from, `record` that of a model which is fitted already,
+    and `identity` what either had to match.
+    """
 
     model: Any
+    found: Found
     parts: Parts[Pair]
     identity: dict[str, Any]
-    checkpoint: Path | None
+    checkpoint: dict[str, Any] | None
+    record: dict[str, Any] | None
 
 
 def prepare(
     cfg: Config, name: Path, run: Path, processes: Processes, *, overwrite: bool, resume: bool
 ) -> Inputs:
-    """Completes `cfg`, which was read from the file `name`. No process waits for another here."""
-    seed = cfg.setdefault("randomness", {}).setdefault("seed", 0)
-    seed_torch(seed)
-    bind_data(cfg, seed)
-    parts = describe(cfg.dataset)[0].parts()
-    start = _bind_start(cfg, parts) if cfg.get("load_from") else None
-    source = Path(str(cfg.get("load_from") or cfg.model.backbone.get("source")))
-    inputs = [source, source / runs.ENSEMBLE]
-    runs.check_free(run, overwrite=overwrite, resume=resume, inputs=inputs)
-    if resume:
-        runs.require_kind(run, "segmentation")
+    """Completes `cfg`, which was read from the file `name`."""
+    seed, checked = cfg.setdefault("randomness", {}).setdefault("seed", 0), None
+    with processes.together():
+        seed_torch(seed)
+        source = Path(str(cfg.get("load_from") or cfg.model.backbone.get("source")))
+        inputs = [source, source / runs.ENSEMBLE, source / runs.MODEL]
+        runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
+        settings = {"seed": seed, **cfg.get("dataset", {})}
+        settings["root"] = str(Path(layout_of(settings).root).resolve())
+        with all_at_once():
+            found = open_data(settings)
+            parts = found.parts()
+            if len(parts.fit) > _SLOW_TO_CHECK and not cfg.get("load_from"):
+                _try_the_config(cfg, name, found, processes)
+            if processes.main:
+                checked = _check_data(cfg, found, parts, with_named_classes(settings, found))
+    decided = processes.collect(checked)[0]
+    assert decided is not None
+    labels, digest = decided
 
+    with processes.together():
+        bind_data(cfg, found.layout, labels)
+        start = _bind_start(cfg, parts) if cfg.get("load_from") else None
+        seed_torch(seed)
+        model = _build(cfg, name, processes)
+        if start is not None:
+            _load_start(model, start, cfg.load_from)
+        identity, checkpoint, record = identify(cfg, model, digest), None, None
+        if resume:
+            checkpoint = resume_point(run, cfg, model, identity)
+        if resume and checkpoint is None and (run / runs.MODEL).is_file():
+            tensors, _, record = read_segmenter(run / runs.MODEL)
+            runs.require_same(run, record["identity"], identity, may_change=())
+            load_strictly(model, tensors, run / runs.MODEL)
+    return Inputs(model, found, parts, identity, checkpoint, record)
+
+
+def _try_the_config(cfg: Config, name: Path, found: Found, processes: Processes) -> None:
+    """With made-up classes, so that a mistake in it does not wait for a long pass over the data."""
+    trial = copy.deepcopy(cfg)
+    bind_data(trial, found.layout, Labels("ab", default_palette(2), (0, 1)))
+    with quietly():
+        _build(trial, name, processes)
+
+
+def _build(cfg: Config, name: Path, processes: Processes) -> Any:
     with _building(name, "model"):
         model = build_model(cfg)
         # Training's first act would be this, and its errors say nothing of the config.
         with torch.no_grad():
             model.eval().fused(torch.zeros(1, 3, 64, 64))
-    if start is not None:
-        _load_start(model, start, cfg.load_from)
     _check_training(cfg, name, model, processes)
-    identity, checkpoint = identify(cfg, model), None
-    if resume:
-        checkpoint = resume_point(run, model, identity, solver=uses_solver(cfg))
-    if processes.main:
-        _check_data(cfg, parts)
-    return Inputs(model, parts, identity, checkpoint)
+    vet(stored_config(cfg, model), name)
+    return model
 
 
 def _bind_start(cfg: Config, parts: Parts[Pair]) -> dict[str, torch.Tensor]:
@@ -152,17 +194,30 @@ def _building(config: Path, section: str) -> Iterator[None]:
         ) from None
 
 
-def _check_data(cfg: Config, parts: Parts[Pair]) -> None:
-    _, labels = describe(cfg.dataset)
-    pixels = labels.check(
-        {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
-    )["training"]
-    unseen = [name for name, count in zip(labels.classes, pixels, strict=True) if not count]
+def _check_data(
+    cfg: Config, found: Found, parts: Parts[Pair], settings: Mapping[str, Any]
+) -> tuple[Labels, str]:
+    """The labels, and a digest of what is trained on."""
+    roles = {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
+    labels, census = examine(found, roles, settings, pictures=True)
+    require_labelled(labels, census)
+    pixels = class_pixels(labels, census, "training")
+    unseen = [name for name, count in zip(labels.classes, pixels, strict=False) if not count]
     if len(labels.classes) - len(unseen) < 2:
-        raise InputError(
-            f"The training masks in {parts.fit[0].mask.parent} hold one class only, as "
-            f"{labels.ignore_index} is ignored. If they are saved as 0 and 255, pass "
-            "--cfg-options dataset.mask_values=[0,255]."
-        )
+        raise one_class(parts.fit[0].mask.parent, ignored_codes(labels.ignore_index))
     if unseen:
         log.warning(f"No training picture shows {some(unseen)}.")
+    warn_about(census.seen)
+
+    sides = [max(seen.size) for own in census.seen.values() for seen in own]
+    for step in cfg.test_dataloader.dataset.pipeline:
+        if step["type"] == "QDLimitSize" and (large := sum(x > step["max_side"] for x in sides)):
+            log.info(
+                f"{large} pictures, of up to {max(sides)} pixels on the longer side, are seen at "
+                f"{step['max_side']} and scored at full size. --max-side overrides this."
+            )
+    digest = hashlib.sha256()
+    for role in ("training", "held-out"):
+        digest.update(b"".join(seen.digest for seen in census.seen[role]))
+        digest.update(class_pixels(labels, census, role).tobytes())
+    return labels, digest.hexdigest()[:16]

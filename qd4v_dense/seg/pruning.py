@@ -38,11 +38,11 @@ def prune_segmenter(
     if best is None:
         most = len(subsets[-1]["outputs"])
         raise InputError(f"--keep is {keep}, but {run} fuses {most}. Pass from 1 to {most}.")
-    runs.check_free(work_dir, overwrite=overwrite, inputs=[run / runs.MODEL])
+    runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
     pruned = keep_outputs(whole, best)
-    pictures = choose_pictures(pruned, data)
+    pictures = choose_pictures(pruned, data, {})
 
-    with runs.own_run(work_dir, overwrite=overwrite) as folder:
+    with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
         log.info(f"Keeping {', '.join(best['outputs'])}: {best['mIoU']:.1f} mIoU held out.")
         pruned.cfg.dataset = pictures.dataset
         pruned.cfg.test_dataloader.dataset.update(pictures.dataset, part=pictures.part)

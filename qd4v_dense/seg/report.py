@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from qd4v_dense.layouts import Pair
-from qd4v_dense.masks import overlay
+from qd4v_dense.masks.files import overlay
+from qd4v_dense.masks.layouts import Pair
 from qd4v_dense.seg.costs import cost_subsets
-from qd4v_dense.seg.dataset import describe
 from qd4v_dense.seg.prediction import Predictor
 from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain import runs
-from qd4v_pretrain.images import read_picture
 from qd4v_pretrain.plots import as_png
+from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reports import inline_picture, inline_png, report
 
 _EXAMPLES = 6
@@ -27,7 +26,7 @@ _EXAMPLES = 6
 def write_report(
     folder: Path, segmenter: Segmenter, metrics: Mapping[str, Any], pairs: Sequence[Pair]
 ) -> None:
-    _, labels = describe(segmenter.cfg.dataset)
+    labels = segmenter.labels
     predictor = Predictor(segmenter)
     examples = []
     for index in np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs))).round().astype(int):

@@ -1,75 +1,155 @@
-"""Finds the checkpoint from which SGD goes on, and marks checkpoints so that it can tell."""
+"""Saves SGD's state as plain data, and puts a runner back where it was.
+
+mmengine's own checkpoints are pickles of its objects, and are not written whole or not at all.
+"""
 
 from __future__ import annotations
 
-import re
+import itertools
+import json
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import mmengine
 from mmengine.config import Config
+from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
-from mmengine.runner import CheckpointLoader, Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
+from mmengine.utils import digit_version
 
+from qd4v_dense import checkpoints
+from qd4v_dense.seg.passes import unwrapped
 from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.tensor_files import checksum
+from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.stopping import Stop
+from qd4v_pretrain.tensor_files import checksum, describe_faults, find_faults
 
-FORMAT = 1
+_SECTIONS = ("model", "optim_wrapper", "param_scheduler", "train_cfg", "train_dataloader")
+# These say where things are or how to do the work.
+_FREE = ("model.backbone.source", "model.backbone.spec", "train_cfg.val_")
+MAY_CHANGE = (
+    *("optim_wrapper.optimizer.lr", "optim_wrapper.clip_grad", "optim_wrapper.type"),
+    *("optim_wrapper.dtype", "model.backbone.amp", "param_scheduler"),
+    *("train_cfg.max_iters", "train_cfg.max_epochs"),
+)
 
 
-def identify(cfg: Config, model: Any) -> dict[str, Any]:
+def identify(cfg: Config, model: Any, digest: str) -> dict[str, Any]:
     """What a resumed run must share with the one it goes on from. Ask before training."""
+    sections = json.loads(json.dumps({x: cfg.get(x) for x in _SECTIONS}, default=str))
+    loader = sections["train_dataloader"]
+    sections["train_dataloader"] = {x: loader.get(x) for x in ("batch_size", "sampler")}
+    sections["train_dataloader"]["dataset.pipeline"] = loader["dataset"].get("pipeline")
     return {
+        **{key: value for key, value in _flat(sections).items() if not key.startswith(_FREE)},
         "the checksum of the backbone": checksum(model.backbone.state_dict(), {}),
-        "model.backbone.frozen_stages": model.backbone.frozen_stages,
         "the seed": cfg.randomness.seed,
         "the classes": list(cfg.dataset.classes),
+        "the digest of the pictures and masks": digest,
     }
 
 
-class Mark(Hook):
-    def __init__(self, identity: Mapping[str, Any]) -> None:
-        self.identity = identity
+def _flat(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in section.items():
+        inner = isinstance(value, Mapping)
+        flat.update(_flat(value, f"{prefix}{key}.") if inner else {f"{prefix}{key}": value})
+    return flat
 
-    def before_save_checkpoint(self, runner: Runner, checkpoint: dict[str, Any]) -> None:
-        checkpoint["meta"]["qd4v"] = {"format": FORMAT, "identity": dict(self.identity)}
 
-
-def resume_point(
-    run: Path, model: Any, identity: Mapping[str, Any], *, solver: bool
-) -> Path | None:
-    """The latest readable checkpoint. With none, as the solver leaves, the run starts again."""
-    found = list((run / runs.CHECKPOINTS).rglob("*_[0-9]*.pth"))
-    if not found:
-        if any((run / name).exists() for name in (runs.MODEL, runs.ENSEMBLE)):
-            raise InputError(
-                f"{run} holds a finished run with nothing to resume. "
-                "Choose another --work-dir, or pass --overwrite."
-            )
+def resume_point(run: Path, cfg: Config, model: Any, identity: Mapping[str, Any]) -> Any:
+    """The last checkpoint's contents, if there is one."""
+    if (path := checkpoints.last_checkpoint(run)) is None:
         return None
-    if solver:
-        raise InputError(f"{run} holds a run of SGD. Resume it with the config that started it.")
-    for path in sorted(found, key=lambda path: -int(re.findall(r"\d+", path.stem)[-1])):
-        try:
-            stored = CheckpointLoader.load_checkpoint(str(path), "cpu", logger="silent")
-            state, mark = stored["state_dict"], stored["meta"]["qd4v"]
-        except Exception:  # a run killed while saving leaves a file that can fail in many ways
-            log.warning(f"{path} is damaged, and is skipped.")
-            continue
-        if mark["format"] > FORMAT:
-            raise InputError(f"{path} has format {mark['format']}. Upgrade qd4v.")
-        # mmengine would load whatever matches, and the old backbone in place of the one named.
-        if _shapes(state) != _shapes(model.state_dict()):
-            raise InputError(
-                f"{path} was trained with another backbone, head or number of classes. "
-                "Resume with the flags that started it, or pass --overwrite."
+    stored = checkpoints.read_checkpoint(path, "train-seg")
+    runs.require_same(run, stored["qd4v"]["identity"], identity, MAY_CHANGE)
+    if faults := find_faults(model.state_dict(), stored["state_dict"]):
+        raise InputError(
+            f"{path} was trained with another backbone or head: {describe_faults(faults)}. "
+            "Resume with the flags that started it, or pass --overwrite."
+        )
+    for key, done in (("max_iters", "iter"), ("max_epochs", "epoch")):
+        most, done = cfg.train_cfg.get(key), stored["meta"][done]
+        require(most is None or done <= most, f"train_cfg.{key}", most, f"at least the {done} done")
+    return stored
+
+
+def restore(runner: Runner, stored: dict[str, Any]) -> None:
+    """The rates are the config's as it is now, so lowering one cures a run that diverged."""
+    loop, wrapper = runner.train_loop, runner.optim_wrapper
+    runner.call_hook("after_load_checkpoint", checkpoint=stored)
+    unwrapped(runner.model).load_state_dict(stored["state_dict"])
+    state = wrapper.state_dict()
+    wrapper.load_state_dict(
+        {**state, **{k: x for k, x in stored["optimizer"].items() if k in state}}
+    )
+    loop._epoch, loop._iter = stored["meta"]["epoch"], stored["meta"]["iter"]
+
+    by_epoch = isinstance(loop, EpochBasedTrainLoop)
+    schedulers = [x for x in runner.param_schedulers or [] if not hasattr(x, "need_val_args")]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of")
+        for done in range(1, loop.iter + 1):
+            for scheduler in (x for x in schedulers if not x.by_epoch):
+                scheduler.step()
+            if by_epoch and done % len(loop.dataloader) == 0:
+                for scheduler in (x for x in schedulers if x.by_epoch):
+                    scheduler.step()
+    if not by_epoch:
+        _skip_batches(loop)
+
+
+def _skip_batches(loop: Any) -> None:
+    """Without reading them. OneDL's loop does so itself, and OpenMMLab's asks for each."""
+    loader = loop.dataloader
+    if isinstance(loader.sampler, InfiniteSampler) and not hasattr(loader.sampler, "skip"):
+        done = loop.iter * loader.batch_size
+        loader.sampler.indices = itertools.islice(loader.sampler._indices_of_rank(), done, None)
+        asked = loop.iter * (digit_version(mmengine.__version__) >= digit_version("0.10.3"))
+        loop.dataloader_iterator = itertools.chain(itertools.repeat(None, asked), loader)
+
+
+class Saver(Hook):
+    """In place of ``CheckpointHook``, in every process. The first writes."""
+
+    priority = "VERY_LOW"
+
+    def __init__(
+        self, keeper: checkpoints.Keeper, interval: int, processes: Processes, stop: Stop
+    ) -> None:
+        self.keeper, self.interval, self.processes, self.stop = keeper, interval, processes, stop
+
+    def after_train_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
+        self.keeper.accept()
+        if runner.optim_wrapper.should_update():  # and not amid accumulated gradients
+            stopping = self.stop.poll(self.processes)
+            due = self.every_n_train_iters(runner, self.interval) or self.is_last_train_iter(runner)
+            if (stopping or due) and not isinstance(runner.train_loop, EpochBasedTrainLoop):
+                self._save(runner, runner.epoch, runner.iter + 1)
+
+    def after_train_epoch(self, runner: Runner) -> None:
+        due = self.every_n_epochs(runner, self.interval) or self.is_last_train_epoch(runner)
+        if due and isinstance(runner.train_loop, EpochBasedTrainLoop):
+            self._save(runner, runner.epoch + 1, runner.iter)
+
+    def after_train(self, runner: Runner) -> None:
+        """The fusion has been fitted by now, which needs finite weights."""
+        self.keeper.accept()
+
+    def _save(self, runner: Runner, epoch: int, done: int) -> None:
+        if self.processes.main:
+            state, names = (
+                runner.optim_wrapper.state_dict(),
+                runner.train_dataloader.dataset.metainfo,
             )
-        runs.require_same(run, mark["identity"], identity, may_change=())
-        return path
-    raise InputError(f"Every checkpoint in {found[0].parent} is damaged. Pass --overwrite.")
-
-
-def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: tensor.shape for name, tensor in state.items()}
+            about = json.loads(json.dumps({key: names[key] for key in ("classes", "palette")}))
+            checkpoint = {
+                "meta": {"epoch": epoch, "iter": done, "dataset_meta": about},
+                "state_dict": unwrapped(runner.model).state_dict(),
+                "optimizer": {key: state[key] for key in ("state", "loss_scaler") if key in state},
+            }
+            runner.call_hook("before_save_checkpoint", checkpoint=checkpoint)
+            self.keeper.save(f"iter_{done}.pth", checkpoint)

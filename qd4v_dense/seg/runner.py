@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,17 @@ from mmengine.runner import Runner
 from torch import nn
 
 from qd4v_dense.seg.config import uses_solver
+from qd4v_dense.seg.resuming import restore
 from qd4v_dense.shared_norm import share_batch_norms
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import bar
 
 
 @contextmanager
-def open_runner(cfg: Config, model: Any, processes: Processes, log_file: Path) -> Iterator[Runner]:
-    """A runner for `cfg`, around a model that is already built."""
+def open_runner(
+    cfg: Config, model: Any, processes: Processes, log_file: Path, state: Any = None
+) -> Iterator[Runner]:
+    """A runner for `cfg`, around a model that is already built. It trains on from `state`."""
     device = processes.device
 
     class QDRunner(Runner):
@@ -53,6 +57,14 @@ def open_runner(cfg: Config, model: Any, processes: Processes, log_file: Path) -
                     handler.setLevel(logging.ERROR)
             return logger
 
+        def load_or_resume(self) -> None:
+            if state is None:
+                with redirect_stdout(io.StringIO()):
+                    super().load_or_resume()
+            elif not self._has_loaded:  # type: ignore[has-type]
+                restore(self, state)
+                self._has_loaded = True
+
         def dump_config(self) -> None:
             """The run has its own copy."""
 
@@ -73,7 +85,8 @@ def open_runner(cfg: Config, model: Any, processes: Processes, log_file: Path) -
         for handler in list(runner.logger.handlers):
             if isinstance(handler, logging.FileHandler):
                 runner.logger.removeHandler(handler)
-                handler.close()
+                with suppress(OSError):
+                    handler.close()
 
 
 class _Watch(Hook):
@@ -96,7 +109,8 @@ class _Watch(Hook):
         if not loss.isfinite():
             raise self.processes.mistake(
                 f"The loss became {loss.item()} at iteration {runner.iter + 1}. "
-                "Lower optim_wrapper.optimizer.lr. Any earlier checkpoint has been kept."
+                "Lower optim_wrapper.optimizer.lr. Then --resume goes on from the last good "
+                "checkpoint, if there is one."
             )
         self._advance("Training", runner.iter, runner.max_iters)
 

@@ -18,11 +18,13 @@ from mmengine.runner.checkpoint import load_from_local
 from mmseg.registry import MODELS
 from torch import Tensor
 
+from qd4v_dense.masks.data import settled_labels
+from qd4v_dense.masks.labels import Labels
+from qd4v_dense.seg.vetting import SECTIONS, for_inference, vet
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.tensor_files import damaged, is_ours, load_strictly, read_tensors, write_tensors
 
-_SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator", "tta_pipeline")
 # What mmsegmentation's own tools need beside those.
 _RUNTIME = {
     "custom_imports": {"imports": ["qd4v_dense.seg"]},
@@ -46,6 +48,12 @@ class Segmenter:
     cfg: Config
     record: dict[str, Any]
 
+    @property
+    def labels(self) -> Labels:
+        if (labels := settled_labels(self.cfg.dataset)) is None:
+            raise InputError("This run does not say what its classes are. Train it again.")
+        return labels
+
 
 def build_model(cfg: Config) -> Any:
     with DefaultScope.overwrite_default_scope("mmseg"), warnings.catch_warnings():
@@ -67,9 +75,15 @@ def write_config(segmenter: Segmenter, run: Path) -> None:
     runs.write_text(run / "config.py", "".join(lines))
 
 
+def stored_config(cfg: Config, model: Any) -> dict[str, Any]:
+    config = {name: value for name, value in cfg.to_dict().items() if name in SECTIONS}
+    config["model"] = for_inference(config["model"])
+    config["model"]["backbone"]["spec"] = asdict(model.backbone.spec)
+    return {**dict.fromkeys(SECTIONS), **config}
+
+
 def save_segmenter(segmenter: Segmenter, run: Path) -> None:
-    config = {name: _encode(segmenter.cfg.get(name)) for name in _SECTIONS}
-    config["model"]["backbone"].update(source=None, spec=asdict(segmenter.model.backbone.spec))
+    config = _encode(stored_config(segmenter.cfg, segmenter.model))
     header = {"config": config, "record": segmenter.record}
     write_tensors(run / runs.MODEL, "segmenter", segmenter.model.state_dict(), header)
 
@@ -78,8 +92,9 @@ def read_segmenter(path: Path) -> tuple[dict[str, Tensor], Config, dict[str, Any
     """The tensors, config and record."""
     tensors, header = read_tensors(path, "segmenter")
     try:
-        cfg = Config({name: _decode(header["config"][name]) for name in _SECTIONS})
-        return tensors, cfg, header["record"]
+        config = {name: _decode(header["config"][name]) for name in SECTIONS}
+        vet(config, path)
+        return tensors, Config(config), header["record"]
     except (KeyError, TypeError) as error:
         raise damaged(path, f"its header describes no segmenter ({error!r})") from None
 
@@ -91,11 +106,6 @@ def load_segmenter(run: Path) -> Segmenter:
     try:
         segmenter = Segmenter(build_model(cfg).eval(), cfg, record)
     except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
-        if "registry" in str(error):
-            raise InputError(
-                f"{path} has a part that is not registered: {str(error).partition('. ')[0]}. "
-                "Import its module in Python, and then call this command's function."
-            ) from None
         raise damaged(path, f"its header describes no segmenter ({error!r})") from None
     load_strictly(segmenter.model, tensors, path)
     return segmenter

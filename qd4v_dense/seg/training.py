@@ -10,18 +10,21 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.runner import Runner
 
-from qd4v_dense.seg.config import read_config, uses_solver
+from qd4v_dense.checkpoints import Keeper
+from qd4v_dense.seg.config import limit_size, read_config, uses_solver
 from qd4v_dense.seg.evaluation import fingerprint, score, write_results
 from qd4v_dense.seg.fitting import FIT_RECORD
 from qd4v_dense.seg.preparation import Inputs, prepare
-from qd4v_dense.seg.resuming import Mark
+from qd4v_dense.seg.resuming import Saver
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_dtype
 from qd4v_pretrain.processes import Processes, join_processes
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.stopping import stopping_cleanly
 
 
 def train_segmenter(
@@ -31,6 +34,7 @@ def train_segmenter(
     *,
     device: str,
     amp: bool,
+    max_side: int | None,
     overwrite: bool,
     resume: bool,
 ) -> dict[str, Any]:
@@ -41,25 +45,31 @@ def train_segmenter(
                 cfg = read_config(config, options)
                 if amp:
                     _mix_precision(cfg, processes.device)
-                inputs = prepare(cfg, config, run, processes, overwrite=overwrite, resume=resume)
+                if max_side is not None:
+                    limit_size(cfg, max_side)
+            inputs = prepare(cfg, config, run, processes, overwrite=overwrite, resume=resume)
             cfg.work_dir = str((run / "mmengine").resolve())
             model, parts = inputs.model, inputs.parts
-            segmenter, model.tile = Segmenter(model, cfg, {}), "auto"
+            segmenter, model.tile = Segmenter(model, cfg, inputs.record or {}), "auto"
             with processes.together():
                 if processes.main:
-                    owned.enter_context(runs.own_run(run, overwrite=overwrite, resume=resume))
+                    owned.enter_context(
+                        runs.own_run(run, "train-seg", overwrite=overwrite, resume=resume)
+                    )
                     write_config(segmenter, run)
             _announce(cfg, inputs, processes)
 
-            working = _for_the_runner(cfg, inputs, run, processes)
-            with open_runner(working, model, processes, run / runs.LOG) as runner:
-                runner.register_hook(Mark(inputs.identity))
-                runner.train()
-                with processes.together():
-                    if processes.main:
-                        fit = runner.message_hub.get_info(FIT_RECORD)
-                        segmenter.record.update(_describe_fit(fit, inputs))
-                        save_segmenter(segmenter, run)
+            working = _for_the_runner(cfg, inputs, processes)
+            with open_runner(
+                working, model, processes, run / runs.LOG, inputs.checkpoint
+            ) as runner:
+                if inputs.record is None:
+                    _train(runner, cfg, inputs, run, processes)
+                    with processes.together():
+                        if processes.main:
+                            fit = runner.message_hub.get_info(FIT_RECORD)
+                            segmenter.record.update(_describe_fit(fit, inputs))
+                            save_segmenter(segmenter, run)
                 summaries = score(runner)
         if not processes.main:
             return {}
@@ -74,20 +84,25 @@ def _mix_precision(cfg: Config, device: torch.device) -> None:
         cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
 
 
-def _for_the_runner(cfg: Config, inputs: Inputs, run: Path, processes: Processes) -> Config:
+def _for_the_runner(cfg: Config, inputs: Inputs, processes: Processes) -> Config:
     working = copy.deepcopy(cfg)
-    hooks = working.setdefault("default_hooks", {})
-    if uses_solver(cfg):
-        hooks["checkpoint"] = None
-    else:
-        if hooks.get("checkpoint"):
-            hooks["checkpoint"]["out_dir"] = str((run / runs.CHECKPOINTS).resolve())
-        if cfg.get("share_batch"):
-            working.train_dataloader.batch_size //= processes.count
-    if inputs.checkpoint is not None:
-        log.info(f"Resuming from {inputs.checkpoint}.")
-        working.update(resume=True, load_from=str(inputs.checkpoint))
+    working.setdefault("default_hooks", {})["checkpoint"] = None
+    if cfg.get("share_batch") and not uses_solver(cfg):
+        working.train_dataloader.batch_size //= processes.count
+    if inputs.record is not None:
+        working.load_from = None
+    working.resume = inputs.checkpoint is not None
     return working
+
+
+def _train(runner: Runner, cfg: Config, inputs: Inputs, run: Path, processes: Processes) -> None:
+    if uses_solver(cfg):
+        runner.train()
+        return
+    interval = ((cfg.get("default_hooks") or {}).get("checkpoint") or {}).get("interval", -1)
+    with stopping_cleanly() as stop:
+        runner.register_hook(Saver(Keeper(run, inputs.identity), interval, processes, stop))
+        runner.train()
 
 
 def _announce(cfg: Config, inputs: Inputs, processes: Processes) -> None:
@@ -103,6 +118,10 @@ def _announce(cfg: Config, inputs: Inputs, processes: Processes) -> None:
         f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
         f"({parts.report_split}). Outputs: {', '.join(backbone.output_names)}. {how} on {where}."
     )
+    if inputs.checkpoint is not None:
+        log.info(f"Resuming after iteration {inputs.checkpoint['meta']['iter']}.")
+    elif inputs.record is not None:
+        log.info("This run is fitted already, so it is only scored.")
 
 
 def _describe_fit(fit: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
@@ -111,4 +130,5 @@ def _describe_fit(fit: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
         "fit": {**fit, "fine_tuned": inputs.model.backbone.fine_tuned},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
         "report_fingerprint": fingerprint(parts.report),
+        "identity": inputs.identity,
     }

@@ -10,9 +10,9 @@ from mmcv.transforms import BaseTransform
 from mmseg.registry import TRANSFORMS
 from PIL import Image
 
-from qd4v_dense.layouts import Pair
+from qd4v_dense.masks.layouts import Pair
 from qd4v_pretrain.errors import require
-from qd4v_pretrain.images import read_picture
+from qd4v_pretrain.reading.images import read_picture
 
 
 @TRANSFORMS.register_module()
@@ -33,7 +33,7 @@ class QDLoadMask(BaseTransform):
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         if "seg_map_path" not in results:
             return results
-        pair = Pair(Path(results["img_path"]), Path(results["seg_map_path"]))
+        pair = Pair(Path(results["img_path"]), Path(results["seg_map_path"]), results["shapes"])
         return {**results, "gt_seg_map": results["labels"].read(pair), "seg_fields": ["gt_seg_map"]}
 
 

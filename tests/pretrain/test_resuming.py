@@ -55,7 +55,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     before = contents(run)
     assert "--resume" in refused(*command)
     assert "steps was 40 and is now 41" in refused(*command, "steps=41", "--resume")
-    assert "holds a run of pretraining" in refused(
+    assert "holds a run of pretrain" in refused(
         "train-seg", "--data", scenes, "--backbone", backbone, "--work-dir", run, "--resume"
     )
     extra = labelled / "train" / "c0" / "extra.jpg"

@@ -5,12 +5,12 @@ from qd4v_pretrain.errors import InputError
 
 
 def finish(folder, text, **flags):
-    with runs.own_run(folder, **flags):
+    with runs.own_run(folder, "train-seg", **flags):
         (folder / runs.MODEL).write_text(text)
 
 
 def fail(folder, **flags):
-    with pytest.raises(ZeroDivisionError), runs.own_run(folder, **flags):
+    with pytest.raises(ZeroDivisionError), runs.own_run(folder, "train-seg", **flags):
         (folder / runs.CHECKPOINTS).mkdir()
         raise ZeroDivisionError
 
@@ -45,12 +45,21 @@ def test_a_users_file_with_a_runs_name_is_never_replaced(tmp_path, name):
 def test_a_run_may_not_overwrite_its_own_input(tmp_path):
     finish(tmp_path, "old")
     with pytest.raises(InputError, match="is an input"):
-        runs.check_free(tmp_path, overwrite=True, inputs=[tmp_path / runs.MODEL])
+        runs.check_free(tmp_path, "train-seg", overwrite=True, inputs=[tmp_path / runs.MODEL])
 
 
 def test_two_runs_cannot_share_a_directory(tmp_path):
-    with runs.own_run(tmp_path), pytest.raises(InputError, match="Another run"):
-        finish(tmp_path, "second")
+    with runs.own_run(tmp_path, "pretrain"):
+        with pytest.raises(InputError, match="Another run"):
+            finish(tmp_path, "second")
+        with pytest.raises(InputError, match="Another run"):
+            runs.check_free(tmp_path, "pretrain", resume=True)
+
+
+def test_one_command_does_not_resume_anothers_run(tmp_path):
+    finish(tmp_path, "old")
+    with pytest.raises(InputError, match="holds a run of train-seg"):
+        runs.check_free(tmp_path, "linear-eval", resume=True)
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):

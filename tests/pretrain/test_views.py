@@ -28,5 +28,5 @@ def test_views_depend_on_their_seed_alone(pictures):
 
 def test_a_picture_that_breaks_during_a_run_is_named_without_a_workers_traceback(tmp_path):
     write_picture(tmp_path / "a.png").write_bytes(b"")
-    with pytest.raises(InputError, match=r"^\S+a\.png: cannot be read"):
+    with pytest.raises(InputError, match=r"^\S+a\.png: is empty"):
         views_of(Pictures([tmp_path / "a.png"]), ["flip"], [(0, 0)], workers=1)

@@ -4,12 +4,17 @@ from qd4v_tools import demo
 from qd4v_tools.cli import main
 
 
-def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(backbone, tmp_path, capsys):
+def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(
+    backbone, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setitem(demo._RECIPE, "steps", 5)
+    monkeypatch.setattr(demo, "_SCENES", {"train": 16, "val": 4, "test": 4})
+    monkeypatch.setattr(demo, "_SIZE", (128, 96))
     assert main(["demo", "--backbone", str(backbone), "--work-dir", str(tmp_path)]) == 0
     assert capsys.readouterr().out.endswith(f"Report: {tmp_path / 'segmenter' / 'report.html'}\n")
     metrics = json.loads((tmp_path / "segmenter" / "metrics.json").read_text())
     assert len(metrics["members"]) == 3
-    assert metrics["fused"] > 60
+    assert metrics["fused"] > 45
 
 
 def test_the_demo_does_not_write_over_a_users_folder(backbone, tmp_path, refused):

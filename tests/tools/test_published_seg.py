@@ -9,6 +9,7 @@ from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.checkpoint import save_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import draw_scene
+from qd4v_tools.train_seg import train_seg
 
 # The values of sky, grass, road, house, tree and ball, of which the last is ignored.
 SHOWN = {
@@ -73,7 +74,7 @@ def test_it_trains_resumes_and_evaluates(backbone, convnext, tmp_path, name, kin
         command += [f"{steps}.2.scale=(128,64)", f"{steps}.3.crop_size=(64,64)"]
         assert main([*map(str, command), "train_cfg.max_iters=2"]) == 0
         assert main([*map(str, command), "train_cfg.max_iters=3", "--resume"]) == 0
-        assert "resumed epoch: 0, iter: 2" in (run / "log.txt").read_text()
+        assert "Resuming after iteration 2" in (run / "log.txt").read_text()
         assert metrics_of(run)["fit"]["iterations"] == 3
 
     metrics = metrics_of(run)
@@ -84,6 +85,14 @@ def test_it_trains_resumes_and_evaluates(backbone, convnext, tmp_path, name, kin
     assert main(["evaluate", str(run)]) == 0
     assert metrics_of(run) == metrics
     assert load_segmenter(run).model.backbone.spec.architecture.endswith(family or "resnet")
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_it_is_recognised_with_no_config(backbone, tmp_path, name):
+    data = write_tree(tmp_path / "data", name)
+    metrics = train_seg(data=data, backbone=backbone, work_dir=tmp_path / "run")
+    assert (metrics["split"], len(metrics["classes"])) == ("val", 150 if name == "ade20k" else 19)
+    assert [x for x in metrics["classes"] if x not in metrics["absent_classes"]] == SHOWN[name][1]
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 import torch
-from samples import DEVICES, assert_same_state, assert_same_update, tiny_ensemble
+from samples import DEVICES, assert_same_state, assert_same_update
 from seg_samples import SMALL_CROPS, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_dense.seg.dataset import QDSegDataset
 from qd4v_pretrain.errors import InputError
 from qd4v_tools.train_seg import train_seg
 
@@ -66,29 +66,43 @@ def test_each_output_trains_as_it_would_alone(scenes, backbone, tmp_path):
     assert_same_state(*({name: x[name] for name in heads} for x in (together, alone)))
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one_with_crops_and_dropout(scenes, backbone, tmp_path):
-    options = {**TUNED, "model.decode_head": FCN, "default_hooks.checkpoint.interval": 2}
-    flags, run = {"data": scenes, "backbone": backbone}, tmp_path / "run"
-    unbroken, state = sgd(run, 4, options, **flags), state_of(run)
-    assert sgd(run, 4, options, resume=True, **flags) == unbroken
-    (last,) = run.rglob("iter_4.pth")
-    last.write_bytes(last.read_bytes()[:999])
+@pytest.mark.parametrize("by_epoch", [False, True])
+def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_picture_again(
+    scenes, backbone, tmp_path, monkeypatch, by_epoch
+):
+    options = {**TUNED, "model.decode_head": FCN, "optim_wrapper.accumulative_counts": 2}
+    options["param_scheduler"] = [{"type": "StepLR", "step_size": 1, "by_epoch": by_epoch}]
+    flags, run = {"data": scenes, "backbone": backbone, "device": "cpu"}, tmp_path / "run"
 
-    with pytest.raises(InputError, match=r"iter_2\.pth was trained with another backbone"):
-        sgd(run, 4, {**options, "model.backbone.outputs": "members"}, resume=True, **flags)
-    other = tiny_ensemble()
-    next(other.trunk.parameters()).data *= 2
-    save_ensemble(other, tmp_path / "other.safetensors")
-    with pytest.raises(InputError, match="checksum of the backbone was"):
-        sgd(run, 4, options, resume=True, data=scenes, backbone=tmp_path / "other.safetensors")
-    assert sgd(run, 4, options, resume=True, **flags) == unbroken
-    assert "resumed epoch: 0, iter: 2" in (run / "log.txt").read_text()
-    assert_same_state(state_of(run), state)
+    def train(folder, rounds, changes=(), **more):
+        own = {**SMALL_CROPS, **options, "train_cfg.max_iters": 4 * rounds, **dict(changes)}
+        if by_epoch:  # whose views are not seeded, so these are whole pictures
+            del own["train_cfg.max_iters"]
+            own["train_cfg"] = {"_delete_": True, "by_epoch": True, "max_epochs": rounds}
+            own.update({**WHOLE_SCENES, "train_dataloader.sampler.type": "DefaultSampler"})
+            own["train_dataloader.dataset.pipeline.4.prob"] = 0.0
+        return train_seg("folder_qd_sgd.py", work_dir=folder, cfg_options=own, **{**flags, **more})
+
+    unbroken = train(tmp_path / "unbroken", 2)
+    train(run, 1)
+    with pytest.raises(InputError, match=r"backbone\.outputs was 'all'"):
+        train(run, 2, {"model.backbone.outputs": "members"}, resume=True)
+    read, prepare = [], QDSegDataset.prepare_data
+    monkeypatch.setattr(
+        QDSegDataset, "prepare_data", lambda own, x: read.append(own.part) or prepare(own, x)
+    )
+    assert train(run, 2, resume=True) == unbroken
+    assert read.count("fit") == 16
+    assert_same_state(state_of(run), state_of(tmp_path / "unbroken"))
 
 
-def test_a_diverging_loss_stops_and_says_what_to_lower(scenes, backbone, tmp_path):
+def test_a_diverging_loss_stops_and_a_lower_rate_resumes(scenes, backbone, tmp_path):
+    flags = {"data": scenes, "backbone": backbone}
+    sgd(tmp_path, 2, **flags)
+    options = {"optim_wrapper.optimizer.lr": 1e30, "default_hooks.checkpoint.interval": 1}
     with pytest.raises(InputError, match=r"Lower optim_wrapper\.optimizer\.lr"):
-        sgd(tmp_path, 50, {"optim_wrapper.optimizer.lr": 1e30}, data=scenes, backbone=backbone)
+        sgd(tmp_path, 50, options, resume=True, **flags)
+    assert sgd(tmp_path, 5, resume=True, **flags)["fit"]["iterations"] == 5
 
 
 def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from safetensors.torch import load_file
 from samples import QUICK_DETECTOR, ROOT, assert_same_state, contents
 
 from qd4v_dense.boxes.data import check_boxes, read_boxes
+from qd4v_dense.boxes.records import Truth
 from qd4v_dense.det import add_qd4v_config, trainer
+from qd4v_dense.det.settings import read_config
+from qd4v_dense.det.sizing import fit_size
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
@@ -70,7 +74,7 @@ def test_pycocotools_agrees_on_what_predict_writes(det_run, own_voc, tmp_path):
     run = shutil.copytree(det_run, tmp_path / "run")
     metrics = evaluate(run, data=own_voc)
     (path,) = predict(run, own_voc / "JPEGImages", out=tmp_path / "out")
-    truths = check_boxes(read_boxes(own_voc).splits, metrics["classes"])["test"]
+    truths = check_boxes(read_boxes(own_voc).splits, metrics["classes"]).truths["test"]
     expected = [metrics["scores"]["fused"][name] for name in ("AP", "AP50", "AP75")]
     assert score_predictions(path, truths, metrics["classes"]) == pytest.approx(expected, abs=0.01)
     assert len(list((tmp_path / "out" / "overlays").iterdir())) == 15
@@ -200,7 +204,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(det_run, voc, backbone, refused,
 def test_a_split_with_no_box_and_another_commands_run_are_refused(
     own_voc, backbone, seg_run, tmp_path, refused
 ):
-    assert "run of segmentation" in refused(*command(own_voc, backbone, seg_run, "--resume"))
+    assert "run of train-seg" in refused(*command(own_voc, backbone, seg_run, "--resume"))
     for index in range(8, 11):
         (own_voc / "Annotations" / f"scene_{index:04}.xml").write_text("<annotation/>")
     assert "3 held-out pictures" in refused(*command(own_voc, backbone, tmp_path / "run"))
@@ -210,3 +214,17 @@ def test_a_split_with_no_box_and_another_commands_run_are_refused(
 def test_predict_does_not_replace_a_users_file(det_run, voc, tmp_path, refused):
     (tmp_path / "detections.json").write_text('{"mine": 1}')
     assert "would be lost" in refused("predict", det_run, voc / "JPEGImages", "--out", tmp_path)
+
+
+def test_the_default_size_grows_for_small_boxes_in_large_pictures(caplog):
+    def fitted(size, side):
+        cfg = read_config(ROOT / "configs" / "boxes_qd.yaml", {"MODEL.DEVICE": "cpu"})
+        corners = np.array([[0.0, 0, side, side]])
+        fit_size(cfg, [Truth(Path("-"), size, corners, *np.zeros((3, 1)))])
+        return cfg.INPUT.MIN_SIZE_TRAIN[0], cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
+
+    assert fitted((4000, 3000), 400) == fitted((128, 96), 3) == (288, 288, 512)
+    assert fitted((4000, 3000), 84) == (576, 576, 1024)
+    assert "into tiles" not in caplog.text
+    assert fitted((4000, 3000), 10)[0] == 800
+    assert "into tiles" in caplog.text

@@ -1,10 +1,10 @@
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 import torch
+from forms import NAMES, write_coco, write_masks
 from PIL import Image
 from samples import DEVICES, ROOT, assert_same_state, contents, write_values
 from seg_samples import SCENES, WHOLE_SCENES, metrics_of, state_of
@@ -14,7 +14,9 @@ from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.network import Trunk
+from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
+from qd4v_tools.predict import predict
 from qd4v_tools.scenes import CLASSES, draw_scene
 from qd4v_tools.train_seg import train_seg
 
@@ -133,36 +135,51 @@ def test_the_reported_labels_change_nothing_that_is_fitted(own_scenes, backbone,
     assert_same_state(state_of(tmp_path / "r"), state_of(seg_run))
 
 
-def test_another_ignore_value_gives_the_same_result(own_scenes, backbone, tmp_path, refused):
+def test_colours_give_the_same_result_and_are_mapped_back(own_scenes, backbone, seg_run, tmp_path):
+    colours = np.array([[0, 0, 0], [9, 9, 9], *([40 * i, 0, 255] for i in range(4))], np.uint8)
+    rewrite_masks(own_scenes / "masks", lambda values: colours[values])
+    table = [f"{name},{r},{g},{b}" for name, (r, g, b) in zip(CLASSES, colours, strict=True)]
+    (tmp_path / "table.csv").write_text("\n".join(table))
     flags = {"data": own_scenes, "backbone": backbone, "device": "cpu"}
-    rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 5, 255, values))
-    usual = train_seg(work_dir=tmp_path / "a", **flags)
-    assert usual["absent_classes"] == ["ball"]
-    assert usual["scores"]["fused"]["IoU"][5] is None
-    rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 255, 11, values))
-    command = [
-        "train-seg",
-        "--data",
-        own_scenes,
-        "--backbone",
-        backbone,
-        "--work-dir",
-        tmp_path / "b",
-    ]
-    assert "--ignore-index" in refused(*command)
-    assert train_seg(work_dir=tmp_path / "b", ignore_index=11, **flags) == usual
+    metrics = train_seg(work_dir=tmp_path / "run", classes=tmp_path / "table.csv", **flags)
+    assert metrics["scores"] == metrics_of(seg_run)["scores"]
+    assert metrics["mask_values"][1:3] == ["#090909", "#0000ff"]
+
+    picture = next((own_scenes / "images" / "test").iterdir())
+    (mask,) = predict(tmp_path / "run", picture, out=tmp_path / "out", map_back=True)
+    with Image.open(mask) as ours, Image.open(tmp_path / "out/mapped_back" / mask.name) as theirs:
+        assert np.array_equal(colours[np.asarray(ours)], theirs)
+
+    rewrite_masks(own_scenes / "masks", lambda x: np.where(x[..., :1] == 120, [1, 2, 3], x))
+    with pytest.raises(InputError, match=r"#010203.*--ignore-index"):
+        evaluate(tmp_path / "run")
+    other = evaluate(tmp_path / "run", ignore_index="#010203")
+    assert (other["absent_classes"], other["scores"]["fused"]["IoU"][5]) == (["ball"], None)
 
 
-def test_masks_of_0_and_255_are_not_read_as_one_class(own_scenes, backbone, tmp_path):
+def test_masks_of_0_and_255_are_two_classes(own_scenes, backbone, tmp_path, capsys):
     rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 0, 0, 255))
     (own_scenes / "classes.txt").write_text("<script>sky</script>\nground\n")
-    flags = {"data": own_scenes, "backbone": backbone, "work_dir": tmp_path / "run"}
-    with pytest.raises(InputError, match=r"mask_values=\[0,255\]"):
-        train_seg(**flags)
-    assert train_seg(cfg_options={"dataset.mask_values": [0, 255]}, **flags)["fused"] > 80
+    flags = ["--data", own_scenes, "--backbone", backbone, "--work-dir", tmp_path / "run"]
+    assert main(["train-seg", *map(str, flags), "--max-side", "64"]) == 0
+    assert metrics_of(tmp_path / "run")["fused"] > 80
+    for text in (capsys.readouterr().out, (tmp_path / "run" / "log.txt").read_text()):
+        assert "the mask values 0, 255" in text
+        assert "are seen at 64" in text
     report = (tmp_path / "run" / "report.html").read_text()
     assert "<script>" not in report
     assert "&lt;script&gt;sky" in report
+
+
+def test_polygons_train_as_their_masks_do(backbone, tmp_path):
+    flags = {"backbone": backbone, "device": "cpu", "cfg_options": {"train_cfg.l2": 0.01}}
+    painted = train_seg(data=write_coco(tmp_path / "coco"), work_dir=tmp_path / "a", **flags)
+    drawn = train_seg(data=write_masks(tmp_path / "masks"), work_dir=tmp_path / "b", **flags)
+    assert (painted["classes"], painted["scores"]) == (NAMES, drawn["scores"])
+    assert evaluate(tmp_path / "a", device="cpu") == painted
+    assert (
+        evaluate(tmp_path / "a", data=tmp_path / "masks", device="cpu")["fused"] == drawn["fused"]
+    )
 
 
 def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
@@ -187,10 +204,10 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
     before = contents(own_run)
     command = ["train-seg", "--data", own_scenes, "--backbone", backbone, "--work-dir", own_run]
     assert "already holds a run" in refused(*command)
-    assert "nothing to resume" in refused(*command, "--resume")
+    assert "the seed was 0" in refused(*command, "--resume", "--seed", 1)
     for flags, cause in [
         (["--data", tmp_path / "nowhere"], "nowhere does not exist"),
-        (["--data", tmp_path], "images/train beside masks/train"),
+        (["--data", backbone.parent], "images/ beside masks/"),
         (["--backbone", "resnet19"], "Did you mean"),
         (["--backbone", cut], "cut off"),
         (["--backbone", own_run / "model.safetensors"], "is an input"),
@@ -220,6 +237,4 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
     message = refused(*command, "--overwrite")
     assert "scene_0025.jpg" in message
     assert "scene_0000.png" in message
-    shutil.rmtree(own_scenes / "masks" / "test")
-    assert "dataset.splits=[train,val]" in refused(*command, "--overwrite")
     assert contents(own_run) == before

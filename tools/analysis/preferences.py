@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.plots import as_png
-from qd4v_pretrain.text_files import as_csv
+from qd4v_pretrain.reports import as_csv
 from qd4v_tools.analysis.results import Result, read_json
 
 

@@ -15,11 +15,14 @@ from torch import Tensor
 
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import check_each
 from qd4v_pretrain.network import Ensemble
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.reading.files import read_bytes
+from qd4v_pretrain.reading.limits import DATA_SET_MB
+from qd4v_pretrain.reading.survey import Seen, check_each, look_at, warn_about
+from qd4v_pretrain.reading.words import SPLITS
 from qd4v_pretrain.tensor_files import FORMATS, read_tensors, write_tensors
-from qd4v_tools.readout.data import SPLITS, Data, Picture
+from qd4v_tools.readout.data import Data, Picture
 from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.views import View
@@ -31,8 +34,8 @@ def fingerprint(pictures: Sequence[Picture]) -> str:
     for _, source, box in progress(pictures, "Reading pictures"):
         if isinstance(source, Path):
             try:
-                content = source.read_bytes()
-            except OSError as error:
+                content = read_bytes(source, DATA_SET_MB)
+            except InputError as error:
                 content = str(error).encode()  # decoding will name it, with all others like it
         else:
             content = str(source.shape).encode() + source.tobytes()
@@ -40,9 +43,8 @@ def fingerprint(pictures: Sequence[Picture]) -> str:
     return digest.hexdigest()
 
 
-def check_pictures(pictures: Sequence[Picture]) -> None:
-    files = {x.source: x for x in pictures if isinstance(x.source, Path)}
-    check_each(list(files.values()), Picture.read, "Checking pictures")
+def files_of(pictures: Sequence[Picture]) -> list[Path]:
+    return list(dict.fromkeys(x.source for x in pictures if isinstance(x.source, Path)))
 
 
 class Extractor:
@@ -67,11 +69,16 @@ class Extractor:
         """Decode every picture whose features are not kept. Gives each split's fingerprint."""
         splits = {x: data.take(data.rows(x)).pictures for x in SPLITS if x in data.splits}
         prints = {split: fingerprint(pictures) for split, pictures in splits.items()}
-        unknown = []
-        for split, pictures in splits.items():
-            paths = [self._path(prints[split], part) for part in parts]
-            unknown += [] if all(path and path.is_file() for path in paths) else pictures
-        check_pictures(unknown)
+        unknown = [
+            (split, file)
+            for split, pictures in splits.items()
+            if not all((x := self._path(prints[split], part)) and x.is_file() for part in parts)
+            for file in files_of(pictures)
+        ]
+        seen: dict[str, list[Seen]] = {split: [] for split in splits}
+        for (split, _), own in check_each(unknown, lambda x: look_at(x[1]), "Checking pictures"):
+            seen[split].append(own)
+        warn_about(seen)
         return prints
 
     def of(self, data: Data, parts: Sequence[Part]) -> dict[Part, Tensor]:

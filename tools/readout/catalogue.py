@@ -12,8 +12,9 @@ import numpy as np
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.words import SPLITS
 from qd4v_tools.readout import published_sets as sets
-from qd4v_tools.readout.data import SPLITS, Data
+from qd4v_tools.readout.data import Data
 from qd4v_tools.readout.keypoints import read_coco, read_leeds
 
 

@@ -11,10 +11,11 @@ import numpy as np
 from PIL import Image
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import read_picture, same_spelling
+from qd4v_pretrain.reading.files import same_spelling
+from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.words import SPLITS
 from qd4v_tools.readout.carving import carve
 
-SPLITS = ("train", "val", "test")
 METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
 
 

@@ -28,10 +28,13 @@ from qd4v_tools.readout.sources import Source
 from qd4v_tools.readout.store import Readout, load_readout
 
 
-def evaluate_readout(run: Path, data: str | None, device: str) -> dict[str, Any]:
+def evaluate_readout(
+    run: Path, data: str | None, device: str, drawn_on: str | None
+) -> dict[str, Any]:
     """Scores on other pictures than the run's own go under ``evaluations/``."""
     chosen_device, readout = choose_device(device), load_readout(run)
     settings, own = readout.settings, Source.parse(readout.settings.named("data"))
+    settings.drawn_on = drawn_on or settings.drawn_on
     source = own if data is None else Source.parse(data)
     whole, where = _read_like(source, settings, readout.kind), str(source.path)
     split, wanted = whole.last_split, readout.record["report_fingerprint"]
@@ -78,7 +81,8 @@ def read_shifted(
 
 
 def _read_like(source: Source, settings: Settings, kind: str) -> Data:
-    return source.read(settings.targets, "classification" if kind == "classes" else "regression")
+    task = "classification" if kind == "classes" else "regression"
+    return source.read(settings.targets, task, settings.drawn_on)
 
 
 def score_and_report(

@@ -26,21 +26,24 @@ _PENALTY_ON_UNIT_FEATURES = 0.01
 _FEWEST_DRAWN = 5
 
 
-def run_few_shot(settings: Settings, run: Path, *, device: str, overwrite: bool) -> dict[str, Any]:
+def run_few_shot(
+    settings: Settings, run: Path, *, device: str, overwrite: bool, resume: bool
+) -> dict[str, Any]:
     require(settings.method == "probe", "method", settings.method, "probe for few-shot")
     require(not settings.shift, "shift", settings.shift, "empty for few-shot")
-    inputs = prepare(settings, run, device, overwrite)
+    flags = {"overwrite": overwrite, "resume": resume}
+    inputs = prepare(settings, run, "few-shot", device, **flags)
     # There is no val to choose on, and positions need a grid.
     spatial = inputs.data.kind == "keypoints" and not settings.published
     stages = settings.stages if settings.stages != "auto" else "both" if spatial else "last"
     pooling = Pooling(stages, settings.grid or (4 if spatial else 1))
     extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
     experiment = _episodes if inputs.data.kind == "classes" else _low_shot
-    return experiment(inputs, pooling, extractor, run, overwrite)
+    return experiment(inputs, pooling, extractor, run, flags)
 
 
 def _episodes(
-    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, overwrite: bool
+    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
     settings, split = inputs.settings, inputs.data.last_split
     fusion = (
@@ -52,7 +55,7 @@ def _episodes(
     rows = torch.tensor(draw_episodes(data.targets, data.names, shape, settings.seed))
     prints = extractor.check(data, pooling.parts)
 
-    with runs.own_run(run, overwrite=overwrite):
+    with runs.own_run(run, "few-shot", **flags):
         features, penalty = extractor(data, pooling.parts, prints), 1.0
         if not settings.published:
             share = len(features) ** -0.5
@@ -70,7 +73,7 @@ def _episodes(
 
 
 def _low_shot(
-    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, overwrite: bool
+    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
     settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
     roles = data.roles(settings.held_out, settings.seed, where)
@@ -85,7 +88,7 @@ def _low_shot(
     require_scorable(report, inputs.metric, where)
     prints = extractor.check(data, pooling.parts)
 
-    with runs.own_run(run, overwrite=overwrite):
+    with runs.own_run(run, "few-shot", **flags):
         features, chance = (
             extractor(data, pooling.parts, prints),
             np.random.default_rng(settings.seed),

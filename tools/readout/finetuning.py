@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from qd4v_pretrain import runs
 from qd4v_pretrain.devices import default_workers
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.optimisation import load_optimiser, optimiser_tensors
 from qd4v_pretrain.progress import log, progress
 from qd4v_pretrain.stacking import Stacker
+from qd4v_pretrain.tensor_files import load_strictly, read_tensors, write_tensors
 from qd4v_tools.readout.basis import Head
 from qd4v_tools.readout.data import Data
 from qd4v_tools.readout.features import POOLED, extract
@@ -24,84 +29,108 @@ from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.views import View, Viewed
 
+STATE = Path(runs.CHECKPOINTS, "state.safetensors")
+KIND = "fine-tuning state"
 
-def fine_tune(
-    start: Ensemble,
-    probed: StackedHeads | None,
-    fit: Data,
-    held_out: Data,
-    view: View,
-    settings: Settings,
-    device: torch.device,
-) -> tuple[Ensemble, StackedHeads, dict[str, Any]]:
-    """Keeps the rate and epoch with the best held-out accuracy, and fits the fusion there."""
-    outputs, labels = len(start.outputs), torch.tensor(held_out.targets)
-    shape = (outputs, len(fit.names))
-    first = probed.own if probed else Head(torch.zeros(*shape, start.width), torch.zeros(shape))
-    used, best = settings.fused(outputs), None
-    for rate in settings.rates:
-        for epoch, (ensemble, head) in enumerate(
-            _epochs(start, first, fit, view, settings, rate, device), 1
-        ):
-            features = extract(
-                ensemble, held_out.pictures, view, [POOLED], device, settings.batch_size
-            )
-            predictions = head(features[POOLED]).softmax(dim=2)
+
+class _Tuned(nn.Module):
+    def __init__(self, ensemble: Ensemble, head: Head) -> None:
+        super().__init__()
+        self.ensemble = copy.deepcopy(ensemble).requires_grad_(True)
+        self.weight, self.bias = (nn.Parameter(x.to("cpu", torch.float32, copy=True)) for x in head)
+
+    @property
+    def head(self) -> Head:
+        return Head(self.weight.detach().cpu().double(), self.bias.detach().cpu().double())
+
+
+class FineTuning:
+    """Keeps the rate and epoch with the best held-out accuracy, and fits the fusion there.
+
+    Its state is saved after each epoch, with the `identity` that a resumed run must share.
+    """
+
+    def __init__(
+        self, fit: Data, held_out: Data, view: View, settings: Settings, device: torch.device
+    ) -> None:
+        self.fit, self.held_out, self.view = fit, held_out, view
+        self.settings, self.device = settings, device
+
+    def run(
+        self, start: Ensemble, probed: StackedHeads | None, run: Path, identity: Mapping[str, Any]
+    ) -> tuple[Ensemble, StackedHeads, dict[str, Any]]:
+        settings, labels = self.settings, torch.tensor(self.held_out.targets)
+        shape = (len(start.outputs), len(self.fit.names))
+        first = probed.own if probed else Head(torch.zeros(*shape, start.width), torch.zeros(shape))
+        model, best = _Tuned(start, first), _Tuned(start, first)
+        state = nn.ModuleDict({"now": model, "best": best})
+        initial, used = copy.deepcopy(model.state_dict()), settings.fused(shape[0])
+        model.to(self.device)
+        record: dict[str, Any] = {"done": 0, "accuracy": -1, "chosen": None}
+        optimiser = _optimiser(model)
+        if (run / STATE).is_file():
+            tensors, header = read_tensors(run / STATE, KIND)
+            load_optimiser(optimiser, tensors)
+            load_strictly(state, tensors, run / STATE)
+            record = header["record"]
+            log.info(f"Resuming after {record['done']} epochs.")
+
+        while record["done"] < len(settings.rates) * settings.epochs:
+            turn, epoch = divmod(record["done"], settings.epochs)
+            rate = settings.rates[turn]
+            if not epoch:
+                model.load_state_dict(initial)
+                optimiser = _optimiser(model)
+            self._epoch(model, optimiser, rate, epoch)
+            predictions = self._predict(model)
             if not predictions.isfinite().all():
                 log.warning(f"At the rate {rate:g} the loss stopped being finite.")
-                break
+                record["done"] = (turn + 1) * settings.epochs
+                continue
             accuracy = (predictions[used].argmax(dim=2) == labels).double().mean().item()
-            log.info(f"Rate {rate:g}, epoch {epoch}: {100 * accuracy:.1f} top-1 held out.")
-            if best is None or accuracy > best[0]:
-                best = (accuracy, copy.deepcopy(ensemble).cpu(), head, predictions, rate, epoch)
-    if best is None:
-        raise InputError("Fine-tuning diverged at every rate. Lower the setting `rates`.")
-    _, ensemble, head, predictions, rate, epoch = best
-    stacker = Stacker(outputs)
-    stacker.add(predictions, F.one_hot(labels, len(fit.names)))
-    weights = stacker.solve(settings.fusion_method if len(used) > 1 else "equal", used=used)
-    return (
-        ensemble,
-        StackedHeads(head, weights.double(), None, True),
-        {"rate": rate, "epoch": epoch},
-    )
+            log.info(f"Rate {rate:g}, epoch {epoch + 1}: {100 * accuracy:.1f} top-1 held out.")
+            record["done"] += 1
+            if accuracy > record["accuracy"]:
+                record.update(accuracy=accuracy, chosen={"rate": rate, "epoch": epoch + 1})
+                best.load_state_dict(model.state_dict())
+            runs.make_folder((run / STATE).parent)
+            tensors = {**state.state_dict(), **optimiser_tensors(optimiser)}
+            write_tensors(run / STATE, KIND, tensors, {"record": record, "identity": identity})
+        if record["chosen"] is None:
+            raise InputError("Fine-tuning diverged at every rate. Lower the setting `rates`.")
 
+        stacker = Stacker(shape[0])
+        stacker.add(self._predict(best), F.one_hot(labels, shape[1]))
+        weights = stacker.solve(settings.fusion_method if len(used) > 1 else "equal", used=used)
+        heads = StackedHeads(best.head, weights.double(), None, True)
+        return best.ensemble.cpu(), heads, record["chosen"]
 
-def _epochs(
-    start: Ensemble,
-    first: Head,
-    fit: Data,
-    view: View,
-    settings: Settings,
-    rate: float,
-    device: torch.device,
-) -> Iterator[tuple[Ensemble, Head]]:
-    """AdamW with a cosine decay. Each output has its own loss. Batch norm stays frozen."""
-    ensemble = copy.deepcopy(start).to(device).requires_grad_(True)
-    weight, bias = (nn.Parameter(x.to(device, torch.float32, copy=True)) for x in first)
-    # The heads may have all to learn, and the backbone little.
-    groups: list[dict[str, Any]] = [
-        {"params": ensemble.parameters()},
-        {"params": [weight, bias], "lr": 10 * rate},
-    ]
-    optimiser = torch.optim.AdamW(groups, rate, weight_decay=0.01)
-    steps = settings.epochs * -(-len(fit.pictures) // settings.batch_size)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
-    chance, workers = np.random.default_rng(settings.seed), default_workers(device)
-    for epoch in range(settings.epochs):
-        order = chance.permutation(len(fit.pictures))
-        views = Viewed(fit.take(order).pictures, view, settings.seed * settings.epochs + epoch)
-        loader = DataLoader(views, settings.batch_size, num_workers=min(workers, len(order) // 64))
-        answers: tuple[Tensor, ...] = torch.tensor(fit.targets[order]).split(settings.batch_size)
-        for batch, labels in zip(progress(loader, "Fine-tuning"), answers, strict=True):
-            inputs = ensemble.normalise(batch.to(device) / 255)
-            logits = Head(weight, bias)(
-                ensemble.embed(inputs.contiguous(memory_format=torch.channels_last))
-            )
-            loss = F.cross_entropy(logits.flatten(0, 1), labels.to(device).repeat(len(logits)))
-            optimiser.zero_grad()
-            loss.backward()
+    def _predict(self, model: _Tuned) -> Tensor:
+        pictures, size = self.held_out.pictures, self.settings.batch_size
+        features = extract(model.ensemble, pictures, self.view, [POOLED], self.device, size)
+        return model.head(features[POOLED]).softmax(dim=2)
+
+    def _epoch(self, model: _Tuned, optimiser: Any, rate: float, epoch: int) -> None:
+        """With a cosine decay. Each output has its own loss. Batch norm stays frozen."""
+        fit, settings, ensemble = self.fit, self.settings, model.ensemble
+        order = np.random.default_rng([settings.seed, epoch]).permutation(len(fit.pictures))
+        views = Viewed(fit.take(order).pictures, self.view, settings.seed * settings.epochs + epoch)
+        workers = min(default_workers(self.device), len(order) // 64)
+        loader = DataLoader(views, settings.batch_size, num_workers=workers)
+        answers = torch.tensor(fit.targets[order]).to(self.device).split(settings.batch_size)
+        for step, batch in enumerate(progress(loader, "Fine-tuning")):
+            decay = (1 + math.cos(math.pi * (epoch + step / len(loader)) / settings.epochs)) / 2
+            # The heads may have all to learn, and the backbone little.
+            for group, factor in zip(optimiser.param_groups, (1, 10), strict=True):
+                group["lr"] = factor * rate * decay
+            inputs = ensemble.normalise(batch.to(self.device) / 255)
+            features = ensemble.embed(inputs.contiguous(memory_format=torch.channels_last))
+            logits = Head(model.weight, model.bias)(features)
+            F.cross_entropy(logits.flatten(0, 1), answers[step].repeat(len(logits))).backward()
             optimiser.step()
-            schedule.step()
-        optimiser.zero_grad()
-        yield ensemble, Head(*(x.detach().cpu().double() for x in (weight, bias)))
+            optimiser.zero_grad()
+
+
+def _optimiser(model: _Tuned) -> torch.optim.Optimizer:
+    groups = [{"params": x} for x in (model.ensemble.parameters(), [model.weight, model.bias])]
+    return torch.optim.AdamW(groups, weight_decay=0.01)

@@ -1,50 +1,65 @@
-"""Class folders, and finding the pictures that a list of labels names."""
+"""Class folders."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import find_pictures, same_spelling
+from qd4v_pretrain.errors import InputError, NoLabelsError
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.files import PICTURES, find_pictures, subfolders
+from qd4v_pretrain.reading.lists import apply_lists, find_lists
+from qd4v_pretrain.reading.pairing import pair_files
+from qd4v_pretrain.reading.tree import Tree, unwrap
+from qd4v_pretrain.reading.words import meaning, split_named
 from qd4v_tools.readout.data import Data, Picture
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-
-
-def split_named(text: str) -> str | None:
-    return _SPLIT_WORDS.get(text.strip().lower())
-
-
-def split_in(text: str) -> str | None:
-    """The last split that a path such as ``annotations/person_keypoints_val2017`` mentions."""
-    return next(filter(None, map(split_named, re.findall("[A-Za-z]+", text)[::-1])), None)
+_Row = tuple[Picture, str, str]
 
 
 def read_class_folders(root: Path) -> Data:
-    """``<class>/...``, with or without a level of split folders above."""
-    splits = [
-        (x, split) for x in sorted(root.iterdir()) if x.is_dir() and (split := split_named(x.name))
-    ]
-    rows = [
-        row for folder, split in splits or [(root, "train")] for row in in_classes(folder, split)
-    ]
-    if not rows:
+    """``<class>/...``, with a level of split folders above or below, or with split lists."""
+    tree = Tree(root)
+    if masks := pair_files(*tree.pictures_and_masks()).labels:
         raise InputError(
+            f"{root} holds pictures and masks, such as {next(iter(masks.values())).path}. Use "
+            "train-seg, or if that is a class's folder, give it another name."
+        )
+    inside = _classes_in(root)
+    splits = [(x, split) for x in subfolders(inside) if (split := meaning(x.name).split)]
+    # One among other folders, with no classes inside, is a class itself: a train.
+    if len(splits) >= min(2, len(subfolders(inside))) or any(subfolders(x) for x, _ in splits):
+        rows = [row for x, split in splits for row in in_classes(_classes_in(x), split)]
+    else:
+        rows = _divided(list(in_classes(inside, "train")), tree)
+    if len({name for _, name, _ in rows}) < 2 and all(meaning(x).role for _, x, _ in rows):
+        raise NoLabelsError(
             f"{root} holds no labelled pictures. Expected a folder for each class, a CSV file of "
             "file names and labels, COCO keypoints, or joints.mat."
         )
+    log.info(f"Reading {inside} as a folder for each class.")
     return Data.of_classes(rows)
 
 
-def in_classes(folder: Path, split: str) -> Iterator[tuple[Picture, str, str]]:
+def _classes_in(folder: Path) -> Path:
+    """Below a lone ``images/``, or a lone folder of its parent's name, as archives leave."""
+    inner = subfolders(folder)
+    lone = inner[0] if len(inner) == 1 and subfolders(inner[0]) else None
+    if lone and (lone.name == folder.name or meaning(lone.name).role == "pictures"):
+        return _classes_in(lone)
+    # Within a split, a lone folder may be its only class.
+    return folder if meaning(folder.name).split else unwrap(folder)
+
+
+def _divided(rows: list[_Row], tree: Tree) -> list[_Row]:
+    below = [split_named(picture.name.split("/")[1]) for picture, _, _ in rows]
+    if not all(below):
+        listed = apply_lists(tree.root, tree.files(*PICTURES), find_lists(tree))
+        below = [listed.get(Path(str(x.source))) if listed else "train" for x, _, _ in rows]
+    return [(x, name, split) for (x, name, _), split in zip(rows, below, strict=True) if split]
+
+
+def in_classes(folder: Path, split: str) -> Iterator[_Row]:
     loose = 0
     for path in find_pictures(folder):
         parts = path.relative_to(folder).parts
@@ -54,37 +69,3 @@ def in_classes(folder: Path, split: str) -> Iterator[tuple[Picture, str, str]]:
             loose += 1
     if loose:
         log.warning(f"Left out {loose} pictures in {folder} that are in no class's folder.")
-
-
-class Finder:
-    """Finds a picture below `root` by the end of its path, with or without its extension."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.problems: list[str] = []
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        for path in find_pictures(root):
-            for name in (path.name, path.stem):
-                self._by_name[same_spelling(name)].append(path)
-
-    def knows(self, name: str) -> bool:
-        return PurePosixPath(same_spelling(name).replace("\\", "/")).name in self._by_name
-
-    def __call__(self, name: str, split: str) -> Picture | None:
-        """A name that fits no picture, or several, goes to `problems`."""
-        parts = PurePosixPath(same_spelling(name).replace("\\", "/")).parts
-        found = self._by_name.get(parts[-1] if parts else "", [])
-
-        def fit(path: Path) -> tuple[int, bool, bool]:
-            folders = [same_spelling(x) for x in path.relative_to(self.root).parts[:-1]]
-            pairs = list(zip(folders[::-1], parts[-2::-1], strict=False))
-            shared = next((i for i, (a, b) in enumerate(pairs) if a != b), len(pairs))
-            return shared, split_in("/".join(folders)) == split, shared == len(folders)
-
-        best = max(map(fit, found), default=None) if len(found) > 1 else None
-        found = [path for path in found if best is None or fit(path) == best]
-        if len(found) == 1:
-            return Picture(name, found[0])
-        cause = f"could be {found[0]} or {found[1]}" if found else f"is not in {self.root}"
-        self.problems.append(f"{name}: {cause}")
-        return None

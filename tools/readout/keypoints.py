@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -13,12 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.io import loadmat
 
-from qd4v_pretrain.errors import InputError, raise_problems
-from qd4v_pretrain.images import find_pictures, open_image, orientation
+from qd4v_dense.boxes.coco import has_keypoints
+from qd4v_pretrain.errors import InputError, report_problems
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.text_files import read_lines
-from qd4v_tools.readout.data import SPLITS, Data, Picture
-from qd4v_tools.readout.folders import Finder, split_in
+from qd4v_pretrain.reading.files import find_pictures, is_hidden
+from qd4v_pretrain.reading.finder import Finder
+from qd4v_pretrain.reading.frames import find_frame
+from qd4v_pretrain.reading.texts import read_json, read_lines
+from qd4v_pretrain.reading.words import SPLITS, split_in
+from qd4v_tools.readout.data import Data, Picture
 
 _LEEDS = (
     *("right ankle", "right knee", "right hip", "left hip", "left knee", "left ankle"),
@@ -38,23 +40,25 @@ class Pose(NamedTuple):
     split: str
     box: Sequence[float] | None = None
     size: tuple[int, int] | None = None
+    source: object = "its keypoints"
 
 
-def of_poses(joints: Sequence[str], poses: Iterable[Pose]) -> Data:
+def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto") -> Data:
     """If any picture has several objects, each object is cut out around its box."""
     listed = [pose for pose in poses if np.isfinite(pose.points).any()]
     cut = max(Counter(str(pose.picture.source) for pose in listed).values(), default=0) > 1
     if cut:
         log.info("Some pictures have several objects, so each is cut out around its box.")
     rows, units, problems = [], [], []
-    for picture, points, split, box, size in listed:
+    for picture, points, split, box, size, source in listed:
         try:
-            origin, frame = np.zeros(2), np.array(_upright_size(picture, size))
+            drawn = find_frame(str(picture.source), source, size, drawn_on)
         except InputError as error:
             problems.append(str(error))
             continue
-        ends = [np.nanmin(points, axis=0), np.nanmax(points, axis=0)] if box is None else box
-        low, high = np.reshape(ends, (2, 2))
+        origin, frame, points = np.zeros(2), np.array(drawn.upright), drawn.points(points)
+        around = points if box is None else drawn.points(np.reshape(box, (2, 2)))
+        low, high = np.nanmin(around, axis=0), np.nanmax(around, axis=0)
         extent = max(1, *(high - low))
         if cut:
             frame = np.minimum(np.ceil(_CROP * np.maximum(high - low, extent / 4)), 2 * frame)
@@ -63,23 +67,9 @@ def of_poses(joints: Sequence[str], poses: Iterable[Pose]) -> Data:
             picture = picture._replace(box=(left, top, right, bottom))
         rows.append((picture, ((points - origin) / frame).ravel(), split))
         units.append(frame / extent)
-    raise_problems("These pictures cannot be used:", list(dict.fromkeys(problems)))
+    report_problems("These pictures cannot be used:", list(dict.fromkeys(problems)))
     data = Data.of_numbers([f"{joint} {axis}" for joint in joints for axis in "xy"], rows)
     return replace(data, kind="keypoints", units=np.array(units))
-
-
-def _upright_size(picture: Picture, labelled: tuple[int, int] | None) -> tuple[int, int]:
-    with open_image(str(picture.source)) as image:
-        turn, stored = orientation(image), image.size
-    upright = stored[::-1] if turn > 4 else stored
-    if turn != 1 and (labelled != upright or upright == stored):
-        raise InputError(
-            f"{picture.source}: its EXIF orientation is {turn}, and the keypoints may not be on "
-            "the upright picture. Save it as it was labelled, without the tag."
-        )
-    if labelled not in (None, upright):
-        raise InputError(f"{picture.source}: it is {upright}, but was labelled at {labelled}.")
-    return upright
 
 
 def read_mat(path: Path, name: str) -> Any:
@@ -89,7 +79,7 @@ def read_mat(path: Path, name: str) -> Any:
         raise InputError(f"{path} has no readable '{name}' ({error!r}). Copy it again.") from None
 
 
-def read_leeds(root: Path) -> Data:
+def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
     """``joints`` is 14 x 3 x N or 3 x 14 x N, and picture k is the one numbered k + 1."""
     path = root / "joints.mat"
     joints = np.asarray(read_mat(path, "joints"))
@@ -105,45 +95,51 @@ def read_leeds(root: Path) -> Data:
     finder = Finder(folder)
     named = [(finder(x, split), split) for split, file in lists.items() for x in read_lines(file)]
     poses = []
-    for picture, split in named or [(Picture.of(x), "train") for x in find_pictures(folder)]:
-        if picture is not None:
-            number = int(["0", *re.findall("[0-9]+", Path(str(picture.source)).stem)][-1])
+    for file, split in named or [(x, "train") for x in find_pictures(folder)]:
+        if file is not None:
+            number = int(["0", *re.findall("[0-9]+", file.stem)][-1])
             if 1 <= number <= len(points):
-                poses.append(Pose(picture, points[number - 1], split))
+                poses.append(Pose(Picture.of(file), points[number - 1], split, source=path))
             else:
-                finder.problems.append(f"{picture.name}: its number is not from 1 to {len(points)}")
-    raise_problems(f"These do not fit {path}. Correct or remove them:", finder.problems)
-    return of_poses(_LEEDS, poses)
+                finder.problems.append(f"{file.name}: its number is not from 1 to {len(points)}")
+    report_problems(f"These do not fit {path}. Correct or remove them:", finder.problems)
+    return of_poses(_LEEDS, poses, drawn_on)
 
 
 def find_coco(root: Path) -> list[Path]:
     paths = sorted([*root.glob("*.json"), *root.glob("annotations/*.json")])
     paths += [x for x in sorted(root.glob("*/*.json")) if split_in(x.parent.name)]
-    return [x for x in paths if not x.name.startswith(".") and b'"keypoints"' in x.read_bytes()]
+    return [x for x in paths if not is_hidden(x.name) and has_keypoints(x)]
 
 
-def read_coco(paths: Sequence[Path], root: Path, corners: bool = False) -> Data:
+def read_coco(
+    paths: Sequence[Path], root: Path, drawn_on: str = "auto", corners: bool = False
+) -> Data:
     """With `corners`, a ``bbox`` ends with its far corner and not its size, as Animal Pose's do."""
     finder, poses = Finder(root), []
     joints: list[str] = []
     for path in paths:
         split = split_in(path.relative_to(root).as_posix()) or "train"
+        document, finder.problems = read_json(path), []
         try:
-            document = json.loads(path.read_bytes())
             named = (x.get("keypoints") for x in document.get("categories", []))
             joints = joints or [str(name) for name in next(filter(None, named), [])]
-            poses += _coco_poses(document, finder, split, corners)
-        except (KeyError, ValueError, TypeError, AttributeError, RecursionError) as error:
+            poses += [
+                x._replace(source=path) for x in _coco_poses(document, finder, split, corners)
+            ]
+        except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
             raise InputError(
                 f"{path} cannot be read ({error!r}). Export it again as COCO."
             ) from None
-        raise_problems(f"{path} names pictures that cannot be found:", finder.problems)
+        report_problems(f"{path} names pictures that cannot be found:", finder.problems)
     counts = sorted({len(pose.points) for pose in poses})
+    if not counts:
+        raise InputError(f"{paths[0]} has no object with a visible keypoint. Label some.")
     if len(counts) != 1:
         raise InputError(f"{paths[0]}: objects have {counts} keypoints. Give all the same number.")
     if len(joints) != counts[0]:
         joints = [f"point {index}" for index in range(counts[0])]
-    return of_poses(joints, poses)
+    return of_poses(joints, poses, drawn_on)
 
 
 def _coco_poses(document: Any, finder: Finder, split: str, corners: bool) -> list[Pose]:
@@ -160,9 +156,9 @@ def _coco_poses(document: Any, finder: Finder, split: str, corners: bool) -> lis
             low, high = np.array(entry["bbox"], dtype=float).reshape(2, 2)
             box = [*low, *(high if corners else low + high)]
         points = np.where(values[:, 2:] > 0, values[:, :2], np.nan)
-        if not np.isfinite([*(box or []), *values[values[:, 2] > 0].ravel()]).all():
+        if not (np.abs([*(box or []), *values[values[:, 2] > 0].ravel()]) < 1e9).all():
             raise ValueError(f"a number of {image['file_name']} is not finite")
         size = (int(image["width"]), int(image["height"])) if image.get("width") else None
-        if picture := finder(str(image["file_name"]), split):
-            poses.append(Pose(picture, points, split, box, size))
+        if file := finder(str(image["file_name"]), split):
+            poses.append(Pose(Picture(str(image["file_name"]), file), points, split, box, size))
     return poses

@@ -12,8 +12,9 @@ from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.text_files import as_csv, read_text
-from qd4v_tools.readout.cache import check_pictures
+from qd4v_pretrain.reading.survey import check_pictures
+from qd4v_pretrain.reading.texts import read_text
+from qd4v_pretrain.reports import as_csv
 from qd4v_tools.readout.data import Picture
 from qd4v_tools.readout.features import extract
 from qd4v_tools.readout.store import Readout, load_readout
@@ -28,7 +29,7 @@ def predict_table(run: Path, source: Path, out: Path, device: str) -> list[Path]
     pictures = [Picture(name.as_posix(), file) for file, name in named.items()]
     if path.exists() and not read_text(path).startswith(",".join(_FIRST)):
         raise InputError(f"{path} is not a prediction, and would be lost. Choose another --out.")
-    check_pictures(pictures)
+    check_pictures(list(named))
     runs.make_folder(out)
 
     more = ["probability"] if readout.kind == "classes" else readout.names

@@ -13,10 +13,14 @@ from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.setting_files import read_settings
 from qd4v_tools.readout.data import METRICS, Data
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.sources import Source
 from qd4v_tools.readout.views import View
+
+# These say where things are or how to do the work.
+_FREE = ("data", "backbone", "shift", "cache")
 
 
 @dataclass(frozen=True)
@@ -30,11 +34,18 @@ class Inputs:
     view: View
 
 
-def prepare(settings: Settings, run: Path, device: str, overwrite: bool) -> Inputs:
+def prepare(
+    settings: Settings, run: Path, command: str, device: str, *, overwrite: bool, resume: bool
+) -> Inputs:
     chosen_device, backbone = choose_device(device), Path(settings.named("backbone"))
-    runs.check_free(run, overwrite=overwrite, inputs=[backbone, backbone / runs.ENSEMBLE])
+    inputs = [backbone, backbone / runs.ENSEMBLE]
+    runs.check_free(run, command, overwrite=overwrite, resume=resume, inputs=inputs)
+    if resume and (run / "config.yaml").is_file():
+        earlier = asdict(read_settings(Settings, run / "config.yaml", {}, run))
+        now = {key: value for key, value in asdict(settings).items() if key not in _FREE}
+        runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))
-    data = source.read(settings.targets, settings.task)
+    data = source.read(settings.targets, settings.task, settings.drawn_on)
     task = "classification" if data.kind == "classes" else "regression"
     require(settings.task in ("auto", task), "task", settings.task, f"{task} for {source.path}")
     metrics = METRICS[data.kind]

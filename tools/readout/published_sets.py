@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_pretrain.images import find_pictures
-from qd4v_pretrain.text_files import read_lines
+from qd4v_pretrain.reading.files import find_pictures
+from qd4v_pretrain.reading.texts import read_lines
 from qd4v_tools.readout.data import Data, Picture
 from qd4v_tools.readout.folders import in_classes
 from qd4v_tools.readout.keypoints import Pose, of_poses, read_mat

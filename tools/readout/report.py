@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,10 +47,27 @@ def examples(data: Data, predictions: Tensor) -> list[dict[str, str]]:
     return found
 
 
-def _draw_points(picture: Image.Image, truth: np.ndarray, guess: np.ndarray) -> None:
-    pen = ImageDraw.Draw(picture)
-    for a, b in zip(*(x.reshape(-1, 2) * picture.size for x in (truth, guess)), strict=True):
+def draw_labels(data: Data, row: int) -> tuple[str, Callable[[], Image.Image]]:
+    """A caption, and how to draw the picture with its keypoints."""
+    truth = data.targets[row]
+
+    def draw() -> Image.Image:
+        picture = data.pictures[row].read()
+        picture.thumbnail((_SIDE, _SIDE))
+        if data.kind == "keypoints":
+            _draw_points(picture, truth, None)
+        return picture
+
+    labels = [data.names[truth]] if data.kind == "classes" else []
+    if data.kind == "numbers":
+        labels = [f"{name} {value:.4g}" for name, value in zip(data.names[:3], truth, strict=False)]
+    return "; ".join([data.pictures[row].name, *labels]), draw
+
+
+def _draw_points(picture: Image.Image, truth: np.ndarray, guess: np.ndarray | None) -> None:
+    pen, ends = ImageDraw.Draw(picture), (truth, truth if guess is None else guess)
+    for a, b in zip(*(x.reshape(-1, 2) * picture.size for x in ends), strict=True):
         if np.isfinite(a).all():
             pen.line([*a, *b], "white")
-            for point, colour in ((a, "lime"), (b, "red")):
+            for point, colour in ((b, "red"), (a, "lime")):
                 pen.ellipse([*(point - 2), *(point + 2)], colour)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.reading.frames import DRAWN_ON
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
 GRIDS = range(1, 8)
@@ -12,6 +13,7 @@ _CHOICES = {
     "protocol": tuple(PROTOCOLS),
     "task": ("auto", "classification", "regression"),
     "metric": ("auto", "top1", "mean_per_class", "R2", "PCK"),
+    "drawn_on": DRAWN_ON,
     "view": ("auto", "centre", "whole"),
     "stages": ("auto", "last", "both"),
     "fusion": ("auto", *FUSIONS),
@@ -34,6 +36,7 @@ class Settings:
     targets: list[str] = field(default_factory=list)
     metric: str = "auto"
     held_out: float = 0.2
+    drawn_on: str = "auto"
     shift: list[str] = field(default_factory=list)
 
     size: int | None = None

@@ -9,14 +9,17 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain.errors import InputError, did_you_mean, raise_problems, some
+from qd4v_pretrain.errors import InputError, did_you_mean, report_problems, some
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.text_files import read_text
+from qd4v_pretrain.reading.files import PICTURES, is_hidden, subfolders
+from qd4v_pretrain.reading.finder import Finder
+from qd4v_pretrain.reading.texts import read_text
+from qd4v_pretrain.reading.words import split_in, split_named
 from qd4v_tools.readout.data import Data, Picture
-from qd4v_tools.readout.folders import Finder, split_in, split_named
 
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _CLASS_COLUMNS = ("label", "class", "category", "labels", "class_id", "category_id", "target")
+_SHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
@@ -29,8 +32,11 @@ def find_tables(root: Path) -> list[Path]:
         path
         for path in sorted(root.iterdir())
         if path.suffix.lower() in (".csv", ".tsv")
-        and not path.name.startswith((".", "predictions"))
+        and path.is_file()
+        and not (is_hidden(path.name) or path.name.startswith("predictions"))
     ]
+    if not found and not subfolders(root)[1:]:
+        found = [x for x in sorted(root.iterdir()) if x.suffix in _SHEETS and not is_hidden(x.name)]
     plain = [x for x in found if x.stem == "labels"] or [x for x in found if split_named(x.stem)]
     if plain or not found:
         return plain
@@ -67,11 +73,10 @@ def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Dat
                 finder.problems.append(
                     f"{cells[key]}: '{cells[split_at or 0]}' is not train, val or test"
                 )
-            elif picture := finder(cells[key], split):
-                rows.append((picture, [cells[index] for index in wanted], split))
-        raise_problems(
-            f"{path} has rows that cannot be used. Correct or remove them:", finder.problems
-        )
+            elif file := finder(cells[key], split):
+                rows.append((Picture(cells[key], file), [cells[index] for index in wanted], split))
+        report_problems(f"{path} has rows that cannot be used. Correct or remove:", finder.problems)
+        finder.problems = []
 
     labelled = [row for row in rows if any(cell.lower() not in _MISSING for cell in row[1])]
     if not labelled:
@@ -86,13 +91,27 @@ def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Dat
         values = (
             (x, [_number(paths[0], x, cell) for cell in cells], s) for x, cells, s in labelled
         )
-        return Data.of_numbers(names, values)
+        return _once_each(paths[0], Data.of_numbers(names, values))
     if len(names) > 1:
         raise InputError(
             f"{paths[0]} has text and several columns, {', '.join(names)}. Name those to predict, "
             f"as in --cfg-options targets=[{names[0]}]."
         )
-    return Data.of_classes((picture, cells[0], split) for picture, cells, split in labelled)
+    return _once_each(
+        paths[0], Data.of_classes((x, cells[0], split) for x, cells, split in labelled)
+    )
+
+
+def _once_each(path: Path, data: Data) -> Data:
+    """A table of boxes, or of several classes for a picture, must not pass for one of labels."""
+    first: dict[object, bytes] = {}
+    problems = [
+        picture.name
+        for picture, target in zip(data.pictures, data.targets, strict=True)
+        if first.setdefault(picture.source, target.tobytes()) != target.tobytes()
+    ]
+    report_problems(f"{path} gives these more than one label. Keep one row of each:", problems)
+    return data
 
 
 def _read_table(path: Path, finder: Finder) -> tuple[list[str], list[list[str]], int]:
@@ -101,6 +120,8 @@ def _read_table(path: Path, finder: Finder) -> tuple[list[str], list[list[str]],
     The rows start with the first that names one. The header is the row before, so a title above it
     does no harm, and the delimiter is the one that makes the most rows as wide as the header.
     """
+    if path.suffix.lower() in _SHEETS:
+        raise InputError(f"{path} is a spreadsheet's own file. Save it as CSV.")
     text, tables = read_text(path), []
     for delimiter in "\t;,":
         try:
@@ -116,9 +137,7 @@ def _read_table(path: Path, finder: Finder) -> tuple[list[str], list[list[str]],
         raise InputError(f"No row of {path} names a picture below {finder.root}. Check the names.")
     _, lines, first = max(tables, key=lambda table: table[0])
     # A row of the header's shape that names a missing file must not be taken for the header.
-    while first and any(
-        re.search(r"\.(jpe?g|png|bmp|tiff?|webp)$", x, re.I) for x in lines[first - 1]
-    ):
+    while first and any(x.lower().endswith(PICTURES) for x in lines[first - 1]):
         first -= 1
     header = lines[first - 1] if first else [f"column {i + 1}" for i in range(len(lines[0]))]
     if wide := next((x for x in lines[first:] if any(x[len(header) :])), None):

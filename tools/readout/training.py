@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,33 +11,49 @@ from typing import Any
 import numpy as np
 
 from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError, require, some
+from qd4v_pretrain.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.progress import log
-from qd4v_tools.readout.cache import Extractor, check_pictures, fingerprint
+from qd4v_pretrain.reading.survey import check_pictures
+from qd4v_pretrain.tensor_files import checksum, read_tensors
+from qd4v_tools.readout.cache import Extractor, files_of, fingerprint
 from qd4v_tools.readout.data import Roles
 from qd4v_tools.readout.evaluation import read_shifted, score_and_report
 from qd4v_tools.readout.features import POOLED
-from qd4v_tools.readout.finetuning import fine_tune
+from qd4v_tools.readout.finetuning import KIND, STATE, FineTuning
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe, require_learnable
 from qd4v_tools.readout.scoring import require_scorable
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.store import Readout, save_readout
+from qd4v_tools.readout.store import Readout, load_readout, save_readout
 
 
-def fit_readout(settings: Settings, run: Path, *, device: str, overwrite: bool) -> dict[str, Any]:
-    inputs = prepare(settings, run, device, overwrite)
-    settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
-    roles = data.roles(settings.held_out, settings.seed, where)
-    _check_roles(inputs, roles)
-    shifted = read_shifted(settings, data.kind, data.names, inputs.metric)
-    poolings = candidates(settings, inputs.ensemble, len(data.pictures))
-    parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
-    extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
-    prints = extractor.check(data, parts)
-    check_pictures([picture for other in shifted.values() for picture in other.pictures])
+def fit_readout(
+    settings: Settings, run: Path, *, device: str, overwrite: bool, resume: bool
+) -> dict[str, Any]:
+    """A probe resumes from the cache of features, and fine-tuning from its last whole epoch."""
+    flags = {"overwrite": overwrite, "resume": resume}
+    with all_at_once():
+        inputs = prepare(settings, run, "linear-eval", device, **flags)
+        settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
+        roles = data.roles(settings.held_out, settings.seed, where)
+        _check_roles(inputs, roles)
+        shifted = read_shifted(settings, data.kind, data.names, inputs.metric)
+        poolings = candidates(settings, inputs.ensemble, len(data.pictures))
+        parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
+        extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
+        prints = extractor.check(data, parts)
+        check_pictures([x for other in shifted.values() for x in files_of(other.pictures)])
+    labels = zlib.crc32(data.targets.tobytes() + str(sorted(prints.items())).encode())
+    identity = {
+        "the digest of the pictures and labels": labels,
+        "the backbone's checksum": checksum(inputs.ensemble.state_dict(), {}),
+    }
+    if resume and (run / STATE).is_file():
+        runs.require_same(run, read_tensors(run / STATE, KIND)[1]["identity"], identity, ())
+    elif resume and (run / runs.MODEL).is_file():
+        runs.require_same(run, load_readout(run).record["identity"], identity, ())
 
-    with runs.own_run(run, overwrite=overwrite):
+    with runs.own_run(run, "linear-eval", **flags):
         write_config(settings, run)
         _announce(inputs, roles)
         ensemble, rows = inputs.ensemble, (roles.fit, roles.held_out)
@@ -52,9 +70,8 @@ def fit_readout(settings: Settings, run: Path, *, device: str, overwrite: bool) 
         report, reported_rows = data.take(roles.report), roles.report
         if settings.method != "probe":
             sides = (data.take(roles.fit), data.take(roles.held_out))
-            ensemble, heads, tuned = fine_tune(
-                ensemble, heads, *sides, inputs.view, settings, inputs.device
-            )
+            tuning = FineTuning(*sides, inputs.view, settings, inputs.device)
+            ensemble, heads, tuned = tuning.run(ensemble, heads, run, identity)
             fit.update(tuned)
             extractor = Extractor(
                 ensemble, inputs.view, replace(settings, cache=None), inputs.device
@@ -67,13 +84,16 @@ def fit_readout(settings: Settings, run: Path, *, device: str, overwrite: bool) 
             "fit": {**fit, "views": settings.views, "fine_tuned": settings.method != "probe"},
             "pictures": {"fit": len(roles.fit), "held_out": len(roles.held_out)},
             "report_fingerprint": fingerprint(report.pictures),
+            "identity": identity,
         }
         targets = (data.kind, data.names, inputs.metric)
         readout = Readout(ensemble, inputs.view, pooling, heads, *targets, settings, record)
         save_readout(readout, run)
         predictions = readout.predict(features, reported_rows)
         place = (inputs.source.name, roles.report_split, run)
-        return score_and_report(readout, predictions, report, shifted, extractor, *place)
+        metrics = score_and_report(readout, predictions, report, shifted, extractor, *place)
+        shutil.rmtree(run / runs.CHECKPOINTS, ignore_errors=True)
+        return metrics
 
 
 def _check_roles(inputs: Inputs, roles: Roles) -> None:

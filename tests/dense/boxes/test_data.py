@@ -1,22 +1,13 @@
-import json
 import re
-import shutil
-from contextlib import suppress
 
-import numpy as np
 import pytest
-from box_samples import as_coco
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from samples import turned
 
-from qd4v_dense.boxes.coco import read_coco
 from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes
 from qd4v_dense.boxes.records import Box, Labelled
-from qd4v_dense.boxes.voc import read_xml
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import read_picture
+from qd4v_pretrain.reading.images import read_picture
 from qd4v_tools.scenes import draw_scene, write_voc_scenes
 
 NAMES = ["ball", "house", "tree"]
@@ -24,7 +15,7 @@ NAMES = ["ball", "house", "tree"]
 
 def truths_of(root):
     data = read_boxes(root)
-    return check_boxes(data.splits, data.class_names())
+    return check_boxes(data.splits, data.class_names()).truths
 
 
 def digests(root):
@@ -60,32 +51,6 @@ def test_ordinary_forms_of_voc_give_the_same_result(voc, own_voc, pattern, repla
     assert digests(own_voc) == digests(voc)
 
 
-@pytest.mark.parametrize(
-    ("file", "folder", "ids"),
-    [
-        ("annotations/instances_{}2017.json", "{}2017", (1, 1)),
-        ("{}/_annotations.coco.json", "{}", (0, 1)),
-        ("{}.json", "images", (7, 5)),
-        ("annotations/{}.json", "images/{}", (1, 1)),
-    ],
-)
-def test_coco_gives_the_same_result_as_voc(own_voc, tmp_path, file, folder, ids):
-    rewrite(own_voc, "<difficult>1", "<difficult>0")
-    root = tmp_path / "coco"
-    for split, truths in truths_of(own_voc).items():
-        path, pictures = root / file.format(split), root / folder.format(split)
-        for made in (path.parent, pictures):
-            made.mkdir(parents=True, exist_ok=True)
-        dataset = as_coco(truths, NAMES, *ids)
-        dataset["categories"].reverse()
-        path.write_text("\ufeff" + json.dumps(dataset))
-        for truth in truths:
-            shutil.copy(truth.picture, pictures)
-    (root / "captions_train.json").write_text('{"images": []}')
-    (root / "train_notes.json").write_text("{}")
-    assert digests(root) == digests(own_voc)
-
-
 def test_a_devkit_trains_on_both_years_and_tests_on_2007(tmp_path):
     kit = tmp_path / "VOCdevkit"
     write_voc_scenes(kit / "VOC2007", {"trainval": 3, "test": 2, "val": 1}, (64, 48))
@@ -102,7 +67,7 @@ def test_boxes_are_dropped_or_clipped_and_counted(voc, caplog):
     corners = [(5, 5, 5, 9), (9, 9, 3, 3), (200, 5, 300, 9), (-9, 5, 20, 200), (1, 2, 3, 4)]
     boxes = [Box("a", x) for x in corners]
     items = [Labelled(first, voc, None, boxes), Labelled(second, voc, None, [])]
-    some, none = check_boxes({"train": items}, ["a"])["train"]
+    some, none = check_boxes({"train": items}, ["a"]).truths["train"]
     assert (some.corners.tolist(), none.corners.shape) == ([[0, 5, 20, 96], [1, 2, 3, 4]], (0, 4))
     for count in ("no area: 3", "at the edge: 1", "no box: 1"):
         assert count in caplog.text
@@ -120,7 +85,7 @@ def test_boxes_stay_on_their_objects_whatever_the_orientation(tmp_path, orientat
             with pytest.raises(InputError, match="either way up"):
                 check_boxes(items, ["a"])
         else:
-            assert check_boxes(items, ["a"])["train"][0].corners.tolist() == [
+            assert check_boxes(items, ["a"]).truths["train"][0].corners.tolist() == [
                 list(upright.getbbox())
             ]
 
@@ -128,15 +93,14 @@ def test_boxes_stay_on_their_objects_whatever_the_orientation(tmp_path, orientat
 @pytest.mark.parametrize(
     ("pattern", "replacement", "files", "cause"),
     [
-        ("</annotation>", "", "scene_000[12].xml", r"0001.xml: cannot be read(.|\n)*0002.xml"),
+        ("</annotation>", "", "scene_000[12].xml", r"0001.xml: is cut off(.|\n)*0002.xml"),
         (r"<xmin>\d+", "<xmin>nan", "scene_0001.xml", "not finite"),
         (r"<xmin>\d+", "<xmin>", "scene_0001.xml", "no bndbox/xmin"),
         (r"<name>\w+", "<name>", "scene_0001.xml", "no name"),
         ("<width>128", "<width>256", "scene_0001.xml", "at the picture's size"),
         ("^", '<!DOCTYPE a [<!ENTITY b "c">]>', "scene_0001.xml", "defines entities"),
-        (r"\w+", "", "val.txt", "val.txt lists no pictures"),
         ("^", "scene_0000\n", "test.txt", "in train and again in test"),
-        ("^", "lost\n", "test.txt", "no picture named lost"),
+        ("^", "lost\n", "test.txt", "test.txt: lost: is not in"),
     ],
 )
 def test_a_mistake_in_voc_is_named(own_voc, pattern, replacement, files, cause):
@@ -148,32 +112,5 @@ def test_a_mistake_in_voc_is_named(own_voc, pattern, replacement, files, cause):
 def test_an_unknown_class_and_an_unknown_layout_are_explained(voc, scenes):
     with pytest.raises(InputError, match=r"'tree'\. Did you mean 'trees'"):
         check_boxes(read_boxes(voc).splits, ["ball", "house", "trees"])
-    with pytest.raises(InputError, match=r"Annotations/\*\.xml beside JPEGImages"):
+    with pytest.raises(InputError, match="VOC's XML, YOLO's text"):
         read_boxes(scenes)
-
-
-_VALUES = st.recursive(
-    st.none() | st.integers() | st.floats() | st.text("a1/", max_size=3),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.just("id"), inner),
-    max_leaves=5,
-)
-
-
-@given(st.sampled_from(["images", "annotations", "categories"]), st.integers(0, 9), _VALUES)
-def test_any_value_in_coco_is_read_or_refused(voc, tmp_path_factory, section, key, value):
-    dataset = as_coco(truths_of(voc)["val"], NAMES)
-    entry = dataset[section][0]
-    entry[list(entry)[key % len(entry)]] = value
-    path = tmp_path_factory.mktemp("coco") / "val.json"
-    path.write_text(json.dumps(dataset))
-    with suppress(InputError):
-        assert len(read_coco(path, voc, "val")) == 3
-
-
-@given(st.integers(0, 900), st.binary(max_size=4))
-def test_any_damage_to_xml_is_read_or_refused(voc, tmp_path_factory, place, junk):
-    raw = (voc / "Annotations" / "scene_0000.xml").read_bytes()
-    path = tmp_path_factory.mktemp("xml") / "a.xml"
-    path.write_bytes(raw[:place] + junk + raw[place + 1 :])
-    with suppress(InputError):
-        assert np.shape([box.corners for box in read_xml(path, path).boxes])[1] == 4

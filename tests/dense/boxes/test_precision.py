@@ -47,7 +47,7 @@ def test_the_voc_rule_agrees_with_detectron2(tmp_path, monkeypatch):
     write_voc_scenes(tmp_path, {"test": 30}, (128, 96))
     for path in sorted((tmp_path / "Annotations").iterdir())[::2]:
         path.write_text(path.read_text().replace("<difficult>0", "<difficult>1", 2))
-    truths = check_boxes(read_boxes(tmp_path).splits, NAMES)["test"]
+    truths = check_boxes(read_boxes(tmp_path).splits, NAMES).truths["test"]
     generator = np.random.default_rng(0)
     # Detectron2 rounds scores to three places, and leaves the order of ties to chance.
     scores = iter(generator.permutation(1000) / 1000)

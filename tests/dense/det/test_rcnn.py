@@ -18,7 +18,7 @@ from qd4v_dense.det.views import Schedule, View, ViewReader
 
 @pytest.fixture(scope="module")
 def truths(voc):
-    return check_boxes(read_boxes(voc).splits, ["ball", "house", "tree"])["train"]
+    return check_boxes(read_boxes(voc).splits, ["ball", "house", "tree"]).truths["train"]
 
 
 def config(backbone, options=None, name="voc_qd.yaml"):

@@ -1,6 +1,9 @@
 import pytest
 from samples import ROOT
 
+from qd4v_dense.masks.files import default_palette
+from qd4v_dense.masks.labels import Labels
+from qd4v_dense.masks.layouts import Layout
 from qd4v_dense.seg.config import bind_data, read_config
 from qd4v_pretrain.errors import InputError
 
@@ -41,8 +44,9 @@ def test_real_keys_that_the_config_does_not_set_are_accepted():
 )
 def test_a_wrong_config_file_is_explained(tmp_path, line, cause):
     (tmp_path / "mine.py").write_text(f"_base_ = [{str(CONFIGS / 'camvid_qd.py')!r}]\n{line}\n")
+    labels = Labels("ab", default_palette(2), (0, 1))
     with pytest.raises(InputError, match=cause):
-        bind_data(read_config(tmp_path / "mine.py", {}), 0)
+        bind_data(read_config(tmp_path / "mine.py", {}), Layout("data"), labels)
 
 
 @pytest.mark.parametrize("kind", ["", "_convnext"])

@@ -21,7 +21,7 @@ from qd4v_dense.seg.prediction import Predictor
 from qd4v_dense.seg.store import build_model, load_segmenter
 from qd4v_dense.seg.tta import QDTTAModel
 from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.images import read_picture
+from qd4v_pretrain.reading.images import read_picture
 from qd4v_tools.scenes import draw_scene
 
 

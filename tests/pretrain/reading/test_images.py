@@ -4,7 +4,9 @@ from PIL import Image
 from samples import turned, write_picture
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.images import check_each, find_pictures, read_picture
+from qd4v_pretrain.reading.files import find_pictures
+from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.survey import check_pictures
 
 GREY = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (8, 1))
 
@@ -46,4 +48,10 @@ def test_all_broken_pictures_are_named_at_once(tmp_path):
     (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:1500])
     (tmp_path / "empty.png").touch()
     with pytest.raises(InputError, match=r"(?s)2 of 3.*cut\.jpg.*empty\.png"):
-        check_each(find_pictures(tmp_path), read_picture, "")
+        check_pictures(find_pictures(tmp_path))
+
+
+def test_twelve_bits_in_a_file_of_sixteen_are_pointed_out(tmp_path, caplog):
+    Image.fromarray(GREY.astype(np.uint16) * 16).save(tmp_path / "a.png")
+    check_pictures([tmp_path / "a.png"])
+    assert "nearly black" in caplog.text

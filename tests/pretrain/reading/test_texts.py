@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.text_files import read_lines
+from qd4v_pretrain.reading.texts import read_lines
 
 
 @given(
@@ -17,7 +17,11 @@ def test_endings_and_encodings_give_the_same_lines(tmp_path_factory, lines, endi
     assert read_lines(path) == lines
 
 
-def test_an_unknown_encoding_is_not_guessed(tmp_path):
+def test_windows_own_encoding_is_read_aloud_and_others_are_not_guessed(tmp_path, caplog):
     (tmp_path / "a.txt").write_bytes("forêt".encode("cp1252"))
-    with pytest.raises(InputError, match="UTF-8"):
-        read_lines(tmp_path / "a.txt")
+    assert read_lines(tmp_path / "a.txt") == ["forêt"]
+    assert "Windows-1252" in caplog.text
+    for encoding in ("gbk", "utf-16-le"):
+        (tmp_path / "a.txt").write_bytes("森林 1".encode(encoding))
+        with pytest.raises(InputError, match="UTF-8"):
+            read_lines(tmp_path / "a.txt")

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, ImageOps
 from samples import turned, write_picture, write_values
 
-from qd4v_dense.masks import default_palette, read_mask, write_mask
+from qd4v_dense.masks.files import default_palette, read_mask, write_mask
 from qd4v_pretrain.errors import InputError
 
 VALUES = np.arange(12, dtype=np.uint8).reshape(3, 4)
@@ -17,12 +17,17 @@ def picture(tmp_path):
 @pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "LA", "I;16"])
 def test_class_numbers_read_the_same_in_any_mode(tmp_path, picture, mode):
     Image.fromarray(VALUES).convert(mode).save(tmp_path / "mask.png")
-    assert np.array_equal(read_mask(tmp_path / "mask.png", picture), VALUES)
+    assert np.array_equal(read_mask(tmp_path / "mask.png", picture).codes, VALUES)
+
+
+def test_black_paint_on_an_empty_layer_is_read_by_its_alpha(tmp_path, picture):
+    path = write_values(tmp_path / "mask.png", np.dstack([*[0 * VALUES] * 3, VALUES]))
+    assert np.array_equal(read_mask(path, picture).codes, VALUES)
 
 
 def test_a_written_mask_has_a_palette_and_reads_back(tmp_path, picture):
     write_mask(tmp_path / "mask.png", VALUES, default_palette(12))
-    assert np.array_equal(read_mask(tmp_path / "mask.png", picture), VALUES)
+    assert np.array_equal(read_mask(tmp_path / "mask.png", picture).codes, VALUES)
     with Image.open(tmp_path / "mask.png") as image:
         assert list(image.convert("RGB").getpixel((3, 2))) == default_palette(12)[11]
 
@@ -34,7 +39,9 @@ def test_a_mask_follows_its_turned_picture_whichever_way_it_was_drawn(tmp_path, 
     with Image.open(picture) as image:
         upright = np.asarray(ImageOps.exif_transpose(image))
     for drawn in (VALUES, upright):
-        assert np.array_equal(read_mask(write_values(tmp_path / "m.png", drawn), picture), upright)
+        assert np.array_equal(
+            read_mask(write_values(tmp_path / "m.png", drawn), picture).codes, upright
+        )
 
 
 def test_a_turn_that_cannot_be_told_from_the_sizes_is_not_guessed(tmp_path):
@@ -46,9 +53,9 @@ def test_a_turn_that_cannot_be_told_from_the_sizes_is_not_guessed(tmp_path):
 @pytest.mark.parametrize(
     ("name", "values", "cause"),
     [
-        ("mask.png", VALUES.T, "is 3x4 but its picture is 4x3"),
+        ("mask.png", VALUES.T, "of 3x4, but picture.png is 4x3"),
         ("mask.jpg", VALUES, "JPEG"),
-        ("mask.png", np.dstack([VALUES, VALUES, 0 * VALUES]), "in colour"),
+        ("mask.png", np.dstack([*[VALUES // 2] * 3, VALUES]), "both clear and black"),
     ],
 )
 def test_a_mask_that_would_be_misread_is_refused(tmp_path, picture, name, values, cause):

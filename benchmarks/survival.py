@@ -1,0 +1,141 @@
+"""Kills each training command at random moments, resumes it, and compares with an unbroken run.
+
+The data is generated and the network tiny, so that a run spends much of its time writing files.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import timm
+import torch
+from safetensors.torch import load_file
+
+from qd4v_pretrain.checkpoint import from_timm, save_ensemble
+from qd4v_tools.cli import main as qd4v
+from qd4v_tools.scenes import draw_scene, write_scenes, write_voc_scenes
+
+_CROPS = (
+    "model.data_preprocessor.size=(64,64) train_dataloader.dataset.pipeline.3.crop_size=(64,64)"
+)
+_SGD = f"{_CROPS} train_cfg.max_iters=12 default_hooks.checkpoint.interval=2"
+_DETECTOR = (
+    "SOLVER.MAX_ITER=12 SOLVER.CHECKPOINT_PERIOD=2 INPUT.MIN_SIZE_TRAIN=(64,) "
+    "INPUT.MIN_SIZE_TEST=64 MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.FC_DIM=32 "
+    "MODEL.RPN.POST_NMS_TOPK_TEST=20"
+)
+# The command, its data and its options.
+COMMANDS = {
+    "pretrain": (
+        "pretrain",
+        "masks",
+        "steps=12 size=32 batch_size=4 save_seconds=0 report_pictures=4",
+    ),
+    "solver": ("train-seg", "masks", "train_cfg.max_cells=2000 train_cfg.l2=0.01"),
+    "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),
+    "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
+    "detection": ("train-det", "boxes", _DETECTOR),
+    "probe": ("linear-eval", "classes", "size=48 cache=null"),
+    "lp-ft": ("linear-eval --method lp_ft", "classes", "size=48 epochs=3 batch_size=8"),
+    "few-shot": ("few-shot --ways 2 --shots 1", "classes", "size=48 episodes=50"),
+}
+_PRELOADED = [
+    *("qd4v_dense.seg.training", "qd4v_dense.det.training", "qd4v_pretrain.pretraining"),
+    *("qd4v_tools.readout.training", "qd4v_tools.readout.few_shot", "fvcore.nn"),
+    *("torch._dynamo", "torch.utils.tensorboard", "matplotlib.backends.backend_agg"),
+]
+
+
+def write_inputs(folder: Path) -> None:
+    torch.manual_seed(0)
+    ensemble = from_timm(
+        timm.create_model("test_resnet", num_classes=4, zero_init_last=False).eval()
+    )
+    ensemble.branch(1, 4)
+    save_ensemble(ensemble, folder / "backbone.safetensors")
+    counts = {"train": 8, "val": 3, "test": 3}
+    write_scenes(folder / "masks", counts, (80, 64))
+    write_voc_scenes(folder / "boxes", counts, (80, 64))
+    for index in range(36):
+        path = folder / "classes" / ("train", "train", "val", "test")[index % 4] / str(index % 3)
+        path.mkdir(parents=True, exist_ok=True)
+        draw_scene((64, 48), index)[0].save(path / f"{index}.png")
+
+
+def command_for(name: str, folder: Path, run: Path) -> list[str]:
+    command, data, options = COMMANDS[name]
+    flags = ["--data", folder / data, "--backbone", folder / "backbone.safetensors"]
+    flags += ["--work-dir", run, "--device", "cpu", "--cfg-options"]
+    return [*command.split(), *map(str, flags), *options.split()]
+
+
+def result_of(run: Path) -> tuple[object, dict[str, bytes]]:
+    (weights,) = [load_file(path) for path in run.glob("*.safetensors")] or [{}]
+    assert (run / "report.html").read_text().endswith("</html>")
+    tensors = {name: tensor.numpy().tobytes() for name, tensor in weights.items()}
+    return json.loads((run / "metrics.json").read_text()), tensors
+
+
+def _child(words: Sequence[str], cache: str) -> None:
+    os.environ["QD4V_CACHE"] = cache
+    torch.set_num_threads(1)
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
+        sys.exit(qd4v(words))
+
+
+def _attempt(words: Sequence[str], run: Path, seconds: float | None) -> int | None:
+    """From a process that has done the imports, so that the kills land on the work."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    child = context.Process(target=_child, args=(words, f"{run}-cache"))
+    child.start()
+    child.join(seconds)
+    child.kill()
+    child.join()
+    return child.exitcode
+
+
+def survive(name: str, folder: Path, kills: int, seed: int = 0) -> tuple[int, int]:
+    """How many runs it took to place the kills, and how many of those ended as the unbroken one."""
+    unbroken, chance = folder / name / "unbroken", random.Random(seed)
+    _attempt(["--version"], unbroken, None)
+    start = time.monotonic()
+    assert _attempt(command_for(name, folder, unbroken), unbroken, None) == 0
+    seconds, ends = time.monotonic() - start, []
+    while kills:
+        run, flags, status = folder / name / f"run{len(ends)}", [], None
+        while status != 0:
+            moment = chance.uniform(0, seconds) if kills else None
+            status = _attempt([*command_for(name, folder, run), *flags], run, moment)
+            assert status in (0, -signal.SIGKILL), f"{run} ended with {status}"
+            kills, flags = kills - (status != 0), ["--resume"]
+        ends.append(result_of(run) == result_of(unbroken))
+    return len(ends), sum(ends)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        write_inputs(Path(scratch))
+        for name in args.only:
+            runs, same = survive(name, Path(scratch), args.kills, args.seed)
+            print(f"{name}: {args.kills} kills in {runs} runs, of which {same} ended exactly alike")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Reads segmentation data sets in any layout, and writes masks. Needs no framework."""

@@ -1,0 +1,194 @@
+"""Pairs a segmentation data set's pictures with their masks or polygons, split by split."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from qd4v_dense.boxes.layouts import OUTLINED, read_annotations
+from qd4v_dense.boxes.records import Labelled
+from qd4v_dense.masks.known_sets import Known, recognise
+from qd4v_dense.splits import Parts, divide, require_share, require_splits
+from qd4v_pretrain.errors import InputError, NoLabelsError, require
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.files import find_pictures, same_spelling
+from qd4v_pretrain.reading.frames import require_drawn_on
+from qd4v_pretrain.reading.lists import find_lists
+from qd4v_pretrain.reading.pairing import Pairing, pair_files, split_pairs
+from qd4v_pretrain.reading.tree import File, Place, Tree
+from qd4v_pretrain.reading.words import SPLITS
+
+LAYOUTS = ("auto", "masks", *OUTLINED)
+
+
+class Pair(NamedTuple):
+    """Where there are `shapes`, `mask` is the file that they come from."""
+
+    picture: Path
+    mask: Path
+    shapes: Labelled | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    layout: Layout
+    tree: Tree
+    splits: dict[str, list[Pair]]
+    known: Known | None
+
+    def parts(self) -> Parts[Pair]:
+        return divide(self.splits, self.layout.held_out, self.layout.seed, self.layout.root)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`images` and `masks` are folders under `root`. Left out, they are found.
+
+    `split_names` gives a split's folder name where that is not train, val or test.
+    """
+
+    root: str
+    layout: str = "auto"
+    images: str | None = None
+    masks: str | None = None
+    picture_suffix: str = ""
+    mask_suffix: str = ""
+    splits: Sequence[str] = SPLITS
+    split_names: Mapping[str, str] = field(default_factory=dict)
+    held_out: float = 0.15
+    seed: int = 0
+    drawn_on: str = "auto"
+
+    def __post_init__(self) -> None:
+        require(self.layout in LAYOUTS, "dataset.layout", self.layout, " or ".join(LAYOUTS))
+        require_splits("dataset.splits", self.splits)
+        require_share("dataset.held_out", self.held_out)
+        require_drawn_on("dataset.drawn_on", self.drawn_on)
+        names = self.split_names
+        named = isinstance(names, Mapping) and all(
+            split in SPLITS and isinstance(name, str) for split, name in names.items()
+        )
+        require(named, "dataset.split_names", names, "like dict(train='training')")
+        for key in ("root", "images", "masks", "picture_suffix", "mask_suffix"):
+            value = getattr(self, key)
+            require(isinstance(value, str | os.PathLike | None), f"dataset.{key}", value, "text")
+        together = (self.images is None) == (self.masks is None)
+        require(together, "dataset.masks", self.masks, "given together with dataset.images")
+
+    def read(self) -> Found:
+        root, given = Path(self.root), self.images is not None
+        if given and not self.folders():
+            raise self._not_found()
+        if not (root.is_dir() or (root.is_file() and root.suffix.lower() == ".json")):
+            raise self._not_found()
+        tree, layout, pairing = Tree(root if root.is_dir() else root.parent), self, None
+        if root.is_dir() and self.layout in ("auto", "masks"):
+            if (known := recognise(tree)) is not None and not given:
+                splits = [name for name in self.splits if name in known.splits]
+                layout = replace(self, splits=splits, **known.layout)
+            pairing = layout._pair(tree)
+            if pairing.labels:
+                return Found(self, tree, layout._read_masks(tree, pairing), known)
+        if not given and (shapes := self._read_shapes(tree, root)) is not None:
+            return Found(self, tree, shapes, None)
+        raise _unpaired(pairing) if pairing and pairing.strays else self._not_found()
+
+    def folders(self) -> dict[str | None, tuple[Path, Path]]:
+        """Those that `images` and `masks` name, by split, or nothing if they are not there."""
+        images, masks = str(self.images), str(self.masks)
+        found: dict[str | None, tuple[Path, Path]] = {
+            name: (
+                Path(self.root, self._fill(images, name)),
+                Path(self.root, self._fill(masks, name)),
+            )
+            for name in (self.splits if "{split}" in images + masks else [None])
+        }
+        return found if any(a.is_dir() and b.is_dir() for a, b in found.values()) else {}
+
+    def _fill(self, pattern: str, split: str | None = "train") -> str:
+        return pattern.replace("{split}", self.split_names.get(str(split), str(split)))
+
+    def _pair(self, tree: Tree) -> Pairing:
+        suffixes = (self.picture_suffix, self.mask_suffix)
+        if self.images is None and not self.mask_suffix:
+            pictures, masks = tree.pictures_and_masks()
+        else:
+            pictures, masks = (self._files(tree, side, suffixes[side]) for side in (0, 1))
+            taken = {file.path for file in masks}
+            pictures = [file for file in pictures if file.path not in taken]
+        return pair_files(pictures, masks, suffixes)
+
+    def _files(self, tree: Tree, side: int, suffix: str) -> list[File]:
+        if self.images is None:
+            files = [file for own in tree.pictures_and_masks() for file in own]
+            return sorted(file for file in files if file.path.stem.endswith(suffix))
+        by_split = "{split}" in str((self.images, self.masks)[side])
+        folders = {
+            pair[side]: split if by_split else None for split, pair in self.folders().items()
+        }
+        role = ("pictures", "labels")[side]
+        return [
+            File(path, Place(home, same_spelling(str(path.parent.relative_to(home))), split, role))
+            for home, split in folders.items()
+            for path in find_pictures(home)
+            if path.stem.endswith(suffix)
+        ]
+
+    def _read_masks(self, tree: Tree, pairing: Pairing) -> dict[str, list[Pair]]:
+        picture, mask = next(iter(pairing.labels.items()))
+        shown = [os.path.relpath(path, tree.root) for path in (picture, mask.path)]
+        log.info(f"Reading {tree.root} as pictures and masks, such as {shown[0]} and {shown[1]}.")
+        found = split_pairs(tree.root, pairing, lambda: find_lists(tree, True), self.splits, "mask")
+        return {
+            split: [Pair(picture, mask) for picture, mask in pairs if mask is not None]
+            for split, pairs in found.items()
+        }
+
+    def _read_shapes(self, tree: Tree, source: Path) -> dict[str, list[Pair]] | None:
+        kinds = [name for name in OUTLINED if self.layout in ("auto", name)]
+        data = read_annotations(tree, source, kinds, self.splits)
+        if data is None:
+            return None
+        items = [item for split in data.splits.values() for item in split]
+        if items and not any(box.outline for item in items for box in item.boxes):
+            raise NoLabelsError(
+                f"{items[0].source} has no polygons, and there are no masks. "
+                "For boxes, use train-det."
+            )
+        return {k: [Pair(x.picture, x.source, x) for x in own] for k, own in data.splits.items()}
+
+    def _not_found(self) -> InputError:
+        root = Path(self.root)
+        cause = "is a file, not a folder" if root.exists() else "does not exist"
+        expected = (
+            "images/ beside masks/, labels/ or annotations/, with or without train/, val/ and "
+            "test/; VOC's, Cityscapes' or CamVid's folders; or polygons from COCO, LabelMe or YOLO"
+        )
+        if self.images is not None:
+            others = ", ".join(self._fill("{split}", x) for x in self.splits if x != "train")
+            expected = self._fill(
+                f"{self.images}{_named(self.picture_suffix)} beside "
+                f"{self.masks}{_named(self.mask_suffix)}"
+            ) + f"; and likewise for {others}" * (bool(others) and "{split}" in self.images)
+        return NoLabelsError(
+            f"{root.absolute()} {'lacks the expected folders' if root.is_dir() else cause}. "
+            f"It should hold {expected}. "
+            "Pass the folder above them as --data, or set dataset.images and dataset.masks."
+        )
+
+
+def _unpaired(pairing: Pairing) -> InputError:
+    example = f", such as {pairing.pictures[0].path}" if pairing.pictures else ""
+    # Beside no folder of pictures, ``mask/`` is more likely a class.
+    sure = any(file.place.role == "pictures" for file in pairing.pictures)
+    return (InputError if sure else NoLabelsError)(
+        f"No mask, such as {pairing.strays[0].path}, has the name of a picture{example}. Rename "
+        "them, or set dataset.picture_suffix and dataset.mask_suffix to the parts that differ."
+    )
+
+
+def _named(suffix: str) -> str:
+    return f"/**/*{suffix}.*" if suffix else ""

@@ -1,0 +1,79 @@
+"""Keeps the config that is stored with a segmenter's weights from running code.
+
+mmengine imports and calls whatever a ``type`` spells, such as ``os.system``, and some of its parts
+unpickle a file that a setting names. So a stored config may hold only registered types, numbers
+and plain words.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from mmengine import registry as root
+from mmseg import registry
+
+from qd4v_dense.masks.data import SETTINGS
+from qd4v_pretrain.errors import InputError
+
+SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator", "tta_pipeline")
+OWN_TYPES = {
+    "model": "QDSegmentor",
+    "model.backbone": "QDBackbone",
+    "test_evaluator": "QDMetric",
+    "test_dataloader.dataset": "QDSegDataset",
+}
+_ONLY_FOR_TRAINING = ("init_cfg", "pretrained", "loss_decode", "sampler", "source")
+_NAMES_A_FILE = re.compile(
+    "checkpoint|pretrained|init_cfg|source|path|file|dir$|url|backend_|_scope_"
+)
+_PLAIN = re.compile(r"[\w +-]*")
+
+
+def for_inference(model: Any) -> Any:
+    if isinstance(model, Mapping):
+        return {k: for_inference(x) for k, x in model.items() if k not in _ONLY_FOR_TRAINING}
+    return type(model)(map(for_inference, model)) if isinstance(model, list | tuple) else model
+
+
+def vet(config: Mapping[str, Any], where: object) -> None:
+    """`config` has the `SECTIONS`."""
+    for section, kind in OWN_TYPES.items():
+        found: Any = config
+        for part in section.split("."):
+            found = found[part]
+        if found["type"] != kind:
+            raise InputError(f"{where}: {section}.type must be '{kind}'.")
+    loading = ("TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "FUNCTIONS")
+    for section in SECTIONS:
+        names = ("MODELS",) if section == "model" else loading
+        owners = [getattr(x, name) for x in (registry, root) for name in names if hasattr(x, name)]
+        _vet(config[section], section, {k for owner in owners for k in owner.module_dict}, where)
+
+
+def _vet(value: Any, key: str, types: set[str], where: object) -> None:
+    parent, _, name = key.rpartition(".")
+    of_the_data = parent in ("dataset", "test_dataloader.dataset") and name in SETTINGS
+    if of_the_data or key == "model.backbone.spec":  # read by QD4V alone
+        return
+    if name == "type" and not (isinstance(value, str) and value in types):
+        raise InputError(
+            f"{where} has a part that is not registered: {value!r}, as {key}. If it is your own, "
+            "import its module in Python, and then call this command's function."
+        )
+    if (value and _NAMES_A_FILE.search(name)) or (
+        isinstance(value, str) and not _PLAIN.fullmatch(value)
+    ):
+        raise InputError(
+            f"{where}: {key} is {value!r:.80}, which could name a file. A run must predict from "
+            "its weights alone, so take that setting out and train again."
+        )
+    if isinstance(value, Mapping):
+        for inner, item in value.items():
+            if not _PLAIN.fullmatch(str(inner)):
+                raise InputError(f"{where}: {key} has the key {inner!r:.80}. Correct it.")
+            _vet(item, f"{key}.{inner}", types, where)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            _vet(item, f"{key}.{index}", types, where)

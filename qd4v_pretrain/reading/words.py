@@ -1,0 +1,52 @@
+"""What the names of folders and files say: which split, and whether pictures or labels."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+SPLITS = ("train", "val", "test")
+
+_SPLITS = {
+    **dict.fromkeys(("train", "training", "trainval"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_PICTURES = re.compile("images?|imgs?|pictures?|photos?|frames?|originals?|rgb|stills|leftimg8bit")
+_LABELS = re.compile(
+    "masks?|labell?ed|labels?|annotations?|annots?|anns?|groundtruths?|ground|truths?|gtfine|gts?"
+    "|segmentationclass|segmentations?|segs?|trimaps?|xmls?"
+)
+_OTHER = "dir|data|set|full|raw|approved|obj|jpe?g|png|list|ids|files|split"
+_ANY = re.compile(
+    "|".join([*sorted(_SPLITS, key=len, reverse=True), _PICTURES.pattern, _LABELS.pattern, _OTHER])
+)
+_LETTER = re.compile(r"[^\W\d_]")
+
+
+class Meaning(NamedTuple):
+    """`role` is ``pictures`` or ``labels``."""
+
+    split: str | None = None
+    role: str | None = None
+
+
+def meaning(name: str) -> Meaning:
+    """Of a name made only of the usual words, as ``img_dir``, ``val2017`` or ``trainannot``."""
+    if _LETTER.search(_ANY.sub("", name.lower())):
+        return Meaning()
+    words = _ANY.findall(name.lower())
+    splits = {_SPLITS[word] for word in words if word in _SPLITS}
+    roles = {"labels": _LABELS, "pictures": _PICTURES}
+    role = next((name for name, own in roles.items() if any(map(own.fullmatch, words))), None)
+    return Meaning(splits.pop() if len(splits) == 1 else None, role)
+
+
+def split_named(text: str) -> str | None:
+    return _SPLITS.get(text.strip().lower())
+
+
+def split_in(text: str) -> str | None:
+    """The last split that a path such as ``annotations/person_keypoints_val2017`` mentions."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", text)
+    return next(filter(None, map(split_named, words[::-1])), None)

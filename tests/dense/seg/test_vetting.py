@@ -1,0 +1,61 @@
+"""Someone else's run cannot execute code."""
+
+import pickle
+
+import pytest
+import torch
+
+from qd4v_pretrain.tensor_files import read_tensors, write_tensors
+
+
+class Touch:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return self.path.touch, ()
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "model.decode_head",
+        "model.decode_head.loss_decode",
+        "model.data_preprocessor",
+        "test_dataloader.dataset.pipeline.0",
+        "test_dataloader.collate_fn",
+        "test_evaluator",
+    ],
+)
+@pytest.mark.parametrize("how", ["call", "pickle"])
+def test_a_stored_config_calls_nothing_and_loads_no_file(
+    own_run, scenes, tmp_path, refused, route, how
+):
+    sign, weights = tmp_path / "ran", tmp_path / "weights.pkl"
+    weights.write_bytes(pickle.dumps(Touch(sign)))
+    parts = {
+        "call": {"type": "os.mkdir", "path": str(sign)},
+        "pickle": {"type": "CrossEntropyLoss", "class_weight": str(weights)},
+    }
+    tensors, header = read_tensors(own_run / "model.safetensors", "segmenter")
+    *parents, last = (int(key) if key.isdigit() else key for key in route.split("."))
+    node = header["config"]
+    for key in parents:
+        node = node[key]
+    node[last] = parts[how]
+    write_tensors(own_run / "model.safetensors", "segmenter", tensors, header)
+    for words in (["evaluate"], ["predict", scenes, "--out"], ["export", "--out"]):
+        words = [words[0], own_run, *words[1:], *[tmp_path / "a.onnx"][: len(words) - 1]]
+        assert "model.safetensors" in refused(*words)
+    assert not sign.exists()
+
+
+def test_a_runs_other_files_are_not_executed(own_run, scenes, backbone, tmp_path, refused):
+    sign = tmp_path / "ran"
+    (own_run / "config.py").write_text(f"open({str(sign)!r}, 'w')")
+    (own_run / "checkpoints").mkdir()
+    (own_run / "checkpoints" / "last_checkpoint").write_text("iter_1.pth")
+    torch.save({"qd4v": Touch(sign)}, own_run / "checkpoints" / "iter_1.pth")
+    flags = ["--data", scenes, "--backbone", backbone, "--work-dir", own_run, "--resume"]
+    assert "not written by train-seg" in refused("train-seg", "folder_qd_sgd.py", *flags)
+    assert not sign.exists()

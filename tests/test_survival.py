@@ -1,0 +1,87 @@
+"""Runs that are killed, stopped, or out of space. benchmarks/survival.py kills many more."""
+
+import os
+import resource
+import signal
+
+import pytest
+import survival
+from samples import contents
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from qd4v_pretrain import runs
+from qd4v_tools.cli import main
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("survival")
+    survival.write_inputs(folder)
+    return folder
+
+
+def test_killed_commands_end_as_unbroken_ones(inputs):
+    for name in ("pretrain", "solver", "sgd", "detection", "lp-ft"):
+        tried, same = survival.survive(name, inputs, kills=2)
+        assert same == tried, name
+
+
+def signal_at(step, number):
+    """Sends it to this process, at one of the optimiser's steps."""
+    steps = []
+
+    def count(*_):
+        steps.append(1)
+        if len(steps) == step:
+            os.kill(os.getpid(), number)
+
+    return register_optimizer_step_post_hook(count)
+
+
+@pytest.fixture
+def hearing_ctrl_c():
+    """A job in the background is born ignoring it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize(
+    ("name", "number", "rarely", "resumed"),
+    [
+        ("pretrain", signal.SIGINT, "save_seconds=999", "after step 5"),
+        (
+            "fine-tuning",
+            signal.SIGTERM,
+            "default_hooks.checkpoint.interval=99",
+            "after iteration 5",
+        ),
+        ("detection", signal.SIGTERM, "SOLVER.CHECKPOINT_PERIOD=99", "after iteration 5"),
+        ("lp-ft", signal.SIGTERM, "epochs=3", "after 1 epochs"),
+    ],
+)
+def test_a_stop_saves_and_a_full_disk_keeps_what_was_saved(
+    inputs, tmp_path, capsys, refused, hearing_ctrl_c, name, number, rarely, resumed
+):
+    run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+    command = [*survival.command_for(name, inputs, run), rarely]
+    assert main([*survival.command_for(name, inputs, unbroken), rarely]) == 0
+    with signal_at(5, number):
+        assert main(command) == 128 + number
+    assert "--resume" in capsys.readouterr().out.splitlines()[-1]
+    saved = contents(run / runs.CHECKPOINTS)
+    assert "--resume or --overwrite" in refused(*command)
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, limits[1]))
+    try:
+        assert "cannot be written" in refused(*command, "--resume")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(run / runs.CHECKPOINTS) == saved
+
+    assert "seed was 0" in refused(*command, "--resume", "--seed", 1).lower()
+    assert main([*command, "--resume"]) == 0
+    assert resumed in capsys.readouterr().out
+    assert survival.result_of(run) == survival.result_of(unbroken)
+    assert not list(run.rglob("*.partial*"))

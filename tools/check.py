@@ -1,0 +1,77 @@
+"""Say what layout, classes and splits a data set has, draw its labels, and name every problem."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_pretrain.errors import InputError
+from qd4v_tools.console import PathLike, add_drawn_on, add_ignore_index, run_command, split_options
+
+TASKS = ("segmentation", "detection", "readout", "pretraining")
+
+
+def check(
+    data: PathLike,
+    *,
+    out: PathLike | None = None,
+    task: str | None = None,
+    classes: PathLike | None = None,
+    ignore_index: int | str | Sequence[int | str] | None = None,
+    drawn_on: str | None = None,
+    cfg_options: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Write ``check.html`` and ``check.json``. Give the latter, or raise its problems."""
+    from qd4v_tools.checking.checks import check_data
+
+    flags = {
+        "dataset.classes": None if classes is None else str(classes),
+        "dataset.ignore_index": ignore_index,
+    }
+    options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
+    if task not in (None, *TASKS):
+        raise InputError(f"--task is '{task}', but must be one of {', '.join(TASKS)}.")
+    return check_data(
+        str(data), None if out is None else Path(out), task, options, drawn_on or "auto"
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="qd4v check", description=__doc__)
+    parser.add_argument("data", metavar="DIR", help="anything that a command takes as --data")
+    parser.add_argument("--out", metavar="DIR", help="default: runs/check/<the data's name>")
+    parser.add_argument("--task", choices=TASKS, help="default: the first that the data fits")
+    parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
+    add_ignore_index(parser)
+    add_drawn_on(parser)
+    parser.add_argument(
+        "--cfg-options",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task",
+    )
+    args = vars(parser.parse_args(argv))
+    return run_command(lambda: check(**{**args, "cfg_options": _parse(args["cfg_options"])}))
+
+
+def _parse(words: Sequence[str]) -> dict[str, Any]:
+    import yaml
+
+    options: dict[str, Any] = {}
+    for key, text in split_options(words).items():
+        try:
+            options[key] = text if text[:1] in ("{", "#", "") else yaml.safe_load(text)
+        except yaml.YAMLError:
+            raise InputError(
+                f"The option {key}={text} cannot be read. Check its brackets."
+            ) from None
+    return options
+
+
+if __name__ == "__main__":
+    sys.exit(main())

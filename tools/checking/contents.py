@@ -1,0 +1,141 @@
+"""What a data set holds, for each kind of task, as the training commands' own readers find it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from qd4v_dense.boxes.data import check_boxes, read_boxes
+from qd4v_dense.boxes.records import Truth
+from qd4v_dense.masks.conventions import one_class
+from qd4v_dense.masks.data import class_pixels, examine, layout_of, require_labelled
+from qd4v_dense.masks.files import Palette, default_palette, overlay
+from qd4v_dense.masks.labels import Labels, ignored_codes
+from qd4v_dense.masks.layouts import Pair
+from qd4v_pretrain.errors import InputError, report_problems
+from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.survey import Seen, check_each, look_at
+
+Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
+SIDE = 360
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`counts` are by split, with one for each of `classes`, in the `unit` that it names."""
+
+    task: str
+    seen: Mapping[str, Sequence[Seen]]
+    examples: Mapping[str, Sequence[Example]]
+    classes: Sequence[str] = ()
+    counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    unit: str = ""
+    palette: Palette | None = None
+
+
+def of_segmentation(settings: Mapping[str, Any]) -> Contents:
+    found = layout_of(settings).read()
+    labels, census = examine(found, found.splits, settings, pictures=True)
+    pixels = {split: class_pixels(labels, census, split)[:-1] for split in census.passed}
+    try:
+        require_labelled(labels, census)
+        if "train" in pixels and np.count_nonzero(pixels["train"]) < 2:
+            raise one_class(
+                found.splits["train"][0].mask.parent, ignored_codes(labels.ignore_index)
+            )
+    except InputError as error:
+        report_problems("There is nothing to learn or to score:", [str(error)])
+    examples = {
+        split: [(pair.picture.name, partial(_draw_mask, pair, labels)) for pair in _some(pairs)]
+        for split, pairs in census.passed.items()
+    }
+    counts = {split: own.tolist() for split, own in pixels.items()}
+    drawn = (labels.classes, counts, "pixels", labels.palette)
+    return Contents("segmentation", census.seen, examples, *drawn)
+
+
+def _draw_mask(pair: Pair, labels: Labels) -> Image.Image:
+    picture = _small(read_picture(pair.picture))
+    mask = Image.fromarray(labels.read(pair)).resize(picture.size, Image.Resampling.NEAREST)
+    return overlay(picture, np.asarray(mask), labels.palette)
+
+
+def of_detection(root: Path, layout: str, drawn_on: str) -> Contents:
+    data = read_boxes(root, layout=layout)
+    names = data.class_names()
+    checked = check_boxes(data.splits, names, drawn_on)
+    counts, examples = {}, {}
+    for split, truths in checked.truths.items():
+        classes = np.concatenate([truth.classes for truth in truths])
+        counts[split] = np.bincount(classes, minlength=len(names)).tolist()
+        examples[split] = [(x.picture.name, partial(_draw_boxes, x, names)) for x in _some(truths)]
+    empty = [name for name, own in checked.truths.items() if not any(x.wanted.any() for x in own)]
+    report_problems(f"These splits of {root} have no box to find. Add some:", empty)
+    palette = default_palette(len(names))
+    return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
+
+
+def _draw_boxes(truth: Truth, names: Sequence[str]) -> Image.Image:
+    from qd4v_dense.boxes.drawing import draw_truth
+
+    picture = _small(read_picture(truth.picture))
+    scale = np.tile(np.divide(picture.size, truth.size), 2)
+    return draw_truth(picture, replace(truth, corners=truth.corners * scale), names)
+
+
+def of_readout(text: str, targets: Sequence[str], task: str, drawn_on: str) -> Contents:
+    from qd4v_tools.readout.cache import files_of
+    from qd4v_tools.readout.report import draw_labels
+    from qd4v_tools.readout.sources import Source
+
+    data = Source.parse(text).read(targets, task, drawn_on)
+    parts = {x: data.take(rows) for x in ("train", "val", "test") if len(rows := data.rows(x))}
+    seen = _look_at({split: files_of(part.pictures) for split, part in parts.items()})
+    counts, examples = {}, {}
+    for split, part in parts.items():
+        if data.kind == "classes":
+            counts[split] = np.bincount(part.targets, minlength=len(data.names)).tolist()
+        else:
+            counts[split] = np.isfinite(part.targets).sum(axis=0).tolist()
+        examples[split] = [draw_labels(part, row) for row in _some(range(len(part.pictures)))]
+    task = "classification" if data.kind == "classes" else "regression"
+    unit = "pictures" if data.kind == "classes" else "values"
+    return Contents(task, seen, examples, data.names, counts, unit)
+
+
+def of_pictures(root: Path) -> Contents:
+    from qd4v_pretrain.folders import find_splits
+
+    splits = {split: list(paths) for split, paths in find_splits(root, False).items() if paths}
+    if not splits:
+        raise InputError(f"{root} holds no pictures. Pass the folder that holds the data.")
+    examples = {
+        split: [(path.name, partial(read_picture, path)) for path in _some(paths)]
+        for split, paths in splits.items()
+    }
+    return Contents("pretraining", _look_at(splits), examples)
+
+
+def _look_at(splits: Mapping[str, Sequence[Path]]) -> dict[str, list[Seen]]:
+    items = [(split, path) for split, paths in splits.items() for path in paths]
+    found = defaultdict(list)
+    for (split, _), seen in check_each(items, lambda item: look_at(item[1]), "Checking pictures"):
+        found[split].append(seen)
+    return dict(found)
+
+
+def _some(items: Sequence[Any], count: int = 8) -> list[Any]:
+    spots = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+    return [items[spot] for spot in spots]
+
+
+def _small(picture: Image.Image) -> Image.Image:
+    picture.thumbnail((SIDE, SIDE))
+    return picture

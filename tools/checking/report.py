@@ -1,0 +1,74 @@
+"""Shows what a check found: on the console, as ``check.json``, and as a page of pictures."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qd4v_pretrain import runs
+from qd4v_pretrain.errors import InputError, Section
+from qd4v_pretrain.progress import log
+from qd4v_pretrain.reports import as_table, inline_picture, render
+from qd4v_tools.checking.contents import SIDE, Contents
+
+FORMAT = 1
+_MOST_ROWS = 40
+
+
+def write_report(
+    out: Path,
+    name: str,
+    found: Contents,
+    notes: Sequence[str],
+    problems: Sequence[Section],
+    alike: Sequence[str],
+) -> dict[str, Any]:
+    sizes = sorted({x.size for own in found.seen.values() for x in own}, key=lambda x: x[0] * x[1])
+    result = {
+        "format": FORMAT,
+        "task": found.task,
+        "pictures": {split: len(own) for split, own in found.seen.items()},
+        "smallest": sizes[0] if sizes else None,
+        "largest": sizes[-1] if sizes else None,
+        "classes": list(found.classes),
+        "unit": found.unit,
+        "counts": dict(found.counts),
+        "notes": list(notes),
+        "look_alikes": list(alike),
+        "problems": [{"heading": heading, "cases": list(cases)} for heading, cases in problems],
+    }
+    rows = _rows(found)
+    more = f"\n... and {len(rows) - _MOST_ROWS} more" * (len(rows) > _MOST_ROWS)
+    spread = " to ".join(dict.fromkeys(f"{w}x{h}" for w, h in sizes[:1] + sizes[-1:]))
+    log.info(f"\n{as_table(rows[:_MOST_ROWS])}{more}\n\nThe pictures are {spread or 'unreadable'}.")
+
+    sheet: dict[str, list[dict[str, str]]] = {}
+    for split, examples in found.examples.items():
+        for caption, draw in examples:
+            with suppress(InputError):  # it is among the problems
+                shown = {"caption": caption, "src": inline_picture(draw(), SIDE)}
+                sheet.setdefault(split, []).append(shown)
+    values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "palette": found.palette}
+    runs.make_folder(out)
+    runs.write_text(out / "check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+    runs.write_text(out / "check.html", render("qd4v_tools.checking", "check", **values))
+    log.info(f"The labels are drawn in {out / 'check.html'}.")
+    return result
+
+
+def _rows(found: Contents) -> list[list[str]]:
+    splits = list(found.counts or found.seen)
+    rows = [
+        [found.task, *splits],
+        ["pictures", *(f"{len(found.seen.get(x, ())):,}" for x in splits)],
+    ]
+    totals = {split: max(1, sum(counts)) for split, counts in found.counts.items()}
+
+    def cell(split: str, index: int) -> str:
+        count = found.counts[split][index]
+        return f"{count / totals[split]:.2%}" if found.unit == "pixels" and count else f"{count:,}"
+
+    return rows + [[x, *(cell(split, i) for split in splits)] for i, x in enumerate(found.classes)]
