@@ -1,4 +1,4 @@
-"""Peak memory and wall time of `qd4v train-seg` on CamVid, and on ten times as many pictures.
+"""Peak memory and wall time of a command on CamVid, and on ten times as many pictures.
 
 The larger set links to each picture of every split ten times. Linux only.
 """
@@ -27,14 +27,15 @@ def repeat(data: Path, every: int, times: int, target: Path) -> Path:
     return target
 
 
-def measure(data: Path, backbone: str, run: Path) -> dict[str, float]:
-    flags = ["--data", str(data), "--backbone", backbone, "--work-dir", str(run)]
-    command = [sys.executable, "-m", "qd4v_tools.cli", "train-seg", "camvid_qd.py", *flags]
+def measure(data: Path, backbone: str | None, run: Path) -> dict[str, float]:
+    words = ["train-seg", "camvid_qd.py", "--data", data, "--backbone", backbone, "--work-dir", run]
+    words = words if backbone else ["check", data, "--out", run]
+    command = [sys.executable, "-m", "qd4v_tools.cli", *map(str, words)]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"train-seg failed on {data}")
+        raise SystemExit(f"{words[0]} failed on {data}")
     return {
         "seconds": round(time.perf_counter() - start, 1),
         "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2),
@@ -44,7 +45,7 @@ def measure(data: Path, backbone: str, run: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
-    parser.add_argument("--backbone", required=True)
+    parser.add_argument("--backbone", help="time train-seg with it; left out, time check")
     parser.add_argument("--times", type=int, default=10)
     parser.add_argument("--every", type=int, default=1, help="start from every n-th picture")
     args = parser.parse_args()
@@ -53,7 +54,7 @@ def main() -> None:
             repeat(args.data, args.every, n, Path(scratch, name))
             for name, n in (("small", 1), ("large", args.times))
         ]
-        small, large = (measure(data, args.backbone, data / "run") for data in sets)
+        small, large = (measure(data, args.backbone, Path(f"{data}-run")) for data in sets)
     result = {
         "machine": describe_machine(),
         "once": small,

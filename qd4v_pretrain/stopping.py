@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from qd4v_pretrain.errors import InputError
+
 if TYPE_CHECKING:
     from qd4v_pretrain.processes import Processes
 
@@ -50,8 +52,9 @@ def stopping_cleanly() -> Iterator[Stop]:
     try:
         with _handling((signal.SIGINT, signal.SIGTERM), stop.note):
             yield stop
-    except Exception:
-        if not stop.numbers:  # else the signal killed a worker, and this is the news of it
+    except Exception as error:
+        # Otherwise the signal killed a worker, and this is the news of it.
+        if not stop.numbers or isinstance(error, InputError):
             raise
     if stop.numbers:
         raise Stopped(stop.numbers[0])

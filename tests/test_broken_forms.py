@@ -162,6 +162,7 @@ CASES = [
         "encoding",
         "UTF-8",
     ),
+    ("masks", {"classes.txt": "a,0,0,0\nb,9,9,9\nc,1,x,1"}, "classes.txt", "`c,1,x,1`", "Correct"),
     ("masks", {"classes.txt": "a,0,0,0\nb,300,0,0"}, "classes.txt", "nor a colour", "Correct"),
     (
         "masks",

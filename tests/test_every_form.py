@@ -142,6 +142,13 @@ CLEAR = valued(*((*colour, 255 * any(colour)) for colour in COLOURS))
         (None, "png", "_classes.csv", table("{}, {n}", range(4), "Pixel Value, Class\n")),
         (None, "png", "class_dict.csv", table("{n},{},{},{}", head="name,r,g,b\n")),
         (IN_COLOUR, "png", "class_dict.csv", table("{n},{},{},{}", head="name,r,g,b\n")),
+        (
+            IN_COLOUR,
+            "png",
+            "classes.csv",
+            table("{2}.0;x;{n};{1};{0};", head="Ours\n;;\nB;Note;Class;G;R;\n"),
+        ),
+        (None, "png", "classes.txt", LISTED.replace(" ", "\xa0")),
         (IN_COLOUR, "bmp", "label_colors.txt", table("{} {} {}\t{n}")),
         (IN_COLOUR, "png", "classes.txt", table("{n} #{:02x}{:02X}{:02x}")),
         (IN_COLOUR, "png", "colors.json", dict(zip(NAMES, COLOURS, strict=True))),

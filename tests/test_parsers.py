@@ -198,6 +198,14 @@ def test_any_value_in_json(roots, kind, route, value, remove):
     assert_read_or_refused(roots[kind], readers)
 
 
+def test_a_mat_file_that_crashes_scipy_is_refused(roots):
+    raw = bytearray(leeds())
+    raw[raw.index(b"joints") + 8] = 0  # the type of its numbers
+    put(roots["leeds"] / "joints.mat", bytes(raw))
+    with pytest.raises(InputError, match="no readable 'joints'"):
+        readout(roots["leeds"])
+
+
 FOLDERS = st.lists(st.sampled_from(["train", "val", "images", "masks", "labels", "x"]), max_size=3)
 LEAVES = st.sampled_from(
     ["a.png", "b.png", "a_mask.png", "a.xml", "a.txt", "a.json", "train.txt", "val.txt"]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qd4v_pretrain.reading.files import same_spelling
+from qd4v_pretrain.reading.files import tidy_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,9 +28,9 @@ class Box(NamedTuple):
 
 
 def class_name(written: object) -> str:
-    if not isinstance(written, str | int) or not str(written).strip():
+    if not isinstance(written, str | int) or not (name := tidy_name(str(written))):
         raise ValueError("an object or a class has no name")
-    return same_spelling(str(written).strip()).encode(errors="replace").decode()
+    return name
 
 
 def corners_around(points: Any) -> tuple[float, ...]:

@@ -27,6 +27,7 @@ from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.stopping import Stopped
 
 
 def train_detector(
@@ -110,8 +111,9 @@ def _announce(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], how: Launch, don
 def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Detector:
     """The final weights get their fusion, and are stored for us and for Detectron2."""
     path = checkpoints.last_checkpoint(run)
-    assert path is not None
-    checkpoint = checkpoints.read_checkpoint(path)
+    checkpoint = checkpoints.read_checkpoint(path) if path else {"iteration": -1}
+    if path is None or checkpoint["iteration"] + 1 < cfg.SOLVER.MAX_ITER:
+        raise Stopped  # the training processes were, and this one was not told
     checkpoints.load_weights(model, checkpoint, path)
     settings, names = cfg.QD4V.FUSION, model.backbone.output_names
     used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]

@@ -13,7 +13,7 @@ from qd4v_dense.masks.files import read_mask
 from qd4v_dense.masks.layouts import Pair
 from qd4v_dense.masks.polygons import paint
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.reading.survey import Seen, check_each, look_at
+from qd4v_pretrain.reading.survey import Seen, check_each, look_at, within_memory
 
 BLURRED = "Were they resized smoothly, antialiased, or once JPEGs? Export them with hard edges."
 _MOST_VALUES = 1000
@@ -79,7 +79,9 @@ def take_census(parts: Mapping[str, Sequence[Pair]], drawn_on: str, pictures: bo
     """With `pictures`, those are decoded too. All the files that fail are reported together."""
 
     def examine(item: tuple[str, Pair]) -> tuple[Seen | None, Count]:
-        return look_at(item[1].picture) if pictures else None, _count(item[1], drawn_on)
+        seen = look_at(item[1].picture) if pictures else None
+        with within_memory(item[1].picture):
+            return seen, _count(item[1], drawn_on)
 
     census = Census()
     items = [(part, pair) for part, pairs in parts.items() for pair in pairs]

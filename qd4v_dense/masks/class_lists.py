@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import itertools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any, NamedTuple
 from qd4v_dense.masks.values import Value, code_of, value_of
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading import limits
+from qd4v_pretrain.reading.files import tidy_name
 from qd4v_pretrain.reading.texts import read_json, read_lines
 from qd4v_pretrain.reading.tree import Tree
 
@@ -33,7 +36,12 @@ _FORMS = [
         rf"{_NAME}{_MARK}{_NUMBER}",
     )
 ]
-_HEADER = re.compile(r"(names?|class(es)?|labels?|class[ _]?names?)", re.I)
+_COLUMNS = {
+    "name": r"names?|class(es)?|labels?|category|(class|label)[ _]?names?",
+    "id": r"(class[ _]?|label[ _]?|pixel[ _]?)?(id|index|value)",
+    "hex": r"hex|colou?r",
+    **{colour[0]: f"{colour[0]}|{colour}" for colour in ("red", "green", "blue")},
+}
 _LONGEST = 200
 
 
@@ -54,19 +62,56 @@ def read_class_list(path: Path) -> ClassList:
     else:
         lines = read_lines(path, limits.SMALL_FILE_MB)
         limits.require_classes(len(lines) // 2, "segmentation", path)  # with room for comments
-        lines = [x.replace('"', "") for x in lines if not re.match(r"#(?![0-9a-fA-F]{6}\b)", x)]
+        lines = [x for x in lines if x.strip(',;"\t') and not re.match(r"#(?![0-9a-fA-F]{6}\b)", x)]
         if any(len(line) > _LONGEST for line in lines):
             raise InputError(f"{path}: a line is too long for a class's name. Write one on each.")
-        listed = _from_lines(path, lines)
+        bare = [line.replace('"', "").rstrip(",;") for line in lines]
+        listed = _from_table(path, lines) or _from_lines(path, bare)
+    listed = listed._replace(names=[tidy_name(name) for name in listed.names])
     names, codes = listed.names, [code_of(value) for value in listed.values or []]
-    if not names:
-        raise InputError(f"{path}: names no classes. Write one on each line, or remove the file.")
+    if not (names and all(names)):
+        raise InputError(
+            f"{path}: lacks a class's name. Write one on each line, or remove the file."
+        )
     for what, items in (("name", names), ("value", codes)):
         if len(set(items)) < len(items):
             twice = next(x for i, x in enumerate(items) if x in items[:i])
             shown = value_of(twice) if isinstance(twice, int) else twice
             raise InputError(f"{path}: two classes have the {what} {shown}. Give each its own.")
     return listed
+
+
+def _from_table(path: Path, lines: Sequence[str]) -> ClassList | None:
+    """If a header, perhaps below a title, says which column is which."""
+    for start, delimiter in itertools.product(range(min(5, len(lines))), ",;\t"):
+        header, *rows = (next(csv.reader([line], delimiter=delimiter)) for line in lines[start:])
+        at = {
+            role: index
+            for index, title in reversed(list(enumerate(header)))
+            for role, pattern in _COLUMNS.items()
+            if re.fullmatch(pattern, title.strip(), re.I)
+        }
+        keys = next((x for x in (("r", "g", "b"), ("hex",), ("id",)) if set(x) <= set(at)), ())
+        if "name" in at and keys:
+            cells = [dict(zip(header, row, strict=False)) for row in rows]
+            table = [{k: row.get(header[i], "").strip() for k, i in at.items()} for row in cells]
+            if keys != ("id",):  # masks of numbers take the names in order
+                table.sort(
+                    key=lambda row: x if isinstance(x := _whole(row.get("id", "")), int) else 0
+                )
+            written = [[_whole(row[key]) for key in keys] for row in table]
+            values = [_value(path, own if len(own) > 1 else own[0]) for own in written]
+            return ClassList(path, [row["name"] for row in table], values)
+    return None
+
+
+def _whole(cell: str) -> int | str:
+    """As a spreadsheet may write it, such as ``128.0``. Other text stays as it is."""
+    try:
+        number = float(cell.replace(",", "."))
+    except ValueError:
+        return cell
+    return int(number) if number.is_integer() else cell
 
 
 def _from_lines(path: Path, lines: Sequence[str]) -> ClassList:
@@ -78,7 +123,15 @@ def _from_lines(path: Path, lines: Sequence[str]) -> ClassList:
         # "1 euro" and "2 euro" are names.
         if rows and len(rows) == len(lines) - bool(has_header) and len(set(names)) == len(names):
             return ClassList(path, names, [_value(path, _written(row)) for row in rows])
-    titled = path.suffix.lower() != ".txt" and lines and _HEADER.fullmatch(lines[0])
+    coloured = [any(form.fullmatch(line) for form in _FORMS[:3]) for line in lines]
+    if 2 * sum(coloured) > len(lines):
+        odd = next((line for line, fits in zip(lines, coloured, strict=True) if not fits), lines[0])
+        raise InputError(
+            f"{path}: `{odd}` is unlike the other lines, or a name recurs. Correct it."
+        )
+    titled = (
+        path.suffix.lower() != ".txt" and lines and re.fullmatch(_COLUMNS["name"], lines[0], re.I)
+    )
     return ClassList(path, list(lines[bool(titled) :]))
 
 

@@ -23,7 +23,7 @@ def paint(item: Labelled, drawn_on: str) -> tuple[np.ndarray, list[str]]:
     for box in item.boxes:
         try:
             if not box.outline:
-                raise ValueError("it is a box, with no outline")
+                raise ValueError("it has no outline; boxes are for train-det and --task detection")
             if isinstance(box.outline, dict):
                 inside = _from_runs(box.outline, frame.size)
             else:

@@ -34,6 +34,13 @@ def same_spelling(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS spells accents another way
 
 
+def tidy_name(name: str) -> str:
+    """Of a class. Names that look the same, as with a no-break space, are the same."""
+    return (
+        " ".join(same_spelling(name).replace("\0", " ").split()).encode(errors="replace").decode()
+    )
+
+
 def find_pictures(folder: Path) -> list[Path]:
     return find_files(folder, PICTURES)
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _SIDE = 12
-_LARGE = 30e6  # pixels, above which pictures are decoded one at a time
+_LARGE = 30e6  # pixels
 _DARK = 16
 _one_at_a_time = threading.Lock()
 
@@ -37,10 +37,14 @@ class Seen(NamedTuple):
     thumbnail: bytes
 
 
+def within_memory(picture: Path) -> AbstractContextManager[object]:
+    """For threads that decode it, or its mask: large pictures take turns."""
+    with open_image(picture) as header:
+        return _one_at_a_time if header.width * header.height > _LARGE else nullcontext()
+
+
 def look_at(path: Path) -> Seen:
-    with open_image(path) as header:
-        large = header.width * header.height > _LARGE
-    with _one_at_a_time if large else nullcontext():
+    with within_memory(path):
         picture = read_picture(path)
         digest = hashlib.sha256(str(picture.size).encode())
         digest.update(picture.tobytes())

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.reading.files import same_spelling
+from qd4v_pretrain.reading.files import tidy_name
 from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reading.words import SPLITS
 from qd4v_tools.readout.carving import carve
@@ -68,7 +68,7 @@ class Data:
     def of_classes(cls, rows: Iterable[tuple[Picture, str, str]]) -> Data:
         """From each picture, its class's name and its split. Classes are numbered by name."""
         listed = list(rows)
-        names, labels = np.unique([same_spelling(row[1]) for row in listed], return_inverse=True)
+        names, labels = np.unique([tidy_name(row[1]) for row in listed], return_inverse=True)
         splits = np.array([row[2] for row in listed], dtype=object)
         return cls("classes", names.tolist(), [row[0] for row in listed], labels, splits)
 

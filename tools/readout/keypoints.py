@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import faulthandler
+import multiprocessing
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,10 +77,14 @@ def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto
 
 
 def read_mat(path: Path, name: str) -> Any:
+    """In a process of its own, since a damaged file can crash SciPy's reader."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     try:
-        return loadmat(str(path), simplify_cells=True)[name]
-    except Exception as error:  # a damaged file fails in many ways
-        raise InputError(f"{path} has no readable '{name}' ({error!r}). Copy it again.") from None
+        with ProcessPoolExecutor(1, context, faulthandler.disable) as pool:
+            return pool.submit(loadmat, str(path), simplify_cells=True).result()[name]
+    except Exception as error:  # it fails in many ways
+        cause = "the file is damaged" if isinstance(error, BrokenProcessPool) else repr(error)
+        raise InputError(f"{path} has no readable '{name}' ({cause}). Copy it again.") from None
 
 
 def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
