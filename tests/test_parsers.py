@@ -36,6 +36,7 @@ from qd4v_dense.masks.polygons import _from_runs
 from qd4v_pretrain.errors import InputError, all_at_once
 from qd4v_pretrain.folders import find_splits
 from qd4v_pretrain.reading import limits
+from qd4v_pretrain.reading.files import tidy_name
 from qd4v_pretrain.reading.survey import look_at
 from qd4v_pretrain.reading.texts import read_json
 from qd4v_tools.readout.sources import Source
@@ -227,7 +228,9 @@ def test_any_tree(tmp_path_factory, files):
 
 
 @given(
-    st.lists(st.text(st.characters(categories=["L"]), min_size=1), min_size=1, unique=True),
+    st.lists(
+        st.text(st.characters(categories=["L"]), min_size=1).map(tidy_name), min_size=1, unique=True
+    ),
     st.sampled_from(["{n}", "{i} {n}", "{n};{i}", "{i}: {n}"]),
 )
 def test_class_lists_give_their_names_back(tmp_path_factory, names, line):

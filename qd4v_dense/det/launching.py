@@ -118,7 +118,7 @@ def _detectron2_log(run: Path) -> Iterator[None]:
     try:
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", "torch.meshgrid")
+            warnings.filterwarnings("ignore", "torch.meshgrid|TypedStorage is deprecated")
             if comm.is_main_process():
                 stack.enter_context(runs.logging_to(run / runs.LOG, logger))
             yield

@@ -115,7 +115,9 @@ def _whole(cell: str) -> int | str:
 
 
 def _from_lines(path: Path, lines: Sequence[str]) -> ClassList:
-    for form in _FORMS:
+    coloured = [any(form.fullmatch(line) for form in _FORMS[:3]) for line in lines]
+    in_colour = 2 * sum(coloured) > len(lines)
+    for form in _FORMS[:3] if in_colour else _FORMS[3:]:
         found = [form.fullmatch(line) for line in lines]
         has_header = len(found) > 2 and re.search(r"[,;\t]", lines[0]) and not found[0]
         rows = [match.groupdict() for match in found[bool(has_header) :] if match]
@@ -123,8 +125,7 @@ def _from_lines(path: Path, lines: Sequence[str]) -> ClassList:
         # "1 euro" and "2 euro" are names.
         if rows and len(rows) == len(lines) - bool(has_header) and len(set(names)) == len(names):
             return ClassList(path, names, [_value(path, _written(row)) for row in rows])
-    coloured = [any(form.fullmatch(line) for form in _FORMS[:3]) for line in lines]
-    if 2 * sum(coloured) > len(lines):
+    if in_colour:
         odd = next((line for line, fits in zip(lines, coloured, strict=True) if not fits), lines[0])
         raise InputError(
             f"{path}: `{odd}` is unlike the other lines, or a name recurs. Correct it."
