@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import json
 import multiprocessing
 import os
@@ -45,6 +46,7 @@ COMMANDS = {
     "solver": ("train-seg", "masks", "train_cfg.max_cells=2000 train_cfg.l2=0.01"),
     "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),
     "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
+    "distill": ("distill --steps 8", "", ""),
     "detection": ("train-det", "boxes", _DETECTOR),
     "probe": ("linear-eval", "classes", "size=48 cache=null"),
     "lp-ft": ("linear-eval --method lp_ft", "classes", "size=48 epochs=3 batch_size=8"),
@@ -75,6 +77,12 @@ def write_inputs(folder: Path) -> None:
 
 def command_for(name: str, folder: Path, run: Path) -> list[str]:
     command, data, options = COMMANDS[name]
+    if name == "distill":
+        teacher = folder / "teacher"
+        if not teacher.exists():
+            with contextlib.redirect_stdout(io.StringIO()):
+                qd4v(command_for("solver", folder, teacher))
+        return [*command.split(), str(teacher), "--work-dir", str(run), "--device", "cpu"]
     flags = ["--data", folder / data, "--backbone", folder / "backbone.safetensors"]
     flags += ["--work-dir", run, "--device", "cpu", "--cfg-options"]
     return [*command.split(), *map(str, flags), *options.split()]

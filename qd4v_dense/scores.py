@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,3 +28,11 @@ def summarise(tallies: Tensor) -> dict[str, Any]:
         "mAcc": (100 * right / true)[present].mean().item(),
         "IoU": [v if kept else None for v, kept in zip(iou.tolist(), present, strict=True)],
     }
+
+
+def resampled_miou(tallies: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Each picture's tally (n, 3, classes), and how often each draw counts it, to (draws,)."""
+    right, true, predicted = np.tensordot(times.astype(float), tallies, 1).swapaxes(0, 1)
+    iou = np.where(true > 0, 100 * right / np.maximum(true + predicted - right, 1), 0)
+    with np.errstate(invalid="ignore"):
+        return iou.sum(axis=1) / (true > 0).sum(axis=1)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from qd4v_pretrain.devices import choose_dtype, default_workers
 from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.losses import cell_agreement
 from qd4v_pretrain.network import Branch, Ensemble
 from qd4v_pretrain.order import Order
 from qd4v_pretrain.packing import pack_convolutions
@@ -25,20 +27,31 @@ from qd4v_pretrain.views import CropReader, Crops, Key
 _CPU_PIXELS = 4 * 224 * 224
 
 
+Move = Callable[[Tensor], Tensor]
+
+
 class Outputs(NamedTuple):
-    """One branch's: the clean view's map (B, D, h, w) and logits, and features (views, B, D)."""
+    """One branch's: the clean view's map (B, D, h, w) and logits, and what phenotypes are made of.
+
+    That is `features` (views, B, D), or for the dense one each transform's agreement (K, B, 1).
+    """
 
     maps: Tensor
     features: Tensor
     logits: Tensor
 
 
-def run_branch(branch: Branch, shared: Tensor, pictures: int) -> Outputs:
+def run_branch(
+    branch: Branch, shared: Tensor, pictures: int, moves: Sequence[Move] = ()
+) -> Outputs:
     last = branch(shared)
     features = branch.pool(last).unflatten(0, (-1, pictures))
-    return Outputs(
-        last[:pictures].float(), features.float(), branch.classifier(features[0]).float()
-    )
+    clean, logits = last[:pictures].float(), branch.classifier(features[0]).float()
+    if moves:
+        with torch.autocast(last.device.type, enabled=False):
+            views = zip(last[pictures:].float().split(pictures), moves, strict=True)
+            features = torch.stack([cell_agreement(clean, *view) for view in views])[..., None]
+    return Outputs(clean, features.float(), logits)
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class Pass:
 
     `shared` is the trunk's last map for the clean view and then each of `transforms`, view by
     view. `second` is the same for MoCo's other weak view, and `second_baseline` its projection.
+    For the dense phenotype, `moves` has each transform's geometry.
     """
 
     shared: Tensor
@@ -56,6 +70,7 @@ class Pass:
     indices: Tensor
     second: Tensor | None = None
     second_baseline: Tensor | None = None
+    moves: Sequence[Move] = ()
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -136,15 +151,24 @@ class Batches:
     def prepare(self, crops: Crops, transforms: list[int]) -> Pass:
         count = len(crops.indices)
         shared = self._shared(crops.views(self.transforms, transforms).flatten(0, 1))
+        moves = [
+            partial(self.transforms[k].move, draws=crops.draws[:, k])
+            for k in (transforms if self.recipe.phenotype == "dense" else ())
+        ]
         # Only targets ask what the baseline makes of the transformed views.
-        seen = shared if self.recipe.diversity == "targets" else shared[:count]
-        maps, features, logits = run_branch(self.baseline, seen, count)
+        seen = (
+            (shared, count, moves)
+            if self.recipe.diversity == "targets"
+            else (shared[:count], count, [])
+        )
+        maps, features, logits = run_branch(self.baseline, *seen)
         baseline = Outputs(maps.clone(), features, logits)  # a view would keep every map alive
         second = projected = None
         if self.recipe.objective == "moco":
             second = self._shared(crops.clean(1))
             projected = run_branch(self.baseline, second, count).logits
-        return Pass(shared, transforms, baseline, crops.labels, crops.indices, second, projected)
+        labels, indices = crops.labels, crops.indices
+        return Pass(shared, transforms, baseline, labels, indices, second, projected, moves)
 
     def _shared(self, views: Tensor) -> Tensor:
         pictures = self.normalise(views).to(dtype=self.dtype, memory_format=torch.channels_last)

@@ -68,8 +68,8 @@ class Trainer:
             yield self.take_step(passes)
         final = self.members if self.average is None else self.average
         self.ensemble.members.load_state_dict(final.state_dict())
-        for member in self.ensemble.members:
-            optimisation.follow(member, self.ensemble.baseline, 1 - self.recipe.pull_back)
+        for member, share in zip(self.ensemble.members, self.recipe.each_closeness, strict=True):
+            optimisation.follow(member, self.ensemble.baseline, 1 - share * self.recipe.pull_back)
 
     def take_step(self, passes: Sequence[Pass]) -> dict[str, float]:
         recipe = self.recipe
@@ -121,7 +121,8 @@ class Trainer:
 
     def _forward(self, part: Pass) -> list[Outputs]:
         with self.batches.autocast():
-            return [self._run_branch(member, part.shared, len(part)) for member in self.members]
+            inputs = (part.shared, len(part), part.moves)
+            return [self._run_branch(member, *inputs) for member in self.members]
 
     def _phenotype_pulls(
         self, features: Sequence[Tensor], passes: Sequence[Pass]

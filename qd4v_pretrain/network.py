@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from qd4v_pretrain.architectures import family_of, split
 
+DILATIONS = (0.5, 1, 2, 3, 4)
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -40,6 +42,7 @@ class Spec:
 
     `branch_stage` is the first of the four stages that is not shared. With `num_classes` 0 there
     is no classifier, and a contrastive `projector` with layers of these widths may stand in.
+    `dilations` are factors for the first members, which a segmenter applies.
     """
 
     architecture: str
@@ -50,6 +53,7 @@ class Spec:
     recipe: dict[str, Any] = field(default_factory=dict)
     branch_stage: int = 4
     projector: tuple[int, ...] = ()
+    dilations: tuple[float, ...] = ()
 
     @property
     def label(self) -> str:
@@ -64,7 +68,7 @@ class Spec:
         steps = dict(data["preprocessing"])
         steps.update(mean=tuple(steps["mean"]), std=tuple(steps["std"]))
         nested = {"preprocessing": Preprocessing(**steps), "projector": tuple(data["projector"])}
-        return cls(**{**data, **nested})
+        return cls(**{**data, **nested, "dilations": tuple(data.get("dilations", ()))})
 
 
 class Trunk(nn.Module):

@@ -35,24 +35,33 @@ def picture_terms(
             terms["quality"] = recipe.quality_weight * error
         if recipe.logit_weight:
             divergence = losses.logit_distillation(members, baseline, recipe.temperature)
-            terms["logits"] = recipe.logit_weight * divergence.sum()
+            terms["logits"] = recipe.logit_weight * _weighted(divergence, recipe)
         if recipe.diversity == "predictions":
             divergence = losses.prediction_divergence(members, recipe.temperature)
             terms["diversity"] = -recipe.diversity_weight * divergence
     if recipe.map_weight:
         drift = losses.map_distillation(torch.stack(list(maps[:-1])), maps[-1])
-        terms["maps"] = recipe.map_weight * drift.sum()
+        terms["maps"] = recipe.map_weight * _weighted(drift, recipe)
     return terms
+
+
+def _weighted(each: Tensor, recipe: Recipe) -> Tensor:
+    return (each * each.new_tensor(recipe.each_closeness) if recipe.closeness else each).sum()
 
 
 def phenotype_term(
     recipe: Recipe, targets: Targets, members: Tensor, baseline: Tensor, chosen: Sequence[int]
 ) -> Tensor:
-    """From the whole batch's features, (N, views, B, D) and (views, B, D), the clean view first."""
+    """From the whole batch's `Outputs.features`, for the members and for the baseline."""
+
+    def phenotypes(features: Tensor, centred: bool) -> Tensor:
+        if recipe.phenotype == "dense":
+            return features.mean(dim=(2, 3))
+        return losses.phenotypes(features, centred=centred)
+
     if recipe.diversity == "pairwise":
-        term = losses.pairwise_diversity(losses.phenotypes(members, centred=False))
+        term = losses.pairwise_diversity(phenotypes(members, False))
     else:
-        phenotypes = losses.phenotypes(members, centred=True)
-        reference = losses.phenotypes(baseline[None], centred=True)[0]
-        term = targets.distance(phenotypes, reference, chosen, recipe.spread).sum()
+        reference = phenotypes(baseline[None], True)[0]
+        term = targets.distance(phenotypes(members, True), reference, chosen, recipe.spread).sum()
     return recipe.diversity_weight * term

@@ -18,6 +18,16 @@ def crop(pictures: Tensor, left: Tensor, top: Tensor, width: Tensor, height: Ten
     return _sample(pictures, rows, "border")
 
 
+def keep_box(pictures: Tensor, left: Tensor, top: Tensor, width: Tensor, height: Tensor) -> Tensor:
+    """Blacks out all but a box, given in shares of the side."""
+    centres = (torch.arange(pictures.shape[-1], device=pictures.device) + 0.5) / pictures.shape[-1]
+    across, down = (
+        (centres >= start[:, None]) & (centres < (start + length)[:, None])
+        for start, length in ((left, width), (top, height))
+    )
+    return pictures * (down[:, None, :, None] & across[:, None, None, :])
+
+
 def rotate(pictures: Tensor, degrees: Tensor) -> Tensor:
     cos, sin, zero = degrees.deg2rad().cos(), degrees.deg2rad().sin(), torch.zeros_like(degrees)
     return _sample(pictures, [cos, -sin, zero, sin, cos, zero], "zeros")

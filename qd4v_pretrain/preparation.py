@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +69,7 @@ def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
         log.warning(f"{recipe.backbone} has no MoCo projector, so a random one replaces its head.")
         ensemble.use_projector((ensemble.width, _MOCO_WIDTH))
     ensemble.branch(recipe.members, recipe.branch_stage)
+    ensemble.spec = replace(ensemble.spec, dilations=tuple(recipe.dilations[: recipe.members]))
     return ensemble
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qd4v_pretrain.errors import require
+from qd4v_pretrain.network import DILATIONS
 from qd4v_pretrain.targets import read_targets
 from qd4v_pretrain.transforms import PUBLISHED, read_transforms
 
@@ -15,6 +16,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "batch_norm": ("frozen", "batch", "auto"),
     "objective": ("distill", "supervised", "moco"),
     "diversity": ("targets", "pairwise", "predictions", "none"),
+    "phenotype": ("pooled", "dense"),
     "optimiser": ("adamw", "sgd"),
     "updates": ("whitened", "relative", "plain"),
     "precision": ("float32", "bfloat16", "float16", "mixed"),
@@ -45,6 +47,7 @@ class Recipe:
 
     members: int = 3
     branch_stage: int = 4
+    dilations: list[float] = field(default_factory=list)
     batch_norm: str = "frozen"
     train_classifier: bool = False
     nudge: float = 0.002
@@ -55,11 +58,13 @@ class Recipe:
     logit_weight: float = 1.0
     temperature: float = 1.0
     map_weight: float = 8.0
+    closeness: list[float] = field(default_factory=list)
     moco_queue: int = 65536
     moco_momentum: float = 0.999
     moco_temperature: float = 0.2
 
     diversity: str = "targets"
+    phenotype: str = "pooled"
     diversity_weight: float = 50.0
     transforms: list[str] = field(default_factory=lambda: list(PUBLISHED))
     transforms_per_step: int = 2
@@ -114,8 +119,19 @@ class Recipe:
         check(
             "targets", not self.targets or self.diversity == "targets", "empty for this diversity"
         )
+        check("dilations", set(self.dilations) <= set(DILATIONS), f"a list from {DILATIONS}")
+        shares = len(self.closeness) <= self.members and all(0 <= x <= 1 for x in self.closeness)
+        check("closeness", shares, "a share from 0 to 1 for each of the first members")
         check("rank", not self.rank or self.updates != "plain", "0 with plain updates")
-        read_targets(self.targets, read_transforms(self.transforms), self.members)
+        transforms = read_transforms(self.transforms)
+        read_targets(self.targets, transforms, self.members)
+        if self.phenotype == "dense":
+            known = all(transform.kind != "other" for transform in transforms)
+            check("transforms", known, "QD4V's own for the dense phenotype, which must undo them")
+
+    @property
+    def each_closeness(self) -> list[float]:
+        return [*self.closeness, *[1.0] * (self.members - len(self.closeness))]
 
     @property
     def needs_phenotypes(self) -> bool:

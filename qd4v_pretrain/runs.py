@@ -30,6 +30,7 @@ CHECKPOINTS = "checkpoints"
 EVALUATIONS = "evaluations"
 INVARIANCE = "invariance.json"
 SUBSETS = "subsets.json"
+RESAMPLED = "resampled.json"
 RADAR = "invariance.png"
 STEPS = "steps.jsonl"
 TENSORBOARD = "tensorboard"
@@ -39,7 +40,7 @@ REPLACED = "replaced"
 # All that a run writes. Any other file in the directory is the user's, and is never touched.
 _RESULTS = (
     *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS),
-    *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS),
+    *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS, RESAMPLED),
 )
 _RECORDS = (LOG, "config.yaml", "config.py", STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
 MARKER = ".qd4v-run"

@@ -32,6 +32,10 @@ class Transform:
     kind: str
     apply: Callable[[Tensor, Tensor], Tensor]
 
+    def move(self, maps: Tensor, draws: Tensor) -> Tensor:
+        """Only the geometry, on maps of any channels and resolution."""
+        return self.apply(maps, draws) if self.kind in ("position", "surround") else maps
+
 
 def crop_boxes(draws: Tensor, low: float, high: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """As RandomResizedCrop: the first of ten tries that fits, or else the whole picture."""
@@ -53,6 +57,10 @@ def _ranged(change: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]
 
 def _crop(x: Tensor, draws: Tensor, low: float, high: float) -> Tensor:
     return pixels.crop(x, *crop_boxes(draws, low, high))
+
+
+def _context(x: Tensor, draws: Tensor, low: float, high: float) -> Tensor:
+    return pixels.keep_box(x, *crop_boxes(draws, low, high))
 
 
 def _shift(x: Tensor, draws: Tensor, low: float, high: float) -> Tensor:
@@ -84,6 +92,7 @@ _CATALOGUE = {
     "rotation": _Entry("position", _ranged(pixels.rotate), (-45, 45), (-360, 360)),
     "scale": _Entry("position", _ranged(pixels.zoom), (0.5, 1.5), (0.01, 100)),
     "shift": _Entry("position", _shift, (-0.25, 0.25), (-1, 1)),
+    "context": _Entry("surround", _context, (0.15, 0.5), (0.001, 1)),
     "jitter": _Entry("colour", _jitter, (0.4, 0.4, 0.2, 0.1), (0, 1)),
     "grey": _Entry("colour", lambda x, _: pixels.grey(x)),
     "brightness": _Entry("colour", _ranged(pixels.brightness), (0.4, 1.6)),

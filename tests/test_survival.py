@@ -57,6 +57,7 @@ def hearing_ctrl_c():
             "after iteration 5",
         ),
         ("detection", signal.SIGTERM, "SOLVER.CHECKPOINT_PERIOD=99", "after iteration 5"),
+        ("distill", signal.SIGTERM, "--steps=8", "after step 5"),
         ("lp-ft", signal.SIGTERM, "epochs=3", "after 1 epochs"),
     ],
 )

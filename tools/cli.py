@@ -22,6 +22,7 @@ COMMANDS = {
     "predict": "write masks, boxes or a table of predictions for pictures",
     "compare": "make a table of methods by tasks from runs",
     "prune": "keep only a segmenter's best outputs",
+    "distill": "teach one member to predict as a whole fused segmenter does",
     "export": "write a segmenter as an ONNX file",
     "demo": "do all of it on small generated scenes",
 }

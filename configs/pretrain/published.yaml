@@ -4,6 +4,7 @@
 # result is spelled out, so that none follows QD4V's own defaults.
 members: 5
 branch_stage: 4
+dilations: []
 batch_norm: auto # batch statistics, unless a pass has fewer than 16 pictures
 train_classifier: true
 nudge: 0.002 # ours: identical members would stay identical
@@ -14,8 +15,10 @@ label_smoothing: 0.1
 logit_weight: 0.1
 temperature: 6
 map_weight: 0
+closeness: []
 
 diversity: pairwise
+phenotype: pooled
 diversity_weight: 0.2
 transforms: [crop, flip, jitter, grey, blur]
 transforms_per_step: 0

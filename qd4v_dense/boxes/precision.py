@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from qd4v_dense.boxes.matching import OVERLAPS, match
 from qd4v_dense.boxes.records import Detections, Truth
 from qd4v_pretrain.progress import progress
+from qd4v_pretrain.resampling import central, draws, with_gain
 
 RECALLS = {"voc07": np.arange(0, 1.1, 0.1), "coco": np.linspace(0, 1, 101)}
 SCORES = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
@@ -46,7 +47,8 @@ class Ranking:
             if total:
                 counts = times[self.pictures[rows]]
                 right, wrong = ((x[rows].T * counts).cumsum(1) for x in (self.right, self.wrong))
-                precision = np.pad(right / np.maximum(right + wrong, 1), ((0, 0), (0, 1)))
+                precision = np.zeros((len(right), len(rows) + 1))
+                precision[:, :-1] = right / np.maximum(right + wrong, 1)
                 best = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
                 for level, reached in enumerate(right / total):
                     curve[level] = best[level, np.searchsorted(reached, recalls)]
@@ -76,22 +78,16 @@ class Ranking:
         return float(self.scores[(right / (right + wrong + self.wanted.sum())).argmax()])
 
 
-def intervals(fused: Ranking, baseline: Ranking | None, seed: int = 0) -> dict[str, Any]:
-    """95% of the scores over resampled pictures. The gain is paired: both see the same draw."""
-    count, generator = len(fused.wanted), np.random.default_rng(seed)
-    rankings = [fused] if baseline is None else [fused, baseline]
-    draws = []
-    for _ in progress(range(1000 if count <= 1000 else 200), "Resampling"):
-        times = np.bincount(generator.integers(count, size=count), minlength=count)
-        draws.append([ranking.means(times) for ranking in rankings])
-    scores = np.array(draws)
-    samples = {"fused": scores[:, 0]}
-    if baseline is not None:
-        samples.update(baseline=scores[:, 1], gain=scores[:, 0] - scores[:, 1])
-    return {
-        name: dict(zip(SCORES, np.nanpercentile(x, [2.5, 97.5], axis=0).T.tolist(), strict=True))
-        for name, x in samples.items()
-    }
+def resample(fused: Ranking, baseline: Ranking | None) -> dict[str, np.ndarray]:
+    """Each one's `SCORES` on the same draws of pictures, (draws, 3)."""
+    rankings = {"fused": fused} if baseline is None else {"fused": fused, "baseline": baseline}
+    each = progress(draws(len(fused.wanted)), "Resampling")
+    scores = np.array([[ranking.means(times) for ranking in rankings.values()] for times in each])
+    return {name: scores[:, index] for index, name in enumerate(rankings)}
+
+
+def intervals(resampled: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    return {k: dict(zip(SCORES, central(x), strict=True)) for k, x in with_gain(resampled).items()}
 
 
 def _by_class(curves: np.ndarray) -> np.ndarray:

@@ -25,9 +25,7 @@ _NAME_FILES = r"(_?classes|labels|obj)\.txt|.*\.names"
 
 def read_yolo(tree: Tree, wanted: Sequence[str]) -> dict[str, list[Labelled]] | None:
     pairing = pair_files(tree.pictures(), tree.files(".txt"))
-    first = (
-        read_lines(x.path, limits.SMALL_FILE_MB)[:1] for x in list(pairing.labels.values())[:50]
-    )
+    first = (read_lines(x.path, limits.SMALL_FILE_MB)[:1] for x in pairing.labels.values())
     if not any(re.match(r"\S+[\s,]+[-\d.]", line) for lines in first for line in lines):
         return None  # such as captions
     path, settings = _settings(tree)

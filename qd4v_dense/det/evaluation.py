@@ -8,7 +8,7 @@ from typing import Any
 
 from qd4v_dense.boxes import drawing
 from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes
-from qd4v_dense.boxes.precision import Ranking, intervals
+from qd4v_dense.boxes.precision import Ranking, intervals, resample
 from qd4v_dense.boxes.records import Detections, Truth
 from qd4v_dense.det.costs import count_costs
 from qd4v_dense.det.inference import detect_all
@@ -21,6 +21,7 @@ from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reading.words import SPLITS
 from qd4v_pretrain.reports import inline_picture, inline_png, report
+from qd4v_pretrain.resampling import write_resampled
 from qd4v_pretrain.views import evenly_spaced
 
 _EXAMPLES = 6
@@ -82,6 +83,8 @@ def score_and_report(
     absent = [name for name, count in zip(classes, counts, strict=True) if not count]
     if absent:
         log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
+    resampled = resample(rankings["fused"], rankings.get("baseline"))
+    write_resampled(folder, {name: own[:, 0] for name, own in resampled.items()})
     metrics = {
         "task": "detection",
         "split": split,
@@ -95,7 +98,7 @@ def score_and_report(
         "outputs": names,
         "rule": rule,
         "scores": scores,
-        "intervals": intervals(rankings["fused"], rankings.get("baseline")),
+        "intervals": intervals(resampled),
         "boxes": counts,
         "costs": count_costs(model, detector.cfg, truths[0].size),
         "backbone": model.backbone.spec.origin,

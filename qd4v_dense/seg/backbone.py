@@ -16,7 +16,7 @@ from qd4v_dense.grids import enlarged
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import choose_dtype, has_bfloat16
 from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.network import Ensemble, Spec, output_names
+from qd4v_pretrain.network import DILATIONS, Ensemble, Spec, output_names
 
 Outputs = str | int | Sequence[str | int]
 
@@ -30,6 +30,9 @@ class QDBackbone(Frozen, BaseModule):
         outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, a
             member's index, or a list of those.
         output_stride: 32, or 16 or 8 by dilation.
+        dilations: A factor for the dilation in each output's own stages. Below 1 it sees finer
+            detail, and above 1 more context. Outputs beyond the list keep theirs. Left out, the
+            ensemble's own.
         frozen_stages: As in mmsegmentation's ResNet: 4 freezes everything, 0 the stem, -1 nothing.
         norm_eval: Keep the batch-norm statistics of the stages that train.
         amp: Compute in half precision: always, never, or (``'auto'``) where the hardware has
@@ -50,6 +53,7 @@ class QDBackbone(Frozen, BaseModule):
         spec: Mapping[str, Any] | None = None,
         pretrained: str | None = None,
         init_cfg: None = None,
+        dilations: Sequence[float] | None = None,
         **others: Any,
     ) -> None:
         super().__init__()
@@ -76,6 +80,11 @@ class QDBackbone(Frozen, BaseModule):
         self.chosen = _choose(outputs, ensemble.spec.num_members)
         self.output_names = [output_names(ensemble.spec.num_members)[i] for i in self.chosen]
         self.trunk, self.branches = self._parts(ensemble)
+        dilations = ensemble.spec.dilations if dilations is None else dilations
+        valid = isinstance(dilations, list | tuple) and all(x in DILATIONS for x in dilations)
+        require(valid, key + "dilations", dilations, f"a list from {DILATIONS}")
+        for output, factor in zip(ensemble.outputs, dilations, strict=False):
+            _dilate(output, factor)
         self.shared = len(self.trunk.stages)
         self.requires_grad_(False)
         for layer in self._trainable():
@@ -113,7 +122,7 @@ class QDBackbone(Frozen, BaseModule):
         self, inputs: Tensor, outputs: Iterable[int] | None = None
     ) -> dict[int, list[Tensor]]:
         """The four maps of each output, by its position. The trunk runs once."""
-        dtype, tracing = self._dtype(inputs.device), torch.jit.is_tracing()
+        dtype, tracing = self.dtype_on(inputs.device), torch.jit.is_tracing()
         inputs = enlarged(inputs)
         parts: Sequence[Any] = (self.trunk, *self.branches)
         mode: Any = nullcontext()
@@ -135,7 +144,7 @@ class QDBackbone(Frozen, BaseModule):
                     found[output].append(x.float())
         return found
 
-    def _dtype(self, device: torch.device) -> torch.dtype:
+    def dtype_on(self, device: torch.device) -> torch.dtype:
         if not (has_bfloat16(device) if self.amp == "auto" else self.amp):
             return torch.float32
         return choose_dtype("mixed" if device.type == "cuda" else "bfloat16", device)
@@ -147,6 +156,16 @@ class QDBackbone(Frozen, BaseModule):
         """Each once. The stem is layer 0."""
         paths = ([self.trunk.stem, *self.trunk.stages, *branch] for branch in self.branches)
         return list(dict.fromkeys(x for path in paths for x in path[self.frozen_stages + 1 :]))
+
+
+def _dilate(branch: nn.Module, factor: float) -> None:
+    """Only where padding keeps a map's size, and never below 1."""
+    for layer in branch.modules():
+        if isinstance(layer, nn.Conv2d):
+            reach, before = layer.kernel_size[0] // 2, layer.dilation[0]
+            if layer.kernel_size[0] % 2 and layer.padding == (reach * before,) * 2 and reach:
+                after = max(1, int(before * factor))
+                layer.dilation, layer.padding = (after, after), (reach * after, reach * after)
 
 
 def _choose(outputs: Outputs, num_members: int) -> list[int]:

@@ -15,7 +15,9 @@ from mmengine.runner import Runner
 
 from qd4v_dense.masks.data import examine, layout_of, require_labelled
 from qd4v_dense.masks.layouts import Found, Pair
+from qd4v_dense.scores import resampled_miou
 from qd4v_dense.seg.dataset import open_data
+from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.report import write_report
 from qd4v_dense.seg.runner import open_runner
 from qd4v_dense.seg.store import Segmenter, load_segmenter
@@ -28,6 +30,7 @@ from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.files import read_bytes
 from qd4v_pretrain.reading.limits import DATA_SET_MB
 from qd4v_pretrain.reading.words import SPLITS
+from qd4v_pretrain.resampling import draws, write_resampled
 
 _ANY_LAYOUT: dict[str, Any] = {
     **dict.fromkeys(("images", "masks")),
@@ -109,21 +112,21 @@ def score_stored(
     with tempfile.TemporaryDirectory() as scratch:
         cfg.update(work_dir=scratch, default_scope="mmseg", test_cfg={"type": "TestLoop"})
         with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner:
-            summaries = score(runner)
+            scored = score(runner)
     own = pictures.fingerprint == segmenter.record["report_fingerprint"]
     data = None if own else pictures.dataset.root
-    return write_results(segmenter, summaries, pictures.pairs, pictures.split, folder, tta, data)
+    return write_results(segmenter, scored, pictures.pairs, pictures.split, folder, tta, data)
 
 
-def score(runner: Runner) -> list[dict[str, Any]]:
-    """Each output's scores and then the fusion's, in the first process."""
+def score(runner: Runner) -> QDMetric:
+    """Which holds the scores in the first process."""
     runner.test()
-    return runner.test_evaluator.metrics[0].summaries
+    return runner.test_evaluator.metrics[0]
 
 
 def write_results(
     segmenter: Segmenter,
-    summaries: Sequence[dict[str, Any]],
+    scored: QDMetric,
     pairs: Sequence[Pair],
     split: str,
     folder: Path,
@@ -131,8 +134,13 @@ def write_results(
     data: str | None = None,
 ) -> dict[str, Any]:
     """`data` is the folder of the pictures, if they are not the run's own."""
-    model, classes, fused = segmenter.model, list(segmenter.cfg.dataset.classes), summaries[-1]
-    outputs = dict(zip(model.fuser.names, summaries[:-1], strict=True))
+    model, classes = segmenter.model, list(segmenter.cfg.dataset.classes)
+    *each, fused = scored.summaries
+    outputs, times = dict(zip(model.fuser.names, each, strict=True)), draws(len(scored.tallies))
+    resampled = {
+        name: resampled_miou(scored.tallies[:, row].numpy(), times)
+        for name, row in (("fused", -1), ("baseline", -2))[: 1 + ("baseline" in outputs)]
+    }
     absent = [name for name, iou in zip(classes, fused["IoU"], strict=True) if iou is None]
     if absent:
         log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
@@ -156,6 +164,7 @@ def write_results(
         "absent_classes": absent,
         "outputs": list(outputs),
         "scores": {**outputs, "fused": fused},
+        "intervals": write_resampled(folder, resampled),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,
         "data": Path(data or segmenter.cfg.dataset.root).name,

@@ -16,7 +16,8 @@ from qd4v_dense.scores import summarise, tally
 class QDMetric(BaseMetric):
     """Gives the fusion's ``mIoU``, ``aAcc`` and ``mAcc``, and ``output_<i>/mIoU`` for each output.
 
-    After an evaluation, `summaries` holds every score of each output and then of the fusion.
+    After an evaluation, `summaries` holds every score of each output and then of the fusion,
+    and `tallies` each picture's, (pictures, outputs + 1, 3, classes).
     """
 
     def __init__(self, prefix: str = "") -> None:
@@ -24,6 +25,7 @@ class QDMetric(BaseMetric):
         # Through the process group, whatever its device. 'cpu' would go through a folder.
         super().__init__(collect_device="gpu")
         self.summaries: list[dict[str, Any]] = []
+        self.tallies = torch.empty(0)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         count = len(self.dataset_meta["classes"])
@@ -38,8 +40,8 @@ class QDMetric(BaseMetric):
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         rows = min(map(len, results))
-        totals = torch.tensor([own[-rows:] for own in results]).sum(dim=0)
-        self.summaries = [summarise(total) for total in totals]
+        self.tallies = torch.tensor([own[-rows:] for own in results])
+        self.summaries = [summarise(total) for total in self.tallies.sum(dim=0)]
         *outputs, fused = self.summaries
         return {
             **{key: fused[key] for key in ("mIoU", "aAcc", "mAcc")},

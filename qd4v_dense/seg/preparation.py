@@ -126,7 +126,12 @@ def _bind_start(cfg: Config, parts: Parts[Pair]) -> dict[str, torch.Tensor]:
     if list(earlier.dataset.classes) != list(cfg.dataset.classes):
         raise InputError(f"{path} was fitted for other classes. Pass --backbone in its place.")
     cfg.load_from, cfg.model.backbone.source = str(path.resolve()), None
-    for key, default in (("spec", None), ("outputs", "all"), ("output_stride", 16)):
+    for key, default in (
+        ("spec", None),
+        ("outputs", "all"),
+        ("output_stride", 16),
+        ("dilations", None),
+    ):
         cfg.model.backbone[key] = earlier.model.backbone.get(key, default)
     log.info(f"The backbone and the heads start from {path}.")
     carved = parts.report_split == "part of train"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from qd4v_dense.seg.evaluation import choose_pictures, score_stored
+from qd4v_dense.seg.evaluation import Pictures, choose_pictures, score_stored
 from qd4v_dense.seg.store import (
     Segmenter,
     build_model,
@@ -31,8 +31,8 @@ def prune_segmenter(
     subsets = whole.record["fit"]["subsets"]
     if not subsets:
         raise InputError(
-            f"{run} has one head on several outputs' features, so none can be dropped. "
-            "Train again with fewer model.backbone.outputs."
+            f"{run} has one head, on one output or on several outputs' features, so none can be "
+            "dropped. Train again with fewer model.backbone.outputs."
         )
     best = next((row for row in subsets if len(row["outputs"]) == keep), None)
     if best is None:
@@ -44,12 +44,17 @@ def prune_segmenter(
 
     with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
         log.info(f"Keeping {', '.join(best['outputs'])}: {best['mIoU']:.1f} mIoU held out.")
-        pruned.cfg.dataset = pictures.dataset
-        pruned.cfg.test_dataloader.dataset.update(pictures.dataset, part=pictures.part)
-        pruned.record["report_fingerprint"] = pictures.fingerprint
+        point_at(pruned, pictures)
         write_config(pruned, folder)
         save_segmenter(pruned, folder)
         return score_stored(pruned, pictures, folder, chosen_device)
+
+
+def point_at(segmenter: Segmenter, pictures: Pictures) -> None:
+    """Make these the pictures that a new run reports on."""
+    segmenter.cfg.dataset = pictures.dataset
+    segmenter.cfg.test_dataloader.dataset.update(pictures.dataset, part=pictures.part)
+    segmenter.record["report_fingerprint"] = pictures.fingerprint
 
 
 def keep_outputs(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:

@@ -70,10 +70,10 @@ def train_segmenter(
                             fit = runner.message_hub.get_info(FIT_RECORD)
                             segmenter.record.update(_describe_fit(fit, inputs))
                             save_segmenter(segmenter, run)
-                summaries = score(runner)
+                scored = score(runner)
         if not processes.main:
             return {}
-        return write_results(segmenter, summaries, parts.report, parts.report_split, run)
+        return write_results(segmenter, scored, parts.report, parts.report_split, run)
 
 
 def _mix_precision(cfg: Config, device: torch.device) -> None:

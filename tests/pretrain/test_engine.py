@@ -141,3 +141,27 @@ def test_weight_decay_pulls_relative_updates_back_to_the_baseline(pictures):
 def test_a_diverging_loss_says_what_to_lower(pictures):
     with pytest.raises(InputError, match="Lower the setting rate"):
         trained(pictures, rate=1e30)
+
+
+def test_the_dense_phenotype_moves_members_alike_however_the_batch_is_divided(pictures):
+    options = {"phenotype": "dense", "transforms": ["crop", "context"], "size": 64}
+    options.update(optimiser="sgd", updates="plain", rate=1e-4)
+    start = trained(pictures, **{**options, "rate": 1e-20})[0].members.state_dict()
+    whole, parts, pooled = (
+        trained(pictures, **{**options, **changes})[0].members.state_dict()
+        for changes in ({}, {"accumulate": 2}, {"phenotype": "pooled"})
+    )
+    assert_same_update(whole, parts, start, tolerance=0.01)
+    with pytest.raises(AssertionError):
+        assert_same_update(whole, pooled, start, tolerance=0.1)
+
+
+def test_a_member_with_less_closeness_strays_further_and_the_others_are_unmoved(pictures):
+    usual, loose = (trained(pictures, steps=8, closeness=x)[0] for x in ([], [1, 0]))
+    assert_same_state(*(x.members[0].state_dict() for x in (usual, loose)))
+
+    def strayed(ensemble):
+        pairs = zip(ensemble.members[1].parameters(), ensemble.baseline.parameters(), strict=True)
+        return sum((a - b).square().sum() for a, b in pairs)
+
+    assert strayed(loose) > 1.2 * strayed(usual)

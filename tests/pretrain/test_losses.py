@@ -5,8 +5,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 
 from qd4v_pretrain import losses
+from qd4v_pretrain.transforms import DRAWS, read_transforms
 
 seeds = st.integers(0, 1000)
 
@@ -88,3 +90,25 @@ def test_contrastive_logits_give_infonce_without_a_pictures_own_old_keys(seed):
         positive = math.exp(query @ keys[member, picture] / 0.2)
         negatives = sum(math.exp(query @ key / 0.2) for key in queue[member][~own[picture]])
         assert found[member, picture].item() == pytest.approx(math.log(1 + negatives / positive))
+
+
+@pytest.mark.parametrize("name", ["flip", "vflip", "crop", "scale", "shift", "rotation", "context"])
+def test_a_map_that_follows_the_geometry_agrees_and_one_that_stays_does_not(name):
+    torch.manual_seed(0)
+    pictures = F.interpolate(torch.rand(6, 3, 4, 4), 64, mode="bicubic")
+    (transform,), draws = read_transforms([name]), torch.rand(6, DRAWS)
+    clean, seen = (F.avg_pool2d(x, 4) for x in (pictures, transform.apply(pictures, draws)))
+    assert losses.cell_agreement(clean, seen, lambda x: transform.move(x, draws)).min() > 0.85
+    assert losses.cell_agreement(clean, seen, lambda x: x).mean() < 0.75
+
+
+def test_the_dense_phenotype_is_the_literal_mean_over_matching_cells():
+    clean, seen = torch.randn(2, 1, 5, 3, 3, generator=torch.Generator().manual_seed(0))
+    ours, theirs = (x[0].flatten(1).T - x[0].mean(dim=(1, 2)) for x in (clean, seen))
+    cosines = [
+        F.cosine_similarity(ours[3 * y + 2 - x], theirs[3 * y + x], dim=0)
+        for y in range(3)
+        for x in range(3)
+    ]
+    found = losses.cell_agreement(clean + 9, seen, lambda x: x.flip(-1))
+    assert found.item() == pytest.approx(torch.stack(cosines).mean().item(), abs=1e-5)

@@ -12,6 +12,7 @@ from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import Extractor, fingerprint
 from qd4v_tools.readout.data import Data
 from qd4v_tools.readout.report import examples, write_report
@@ -21,6 +22,7 @@ from qd4v_tools.readout.scoring import (
     among_present,
     headline,
     require_scorable,
+    resampled,
     score_all,
 )
 from qd4v_tools.readout.settings import Settings
@@ -107,6 +109,9 @@ def score_and_report(
         log.info(
             f"{other}: fused {shift[other]['fused']:.1f}, baseline {shift[other]['baseline']:.1f}"
         )
+    times = draws(len(report.pictures))
+    rows = {"fused": predictions[-1], "baseline": predictions[-2]}
+    by_draw = {output: resampled(own, report, metric, times) for output, own in rows.items()}
     metrics = {
         "task": "classification" if readout.kind == "classes" else "regression",
         "split": split,
@@ -118,6 +123,7 @@ def score_and_report(
         **about(readout.ensemble),
         "data": name,
         "scores": scored,
+        "intervals": write_resampled(folder, by_draw),
         "shift": shift,
         "fit": readout.record["fit"],
         "pictures": {**readout.record["pictures"], "report": len(report.pictures)},

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import Extractor
 from qd4v_tools.readout.episodes import draw_episodes, interval, solve_episodes
 from qd4v_tools.readout.features import Pooling
@@ -138,6 +139,8 @@ def _finish(
         "fit": {**fit, "protocol": inputs.settings.protocol, "views": inputs.settings.views},
         "pictures": pictures,
     }
+    by_draw = draws(len(scores)) @ scores.cpu().numpy() / len(scores)
+    write_resampled(run, {"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
     write_config(inputs.settings, run)
     metrics = runs.write_metrics(run, metrics)
     log.info(f"Fused: {means[-1]:.2f} ± {intervals['fused'][1] - means[-1]:.2f} (95%).")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,6 +38,33 @@ def _score(predictions: Tensor, data: Data) -> dict[str, Any]:
         **{k: _percent(x) for k, x in found.items()},
         "each": list(map(_percent, each.tolist())),
     }
+
+
+def resampled(predictions: Tensor, data: Data, metric: str, times: np.ndarray) -> np.ndarray:
+    """One output's score on each draw. `times` (draws, n) is how often each picture counts."""
+    guess, truth, times = predictions.numpy(), data.targets, times.astype(float)
+    with np.errstate(invalid="ignore", divide="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # a draw may have no score
+        if data.kind == "classes":
+            right = guess.argmax(axis=1) == truth
+            groups = truth if metric == "mean_per_class" else np.zeros_like(truth)
+            each = np.array(
+                [np.bincount(groups, x * right) / np.bincount(groups, x) for x in times]
+            )
+        elif metric == "PCK":
+            assert data.units is not None
+            errors = (guess - truth).reshape(len(truth), -1, 2) * data.units[:, None]
+            distances = np.linalg.norm(errors, axis=2)
+            near, known = distances <= scores.PCK_THRESHOLD, np.isfinite(distances)
+            each = (times @ near.sum(axis=1) / (times @ known.sum(axis=1)))[:, None]
+        else:
+            centred = np.nan_to_num(truth - np.nanmean(truth, axis=0))
+            squares = times @ centred**2
+            spread = squares - (times @ centred) ** 2 / (times @ np.isfinite(truth))
+            error = times @ np.nan_to_num(guess - truth) ** 2
+            varies = (spread > 1e-9 * squares) & scores.varies(torch.tensor(truth)).numpy()
+            each = np.where(varies, 1 - error / spread, np.nan)
+        return 100 * np.nanmean(each, axis=1)
 
 
 def _percent(share: float) -> float | None:

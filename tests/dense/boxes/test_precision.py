@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from qd4v_dense.boxes.data import check_boxes, read_boxes
 from qd4v_dense.boxes.matching import RULES
-from qd4v_dense.boxes.precision import Ranking, intervals
+from qd4v_dense.boxes.precision import Ranking, intervals, resample
 from qd4v_dense.boxes.records import Detections
 from qd4v_tools.scenes import write_voc_scenes
 
@@ -87,7 +87,7 @@ def test_counting_a_picture_twice_is_the_same_as_listing_it_twice(rule):
 
 def test_an_interval_holds_the_score_and_the_gain_is_paired():
     ranking = Ranking(*scene(2, pictures=20), 4, "coco")
-    found = intervals(ranking, ranking)
+    found = intervals(resample(ranking, ranking))
     low, high = found["fused"]["AP"]
     assert low < ranking.means()[0] < high
     assert found["gain"]["AP"] == [0, 0]

@@ -1,5 +1,5 @@
 import copy
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 import torch
@@ -110,3 +110,19 @@ def test_it_can_be_copied_after_a_pass(backbone):
     original = QDBackbone(str(backbone), 0)
     maps = original(PICTURES)
     torch.testing.assert_close(copy.deepcopy(original)(PICTURES), maps)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
+def test_dilations_come_from_the_ensemble_or_the_config_and_keep_the_maps_size(tmp_path, name):
+    ensemble = tiny_ensemble(2, name)
+    ensemble.spec = replace(ensemble.spec, dilations=(0.5, 3))
+    save_ensemble(ensemble, tmp_path / "e.safetensors")
+    stored, plain = (QDBackbone(str(tmp_path / "e.safetensors"), dilations=x) for x in (None, []))
+
+    def widest(branch):
+        return max(x.dilation[0] for x in branch.modules() if isinstance(x, torch.nn.Conv2d))
+
+    assert [[widest(x) for x in own.branches] for own in (stored, plain)] == [[1, 6, 2], [2, 2, 2]]
+    ours, theirs = (own.pyramids(PICTURES) for own in (stored, plain))
+    assert [torch.equal(ours[i][3], theirs[i][3]) for i in range(3)] == [False, False, True]
+    assert ours[0][3].shape == ours[1][3].shape == theirs[0][3].shape

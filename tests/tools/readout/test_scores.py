@@ -3,7 +3,10 @@ import pytest
 import torch
 from sklearn import metrics
 
+from qd4v_pretrain.resampling import draws
 from qd4v_tools.readout import error_bound, scores
+from qd4v_tools.readout.data import Data
+from qd4v_tools.readout.scoring import resampled, score_all
 
 BOUND = {"samples": 100, "members": 5, "train_share": 0.75, "feature_norm": 2, "head_norm": 3}
 BOUND |= {"head_l2": 4, "fusion_l2": 6, "delta": 0.04}
@@ -40,3 +43,20 @@ def test_the_bound_is_the_theorem_worked_by_hand():
     )
     with pytest.raises(ValueError, match="train_share"):
         error_bound(0.1, **{**BOUND, "train_share": 1})
+
+
+@pytest.mark.parametrize("metric", ["top1", "mean_per_class", "R2", "PCK"])
+def test_a_resampled_score_is_that_of_the_drawn_pictures(metric):
+    chance, classes = np.random.default_rng(0), metric in ("top1", "mean_per_class")
+    targets = chance.integers(4, size=9) if classes else chance.random((9, 4))
+    guesses = torch.tensor(
+        chance.random((9, 4)) if classes else targets + chance.normal(0, 0.04, (9, 4))
+    )
+    if not classes:
+        targets[:6, 2:] = np.nan
+    kind, units = ("classes", None) if classes else ("keypoints", np.ones((9, 2)))
+    data = Data(kind, list("abcd"), [None] * 9, targets, np.zeros(9), units)
+    times = draws(9)[:40]
+    rows = [np.repeat(np.arange(9), own) for own in times]
+    literal = [score_all(guesses[x].expand(2, -1, -1), data.take(x))["fused"][metric] for x in rows]
+    assert resampled(guesses, data, metric, times) == pytest.approx(literal)

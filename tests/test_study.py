@@ -1,0 +1,62 @@
+"""The study's script, at a tiny size on generated data."""
+
+import shutil
+import sys
+
+import pytest
+import yaml
+from readout_samples import write_colours
+from samples import ROOT
+from study.__main__ import main
+from study.plan import read_plan
+from study.tables import OURS, paired_gain, write_tables
+
+STUDY = ROOT / "benchmarks" / "study"
+
+
+def test_it_runs_what_is_missing_and_writes_the_tables(
+    scenes, backbone, tmp_path, monkeypatch, capsys
+):
+    shutil.copytree(scenes, tmp_path / "data" / "scenes")
+    write_colours(tmp_path / "data" / "colours")
+    rows = {"one backbone": {}, OURS: {"recipe": {"data": "own"}}}
+    plan = {
+        "backbone": str(backbone),
+        "budget": {"steps": 1, "size": 32, "batch_size": 4, "members": 1, "report_pictures": 4},
+        "columns": {
+            "masks": {"command": "train-seg", "data": "scenes", "options": {"train_cfg.l2": 0.1}},
+            "classes": {"command": "linear-eval", "data": "colours"},
+        },
+        "trials": {"split": "val", "seeds": [0], "columns": ["classes"], "rows": rows},
+        "final": {"split": "test", "seeds": [0], "columns": ["masks"], "rows": rows},
+    }
+    plan["final"]["every"] = {"scenes": {"train": 2}}
+    (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan, sort_keys=False))
+    page = tmp_path / "page.md"
+    page.write_text("Before.\n<!-- final -->\nold\n<!-- end -->\nAfter.\n")
+    flags = {"data": "data", "plan": "plan.yaml", "results": "results", "work-dir": "work"}
+    words = [x for key, name in flags.items() for x in (f"--{key}", str(tmp_path / name))]
+    for stages, cells in ((["--stages", "trials"], 2), ([], 2), ([], 0)):
+        monkeypatch.setattr(sys, "argv", ["study", *words, "--page", str(page), *stages])
+        main()
+        assert capsys.readouterr().out.count("baseline") == cells
+        assert ("\nold\n" in page.read_text()) == bool(stages)
+    assert page.read_text().startswith("Before.\n<!-- final -->\n|  | masks |")
+    assert "over one backbone" in page.read_text()
+    seen = {path.name for path in tmp_path.glob("work/data/*/colours/*")}
+    assert seen == {"train", "val"}
+
+
+def test_a_gain_is_paired():
+    def result(shift):
+        return {"fused": 50 + shift, "resampled": [x + shift for x in range(100)]}
+
+    assert paired_gain([result(1), result(3)], [result(0)]) == pytest.approx((2, 2, 2))
+    assert paired_gain([result(1), None], [result(0)]) is None
+
+
+def test_the_page_shows_the_committed_results_and_no_result_is_left_over(tmp_path):
+    page, cells = ROOT / "docs" / "study.md", read_plan(STUDY / "plan.yaml")
+    write_tables(cells, STUDY / "results", shutil.copy(page, tmp_path / "page.md"))
+    assert (tmp_path / "page.md").read_text() == page.read_text()
+    assert {path.stem for path in (STUDY / "results").iterdir()} <= {cell.key for cell in cells}

@@ -1,0 +1,69 @@
+import shutil
+
+import pytest
+import torch
+from samples import DEVICES, assert_same_state
+from seg_samples import metrics_of, state_of
+
+from qd4v_dense.seg.prediction import Predictor
+from qd4v_dense.seg.store import load_segmenter
+from qd4v_tools.distill import distill
+from qd4v_tools.evaluate import evaluate
+from qd4v_tools.prune import prune
+from qd4v_tools.scenes import write_scenes
+from qd4v_tools.train_seg import train_seg
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory, scenes, backbone):
+    """Its outputs differ, by their dilations."""
+    run = tmp_path_factory.mktemp("teacher") / "run"
+    options = {"model.backbone.dilations": [0.5, 3], "model.fusion.method": "equal"}
+    train_seg("folder_qd.py", data=scenes, backbone=backbone, work_dir=run, cfg_options=options)
+    return run
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_student_comes_nearer_to_the_fusion_on_pictures_that_it_never_saw(
+    teacher, scenes, tmp_path, device
+):
+    metrics = distill(teacher, work_dir=tmp_path / "student", steps=60, rate=0.001, device=device)
+    assert (metrics["weights"], metrics["baseline"]) == ([1], None)
+    assert metrics["fit"]["distilled"]["pictures"] == 16 + 5
+    assert evaluate(tmp_path / "student", device=device) == metrics
+
+    def probabilities(run, outputs=None):
+        predictor = Predictor(load_segmenter(run))
+        model, paths = predictor.model, sorted((scenes / "images" / "test").iterdir())
+        inputs = torch.cat([model.data_preprocessor(predictor.pack(x))["inputs"] for x in paths])
+        with torch.no_grad():
+            return model.fused(inputs, outputs).softmax(dim=1)
+
+    wanted, start = (
+        probabilities(teacher),
+        metrics_of(teacher)["outputs"].index(metrics["outputs"][0]),
+    )
+    before, after = probabilities(teacher, [start]), probabilities(tmp_path / "student")
+    assert (after - wanted).square().mean() < 0.9 * (before - wanted).square().mean()
+    trunks = (
+        {k: x for k, x in state_of(run).items() if "trunk" in k}
+        for run in (teacher, tmp_path / "student")
+    )
+    assert_same_state(*trunks)
+
+
+def test_more_pictures_are_used_but_never_the_reported_ones(teacher, scenes, tmp_path):
+    write_scenes(tmp_path / "more", {"train": 3}, (70, 50))
+    shutil.copytree(scenes / "images" / "test", tmp_path / "more" / "images" / "train" / "copies")
+    metrics = distill(teacher, work_dir=tmp_path / "run", unlabelled=tmp_path / "more", steps=1)
+    assert metrics["fit"]["distilled"]["pictures"] == 16 + 5 + 3
+
+
+def test_mistakes_are_named(teacher, tmp_path, refused):
+    command = ["distill", teacher, "--work-dir", tmp_path / "run"]
+    assert "--steps" in refused(*command, "--steps", 0)
+    assert "holds no pictures" in refused(*command, "--unlabelled", tmp_path)
+    assert "is an input" in refused("distill", teacher, "--work-dir", teacher, "--overwrite")
+    assert "Lower --rate" in refused(*command, "--rate", 1e30)
+    prune(teacher, keep=1, work_dir=tmp_path / "one")
+    assert "nothing to teach" in refused("distill", tmp_path / "one", "--work-dir", tmp_path / "x")
