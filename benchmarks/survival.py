@@ -118,8 +118,8 @@ def survive(name: str, folder: Path, kills: int, seed: int = 0) -> tuple[int, in
     """How many runs it took to place the kills, and how many of those ended as the unbroken one."""
     unbroken, chance = folder / name / "unbroken", random.Random(seed)
     _attempt(["--version"], unbroken, None)
-    start = time.monotonic()
-    assert _attempt(command_for(name, folder, unbroken), unbroken, None) == 0
+    words, start = command_for(name, folder, unbroken), time.monotonic()
+    assert _attempt(words, unbroken, None) == 0
     seconds, ends = time.monotonic() - start, []
     while kills:
         run, flags, status = folder / name / f"run{len(ends)}", [], None
