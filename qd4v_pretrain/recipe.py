@@ -9,7 +9,7 @@ from typing import Any
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.network import DILATIONS
 from qd4v_pretrain.targets import read_targets
-from qd4v_pretrain.transforms import PUBLISHED, read_transforms
+from qd4v_pretrain.transforms import read_transforms
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "branch_stage": (2, 3, 4),
@@ -19,7 +19,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "phenotype": ("pooled", "dense"),
     "optimiser": ("adamw", "sgd"),
     "updates": ("whitened", "relative", "plain"),
-    "precision": ("float32", "bfloat16", "float16", "mixed"),
+    "precision": ("auto", "float32", "bfloat16", "float16", "mixed"),
 }
 _POSITIVE = (
     *("classes", "members", "temperature", "moco_queue", "moco_temperature", "steps", "epochs"),
@@ -47,7 +47,7 @@ class Recipe:
 
     members: int = 3
     branch_stage: int = 4
-    dilations: list[float] = field(default_factory=list)
+    dilations: list[float] = field(default_factory=lambda: [3, 0.5, 2])
     batch_norm: str = "frozen"
     train_classifier: bool = False
     nudge: float = 0.002
@@ -58,23 +58,23 @@ class Recipe:
     logit_weight: float = 1.0
     temperature: float = 1.0
     map_weight: float = 8.0
-    closeness: list[float] = field(default_factory=list)
+    closeness: list[float] = field(default_factory=lambda: [1, 0.125, 1])
     moco_queue: int = 65536
     moco_momentum: float = 0.999
     moco_temperature: float = 0.2
 
     diversity: str = "targets"
-    phenotype: str = "pooled"
+    phenotype: str = "dense"
     diversity_weight: float = 50.0
-    transforms: list[str] = field(default_factory=lambda: list(PUBLISHED))
+    transforms: list[str] = field(default_factory=lambda: ["crop", "context", "jitter", "scale"])
     transforms_per_step: int = 2
     targets: list[Any] = field(default_factory=list)
     spread: float = 0.27
 
-    steps: int | None = 300
+    steps: int | None = 150
     epochs: float | None = None
     batch_size: int = 16
-    size: int = 160
+    size: int = 128
     min_crop: float = 0.25
     reuse: int = 1
 
@@ -90,7 +90,7 @@ class Recipe:
     pull_back: float = 0.25
 
     accumulate: int = 1
-    precision: str = "float32"
+    precision: str = "auto"
     compile: bool = False
     workers: int | None = None
     keep_gb: float = 4.0
@@ -120,18 +120,18 @@ class Recipe:
             "targets", not self.targets or self.diversity == "targets", "empty for this diversity"
         )
         check("dilations", set(self.dilations) <= set(DILATIONS), f"a list from {DILATIONS}")
-        shares = len(self.closeness) <= self.members and all(0 <= x <= 1 for x in self.closeness)
-        check("closeness", shares, "a share from 0 to 1 for each of the first members")
+        shares = all(0 <= x <= 1 for x in self.closeness)
+        check("closeness", shares, "a list of shares from 0 to 1")
         check("rank", not self.rank or self.updates != "plain", "0 with plain updates")
         transforms = read_transforms(self.transforms)
         read_targets(self.targets, transforms, self.members)
-        if self.phenotype == "dense":
+        if self.phenotype == "dense":  # which must undo each transform's geometry
             known = all(transform.kind != "other" for transform in transforms)
-            check("transforms", known, "QD4V's own for the dense phenotype, which must undo them")
+            check("transforms", known, "QD4V's own, or else set phenotype=pooled")
 
     @property
     def each_closeness(self) -> list[float]:
-        return [*self.closeness, *[1.0] * (self.members - len(self.closeness))]
+        return [*self.closeness, *[1.0] * self.members][: self.members]
 
     @property
     def needs_phenotypes(self) -> bool:

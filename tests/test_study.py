@@ -2,14 +2,21 @@
 
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 import yaml
 from readout_samples import write_colours
 from samples import ROOT
 from study.__main__ import main
 from study.plan import read_plan
+from study.sharing import SharedMaps
 from study.tables import OURS, paired_gain, write_tables
+
+from qd4v_dense.seg.backbone import _dilate
+from qd4v_dense.seg.store import load_segmenter
+from qd4v_pretrain.recipe import Recipe
 
 STUDY = ROOT / "benchmarks" / "study"
 
@@ -60,3 +67,26 @@ def test_the_page_shows_the_committed_results_and_no_result_is_left_over(tmp_pat
     write_tables(cells, STUDY / "results", shutil.copy(page, tmp_path / "page.md"))
     assert (tmp_path / "page.md").read_text() == page.read_text()
     assert {path.stem for path in (STUDY / "results").iterdir()} <= {cell.key for cell in cells}
+
+
+def test_the_default_recipe_is_the_one_that_the_study_scored():
+    cells = read_plan(STUDY / "plan.yaml")
+    scored = Recipe(**next(x for x in cells if (x.stage, x.row) == ("final", OURS)).recipe)
+    beside = ("data", "precision", "report_pictures", "check_pictures")
+    assert replace(scored, **{key: getattr(Recipe(), key) for key in beside}) == Recipe()
+
+
+def test_shared_maps_change_no_result(seg_run):
+    shared, pictures = SharedMaps(1), torch.randn(2, 1, 3, 48, 64)
+
+    def predict(dilations):
+        model = load_segmenter(seg_run).model
+        _dilate(model.backbone.branches[0], dilations)
+        with torch.no_grad():
+            return torch.cat([model.fused(x) for x in pictures])
+
+    alone = [predict(1), predict(2)]
+    assert not torch.equal(*alone)
+    with shared.in_segmenters():
+        assert all(torch.equal(predict(x), alone[x - 1]) for x in (1, 2, 1))
+    assert shared.hits > 0

@@ -7,7 +7,7 @@ budget:
   {data: imagenet-mini, members: 3, steps: 150, batch_size: 16, size: 128, precision: mixed,
    report_pictures: 32, check_pictures: false, objective: distill, diversity: targets,
    phenotype: pooled, transforms: [crop, flip, jitter, grey, blur], map_weight: 8, logit_weight: 1,
-   diversity_weight: 50, spread: 0.27, rate: 0.005, pull_back: 0.25}
+   diversity_weight: 50, spread: 0.27, rate: 0.005, pull_back: 0.25, dilations: [], closeness: []}
 
 columns:
   camvid-published:
@@ -54,7 +54,7 @@ trials:
         transforms: [crop, context, jitter, scale]
         dilations: [3, 0.5, 2]
         closeness: [1, 0.125, 1]
-    multihead, a tenth of the rate: {recipe: &rival {<<: *multihead, rate: 0.0005}}
+    multihead, a tenth of the rate: {recipe: {<<: *multihead, rate: 0.0005}}
     dense, context, dilated, one loose, distilled:
       recipe: *best
       distill: {steps: 400, rate: 0.004}
@@ -66,6 +66,23 @@ trials:
     dense, context, dilated, one loose, own pictures:
       recipe: {<<: *best, data: own}
       columns: [camvid-published, camvid-default]
+    multihead, by distillation:
+      recipe: &drifting {diversity: none, map_weight: 0, pull_back: 0, updates: plain, rate: 0.004}
+    multihead, plain updates:
+      recipe: &labelled {<<: *multihead, pull_back: 0, updates: plain, rate: 0.004}
+    multihead, by distillation, dilated:
+      recipe: *drifting
+      train-seg: {model.backbone.dilations: [3, 0.5, 2]}
+      columns: [camvid-published, camvid-default]
+    dense, context, dilated, plain updates:
+      recipe:
+        <<: *drifting
+        diversity: targets
+        diversity_weight: 15
+        phenotype: dense
+        transforms: [crop, context, jitter, scale]
+        dilations: [3, 0.5, 2]
+      columns: [camvid-published, camvid-default]
 
 final:
   split: test
@@ -75,12 +92,15 @@ final:
   rows:
     one backbone: {}
     MeTTA: {linear-eval: {views: 10}, few-shot: {views: 10}, columns: [flowers, leeds, few-shot]}
-    multihead: {recipe: *rival}
-    diverse ensemble:
-      recipe: {<<: *rival, diversity: predictions, diversity_weight: 0.5, temperature: 6}
+    multihead: {recipe: *drifting}
+    multihead, by labels:
+      recipe: *labelled
       columns: &cheap [camvid-published, camvid-default, flowers, leeds, few-shot]
+    diverse ensemble:
+      recipe: {<<: *labelled, diversity: predictions, diversity_weight: 0.5, temperature: 6}
+      columns: *cheap
     published QD loss:
-      recipe: {<<: *rival, diversity: pairwise, diversity_weight: 0.2, logit_weight: 0.1, temperature: 6}
+      recipe: {<<: *labelled, diversity: pairwise, diversity_weight: 0.2, logit_weight: 0.1, temperature: 6}
       columns: *cheap
     QD4V: {recipe: *best}
 
@@ -94,6 +114,7 @@ ablations:
     1 member: {recipe: {<<: *best, members: 1, closeness: [1]}}
     5 members: {recipe: {<<: *best, members: 5}}
     6 members: {recipe: {<<: *best, members: 6}}
+    dilated copies: {recipe: {steps: 1, rate: 1.0e-9, nudge: 0, dilations: [3, 0.5, 2]}}
     concatenated features:
       recipe: *best
       train-seg: {model.fusion.method: concatenated_features}
@@ -103,5 +124,5 @@ ablations:
       train-seg: {model.fusion.method: averaged_features}
       linear-eval: {fusion: averaged_features}
     the task's own pictures: {recipe: {<<: *best, data: own}}
-    ResNet-50: {backbone: resnet50.a1_in1k, recipe: {<<: *best, rank: 64}}
+    ResNet-50: {backbone: resnet50.a1_in1k, recipe: *best}
     distilled: {recipe: *best, distill: {steps: 600, rate: 0.004}, columns: [camvid-default]}

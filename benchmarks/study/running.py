@@ -20,6 +20,7 @@ from qd4v_tools.prune import prune
 from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 from study.plan import Cell, digest
+from study.sharing import SharedMaps
 
 _COMMANDS: dict[str, Any] = {
     "train-seg": train_seg,
@@ -31,22 +32,24 @@ _DRAWS_KEPT = 400
 
 
 class Runner:
-    def __init__(self, data: Path, work_dir: Path, device: str) -> None:
+    def __init__(self, data: Path, work_dir: Path, device: str, shared_gb: float = 4) -> None:
         self.data, self.work_dir, self.device = data.resolve(), work_dir, device
+        self.shared = SharedMaps(shared_gb)
 
     def run(self, cell: Cell) -> dict[str, Any]:
         backbone, task, run = self._backbone(cell), cell.task, self.work_dir / "cells" / cell.key
         start = time.monotonic()
-        metrics = _COMMANDS[task["command"]](
-            task.get("config"),
-            data=self._part_of(task["data"], task["split"], task["every"]),
-            backbone=backbone,
-            work_dir=run,
-            cfg_options=task["options"],
-            seed=cell.seed,
-            device=self.device,
-            resume=True,
-        )
+        with self.shared.in_segmenters():
+            metrics = _COMMANDS[task["command"]](
+                task.get("config"),
+                data=self._part_of(task["data"], task["split"], task["every"]),
+                backbone=backbone,
+                work_dir=run,
+                cfg_options=task["options"],
+                seed=cell.seed,
+                device=self.device,
+                resume=True,
+            )
         if "keep" in task or "distill" in task:
             whole, run = run, run.with_name(f"{cell.key}-smaller")
             flags: dict[str, Any] = {"work_dir": run, "device": self.device}

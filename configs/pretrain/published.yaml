@@ -40,5 +40,6 @@ warmup: 0.25 # 5 epochs
 average: 0.25 # a decay of 0.99998 over ImageNet-1k's 200,000 steps
 pull_back: 0
 
+precision: float32
 save_seconds: 600
 report_pictures: 1000

@@ -1,4 +1,5 @@
-# An example of choosing the members yourself. Every other setting is the default.
+# An example of choosing the members yourself.
+base: pooled.yaml
 members: 2
 transforms: [flip, grey, jitter, "rotation(-15, 15)"]
 targets:

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from qd4v_pretrain.order import Order
 from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.transforms import PUBLISHED
 
 
 @given(st.integers(2, 40), st.integers(1, 6), st.integers(1, 4))
@@ -23,7 +24,7 @@ def test_an_epoch_sees_a_picture_once_and_a_batch_is_used_at_most_reuse_times(co
 
 
 def test_batches_take_the_transforms_in_turn():
-    order = Order(100, Recipe(transforms_per_step=2))
+    order = Order(100, Recipe(transforms=list(PUBLISHED), transforms_per_step=2))
     assert Counter(k for batch in range(5) for k in order.transforms(batch)) == dict.fromkeys(
         range(5), 2
     )

@@ -13,6 +13,7 @@ from qd4v_pretrain.tensor_files import read_tensors
 from qd4v_tools.pretrain import pretrain
 
 QUICK = {"members": 2, "steps": 3, "batch_size": 8, "size": 32, "nudge": 0.02}
+QUICK["precision"] = "float32"
 SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "rate": 0.01}
 
 
