@@ -2,7 +2,7 @@
 
 With Z the standardised features (D, n) and T the label counts (classes, n) scaled to sum to 1,
 the objective is ``-sum(T * log_softmax(weight @ Z + bias)) + l2 / 2 * |weight|^2``. Classes come
-first throughout: with so few of them, the products and the softmax run twice as fast that way.
+first throughout: with so few of them, the softmax runs twice as fast that way.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch import Tensor
 from qd4v_dense.cells import Cells
 from qd4v_dense.columns import Level
 from qd4v_dense.lbfgs import minimise
+from qd4v_pretrain.products import product
 
 _STATISTICS_ROWS = 16384
 # Added to each channel's variance, as a share of its level's mean variance. Without it, a channel
@@ -55,7 +56,7 @@ class Solver:
         covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
         for _, x in self._chunks(few):
             x -= self.mean
-            covariance.addmm_(x.T, x, alpha=1 / len(few))
+            covariance.add_(product(x.T, x), alpha=1 / len(few))
         levels = covariance.diagonal().split(self.widths)
         self.std = torch.cat([v + _VARIANCE_FLOOR * v.mean() + 1e-8 for v in levels]).sqrt()
         correlation = covariance / self.std / self.std[:, None]
@@ -99,7 +100,7 @@ class Solver:
     def logits(self, cells: Cells, solution: Solution) -> Tensor:
         """(n, classes)."""
         weight, bias = solution.raw()
-        return torch.cat([torch.addmm(bias, weight, x.T).T for _, x in self._chunks(cells)])
+        return torch.cat([product(x, weight.T) for _, x in self._chunks(cells)]).add_(bias.T)
 
     def _curvature(self, cells: Cells, solution: Solution) -> Tensor:
         p, mass = self.logits(cells, solution).softmax(dim=1), cells.counts.sum(dim=1)
@@ -114,11 +115,12 @@ class Solver:
         d_weight, d_bias = torch.zeros_like(weight), torch.zeros_like(solution.bias)
         for cells, target in zip(samples, targets, strict=True):
             for rows, x in self._chunks(cells):
-                log_p, t = torch.addmm(bias, weight, x.T).log_softmax(dim=0), target[:, rows]
+                logits = product(x, weight.T).T.contiguous().add_(bias)
+                log_p, t = logits.log_softmax(dim=0), target[:, rows]
                 loss -= (t * log_p).sum()
                 # The floor keeps denormal numbers, which are slow, out of the next product.
                 residual = log_p.clamp_(min=-30).exp_().mul_(t.sum(dim=0)).sub_(t)
-                d_weight.addmm_(residual, x)
+                d_weight += product(residual, x)
                 d_bias += residual.sum(dim=1)
         d_weight = (d_weight - d_bias[:, None] * self.mean) / self.std
         return loss, d_weight + l2 * solution.weight, d_bias

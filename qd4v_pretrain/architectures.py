@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import timm
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from qd4v_pretrain.errors import InputError, did_you_mean
@@ -78,6 +79,21 @@ def split(model: Any, architecture: str) -> Parts:
         classifier=model.get_submodule(family.classifier),
         channels=tuple(level["num_chs"] for level in levels),
     )
+
+
+def plain_residual(block: Any) -> tuple[list[nn.Module], nn.Module | None] | None:
+    """A folded block's convolutions and its shortcut, if it has nothing else but ReLUs: one after
+    each convolution, with the shortcut added before the last.
+    """
+    if type(block) not in (BasicBlock, Bottleneck):
+        return None
+    layers = dict(block.named_children())
+    shortcut = layers.pop("downsample", None)
+    convolutions = [layers.pop(name) for name in list(layers) if name.startswith("conv")]
+    plain = all(
+        type(x) is (nn.ReLU if n.startswith("act") else nn.Identity) for n, x in layers.items()
+    )
+    return (convolutions, shortcut) if plain else None
 
 
 Tensors = Mapping[str, Tensor]

@@ -8,6 +8,8 @@ import torch
 
 from qd4v_pretrain.errors import InputError, require
 
+KINDS = ("cpu", "cuda")
+
 
 def choose_device(name: str = "auto") -> torch.device:
     if name == "auto":
@@ -17,7 +19,7 @@ def choose_device(name: str = "auto") -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         raise InputError(f"'{name}' is not a device. {remedy}") from None
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in KINDS:
         raise InputError(f"The device '{name}' is not supported. {remedy}")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(
@@ -36,12 +38,12 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """`mixed` is the fastest half precision that the hardware has, and else float32."""
-    if precision != "mixed":
+    """`auto` and `mixed` are bfloat16 where the hardware has it. Other GPUs mix in float16."""
+    if precision not in ("auto", "mixed"):
         return getattr(torch, precision)
     if has_bfloat16(device):
         return torch.bfloat16
-    return torch.float16 if device.type == "cuda" else torch.float32
+    return torch.float16 if (device.type, precision) == ("cuda", "mixed") else torch.float32
 
 
 def default_workers(device: torch.device) -> int:

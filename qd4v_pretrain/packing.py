@@ -1,16 +1,21 @@
-"""Keeps a frozen network's convolution weights in the layout that the CPU's kernels read.
+"""Runs a frozen network's convolutions on the CPU's own kernels, with nothing between them.
 
-Otherwise oneDNN reorders every weight on every call, which is a sixth of the time when pictures
-come one by one. The operators are those that ``torch.compile`` uses for a frozen model. They are
-not public, so wherever they are missing or fail, the network stays as it is.
+Weights are kept in the layout that oneDNN reads, where torch reorders them on every call. A
+residual block's ReLUs and its sum happen as the convolutions write, not in passes of their own.
+The operators are those that ``torch.compile`` uses for a frozen model. They are not public, so
+wherever they are missing or fail, the network stays as it is.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from qd4v_pretrain.architectures import plain_residual
 
 
 class _PackedConv(nn.Module):
@@ -20,28 +25,72 @@ class _PackedConv(nn.Module):
         self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
         self.packed: Tensor | None = None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, then: str = "none", plus: Tensor | None = None) -> Tensor:
+        """``then(conv(x) + plus)``, where `then` is none or relu."""
         x = x.contiguous(memory_format=torch.channels_last)
         if self.packed is None:  # the first size is only a hint: others give the same values
             reorder = torch.ops.mkldnn._reorder_convolution_weight
             self.packed = reorder(self.weight, *self.geometry, list(x.shape))
             del self.weight
         convolve = torch.ops.mkldnn._convolution_pointwise
-        return convolve(x, self.packed, self.bias, *self.geometry, "none", [], "")
+        layer = (self.packed, self.bias, *self.geometry)
+        if plus is None:
+            return convolve(x, *layer, then, [], "")
+        if plus.shape[2:] == (1, 1):  # such a map is in both layouts, which the fused sum refuses
+            x = convolve(x, *layer, "none", [], "").add_(plus)
+            return x.relu_() if then == "relu" else x
+        plus = plus.contiguous(memory_format=torch.channels_last)
+        return convolve.binary(x, plus, *layer, "add", None, then, [], "")
+
+
+class _PackedBlock(nn.Module):
+    def __init__(self, convolutions: Sequence[nn.Module], shortcut: nn.Module | None) -> None:
+        super().__init__()
+        self.convolutions, self.shortcut = nn.ModuleList(convolutions), shortcut or nn.Identity()
+
+    def forward(self, x: Tensor) -> Tensor:
+        *first, last = self.convolutions
+        shortcut = self.shortcut(x)
+        for conv in first:
+            x = conv(x, "relu")
+        return last(x, "relu", shortcut)
+
+
+class _MaxPool(nn.Module):
+    """3x3 with stride 2. torch's own also finds where each maximum is, which takes far longer."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        for _ in range(2):  # down the columns, and then along the rows
+            even, odd = x[:, :, ::2], x[:, :, 1::2]
+            x = even.clone()
+            after, before = x[:, :, : odd.shape[2]], x[:, :, 1:]
+            torch.maximum(after, odd, out=after)
+            torch.maximum(before, odd[:, :, : before.shape[2]], out=before)
+            x = x.mT
+        return x
 
 
 def pack_convolutions(module: nn.Module) -> nn.Module:
     """Changes a folded copy in place. It can then only be called: not moved, copied or saved."""
-    for parent in list(module.modules()):
-        for name, conv in list(parent.named_children()):
-            if (
-                type(conv) is nn.Conv2d
-                and conv.padding_mode == "zeros"
-                and conv.weight.device.type == "cpu"
-                and _available(conv.weight.dtype)
-            ):
-                setattr(parent, name, _PackedConv(conv))
+    weight = next(module.parameters(), None)
+    if weight is None or weight.device.type != "cpu" or not _available(weight.dtype):
+        return module
+    for parent in reversed(list(module.modules())):  # a block's layers come before the block
+        for name, child in list(parent.named_children()):
+            setattr(parent, name, _packed(child))
     return module
+
+
+def _packed(layer: Any) -> nn.Module:
+    if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
+        return _PackedConv(layer)
+    if type(layer) is nn.MaxPool2d:
+        geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
+        return _MaxPool() if geometry == (3, 2, 1, 1, False) else layer
+    parts = plain_residual(layer)
+    if parts is not None and all(isinstance(conv, _PackedConv) for conv in parts[0]):
+        return _PackedBlock(*parts)
+    return layer
 
 
 @cache
@@ -50,7 +99,8 @@ def _available(dtype: torch.dtype) -> bool:
     with torch.random.fork_rng(devices=[]):
         conv = nn.Conv2d(2, 2, 3, dtype=dtype).requires_grad_(False)
     try:
-        _PackedConv(conv)(torch.ones(1, 2, 4, 4, dtype=dtype))
+        ones = torch.ones(1, 2, 4, 4, dtype=dtype)
+        _PackedConv(conv)(ones, "relu", ones[..., :2, :2])
     except (AttributeError, RuntimeError):
         return False
     return True

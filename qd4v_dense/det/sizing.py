@@ -10,7 +10,7 @@ from detectron2.config import CfgNode
 from qd4v_dense.boxes.records import Truth
 from qd4v_pretrain.progress import log
 
-_LARGEST = {"cpu": 800, "cuda": 1344}
+_LARGEST_ON_A_CPU, _LARGEST = 800, 1344
 
 
 def fit_size(cfg: CfgNode, truths: Sequence[Truth]) -> None:
@@ -25,7 +25,8 @@ def fit_size(cfg: CfgNode, truths: Sequence[Truth]) -> None:
     )
     small, usual = float(np.quantile(sides, 0.25)), sizes.MIN_SIZE_TEST
     own = float(np.median([min(x.size) for x in truths]))
-    wanted = min(usual * anchor / small, own, _LARGEST[cfg.MODEL.DEVICE.partition(":")[0]])
+    largest = _LARGEST_ON_A_CPU if cfg.MODEL.DEVICE.startswith("cpu") else _LARGEST
+    wanted = min(usual * anchor / small, own, largest)
     factor = max(1, 32 * round(wanted / 32) / usual)
     sizes.MIN_SIZE_TRAIN = tuple(round(factor * side) for side in sizes.MIN_SIZE_TRAIN)
     for key in ("MIN_SIZE_TEST", "MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):

@@ -1,13 +1,15 @@
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from samples import random_model
 
 from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.packing import pack_convolutions
+from qd4v_pretrain.packing import _MaxPool, pack_convolutions
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
-@pytest.mark.parametrize("name", ["resnet18", "seresnext26t_32x4d"])
+@pytest.mark.parametrize("name", ["resnet18", "resnet26d", "seresnext26t_32x4d"])
 @torch.no_grad()
 def test_a_packed_network_agrees_with_its_original_at_every_size(name):
     model = random_model(name, output_stride=16)
@@ -16,3 +18,11 @@ def test_a_packed_network_agrees_with_its_original_at_every_size(name):
     for shape in [(1, 3, 64, 48), (2, 3, 33, 90), (1, 3, 1, 1)]:
         pictures = torch.randn(shape)
         torch.testing.assert_close(packed(pictures), model(pictures), atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_the_fast_pool_is_torchs_own(height, width, dtype):
+    x = torch.randn(2, 3, height, width).to(dtype, memory_format=torch.channels_last)
+    before = x.clone()
+    assert torch.equal(_MaxPool()(x), torch.nn.functional.max_pool2d(x.float(), 3, 2, 1).to(dtype))
+    assert torch.equal(x, before)

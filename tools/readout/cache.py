@@ -58,12 +58,13 @@ class Extractor:
     ) -> None:
         self.ensemble, self.view, self.device = ensemble, view, device
         self.batch_size, self.folder = settings.batch_size, _folder(settings.cache)
+        self.dtype = settings.dtype_on(device)
         spec, digest = ensemble.spec, hashlib.sha256()
         for name, tensor in ensemble.state_dict().items():
             digest.update(name.encode() + tensor.cpu().numpy().tobytes())
         made_by = [FORMATS["features"], spec.architecture, asdict(spec.preprocessing), asdict(view)]
         # A GPU's convolutions round to fewer bits.
-        self._key = json.dumps([*made_by, device.type, digest.hexdigest()])
+        self._key = json.dumps([*made_by, device.type, str(self.dtype), digest.hexdigest()])
 
     def check(self, data: Data, parts: Sequence[Part]) -> dict[str, str]:
         """Decode every picture whose features are not kept. Gives each split's fingerprint."""
@@ -109,9 +110,8 @@ class Extractor:
                     log.warning(f"{path} is damaged, and will be made again.")
         if missing := [part for part in parts if part not in found]:
             pictures = data.take(rows).pictures
-            found.update(
-                extract(self.ensemble, pictures, self.view, missing, self.device, self.batch_size)
-            )
+            machine = (self.device, self.batch_size, self.dtype)
+            found.update(extract(self.ensemble, pictures, self.view, missing, *machine))
             for part in missing:
                 self._keep(paths[part], found[part])
         return found

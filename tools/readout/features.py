@@ -69,10 +69,13 @@ def extract(
     parts: Sequence[Part],
     device: torch.device,
     batch_size: int = 32,
+    dtype: torch.dtype = torch.float32,
 ) -> dict[Part, Tensor]:
-    """On the CPU, in float32."""
-    network = folded_copy(ensemble).to(device)
+    """The convolutions work in `dtype`. The features are float32, and on the CPU."""
+    network = folded_copy(ensemble, dtype).to(device)
     pack_convolutions(network)
+    for branch, original in zip(network.outputs, ensemble.outputs, strict=True):
+        branch.pool = folded_copy(original.pool).to(device)
     found = {x: torch.empty(x.copies(ensemble), len(pictures), x.width(ensemble)) for x in parts}
     # A CPU is fastest while a batch's maps fit its cache.
     size = max(1, (min(8, batch_size) if device.type == "cpu" else batch_size) // view.count)
@@ -80,14 +83,14 @@ def extract(
     loader = DataLoader(Viewed(pictures, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
         inputs = network.normalise(batch.flatten(0, 1).to(device) / 255)
-        shared = network.trunk(inputs.contiguous(memory_format=torch.channels_last))
+        shared = network.trunk(inputs.to(dtype=dtype, memory_format=torch.channels_last))
         for output, branch in enumerate(network.outputs):
             maps = list(shared)
             for stage in branch.stages:
                 maps.append(stage(maps[-1]))
             for part, values in found.items():
                 if output < len(values):
-                    x = maps[part.stage]
+                    x = maps[part.stage].float()
                     x = branch.pool(x) if part == POOLED else F.adaptive_avg_pool2d(x, part.grid)
                     mean = x.flatten(1).unflatten(0, batch.shape[:2]).mean(dim=1)
                     values[output, index * size : (index + 1) * size] = mean

@@ -36,9 +36,8 @@ def predict_table(run: Path, source: Path, out: Path, device: str) -> list[Path]
     rows: list[Sequence[object]] = [[*_FIRST, *more]]
     for start in range(0, len(pictures), _CHUNK):
         some = pictures[start : start + _CHUNK]
-        features = extract(
-            readout.ensemble, some, readout.view, readout.pooling.parts, chosen_device
-        )
+        seen = (readout.ensemble, some, readout.view, readout.pooling.parts)
+        features = extract(*seen, chosen_device, dtype=readout.settings.dtype_on(chosen_device))
         rows += _rows(readout, some, readout.predict(features)[-1])
     runs.write_text(path, as_csv(rows))
     log.info(f"Wrote {len(pictures)} predictions to {path}.")

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import torch
+
+from qd4v_pretrain.devices import choose_dtype
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.reading.frames import DRAWN_ON
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
@@ -16,6 +19,7 @@ _CHOICES = {
     "drawn_on": DRAWN_ON,
     "view": ("auto", "centre", "whole"),
     "stages": ("auto", "last", "both"),
+    "precision": ("auto", "float32", "bfloat16"),
     "fusion": ("auto", *FUSIONS),
     "method": ("probe", "finetune", "lp_ft"),
 }
@@ -45,6 +49,7 @@ class Settings:
     stages: str = "auto"
     grid: int | None = None
     batch_size: int = 32
+    precision: str = "auto"
     memory_gb: float = 4.0
     cache: str | None = "auto"
 
@@ -96,6 +101,11 @@ class Settings:
     @property
     def fusion_method(self) -> str:
         return PROTOCOLS[self.protocol] if self.fusion == "auto" else self.fusion
+
+    def dtype_on(self, device: torch.device) -> torch.dtype:
+        """That of the backbone, as it extracts features."""
+        exact = self.precision == "auto" and (self.published or self.method != "probe")
+        return choose_dtype("float32" if exact else self.precision, device)
 
     def fused(self, outputs: int) -> list[int]:
         """Alone, the baseline is used regardless."""
