@@ -1,11 +1,16 @@
-"""Describes the machine that a benchmark ran on."""
+"""Describes, times and rates the machine that a benchmark runs on."""
 
 from __future__ import annotations
 
+import math
 import platform
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 
 def describe_machine() -> str:
@@ -15,3 +20,44 @@ def describe_machine() -> str:
     processor = names[0] if names else platform.processor()
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     return f"{processor}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+@torch.no_grad()
+def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of a large product, by the fastest routine that torch has for it.
+
+    On some CPUs ``torch.mm`` has half of oneDNN's rate, which would flatter every share. A GPU's
+    float32 convolutions use its TF32 units, so its products may too.
+    """
+    side, repeats = (2048, 3) if device.type == "cpu" else (8192, 10)
+    a, b = torch.randn(2, side, side, device=device).to(dtype)
+    routines = [lambda: a @ b]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        packed = torch.ops.mkldnn._reorder_linear_weight(b, side)
+        routines.append(lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""))
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    times = [seconds(routine, device) for routine in routines for _ in range(repeats)]
+    torch.backends.cuda.matmul.allow_tf32 = before
+    return 2 * side**3 / min(times)
+
+
+def count_flops(work: Callable[[], object]) -> float:
+    """Of convolutions and matrix products, forward and backward."""
+    packed = {torch.ops.mkldnn._convolution_pointwise: _packed_convolution}
+    with FlopCounterMode(display=False, custom_mapping=packed) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def _packed_convolution(*shapes: Any, out_shape: Sequence[int], **_: Any) -> int:
+    """With a fused sum, the weight comes after the summand, and is the last with four sides."""
+    weight = [x for x in shapes if isinstance(x, torch.Size) and len(x) == 4][-1]
+    return 2 * math.prod(out_shape) * math.prod(weight[1:])

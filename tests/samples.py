@@ -4,7 +4,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import pytest
 import timm
 import torch
 from PIL import Image
@@ -14,15 +13,15 @@ from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.preparation import branch_backbone
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.transforms import PUBLISHED
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    ),
-]
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+POOLED = Recipe(
+    **{"members": 2, "steps": 3, "batch_size": 8, "size": 32, "precision": "float32"},
+    **{"phenotype": "pooled", "transforms": list(PUBLISHED), "dilations": [], "closeness": []},
+)
 QUICK_DETECTOR = {
     "SOLVER.MAX_ITER": 4,
     "SOLVER.WARMUP_ITERS": 1,
@@ -64,7 +63,7 @@ def tiny_ensemble(members=2, name="test_resnet", stage=4):
 
 
 def tiny_trainer(pictures, recipe=None, device="cpu", name="test_resnet", **changes):
-    recipe = replace(recipe or Recipe(members=2, steps=3, batch_size=8, size=32), **changes)
+    recipe = replace(recipe or POOLED, **changes)
     ensemble = branch_backbone(tiny_ensemble(0, name), recipe)
     return Trainer(ensemble, pictures, recipe, Processes(torch.device(device)))
 

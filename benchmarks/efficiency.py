@@ -1,0 +1,126 @@
+"""Achieved FLOP/s beside the machine's matrix-multiply rate, in plain torch, on a CPU or a GPU.
+
+A multiply-add is two FLOPs. They are counted on the plain network, so a faster algorithm counts as
+speed. Pictures and weights are generated, so nothing is downloaded.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import timm
+import torch
+from generated import generate_pictures
+from machine import count_flops, describe_machine, matrix_rate, seconds
+
+from qd4v_pretrain import members, products
+from qd4v_pretrain.checkpoint import from_timm
+from qd4v_pretrain.devices import choose_device, choose_dtype
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.packing import pack_convolutions
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.recipe import Recipe
+from qd4v_tools.readout.data import Picture
+from qd4v_tools.readout.features import POOLED, extract
+from qd4v_tools.readout.views import View
+
+Work = tuple[Callable[[], object], float]  # something to time, and its FLOPs
+_TURNS = 5
+
+
+def branched(name: str, output_stride: int = 32) -> Ensemble:
+    ensemble = from_timm(timm.create_model(name, output_stride=output_stride))
+    ensemble.branch(3)
+    return ensemble.eval()
+
+
+@torch.no_grad()
+def all_maps(ensemble: Ensemble, pictures: torch.Tensor) -> None:
+    shared = ensemble.trunk(pictures)[-1]
+    for output in ensemble.outputs:
+        x = shared
+        for stage in output.stages:
+            x = stage(x)
+
+
+def dense_maps(name: str, device: torch.device, dtype: torch.dtype) -> Work:
+    """As a segmenter reads them: CamVid's frames on a CPU, and Cityscapes' on a GPU."""
+    size, count = ((360, 480), 4) if device.type == "cpu" else ((1024, 2048), 20)
+    ensemble, picture = branched(name, 16).to(device), torch.randn(1, 3, *size, device=device)
+    flops = count_flops(partial(all_maps, ensemble, picture))
+    fast = pack_convolutions(folded_copy(ensemble, dtype))
+    picture = picture.to(dtype, memory_format=torch.channels_last)
+    return lambda: [all_maps(fast, picture) for _ in range(count)], count * flops
+
+
+def pooled_features(name: str, files: Pictures, device: torch.device, dtype: torch.dtype) -> Work:
+    """As a readout does: from JPEG files, with the network's set-up."""
+    ensemble, pictures = branched(name), [Picture.of(path) for path in files.paths]
+    flops = count_flops(partial(all_maps, ensemble, torch.randn(1, 3, 224, 224)))
+    view = View(224, "centre")
+    work = partial(extract, ensemble, pictures, view, [POOLED], device, dtype=dtype)
+    return work, len(pictures) * flops
+
+
+def pretraining(files: Pictures, device: torch.device, dtype: torch.dtype) -> Work:
+    """Two steps of the default recipe, from JPEG files. Together they take every transform."""
+    recipe = replace(Recipe(), precision=str(dtype).removeprefix("torch."))
+    if device.type == "cuda":
+        recipe = replace(recipe, batch_size=128, size=224)
+
+    def two_steps() -> Callable[[], object]:
+        steps = Trainer(branched("resnet18"), files, recipe, Processes(device)).run()
+        return lambda: (next(steps), next(steps))
+
+    with (
+        mock.patch.object(members, "use_winograd", lambda plain: plain),
+        mock.patch.object(products, "_available", lambda: False),
+    ):
+        flops = count_flops(two_steps())
+    return two_steps(), flops
+
+
+def measure(work: Work, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """The two take turns, so that a drifting machine slows both alike."""
+    run, flops = work
+    run()
+    turns = [(flops / seconds(run, device), matrix_rate(device, dtype)) for _ in range(_TURNS)]
+    ours, best = (statistics.median(side) / 1e9 for side in zip(*turns, strict=True))
+    return {"GFLOP/s": round(ours), "matrix": round(best), "share": round(ours / best, 2)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="auto")
+    device, found = choose_device(parser.parse_args().device), {}
+    with tempfile.TemporaryDirectory() as folder:
+        files = generate_pictures(Path(folder), 96 if device.type == "cpu" else 2048)
+        for dtype in dict.fromkeys((torch.float32, choose_dtype("auto", device))):
+            makers = {
+                "Maps of ResNet-18": partial(dense_maps, "resnet18"),
+                "Maps of ResNet-50": partial(dense_maps, "resnet50"),
+                "Pooled features of ResNet-18, from files": partial(
+                    pooled_features, "resnet18", files
+                ),
+                "Pre-training steps, from files": partial(pretraining, files),
+            }
+            for name, make in makers.items():
+                label = f"{name}, {str(dtype).removeprefix('torch.')}"
+                found[label] = measure(make(device, dtype), device, dtype)
+    ratios = {label: figures["share"] for label, figures in found.items()}
+    print(json.dumps({"machine": describe_machine(), **found, "ratios": ratios}, indent=2))
+
+
+if __name__ == "__main__":
+    main()

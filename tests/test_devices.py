@@ -1,0 +1,205 @@
+"""The arithmetic gives on another device what it gives on the CPU, and keeps its types.
+
+The other device is a GPU where there is one, and always the stand-in on the meta device. This file
+needs neither pytest nor a framework, so that ``python benchmarks --tests`` runs beside torch alone.
+"""
+
+import copy
+import tempfile
+import unittest
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from samples import POOLED, assert_same_update, tiny_ensemble, tiny_trainer, write_picture
+from stand_in import META, StandIn
+
+from qd4v_dense.boxes.fusion import fuse_boxes
+from qd4v_dense.boxes.records import Detections
+from qd4v_dense.cells import CellSampler
+from qd4v_dense.columns import Columns
+from qd4v_dense.fitting import SolverSettings, fit_heads
+from qd4v_dense.fusion import Fuser, Fusion
+from qd4v_dense.grids import count_labels, read_cells
+from qd4v_dense.heads import LinearHead
+from qd4v_dense.scores import tally
+from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.recipe import Recipe
+from qd4v_tools.readout import StackedClassifier, StackedRegressor
+from qd4v_tools.readout.data import Picture
+from qd4v_tools.readout.episodes import draw_episodes, solve_episodes
+from qd4v_tools.readout.features import Part, extract
+from qd4v_tools.readout.views import View
+
+CPU = torch.device("cpu")
+SGD = {"optimiser": "sgd", "rate": 0.01, "steps": 2, "nudge": 0.05, "workers": 0}
+RECIPES = {
+    "default": Recipe(batch_size=8, size=64, precision="float32"),
+    "kept, in two passes": replace(POOLED, accumulate=2, reuse=2, rank=2, average=0.5),
+    "published": replace(POOLED, objective="supervised", diversity="pairwise", batch_norm="batch"),
+    "diverse": replace(POOLED, diversity="predictions", updates="plain"),
+    "moco": replace(POOLED, objective="moco", updates="relative"),
+}
+
+
+def generated_pictures(case):
+    folder = tempfile.TemporaryDirectory()
+    case.addCleanup(folder.cleanup)
+    paths = [write_picture(Path(folder.name, f"{i}.png"), seed=i) for i in range(16)]
+    return Pictures(paths, [i % 4 for i in range(16)])
+
+
+def generated_features(rows=60, outputs=3):
+    random, labels = np.random.default_rng(0), np.arange(rows) % 4
+    centres = random.normal(size=(outputs, 4, 10))
+    return 0.7 * centres[:, labels] + random.normal(size=(outputs, rows, 10)), labels
+
+
+def solve_heads(device, classes=3):
+    """Two outputs' maps, sampled and solved. Gives the fused logits and their tally."""
+    random = torch.Generator().manual_seed(0)
+    masks = torch.randint(classes, (12, 4, 4), generator=random)
+    maps = (
+        torch.randn(12, 2, 8, 4, 4, generator=random) + torch.eye(8)[masks].movedim(3, 1)[:, None]
+    )
+    masks, maps = masks.repeat_interleave(4, 1).repeat_interleave(4, 2).to(device), maps.to(device)
+    fuser = Fuser(Fusion(balance=0.5), ["member 0", "baseline"], classes).to(device)
+    columns, samples = Columns([8], [0], 0, fuser), []
+    for part in (range(8), range(8, 12)):
+        sampler = CellSampler(200, columns.width, classes, device)
+        for i in part:
+            counts = count_labels(masks[i], (8, 8), classes).cpu()
+            sampler.offer(counts, lambda at, i=i: [read_cells(x, at, (8, 8)) for x in maps[i]])
+        samples.append(sampler.finish())
+    heads = [LinearHead([8], classes).to(device).eval() for _ in range(2)]
+    fit_heads(heads, fuser, columns, *samples, SolverSettings(l2=0.01))
+    fused = fuser((i, head([maps[:, i]]).softmax(dim=1)) for i, head in enumerate(heads)).detach()
+    return fused.exp(), tally(fused.argmax(dim=1), masks[:, ::4, ::4], classes)[1]
+
+
+class Agreement:
+    """`tolerance` allows for a GPU's convolutions, which round to 10 bits."""
+
+    def agree(self, work):
+        expected = work(CPU)
+        with self.context():
+            found = [torch.as_tensor(x).cpu() for x in work(self.device)]
+        for ours, theirs in zip(found, map(torch.as_tensor, expected), strict=True):
+            torch.testing.assert_close(ours, theirs, atol=self.tolerance, rtol=self.tolerance)
+
+    def test_pretraining(self):
+        pictures = generated_pictures(self)
+        for name, recipe in RECIPES.items():
+            with self.subTest(name):
+                here = tiny_trainer(pictures, recipe, **SGD)
+                start = copy.deepcopy(here.members.state_dict())
+                list(here.run())
+                with self.context():
+                    there = tiny_trainer(pictures, recipe, self.device, **SGD)
+                    list(there.run())
+                    self.assertEqual(next(there.members.parameters()).device.type, self.device.type)
+                ends = (trainer.members.state_dict() for trainer in (here, there))
+                assert_same_update(*ends, start, 10 * self.tolerance)
+
+    def test_sampling_solving_and_fusing_heads(self):
+        self.agree(solve_heads)
+
+    def test_fusing_boxes(self):
+        random = torch.Generator().manual_seed(0)
+        corners = torch.tensor([0, 0, 20, 20]) + 8 * torch.rand(3, 9, 4, generator=random)
+        scores, classes = torch.rand(3, 9, generator=random), torch.arange(9) % 2
+
+        def work(device):
+            fields = zip(corners.to(device), scores.to(device), strict=True)
+            outputs = [Detections(*own, classes.to(device)) for own in fields]
+            return fuse_boxes(outputs, torch.ones(3, device=device), 0.55)[0].ranked()
+
+        self.agree(work)
+
+    def test_extracting_features(self):
+        ensemble, parts = tiny_ensemble(), [Part(3, 1), Part(2, 2)]
+        pictures = [Picture.of(path) for path in generated_pictures(self).paths]
+        self.agree(lambda x: extract(ensemble, pictures, View(48, "centre", 2), parts, x).values())
+
+    def test_linear_readouts(self):
+        blocks, labels = generated_features()
+        features, targets = np.hstack(blocks), blocks[0, :, :2] + blocks[1, :, :2]
+        targets[::7, 0] = np.nan
+
+        def work(device):
+            settings = {"blocks": 3, "device": str(device)}
+            yield StackedClassifier(**settings).fit(features, labels).predict_proba(features)
+            yield StackedRegressor(**settings).fit(features, targets).predict(features)
+
+        self.agree(lambda device: list(work(device)))
+
+    def test_episodes(self):
+        blocks, labels = generated_features()
+        rows = torch.tensor(draw_episodes(labels, list("abcd"), (6, 3, 2, 3), 0))
+        blocks = torch.tensor(blocks)
+        self.agree(lambda x: solve_episodes(blocks.to(x), rows, 2, 1, [0, 1, 2], True))
+
+
+class OnTheStandIn(Agreement, unittest.TestCase):
+    device, context, tolerance = META, StandIn, 1e-3
+
+    def test_it_refuses_what_a_gpu_would(self):
+        with StandIn():
+            here, there = torch.ones(2), torch.nn.Linear(2, 2).to(META)(torch.ones(2, device=META))
+            self.assertEqual((there.cpu() + here).device, CPU)
+            for mistake in (
+                lambda: there + here,
+                lambda: here[there.long()],
+                lambda: there.detach().numpy(),
+                lambda: torch.rand(2, device=META, generator=torch.Generator()),
+            ):
+                self.assertRaises((RuntimeError, TypeError), mistake)
+
+
+@unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
+class OnAGpu(Agreement, unittest.TestCase):
+    device, context, tolerance = torch.device("cuda"), nullcontext, 0.02
+
+
+class Types(unittest.TestCase):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    def test_networks_and_heads_run_without_values(self):
+        for name in ("test_resnet", "test_convnext"):
+            ensemble = folded_copy(tiny_ensemble(name=name), torch.bfloat16).to(META)
+            pictures = torch.empty(2, 3, 64, 64, device=META, dtype=torch.bfloat16)
+            maps = ensemble.trunk(ensemble.normalise(pictures))
+            head = LinearHead(ensemble.channels[1:3], 5).to(META, torch.bfloat16)
+            logits = head(maps[1:])
+            self.assertEqual((logits.device, logits.dtype), (META, torch.bfloat16))
+
+    def test_mixed_pretraining_keeps_float32_weights_and_follows_float32(self):
+        pictures = generated_pictures(self)
+        for name, recipe in RECIPES.items():
+            with self.subTest(name):
+                losses = []
+                for precision in ("float32", "bfloat16"):
+                    trainer = tiny_trainer(
+                        pictures, recipe, self.device, precision=precision, **SGD
+                    )
+                    losses.append(next(trainer.run())["maps"])
+                    kinds = {x.dtype for p in trainer.parameters for x in (p, p.grad)}
+                    self.assertEqual(kinds, {torch.float32})
+                self.assertNotEqual(*losses)
+                self.assertAlmostEqual(*losses, delta=0.05 * abs(losses[0]))
+
+    def test_the_solver_ignores_a_callers_autocast(self):
+        expected = solve_heads(self.device)[0]
+        with torch.autocast(self.device.type, torch.bfloat16):
+            found = solve_heads(self.device)[0]
+        torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
+
+    def test_half_precision_features_are_float32_and_near(self):
+        pictures = [Picture.of(path) for path in generated_pictures(self).paths]
+        inputs = (tiny_ensemble(), pictures, View(48, "centre"), [Part(3, 1)], self.device)
+        full, half = (extract(*inputs, dtype=x)[3, 1] for x in (torch.float32, torch.bfloat16))
+        self.assertEqual(half.dtype, torch.float32)
+        self.assertTrue(0 < (half - full).norm() < 0.02 * full.norm())
