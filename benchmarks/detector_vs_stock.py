@@ -25,7 +25,7 @@ from detectron2.engine import SimpleTrainer, hooks
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
-from machine import describe_machine
+from machine import count_flops, describe_machine, matrix_rate
 
 from qd4v_dense.boxes.records import Truth
 from qd4v_dense.det.backbone import QDBackbone
@@ -93,16 +93,20 @@ def compare(args: argparse.Namespace) -> None:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    with tempfile.TemporaryDirectory() as run:
-        Path(run, runs.D2_EVENTS).mkdir()
-        start = now()
-        train(Job(cfg, truths, [], Path(run), {}, None), model.to(device))
-        ours = now() - start
+    def train_ours() -> None:
+        with tempfile.TemporaryDirectory() as run:
+            Path(run, runs.D2_EVENTS).mkdir()
+            train(Job(cfg, truths, [], Path(run), {}, None), model.to(device))
+
+    start = now()
+    train_ours()
+    ours, best = now() - start, matrix_rate(device, torch.float32)
     peak, stock = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, []
     for output in range(len(model.detectors)):
         single, start = stock_model(cfg, model.backbone, output), now()
         train_stock(cfg, single, truths)
         stock.append(now() - start)
+    flops = count_flops(train_ours)
     result = {
         "machine": describe_machine(),
         "pictures": len(truths),
@@ -110,7 +114,12 @@ def compare(args: argparse.Namespace) -> None:
         "seconds": round(ours, 1),
         "peak_gb": round(peak, 2),
         "stock_seconds": [round(seconds, 1) for seconds in stock],
-        "ratio": round(sum(stock) / ours, 2),
+        "GFLOP/s": round(flops / ours / 1e9),
+        "matrix": round(best / 1e9),
+        "ratios": {
+            "Times as fast as a stock run for each (target 1.5)": round(sum(stock) / ours, 2),
+            "Share of the matrix-multiply rate, float32": round(flops / ours / best, 2),
+        },
     }
     print(json.dumps(result))
 

@@ -36,7 +36,6 @@ from qd4v_tools.readout.features import POOLED, extract
 from qd4v_tools.readout.views import View
 
 Work = tuple[Callable[[], object], float]  # something to time, and its FLOPs
-_TURNS = 5
 
 
 def branched(name: str, output_stride: int = 32) -> Ensemble:
@@ -74,28 +73,29 @@ def pooled_features(name: str, files: Pictures, device: torch.device, dtype: tor
 
 
 def pretraining(files: Pictures, device: torch.device, dtype: torch.dtype) -> Work:
-    """Two steps of the default recipe, from JPEG files. Together they take every transform."""
-    recipe = replace(Recipe(), precision=str(dtype).removeprefix("torch."))
-    if device.type == "cuda":
-        recipe = replace(recipe, batch_size=128, size=224)
+    """Steps of the default recipe, from JPEG files. Each two take every transform."""
+    recipe, pairs = replace(Recipe(), precision=str(dtype).removeprefix("torch.")), 1
+    if device.type == "cuda":  # more steps than the workers can have read ahead
+        recipe, pairs = replace(recipe, batch_size=128, size=224, steps=1000), 8
 
-    def two_steps() -> Callable[[], object]:
+    def stepping(count: int) -> Callable[[], object]:
         steps = Trainer(branched("resnet18"), files, recipe, Processes(device)).run()
-        return lambda: (next(steps), next(steps))
+        return lambda: [next(steps) for _ in range(count)]
 
     with (
         mock.patch.object(members, "use_winograd", lambda plain: plain),
         mock.patch.object(products, "_available", lambda: False),
     ):
-        flops = count_flops(two_steps())
-    return two_steps(), flops
+        flops = count_flops(stepping(2))
+    return stepping(2 * pairs), pairs * flops
 
 
 def measure(work: Work, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     """The two take turns, so that a drifting machine slows both alike."""
     run, flops = work
     run()
-    turns = [(flops / seconds(run, device), matrix_rate(device, dtype)) for _ in range(_TURNS)]
+    count = 5 if device.type == "cpu" else 2
+    turns = [(flops / seconds(run, device), matrix_rate(device, dtype)) for _ in range(count)]
     ours, best = (statistics.median(side) / 1e9 for side in zip(*turns, strict=True))
     return {"GFLOP/s": round(ours), "matrix": round(best), "share": round(ours / best, 2)}
 

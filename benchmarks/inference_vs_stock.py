@@ -33,6 +33,12 @@ from qd4v_pretrain.devices import choose_device, has_bfloat16
 from qd4v_pretrain.folding import folded_copy
 from qd4v_pretrain.network import Ensemble
 
+_LABELS = {
+    "stock, folded": "The six, with batch norms folded and channels last",
+    "ours": "One fused segmenter, float32",
+    "ours, bfloat16": "One fused segmenter, bfloat16",
+}
+
 
 def generate(name: str, members: int) -> Ensemble:
     torch.manual_seed(0)
@@ -110,7 +116,11 @@ def main() -> None:
         "machine": describe_machine(),
         "largest difference in probability": difference,
         "milliseconds": {name: round(1000 * value, 1) for name, value in usual.items()},
-        "times as fast as stock": {name: round(usual["stock"] / x, 2) for name, x in usual.items()},
+        "ratios": {
+            _LABELS[name]: round(usual["stock"] / x, 2)
+            for name, x in usual.items()
+            if name != "stock"
+        },
     }
     print(json.dumps(result, indent=2))
 

@@ -10,8 +10,7 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,9 +18,10 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import yaml
+from generated import generate_pictures
 from literal_pretraining import LiteralEnsemble, LiteralTrainer, LiteralViews
-from machine import describe_machine
-from PIL import Image
+from machine import describe_machine, seconds
 from torch.utils.data import DataLoader
 
 from qd4v_pretrain.checkpoint import from_timm
@@ -30,19 +30,9 @@ from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.setting_files import read_settings
 
 PUBLISHED = Path(__file__).parents[1] / "configs" / "pretrain" / "published.yaml"
 Steps = Iterator[object]
-
-
-def generate(folder: Path, count: int) -> Pictures:
-    random = np.random.default_rng(0)
-    paths = [folder / f"{index}.jpg" for index in range(count)]
-    for path in paths:
-        blocks = Image.fromarray(random.integers(0, 256, (24, 32, 3), dtype=np.uint8))
-        blocks.resize((500, 375), Image.Resampling.BICUBIC).save(path, quality=90)
-    return Pictures(paths, random.integers(1000, size=count).tolist())
 
 
 def literal(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) -> Steps:
@@ -67,22 +57,14 @@ def ours(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) ->
     yield from Trainer(ensemble, pictures, recipe, Processes(device)).run()
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
-    start = time.perf_counter()
-    work()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter() - start
-
-
 def sides(
     name: str, pictures: Pictures, recipe: Recipe, device: torch.device, compiled: bool
 ) -> dict[str, Steps]:
     recipes = {"float32": recipe}
     if choose_dtype("mixed", device) != torch.float32:
-        recipes["--amp"] = replace(recipe, precision="mixed")
+        recipes["mixed precision"] = replace(recipe, precision="mixed")
     if compiled:
-        recipes["--amp, compiled"] = replace(recipe, precision="mixed", compile=True)
+        recipes["compiled"] = replace(recipe, precision="mixed", compile=True)
     engines = {label: ours(name, pictures, each, device) for label, each in recipes.items()}
     return {"literal": literal(name, pictures, recipe, device), **engines}
 
@@ -98,13 +80,6 @@ def time_steps(runs: dict[str, Steps], count: int, device: torch.device) -> dict
     return times
 
 
-def ratios(times: dict[str, float]) -> dict[str, dict[str, float]]:
-    return {
-        label: {"seconds": round(value, 3), "times_as_fast": round(times["literal"] / value, 2)}
-        for label, value in times.items()
-    }
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="auto")
@@ -117,25 +92,32 @@ def main() -> None:
     batch, steps, epoch = (8, 5, 4) if device.type == "cpu" else (128, 60, 12)
     batch = args.batch_size or batch
     options = {"batch_size": batch, "batch_norm": "batch", "rate": 1e-4, "keep_gb": 16}
-    recipe = read_settings(Recipe, PUBLISHED, options)
-    result: dict[str, object] = {"machine": describe_machine(), "batch_size": batch}
+    recipe = Recipe(**{**yaml.safe_load(PUBLISHED.read_text()), "steps": None, **options})
+    spent: dict[str, dict[str, float]] = {}
 
     with tempfile.TemporaryDirectory() as folder:
         if args.only != "run":
-            pictures = generate(Path(folder), batch * steps)
+            pictures = generate_pictures(Path(folder), batch * steps)
             runs = sides("resnet50", pictures, replace(recipe, epochs=1), device, args.compile)
             times = time_steps(runs, steps, device)
             # A CPU warms up in one step. On a GPU, the workers' head start must be used up too.
             average, first = (statistics.median, 1) if device.type == "cpu" else (np.mean, 30)
-            usual = {label: float(average(each[first:])) for label, each in times.items()}
-            result["step of ResNet-50, N=5"] = ratios(usual)
+            usual = {label: round(average(each[first:]), 3) for label, each in times.items()}
+            spent["A step of ResNet-50 with five members"] = usual
         if args.only != "step":
-            pictures = generate(Path(folder), batch * epoch)
+            pictures = generate_pictures(Path(folder), batch * epoch)
             recipe = replace(recipe, members=3, epochs=args.epochs, reuse=args.epochs)
             runs = sides("resnet18", pictures, recipe, device, compiled=False)
             times = time_steps(runs, args.epochs * epoch, device)
-            totals = {label: sum(each) for label, each in times.items()}
-            result[f"{args.epochs} epochs of ResNet-18, N=3, with set-up"] = ratios(totals)
+            totals = {label: round(sum(each), 2) for label, each in times.items()}
+            spent[f"{args.epochs} epochs of ResNet-18 with three members"] = totals
+    ratios = {
+        f"{name}, {label}": round(own["literal"] / own[label], 2)
+        for name, own in spent.items()
+        for label in own
+        if label != "literal"
+    }
+    result = {"machine": describe_machine(), "batch": batch, "seconds": spent, "ratios": ratios}
     print(json.dumps(result, indent=2))
 
 

@@ -101,7 +101,7 @@ def regression(features: np.ndarray, data: Data, device: str) -> dict[str, Any]:
     if complete:
         for name, cv in (
             ("RidgeCV", PredefinedSplit(np.where(held, 0, -1))),
-            ("RidgeCV, leave one out", None),
+            ("RidgeCV leaving one out", None),
         ):
             sides[name] = lambda cv=cv: (
                 RidgeCV(ridge.PUBLISHED, cv=cv).fit(X, y).score(test_x, test_y)
@@ -140,13 +140,19 @@ def main() -> None:
         kept.append((found[POOLED][-1].numpy(), data))
     classes, (features, data), where = kept[0], kept[1], str(device)
     complete = np.flatnonzero(np.isfinite(data.targets).all(axis=1))
-    result = {
-        "machine": describe_machine(),
-        "logistic": classification(*classes, where),
-        "ridge": regression(features[complete], data.take(complete), where),
-        "ridge, masked": regression(features, data, where),
-        **{f"2000 episodes of {shots} shots": episodes(*classes, where, shots) for shots in (1, 5)},
+    races = {
+        "Logistic sweep": classification(*classes, where),
+        "Ridge sweep": regression(features[complete], data.take(complete), where),
+        "Masked ridge sweep": regression(features, data, where),
+        **{f"2,000 {shots}-shot episodes": episodes(*classes, where, shots) for shots in (1, 5)},
     }
+    ratios = {
+        f"{name}, against {peer}": figures["over ours"]
+        for name, sides in races.items()
+        for peer, figures in sides.items()
+        if peer != "ours"
+    }
+    result = {"machine": describe_machine(), **races, "ratios": ratios}
     print(json.dumps(result, indent=2))
 
 

@@ -50,7 +50,6 @@ from qd4v_tools.train_seg import train_seg
 
 MARGIN = 0.5
 PICTURES_BETWEEN_LOOKS = 100
-DEVICE = choose_device()
 
 
 @dataclass
@@ -63,7 +62,7 @@ class Kept:
     @torch.no_grad()
     def score(self, head: NormLinearHead, output: int) -> float:
         head.eval()
-        total = torch.zeros(3, CLASSES, device=DEVICE)
+        total = torch.zeros(3, CLASSES, device=self.maps.device)
         for features, mask in zip(self.maps[output], self.masks, strict=True):
             guess = resize(head([features[None]]), mask.shape).max(dim=1).indices
             total += tally(guess, mask, CLASSES)
@@ -72,14 +71,14 @@ class Kept:
 
 
 @torch.no_grad()
-def keep(ensemble: Ensemble, data: Path, split: str) -> Kept:
-    network, maps, masks = folded_copy(ensemble).to(DEVICE), [], []
+def keep(ensemble: Ensemble, data: Path, split: str, device: torch.device) -> Kept:
+    network, maps, masks = folded_copy(ensemble).to(device), [], []
     for path in progress(find_pictures(data / split), f"Keeping {split} features"):
-        pixels = torch.from_numpy(np.array(read_picture(path))).to(DEVICE).permute(2, 0, 1)
+        pixels = torch.from_numpy(np.array(read_picture(path))).to(device).permute(2, 0, 1)
         maps.append(torch.cat(network(network.normalise(pixels[None] / 255))[1]))
         mask = read_mask(data / f"{split}annot" / f"{path.stem}.png", path).codes
         masks.append(torch.from_numpy(mask.astype(np.uint8)))
-    return Kept(torch.stack(maps, dim=1), torch.stack(masks).to(DEVICE))
+    return Kept(torch.stack(maps, dim=1), torch.stack(masks).to(device))
 
 
 @HOOKS.register_module()
@@ -97,6 +96,7 @@ def time_ours(args: argparse.Namespace, run: Path, amp: bool | str) -> dict[str,
         data=args.data,
         backbone=args.backbone,
         work_dir=run,
+        device=args.device,
         cfg_options={"custom_hooks": [{"type": "Stopwatch"}], "model.backbone.amp": amp},
     )
     scores = [round(score, 2) for score in (*metrics["members"], metrics["baseline"])]
@@ -107,7 +107,7 @@ def best_rate(
     args: argparse.Namespace, train: Kept, test: Kept, output: int, target: float
 ) -> float:
     """The rate that reaches the target first or, if none does, the one that comes nearest."""
-    heads = {rate: NormLinearHead(train.maps.shape[2]).to(DEVICE) for rate in args.rates}
+    heads = {rate: NormLinearHead(train.maps.shape[2]).to(train.maps) for rate in args.rates}
     optimisers = {r: torch.optim.SGD(head.parameters(), r, **SGD) for r, head in heads.items()}
     for head in heads.values():
         head.init_weights()
@@ -170,14 +170,18 @@ def main() -> None:
     parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03, 0.1, 0.3])
     parser.add_argument("--batch-size", type=int, choices=[1, 2, 4, 5, 10, 20], default=4)
     parser.add_argument("--most-pictures", type=int, default=2000, help="when the peer gives up")
+    parser.add_argument("--device", default="auto")
     args = parser.parse_args()
+    device = choose_device(args.device)
+    if device.type != choose_device().type:
+        parser.error("mmengine takes a GPU if it sees one. Hide it with CUDA_VISIBLE_DEVICES=.")
 
     ensemble, probes = load_ensemble(args.backbone, 16), []
     with tempfile.TemporaryDirectory() as scratch:
         ours = time_ours(args, Path(scratch, "default"), "auto")
         in_float32 = time_ours(args, Path(scratch, "float32"), False)
         print(f"ours: {ours}; in float32: {in_float32}", file=sys.stderr)
-        train, test = (keep(ensemble, args.data, split) for split in ("train", "test"))
+        train, test = (keep(ensemble, args.data, split, device) for split in ("train", "test"))
         for output, score in enumerate(map(min, ours["mIoU"], in_float32["mIoU"])):
             stop = StopAtTarget(test, output, score - MARGIN, args.batch_size)
             rate = best_rate(args, train, test, output, stop.target)
@@ -189,8 +193,10 @@ def main() -> None:
         "ours": ours,
         "ours_in_float32": in_float32,
         "stock": {"seconds": round(stock_seconds, 1), "probes": probes},
-        "ratio": round(stock_seconds / ours["seconds"], 2),
-        "ratio_in_float32": round(stock_seconds / in_float32["seconds"], 2),
+        "ratios": {
+            "The solver, as shipped": round(stock_seconds / ours["seconds"], 2),
+            "The solver, float32": round(stock_seconds / in_float32["seconds"], 2),
+        },
         "ratio_is_a_lower_bound": not all(probe["reached"] for probe in probes),
     }
     print(json.dumps(result, indent=2))

@@ -46,10 +46,15 @@ class StandIn(TorchFunctionMode):
         def on_the_cpu(self, device_type, *args, **kwargs):
             start(self, "cpu", *args, **kwargs)
 
-        start, self.patches = torch.autocast.__init__, ExitStack()
+        def with_values(*args, **kwargs):
+            with torch._C.DisableTorchFunction():
+                save(*args, **kwargs)
+
+        start, save, self.patches = torch.autocast.__init__, torch.save, ExitStack()
         for patch in (
             mock.patch.object(devices, "KINDS", (*devices.KINDS, "meta")),
             mock.patch.object(torch.autocast, "__init__", on_the_cpu),
+            mock.patch.object(torch, "save", with_values),
             mock.patch(_FUSED_DEVICES, lambda: ["cpu", "meta"]),
         ):
             self.patches.enter_context(patch)

@@ -30,9 +30,10 @@ def test_pretraining_and_its_report(labelled, backbone, flags):
 
 
 def test_a_detector_trains_and_predicts(voc, backbone, flags, tmp_path):
+    options = {**QUICK_DETECTOR, "DATALOADER.NUM_WORKERS": 0}
     with StandIn():
         found = train_det(
-            "boxes_qd.yaml", data=voc, backbone=backbone, cfg_options=QUICK_DETECTOR, **flags
+            "boxes_qd.yaml", data=voc, backbone=backbone, cfg_options=options, **flags
         )
         predict(flags["work_dir"], voc / "JPEGImages", out=tmp_path / "out", device="meta")
     assert len(found["members"]) == 2

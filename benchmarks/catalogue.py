@@ -1,0 +1,80 @@
+"""The benchmarks that ``python benchmarks`` runs, and the table that it makes of their results.
+
+Each is a script that takes ``--device``, and prints JSON with its `machine` and its `ratios`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+HERE = Path(__file__).resolve().parent
+_DEVICES = {"cpu": "CPU", "cuda": "GPU"}
+
+
+class Benchmark(NamedTuple):
+    """`measure` says what its ratios are, `needs` names packages, and `data` folders."""
+
+    command: str
+    measure: str
+    needs: tuple[str, ...] = ()
+    data: tuple[str, ...] = ()
+
+
+_CAMVID = {"needs": ("mmseg", "omegaconf"), "data": ("camvid", "imagenet-mini")}
+_OURS = "--backbone {ensemble}"
+BENCHMARKS = {
+    "efficiency": Benchmark("efficiency.py", "Share of the matrix-multiply rate"),
+    "pretraining": Benchmark(
+        "pretrain_speed.py", "Times as fast as the published procedure (target 1.4 and 1.7; GPU 3)"
+    ),
+    "whole-run": Benchmark(
+        f"whole_run.py --data {{data}}/camvid {_OURS}",
+        "A whole `train-seg` over its backbone passes (target at most 1.5)",
+        **_CAMVID,
+    ),
+    "solver": Benchmark(
+        f"solver_vs_stock.py --data {{data}}/camvid {_OURS}",
+        "Times as fast as stock mmsegmentation's four probes (target 5)",
+        **_CAMVID,
+    ),
+    "inference": Benchmark(
+        "inference_vs_stock.py", "Times as fast as six stock segmenters (target 1.5)", ("mmseg",)
+    ),
+    "detection": Benchmark(
+        f"detector_vs_stock.py --data {{data}}/bccd {_OURS}",
+        "Training four detectors",
+        ("detectron2", "omegaconf"),
+        ("bccd", "imagenet-mini"),
+    ),
+    "readouts": Benchmark(
+        "readout_speed.py --classes {data}/flowers17 --keypoints {data}/lspet",
+        "Times as fast as scikit-learn (target 10 against a loop, and 1 against its own sweeps)",
+        ("omegaconf",),
+        ("flowers17", "lspet"),
+    ),
+}
+
+
+def make_table(results: Path) -> str:
+    lines = [["", *_DEVICES.values()], ["---"] * (1 + len(_DEVICES))]
+    machines: dict[str, None] = {}
+    for name, benchmark in BENCHMARKS.items():
+        paths = {title: results / kind / f"{name}.json" for kind, title in _DEVICES.items()}
+        found = {title: json.loads(x.read_text()) for title, x in paths.items() if x.is_file()}
+        machines.update({f"{title}: {own['machine']}.": None for title, own in found.items()})
+        columns = [found.get(title, {}).get("ratios", {}) for title in _DEVICES.values()]
+        lines += [[f"**{benchmark.measure}**", *[""] * len(columns)]] * bool(found)
+        for label in dict.fromkeys(label for own in columns for label in own):
+            lines.append([label, *(f"{own[label]:.3g}" if label in own else "" for own in columns)])
+    table = "\n".join("| " + " | ".join(line) + " |" for line in lines)
+    return "\n\n".join([table, *sorted(machines)])
+
+
+def write_table(results: Path, page: Path) -> None:
+    block = f"<!-- ratios -->\n{make_table(results)}\n<!-- end -->"
+    text = page.read_text() if page.exists() else ""
+    text, count = re.subn("<!-- ratios -->.*?<!-- end -->", lambda _: block, text, flags=re.S)
+    page.write_text(text + f"{block}\n" * (not count))
