@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# Half the memory of float32, and unlike float16 it cannot overflow. Arithmetic is in float32.
+# Half the memory of float32, and unlike float16 it cannot overflow.
 STORAGE = torch.bfloat16
 
 
@@ -102,7 +102,7 @@ class CellSampler:
             self._features[slots.to(device)] = 0
         else:
             blocks = [x.to(self._features.dtype) for x in read(labelled[chosen].to(device))]
-            self._features[slots.to(device)] = torch.cat(blocks, dim=1)
+            self._features.index_copy_(0, slots.to(device), torch.cat(blocks, dim=1))
 
     def finish(self) -> Cells:
         """The sample. It takes over the sampler's memory, so nothing more may be offered."""

@@ -72,6 +72,7 @@ def fit_heads(
     train: Cells,
     held_out: Cells,
     settings: SolverSettings,
+    half: bool = False,
 ) -> dict[str, Any]:
     """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
 
@@ -80,7 +81,7 @@ def fit_heads(
     head reads other channels, so it chooses for itself.
     """
     with torch.autocast(train.features.device.type, enabled=False):
-        return _fit(heads, fuser, columns, train, held_out, settings)
+        return _fit(heads, fuser, columns, train, held_out, settings, half)
 
 
 def _fit(
@@ -90,6 +91,7 @@ def _fit(
     train: Cells,
     held_out: Cells,
     settings: SolverSettings,
+    half: bool,
 ) -> dict[str, Any]:
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
     calibration = Calibration(fuser, held_out.counts, held_out.pictures)
@@ -97,7 +99,7 @@ def _fit(
     record: dict[str, Any] = {"refit": settings.refit, "passes": 0}
     l2, first, logits = 0.0, None, {}
     for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
-        solver = Solver(train, columns.heads[head])
+        solver = Solver(train, columns.heads[head], half)
         if first is None or head > last:
             l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
             first, record["joint_l2" if head > last else "l2"] = solution, l2

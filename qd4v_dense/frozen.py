@@ -46,8 +46,12 @@ class Frozen(nn.Module):
         return {**self.__dict__, "_folded": ()}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self._folded = ()
-        return super()._apply(*args, **kwargs)
+        before = [weight.data for weight in self.parameters()]
+        super()._apply(*args, **kwargs)
+        pairs = zip(before, self.parameters(), strict=True)
+        if any((a.device, a.data_ptr()) != (b.device, b.data_ptr()) for a, b in pairs):
+            self._folded = ()
+        return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self._folded = ()

@@ -45,10 +45,13 @@ class Solver:
     The Hessian is near ``diag(curvature of each class) (x) covariance + l2``. L-BFGS works in the
     coordinates that make that the identity, where it needs tens of steps, not hundreds. The
     change of coordinates is applied to the weights, so the features are never copied.
+
+    With `half`, the two products of a pass over a large sample are in bfloat16, as the features are
+    stored. Their rounding differs from cell to cell, and so averages out.
     """
 
-    def __init__(self, cells: Cells, columns: Sequence[Level]) -> None:
-        self.columns = columns
+    def __init__(self, cells: Cells, columns: Sequence[Level], half: bool = False) -> None:
+        self.columns, self.half = columns, half
         self.widths = [level[0].stop - level[0].start for level in columns]
         self.cells_read = 0
         few = _few(cells)
@@ -110,34 +113,45 @@ class Solver:
         self, samples: Sequence[Cells], targets: Sequence[Tensor], solution: Solution, l2: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         self.cells_read += sum(len(cells) for cells in samples)
-        weight, bias = solution.raw()
+        large = sum(map(len, samples)) > 2 * _STATISTICS_ROWS
+        dtype = torch.bfloat16 if self.half and large else torch.float32
+        weight = (solution.weight / self.std).to(dtype)
+        # From the rounded weight, so that its error meets only the centred features.
+        bias = (solution.bias - weight.float() @ self.mean)[:, None]
         loss = (l2 / 2 * solution.weight.square().sum()).double()
-        d_weight, d_bias = torch.zeros_like(weight), torch.zeros_like(solution.bias)
+        d_weight, d_bias = torch.zeros_like(solution.weight), torch.zeros_like(solution.bias)
         for cells, target in zip(samples, targets, strict=True):
-            for rows, x in self._chunks(cells):
-                logits = product(x, weight.T).T.contiguous().add_(bias)
-                log_p, t = logits.log_softmax(dim=0), target[:, rows]
+            for rows, x in self._chunks(cells, dtype):
+                logits = product(x, weight.T).T if dtype == torch.float32 else weight @ x.T
+                log_p, t = (logits.contiguous() + bias).log_softmax(dim=0), target[:, rows]
                 loss -= (t * log_p).sum()
                 # The floor keeps denormal numbers, which are slow, out of the next product.
-                residual = log_p.clamp_(min=-30).exp_().mul_(t.sum(dim=0)).sub_(t)
+                residual = log_p.clamp_(min=-30).exp_().mul_(t.sum(dim=0)).sub_(t).to(dtype)
                 d_weight += product(residual, x)
-                d_bias += residual.sum(dim=1)
+                d_bias += residual.sum(dim=1, dtype=torch.float32)
         d_weight = (d_weight - d_bias[:, None] * self.mean) / self.std
         return loss, d_weight + l2 * solution.weight, d_bias
 
-    def _chunks(self, cells: Cells) -> Iterator[tuple[slice, Tensor]]:
-        """The head's columns in float32, a few rows at a time. Each overwrites the one before."""
-        device, width = cells.features.device, sum(self.widths)
+    def _chunks(
+        self, cells: Cells, dtype: torch.dtype = torch.float32
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """The head's columns, a few rows at a time. Each overwrites the one before."""
+        features, width = cells.features, sum(self.widths)
         # On a CPU, a chunk stays in the cache between the forward and the backward product.
-        rows = max(256, (2**20 if device.type == "cpu" else 2**26) // width)
-        buffer = torch.empty(min(rows, len(cells)), width, device=device)
+        room = 2**22 if features.device.type == "cpu" else 2**28
+        rows = min(len(cells), max(256, room // dtype.itemsize // width))
+        gathered, converted = (
+            features.new_empty(rows, width, dtype=x) for x in (features.dtype, dtype)
+        )
         for start in range(0, len(cells), rows):
-            span = slice(start, min(start + rows, len(cells)))
-            chunk = buffer[: span.stop - start]
+            span, count = slice(start, start + rows), min(rows, len(cells) - start)
+            # Gathering first and converting after is faster than both at once.
+            parts = [features[span, level[0]] for level in self.columns]
+            chunk = torch.cat(parts, dim=1, out=gathered[:count])
+            chunk = chunk if chunk.dtype == dtype else converted[:count].copy_(chunk)
             for part, level in zip(chunk.split(self.widths, dim=1), self.columns, strict=True):
-                part.copy_(cells.features[span, level[0]])
-                for count, columns in enumerate(level[1:], 2):
-                    part.lerp_(cells.features[span, columns].float(), 1 / count)
+                for number, columns in enumerate(level[1:], 2):
+                    part.lerp_(features[span, columns].to(dtype), 1 / number)
             yield span, chunk
 
 

@@ -52,7 +52,8 @@ def solve_heads(
         sampler = CellSampler(capacity, columns.width, model.num_classes, device, seed)
         samples.append(sample_cells(model, loader, read, sampler, part))
     heads = [decoder.decode_head.linear for decoder in model.decoders]
-    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings)
+    half = device.type == "cpu" and model.backbone.dtype_on(device) == torch.bfloat16
+    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half)
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):
         Processes.current(device).follow_first(part.state_dict().values())

@@ -77,3 +77,13 @@ def test_a_level_of_several_slices_is_their_mean():
     found = Solver(cells, [[slice(0, 4), slice(4, 8), slice(8, 12)]]).solve([cells], 1e-2)
     expected = Solver(literal, [[slice(0, 4)]]).solve([literal], 1e-2)
     torch.testing.assert_close(found.raw(), expected.raw(), atol=1e-3, rtol=1e-3)
+
+
+def test_half_precision_products_reach_the_same_objective_in_as_few_passes():
+    cells, found = problem(4, rows=40000, width=24), []
+    for half in (False, True):
+        solver = Solver(cells, [[slice(0, 8)], [slice(8, 24)]], half)
+        found.append((objective(cells, solver.solve([cells], 1e-4), 1e-4), solver.cells_read))
+    (full, full_reads), (half, half_reads) = found
+    assert 0 < abs(half - full) < 2e-4
+    assert half_reads <= 1.25 * full_reads
