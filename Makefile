@@ -1,9 +1,11 @@
-# Needs only Python 3.10 or later, and make. Everything is installed under .venv/, or with
-# STACK=upstream, which is OpenMMLab's last release on an old torch, under .venv-upstream/.
+# Needs only Python 3.10 or later, and make. Everything is installed under .venv/; with CUDA=12,
+# for a GPU, under .venv-cuda/; and with STACK=upstream, which is OpenMMLab's last release on an
+# old torch, under .venv-upstream/.
 PYTHON ?= python3
 CHANNEL ?= conda-forge
 STACK ?= current
-ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))
+CUDA :=
+ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))$(if $(CUDA),-cuda)
 BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
 # On the upstream stack, the tests of the two plugins.
@@ -14,7 +16,7 @@ export PYTHONNOUSERSITE := 1
 # conda's packages come without bytecode, and compiling torch anew would slow every start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: env demo test lint
+.PHONY: env demo test lint installs
 env: $(ENV)/.installed
 
 demo: env
@@ -29,12 +31,15 @@ lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/mypy && ln -sfn ../../tools build/mypy/qd4v_tools
-	MYPYPATH=build/mypy $(BIN)/mypy -p qd4v_pretrain -p qd4v_dense -p qd4v_tools
+	MYPYPATH=build/mypy $(BIN)/mypy -p qd4v -p qd4v_pretrain -p qd4v_dense -p qd4v_tools
+
+installs: env
+	$(BIN)/python env/try_installs.py $(INSTALLS)
 
 $(ENV)/.created: env/$(STACK)/conda.txt
 	$(PYTHON) -m venv --clear $(ENV)-bootstrap
 	$(ENV)-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0
-	$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL)
+	$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL) $(if $(CUDA),--cuda $(CUDA))
 	rm -r $(ENV)-bootstrap
 	echo 'export PATH="$(CURDIR)/$(BIN):$$PATH"' > $(BIN)/activate
 	touch $@

@@ -4,7 +4,7 @@ from setuptools import find_packages, setup
 
 setup(
     packages=[
-        *find_packages(include=["qd4v_pretrain*", "qd4v_dense*"]),
+        *find_packages(include=["qd4v", "qd4v_pretrain*", "qd4v_dense*"]),
         "qd4v_tools",
         "qd4v_tools.analysis",
         "qd4v_tools.checking",
@@ -15,5 +15,5 @@ setup(
         "qd4v_configs.readout",
     ],
     package_dir={"qd4v_tools": "tools", "qd4v_configs": "configs"},
-    package_data={"": ["*.yaml", "templates/*.html"]},
+    package_data={"": ["*.yaml", "templates/*.html", "py.typed"]},
 )

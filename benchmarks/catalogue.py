@@ -25,16 +25,18 @@ class Benchmark(NamedTuple):
 
 _CAMVID = {"needs": ("mmseg", "omegaconf"), "data": ("camvid", "imagenet-mini")}
 _OURS = "--backbone {ensemble}"
+_WHOLE_RUN = Benchmark(
+    f"whole_run.py --data {{data}}/camvid {_OURS}",
+    "A whole `train-seg` over its backbone passes (target at most 1.5)",
+    **_CAMVID,
+)
 BENCHMARKS = {
     "efficiency": Benchmark("efficiency.py", "Share of the matrix-multiply rate"),
     "pretraining": Benchmark(
         "pretrain_speed.py", "Times as fast as the published procedure (target 1.4 and 1.7; GPU 3)"
     ),
-    "whole-run": Benchmark(
-        f"whole_run.py --data {{data}}/camvid {_OURS}",
-        "A whole `train-seg` over its backbone passes (target at most 1.5)",
-        **_CAMVID,
-    ),
+    "whole-run": _WHOLE_RUN,
+    "whole-run-float32": _WHOLE_RUN._replace(command=f"{_WHOLE_RUN.command} --float32"),
     "solver": Benchmark(
         f"solver_vs_stock.py --data {{data}}/camvid {_OURS}",
         "Times as fast as stock mmsegmentation's four probes (target 5)",
@@ -59,14 +61,16 @@ BENCHMARKS = {
 
 
 def make_table(results: Path) -> str:
-    lines = [["", *_DEVICES.values()], ["---"] * (1 + len(_DEVICES))]
+    devices = {kind: title for kind, title in _DEVICES.items() if (results / kind).is_dir()}
+    lines = [["", *devices.values()], ["---"] * (1 + len(devices))]
     machines: dict[str, None] = {}
     for name, benchmark in BENCHMARKS.items():
-        paths = {title: results / kind / f"{name}.json" for kind, title in _DEVICES.items()}
+        paths = {title: results / kind / f"{name}.json" for kind, title in devices.items()}
         found = {title: json.loads(x.read_text()) for title, x in paths.items() if x.is_file()}
         machines.update({f"{title}: {own['machine']}.": None for title, own in found.items()})
-        columns = [found.get(title, {}).get("ratios", {}) for title in _DEVICES.values()]
-        lines += [[f"**{benchmark.measure}**", *[""] * len(columns)]] * bool(found)
+        columns = [found.get(title, {}).get("ratios", {}) for title in devices.values()]
+        heading = [f"**{benchmark.measure}**", *[""] * len(columns)]
+        lines += [heading] * bool(found and heading not in lines)
         for label in dict.fromkeys(label for own in columns for label in own):
             lines.append([label, *(f"{own[label]:.3g}" if label in own else "" for own in columns)])
     table = "\n".join("| " + " | ".join(line) + " |" for line in lines)

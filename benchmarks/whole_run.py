@@ -32,7 +32,7 @@ def main() -> None:
 
     from qd4v_dense.seg import backbone, fitting, training
     from qd4v_pretrain.devices import choose_device
-    from qd4v_tools.train_seg import train_seg
+    from qd4v_tools.cli import main as qd4v
 
     device, times = choose_device(args.device), defaultdict(list)
     times["importing"].append(time.perf_counter() - start)
@@ -55,20 +55,18 @@ def main() -> None:
     ):
         setattr(owner, attribute, timed(name, getattr(owner, attribute)))
     with tempfile.TemporaryDirectory() as run:
-        metrics = train_seg(
-            "camvid_qd.py",
-            data=args.data,
-            backbone=args.backbone,
-            work_dir=run,
-            device=args.device,
-            cfg_options={"model.backbone.amp": False} if args.float32 else {},
-        )
+        flags = ["--data", str(args.data), "--backbone", args.backbone, "--device", args.device]
+        flags += ["--cfg-options", "model.backbone.amp=False"] * args.float32
+        if qd4v(["train-seg", "camvid_qd.py", "--work-dir", run, *flags]):
+            raise SystemExit(1)
+        metrics = json.loads(Path(run, "metrics.json").read_text())
     whole = time.perf_counter() - start
     passes = statistics.median(times.pop("passes")) * sum(metrics["pictures"].values())
     spent = {"whole": whole, "passes": passes, **{name: sum(x) for name, x in times.items()}}
-    label = "`train-seg` on CamVid" + ", float32" * args.float32
+    label = f"CamVid, {'float32' if args.float32 else 'as shipped'}"
     result = {
         "machine": describe_machine(),
+        "mIoU": round(metrics["fused"], 2),
         "seconds": {name: round(x, 1) for name, x in spent.items()},
         "ratios": {label: round(whole / passes, 2)},
     }

@@ -65,6 +65,8 @@ class SolverSettings:
 
 
 @torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+@torch.autocast("cuda", enabled=False)
 def fit_heads(
     heads: Sequence[LinearHead],
     fuser: Fuser,
@@ -80,19 +82,6 @@ def fit_heads(
     for all. Each other output starts from its solution, since their channels correspond. A joint
     head reads other channels, so it chooses for itself.
     """
-    with torch.autocast(train.features.device.type, enabled=False):
-        return _fit(heads, fuser, columns, train, held_out, settings, half)
-
-
-def _fit(
-    heads: Sequence[LinearHead],
-    fuser: Fuser,
-    columns: Columns,
-    train: Cells,
-    held_out: Cells,
-    settings: SolverSettings,
-    half: bool,
-) -> dict[str, Any]:
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
     calibration = Calibration(fuser, held_out.counts, held_out.pictures)
     last = len(fuser.names) - 1

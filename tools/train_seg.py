@@ -51,7 +51,7 @@ def train_seg(
     if launcher == "pytorch" and "WORLD_SIZE" not in os.environ:
         raise InputError(
             "--launcher pytorch needs processes that torchrun started. Run `torchrun "
-            "--nproc-per-node N -m qd4v_tools.train_seg ... --launcher pytorch`."
+            "--nproc-per-node N -m qd4v train-seg ... --launcher pytorch`."
         )
     if backbone is not None and load_from is not None:
         log.warning("--load-from brings its own backbone, so --backbone is not used.")

@@ -16,8 +16,9 @@ try:
         import mmseg.models  # noqa: F401
 except ImportError as error:
     remedy = (
-        "Replace opencv-python by opencv-python-headless."
-        if "libGL" in str(error)
+        "Run `pip uninstall -y opencv-python opencv-python-headless`, and then "
+        "`pip install opencv-python-headless`, which needs no display's libraries."
+        if any(name in str(error) for name in ("libGL", "libxcb", "libglib", "libgthread"))
         else 'In the checkout, run `make env`, or `pip install ".[seg]"`.'
     )
     raise MissingFrameworkError(f"mmsegmentation cannot be imported ({error}). {remedy}") from None

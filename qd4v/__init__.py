@@ -1,0 +1,60 @@
+"""QD4V from Python: a function for each command, and the readouts' estimators.
+
+What this module exports keeps working in later releases. Importing it loads neither torch nor a
+framework.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from qd4v_pretrain import __version__
+from qd4v_pretrain.errors import InputError
+from qd4v_tools.check import check
+from qd4v_tools.compare import compare
+from qd4v_tools.convert import convert
+from qd4v_tools.demo import demo
+from qd4v_tools.distill import distill
+from qd4v_tools.evaluate import evaluate
+from qd4v_tools.export import export
+from qd4v_tools.few_shot import few_shot
+from qd4v_tools.invariance import invariance
+from qd4v_tools.linear_eval import linear_eval
+from qd4v_tools.predict import predict
+from qd4v_tools.pretrain import pretrain
+from qd4v_tools.prune import prune
+from qd4v_tools.train_det import train_det
+from qd4v_tools.train_seg import train_seg
+
+__all__ = [
+    "InputError",
+    "StackedClassifier",
+    "StackedRegressor",
+    "__version__",
+    "check",
+    "compare",
+    "convert",
+    "demo",
+    "distill",
+    "error_bound",
+    "evaluate",
+    "export",
+    "few_shot",
+    "invariance",
+    "linear_eval",
+    "predict",
+    "pretrain",
+    "prune",
+    "train_det",
+    "train_seg",
+]
+
+if TYPE_CHECKING:
+    from qd4v_tools.readout import StackedClassifier, StackedRegressor, error_bound
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'qd4v' has no attribute '{name}'")
+        return getattr(importlib.import_module("qd4v_tools.readout"), name)

@@ -1,0 +1,82 @@
+"""What earlier releases wrote opens whole, in another folder than it was written in."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import qd4v
+from qd4v_dense import checkpoints
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.tensor_files import FORMATS, kind_of
+from qd4v_tools.cli import main
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"), key=lambda x: int(x.name.split(".")[0]))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    with tarfile.open(request.param) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def metrics_of(run):
+    return json.loads(Path(run, "metrics.json").read_text())
+
+
+def test_the_newest_archive_has_every_format_at_its_current_version(tmp_path):
+    shutil.unpack_archive(ARCHIVES[-1], tmp_path, filter="data")
+    found = {}
+    for path in tmp_path.rglob("*.safetensors"):
+        header = json.loads(
+            path.read_bytes()[8 : 8 + int.from_bytes(path.read_bytes()[:8], "little")]
+        )
+        found[kind_of(path)] = json.loads(header["__metadata__"]["qd4v"])["format"]
+    assert found == FORMATS
+    states = [checkpoints.read_checkpoint(path, "") for path in tmp_path.rglob("*.pth")]
+    assert {state["qd4v"]["format"] for state in states} == {checkpoints.FORMAT}
+
+
+def test_an_ensemble_opens_and_runs_are_compared(stored):
+    assert load_ensemble("pretrain").spec.num_members == 1
+    table = qd4v.compare(["solver", "detection", "probe"])
+    assert all(f"{metrics_of(run)['fused']:.1f}" in table for run in ("solver", "probe"))
+
+
+@pytest.mark.parametrize(
+    ("run", "data"), [("solver", "masks"), ("detection", "boxes"), ("probe", "classes")]
+)
+def test_a_finished_run_scores_as_it_did(stored, run, data):
+    before, after = metrics_of(run), qd4v.evaluate(run, data=data, device="cpu")
+    for key in ("fused", "baseline", "members", "weights"):
+        assert after[key] == pytest.approx(before[key], abs=0.05)
+
+
+def test_finished_runs_predict_as_they_did(stored):
+    def predicted(run):
+        paths = qd4v.predict(run, "masks/images/test", out=f"now/{run}", device="cpu")
+        assert paths
+        return [(path, Path("predicted", run, path.name)) for path in paths]
+
+    for now, then in predicted("solver"):
+        assert len(np.unique(Image.open(then))) > 1
+        assert np.mean(np.asarray(Image.open(now)) == np.asarray(Image.open(then))) > 0.999
+    now, then = (json.loads(path.read_text())[0] for path in predicted("detection")[0])
+    assert [*now["bbox"], now["score"]] == pytest.approx([*then["bbox"], then["score"]], abs=0.02)
+    now, then = (np.genfromtxt(x, delimiter=",")[1:, 1:] for x in predicted("probe")[0])
+    np.testing.assert_allclose(now, then, atol=1e-3, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", ["pretrain", "sgd", "distill", "detection", "lp-ft"])
+def test_a_stopped_run_goes_on(stored, name, capsys):
+    words = json.loads(Path("stopped.json").read_text())[name]
+    words += ["--data", "masks"] * (name == "distill")
+    assert main([*words, "--resume"]) == 0
+    assert "Resuming after" in capsys.readouterr().out
+    assert metrics_of(f"stopped-{name}")["members"]

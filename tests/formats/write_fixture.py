@@ -1,0 +1,98 @@
+"""Writes ``<number>.tar.xz``: a tiny run of each kind, finished or stopped, on generated data.
+
+Run it with the next number when a stored format changes, and keep the earlier archives as they are.
+All but a few channels of the network are zero, and stay so, which is why the archive is small.
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tarfile
+import tempfile
+from itertools import count
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parents[1] / "benchmarks"))
+
+import survival  # noqa: E402
+
+from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble  # noqa: E402
+from qd4v_tools.cli import main as qd4v  # noqa: E402
+
+ALIVE = 6
+_PRETRAIN = "members=1 nudge=0 updates=plain steps=6 precision=float32"
+_SEGMENT = "model.backbone.amp=False"
+_DETECT = (
+    "MODEL.FPN.OUT_CHANNELS=4 MODEL.ROI_BOX_HEAD.FC_DIM=4 MODEL.RPN.POST_NMS_TOPK_TEST=5 "
+    "SOLVER.MAX_ITER=6"
+)
+FINISHED = {
+    "pretrain": _PRETRAIN,
+    "solver": _SEGMENT,
+    "detection": _DETECT,
+    "probe": "precision=float32 cache=cache",
+}
+STOPPED = {
+    "pretrain": _PRETRAIN,
+    "sgd": f"{_SEGMENT} train_cfg.max_iters=6",
+    "distill": "",
+    "detection": _DETECT,
+    "lp-ft": "cache=null",
+}
+
+
+def thin_out(path):
+    ensemble = load_ensemble(path)
+    with torch.no_grad():
+        for weight in ensemble.parameters():
+            weight[ALIVE:] = 0
+            if weight.ndim > 1:
+                weight[:, ALIVE:] = 0
+                weight *= 3
+    save_ensemble(ensemble, path)
+
+
+def stop_at(step):
+    steps = count(1)
+    return register_optimizer_step_post_hook(
+        lambda *_: os.kill(os.getpid(), signal.SIGTERM) if next(steps) == step else None
+    )
+
+
+def write_runs():
+    here, stopped = Path(), {}
+    survival.write_inputs(here)
+    thin_out(here / "backbone.safetensors")
+    for name, options in FINISHED.items():
+        assert qd4v([*survival.command_for(name, here, Path(name)), *options.split()]) == 0
+        if name != "pretrain":
+            assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
+    shutil.copytree("solver", "teacher")
+    for name, options in STOPPED.items():
+        words = [*survival.command_for(name, here, Path(f"stopped-{name}")), *options.split()]
+        with stop_at(4):
+            assert qd4v(words) == 128 + signal.SIGTERM
+        stopped[name] = words
+    Path("stopped.json").write_text(json.dumps(stopped, indent=1))
+
+
+def without_logs(entry):
+    """They name the machine that wrote them, and nothing reads them. Reports are only large."""
+    logs = {"log.txt", "mmengine", "detectron2", "tensorboard", "overlays", "report.html"}
+    entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
+    return None if Path(entry.name).name in logs else entry
+
+
+if __name__ == "__main__":
+    target = HERE / f"{int(sys.argv[1])}.tar.xz"
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        write_runs()
+        with tarfile.open(target, "x:xz") as archive:
+            archive.add(".", filter=without_logs)
