@@ -51,8 +51,8 @@ def random_model(name="test_resnet", num_classes=4, **arguments):
     return model
 
 
-def tiny_ensemble(members=2, name="test_resnet", stage=4):
-    ensemble = from_timm(random_model(name))
+def tiny_ensemble(members=2, name="test_resnet", stage=4, num_classes=4):
+    ensemble = from_timm(random_model(name, num_classes))
     steps = replace(ensemble.spec.preprocessing, size=48)
     ensemble.spec = replace(ensemble.spec, preprocessing=steps)
     ensemble.branch(members, stage)

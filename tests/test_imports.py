@@ -80,3 +80,16 @@ def test_each_task_predicts_without_the_others_framework(seg_run, det_run, voc, 
     for run, missing in ((seg_run, ["detectron2"]), (det_run, MM)):
         result = run_without(missing, "predict", run, picture, "--out", tmp_path)
         assert result.returncode == 0, result.stderr
+
+
+def test_the_public_module_loads_no_torch():
+    program = "import sys, qd4v; sys.exit('torch' in sys.modules or hasattr(qd4v, 'private'))"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_opencv_without_a_displays_libraries_gets_the_remedy(tmp_path):
+    (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
+    command = [sys.executable, "-m", "qd4v", "train-seg"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "`pip install opencv-python-headless`" in result.stderr

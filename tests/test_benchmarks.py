@@ -1,0 +1,92 @@
+"""The command that runs the benchmarks. Nothing here is timed."""
+
+import importlib.metadata
+import json
+import re
+import runpy
+import subprocess
+import sys
+
+import catalogue
+import pytest
+import torch
+from machine import count_flops
+from packaging.requirements import Requirement
+from samples import ROOT, tiny_ensemble
+
+from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.packing import pack_convolutions
+
+# scikit-learn and timm come with their own dependencies.
+ENOUGH = ("torch", "torchvision", "timm", "scikit-learn", "safetensors")
+SCRIPT = """
+import json, sys, qd4v_tools
+assert sys.argv[1:] == ["--device", "cpu"]
+print("a framework's {notice}")
+print(json.dumps({"machine": "a tin can", "ratios": {"Adding": 2.5}}, indent=2))
+"""
+
+
+def test_the_pages_table_is_the_stored_results():
+    table = catalogue.make_table(catalogue.HERE / "results")
+    assert f"<!-- ratios -->\n{table}\n<!-- end -->" in (ROOT / "docs/speed.md").read_text()
+    stored = {path.stem for path in (catalogue.HERE / "results/cpu").iterdir()}
+    assert stored == set(catalogue.BENCHMARKS)
+
+
+def test_one_that_fails_or_lacks_something_does_not_stop_the_rest(tmp_path, monkeypatch, capsys):
+    (tmp_path / "adding.py").write_text(SCRIPT)
+    (tmp_path / "broken.py").write_text("raise SystemExit(3)")
+    benchmarks = {
+        "broken": catalogue.Benchmark(str(tmp_path / "broken.py"), "Never"),
+        "needy": catalogue.Benchmark("none.py", "Never", ("no_such_package",), ("camvid",)),
+        "adding": catalogue.Benchmark(str(tmp_path / "adding.py"), "Times as fast"),
+    }
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- ratios -->\nstale\n<!-- end -->\nAfter\n")
+    monkeypatch.setattr(catalogue, "BENCHMARKS", benchmarks)
+    flags = ["--device", "cpu", "--results", tmp_path / "results", "--page", page]
+    monkeypatch.setattr(sys, "argv", ["benchmarks", *map(str, flags)])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_path(str(catalogue.HERE / "__main__.py"), run_name="__main__")
+    printed = capsys.readouterr()
+    assert "for want of no_such_package, camvid/ under --data" in printed.out
+    assert "Failed: broken" in printed.err
+    assert re.fullmatch(
+        r"Before\n.*\| Adding \| 2.5 \|.*a tin can.*After\n", page.read_text(), re.S
+    )
+    assert json.loads((tmp_path / "results/cpu/adding.json").read_text())["format"] == 1
+
+
+def plain(name):
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def test_the_device_tests_and_benchmarks_import_with_five_packages():
+    allowed, wanted = {"qd4v"}, list(ENOUGH)
+    while wanted:
+        if (name := plain(wanted.pop())) not in allowed:
+            allowed.add(name)
+            needs = map(Requirement, importlib.metadata.requires(name) or [])
+            wanted += [
+                x.name for x in needs if x.marker is None or x.marker.evaluate({"extra": ""})
+            ]
+    owners = importlib.metadata.packages_distributions()
+    hidden = [x for x, names in owners.items() if not allowed & {plain(name) for name in names}]
+    assert {"omegaconf", "matplotlib", "pytest", "mmseg"} <= set(hidden)
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({hidden!r}))\n"
+        f"sys.path += {[str(ROOT / 'tests'), str(catalogue.HERE)]!r}\n"
+        "import efficiency, pretrain_speed, test_devices"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@torch.no_grad()
+def test_packed_convolutions_count_as_plain_ones():
+    trunk = tiny_ensemble().trunk
+    picture = torch.rand(1, 3, 64, 64).contiguous(memory_format=torch.channels_last)
+    fast = pack_convolutions(folded_copy(trunk))
+    fast(picture)
+    assert count_flops(lambda: fast(picture)) == count_flops(lambda: trunk(picture)) > 0

@@ -1,0 +1,151 @@
+"""The manual's examples, page by page, in a folder where the README's have run.
+
+Only the schedules and sizes are cut, and the backbone has random weights.
+"""
+
+import json
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from samples import ROOT, tiny_ensemble, write_picture, write_values
+
+from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_tools.cli import COMMANDS, main
+from qd4v_tools.scenes import draw_scene, write_scenes
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_CROPS = (
+    "model.data_preprocessor.size=(64,64) train_dataloader.dataset.pipeline.3.crop_size=(64,64)"
+)
+_NO_WORKERS = "{0}_dataloader.num_workers=0 {0}_dataloader.persistent_workers=False"
+# What is added to a command that starts so. The first that fits is taken.
+SHORTER = {
+    "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_pictures=4",
+    "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
+    "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01",
+    "python mmsegmentation/tools/train.py": (
+        f"--cfg-options train_cfg.max_iters=1 {_CROPS} {_NO_WORKERS.format('train')} "
+        f"{_NO_WORKERS.format('val')} train_dataloader.dataset.pipeline.2.scale=(96,64) "
+        "val_dataloader.dataset.pipeline.1.scale=(96,64)"
+    ),
+    "python train_net.py": (
+        "SOLVER.MAX_ITER 1 SOLVER.IMS_PER_BATCH 1 INPUT.MIN_SIZE_TRAIN (64,) "
+        "DATALOADER.NUM_WORKERS 0 MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE 4 SOLVER.STEPS () "
+        "SOLVER.WARMUP_ITERS 0"
+    ),
+}
+
+
+def blocks_of(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), flags=re.M | re.S)
+
+
+def examples_of(page):
+    return [(kind, text) for kind, text in blocks_of(page) if kind in ("sh", "python", "yaml")]
+
+
+def run_line(line, patch):
+    line = line.replace("resnet18.a1_in1k", "random.safetensors")
+    added = next((words for start, words in SHORTER.items() if line.startswith(start)), "")
+    program, *words = [*shlex.split(line, comments=True), *added.split()]
+    if program == "qd4v":
+        assert main(words) == 0
+    elif program == "python":  # in this process, which has imported the frameworks already
+        patch.setattr(sys, "argv", words)
+        runpy.run_path(words[0], run_name="__main__")
+    elif program != "source":
+        subprocess.run(["bash", "-ec", line.replace("python ", f"{sys.executable} ")], check=True)
+
+
+def follow(page, patch):
+    for kind, text in examples_of(page):
+        if named := re.match(r"# (\w+\.(py|yaml))\n", text):
+            Path(named[1]).write_text(text)
+        elif kind == "sh":
+            for line in text.splitlines():
+                run_line(line, patch)
+        else:
+            exec(compile(text, page.name, "exec"), {})
+
+
+def write_stock_data():
+    for index, split in enumerate(["train", "train", "val"]):
+        picture, mask, _ = draw_scene((96, 64), index)
+        root, stem = Path("data/cityscapes"), f"{split}/a/a_{index}"
+        write_values(root / f"leftImg8bit/{stem}_leftImg8bit.png", picture)
+        write_values(root / f"gtFine/{stem}_gtFine_labelTrainIds.png", mask)
+    from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
+
+    write_picture(Path("datasets/coco/train2017/1.jpg"), (64, 64))
+    box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [8, 8, 40, 40], "iscrowd": 0}
+    coco = {
+        "images": [{"id": 1, "file_name": "1.jpg", "width": 64, "height": 64}],
+        "annotations": [box],
+        "categories": [x for x in COCO_CATEGORIES if x["isthing"]],
+    }
+    Path("datasets/coco/annotations").mkdir()
+    Path("datasets/coco/annotations/instances_train2017.json").write_text(json.dumps(coco))
+
+
+@pytest.fixture(scope="module")
+def after_the_readme(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        ensemble = tiny_ensemble(0, "resnet18", num_classes=1000)
+        save_ensemble(ensemble, folder / "random.safetensors")
+        write_scenes(folder / "my_data", {"train": 4, "val": 2, "test": 2}, (48, 32))
+        write_picture(folder / "new_pictures" / "new.jpg")
+        write_picture(folder / "picture.jpg")
+        write_stock_data()
+        (folder / "configs").symlink_to(ROOT / "configs")
+        follow(PAGES[0], patch)
+    return folder
+
+
+def test_the_readme_ends_with_masks(after_the_readme):
+    assert (after_the_readme / "runs/masks/new.png").is_file()
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES[1:] if examples_of(x)], ids=lambda x: x.stem)
+def test_a_pages_examples_run(page, after_the_readme, monkeypatch, request):
+    monkeypatch.chdir(after_the_readme)
+    if "runs/det/" in page.read_text():
+        shutil.copytree(request.getfixturevalue("det_run"), "runs/det")
+    follow(page, monkeypatch)
+    commands = "".join(text for kind, text in examples_of(page) if kind == "sh")
+    for output in re.findall(r"(?:--work-dir|--out|OUTPUT_DIR) (\S+)", commands):
+        assert Path(output).exists()
+
+
+def test_every_command_in_the_manual_has_its_flags(capsys):
+    known = {}
+    for name in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([name, "--help"])
+        known[name] = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    text = "".join(page.read_text() for page in PAGES)
+    used = re.findall(r"(?:^|`|-m )qd4v ([a-z][a-z-]+)([^`\n]*)", text, flags=re.M)
+    assert {name for name, _ in used} == set(COMMANDS)
+    for name, rest in used:
+        assert set(re.findall(r"--[a-z-]+", rest)) <= known[name], rest
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), flags=re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    for page in PAGES:
+        for name, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {name}#{anchor}"
+    assert [x.name for x in PAGES[1:] if f"(docs/{x.name})" not in PAGES[0].read_text()] == []
