@@ -15,7 +15,8 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from catalogue import BENCHMARKS, HERE, Benchmark, write_table
+from catalogue import BENCHMARKS, HERE, Benchmark, make_table
+from pages import write_between_markers
 
 ROOT = HERE.parent
 _PROBE = "import torch; print('cuda' if torch.cuda.is_available() else 'cpu')"
@@ -89,7 +90,7 @@ def main() -> int:
         checkout = Checkout(Path(folder))
         passed = not args.tests or checkout.run("-m", "unittest", "-v", "test_devices") is not None
         failed = ["the device tests"] * (not passed) + measure(args, checkout, Path(folder))
-    write_table(args.results, args.page)
+    write_between_markers(args.page, "ratios", make_table(args.results))
     if failed:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
     return int(bool(failed))

@@ -6,9 +6,10 @@ Each is a script that takes ``--device``, and prints JSON with its `machine` and
 from __future__ import annotations
 
 import json
-import re
 from pathlib import Path
 from typing import NamedTuple
+
+from pages import markdown_table
 
 HERE = Path(__file__).resolve().parent
 _DEVICES = {"cpu": "CPU", "cuda": "GPU"}
@@ -62,7 +63,7 @@ BENCHMARKS = {
 
 def make_table(results: Path) -> str:
     devices = {kind: title for kind, title in _DEVICES.items() if (results / kind).is_dir()}
-    lines = [["", *devices.values()], ["---"] * (1 + len(devices))]
+    lines: list[list[str]] = []
     machines: dict[str, None] = {}
     for name, benchmark in BENCHMARKS.items():
         paths = {title: results / kind / f"{name}.json" for kind, title in devices.items()}
@@ -73,12 +74,4 @@ def make_table(results: Path) -> str:
         lines += [heading] * bool(found and heading not in lines)
         for label in dict.fromkeys(label for own in columns for label in own):
             lines.append([label, *(f"{own[label]:.3g}" if label in own else "" for own in columns)])
-    table = "\n".join("| " + " | ".join(line) + " |" for line in lines)
-    return "\n\n".join([table, *sorted(machines)])
-
-
-def write_table(results: Path, page: Path) -> None:
-    block = f"<!-- ratios -->\n{make_table(results)}\n<!-- end -->"
-    text = page.read_text() if page.exists() else ""
-    text, count = re.subn("<!-- ratios -->.*?<!-- end -->", lambda _: block, text, flags=re.S)
-    page.write_text(text + f"{block}\n" * (not count))
+    return "\n\n".join([markdown_table(["", *devices.values()], lines), *sorted(machines)])

@@ -53,7 +53,9 @@ def large_picture(run: Path, paths: list[Path], scratch: Path) -> dict[str, floa
     mosaic.save(scratch / "large.jpg", quality=95)
     words = ["predict", run, scratch / "large.jpg", "--out", scratch / "out", "--device", "cpu"]
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "qd4v_tools.cli", *words], stdout=sys.stderr)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "qd4v_tools.cli", *map(str, words)], stdout=sys.stderr
+    )
     _, status, usage = os.wait4(process.pid, 0)
     if status or Image.open(scratch / "out" / "large.png").size != LARGE:
         raise SystemExit("The prediction failed.")

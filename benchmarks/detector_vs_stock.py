@@ -82,7 +82,7 @@ def compare(args: argparse.Namespace) -> None:
     config, device = find_config(args.config), choose_device(args.device)
     named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
     cfg = read_config(config, {**split_options(args.cfg_options), **named})
-    model, parts = prepare(cfg, config)
+    model, parts = prepare(cfg, config, choose_size=False)
     truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.share * len(parts.fit)))]
     cfg.SOLVER.MAX_ITER = max(2, round(args.share * cfg.SOLVER.MAX_ITER))
     cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)

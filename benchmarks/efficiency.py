@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import timm
@@ -45,7 +46,7 @@ def branched(name: str, output_stride: int = 32) -> Ensemble:
 
 
 @torch.no_grad()
-def all_maps(ensemble: Ensemble, pictures: torch.Tensor) -> None:
+def all_maps(ensemble: Any, pictures: torch.Tensor) -> None:
     shared = ensemble.trunk(pictures)[-1]
     for output in ensemble.outputs:
         x = shared

@@ -46,7 +46,7 @@ def generate(name: str, members: int) -> Ensemble:
     ensemble.branch(members)
     with torch.no_grad():
         for parameter in ensemble.parameters():
-            parameter += 0.01 * torch.randn_like(parameter)
+            parameter.add_(torch.randn_like(parameter), alpha=0.01)
     return ensemble
 
 

@@ -69,7 +69,7 @@ class LiteralEnsemble(nn.Module):
         phenotypes = [F.cosine_similarity(f[:, :1], f[:, 1:], 2).mean(dim=0) for f in features[:-1]]
         pairs = itertools.combinations(phenotypes, 2)
         diversity = sum(torch.exp(-(p - q).abs().mean()) for p, q in pairs)
-        return 0.9 * error + 0.1 * 6**2 * divergence + 0.2 * diversity
+        return torch.as_tensor(0.9 * error + 0.1 * 6**2 * divergence + 0.2 * diversity)
 
 
 class LiteralTrainer:

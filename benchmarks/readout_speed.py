@@ -13,6 +13,7 @@ import json
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,9 @@ def regression(features: np.ndarray, data: Data, device: str) -> dict[str, Any]:
         best = max(ridge.PUBLISHED, key=lambda alpha: r2(fit(alpha, ~held, X[held]), y[held]))
         return r2(fit(best, held | ~held, test_x), test_y)
 
+    def sweep(cv: PredefinedSplit | None) -> float:
+        return RidgeCV(ridge.PUBLISHED, cv=cv).fit(X, y).score(test_x, test_y)
+
     ours = StackedRegressor(protocol="published", device=device)
     sides = {"ours": lambda: ours.fit(X, y, held).score(test_x, test_y), "the loop": loop}
     if complete:
@@ -103,9 +107,7 @@ def regression(features: np.ndarray, data: Data, device: str) -> dict[str, Any]:
             ("RidgeCV", PredefinedSplit(np.where(held, 0, -1))),
             ("RidgeCV leaving one out", None),
         ):
-            sides[name] = lambda cv=cv: (
-                RidgeCV(ridge.PUBLISHED, cv=cv).fit(X, y).score(test_x, test_y)
-            )
+            sides[name] = partial(sweep, cv)
     return race(sides)
 
 

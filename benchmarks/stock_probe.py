@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from qd4v_pretrain.network import Ensemble
 
 CLASSES = 11
-SGD = {"momentum": 0.9, "weight_decay": 0.0005}
+SGD: dict[str, Any] = {"momentum": 0.9, "weight_decay": 0.0005}
 
 
 @MODELS.register_module()

@@ -120,9 +120,9 @@ def survive(name: str, folder: Path, kills: int, seed: int = 0) -> tuple[int, in
     _attempt(["--version"], unbroken, None)
     words, start = command_for(name, folder, unbroken), time.monotonic()
     assert _attempt(words, unbroken, None) == 0
-    seconds, ends = time.monotonic() - start, []
+    seconds, ends = time.monotonic() - start, list[bool]()
     while kills:
-        run, flags, status = folder / name / f"run{len(ends)}", [], None
+        run, flags, status = folder / name / f"run{len(ends)}", list[str](), None
         while status != 0:
             moment = chance.uniform(0, seconds) if kills else None
             status = _attempt([*command_for(name, folder, run), *flags], run, moment)

@@ -63,7 +63,7 @@ def plain(name):
 
 
 def test_the_device_tests_and_benchmarks_import_with_five_packages():
-    allowed, wanted = {"qd4v"}, list(ENOUGH)
+    allowed, wanted = {"qd4v", "optree"}, list(ENOUGH)  # torch imports optree if it is listed
     while wanted:
         if (name := plain(wanted.pop())) not in allowed:
             allowed.add(name)

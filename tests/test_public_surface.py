@@ -14,11 +14,11 @@ import qd4v_dense.seg
 # isort: split
 from detectron2.config import get_cfg
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
-from mmengine.config import Config
 from mmseg import registry
 
 from qd4v_dense.fitting import SolverSettings
 from qd4v_dense.fusion import Fusion
+from qd4v_dense.masks.data import SETTINGS
 from qd4v_pretrain.recipe import Recipe
 from qd4v_tools.cli import COMMANDS, main
 from qd4v_tools.console import shipped_configs
@@ -58,7 +58,7 @@ def surface():
     found["detectron2"] = [name for name, _ in registered if "qd" in name.lower()]
     sections = {"pretrain": Recipe, "readout": Settings, "fusion": Fusion, "solver": SolverSettings}
     found.update({f"{name} keys": [x.name for x in fields(own)] for name, own in sections.items()})
-    found["dataset keys"] = list(Config.fromfile(str(shipped_configs() / "folder_qd.py")).dataset)
+    found["dataset keys"] = SETTINGS
     qd4v_dense.det.add_qd4v_config(cfg := get_cfg())
     found["QD4V keys"] = list(keys_of(cfg.QD4V))
     configs = (x.relative_to(shipped_configs()) for x in shipped_configs().rglob("*.*"))

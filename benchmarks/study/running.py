@@ -77,7 +77,7 @@ class Runner:
         if not (run / runs.METRICS).is_file():
             options = dict(cell.recipe)
             data = self._part_of(options.pop("data"), "val", {})
-            flags = {"seed": cell.seed, "device": self.device, "resume": True}
+            flags: dict[str, Any] = {"seed": cell.seed, "device": self.device, "resume": True}
             pretrain(data=data, backbone=cell.backbone, work_dir=run, cfg_options=options, **flags)
         return run
 

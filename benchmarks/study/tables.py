@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pages import markdown_table, write_between_markers
 
-from qd4v_pretrain import runs
 from study.plan import Cell
 
 ONE, RIVAL, OURS = "one backbone", "multihead", "QD4V"
@@ -27,14 +26,8 @@ def write_tables(cells: Sequence[Cell], results: Path, page: Path) -> None:
     tables = {stage: _scores(own, stage == "ablations") for stage, own in found.items()}
     if "final" in found:
         tables["margins"] = _margins(found["final"])
-    text = page.read_text() if page.exists() else ""
     for name, table in tables.items():
-        block = f"<!-- {name} -->\n{table}\n<!-- end -->"
-        text, count = re.subn(
-            f"<!-- {name} -->.*?<!-- end -->", lambda _, x=block: x, text, flags=re.S
-        )
-        text += f"{block}\n" * (not count)
-    runs.write_text(page, text)
+        write_between_markers(page, name, table)
 
 
 def paired_gain(ours: Sequence[Any], theirs: Sequence[Any]) -> tuple[float, float, float] | None:
@@ -71,6 +64,5 @@ def _margins(results: Results) -> str:
 
 def _table(texts: Mapping[tuple[str, str], str]) -> str:
     rows, columns = (list(dict.fromkeys(key[side] for key in texts)) for side in (0, 1))
-    lines = [["", *columns], ["---"] * (1 + len(columns))]
-    lines += [[row, *(texts.get((row, column), "") for column in columns)] for row in rows]
-    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+    cells = ([row, *(texts.get((row, column), "") for column in columns)] for row in rows)
+    return markdown_table(["", *columns], cells)

@@ -1,4 +1,4 @@
-"""Swaps two of a Faster R-CNN's layers for ones that give the same values sooner on a CPU."""
+"""Swaps parts of a Faster R-CNN for ones that give the same values sooner."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from detectron2.layers import Conv2d, ROIAlign
 from detectron2.modeling.poolers import ROIPooler
-from detectron2.modeling.proposal_generator.rpn import StandardRPNHead
+from detectron2.modeling.proposal_generator.rpn import RPN, StandardRPNHead
 from torch import Tensor, nn
 
 from qd4v_dense.roi_align import roi_align
@@ -22,6 +22,8 @@ def use_fast_layers(detector: Any) -> nn.Module:
                 if type(old) is ROIAlign:
                     geometry = (old.output_size, old.spatial_scale, old.sampling_ratio, old.aligned)
                     module.level_poolers[level] = _ROIAlign(*geometry)
+        if type(module) is RPN:
+            module.__class__ = _Proposals
         if type(module) is StandardRPNHead and type(old := module.conv) is Conv2d:
             shape = (old.in_channels, old.out_channels, 3, 1, 1)
             module.conv = _ProposalConv(*shape, activation=old.activation, device="meta")
@@ -32,6 +34,21 @@ def use_fast_layers(detector: Any) -> nn.Module:
 def _applies(x: Tensor) -> bool:
     plain = not (torch.jit.is_tracing() or torch.jit.is_scripting())
     return x.device.type == "cpu" and x.dtype == torch.float32 and plain
+
+
+class _Proposals(RPN):
+    """A step's detectors have the same anchors and the same truth, so the first matches them for
+    all, and leaves the result on that truth. Each still draws its own sample.
+    """
+
+    def label_and_sample_anchors(self, anchors: Any, truth: list[Any]) -> tuple[Any, Any]:
+        if not hasattr(truth[0], "_matched"):
+            truth[0]._matched = super().label_and_sample_anchors(anchors, truth)
+        labels, boxes = truth[0]._matched
+        return [RPN._subsample_labels(self, own.clone()) for own in labels], boxes
+
+    def _subsample_labels(self, labels: Tensor) -> Tensor:
+        return labels
 
 
 class _ROIAlign(ROIAlign):
