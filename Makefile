@@ -1,11 +1,11 @@
-# Needs only Python 3.10 or later, and make. Everything is installed under .venv/; with CUDA=12,
+# Needs only Python 3.10 or later, and make. Everything is installed under .venv/; with CUDA=1,
 # for a GPU, under .venv-cuda/; and with STACK=upstream, which is OpenMMLab's last release on an
 # old torch, under .venv-upstream/.
 PYTHON ?= python3
 CHANNEL ?= conda-forge
-STACK ?= current
 CUDA :=
-ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))$(if $(CUDA),-cuda)
+STACK ?= $(if $(filter-out 0,$(CUDA)),cuda,current)
+ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))
 BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
 # On the upstream stack, the tests of the two plugins.
@@ -40,7 +40,7 @@ installs: env
 $(ENV)/.created: env/$(STACK)/conda.txt
 	$(PYTHON) -m venv --clear $(ENV)-bootstrap
 	$(ENV)-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0
-	$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL) $(if $(CUDA),--cuda $(CUDA))
+	$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL)
 	rm -r $(ENV)-bootstrap
 	echo 'export PATH="$(CURDIR)/$(BIN):$$PATH"' > $(BIN)/activate
 	touch $@
