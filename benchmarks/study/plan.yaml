@@ -93,12 +93,9 @@ final:
     one backbone: {}
     MeTTA: {linear-eval: {views: 10}, few-shot: {views: 10}, columns: [flowers, leeds, few-shot]}
     multihead: {recipe: *drifting}
-    multihead, by labels:
-      recipe: *labelled
-      columns: &cheap [camvid-published, camvid-default, flowers, leeds, few-shot]
     diverse ensemble:
       recipe: {<<: *labelled, diversity: predictions, diversity_weight: 0.5, temperature: 6}
-      columns: *cheap
+      columns: &cheap [camvid-published, camvid-default, flowers, leeds, few-shot]
     published QD loss:
       recipe: {<<: *labelled, diversity: pairwise, diversity_weight: 0.2, logit_weight: 0.1, temperature: 6}
       columns: *cheap
