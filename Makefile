@@ -8,9 +8,11 @@ STACK ?= $(if $(filter-out 0,$(CUDA)),cuda,current)
 ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))
 BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
-# On the upstream stack, the tests of the two plugins.
-PLUGINS := tests/dense/seg tests/dense/det $(wildcard tests/tools/test_*seg*.py) \
-	$(patsubst %,tests/tools/test_%.py,evaluate export predict prune)
+# SLOW=1 adds the slow tests. The upstream stack runs only the two plugins' tests.
+SLOW :=
+ALL := $(filter-out 0,$(SLOW))
+PLUGINS := tests/dense/seg tests/dense/det $(patsubst %,tests/tools/test_%.py,published_seg \
+	evaluate export predict prune $(if $(ALL),train_seg seg_sgd))
 TESTS ?= $(if $(filter upstream,$(STACK)),$(PLUGINS))
 export PYTHONNOUSERSITE := 1
 # conda's packages come without bytecode, and compiling torch anew would slow every start.
@@ -24,7 +26,8 @@ demo: env
 
 # The tests' networks are too small to use several threads, so each core takes its own tests.
 test: env
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal \
+		$(if $(ALL),,-m "not slow") $(TESTS)
 
 # mypy finds packages by folder name, so it is shown tools/ under its installed name.
 lint: env

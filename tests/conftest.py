@@ -1,3 +1,4 @@
+import gc
 import shutil
 
 import pytest
@@ -14,6 +15,10 @@ from qd4v_tools.train_seg import train_seg
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.register_profile("long", deadline=None, max_examples=3000, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the frameworks imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -110,3 +110,10 @@ def contents(folder):
 def assert_same_state(first, second):
     assert first.keys() == second.keys()
     assert [name for name in first if not torch.equal(first[name].cpu(), second[name].cpu())] == []
+
+
+def slow(*values):
+    """A case that only `make test SLOW=1` runs."""
+    import pytest  # the device tests use this file without it
+
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from samples import QUICK_DETECTOR
+from samples import QUICK_DETECTOR, slow
 from stand_in import StandIn
 
 from qd4v_tools.distill import distill
@@ -40,7 +40,7 @@ def test_a_detector_trains_and_predicts(voc, backbone, flags, tmp_path):
     assert any((tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize("method", ["probe", "lp_ft"])
+@pytest.mark.parametrize("method", ["probe", slow("lp_ft")])
 def test_a_linear_readout(labelled, backbone, flags, method):
     options = {"epochs": 1, "rates": [1e-3]}
     with StandIn():

@@ -41,6 +41,7 @@ def test_leeds_has_its_known_number_of_hidden_joints_and_imagenet_is_read_as_fol
     assert len(Source(REAL_DATA / "imagenet-mini").read().names) == 1000
 
 
+@pytest.mark.slow
 def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():
     options = {"members": 2, "steps": 24, "batch_size": 8, "size": 64, "transforms_per_step": 1}
     options |= {"optimiser": "sgd", "moco_queue": 128, "moco_momentum": 0.9}
@@ -60,6 +61,7 @@ def test_mocos_loss_falls_on_real_pictures_and_its_momentum_encoders_follow():
     assert 0 < distance(trainer.contrast.encoders) < 0.7 * distance(start)
 
 
+@pytest.mark.slow
 def test_on_part_of_camvid_the_default_head_clearly_beats_the_published_one(tmp_path):
     for split in ("train", "trainannot", "val", "valannot"):
         (tmp_path / split).mkdir()

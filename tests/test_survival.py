@@ -6,7 +6,7 @@ import signal
 
 import pytest
 import survival
-from samples import contents
+from samples import contents, slow
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from qd4v_pretrain import runs
@@ -20,10 +20,10 @@ def inputs(tmp_path_factory):
     return folder
 
 
-def test_killed_commands_end_as_unbroken_ones(inputs):
-    for name in ("pretrain", "solver", "sgd", "detection", "lp-ft"):
-        tried, same = survival.survive(name, inputs, kills=2)
-        assert same == tried, name
+@pytest.mark.parametrize("name", ["sgd", "detection", *map(slow, ("pretrain", "solver", "lp-ft"))])
+def test_killed_commands_end_as_unbroken_ones(inputs, name):
+    tried, same = survival.survive(name, inputs, kills=2)
+    assert same == tried
 
 
 def signal_at(step, number):

@@ -102,6 +102,7 @@ def test_half_precision_follows_float32(pictures, precision, objective, device):
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a recent torch.compile")
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 def test_a_compiled_step_is_the_eager_one(pictures, device):
     changes = {**SGD, "steps": 2, "members": 1, "name": "test_resnet", "device": device}
     start = copy.deepcopy(tiny_trainer(pictures, **changes).members.cpu().state_dict())

@@ -29,6 +29,7 @@ def test_the_baseline_equals_timms_model_after_a_round_trip(name, stride, tmp_pa
     assert torch.equal(loaded.classify(pictures)[-1], model(pictures))
 
 
+@pytest.mark.slow
 def test_every_timm_resnet_and_convnext_comes_apart_into_all_of_its_tensors():
     names = supported_names()
     assert len(names) > 100

@@ -3,7 +3,7 @@ import math
 import pytest
 import timm
 import torch
-from samples import ROOT, random_model, write_picture
+from samples import ROOT, random_model, slow, write_picture
 
 from qd4v_pretrain.checkpoint import from_timm, save_ensemble
 from qd4v_pretrain.engine import Trainer
@@ -16,6 +16,7 @@ CONFIGS = ROOT / "configs" / "pretrain"
 PUBLISHED = sorted(
     p.stem for p in CONFIGS.glob("*.yaml") if "resnet50" in p.stem or "convnext" in p.stem
 )
+ONE_OF_EACH = ("resnet50", "moco_resnet50_in100", "convnext_tiny_in100")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,7 @@ def test_the_published_settings_are_in_the_configs():
         assert recipe.backbone is None or recipe.backbone in timm.list_pretrained()
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("name", [x if x in ONE_OF_EACH else slow(x) for x in PUBLISHED])
 def test_a_published_config_builds_and_takes_real_steps(name, imagenet, weights, tmp_path):
     backbone = weights / f"{'convnext_tiny' if 'convnext' in name else 'resnet50'}.safetensors"
     options = {"data": str(imagenet), "backbone": str(backbone), "moco_queue": 8}

@@ -41,7 +41,7 @@ def test_a_loaded_state_goes_on_bit_for_bit(pictures, changes, tmp_path):
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     backbone, labelled, scenes, tmp_path, refused, device
 ):
-    options = {"steps": 40, "batch_size": 4, "size": 32, "save_seconds": 0}
+    options = {"steps": 20, "batch_size": 4, "size": 32, "save_seconds": 0}
     run, whole = tmp_path / "killed", tmp_path / "whole"
     pretrain(data=labelled, backbone=backbone, work_dir=whole, cfg_options=options, device=device)
     command = ["pretrain", "--data", labelled, "--backbone", backbone, "--work-dir", run]
@@ -54,7 +54,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
 
     before = contents(run)
     assert "--resume" in refused(*command)
-    assert "steps was 40 and is now 41" in refused(*command, "steps=41", "--resume")
+    assert "steps was 20 and is now 21" in refused(*command, "steps=21", "--resume")
     assert "holds a run of pretrain" in refused(
         "train-seg", "--data", scenes, "--backbone", backbone, "--work-dir", run, "--resume"
     )
@@ -66,7 +66,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
 
     assert main(["pretrain", "--work-dir", str(run), "--device", device, "--resume"]) == 0
     assert "Resuming after step" in (run / "log.txt").read_text()
-    assert [record["step"] for record in read_steps(run)] == list(range(1, 41))
+    assert [record["step"] for record in read_steps(run)] == list(range(1, 21))
     assert not (run / "checkpoints").exists()
     if device == "cpu":  # a GPU's kernels do not repeat themselves bit for bit
         assert_same_state(load_ensemble(run).state_dict(), load_ensemble(whole).state_dict())

@@ -8,7 +8,7 @@ import timm
 import torch
 import torchvision
 from safetensors.torch import save_file
-from samples import assert_same_state, random_model, tiny_ensemble
+from samples import assert_same_state, random_model, slow, tiny_ensemble
 from timm.models._hub import save_for_hf
 from torch import nn
 
@@ -42,7 +42,7 @@ def converted(contents, folder, **options):
     return load_ensemble(convert(folder / "in.pth.tar", out=out, overwrite=True, **options))
 
 
-@pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnext50_32x4d", "convnext_tiny"])
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", slow("resnext50_32x4d"), "convnext_tiny"])
 def test_torchvisions_weights_compute_what_they_do_in_torchvision(name, tmp_path):
     model = shaken(torchvision.models.get_model(name, num_classes=7))
     old = {k: v for k, v in model.state_dict().items() if "num_batches" not in k}

@@ -64,6 +64,7 @@ def test_a_convnext_with_a_joint_head_is_exported(scenes, tmp_path):
     assert_agrees(tmp_path / "run", tmp_path, [(100, 75), (47, 130), (3, 2)])
 
 
+@pytest.mark.slow
 def test_a_stock_head_with_pyramid_pooling_is_exported(scenes, backbone, tmp_path):
     head = {"_delete_": True, "type": "UPerHead", "channels": 16, "in_index": [0, 1, 2, 3]}
     options = {**SMALL_CROPS, "train_cfg.max_iters": 30}

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from readout_samples import COLOURS, write_colours, write_dots
-from samples import DEVICES, assert_same_state, contents, tiny_ensemble, write_picture
+from samples import DEVICES, assert_same_state, contents, slow, tiny_ensemble, write_picture
 from torch.nn import functional as F
 from torchvision import transforms as T
 
@@ -193,7 +193,7 @@ def test_a_target_that_never_varies_is_left_out_or_refused(
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", ["probe", "finetune", "lp_ft"])
+@pytest.mark.parametrize("method", ["probe", slow("finetune"), "lp_ft"])
 def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
     fit, backbone, tmp_path, method, device
 ):

@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from samples import contents, tiny_ensemble, write_picture
+from samples import contents, slow, tiny_ensemble, write_picture
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
@@ -109,7 +109,7 @@ def test_a_backbone_with_no_classifier_is_distilled_by_its_maps(labelled, tmp_pa
     assert set(record) == {"step", "rate", "loss", "diversity", "maps"}
 
 
-@pytest.mark.parametrize("family", ["test_resnet", "test_convnext"])
+@pytest.mark.parametrize("family", [slow("test_resnet"), "test_convnext"])
 def test_an_early_branch_point_reaches_a_segmenter(family, scenes, tmp_path):
     save_ensemble(tiny_ensemble(0, family), tmp_path / "e.safetensors")
     options = {**QUICK, "members": 1, "branch_stage": 3}

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from samples import tiny_ensemble, write_values
+from samples import slow, tiny_ensemble, write_values
 from seg_samples import metrics_of
 
 from qd4v_dense.seg.store import load_segmenter
@@ -49,9 +49,9 @@ def convnext(tmp_path_factory):
     ("name", "kind", "family"),
     [
         ("cityscapes", "", ""),
-        ("cityscapes", "_finetune", "_convnext"),
-        ("cityscapes", "_fast", ""),
-        ("ade20k", "", "_convnext"),
+        slow("cityscapes", "_finetune", "_convnext"),
+        slow("cityscapes", "_fast", ""),
+        slow("ade20k", "", "_convnext"),
         ("ade20k", "_finetune", ""),
         ("ade20k", "_fast", "_convnext"),
     ],

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from samples import DEVICES, assert_same_state, assert_same_update
+from samples import DEVICES, assert_same_state, assert_same_update, slow
 from seg_samples import SMALL_CROPS, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.seg.backbone import QDBackbone
@@ -24,7 +24,7 @@ def sgd(run, iterations, options=(), config="folder_qd_sgd.py", device="cpu", **
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("amp", [False, True])
+@pytest.mark.parametrize("amp", [False, slow(True)])
 def test_fine_tuning_beats_the_run_that_it_starts_from(scenes, seg_run, tmp_path, device, amp):
     if amp and device == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("this processor would emulate bfloat16 very slowly")

@@ -11,7 +11,7 @@ from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
 from PIL import Image
 from safetensors.torch import load_file
-from samples import QUICK_DETECTOR, ROOT, assert_same_state, contents
+from samples import QUICK_DETECTOR, ROOT, assert_same_state, contents, slow
 
 from qd4v_dense.boxes.data import check_boxes, read_boxes
 from qd4v_dense.boxes.records import Truth
@@ -105,7 +105,7 @@ def test_evaluating_repeats_the_score_and_keeps_it_from_other_data(det_run, own_
     assert metrics_of(run) == metrics_of(det_run)
 
 
-@pytest.mark.parametrize("name", ["voc_qd.yaml", "voc_qd_finetune.yaml"])
+@pytest.mark.parametrize("name", ["voc_qd.yaml", slow("voc_qd_finetune.yaml")])
 def test_the_voc_configs_train_resume_and_evaluate(backbone, tmp_path, monkeypatch, name):
     kit, whole, broken = (tmp_path / x for x in ("VOCdevkit", "whole", "broken"))
     write_voc_scenes(kit / "VOC2007", {"trainval": 3, "test": 2}, (128, 96))

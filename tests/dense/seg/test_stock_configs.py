@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from samples import assert_same_state, tiny_ensemble, write_values
+from samples import assert_same_state, slow, tiny_ensemble, write_values
 
 import qd4v_dense.seg  # noqa: F401
 
@@ -69,8 +69,8 @@ def stock_runner(name, lines, data, folder):
     ("name", "stride"),
     [
         ("fcn/fcn_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
-        ("pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
-        ("upernet/upernet_r18_4xb2-40k_cityscapes-512x1024.py", 32),
+        slow("pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
+        slow("upernet/upernet_r18_4xb2-40k_cityscapes-512x1024.py", 32),
         ("deeplabv3plus/deeplabv3plus_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
     ],
 )
