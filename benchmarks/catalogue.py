@@ -26,18 +26,18 @@ class Benchmark(NamedTuple):
 
 _CAMVID = {"needs": ("mmseg", "omegaconf"), "data": ("camvid", "imagenet-mini")}
 _OURS = "--backbone {ensemble}"
-_WHOLE_RUN = Benchmark(
-    f"whole_run.py --data {{data}}/camvid {_OURS}",
-    "A whole `train-seg` over its backbone passes (target at most 1.5)",
-    **_CAMVID,
-)
 BENCHMARKS = {
-    "efficiency": Benchmark("efficiency.py", "Share of the matrix-multiply rate"),
+    "efficiency": Benchmark(
+        "efficiency.py", "Share of the matrix-multiply rate (target 0.8 for maps and features)"
+    ),
     "pretraining": Benchmark(
         "pretrain_speed.py", "Times as fast as the published procedure (target 1.4 and 1.7; GPU 3)"
     ),
-    "whole-run": _WHOLE_RUN,
-    "whole-run-float32": _WHOLE_RUN._replace(command=f"{_WHOLE_RUN.command} --float32"),
+    "whole-run": Benchmark(
+        f"whole_run.py --data {{data}}/camvid {_OURS}",
+        "A whole `train-seg` over its backbone passes (target at most 1.5)",
+        **_CAMVID,
+    ),
     "solver": Benchmark(
         f"solver_vs_stock.py --data {{data}}/camvid {_OURS}",
         "Times as fast as stock mmsegmentation's four probes (target 5)",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import platform
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -37,27 +38,28 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     On some CPUs ``torch.mm`` has half of oneDNN's rate, which would flatter every share. A GPU's
     float32 convolutions use its TF32 units, so its products may too.
     """
-    side, repeats = (2048, 3) if device.type == "cpu" else (8192, 10)
+    side, repeats = (2048, 5) if device.type == "cpu" else (8192, 10)
     a, b = torch.randn(2, side, side, device=device).to(dtype)
     routines = [lambda: a @ b]
     if device.type == "cpu" and torch.backends.mkldnn.is_available():
         packed = torch.ops.mkldnn._reorder_linear_weight(b, side)
         routines.append(lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""))
     before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
-    times = [seconds(routine, device) for routine in routines for _ in range(repeats)]
+    times = [statistics.median(seconds(x, device) for _ in range(repeats)) for x in routines]
     torch.backends.cuda.matmul.allow_tf32 = before
     return 2 * side**3 / min(times)
 
 
 def count_flops(work: Callable[[], object]) -> float:
     """Of convolutions and matrix products, forward and backward."""
-    packed = {torch.ops.mkldnn._convolution_pointwise: _packed_convolution}
+    operators = (torch.ops.mkldnn._convolution_pointwise, torch.ops.mkldnn._convolution_pointwise_)
+    packed = dict.fromkeys(operators, _packed_convolution)
     with FlopCounterMode(display=False, custom_mapping=packed) as counter:
         work()
     return counter.get_total_flops()
 
 
 def _packed_convolution(*shapes: Any, out_shape: Sequence[int], **_: Any) -> int:
-    """With a fused sum, the weight comes after the summand, and is the last with four sides."""
+    """With a fused sum, the summand comes first, so the weight is the last with four sides."""
     weight = [x for x in shapes if isinstance(x, torch.Size) and len(x) == 4][-1]
     return 2 * math.prod(out_shape) * math.prod(weight[1:])

@@ -1,8 +1,8 @@
 """Times the fast path against stock mmsegmentation training one linear probe for each output.
 
 Ours is `train_seg` with the published head, from the call until the model is saved: checking the
-data, the pass over train and val, choosing L2, solving and fusing. It is timed as shipped, in
-bfloat16 where the hardware has it, and in float32 like the peer.
+data, the pass over train and val, choosing L2, solving and fusing. It is timed in float32 like
+the peer, and in bfloat16 where the hardware has it.
 
 The peer trains each output's probe until it is within 0.5 mIoU of ours for that output. It is
 given, free of charge, its best learning rate for that output, and a look at the test score every
@@ -40,9 +40,10 @@ from qd4v_dense.grids import resize
 from qd4v_dense.masks.files import read_mask
 from qd4v_dense.scores import summarise, tally
 from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.devices import choose_device
+from qd4v_pretrain.devices import choose_device, has_bfloat16
 from qd4v_pretrain.folding import folded_copy
 from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.packing import pack_convolutions
 from qd4v_pretrain.progress import progress
 from qd4v_pretrain.reading.files import find_pictures
 from qd4v_pretrain.reading.images import read_picture
@@ -72,7 +73,8 @@ class Kept:
 
 @torch.no_grad()
 def keep(ensemble: Ensemble, data: Path, split: str, device: torch.device) -> Kept:
-    network, maps, masks = folded_copy(ensemble).to(device), [], []
+    network: Any = pack_convolutions(folded_copy(ensemble).to(device))
+    maps, masks = [], []
     for path in progress(find_pictures(data / split), f"Keeping {split} features"):
         pixels = torch.from_numpy(np.array(read_picture(path))).to(device).permute(2, 0, 1)
         maps.append(torch.cat(network(network.normalise(pixels[None] / 255))[1]))
@@ -89,7 +91,7 @@ class Stopwatch(Hook):
         Stopwatch.stopped = time.perf_counter()
 
 
-def time_ours(args: argparse.Namespace, run: Path, amp: bool | str) -> dict[str, Any]:
+def time_ours(args: argparse.Namespace, run: Path, amp: bool) -> dict[str, Any]:
     start = time.perf_counter()
     metrics = train_seg(
         "camvid_qd_published.py",
@@ -178,12 +180,12 @@ def main() -> None:
 
     ensemble, probes = load_ensemble(args.backbone, 16), []
     with tempfile.TemporaryDirectory() as scratch:
-        ours = time_ours(args, Path(scratch, "default"), "auto")
-        in_float32 = time_ours(args, Path(scratch, "float32"), False)
-        print(f"ours: {ours}; in float32: {in_float32}", file=sys.stderr)
+        types = {"float32": False, **({"bfloat16": True} if has_bfloat16(device) else {})}
+        ours = {name: time_ours(args, Path(scratch, name), amp) for name, amp in types.items()}
+        print(f"ours: {ours}", file=sys.stderr)
         train, test = (keep(ensemble, args.data, split, device) for split in ("train", "test"))
-        for output, score in enumerate(map(min, ours["mIoU"], in_float32["mIoU"])):
-            stop = StopAtTarget(test, output, score - MARGIN, args.batch_size)
+        for output, scores in enumerate(zip(*(own["mIoU"] for own in ours.values()), strict=True)):
+            stop = StopAtTarget(test, output, min(scores) - MARGIN, args.batch_size)
             rate = best_rate(args, train, test, output, stop.target)
             probes.append(time_stock(args, ensemble, stop, rate, Path(scratch, f"stock{output}")))
             print(probes[-1], file=sys.stderr)
@@ -191,11 +193,10 @@ def main() -> None:
     result = {
         "machine": describe_machine(),
         "ours": ours,
-        "ours_in_float32": in_float32,
         "stock": {"seconds": round(stock_seconds, 1), "probes": probes},
         "ratios": {
-            "The solver, as shipped": round(stock_seconds / ours["seconds"], 2),
-            "The solver, float32": round(stock_seconds / in_float32["seconds"], 2),
+            f"The solver, {name}": round(stock_seconds / own["seconds"], 2)
+            for name, own in ours.items()
         },
         "ratio_is_a_lower_bound": not all(probe["reached"] for probe in probes),
     }

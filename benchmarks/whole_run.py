@@ -31,7 +31,7 @@ def main() -> None:
     from machine import describe_machine, seconds
 
     from qd4v_dense.seg import backbone, fitting, training
-    from qd4v_pretrain.devices import choose_device
+    from qd4v_pretrain.devices import choose_device, has_bfloat16
     from qd4v_tools.cli import main as qd4v
 
     device, times = choose_device(args.device), defaultdict(list)
@@ -63,7 +63,7 @@ def main() -> None:
     whole = time.perf_counter() - start
     passes = statistics.median(times.pop("passes")) * sum(metrics["pictures"].values())
     spent = {"whole": whole, "passes": passes, **{name: sum(x) for name, x in times.items()}}
-    label = f"CamVid, {'float32' if args.float32 else 'as shipped'}"
+    label = f"CamVid, {'bfloat16' if has_bfloat16(device) and not args.float32 else 'float32'}"
     result = {
         "machine": describe_machine(),
         "mIoU": round(metrics["fused"], 2),

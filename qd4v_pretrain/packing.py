@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class _PackedConv(nn.Module):
         self.packed: Tensor | None = None
 
     def forward(self, x: Tensor, then: str = "none", plus: Tensor | None = None) -> Tensor:
-        """``then(conv(x) + plus)``, where `then` is none or relu."""
+        """``then(conv(x) + plus)``, where `then` is none or relu. `plus` may be overwritten."""
         x = x.contiguous(memory_format=torch.channels_last)
         if self.packed is None:  # the first size is only a hint: others give the same values
             reorder = torch.ops.mkldnn._reorder_convolution_weight
@@ -40,10 +41,13 @@ class _PackedConv(nn.Module):
             x = convolve(x, *layer, "none", [], "").add_(plus)
             return x.relu_() if then == "relu" else x
         plus = plus.contiguous(memory_format=torch.channels_last)
-        return convolve.binary(x, plus, *layer, "add", None, then, [], "")
+        into = torch.ops.mkldnn._convolution_pointwise_.binary
+        return into(plus, x, *layer, "add", None, then, [], "")
 
 
 class _PackedBlock(nn.Module):
+    owns_input = False  # it follows a block in a stage, so nothing else reads what it is given
+
     def __init__(self, convolutions: Sequence[nn.Module], shortcut: nn.Module | None) -> None:
         super().__init__()
         self.convolutions, self.shortcut = nn.ModuleList(convolutions), shortcut or nn.Identity()
@@ -51,6 +55,8 @@ class _PackedBlock(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         *first, last = self.convolutions
         shortcut = self.shortcut(x)
+        if shortcut is x and not self.owns_input:
+            shortcut = x.clone()
         for conv in first:
             x = conv(x, "relu")
         return last(x, "relu", shortcut)
@@ -78,6 +84,10 @@ def pack_convolutions(module: nn.Module) -> nn.Module:
     for parent in reversed(list(module.modules())):  # a block's layers come before the block
         for name, child in list(parent.named_children()):
             setattr(parent, name, _packed(child))
+        if type(parent) is nn.Sequential:
+            for before, block in pairwise(parent):
+                if isinstance(before, _PackedBlock) and isinstance(block, _PackedBlock):
+                    block.owns_input = True
     return module
 
 

@@ -20,6 +20,16 @@ def test_a_packed_network_agrees_with_its_original_at_every_size(name):
         torch.testing.assert_close(packed(pictures), model(pictures), atol=1e-4, rtol=1e-4)
 
 
+@torch.no_grad()
+def test_no_stage_overwrites_the_map_that_it_is_given():
+    model = pack_convolutions(folded_copy(random_model("resnet18")))
+    x = torch.randn(1, 64, 12, 12).contiguous(memory_format=torch.channels_last)
+    for stage in (model.layer1, model.layer2):
+        before, after = x.clone(), stage(x)
+        assert torch.equal(x, before)
+        x = after
+
+
 @given(st.integers(1, 9), st.integers(1, 9), st.sampled_from([torch.float32, torch.bfloat16]))
 def test_the_fast_pool_is_torchs_own(height, width, dtype):
     x = torch.randn(2, 3, height, width).to(dtype, memory_format=torch.channels_last)
