@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import os
 from pathlib import Path
 
 import rattler
@@ -32,6 +33,8 @@ def main() -> None:
     lines = [line.strip() for line in args.specs.read_text().splitlines()]
     specs = [line for line in lines if line and not line.startswith("#")]
     asyncio.run(create(args.prefix.resolve(), specs, args.channel))
+    # rattler's threads can still call into Python while it shuts down, which is a segfault.
+    os._exit(0)
 
 
 if __name__ == "__main__":
