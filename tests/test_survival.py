@@ -20,7 +20,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["sgd", "detection", *map(slow, ("pretrain", "solver", "lp-ft"))])
+@pytest.mark.parametrize("name", ["sgd", *map(slow, ("pretrain", "solver", "detection", "lp-ft"))])
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
     tried, same = survival.survive(name, inputs, kills=2)
     assert same == tried
@@ -57,8 +57,8 @@ def hearing_ctrl_c():
             "after iteration 5",
         ),
         ("detection", signal.SIGTERM, "SOLVER.CHECKPOINT_PERIOD=99", "after iteration 5"),
-        ("distill", signal.SIGTERM, "--steps=8", "after step 5"),
-        ("lp-ft", signal.SIGTERM, "epochs=3", "after 1 epochs"),
+        slow("distill", signal.SIGTERM, "--steps=8", "after step 5"),
+        slow("lp-ft", signal.SIGTERM, "epochs=3", "after 1 epochs"),
     ],
 )
 def test_a_stop_saves_and_a_full_disk_keeps_what_was_saved(

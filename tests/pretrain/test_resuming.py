@@ -83,6 +83,7 @@ def test_resuming_a_finished_run_only_writes_its_report_again(backbone, labelled
     assert (tmp_path / "ensemble.safetensors").stat().st_mtime_ns == written
 
 
+@pytest.mark.slow
 def test_a_nan_leaves_a_checkpoint_from_before_the_step_that_caused_it(
     backbone, labelled, tmp_path, monkeypatch
 ):

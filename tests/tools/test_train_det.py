@@ -147,6 +147,7 @@ def test_a_finished_run_can_go_on_but_not_with_other_settings(det_run, tmp_path,
     assert "Iteration 61: held-out AP" in (run / "log.txt").read_text()
 
 
+@pytest.mark.slow
 def test_two_processes_train_on_the_cpu_and_stop_with_one_message(voc, backbone, tmp_path, refused):
     words = command(voc, backbone, tmp_path, "--num-gpus", 2, "MODEL.BACKBONE.FREEZE_AT", 2)
     assert main(words) == 0

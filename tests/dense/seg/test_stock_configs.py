@@ -71,7 +71,7 @@ def stock_runner(name, lines, data, folder):
         ("fcn/fcn_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
         slow("pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
         slow("upernet/upernet_r18_4xb2-40k_cityscapes-512x1024.py", 32),
-        ("deeplabv3plus/deeplabv3plus_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
+        slow("deeplabv3plus/deeplabv3plus_r18-d8_4xb2-80k_cityscapes-512x1024.py", 8),
     ],
 )
 def test_a_stock_config_trains_on_one_member(
