@@ -11,6 +11,7 @@ import argparse
 import json
 import re
 import resource
+import statistics
 import tempfile
 import time
 import warnings
@@ -25,7 +26,7 @@ from detectron2.engine import SimpleTrainer, hooks
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
-from machine import count_flops, describe_machine, matrix_rate
+from machine import count_flops, describe_machine, matrix_rates
 
 from qd4v_dense.boxes.records import Truth
 from qd4v_dense.det.backbone import QDBackbone
@@ -100,7 +101,7 @@ def compare(args: argparse.Namespace) -> None:
 
     start = now()
     train_ours()
-    ours, best = now() - start, matrix_rate(device, torch.float32)
+    ours, best = now() - start, statistics.median(matrix_rates(device, torch.float32))
     peak, stock = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, []
     for output in range(len(model.detectors)):
         single, start = stock_model(cfg, model.backbone, output), now()

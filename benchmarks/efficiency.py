@@ -20,7 +20,7 @@ from unittest import mock
 import timm
 import torch
 from generated import generate_pictures
-from machine import count_flops, describe_machine, matrix_rate, seconds
+from machine import count_flops, describe_machine, matrix_rates, seconds
 
 from qd4v_pretrain import members, products
 from qd4v_pretrain.checkpoint import from_timm
@@ -96,9 +96,12 @@ def measure(work: Work, device: torch.device, dtype: torch.dtype) -> dict[str, f
     run, flops = work
     run()
     count = 5 if device.type == "cpu" else 2
-    turns = [(flops / seconds(run, device), matrix_rate(device, dtype)) for _ in range(count)]
-    ours, best = (statistics.median(side) / 1e9 for side in zip(*turns, strict=True))
-    return {"GFLOP/s": round(ours), "matrix": round(best), "share": round(ours / best, 2)}
+    turns = [(flops / seconds(run, device), matrix_rates(device, dtype)) for _ in range(count)]
+    ours, rates = statistics.median(x for x, _ in turns), [x for _, few in turns for x in few]
+    usual, best = statistics.median(rates), max(rates)
+    figures = {"GFLOP/s": ours, "usual product": usual, "best product": best}
+    shares = {"share": round(ours / usual, 2), "share of the best": round(ours / best, 2)}
+    return {**{name: round(x / 1e9) for name, x in figures.items()}, **shares}
 
 
 def main() -> None:
@@ -106,7 +109,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     device, found = choose_device(parser.parse_args().device), {}
     with tempfile.TemporaryDirectory() as folder:
-        files = generate_pictures(Path(folder), 96 if device.type == "cpu" else 2048)
+        files = generate_pictures(Path(folder), 384 if device.type == "cpu" else 2048)
         for dtype in dict.fromkeys((torch.float32, choose_dtype("auto", device))):
             makers = {
                 "Maps of ResNet-18": partial(dense_maps, "resnet18"),

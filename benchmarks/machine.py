@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -32,8 +33,8 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 @torch.no_grad()
-def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of a large product, by the fastest routine that torch has for it.
+def matrix_rates(device: torch.device, dtype: torch.dtype) -> list[float]:
+    """FLOP/s of a few large products, by the fastest routine that torch has for it.
 
     On some CPUs ``torch.mm`` has half of oneDNN's rate, which would flatter every share. A GPU's
     float32 convolutions use its TF32 units, so its products may too.
@@ -45,16 +46,19 @@ def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
         packed = torch.ops.mkldnn._reorder_linear_weight(b, side)
         routines.append(lambda: torch.ops.mkldnn._linear_pointwise(a, packed, None, "none", [], ""))
     before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
-    times = [statistics.median(seconds(x, device) for _ in range(repeats)) for x in routines]
+    times = [[seconds(x, device) for _ in range(repeats)] for x in routines]
     torch.backends.cuda.matmul.allow_tf32 = before
-    return 2 * side**3 / min(times)
+    return [2 * side**3 / x for x in min(times, key=statistics.median)]
 
 
 def count_flops(work: Callable[[], object]) -> float:
-    """Of convolutions and matrix products, forward and backward."""
+    """Of convolutions and matrix products, forward and backward. None is tiled meanwhile."""
     operators = (torch.ops.mkldnn._convolution_pointwise, torch.ops.mkldnn._convolution_pointwise_)
     packed = dict.fromkeys(operators, _packed_convolution)
-    with FlopCounterMode(display=False, custom_mapping=packed) as counter:
+    with (
+        mock.patch("qd4v_pretrain.packing.tiling_pays", lambda *_: False),
+        FlopCounterMode(display=False, custom_mapping=packed) as counter,
+    ):
         work()
     return counter.get_total_flops()
 

@@ -48,20 +48,29 @@ class SolverSettings:
         require(valid, "train_cfg.l2", self.l2, "'auto', or above zero")
         require(isinstance(self.refit, bool), "train_cfg.refit", self.refit, "True or False")
 
+    def spare_bytes(self, weight_bytes: int) -> float:
+        """What the backbone leaves of the budget. It is held twice, as stored and folded."""
+        return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 2 * weight_bytes
+
     def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
         """How many training and held-out cells fit the budget, whatever the data set's size."""
-        # The backbone is held twice, as stored and folded; a solver holds a few square matrices.
-        fixed = _ALLOWANCE_GB * 1e9 + 2 * weight_bytes + 48 * columns.widest**2
-        each = bytes_per_cell(columns.width, num_classes)
-        total = min(self.max_cells, int((self.memory_gb * 1e9 - fixed) // each))
+        spare = self.spare_bytes(weight_bytes)
+        room = spare - solving_bytes(columns, num_classes, 0)
+        total = min(self.max_cells, int(room // bytes_per_cell(columns.width, num_classes)))
         useful = min(self.max_cells, 10_000)
         if total < useful:
+            lacking = solving_bytes(columns, num_classes, useful) - spare
             raise InputError(
                 f"train_cfg.memory_gb is {self.memory_gb}, too little for this backbone. "
-                f"Raise it to {(fixed + useful * each) / 1e9 + 0.05:.1f} or more."
+                f"Raise it to {self.memory_gb + lacking / 1e9 + 0.05:.1f} or more."
             )
         held_out = int(_HELD_OUT_SHARE * total)
         return total - held_out, held_out
+
+
+def solving_bytes(columns: Columns, num_classes: int, cells: int) -> int:
+    """The sample, and the few square matrices that a solver holds."""
+    return cells * bytes_per_cell(columns.width, num_classes) + 48 * columns.widest**2
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from torch import nn
 
 from qd4v_pretrain.folding import folded_copy
 from qd4v_pretrain.packing import pack_convolutions
+from qd4v_pretrain.tiled_conv import kernel_bytes
 
 
 def output_choices(num_members: int) -> dict[str | int, list[int]]:
@@ -29,13 +30,20 @@ class Frozen(nn.Module):
     """
 
     _folded: tuple[Any, ...] = ()
+    _tile = True
 
     def folded(
         self, parts: Iterable[nn.Module], dtype: torch.dtype = torch.float32
     ) -> tuple[Any, ...]:
         if not self._folded:
-            self._folded = tuple(pack_convolutions(folded_copy(part, dtype)) for part in parts)
+            copies = (folded_copy(part, dtype) for part in parts)
+            self._folded = tuple(pack_convolutions(part, self._tile) for part in copies)
         return self._folded
+
+    def limit_memory(self, spare_bytes: float) -> None:
+        """The folded copies keep Winograd's kernels only if those fit."""
+        if self._tile != (fits := kernel_bytes(self) <= spare_bytes):
+            self._folded, self._tile = (), fits
 
     def train(self, mode: bool = True) -> Any:
         super().train(False)

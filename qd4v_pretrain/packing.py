@@ -17,32 +17,50 @@ import torch
 from torch import Tensor, nn
 
 from qd4v_pretrain.architectures import plain_residual
+from qd4v_pretrain.tiled_conv import TiledConv, can_tile, tiling_pays
 
 
 class _PackedConv(nn.Module):
-    def __init__(self, conv: nn.Conv2d) -> None:
+    def __init__(self, conv: nn.Conv2d, tile: bool = False) -> None:
         super().__init__()
-        self.weight, self.bias = conv.weight, conv.bias
+        self.weight, self.bias = conv.weight.detach(), conv.bias
         self.geometry = (conv.padding, conv.stride, conv.dilation, conv.groups)
-        self.packed: Tensor | None = None
+        self.dilation, self.may_tile = conv.dilation[0], tile and can_tile(conv)
+        self.tiled: TiledConv | None = None
+        self.last_shape: torch.Size | None = None
 
     def forward(self, x: Tensor, then: str = "none", plus: Tensor | None = None) -> Tensor:
         """``then(conv(x) + plus)``, where `then` is none or relu. `plus` may be overwritten."""
         x = x.contiguous(memory_format=torch.channels_last)
-        if self.packed is None:  # the first size is only a hint: others give the same values
+        if self.may_tile and tiling_pays(x, self.dilation):
+            self.tiled = self.tiled or TiledConv(self._plain(), self.bias, self.dilation)
+            x = self.tiled(x)
+        else:
+            convolve = torch.ops.mkldnn._convolution_pointwise
+            layer = (self._weight_for(x.shape), self.bias, *self.geometry)
+            if plus is None:
+                return convolve(x, *layer, then, [], "")
+            if plus.shape[2:] != (1, 1):  # such a map is in both layouts, which the sum refuses
+                plus = plus.contiguous(memory_format=torch.channels_last)
+                into = torch.ops.mkldnn._convolution_pointwise_.binary
+                return into(plus, x, *layer, "add", None, then, [], "")
+            x = convolve(x, *layer, "none", [], "")
+        x = x if plus is None else x.add_(plus)
+        return x.relu_() if then == "relu" else x
+
+    def _weight_for(self, shape: torch.Size) -> Tensor:
+        """Packed only while one shape repeats. Another may need another layout, and oneDNN takes
+        ten times as long as the convolution to go from one straight to the other.
+        """
+        if shape != self.last_shape:
+            self.weight, self.last_shape = self._plain(), shape
+        elif not self.weight.is_mkldnn:
             reorder = torch.ops.mkldnn._reorder_convolution_weight
-            self.packed = reorder(self.weight, *self.geometry, list(x.shape))
-            del self.weight
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        layer = (self.packed, self.bias, *self.geometry)
-        if plus is None:
-            return convolve(x, *layer, then, [], "")
-        if plus.shape[2:] == (1, 1):  # such a map is in both layouts, which the fused sum refuses
-            x = convolve(x, *layer, "none", [], "").add_(plus)
-            return x.relu_() if then == "relu" else x
-        plus = plus.contiguous(memory_format=torch.channels_last)
-        into = torch.ops.mkldnn._convolution_pointwise_.binary
-        return into(plus, x, *layer, "add", None, then, [], "")
+            self.weight = reorder(self.weight, *self.geometry, list(shape))
+        return self.weight
+
+    def _plain(self) -> Tensor:
+        return self.weight.to_dense().contiguous(memory_format=torch.channels_last)
 
 
 class _PackedBlock(nn.Module):
@@ -76,14 +94,17 @@ class _MaxPool(nn.Module):
         return x
 
 
-def pack_convolutions(module: nn.Module) -> nn.Module:
-    """Changes a folded copy in place. It can then only be called: not moved, copied or saved."""
+def pack_convolutions(module: nn.Module, tile: bool = True) -> nn.Module:
+    """Changes a folded copy in place. It can then only be called: not moved, copied or saved.
+
+    With `tile`, wide 3x3 convolutions trade memory for speed, as `tiled_conv` says.
+    """
     weight = next(module.parameters(), None)
     if weight is None or weight.device.type != "cpu" or not _available(weight.dtype):
         return module
     for parent in reversed(list(module.modules())):  # a block's layers come before the block
         for name, child in list(parent.named_children()):
-            setattr(parent, name, _packed(child))
+            setattr(parent, name, _packed(child, tile))
         if type(parent) is nn.Sequential:
             for before, block in pairwise(parent):
                 if isinstance(before, _PackedBlock) and isinstance(block, _PackedBlock):
@@ -91,9 +112,9 @@ def pack_convolutions(module: nn.Module) -> nn.Module:
     return module
 
 
-def _packed(layer: Any) -> nn.Module:
+def _packed(layer: Any, tile: bool) -> nn.Module:
     if type(layer) is nn.Conv2d and layer.padding_mode == "zeros":
-        return _PackedConv(layer)
+        return _PackedConv(layer, tile)
     if type(layer) is nn.MaxPool2d:
         geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode)
         return _MaxPool() if geometry == (3, 2, 1, 1, False) else layer
@@ -109,8 +130,10 @@ def _available(dtype: torch.dtype) -> bool:
     with torch.random.fork_rng(devices=[]):
         conv = nn.Conv2d(2, 2, 3, dtype=dtype).requires_grad_(False)
     try:
-        ones = torch.ones(1, 2, 4, 4, dtype=dtype)
-        _PackedConv(conv)(ones, "relu", ones[..., :2, :2])
+        packed = _PackedConv(conv)
+        for side in (4, 4, 5):  # plain, packed, and unpacked
+            ones = torch.ones(1, 2, side, side, dtype=dtype)
+            packed(ones, "relu", ones[..., 2:, 2:])
     except (AttributeError, RuntimeError):
         return False
     return True

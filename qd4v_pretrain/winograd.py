@@ -20,7 +20,7 @@ _POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round better than
 
 
 @cache
-def _bases() -> tuple[Tensor, Tensor, Tensor]:
+def bases() -> tuple[Tensor, Tensor, Tensor]:
     """For inputs (6, 6), weights (6, 3) and outputs (4, 6): polynomials evaluated at the points."""
 
     def evaluation(terms: int) -> Tensor:
@@ -33,7 +33,7 @@ def _bases() -> tuple[Tensor, Tensor, Tensor]:
 @cache
 def _matrices(height: int, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """(36 x tiles, pixels), (36, 9) and (pixels, 36 x tiles). Tiling and padding are inside."""
-    into, weights, back = _bases()
+    into, weights, back = bases()
 
     def along(side: int) -> tuple[Tensor, Tensor]:
         tiles = -(-side // 4)

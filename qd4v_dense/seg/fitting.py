@@ -10,7 +10,7 @@ from torch import Tensor
 from qd4v_dense.calibration import Calibration
 from qd4v_dense.cells import CellSampler
 from qd4v_dense.columns import Columns
-from qd4v_dense.fitting import SolverSettings, fit_heads
+from qd4v_dense.fitting import SolverSettings, fit_heads, solving_bytes
 from qd4v_dense.grids import cell_grid
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDHead
@@ -31,8 +31,11 @@ def plan(model: Any, settings: SolverSettings) -> tuple[Columns, tuple[int, int]
             "Train other heads by SGD, as configs/folder_qd_sgd.py does."
         )
     columns = Columns(backbone.channels, head.in_index, backbone.shared, model.fuser)
-    weight_bytes = sum(p.numel() * p.element_size() for p in backbone.parameters())
-    return columns, settings.capacities(columns, model.num_classes, weight_bytes)
+    return columns, settings.capacities(columns, model.num_classes, _weight_bytes(backbone))
+
+
+def _weight_bytes(backbone: Any) -> int:
+    return sum(weight.nbytes for weight in backbone.parameters())
 
 
 @torch.no_grad()
@@ -40,7 +43,8 @@ def solve_heads(
     model: Any, training: Any, held_out: Any, settings: SolverSettings, seed: int
 ) -> dict[str, Any]:
     columns, capacities = plan(model.eval(), settings)
-    device = model.fuser.weights.device
+    device, spare = model.fuser.weights.device, settings.spare_bytes(_weight_bytes(model.backbone))
+    model.backbone.limit_memory(spare - solving_bytes(columns, model.num_classes, sum(capacities)))
 
     def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
         maps = columns.select(model.backbone.pyramids(inputs))
@@ -54,6 +58,7 @@ def solve_heads(
     heads = [decoder.decode_head.linear for decoder in model.decoders]
     half = device.type == "cpu" and model.backbone.dtype_on(device) == torch.bfloat16
     record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half)
+    model.backbone.limit_memory(spare)
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):
         Processes.current(device).follow_first(part.state_dict().values())

@@ -77,17 +77,15 @@ def extract(
     for branch, original in zip(network.outputs, ensemble.outputs, strict=True):
         branch.pool = folded_copy(original.pool).to(device)
     found = {x: torch.empty(x.copies(ensemble), len(pictures), x.width(ensemble)) for x in parts}
-    # A CPU is fastest while a batch's maps fit its cache.
-    size = max(1, (min(8, batch_size) if device.type == "cpu" else batch_size) // view.count)
+    size = max(1, batch_size // view.count)
     workers = min(default_workers(device), len(pictures) // 64)
     loader = DataLoader(Viewed(pictures, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
-        inputs = network.normalise(batch.flatten(0, 1).to(device) / 255)
-        shared = network.trunk(inputs.to(dtype=dtype, memory_format=torch.channels_last))
+        shared = _run_trunk(network, batch.flatten(0, 1).to(device), dtype)
         for output, branch in enumerate(network.outputs):
-            maps = list(shared)
-            for stage in branch.stages:
-                maps.append(stage(maps[-1]))
+            maps = {len(network.trunk.stages) - 1: shared}
+            for number, stage in enumerate(branch.stages, len(network.trunk.stages)):
+                maps[number] = stage(maps[number - 1])
             for part, values in found.items():
                 if output < len(values):
                     x = maps[part.stage].float()
@@ -95,3 +93,12 @@ def extract(
                     mean = x.flatten(1).unflatten(0, batch.shape[:2]).mean(dim=1)
                     values[output, index * size : (index + 1) * size] = mean
     return found
+
+
+def _run_trunk(network: Ensemble, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    """To its last map. A CPU takes a few pictures at a time, so the early maps fit its cache."""
+    found = []
+    for few in pixels.split(8 if pixels.is_cpu else len(pixels)):
+        inputs = network.normalise(few / 255).to(dtype=dtype, memory_format=torch.channels_last)
+        found.append(network.trunk(inputs)[-1])
+    return torch.cat(found)

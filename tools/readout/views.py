@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -72,3 +73,8 @@ class Viewed(Dataset[Tensor]):
         if self.seed is None:
             return self.view(picture)
         return self.view.random(picture, self.seed * len(self) + index)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Tensor]:
+        """On the cores that the network leaves idle meanwhile. A loader's worker has one."""
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            return list(threads.map(self.__getitem__, indices))
