@@ -18,7 +18,8 @@ class _Level(nn.Module):
         nn.init.normal_(self.classify.weight, std=0.01)
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.classify(self.norm(features))
+        # With few channels last, upsampling and the softmax take four times as long on a CPU.
+        return self.classify(self.norm(features)).contiguous()
 
 
 class LinearHead(nn.Module):

@@ -138,18 +138,13 @@ class Solver:
         """The head's columns, a few rows at a time. Each overwrites the one before."""
         features, width = cells.features, sum(self.widths)
         # On a CPU, a chunk stays in the cache between the forward and the backward product.
-        room = 2**22 if features.device.type == "cpu" else 2**28
-        rows = min(len(cells), max(256, room // dtype.itemsize // width))
-        gathered, converted = (
-            features.new_empty(rows, width, dtype=x) for x in (features.dtype, dtype)
-        )
+        room = 2**21 if features.device.type == "cpu" else 2**26
+        rows = min(len(cells), max(256, room // width))
+        buffer = features.new_empty(rows, width, dtype=dtype)
         for start in range(0, len(cells), rows):
-            span, count = slice(start, start + rows), min(rows, len(cells) - start)
-            # Gathering first and converting after is faster than both at once.
-            parts = [features[span, level[0]] for level in self.columns]
-            chunk = torch.cat(parts, dim=1, out=gathered[:count])
-            chunk = chunk if chunk.dtype == dtype else converted[:count].copy_(chunk)
+            span, chunk = slice(start, start + rows), buffer[: len(cells) - start]
             for part, level in zip(chunk.split(self.widths, dim=1), self.columns, strict=True):
+                part.copy_(features[span, level[0]])
                 for number, columns in enumerate(level[1:], 2):
                     part.lerp_(features[span, columns].to(dtype), 1 / number)
             yield span, chunk

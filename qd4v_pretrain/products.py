@@ -1,11 +1,13 @@
-"""Float32 matrix products by oneDNN, which on some CPUs has twice the rate of torch's default.
+"""Float32 matrix products by oneDNN, which on AMD's CPUs has twice the rate of torch's default.
 
-As in `packing`, the operator is not public, so wherever it is missing the default is used.
+On Intel's the default is the faster. As in `packing`, the operator is not public, so wherever it is
+missing the default is used too.
 """
 
 from __future__ import annotations
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +17,7 @@ from torch import Tensor
 def product(a: Tensor, b: Tensor) -> Tensor:
     """``a @ b``, for (..., k) and a matrix (k, n) that needs no gradient."""
     plain = a.device.type == "cpu" and a.dtype == b.dtype == torch.float32 and a.numel() > 0
-    return _Product.apply(a, b) if plain and _available() else a @ b
+    return _Product.apply(a, b) if plain and not _on_intel() and _available() else a @ b
 
 
 class _Product(torch.autograd.Function):
@@ -34,6 +36,12 @@ def _multiply(a: Tensor, b: Tensor) -> Tensor:
     rows = a.reshape(-1, len(b)).contiguous()
     result = torch.ops.mkldnn._linear_pointwise(rows, b.T, None, "none", [], "")
     return result.view(*a.shape[:-1], -1)
+
+
+@cache
+def _on_intel() -> bool:
+    info = Path("/proc/cpuinfo")
+    return info.is_file() and "GenuineIntel" in info.read_text()
 
 
 @cache

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,5 +15,6 @@ def test_a_product_and_its_gradient_are_torchs_own(rows, inner, columns, layout)
     a, b = torch.randn(*rows, inner, requires_grad=True), torch.randn(inner, columns)
     b = (b, b.T.contiguous().T, torch.cat([b, b], dim=1)[:, :columns])[layout]
     pull = torch.randn(*rows, columns)
-    found, expected = ((x, *torch.autograd.grad(x, a, pull)) for x in (product(a, b), a @ b))
+    with mock.patch("qd4v_pretrain.products._on_intel", lambda: False):
+        found, expected = ((x, *torch.autograd.grad(x, a, pull)) for x in (product(a, b), a @ b))
     torch.testing.assert_close(found, expected)
