@@ -18,7 +18,7 @@ from qd4v_pretrain.architectures import Family, Tensors, family_of
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.foreign import Network, choose_network, read_networks
 from qd4v_pretrain.network import Branch, Ensemble, Preprocessing, Spec, blank_model
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.progress import log, progress
 from qd4v_pretrain.tensor_files import describe_faults, find_faults
 
 # torchvision's, which MoCo and the paper's program use too.
@@ -136,7 +136,7 @@ def _recognise(body: Tensors, family: Family) -> str:
     """
     shapes = {(name, tuple(tensor.shape)) for name, tensor in body.items()}
     distances = {}
-    for name in sorted(timm.list_models(module=family.name), key=len):
+    for name in progress(sorted(timm.list_models(module=family.name), key=len), "Recognising"):
         distances[name] = len(shapes ^ _shapes(name))
         if not distances[name]:
             break

@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.errors import InputError
-from qd4v_tools.console import PathLike, add_drawn_on, add_ignore_index, run_command, split_options
+from qd4v_tools.console import (
+    PathLike,
+    add_cfg_options,
+    add_drawn_on,
+    add_ignore_index,
+    run_command,
+    split_options,
+)
 
 TASKS = ("segmentation", "detection", "readout", "pretraining")
 
@@ -47,13 +54,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
     add_ignore_index(parser)
     add_drawn_on(parser)
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task",
+    add_cfg_options(
+        parser,
+        "the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task",
     )
     args = vars(parser.parse_args(argv))
     return run_command(lambda: check(**{**args, "cfg_options": _parse(args["cfg_options"])}))

@@ -38,16 +38,15 @@ def training_parser(
     parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
     parser.add_argument("--resume", action="store_true", help="go on with the run in RUN")
     parser.add_argument("--seed", type=int, help="default: the config's, or 0")
-    parser.add_argument(
-        "--cfg-options",
-        nargs="+",
-        action="extend",
-        default=[],
-        metavar="KEY=VALUE",
-        help="settings that override the config's",
-    )
+    add_cfg_options(parser, "settings that override the config's")
     add_device(parser)
     return parser
+
+
+def add_cfg_options(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument(
+        "--cfg-options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=meaning
+    )
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
