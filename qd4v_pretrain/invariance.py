@@ -18,7 +18,7 @@ from qd4v_pretrain.devices import choose_device, seed_torch
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.folders import PictureFolder, read_folder
 from qd4v_pretrain.measures import Gauge
-from qd4v_pretrain.network import Ensemble, output_names
+from qd4v_pretrain.network import Ensemble, Spec, output_names
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.reports import inline_png, report
@@ -92,7 +92,7 @@ def describe(
     centred = invariance["centred"]
     invariance["range"] = np.ptp(centred[:-1] or centred, axis=0).tolist()
 
-    warnings = _collapses(np.array(centred[:-1]))
+    warnings = _collapses(np.array(centred[:-1]), ensemble.spec)
     for warning in warnings:
         log.warning(warning)
     *members, baseline, fused = quality["top1"] or [None] * (len(names) + 1)
@@ -125,7 +125,7 @@ def describe(
     return metrics
 
 
-def _collapses(centred: np.ndarray) -> list[str]:
+def _collapses(centred: np.ndarray, spec: Spec) -> list[str]:
     """From (members, transforms)."""
     pairs = [(i, j) for j in range(len(centred)) for i in range(j)]
     alike = [(i, j) for i, j in pairs if np.abs(centred[i] - centred[j]).max() < _COLLAPSED]
@@ -134,9 +134,13 @@ def _collapses(centred: np.ndarray) -> list[str]:
     who = "The members have collapsed into one"
     if len(alike) < len(pairs):
         who = "Members " + ", ".join(f"{i} and {j}" for i, j in alike[:10]) + " hardly differ"
+    factors = dict(enumerate(spec.dilations))
+    dilated = all(factors.get(i, 1) != factors.get(j, 1) for i, j in alike)
+    remedy = "diversity: targets, or " * (spec.recipe.get("diversity") != "targets")
     return [
         f"{who}: their centred invariances are within {_COLLAPSED} on every transform. "
-        "To part them, pre-train with diversity: targets, or more steps, rate or diversity_weight."
+        + "In a segmenter they still differ, by their dilations. " * dilated
+        + f"To part them, pre-train with {remedy}more steps, rate or diversity_weight."
     ]
 
 

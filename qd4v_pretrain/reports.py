@@ -77,6 +77,8 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
     rows = [[metrics["split"], metrics["metric"], *more, *columns]]
     for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
         rows.append([name, _shown(score), *others(name), *extra])
+    if metrics["fused"] is None:  # there are no labels
+        return as_table([[name, *rest] for name, _, *rest in rows])
     rows.append(["fused", _shown(metrics["fused"]), *others("fused")])
     return as_table(rows)
 

@@ -33,6 +33,8 @@ def test_any_folder_of_pictures_gives_an_ensemble_that_carries_its_recipe(
     assert len((run / "steps.jsonl").read_text().splitlines()) == 2
     assert "member 3" in (run / "report.html").read_text()
     assert "collapsed into one" in caplog.text
+    assert "still differ, by their dilations. To part them, pre-train with more" in caplog.text
+    assert "top1" not in caplog.text
     report = (run / "report.html").read_text()
     assert "collapsed into one" in report
     assert report.count("data:image/png") == 2  # the radar and the loss curves
