@@ -7,6 +7,7 @@ on each of its interleaved grids, so dilation only changes which pixels make a t
 from __future__ import annotations
 
 from functools import lru_cache
+from typing import TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ _FEWEST_TILES = 24  # and with fewer of these, reading the kernels does
 _TILES_AT_ONCE = 256
 
 
-def can_tile(conv: nn.Module) -> bool:
+def can_tile(conv: nn.Module) -> TypeGuard[nn.Conv2d]:
     return (
         type(conv) is nn.Conv2d
         and (conv.kernel_size, conv.stride, conv.groups) == ((3, 3), (1, 1), 1)
