@@ -17,14 +17,18 @@ _PATIENCE = 3
 
 
 def minimise(
-    evaluate: Callable[[Tensor], tuple[float, Tensor]], x: Tensor, iterations: int, tolerance: float
+    evaluate: Callable[[Tensor], tuple[float, Tensor]],
+    x: Tensor,
+    iterations: int,
+    tolerance: float,
+    first_step: float = 1.0,
 ) -> Tensor:
     """`evaluate` gives the value and gradient. Stops when steps gain under `tolerance` each."""
     value, gradient = evaluate(x)
     values = [value]
     history: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=_HISTORY)
     for _ in range(iterations):
-        step = _direction(gradient, history)
+        step = _direction(gradient, history) if history else -first_step * gradient
         for _ in range(20):
             value, new_gradient = evaluate(x + step)
             slope = (gradient * step).sum().item()
@@ -49,9 +53,8 @@ def _direction(gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) 
     for step, change, curvature in reversed(history):
         shares.append((step * direction).sum() / curvature)
         direction = direction - shares[-1] * change
-    if history:
-        _, change, curvature = history[-1]
-        direction = direction * curvature / torch.sum(change * change)
+    _, change, curvature = history[-1]
+    direction = direction * curvature / torch.sum(change * change)
     for (step, change, curvature), share in zip(history, reversed(shares), strict=True):
         direction = direction + (share - (change * direction).sum() / curvature) * step
     return direction

@@ -22,6 +22,9 @@ _STATISTICS_ROWS = 16384
 # Added to each channel's variance, as a share of its level's mean variance. Without it, a channel
 # that almost never fires would be blown up to unit variance.
 _VARIANCE_FLOOR = 0.1
+# A trained head's curvature lies in its few unsure cells, so in some directions it is several times
+# the estimate. A full first step would overshoot, and cost a pass.
+_WARM_FIRST_STEP = 0.2
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Solver:
         if start is None and len(samples[0]) > 2 * _STATISTICS_ROWS:
             # Far from the answer, a small part of the sample points the way as well as all of it.
             start = self.solve([_few(samples[0])], max(l2, 3e-3), None, iterations, 10 * tolerance)
+        first_step = 1.0 if start is None else _WARM_FIRST_STEP
         if start is None:
             zeros = pixels.new_zeros(len(pixels), len(self.mean))
             start = Solution(zeros, (pixels / pixels.sum() + 1e-8).log(), self.mean, self.std)
@@ -98,7 +102,7 @@ class Solver:
             return loss.item(), torch.cat([d_step, (bias_scale * d_bias)[:, None]], dim=1)
 
         origin = pixels.new_zeros(len(pixels), len(self.mean) + 1)
-        return moved(minimise(evaluate, origin, iterations, tolerance))
+        return moved(minimise(evaluate, origin, iterations, tolerance, first_step))
 
     def logits(self, cells: Cells, solution: Solution) -> Tensor:
         """(n, classes)."""

@@ -11,7 +11,8 @@ import torch
 from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from torch import Tensor, nn
 
-from qd4v_dense.seg.head import require_stages
+from qd4v_dense.grids import resize
+from qd4v_dense.seg.head import QDHead, require_stages
 
 
 def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: bool = False) -> Any:
@@ -46,7 +47,10 @@ def last_head(decoder: Any) -> Any:
 
 def decode(decoder: Any, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
     """Logits (B, classes, *size), with two classes for a head that gives one channel."""
-    logits = decoder.encode_decode(maps, [{"img_shape": tuple(size), "ori_shape": tuple(size)}])
+    if isinstance(decoder.decode_head, QDHead):
+        logits = resize(decoder.decode_head(decoder.extract_feat(maps)), size)
+    else:
+        logits = decoder.encode_decode(maps, [{"img_shape": tuple(size), "ori_shape": tuple(size)}])
     if decoder.out_channels > 1:
         return logits
     threshold = last_head(decoder).threshold
