@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
+import torch
 from torch import Tensor
 
+from qd4v_dense.cells import Cells
 from qd4v_dense.fusion import Fuser, Pyramids
 
 # The columns of one level of one head. Where there are several slices, it reads their mean.
@@ -45,3 +49,29 @@ class Columns:
     def select(self, pyramids: Pyramids) -> list[Tensor]:
         """The maps whose channels make the columns."""
         return [pyramids[output][stage] for stage, output in self._blocks]
+
+
+def as_one(head: Sequence[Level]) -> slice | None:
+    """All of a head's columns, if they lie side by side."""
+    slices = [columns for level in head for columns in level]
+    adjacent = len(slices) == len(head) and all(a.stop == b.start for a, b in pairwise(slices))
+    return slice(slices[0].start, slices[-1].stop) if adjacent else None
+
+
+def gathered(
+    head: list[Level], samples: Sequence[Cells], spare_bytes: float
+) -> tuple[list[Level], Sequence[Cells]]:
+    """The head's columns in samples of their own, where that pays and there is room.
+
+    A CPU reads whole rows twice as fast as pieces of them, and the solver reads them many times.
+    """
+    slices, features = [level[0] for level in head], samples[0].features
+    edges = [0, *accumulate(columns.stop - columns.start for columns in slices)]
+    size = edges[-1] * sum(map(len, samples)) * features.element_size()
+    pays = edges[-1] < features.shape[1] and all(len(level) == 1 for level in head)
+    if not pays or size > spare_bytes or features.device.type != "cpu":
+        return head, samples
+    return [[slice(*ends)] for ends in pairwise(edges)], [
+        replace(cells, features=torch.cat([cells.features[:, x] for x in slices], dim=1))
+        for cells in samples
+    ]

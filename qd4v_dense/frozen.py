@@ -40,10 +40,12 @@ class Frozen(nn.Module):
             self._folded = tuple(pack_convolutions(part, self._tile) for part in copies)
         return self._folded
 
-    def limit_memory(self, spare_bytes: float) -> None:
-        """The folded copies keep Winograd's kernels only if those fit."""
-        if self._tile != (fits := kernel_bytes(self) <= spare_bytes):
+    def limit_memory(self, spare_bytes: float) -> float:
+        """The folded copies keep Winograd's kernels only if those fit. Gives the bytes left."""
+        left = spare_bytes - kernel_bytes(self)
+        if self._tile != (fits := left >= 0):
             self._folded, self._tile = (), fits
+        return left if fits else spare_bytes
 
     def train(self, mode: bool = True) -> Any:
         super().train(False)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qd4v_dense.cells import Cells
-from qd4v_dense.columns import Level
+from qd4v_dense.columns import Level, as_one
 from qd4v_dense.lbfgs import minimise
 from qd4v_pretrain.products import product
 
@@ -40,6 +40,11 @@ class Solution:
         """The same map on features as they are stored: (classes, D) and (classes, 1)."""
         weight = self.weight / self.std
         return weight, (self.bias - weight @ self.mean)[:, None]
+
+    def shifted(self, before: Solution, after: Solution) -> Solution:
+        """By as much as another head moved."""
+        weight, bias = after.weight - before.weight, after.bias - before.bias
+        return Solution(self.weight + weight, self.bias + bias, self.mean, self.std)
 
 
 class Solver:
@@ -145,9 +150,11 @@ class Solver:
         room = 2**21 if features.device.type == "cpu" else 2**26
         rows = min(len(cells), max(256, room // width))
         buffer = features.new_empty(rows, width, dtype=dtype)
+        whole = as_one(self.columns)
+        widths, levels = (self.widths, self.columns) if whole is None else ([width], [[whole]])
         for start in range(0, len(cells), rows):
             span, chunk = slice(start, start + rows), buffer[: len(cells) - start]
-            for part, level in zip(chunk.split(self.widths, dim=1), self.columns, strict=True):
+            for part, level in zip(chunk.split(widths, dim=1), levels, strict=True):
                 part.copy_(features[span, level[0]])
                 for number, columns in enumerate(level[1:], 2):
                     part.lerp_(features[span, columns].to(dtype), 1 / number)

@@ -44,7 +44,8 @@ def solve_heads(
 ) -> dict[str, Any]:
     columns, capacities = plan(model.eval(), settings)
     device, spare = model.fuser.weights.device, settings.spare_bytes(_weight_bytes(model.backbone))
-    model.backbone.limit_memory(spare - solving_bytes(columns, model.num_classes, sum(capacities)))
+    needed = solving_bytes(columns, model.num_classes, sum(capacities))
+    left = model.backbone.limit_memory(spare - needed)
 
     def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
         maps = columns.select(model.backbone.pyramids(inputs))
@@ -57,7 +58,7 @@ def solve_heads(
         samples.append(sample_cells(model, loader, read, sampler, part))
     heads = [decoder.decode_head.linear for decoder in model.decoders]
     half = device.type == "cpu" and model.backbone.dtype_on(device) == torch.bfloat16
-    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half)
+    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half, left)
     model.backbone.limit_memory(spare)
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):

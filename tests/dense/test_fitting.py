@@ -5,8 +5,9 @@ from torch.nn import functional as F
 from qd4v_dense.cells import STORAGE, Cells, bytes_per_cell
 from qd4v_dense.columns import Columns
 from qd4v_dense.fitting import SolverSettings, fit_heads
-from qd4v_dense.fusion import Fuser, Fusion
+from qd4v_dense.fusion import JOINT_METHODS, Fuser, Fusion
 from qd4v_dense.heads import LinearHead
+from qd4v_dense.solver import Solver
 from qd4v_pretrain.errors import InputError
 
 NAMES = ["member 0", "baseline"]
@@ -49,6 +50,29 @@ def test_refitting_changes_the_heads_but_keeps_the_weights():
     plain, refitted = (fit(cells(99, 1, 0), cells(99, 1, 1), refit=r) for r in (False, True))
     assert torch.equal(plain[2].weights, refitted[2].weights)
     assert not torch.equal(plain[0][1].bias, refitted[0][1].bias)
+
+
+def test_each_refitted_head_is_the_one_that_a_solve_from_nothing_gives():
+    samples = [cells(600, 0.5, 0), cells(300, 1, 1)]
+    for index, head in enumerate(fit(*samples, l2=0.01)[0]):
+        own = slice(30 * index, 30 * index + 30)
+        solver = Solver(samples[0], [[own]])
+        alone = solver.logits(samples[1], solver.solve(samples, 0.01, tolerance=1e-9))
+        found = head.eval()([samples[1].features[:, own, None, None].float()]).flatten(1)
+        torch.testing.assert_close(found.softmax(1), alone.softmax(1), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["simplex", *JOINT_METHODS])
+def test_spare_memory_changes_no_head(method):
+    found = []
+    for spare in (0, 1e9):
+        fuser = Fuser(Fusion(method), NAMES, 2)
+        widths = [[20, 20]] * 2 + [fuser.joint_channels([20, 20], 1)] * fuser.settings.joint
+        heads, columns = [LinearHead(x, 2) for x in widths], Columns([20, 20], [0, 1], 1, fuser)
+        samples = cells(200, 0.5, 0), cells(200, 0.5, 1)
+        fit_heads(heads, fuser, columns, *samples, SolverSettings(), spare_bytes=spare)
+        found.append([x.state_dict() for x in (*heads, fuser)])
+    torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
 def test_the_budget_bounds_the_sample():

@@ -13,6 +13,7 @@ from mmengine.runner.checkpoint import load_state_dict
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.tiled_conv import kernel_bytes
 
 PICTURES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
 
@@ -38,8 +39,9 @@ def test_winograds_kernels_are_kept_only_where_they_fit(tmp_path):
     save_ensemble(tiny_ensemble(0, "resnet18"), tmp_path / "wide.safetensors")
     network, picture = QDBackbone(str(tmp_path / "wide.safetensors")), torch.randn(1, 3, 160, 160)
     found = []
-    for spare in (1e8, 2e8):  # they take 0.15 GB
-        network.limit_memory(spare)
+    for spare in (1e8, 2e8):  # they take 0.17 GB
+        left = network.limit_memory(spare)
+        assert left == (spare if spare == 1e8 else spare - kernel_bytes(network))
         found.append(network(picture))
         layers = (layer for part in network._folded for layer in part.modules())
         assert any(getattr(layer, "tiled", None) for layer in layers) == (spare == 2e8)
