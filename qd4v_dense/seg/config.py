@@ -82,9 +82,13 @@ def bind_data(cfg: Config, layout: Layout, labels: Labels) -> None:
             if cfg[name].dataset.get("part") is None:  # else this is a run's resolved config
                 raise InputError(f"{name}.dataset.{key} belongs in the section `dataset`. Move it.")
         cfg[name].dataset = {**cfg[name].dataset, **cfg.dataset, "part": part}
-    for heads in (cfg.model.decode_head, cfg.model.get("auxiliary_head") or []):
-        for head in heads if isinstance(heads, list) else [heads]:
-            head.num_classes = len(labels.classes)
+    for head in heads_of(cfg):
+        head.num_classes = len(labels.classes)
+
+
+def heads_of(cfg: Config) -> list[Any]:
+    sections = (cfg.model.decode_head, cfg.model.get("auxiliary_head") or [])
+    return [head for own in sections for head in (own if isinstance(own, list) else [own])]
 
 
 def uses_solver(cfg: Config) -> bool:

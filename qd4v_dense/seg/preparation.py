@@ -24,7 +24,7 @@ from qd4v_dense.masks.data import class_pixels, examine, layout_of, require_labe
 from qd4v_dense.masks.files import default_palette
 from qd4v_dense.masks.labels import Labels, ignored_codes
 from qd4v_dense.masks.layouts import Found, Pair
-from qd4v_dense.seg.config import LOADERS, bind_data, uses_solver
+from qd4v_dense.seg.config import LOADERS, bind_data, heads_of, uses_solver
 from qd4v_dense.seg.dataset import open_data, with_named_classes
 from qd4v_dense.seg.evaluation import fingerprint
 from qd4v_dense.seg.fitting import plan
@@ -102,7 +102,9 @@ def prepare(
 def _try_the_config(cfg: Config, name: Path, found: Found, processes: Processes) -> None:
     """With made-up classes, so that a mistake in it does not wait for a long pass over the data."""
     trial = copy.deepcopy(cfg)
-    bind_data(trial, found.layout, Labels("ab", default_palette(2), (0, 1)))
+    bind_data(trial, found.layout, Labels(["a", "b", "c"], default_palette(3), [0, 1, 2]))
+    for head in heads_of(trial):
+        head.pop("out_channels", None)  # it has to match the real classes
     with quietly():
         _build(trial, name, processes)
 

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ from samples import DEVICES, ROOT, assert_same_state, contents, write_values
 from seg_samples import SCENES, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.fusion import JOINT_METHODS
+from qd4v_dense.seg import preparation
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.errors import InputError
@@ -238,3 +240,38 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
     assert "scene_0025.jpg" in message
     assert "scene_0000.png" in message
     assert contents(own_run) == before
+
+
+def test_a_large_data_set_has_its_config_tried_first_and_gives_the_same_run(
+    scenes, backbone, seg_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(preparation, "_SLOW_TO_CHECK", 0)
+    train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
+    assert_same_state(state_of(tmp_path), state_of(seg_run))
+
+
+@pytest.mark.parametrize(
+    ("head", "first_fault"),
+    [
+        ({"type": "NoSuchHead"}, "NoSuchHead"),
+        ({"type": "FCNHead", "channels": 8, "out_channels": len(CLASSES)}, "broken.png"),
+        ({"type": "FCNHead", "channels": 8, "out_channels": 1}, "broken.png"),
+    ],
+)
+def test_on_a_large_data_set_only_a_wrong_config_is_refused_before_the_masks_are_read(
+    scenes, backbone, tmp_path, monkeypatch, head, first_fault
+):
+    monkeypatch.setattr(preparation, "_SLOW_TO_CHECK", 0)
+
+    data = shutil.copytree(scenes, tmp_path / "data")
+    for kind in ("images", "masks"):
+        (data / kind / "train" / "broken.png").write_text("no picture")
+    head = {"_delete_": True, "in_channels": 96, "in_index": 3, **head}
+    with pytest.raises(InputError, match=first_fault):
+        train_seg(
+            "folder_qd_sgd.py",
+            data=data,
+            backbone=backbone,
+            work_dir=tmp_path / "run",
+            cfg_options={"model.decode_head": head},
+        )
