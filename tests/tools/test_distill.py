@@ -67,3 +67,10 @@ def test_mistakes_are_named(teacher, tmp_path, refused):
     assert "Lower --rate" in refused(*command, "--rate", 1e30)
     prune(teacher, keep=1, work_dir=tmp_path / "one")
     assert "nothing to teach" in refused("distill", tmp_path / "one", "--work-dir", tmp_path / "x")
+
+
+def test_resuming_a_finished_student_changes_nothing(teacher, tmp_path):
+    distill(teacher, work_dir=tmp_path, steps=2, device="cpu")
+    before = state_of(tmp_path)
+    distill(teacher, work_dir=tmp_path, steps=2, device="cpu", resume=True)
+    assert_same_state(state_of(tmp_path), before)

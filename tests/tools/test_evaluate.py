@@ -1,7 +1,10 @@
 import json
 
+import pytest
+
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_tools.evaluate import evaluate
+from qd4v_tools.train_seg import train_seg
 
 
 def test_it_rewrites_the_runs_own_scores_wherever_the_data_lies(own_run, own_scenes):
@@ -43,3 +46,13 @@ def test_a_head_that_is_not_registered_is_named(own_run, refused):
     segmenter.cfg.model.decode_head = {"type": "MyHead", "in_channels": 1}
     save_segmenter(segmenter, own_run)
     assert "not registered: 'MyHead" in refused("evaluate", own_run)
+
+
+@pytest.mark.slow
+def test_other_data_need_not_have_the_runs_folder_names(scenes, own_scenes, backbone, tmp_path):
+    for old, new in (("images", "left"), ("masks", "right")):
+        (own_scenes / old).rename(own_scenes / new)
+    options = {"dataset.images": "left/{split}", "dataset.masks": "right/{split}"}
+    run = tmp_path / "run"
+    metrics = train_seg(data=own_scenes, backbone=backbone, work_dir=run, cfg_options=options)
+    assert evaluate(run, data=scenes)["fused"] == metrics["fused"]

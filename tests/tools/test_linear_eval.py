@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torchvision import transforms as T
 
 from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.network import Trunk
 from qd4v_pretrain.tensor_files import read_tensors
 from qd4v_tools.cli import main
@@ -270,3 +271,30 @@ def test_low_shot_regression_gains_from_a_larger_share(dots, backbone, tmp_path,
     assert few["fused"] < many["intervals"]["fused"][0] < many["fused"]
     command = ["few-shot", "--data", dots, "--backbone", backbone, "--work-dir", tmp_path / "x"]
     assert "Raise --share" in refused(*command)
+
+
+def test_a_table_is_read_by_its_path_and_other_numbers_are_matched_by_name(fit, colours, tmp_path):
+    names = sorted(path.relative_to(colours) for path in colours.rglob("*.png"))
+    for file, columns in (("own.csv", ["red", "blue"]), ("other.csv", ["blue", "green", "red"])):
+        channels = [["red", "green", "blue"].index(name) for name in columns]
+        rows = [[x, x.parts[0], *(COLOURS[x.parts[1]][c] for c in channels)] for x in names]
+        with (colours / file).open("w", newline="") as stream:
+            csv.writer(stream).writerows([["file", "split", *columns], *rows])
+    metrics = fit(data=colours / "own.csv")
+    assert metrics["fused"] > 80
+    other = evaluate(tmp_path / "run", data=colours / "other.csv", device="cpu")
+    assert other["fused"] == pytest.approx(metrics["fused"])
+
+
+@pytest.mark.parametrize("fusion", ["concatenated_features", "averaged_features"])
+def test_a_joint_head_is_stored(fit, tmp_path, fusion):
+    metrics = fit(cfg_options={"fusion": fusion})
+    assert "heads.joint.weight" in tensors_of(tmp_path / "run")
+    assert evaluate(tmp_path / "run", device="cpu")["scores"] == metrics["scores"]
+
+
+def test_resuming_a_finished_readout_changes_nothing(fit, colours, backbone, tmp_path):
+    metrics, flags = fit(), {"data": colours, "backbone": backbone, "device": "cpu"}
+    assert linear_eval(work_dir=tmp_path / "run", resume=True, **flags)["fused"] == metrics["fused"]
+    with pytest.raises(InputError, match="size"):
+        linear_eval(work_dir=tmp_path / "run", resume=True, cfg_options={"size": 96}, **flags)

@@ -9,6 +9,7 @@ import torch
 from box_samples import score_predictions
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
+from forms import ITEMS, as_coco, put, write_pictures
 from PIL import Image
 from safetensors.torch import load_file
 from samples import QUICK_DETECTOR, ROOT, assert_same_state, contents, slow
@@ -229,3 +230,13 @@ def test_the_default_size_grows_for_small_boxes_in_large_pictures(caplog):
     assert "into tiles" not in caplog.text
     assert fitted((4000, 3000), 10)[0] == 800
     assert "into tiles" in caplog.text
+
+
+@pytest.mark.slow
+def test_unsplit_pictures_are_scored_again_on_the_same_part(backbone, tmp_path):
+    write_pictures(tmp_path / "data", "images/{n}.png")
+    put(tmp_path / "data" / "all.json", as_coco(ITEMS))
+    assert main(command(tmp_path / "data" / "all.json", backbone, tmp_path / "run")) == 0
+    stored = metrics_of(tmp_path / "run")
+    assert stored["split"] == "part of train"
+    assert evaluate(tmp_path / "run", device="cpu") == stored

@@ -1,4 +1,3 @@
-import shutil
 import subprocess
 import sys
 
@@ -259,19 +258,31 @@ def test_a_large_data_set_has_its_config_tried_first_and_gives_the_same_run(
     ],
 )
 def test_on_a_large_data_set_only_a_wrong_config_is_refused_before_the_masks_are_read(
-    scenes, backbone, tmp_path, monkeypatch, head, first_fault
+    own_scenes, backbone, tmp_path, monkeypatch, head, first_fault
 ):
     monkeypatch.setattr(preparation, "_SLOW_TO_CHECK", 0)
-
-    data = shutil.copytree(scenes, tmp_path / "data")
     for kind in ("images", "masks"):
-        (data / kind / "train" / "broken.png").write_text("no picture")
+        (own_scenes / kind / "train" / "broken.png").write_text("no picture")
     head = {"_delete_": True, "in_channels": 96, "in_index": 3, **head}
     with pytest.raises(InputError, match=first_fault):
         train_seg(
             "folder_qd_sgd.py",
-            data=data,
+            data=own_scenes,
             backbone=backbone,
             work_dir=tmp_path / "run",
             cfg_options={"model.decode_head": head},
         )
+
+
+def test_resuming_a_finished_run_only_scores_it(scenes, backbone, seg_run, own_run):
+    metrics = train_seg(data=scenes, backbone=backbone, work_dir=own_run, device="cpu", resume=True)
+    assert "fitted already" in (own_run / "log.txt").read_text()
+    assert metrics["fused"] == metrics_of(seg_run)["fused"]
+    assert_same_state(state_of(own_run), state_of(seg_run))
+
+
+@pytest.mark.slow
+def test_values_to_ignore_are_read_from_the_flag(scenes, backbone, tmp_path):
+    flags = ["--data", scenes, "--backbone", backbone, "--work-dir", tmp_path, "--device", "cpu"]
+    assert main(["train-seg", *map(str, flags), "--ignore-index", "254,255"]) == 0
+    assert list(load_segmenter(tmp_path).cfg.dataset.ignore_index) == [254, 255]

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from forms import ITEMS, as_coco, as_labelme, put, read_detection, write_each, write_pictures
 from PIL import Image
 from samples import turned
 
@@ -114,3 +115,20 @@ def test_an_unknown_class_and_an_unknown_layout_are_explained(voc, scenes):
         check_boxes(read_boxes(voc).splits, ["ball", "house", "trees"])
     with pytest.raises(InputError, match="VOC's XML, YOLO's text"):
         read_boxes(scenes)
+
+
+@pytest.mark.parametrize("name", ["all.json", "annotations/all.json"])
+def test_one_coco_file_is_read_by_its_path_and_outlines_stand_in_for_boxes(tmp_path, name):
+    write_pictures(tmp_path, "images/{n}.png")
+    document = as_coco(ITEMS)
+    for entry in document["annotations"]:
+        del entry["bbox"]
+    put(tmp_path / name, document)
+    found = [sorted(boxes) for _, _, boxes in read_detection(tmp_path / name)]
+    assert sorted(found) == sorted(item.boxes for item in ITEMS)
+
+
+def test_a_labelme_circle_gives_the_box_around_it(tmp_path):
+    circle = {"label": "ball", "shape_type": "circle", "points": [[20, 15], [23, 19]]}
+    write_each(tmp_path, "{n}.json", "{n}.png", lambda x: {**as_labelme(x), "shapes": [circle]})
+    assert read_detection(tmp_path)[0][2] == [("ball", pytest.approx((15, 10, 25, 20)))]

@@ -20,6 +20,7 @@ from mmseg.apis import inference_model, init_model, show_result_pyplot
 from mmseg.structures import SegDataSample
 
 from qd4v_dense.seg.backbone import QDBackbone
+from qd4v_dense.seg.dataset import QDSegDataset
 from qd4v_dense.seg.store import build_model, load_segmenter
 from qd4v_pretrain.checkpoint import save_ensemble
 from qd4v_tools.predict import predict
@@ -194,3 +195,8 @@ def test_the_stock_way_to_test_scores_and_draws_a_run(seg_run, tmp_path, tta):
         cfg.model = {**cfg.tta_model, "module": cfg.model}
     assert Runner.from_cfg(cfg).test()["mIoU"] > 40
     assert len(list(tmp_path.rglob("test_scene_*.png"))) == 5
+
+
+def test_the_data_set_finds_its_own_classes(scenes):
+    dataset = QDSegDataset("val", root=str(scenes))
+    assert (len(dataset), list(dataset.metainfo["classes"])) == (5, list(CLASSES))

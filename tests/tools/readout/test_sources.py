@@ -138,6 +138,7 @@ def test_leeds_joints_in_both_axis_orders(tmp_path, original):
     data = Source(tmp_path).read()
     expected = np.where(visible, points / (40, 32), np.nan)[[2, 0, 1]].reshape(3, 28)
     np.testing.assert_allclose(data.targets, expected)
+    np.testing.assert_allclose(Source(tmp_path / "joints.mat").read().targets, expected)
     assert (data.splits.tolist(), data.names[-1]) == (["train", "train", "test"], "head top y")
 
 
@@ -159,6 +160,8 @@ def test_coco_keypoints_see_the_whole_picture_unless_it_has_several_objects(tmp_
     np.testing.assert_allclose(data.targets, [[0.3, 0.25, np.nan, np.nan]])
     assert (data.units.tolist(), data.splits.tolist()) == ([[2.5, 2]], ["val"])
     assert data.names == ["nose x", "nose y", "tail x", "tail y"]
+    (file,) = tmp_path.glob("annotations/*")
+    np.testing.assert_allclose(Source(file).read().targets, data.targets)
 
     data = write_coco(tmp_path, [one, one])
     x, y = (data.targets[0, :2] * data.pictures[0].read().size).round().astype(int)
