@@ -6,7 +6,7 @@ from samples import DEVICES
 from sklearn.linear_model import LogisticRegression
 
 from qd4v_dense.cells import STORAGE, Cells
-from qd4v_dense.solver import Solver
+from qd4v_dense.solver import Solution, Solver
 
 
 def problem(seed, rows=600, width=12):
@@ -87,3 +87,8 @@ def test_half_precision_products_reach_the_same_objective_in_as_few_passes():
     (full, full_reads), (half, half_reads) = found
     assert 0 < abs(half - full) < 2e-4
     assert half_reads <= 1.25 * full_reads
+
+
+def test_a_shifted_solution_moves_as_the_other_did_and_keeps_its_statistics():
+    own, before, after = (Solution(*torch.tensor([x, 2 * x, 3 * x, 4 * x])) for x in (1, 10, 15))
+    assert own.shifted(before, after) == Solution(6, 12, 3, 4)

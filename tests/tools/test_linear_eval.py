@@ -22,6 +22,7 @@ from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.predict import predict
 from qd4v_tools.readout.data import Picture
 from qd4v_tools.readout.features import POOLED, Part, extract
+from qd4v_tools.readout.store import load_readout
 from qd4v_tools.readout.views import View
 
 
@@ -289,7 +290,9 @@ def test_a_table_is_read_by_its_path_and_other_numbers_are_matched_by_name(fit, 
 @pytest.mark.parametrize("fusion", ["concatenated_features", "averaged_features"])
 def test_a_joint_head_is_stored(fit, tmp_path, fusion):
     metrics = fit(cfg_options={"fusion": fusion})
-    assert "heads.joint.weight" in tensors_of(tmp_path / "run")
+    stored, joint = tensors_of(tmp_path / "run"), load_readout(tmp_path / "run").heads.joint
+    assert torch.equal(joint.weight, stored["heads.joint.weight"])
+    assert torch.equal(joint.bias, stored["heads.joint.bias"])
     assert evaluate(tmp_path / "run", device="cpu")["scores"] == metrics["scores"]
 
 
@@ -298,3 +301,6 @@ def test_resuming_a_finished_readout_changes_nothing(fit, colours, backbone, tmp
     assert linear_eval(work_dir=tmp_path / "run", resume=True, **flags)["fused"] == metrics["fused"]
     with pytest.raises(InputError, match="size"):
         linear_eval(work_dir=tmp_path / "run", resume=True, cfg_options={"size": 96}, **flags)
+    write_picture(colours / "train" / "blue" / "new.png")
+    with pytest.raises(InputError, match="digest of the pictures"):
+        linear_eval(work_dir=tmp_path / "run", resume=True, **flags)
