@@ -1,0 +1,63 @@
+"""Writes the kinds of file that the published data sets are made of."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+from PIL import Image
+from scipy.io import savemat
+
+
+def _made(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def write_bytes(path, content):
+    _made(path).write_bytes(content)
+    return path
+
+
+def write_lines(path, lines, end="\n"):
+    return write_bytes(path, "".join(f"{line}{end}" for line in lines).encode())
+
+
+def write_unread(folder, names):
+    """Side files, such as programs and manuals, of which only the names matter."""
+    for name in names:
+        write_lines(folder / name, [f"This generated file stands in for the real {name}"])
+
+
+def write_image(path, image):
+    (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(_made(path))
+    return path
+
+
+def write_xml(path, fields):
+    """`fields` is the content of ``<annotation>``. A list repeats its element."""
+
+    def fill(element, content):
+        if not isinstance(content, dict):
+            element.text = str(content)
+            return element
+        for tag, value in content.items():
+            for each in value if isinstance(value, list) else [value]:
+                fill(ElementTree.SubElement(element, tag), each)
+        return element
+
+    root = fill(ElementTree.Element("annotation"), fields)
+    ElementTree.indent(root, "\t")
+    return write_bytes(path, ElementTree.tostring(root) + b"\n")
+
+
+def write_mat(path, variables):
+    savemat(_made(path), variables)
+    return path
+
+
+def structs(rows):
+    """A MATLAB array of structs."""
+    array = np.empty(len(rows), [(key, "O") for key in rows[0]])
+    for index, row in enumerate(rows):
+        array[index] = tuple(row.values())
+    return array
