@@ -15,6 +15,7 @@ from mmengine.dataset import BaseDataset, InfiniteSampler
 from mmseg.registry import DATA_SAMPLERS, DATASETS
 from mmseg.utils import dataset_aliases, get_classes, get_palette
 
+from qd4v_dense.masks.class_lists import find_class_list
 from qd4v_dense.masks.data import SETTINGS, examine, layout_of, settled_labels
 from qd4v_dense.masks.layouts import Found, Layout
 from qd4v_pretrain.errors import InputError, all_at_once, require
@@ -39,8 +40,8 @@ def _key(layout: Layout) -> str:
 def with_named_classes(settings: Mapping[str, Any], found: Found) -> dict[str, Any]:
     """``classes`` may be the name of one of mmsegmentation's lists."""
     given = {key: value for key, value in settings.items() if value is not None}
-    if "classes" not in given and found.known is not None and found.known.name == "ADE20k":
-        given = {"classes": "ade20k", "mask_values": [*range(1, 151)], "ignore_index": 0, **given}
+    if _has_ade20k_classes(given, found):
+        given.setdefault("palette", get_palette("ade20k"))
     if isinstance(name := given.get("classes"), str) and not Path(name).is_file():
         known = any(name in aliases for aliases in dataset_aliases.values())
         expected = f"a list, a file, or one of {list(dataset_aliases)}"
@@ -48,6 +49,15 @@ def with_named_classes(settings: Mapping[str, Any], found: Found) -> dict[str, A
         given["classes"] = [label.strip() for label in get_classes(name)]
         given.setdefault("palette", get_palette(name))
     return given
+
+
+def _has_ade20k_classes(given: Mapping[str, Any], found: Found) -> bool:
+    """Whether the classes will be ADE20k's 150, which mmsegmentation has colours for."""
+    known = found.known
+    if known is None or (known.name, known.certain, len(known.classes)) != ("ADE20k", True, 150):
+        return False
+    changed = given.keys() & {"classes", "mask_values"} or given.get("ignore_index", 0) != 0
+    return not changed and find_class_list(found.tree) is None
 
 
 @DATASETS.register_module()
