@@ -5,20 +5,25 @@ from __future__ import annotations
 import codecs
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, ParseError
 
-import numpy as np
+import chardetng_py
 import yaml
+from bs4.dammit import EncodingDetector, UnicodeDammit
+from defusedxml import DefusedXmlException, ElementTree
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading import limits
 from qd4v_pretrain.reading.files import read_bytes
 
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]{0,80}encoding=["']([\w.-]+)""")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# A few words of Chinese or Russian also pass for Korean, Greek or Hebrew, so those are left out.
+_GUESSED = {"windows-1252", "windows-1251", "gb18030", "big5", "shift_jis"}
 
 
 def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
@@ -28,24 +33,33 @@ def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
 
 
 def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
-    return _decode(path, read_bytes(path, most_mb))
+    if (raw := read_bytes(path, most_mb)) in _EMPTY:  # UnicodeDammit takes no text for a failure
+        return ""
+    declared = EncodingDetector.find_declared_encoding(raw)
+    decoded = UnicodeDammit(
+        raw,
+        known_definite_encodings=[declared] if declared else [],
+        user_encodings=_candidates(raw),
+        exclude_encodings=["utf-16"],  # .NET declares it in 8-bit files. The real one has a BOM
+    )
+    text, encoding = decoded.unicode_markup, str(decoded.original_encoding)
+    if text is None or decoded.contains_replacement_characters or "\0" in text:
+        raise InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
+    if encoding != declared and not encoding.startswith("utf"):
+        sample = re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}|$", text)
+        log.warning(
+            f"{path} is not UTF-8. Its encoding is guessed to be {encoding}, which gives "
+            f"{sample and sample[0][:40]!r}. If that is wrong, save it again as UTF-8."
+        )
+    return text
 
 
-def _decode(path: Path, raw: bytes) -> str:
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if wide else ["utf-8-sig", "cp1252"]:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if encoding == "cp1252":
-            # Western words have few accents in a row. In another script's code page, all are.
-            if re.search(r"[^\x00-\x7f]{4}", text):
-                break
-            log.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
+def _candidates(raw: bytes) -> Iterator[str]:
+    """A generator, because guessing takes a second for 5 MB, and UTF-8 should not wait for it."""
+    yield "utf-8"
+    # A Western domain, so that one accent is not taken for a Baltic or Cyrillic letter.
+    yield from _GUESSED & {chardetng_py.detect(raw, tld=b"fr").lower()}
+    yield from ("gb2312", "windows-1251")
 
 
 def mentions(path: Path, pattern: str) -> bool:
@@ -55,66 +69,36 @@ def mentions(path: Path, pattern: str) -> bool:
 
 
 def read_json(path: Path) -> Any:
-    text = read_text(path)
-    structure = text.encode().replace(b"\\\\", b"").replace(b'\\"', b"")
-    signs = np.frombuffer(structure.translate(None, _NOT_STRUCTURE), np.uint8)
-    quotes = signs == ord('"')
-    brackets = signs[~(np.logical_xor.accumulate(quotes) | quotes)]
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    _require_shallow(path, int(steps.cumsum(dtype=np.int32).max(initial=0)))
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise InputError(f"{path}: is cut off, or not JSON ({error}). Export it again.") from None
+    with _parsing(path, ValueError, "is cut off, or not JSON", "Export it again"):
+        return json.loads(read_text(path))
 
 
-def read_xml(path: Path) -> ElementTree.Element:
+def read_xml(path: Path, most_mb: int = limits.SMALL_FILE_MB) -> Element:
     """With no entities but XML's own five, so nothing is expanded and no other file is read."""
-    raw = read_bytes(path, limits.SMALL_FILE_MB)
-    try:
-        declared = _DECLARED.match(raw)
-        text = raw.decode(declared[1].decode() if declared else "utf-8-sig")
-    except (LookupError, ValueError):
-        text = _decode(path, raw)
-    text = re.sub(r"\A\s*<\?xml[^>]*>", "", text)
-    if re.search("<!(ENTITY|ATTLIST)", text):
-        raise InputError(f"{path}: defines entities, which are not expanded. Write them out.")
-    parser: Any = ElementTree.XMLPullParser(("start", "end"))
-    depth, root = 0, None
-    try:
-        for start in range(0, len(text), 1 << 16):
-            parser.feed(text[start : start + (1 << 16)])
-            for event, node in parser.read_events():
-                depth, root = depth + (1 if event == "start" else -1), node
-                _require_shallow(path, depth)
-        parser.close()
-    except (ElementTree.ParseError, ValueError) as error:
-        raise InputError(f"{path}: is cut off, or not XML ({error}). Correct it.") from None
-    # Newer versions of Expat hold back the last events until the parser is closed.
-    for _, root in parser.read_events():  # noqa: B007
-        pass
-    assert root is not None
-    return root
+    with _parsing(path, (ParseError, ValueError), "is cut off, or not XML", "Correct it"):
+        return ElementTree.fromstring(read_text(path, most_mb).lstrip())
 
 
 def read_yaml(path: Path) -> Any:
     """Every value is text, so that a class called ``no`` or ``007`` keeps its name."""
-    text, depth = read_text(path, 1), 0
-    try:
+    with _parsing(path, (yaml.YAMLError, ValueError, OverflowError), "is not YAML", "Correct it"):
+        text = read_text(path, 1)
+        document = yaml.load(text, yaml.BaseLoader)
         for event in yaml.parse(text, yaml.BaseLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent)
-            depth -= isinstance(event, yaml.CollectionEndEvent)
-            _require_shallow(path, depth)
-            if isinstance(event, yaml.AliasEvent):
+            if isinstance(event, yaml.AliasEvent):  # a few can stand for more than memory holds
                 raise InputError(f"{path}: has the alias *{event.anchor}. Write its value out.")
-        return yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, ValueError, OverflowError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(f"{path}: is not YAML ({cause}). Correct it.") from None
+        return document
 
 
-def _require_shallow(path: Path, depth: int) -> None:
-    if depth > limits.NESTING:
+@contextmanager
+def _parsing(path: Path, errors: Any, cause: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deep. Check that it is the right file.") from None
+    except DefusedXmlException:
         raise InputError(
-            f"{path}: is nested more than {limits.NESTING} deep. Check that it is the right file."
-        )
+            f"{path}: defines entities, which are not expanded. Write them out."
+        ) from None
+    except errors as error:
+        raise InputError(f"{path}: {cause} ({' '.join(str(error).split())}). {remedy}.") from None
