@@ -14,6 +14,7 @@ import torch
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.tensor_files import damaged
+from qd4v_pretrain.torch_files import check_archive, container_of
 
 FORMAT = 1
 _LAST = Path(runs.CHECKPOINTS, "last_checkpoint")
@@ -28,11 +29,23 @@ def last_checkpoint(run: Path) -> Path | None:
 def read_checkpoint(path: Path, command: str) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a checkpoint that {command} wrote.")
+    foreign = InputError(
+        f"{path} was not written by {command}. Name a checkpoint that was. Another program's "
+        "weights can be given as --backbone."
+    )
     try:
+        if (container := container_of(path)) is None:
+            raise InputError(
+                f"{path} is damaged, or was not written by {command}. Copy it again, or name "
+                "another checkpoint."
+            )
+        if container != "zip":
+            raise foreign
+        check_archive(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = int(checkpoint["qd4v"]["format"])
     except (pickle.UnpicklingError, KeyError, TypeError, IndexError):
-        raise InputError(f"{path} was not written by {command}. Name one that was.") from None
+        raise foreign from None
     except (OSError, RuntimeError, EOFError, ValueError) as error:
         raise damaged(path, str(error).partition(". ")[0] or "it is cut off") from None
     if version > FORMAT:

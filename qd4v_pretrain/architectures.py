@@ -125,8 +125,29 @@ def _from_torchvision_convnext(tensors: Tensors) -> dict[str, Tensor]:
     return renamed
 
 
+def _from_openmmlab_resnet(tensors: Tensors) -> dict[str, Tensor]:
+    """Its names are timm's and torchvision's, but for the deep stem of ResNetV1c and ResNetV1d."""
+    return _renamed(tensors, {r"^stem\.7\.": "bn1.", r"^stem\.(?=\d)": "conv1."})
+
+
+def _from_detectron2_resnet(tensors: Tensors) -> dict[str, Tensor]:
+    stages = {rf"^res{stage + 1}\.": f"layer{stage}." for stage in range(1, 5)}
+    layers = {r"shortcut\.norm\.": "downsample.1.", r"shortcut\.": "downsample.0."}
+    layers |= {r"conv(\d)\.norm\.": r"bn\1.", r"^stem\.": "", r"^linear\.": "fc."}
+    return _renamed(tensors, stages | layers)
+
+
+def _renamed(tensors: Tensors, rules: Mapping[str, str]) -> dict[str, Tensor]:
+    renamed = dict(tensors)
+    for pattern, replacement in rules.items():
+        renamed = {re.sub(pattern, replacement, name): x for name, x in renamed.items()}
+    return renamed
+
+
+DETECTRON2 = Naming(RESNET, "res2.0.conv1.weight", _from_detectron2_resnet)
 NAMINGS = (
-    Naming(RESNET, "layer1.0.conv1.weight"),  # timm's and torchvision's are the same
+    Naming(RESNET, "layer1.0.conv1.weight", _from_openmmlab_resnet),
+    DETECTRON2,
     Naming(CONVNEXT, "stages.0.blocks.0.conv_dw.weight"),
     Naming(CONVNEXT, "features.1.0.layer_scale", _from_torchvision_convnext),
 )

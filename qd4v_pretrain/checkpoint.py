@@ -53,6 +53,17 @@ def load_ensemble(source: Path | str, output_stride: int = 32) -> Ensemble:
     return _from_name(str(source), output_stride)
 
 
+def absolute_backbone(source: Path | str) -> str:
+    """What a run records, so as to load the same backbone from any folder. A name stays a name.
+
+    A link to a file is not followed: its name and the config beside it say what the file is.
+    """
+    path = Path(source)
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve() if path.exists() else source)
+
+
 def from_timm(model: Any) -> Ensemble:
     """Split a timm model that was built by name, keeping its weights and preprocessing."""
     known = model.pretrained_cfg

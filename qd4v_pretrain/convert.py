@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import timm
 import torch
@@ -29,6 +28,13 @@ def import_ensemble(
     path: Path, output_stride: int = 32, architecture: str | None = None, part: str | None = None
 ) -> Ensemble:
     network = choose_network(read_networks(path), path, part)
+    if network.maybe_caffe and architecture is None:
+        raise InputError(
+            f"{path} holds a Detectron2 model. Its backbone is most likely a Caffe-style ResNet, "
+            "which no timm model computes, and the file does not say. If its config has "
+            "STRIDE_IN_1X1: False and RGB input, read it with `qd4v convert FILE --architecture "
+            "NAME`. If not, pass a timm name such as resnet50.tv2_in1k."
+        )
     ensemble = _build(network, path, output_stride, architecture)
     spec = ensemble.spec
     head = f"{spec.num_classes} classes" if spec.num_classes else "no classifier"
@@ -66,7 +72,7 @@ def _build(network: Network, path: Path, output_stride: int, architecture: str |
     num_classes, projector = _head_shape(head, contrastive="encoder_" in network.prefix)
     if head and not (num_classes or projector):
         log.warning(f"{path}: its head is of an unknown kind, and is left out.")
-    spec = Spec(name, num_classes, 0, preprocessing, path.name, projector=projector)
+    spec = Spec(name, num_classes, 0, preprocessing, _names_of(path)[0].name, projector=projector)
 
     def fill(module: nn.Module, tensors: Tensors, without: tuple[str, ...] = ()) -> None:
         wanted = _weights(module, without)
@@ -119,13 +125,28 @@ def _stated(path: Path, architecture: str | None) -> tuple[str, Preprocessing] |
             raise InputError(f"timm knows no '{architecture}'. Pass --architecture {name}.")
         known = timm.get_pretrained_cfg(architecture).to_dict() if tag else None
         return name, _USUAL if known is None else Preprocessing.from_timm(known)
-    if path.stem not in ("model", "pytorch_model"):
-        return None
-    try:
-        config: Mapping[str, Any] = json.loads(path.with_name("config.json").read_bytes())
-        return str(config["architecture"]), Preprocessing.from_timm(config["pretrained_cfg"])
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    for name_of_file in _names_of(path):
+        if name_of_file.stem in ("model", "pytorch_model"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                config = json.loads(name_of_file.with_name("config.json").read_bytes())
+                preprocessing = Preprocessing.from_timm(config["pretrained_cfg"])
+                return str(config["architecture"]), preprocessing
+    return None
+
+
+def _names_of(path: Path) -> list[Path]:
+    """The path, and each link that it leads through.
+
+    The hub's cache keeps a file as ``blobs/<hash>``, with a link that has its name and its config
+    in ``snapshots/<revision>/``. Early runs recorded the blob's path, so that finds the link too.
+    """
+    names = [path]
+    if path.parent.name == "blobs":
+        links = sorted(path.parent.parent.glob("snapshots/*/*"))
+        names[:0] = [link for link in links if link.exists() and link.samefile(path)]
+    while names[-1].is_symlink():
+        names.append(names[-1].parent / names[-1].readlink())
+    return names
 
 
 def _recognise(body: Tensors, family: Family) -> str:

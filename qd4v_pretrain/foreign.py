@@ -2,55 +2,70 @@
 
 from __future__ import annotations
 
-import argparse
-import pickle
 import re
-import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.architectures import NAMINGS, Family
+from qd4v_pretrain.architectures import DETECTRON2, NAMINGS, Family
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.tensor_files import is_safetensors, open_safetensors
+from qd4v_pretrain.torch_files import container_of, read_torch_file
 
 # Training programs keep slowly moving copies beside the network that they train.
 _SHADOW = re.compile(r"(^|[._])(ema|encoder_k|momentum)[._]")
 # The paper's program keeps its members and then the baseline in these two lists.
 _BRANCH = re.compile(r"branches_(layer4|fc)\.(\d{1,4})\.(.+)")
+_CAFFE2_LANDMARK = "res2_0_branch2a_w"
+_CAFFE_STYLE = re.compile(r"""\bstyle\s*=\s*['"]caffe['"]""")
+_SMALLEST_HOLE = 16384  # bytes
 
 
 @dataclass(frozen=True)
 class Network:
-    """The tensors below `prefix`, by timm's names: a whole model for each output, baseline last."""
+    """The tensors below `prefix`, by timm's names: a whole model for each output, baseline last.
+
+    One that is `maybe_caffe` comes from a program whose ResNets are usually of Caffe's style.
+    """
 
     prefix: str
     family: Family
     outputs: list[dict[str, Tensor]]
+    maybe_caffe: bool = False
 
 
 def read_networks(path: Path) -> list[Network]:
     """Wrappers such as ``state_dict`` count as part of a name, so all are found the same way."""
-    tensors = _read_tensors(path)
+    saved = _read_file(path)
+    tensors = dict(_flatten(saved))
+    if _is_caffe_style(saved, tensors):
+        raise InputError(
+            f"{path} holds a Caffe-style ResNet, which strides in its 1x1 convolutions and reads "
+            "BGR. No timm model computes that. Pass weights in PyTorch's style, such as "
+            "torchvision's, or a timm name such as resnet50.tv2_in1k."
+        )
     networks = []
     for naming in NAMINGS:
         for name in tensors:
             if f".{name}".endswith(f".{naming.landmark}"):
                 prefix = name.removesuffix(naming.landmark)
-                outputs = _outputs(tensors, prefix)
-                networks.append(Network(prefix, naming.family, [*map(naming.to_timm, outputs)]))
+                outputs = [*map(naming.to_timm, _outputs(tensors, prefix))]
+                # A bare backbone under these names was converted from torchvision's.
+                maybe_caffe = naming is DETECTRON2 and "backbone." in prefix
+                networks.append(Network(prefix, naming.family, outputs, maybe_caffe))
     if not networks:
         seen = f"its first tensor is {next(iter(tensors))}" if tensors else "it holds no tensors"
         raise InputError(
-            f"{path} holds no ResNet or ConvNeXt with timm's or torchvision's names ({seen}). "
-            "Pass such a state dict, a MoCo checkpoint, or an ensemble that qd4v wrote."
+            f"{path} holds no ResNet or ConvNeXt under names that qd4v knows ({seen}). Pass a "
+            "state dict of timm's or torchvision's, a MoCo checkpoint, or an ensemble."
         )
+    if is_safetensors(path) or container_of(path) != "zip":
+        for network in networks:
+            _refuse_holes(network, path)
     return networks
 
 
@@ -88,36 +103,39 @@ def _outputs(tensors: Mapping[str, Tensor], prefix: str) -> list[dict[str, Tenso
     return [trunk | {k: t for k, t in own.items() if t.is_floating_point()} for own in owned]
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    if is_safetensors(path):
-        with open_safetensors(path) as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    try:
-        with _allowing_plain_data(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return dict(_flatten(torch.load(path, map_location="cpu", weights_only=True)))
-    except Exception as error:  # a damaged pickle can raise anything
-        wanted = re.search(r"(?:GLOBAL|Unsupported class) (\S+)", str(error))
-        if isinstance(error, pickle.UnpicklingError) and wanted:
+def _read_file(path: Path) -> Any:
+    if not is_safetensors(path):
+        return read_torch_file(path)
+    with open_safetensors(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+
+def _is_caffe_style(saved: Any, tensors: Mapping[str, Tensor]) -> bool:
+    """By Caffe2's names, or by the config whose text mmengine and mmcv keep in ``meta``."""
+    meta = saved.get("meta") if isinstance(saved, Mapping) else None
+    config = meta.get("cfg", meta.get("config")) if isinstance(meta, Mapping) else None
+    stated = isinstance(config, str) and _CAFFE_STYLE.search(config) is not None
+    return stated or any(name.endswith(_CAFFE2_LANDMARK) for name in tensors)
+
+
+def _refuse_holes(network: Network, path: Path) -> None:
+    """For formats with no checksum. A failed disk or download leaves one long run of zeros that
+    starts or ends inside a filter. Pruning leaves whole filters, or zeros all over the tensor.
+    """
+    for name, tensor in (item for output in network.outputs for item in output.items()):
+        zero = tensor.flatten() == 0
+        count = int(zero.sum())
+        if tensor.ndim < 2 or count * tensor.element_size() < _SMALLEST_HOLE:
+            continue
+        values, lengths = torch.unique_consecutive(zero, return_counts=True)
+        longest = int((lengths * values).argmax())
+        start, length, row = int(lengths[:longest].sum()), int(lengths[longest]), tensor[0].numel()
+        if length > 0.99 * count and (start % row or length % row):
             raise InputError(
-                f"{path} asks for {wanted[1]}, so loading it could run code. If you trust it, "
-                "load it yourself and save its state dict alone."
-            ) from None
-        raise InputError(
-            f"{path} is cut off, damaged, or not a file of weights. Download or copy it again."
-        ) from None
-
-
-def _allowing_plain_data() -> AbstractContextManager[Any]:
-    """Checkpoints often carry their program's flags, and a best score as a NumPy number."""
-    if not hasattr(torch.serialization, "safe_globals"):  # before torch 2.5
-        return nullcontext()
-    scalar = np.float64(0).__reduce__()[0]
-    kinds = [type(np.dtype(name)) for name in ("float32", "float64", "int64")]
-    allowed: list[Any] = [argparse.Namespace, np.dtype, scalar, *kinds]
-    if torch.__version__ >= "2.6":
-        allowed.append((scalar, "numpy.core.multiarray.scalar"))  # its name in NumPy 1
-    return torch.serialization.safe_globals(allowed)
+                f"{path} looks damaged: {length} values in a row are zero in {name}, and its "
+                "format has no checksum. Download or copy it again. If the zeros are meant, "
+                "save its state dict again with torch.save."
+            )
 
 
 def _flatten(value: object, prefix: str = "", depth: int = 8) -> Iterator[tuple[str, Tensor]]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qd4v_pretrain import __version__
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.runs import write_bytes
+from qd4v_pretrain.torch_files import container_of
 
 FORMATS = {
     "ensemble": 1,
@@ -57,6 +58,11 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         with safe_open(path, framework="pt") as file:
             yield file
     except SafetensorError as error:
+        if not is_safetensors(path) and container_of(path):
+            raise InputError(
+                f"{path} is a PyTorch checkpoint or a pickle. Pass a .safetensors file that qd4v "
+                "wrote, or its run. Another program's weights can be given as --backbone."
+            ) from None
         raise InputError(
             f"{path} is cut off, damaged or not a safetensors file ({error}). "
             "Download or copy it again."

@@ -117,3 +117,11 @@ def slow(*values):
     import pytest  # the device tests use this file without it
 
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def zero_inside(path, at=0.5, length=65536, byte=0):
+    """As a failed disk or a broken download leaves a file: of the right size, with a hole."""
+    content = bytearray(path.read_bytes())
+    start = int(at * (len(content) - length))
+    content[start : start + length] = bytes([byte]) * length
+    path.write_bytes(content)

@@ -1,17 +1,20 @@
 import argparse
 import copy
 import os
+from pathlib import Path
 
 import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
+import yaml
 from safetensors.torch import save_file
-from samples import assert_same_state, random_model, slow, tiny_ensemble
+from samples import QUICK_DETECTOR, assert_same_state, random_model, slow, tiny_ensemble
 from timm.models._hub import save_for_hf
 from torch import nn
 
+import qd4v
 from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
 from qd4v_pretrain.preparation import prepare
 from qd4v_pretrain.processes import Processes
@@ -20,7 +23,6 @@ from qd4v_tools.cli import main
 from qd4v_tools.convert import convert
 
 PICTURES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-needs_safe_globals = pytest.mark.skipif(torch.__version__ < "2.5", reason="needs torch 2.5")
 
 
 def prefixed(prefix, module):
@@ -65,13 +67,7 @@ def test_torchvisions_weights_compute_what_they_do_in_torchvision(name, tmp_path
             "state_dict": model.state_dict(),
         },
         lambda model: {"state_dict": {**prefixed("backbone.", model), "head.w": torch.ones(1)}},
-        pytest.param(
-            lambda model: {
-                "model": model.state_dict(),
-                "args": argparse.Namespace(a=np.float64(1)),
-            },
-            marks=needs_safe_globals,
-        ),
+        lambda model: {"model": model.state_dict(), "args": argparse.Namespace(a=np.float64(1))},
     ],
 )
 @pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
@@ -87,6 +83,43 @@ def test_a_timm_folder_and_a_tag_give_the_architecture_and_preprocessing(tmp_pat
     assert converted(model.state_dict(), tmp_path).spec.preprocessing.mean[0] == 0.485
     named = converted(model.state_dict(), tmp_path, architecture="test_resnet.r160_in1k")
     assert named.spec.preprocessing.size == 160
+
+
+def linked_timm_folder(root, store):
+    """A folder of links, whose files lie under their hashes in `store`."""
+    folder = root / "snapshots" / "0a1b"
+    for path in (folder, root / store):
+        path.mkdir(parents=True)
+    save_for_hf(random_model("test_resnet"), str(folder), safe_serialization=True)
+    for name, digest in (("model.safetensors", "2c3d"), ("config.json", "4e5f")):
+        (folder / name).rename(root / store / digest)
+        (folder / name).symlink_to(Path("..", "..", store, digest))
+    return folder / "model.safetensors"
+
+
+def test_a_file_in_the_hubs_cache_keeps_its_preprocessing_by_any_of_its_paths(tmp_path):
+    link = linked_timm_folder(tmp_path, "blobs")
+    (tmp_path / "mine.safetensors").symlink_to(link)
+    spec = load_ensemble(link).spec
+    assert (spec.preprocessing.mean, spec.preprocessing.size) == ((0.5,) * 3, 160)
+    assert load_ensemble(link.resolve()).spec == spec
+    assert load_ensemble(tmp_path / "mine.safetensors").spec.preprocessing == spec.preprocessing
+
+
+@pytest.mark.xfail(strict=True, reason="the commands do not call absolute_backbone yet")
+@pytest.mark.parametrize("command", ["pretrain", "linear_eval", "train_det"])
+def test_a_run_records_a_linked_backbone_by_its_link(command, labelled, voc, tmp_path, monkeypatch):
+    link = linked_timm_folder(tmp_path / "hub", "objects")
+    monkeypatch.chdir(link.parent)
+    data, options = {
+        "pretrain": (labelled, {"steps": 1, "batch_size": 4, "size": 32, "report_pictures": 4}),
+        "linear_eval": (labelled, {"size": 32}),
+        "train_det": (voc, {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 2}),
+    }[command]
+    run = tmp_path / "run"
+    getattr(qd4v, command)(data=data, backbone=link.name, work_dir=run, cfg_options=options)
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    assert (config.get("backbone") or config["QD4V"]["BACKBONE"]) == str(link)
 
 
 def moco_encoder(version):
