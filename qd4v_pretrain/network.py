@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from qd4v_pretrain.architectures import family_of, split
 
 DILATIONS = (0.5, 1, 2, 3, 4)
+_USUAL_SIZE = 224
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,14 @@ class Preprocessing:
 
     @classmethod
     def from_timm(cls, known: Mapping[str, Any]) -> Preprocessing:
+        """Weights that trained below the usual size did so to save time, and are meant to be
+        used at their test size. For the others, a larger test size is only an option.
+        """
         mean, std = (tuple(map(float, known[name])) for name in ("mean", "std"))
         size, fraction = int(known["input_size"][-1]), float(known["crop_pct"])
+        if size < _USUAL_SIZE and known.get("test_input_size"):
+            size = int(known["test_input_size"][-1])
+            fraction = float(known.get("test_crop_pct") or fraction)
         return cls(mean, std, size, fraction, known["interpolation"])
 
 

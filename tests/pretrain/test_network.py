@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 import timm
@@ -8,6 +9,7 @@ from samples import assert_same_state, random_model, tiny_ensemble
 from qd4v_pretrain.architectures import supported_names
 from qd4v_pretrain.checkpoint import from_timm, load_ensemble, save_ensemble
 from qd4v_pretrain.folding import folded_copy
+from qd4v_pretrain.network import Preprocessing
 
 ARCHITECTURES = ["test_resnet", "resnet18", "resnet26d", "seresnext26t_32x4d", "resnetblur18"]
 ARCHITECTURES += ["test_convnext", "convnext_atto_ols", "convnextv2_atto"]
@@ -94,3 +96,27 @@ def test_a_folded_copy_agrees_with_its_original(name):
     folded = folded_copy(ensemble)
     assert sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules()) <= 1
     torch.testing.assert_close(folded(pictures), ensemble(pictures), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "resized"),
+    [
+        ("resnet50.tv2_in1k", 224, 232),  # torchvision's own figures for these weights
+        ("resnet18.a3_in1k", 224, 235),
+        ("resnetrs50.tf_in1k", 224, 246),
+        ("resnet18.a1_in1k", 224, 235),
+        ("convnext_tiny.fb_in1k", 224, 256),
+        ("test_resnet.r160_in1k", 160, 168),
+    ],
+)
+def test_weights_that_trained_on_small_images_are_used_at_their_test_size(name, size, resized):
+    steps = Preprocessing.from_timm(timm.get_pretrained_cfg(name).to_dict())
+    assert (steps.size, int(steps.size / steps.crop_fraction)) == (size, resized)
+
+
+def test_a_stored_ensemble_keeps_the_size_that_it_recorded(tmp_path):
+    ensemble = tiny_ensemble(0)
+    steps = replace(ensemble.spec.preprocessing, size=176, crop_fraction=0.875)
+    ensemble.spec = replace(ensemble.spec, preprocessing=steps, origin="resnet50.tv2_in1k")
+    save_ensemble(ensemble, tmp_path / "e.safetensors")
+    assert load_ensemble(tmp_path / "e.safetensors").spec.preprocessing == steps
