@@ -17,7 +17,12 @@ def make_optimiser(parameters: Sequence[Tensor], recipe: Recipe) -> torch.optim.
     if torch.__version__ >= "2.4":  # one pass over memory; earlier, only Adam on a GPU had it
         shared["fused"] = True
     if recipe.optimiser == "sgd":
-        return torch.optim.SGD(parameters, momentum=recipe.momentum, **shared)
+        optimiser = torch.optim.SGD(parameters, momentum=recipe.momentum, **shared)
+        # Left to itself, a fused first step allocates the momentum and then, if float16 has
+        # overflowed, skips filling it. From zeros, the first step is the usual one.
+        for parameter in parameters if recipe.momentum else ():
+            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimiser
     return torch.optim.AdamW(parameters, betas=(recipe.momentum, recipe.beta2), **shared)
 
 

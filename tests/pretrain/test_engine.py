@@ -166,3 +166,29 @@ def test_a_member_with_less_closeness_strays_further_and_the_others_are_unmoved(
         return sum((a - b).square().sum() for a, b in pairs)
 
     assert strayed(loose) > 1.2 * strayed(usual)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="needs the fused optimisers")
+@pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
+def test_after_a_first_step_that_overflows_a_fused_optimiser_goes_on_as_an_unfused_one(
+    pictures, optimiser, monkeypatch
+):
+    def train(fused):
+        trainer = tiny_trainer(pictures, precision="float16", **{**SGD, "optimiser": optimiser})
+        start = copy.deepcopy(trainer.members.state_dict())
+        if not fused:
+            settings = {**trainer.optimiser.defaults, "fused": None}
+            settings.pop("decoupled_weight_decay", None)
+            trainer.optimiser = type(trainer.optimiser)(trainer.parameters, **settings)
+        scale = {"scale": 2.0**40, "backoff_factor": 2.0**-34}
+        trainer.scaler.load_state_dict({**trainer.scaler.state_dict(), **scale})
+        steps = trainer.run()
+        with monkeypatch.context() as patch:  # fresh memory is often zero, by luck
+            patch.setattr(torch, "empty_like", lambda x, **_: torch.full_like(x, 7.0))
+            next(steps)
+        assert_same_state(trainer.members.state_dict(), start)
+        next(steps)
+        return trainer.members.state_dict(), start
+
+    (unfused, start), (fused, _) = train(False), train(True)
+    assert_same_update(unfused, fused, start, 0.01)
