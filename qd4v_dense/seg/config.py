@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping
@@ -11,6 +12,7 @@ from typing import Any
 
 from mmengine.config import Config
 from mmengine.runner import Runner
+from mmseg import registry
 
 from qd4v_dense.fitting import SolverSettings
 from qd4v_dense.fusion import Fusion
@@ -26,6 +28,10 @@ from qd4v_pretrain.errors import InputError, did_you_mean, require
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
 _OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline")
 _OWN_TYPES = {**OWN_TYPES, **{f"{name}.dataset": "QDSegDataset" for name in LOADERS}}
+_REGISTRIES = (
+    *("MODELS", "TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "TASK_UTILS", "HOOKS"),
+    *("LOOPS", "OPTIMIZERS", "OPTIM_WRAPPERS", "PARAM_SCHEDULERS", "VISUALIZERS", "VISBACKENDS"),
+)
 
 
 def read_config(path: Path, options: Mapping[str, Any]) -> Config:
@@ -41,12 +47,14 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
             raise InputError(
                 f"{path}: {section}.type must be '{kind}'. Start from configs/folder_qd.py."
             )
+    written = copy.deepcopy(cfg)
     for key, value in options.items():
-        _check_option(cfg, key)
         try:
             cfg.merge_from_dict({key: value})
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
+    for key in options:  # only now, since a later option may change a section's type
+        _check_option(written, cfg, key)
     require(not cfg.get("resume"), "resume", cfg.get("resume"), "left out: pass --resume")
     start = cfg.get("load_from")
     require(start is None or isinstance(start, str), "load_from", start, "a finished run's path")
@@ -96,45 +104,66 @@ def uses_solver(cfg: Config) -> bool:
 
 
 def _own_sections(cfg: Config) -> dict[str, list[str]]:
-    def arguments(built: Any) -> list[str]:
-        return ["type", *list(inspect.signature(built.__init__).parameters)[1:]]
-
     sections = {
         "dataset": SETTINGS,
-        "model": arguments(QDSegmentor),
-        "model.backbone": arguments(QDBackbone),
+        "model": _arguments(QDSegmentor),
+        "model.backbone": _arguments(QDBackbone),
         "model.fusion": [entry.name for entry in fields(Fusion)],
     }
     if _at(cfg, "model.decode_head.type") == "QDHead":
-        sections["model.decode_head"] = arguments(QDHead)
+        sections["model.decode_head"] = _arguments(QDHead)
     if uses_solver(cfg):
         sections["train_cfg"] = ["type", *(entry.name for entry in fields(SolverSettings))]
     return sections
 
 
-def _check_option(cfg: Config, key: str) -> None:
-    """mmengine would add a misspelt key in silence."""
+def _arguments(built: Any) -> list[str]:
+    """What a section of this type may set. ``**kwargs`` are taken to go to the base classes."""
+    names = ["type"]
+    owners = [x for x in getattr(built, "__mro__", ())[:-1] if "__init__" in vars(x)]
+    for function in [owner.__init__ for owner in owners] or [built]:
+        parameters = inspect.signature(function).parameters.values()
+        names += [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
+        if all(x.kind != x.VAR_KEYWORD for x in parameters):
+            break
+    return [name for name in names if name != "self"]
+
+
+def _registered_arguments(kind: Any) -> list[str]:
+    """Several registries may have a type of one name."""
+    built = [kind]
+    if isinstance(kind, str):
+        built = [getattr(registry, name).get(kind) for name in _REGISTRIES]
+    return [name for each in built if callable(each) for name in _arguments(each)]
+
+
+def _check_option(written: Config, cfg: Config, key: str) -> None:
+    """mmengine would add a misspelt key in silence. `written` is `cfg` before any option."""
     parts = key.split(".")
     for depth, part in enumerate(parts):
         section = ".".join(parts[:depth])
-        found = _at(cfg, section) if depth else cfg
-        if not isinstance(found, Mapping | Config) or part in found:
+        found, now = (_at(x, section) if depth else x for x in (written, cfg))
+        known = list(found) if isinstance(found, Mapping | Config) else []
+        if not isinstance(now, Mapping | Config) or part in (*known, "_delete_"):
             continue
         closed: Iterable[str] | None = _own_sections(cfg).get(section)
         if not depth:
             closed = [*inspect.signature(Runner.__init__).parameters, *_OTHER_KEYS]
         if closed is None:
-            # A framework's section takes many keys, so only a near miss is surely a mistake.
-            wrong = bool(difflib.get_close_matches(part, list(found), cutoff=0.8))
+            # A builder may take keys that the class does not, so only a near miss is surely wrong.
+            known += _registered_arguments(now.get("type"))
+            wrong = part not in known and bool(difflib.get_close_matches(part, known, cutoff=0.8))
         else:
             wrong = part not in closed
         if wrong:
-            hint = did_you_mean(part, [*found, *(closed or [])])
+            hint = did_you_mean(part, [*known, *(closed or [])])
             raise InputError(f"The option {key} names an unknown setting, '{part}'.{hint}")
 
 
 def _at(cfg: Config, dotted: str) -> Any:
     found: Any = cfg
     for part in dotted.split("."):
+        if isinstance(found, list | tuple):
+            found = {str(index): item for index, item in enumerate(found)}
         found = found.get(part) if isinstance(found, Mapping | Config) else None
     return found

@@ -25,8 +25,10 @@ OWN_TYPES = {
     "test_dataloader.dataset": "QDSegDataset",
 }
 _ONLY_FOR_TRAINING = ("init_cfg", "pretrained", "loss_decode", "sampler", "source")
+_LOADS_WEIGHTS = re.compile("pretrained|init_cfg")
+# Stochastic depth is called "drop path".
 _NAMES_A_FILE = re.compile(
-    "checkpoint|pretrained|init_cfg|source|path|file|dir$|url|backend_|_scope_"
+    "checkpoint|source|(?<!drop)(?<!drop_)path|(?<!pro)file|dir$|url|backend_"
 )
 _PLAIN = re.compile(r"[\w +-]*")
 
@@ -62,9 +64,7 @@ def _vet(value: Any, key: str, types: set[str], where: object) -> None:
             f"{where} has a part that is not registered: {value!r}, as {key}. If it is your own, "
             "import its module in Python, and then call this command's function."
         )
-    if (value and _NAMES_A_FILE.search(name)) or (
-        isinstance(value, str) and not _PLAIN.fullmatch(value)
-    ):
+    if _could_name_a_file(name, value):
         raise InputError(
             f"{where}: {key} is {value!r:.80}, which could name a file. A run must predict from "
             "its weights alone, so take that setting out and train again."
@@ -77,3 +77,22 @@ def _vet(value: Any, key: str, types: set[str], where: object) -> None:
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             _vet(item, f"{key}.{index}", types, where)
+
+
+def _could_name_a_file(name: str, value: Any) -> bool:
+    """A number or a switch names none, whatever its setting is called."""
+    if name == "_scope_":  # mmengine imports the package of that name
+        return value not in (None, "mmseg", "mmengine")
+    if isinstance(value, str) and not _PLAIN.fullmatch(value):
+        return True
+    if _LOADS_WEIGHTS.search(name):
+        return bool(value)
+    return bool(_NAMES_A_FILE.search(name)) and _holds_text(value)
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_text, value))
+    return isinstance(value, str) and bool(value)

@@ -20,6 +20,8 @@ CONFIGS = ROOT / "configs"
         ("model.fusion.methd", "method"),
         ("train_dataloader.batchsize", "batch_size"),
         ("optim_wrapper.optimizer.momentun", "momentum"),
+        ("optim_wrapper.optimizer.nesterow", "nesterov"),
+        ("param_scheduler.0.eta_mn", "eta_min"),
     ],
 )
 def test_a_misspelt_option_gets_the_nearest_key(key, nearest):
@@ -31,6 +33,41 @@ def test_real_keys_that_the_config_does_not_set_are_accepted():
     options = {"train_cfg.iterations": 5, "optim_wrapper.optimizer.nesterov": True}
     cfg = read_config(CONFIGS / "camvid_qd.py", options)
     assert (cfg.train_cfg.iterations, cfg.optim_wrapper.optimizer.nesterov) == (5, True)
+
+
+@pytest.fixture
+def with_fcn_head(tmp_path):
+    head = "dict(_delete_=True, type='FCNHead', channels=8, num_convs=1)"
+    base = str(CONFIGS / "folder_qd_sgd.py")
+    (tmp_path / "fcn.py").write_text(f"_base_ = [{base!r}]\nmodel = dict(decode_head={head})\n")
+    return tmp_path / "fcn.py"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model.decode_head.in_channels": 512},
+        {"model.decode_head.out_channels": 1},
+        {
+            "model.decode_head.ema_channels": 4,
+            "model.decode_head.type": "EMAHead",
+        },
+        {"model.neck": {"type": "FPN", "in_channels": [8]}, "model.neck.out_channels": 8},
+        {"train_cfg.val_begin": 5, "default_hooks.checkpoint.save_begin": 5},
+        {"custom_hooks.0.priority": "LOW"},
+    ],
+)
+def test_an_option_may_set_whatever_the_sections_class_takes(with_fcn_head, options):
+    cfg = read_config(with_fcn_head, options)
+    key, value = [*options.items()][-1]
+    for part in key.split("."):
+        cfg = cfg[int(part) if part.isdigit() else part]
+    assert cfg == value
+
+
+def test_a_misspelt_argument_of_a_stock_head_gets_the_nearest_in_its_signature(with_fcn_head):
+    with pytest.raises(InputError, match="Did you mean 'dropout_ratio'"):
+        read_config(with_fcn_head, {"model.decode_head.dropout_rate": 0})
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,14 @@ import pickle
 
 import pytest
 import torch
+from mmseg.models.decode_heads import FCNHead
+from mmseg.registry import MODELS
+from seg_samples import SMALL_CROPS
 
+import qd4v
+from qd4v_dense.seg.store import read_segmenter
+from qd4v_dense.seg.vetting import vet
+from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.tensor_files import read_tensors, write_tensors
 
 
@@ -59,3 +66,40 @@ def test_a_runs_other_files_are_not_executed(own_run, scenes, backbone, tmp_path
     flags = ["--data", scenes, "--backbone", backbone, "--work-dir", own_run, "--resume"]
     assert "not written by train-seg" in refused("train-seg", "folder_qd_sgd.py", *flags)
     assert not sign.exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "allowed"),
+    [
+        ({"drop_path_rate": [0.1, 0.2], "use_checkpoint": True, "num_paths": 2}, True),
+        ({"drop_path": {"mode": "row"}, "profile": "fast", "_scope_": "mmseg"}, True),
+        ({"weight_path": "weights"}, False),
+        ({"weight_files": [["weights"]]}, False),
+        ({"drop_path_rate": "rates.pkl"}, False),
+        ({"backend_args": {"backend": "http"}}, False),
+        ({"pretrained": True}, False),
+        ({"_scope_": "os"}, False),
+    ],
+)
+def test_only_text_can_name_a_file(seg_run, setting, allowed):
+    config = read_segmenter(seg_run / "model.safetensors")[1].to_dict()
+    config["model"]["decode_head"] |= setting
+    if allowed:
+        assert vet(config, "here") is None
+    else:
+        with pytest.raises(InputError, match="could name a file"):
+            vet(config, "here")
+
+
+def test_a_head_with_stochastic_depth_trains_and_is_scored_again(scenes, backbone, tmp_path):
+    @MODELS.register_module(force=True)
+    class DeepHead(FCNHead):
+        def __init__(self, drop_path_rate=0.0, **others):
+            super().__init__(**others)
+
+    head = {"_delete_": True, "type": "DeepHead", "channels": 4, "drop_path_rate": 0.1}
+    options = {**SMALL_CROPS, "train_cfg.max_iters": 1, "model.decode_head": head}
+    options |= {"model.decode_head.in_channels": 96, "model.backbone.outputs": "baseline"}
+    flags = {"data": scenes, "backbone": backbone, "work_dir": tmp_path, "cfg_options": options}
+    trained = qd4v.train_seg("folder_qd_sgd.py", **flags)
+    assert qd4v.evaluate(tmp_path)["fused"] == pytest.approx(trained["fused"])
