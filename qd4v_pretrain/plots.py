@@ -18,8 +18,10 @@ def radar(invariance: Mapping[str, Any], names: Sequence[str]) -> bytes:
     axes = [name for name in dict.fromkeys([*RADAR, *measured]) if name in measured]
     ring = [measured.index(name) for name in (*axes, axes[0])]
     angles = np.linspace(0, 2 * np.pi, len(ring))
-    figure = Figure(figsize=(10.4, 5.4), layout="constrained")
-    panels: Any = figure.subplots(1, 2, subplot_kw={"projection": "polar"})
+    # A layout engine misjudges polar axes. The saved image grows around whatever is drawn.
+    figure = Figure(figsize=(10.4, 5))
+    spacing = {"left": 0.05, "right": 0.95, "bottom": 0.11, "top": 0.9, "wspace": 0.35}
+    panels: Any = figure.subplots(1, 2, subplot_kw={"projection": "polar"}, gridspec_kw=spacing)
     for panel, kind in zip(panels, ("centred", "raw"), strict=True):
         values = np.array(invariance[kind])[:, ring]
         for name, row in zip(names, values, strict=True):
@@ -30,8 +32,9 @@ def radar(invariance: Mapping[str, Any], names: Sequence[str]) -> bytes:
         panel.set_theta_direction(-1)
         panel.set_xticks(angles[:-1], axes)
         panel.tick_params(axis="x", pad=12)
-    figure.legend(*panel.get_legend_handles_labels(), loc="outside lower center", ncols=7)
-    return as_png(figure)
+    below = {"loc": "upper center", "bbox_to_anchor": (0.5, 0.02)}
+    figure.legend(*panel.get_legend_handles_labels(), ncols=7, **below)
+    return as_png(figure, bbox_inches="tight")
 
 
 def loss_curves(records: Sequence[Mapping[str, float]], points: int = 100) -> bytes:
@@ -47,7 +50,7 @@ def loss_curves(records: Sequence[Mapping[str, float]], points: int = 100) -> by
     return as_png(figure)
 
 
-def as_png(figure: Figure) -> bytes:
+def as_png(figure: Figure, **options: Any) -> bytes:
     encoded = io.BytesIO()
-    figure.savefig(encoded, format="png", dpi=110)
+    figure.savefig(encoded, format="png", dpi=110, **options)
     return encoded.getvalue()

@@ -24,7 +24,7 @@ def test_any_list_of_transforms_gives_each_member_its_own_targets(names, members
     assert len(directions.unique(dim=0)) == members
 
 
-def test_the_default_members_notice_colour_then_scale_and_detail_then_nothing_then_position():
+def test_the_default_members_notice_colour_then_detail_then_nothing_then_position():
     wishes = read_targets([], USUAL, 4).describe(USUAL)
     noticed = [[name for name, word in wish.items() if word == "sensitive"] for wish in wishes]
     assert noticed == [["jitter", "grey"], ["crop", "blur"], [], ["crop", "flip"]]
