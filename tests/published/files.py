@@ -1,11 +1,32 @@
 """Writes the kinds of file that the published data sets are made of."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
+from samples import write_picture
 from scipy.io import savemat
+
+
+@dataclass
+class Download:
+    """What is true of a readout's tree. `root` is the folder that its archives unpack into.
+
+    A row is an image (its path, or its pixels), its labels, and the split that it is distributed
+    in, or None. The labels are a class's name, a list of numbers, or keypoints (J, 2) in pixels
+    with NaN where not visible. `absent` holds the images that are annotated but not there.
+    """
+
+    root: Path
+    rows: list[tuple] = field(default_factory=list)
+    absent: list[Path] = field(default_factory=list)
+
+    def add(self, path, labels, split=None, size=(40, 32)):
+        """Writes an image that is unlike the others."""
+        self.rows.append((write_picture(path, size, seed=len(self.rows)), labels, split))
+        return path
 
 
 def _made(path: Path) -> Path:

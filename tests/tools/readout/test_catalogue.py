@@ -1,13 +1,15 @@
-"""Each published data set, as a small generated tree in its documented layout."""
+"""Each published data set, as a small generated tree in each layout that people have it in."""
 
-import json
-import pickle
+import shutil
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
-from samples import write_picture
-from scipy.io import savemat
+from published import classification as classes
+from published import regression
+from published.files import write_unread
 from torchvision import datasets
 
 from qd4v_pretrain.errors import InputError
@@ -15,198 +17,234 @@ from qd4v_tools.readout.catalogue import CATALOGUE, _with_sizes
 from qd4v_tools.readout.data import SPLITS, Data, Picture
 from qd4v_tools.readout.sources import Source
 
-TEN = range(10)
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
-
-
-def pictures(root, names):
-    for name in names:
-        write_picture(root / name, (20, 10))
-
-
-def cifar(root, name):
-    batch = {"data": np.zeros((10, 3072), np.uint8), "fine_labels": [0, 1] * 5}
-    if name == "cifar10":
-        folder, files = (
-            "cifar-10-batches-py",
-            [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"],
-        )
-        write(root / folder / "batches.meta", pickle.dumps({"label_names": ["airplane", "cat"]}))
-    else:
-        folder, files = "cifar-100-python", ["train", "test"]
-        write(root / folder / "meta", pickle.dumps({"fine_label_names": ["apple", "bee"]}))
-    for file in files:
-        write(root / folder / file, pickle.dumps(batch))
-
-
-def stl10(root, _):
-    write(root / "stl10_binary/class_names.txt", ["airplane", "car"])
-    for split in ("train", "test"):
-        write(root / f"stl10_binary/{split}_X.bin", bytes(10 * 3 * 96 * 96))
-        write(root / f"stl10_binary/{split}_y.bin", bytes([1, 2] * 5))
-
-
-def cars(root, _):
-    root /= "stanford_cars"
-    pictures(root, [f"cars_{split}/{i}.jpg" for split in ("train", "test") for i in TEN])
-    rows = np.array([(i % 2 + 1, f"{i}.jpg") for i in TEN], [("class", "O"), ("fname", "O")])
-    (root / "devkit").mkdir()
-    for file in ("devkit/cars_train_annos.mat", "cars_test_annos_withlabels.mat"):
-        savemat(root / file, {"annotations": rows})
-    savemat(root / "devkit/cars_meta.mat", {"class_names": np.array(["van", "coupe"], object)})
-
-
-def dtd(root, _):
-    names = [f"{kind}/{kind}_1.jpg" for kind in ("banded", "dotted")]
-    pictures(root / "dtd/dtd/images", names)
-    for split in SPLITS:
-        write(root / f"dtd/dtd/labels/{split}1.txt", names)
-
-
-def aircraft(root, _):
-    root /= "fgvc-aircraft-2013b/data"
-    pictures(root / "images", ["1.jpg", "2.jpg"])
-    write(root / "variants.txt", ["DC-3", "Cessna 172"])
-    for split in SPLITS:
-        write(root / f"images_variant_{split}.txt", ["1 DC-3", "2 Cessna 172"])
-
-
-def flowers(root, _):
-    pictures(root / "flowers-102/jpg", [f"image_{i:05}.jpg" for i in range(1, 7)])
-    savemat(root / "flowers-102/imagelabels.mat", {"labels": [1, 77] * 3})
-    savemat(root / "flowers-102/setid.mat", {"trnid": [1, 2], "valid": [3, 4], "tstid": [5, 6]})
-
-
-def faces(root, _):
-    for stem in (f"{place}/{i}" for place in ("01_Indoor", "02_Outdoor") for i in range(5)):
-        pictures(root, [f"{stem}.png"])
-        write(root / f"{stem}.pts", ["version: 1", "n_points: 68", "{", *["6.0 3.0"] * 68, "}"])
-
-
-def leeds(root, _):
-    pictures(root / "images", [f"im{i + 1:04}.jpg" for i in TEN])
-    savemat(root / "joints.mat", {"joints": np.tile(np.reshape([5, 2, 0], (3, 1, 1)), (1, 14, 10))})
-
-
-def celeba(root, _):
-    root, names = root / "celeba", [f"{i}.jpg" for i in range(6)]
-    pictures(root / "img_align_celeba", names)
-    for file in ("list_eval_partition", "identity_CelebA"):
-        write(root / f"{file}.txt", [f"{name} {i % 3}" for i, name in enumerate(names)])
-    for file in ("bbox", "landmarks_align", "attr"):
-        write(root / f"list_{file}_celeba.txt", ["6", "x", *(x + " 5 2" * 5 for x in names)])
-
-
-def causal(root, _):
-    for folder in (root / "trainset", root / "testset"):
-        for label in range(7):
-            pictures(folder, [f"images_{label}/0000.png"])
-            np.save(folder / f"latents_{label}.npy", np.full((1, 10), 0.25))
-
-
-def animals(root, _):
-    pictures(root / "images", [f"{i}.jpg" for i in TEN])
-    entries = [{"image_id": i, "bbox": [4, 1, 9, 5], "keypoints": [[5, 2, 1]] * 20} for i in TEN]
-    document = {"images": {i: f"{i}.jpg" for i in TEN}, "annotations": entries}
-    write(root / "keypoints.json", [json.dumps(document)])
-
-
-def mpii(root, _):
-    def structs(rows):
-        return np.array([tuple(row.values()) for row in rows], [(key, "O") for key in rows[0]])
-
-    pictures(root / "images", [f"{i}.jpg" for i in TEN])
-    person = {"annopoints": {"point": structs([{"id": j, "x": 5, "y": 2} for j in (0, 9)])}}
-    people = [
-        *[structs([person])] * 10,
-        np.zeros((0, 0)),
-        structs([{"annopoints": np.zeros((0, 0))}] * 2),
-    ]
-    listed = structs([{"image": {"name": f"{i}.jpg"}, "annorect": x} for i, x in enumerate(people)])
-    savemat(root / "mpii_human_pose_v1_u12_1.mat", {"RELEASE": {"annolist": listed}})
-
-
-def cub(root, _):
-    names = ["001.Albatross/a.jpg", "002.Auklet/b.jpg"]
-    pictures(root / "images", names)
-    write(root / "images.txt", [f"{i} {name}" for i, name in enumerate(names, 1)])
-    write(root / "train_test_split.txt", ["1 1", "2 0"])
-
-
-def domainnet(root, name):
-    domain = name.partition("-")[2]
-    pictures(root, [f"{domain}/axe/1.jpg", f"{domain}/bed/1.jpg"])
-    for split in ("train", "test"):
-        write(root / f"{domain}_{split}.txt", [f"{domain}/axe/1.jpg 0", f"{domain}/bed/1.jpg 1"])
-
-
-def imagenet(root, name):
-    for index in range(1000):
-        (root / f"train/n{index:03}").mkdir(parents=True)
-    pictures(root, [f"{split}/n00{i}/{i}.JPEG" for split in ("train", "val") for i in range(4)])
-    write(root / "imagenet100.txt", ["n001", "n003"])
-    made = [["x", "y"], [[[0], [1]], [[2, 3], [5]]], {0: "ape", 1: "bear"}]
-    write(root / f"{name.partition('-')[0]}.json", [json.dumps(made)])
-
-
-def in_folders(*names):
-    return lambda root, _: pictures(root, names)
-
-
-CALTECH = [
-    f"101_ObjectCategories/{x}/{i}.jpg" for x in ("BACKGROUND_Google", "ant") for i in range(31)
-]
-WNIDS = (in_folders("n001/1.jpg", "n002/1.jpg"), (0, 0, 2), ["n001", "n002"])
-# How to write it, its splits' sizes, and its classes or its first picture's first targets.
+BREEDS = ("living17", "living17-target", "entity30", "entity30-target")
+DOMAINS = [name.partition("-")[2] for name in CATALOGUE if name.startswith("domainnet-")]
+# By the set's name, and then its form where it has several.
 TREES = {
-    "cifar10": (cifar, (45, 5, 10), ["airplane", "cat"]),
-    "cifar100": (cifar, (9, 1, 10), ["apple", "bee"]),
-    "fc100": (cifar, (0, 0, 10), ["bee"]),
-    "stl10": (stl10, (10, 0, 10), ["airplane", "automobile"]),
-    "cars": (cars, (8, 2, 10), ["coupe", "van"]),
-    "dtd": (dtd, (2, 2, 2), ["banded", "dotted"]),
-    "aircraft": (aircraft, (2, 2, 2), ["Cessna 172", "DC-3"]),
-    "caltech101": (in_folders(*CALTECH), (50, 10, 2), ["BACKGROUND_Google", "ant"]),
-    "flowers102": (flowers, (2, 2, 2), ["001", "077"]),
-    "300w": (faces, (3, 3, 4), [0.25, 0.2]),
-    "leeds": (leeds, (5, 1, 4), [0.25, 0.2]),
-    "celeba": (celeba, (2, 2, 2), [0.25, 0.2]),
-    "aloi": (in_folders(*(f"{i}/{i}_r15.png" for i in TEN), "1/1_l1c1.png"), (6, 2, 2), [15]),
-    "causal3dident": (causal, (11, 3, 0), [0.25, 0.25]),
-    "animal-pose": (animals, (6, 2, 2), [0.25, 0.2]),
-    "mpii": (mpii, (6, 2, 2), [0.25, 0.2]),
-    "cub": (cub, (1, 0, 1), ["001.Albatross", "002.Auklet"]),
-    "plant-disease": (
-        in_folders("train/rust/1.jpg", "test/scab/1.jpg"),
-        (1, 0, 1),
-        ["rust", "scab"],
+    "cifar10": classes.write_cifar10,
+    "cifar100": classes.write_cifar100,
+    "fc100": classes.write_fc100,
+    "stl10": classes.write_stl10,
+    **{
+        f"cars {x}": partial(classes.write_cars, form=x) for x in ("splits", "nested", "one folder")
+    },
+    "dtd": classes.write_dtd,
+    "dtd torchvision": partial(classes.write_dtd, torchvision=True),
+    "aircraft": classes.write_aircraft,
+    "caltech101": classes.write_caltech101,
+    "caltech101 torchvision": partial(classes.write_caltech101, torchvision=True),
+    "flowers102": classes.write_flowers102,
+    "flowers102 torchvision": partial(classes.write_flowers102, torchvision=True),
+    "cub": classes.write_cub,
+    "plant-disease": classes.write_plant_disease,
+    **{f"domainnet-{x}": partial(classes.write_domainnet, domain=x) for x in DOMAINS},
+    "domainnet-real sentry": partial(classes.write_domainnet, domain="real", lists="sentry"),
+    **{
+        f"{name} {form}": partial(classes.write_imagenet_part, name=name, form=form)
+        for name in ("imagenet", "imagenet100")
+        for form in ("archives", "sorted", "kaggle")
+    },
+    **{name: partial(classes.write_imagenet_part, name=name) for name in BREEDS},
+    **{
+        f"imagenet-{x}": partial(classes.write_imagenet_shift, kind=x) for x in ("r", "a", "sketch")
+    },
+    "300w": regression.write_300w,
+    "leeds": regression.write_leeds,
+    **{
+        f"celeba {form}": partial(regression.write_celeba, form=form)
+        for form in ("drive", "torchvision", "kaggle")
+    },
+    "aloi both": regression.write_aloi,
+    "aloi illumination": partial(regression.write_aloi, collections=["illumination"]),
+    "aloi viewpoint": partial(
+        regression.write_aloi, collections=["viewpoint"], truth_of="viewpoint"
     ),
-    "imagenet": (imagenet, (4, 4, 0), ["n000", "n001", "n002", "n003"]),
-    "imagenet100": (imagenet, (2, 2, 0), ["n001", "n003"]),
-    **{f"imagenet-{name}": WNIDS for name in ("r", "a", "sketch")},
-    **{x: (domainnet, (2, 0, 2), ["axe", "bed"]) for x in CATALOGUE if x.startswith("domainnet")},
-    **{name: (imagenet, (2, 2, 0), ["ape", "bear"]) for name in ("living17", "entity30")},
-    **{f"{name}-target": (imagenet, (2, 2, 0), ["ape"]) for name in ("living17", "entity30")},
+    "aloi-viewpoint": partial(regression.write_aloi, truth_of="viewpoint"),
+    "causal3dident": regression.write_causal3dident,
+    "animal-pose": regression.write_animal_pose,
+    "mpii": regression.write_mpii,
+    "mpii together": partial(regression.write_mpii, together=True),
 }
 
 
+@pytest.fixture(autouse=True)
+def no_checksums(monkeypatch):
+    """Generated files cannot have the real ones'."""
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
+
+
+def read(name, folder):
+    return Source.parse(f"{name}={folder}").read()
+
+
+def key_of(image, labels):
+    numbers = labels if isinstance(labels, str) else str(np.round(labels, 3).ravel().tolist())
+    return image.tobytes() if isinstance(image, np.ndarray) else image, numbers
+
+
+def rows_of(data):
+    """Each row's split, by its image and labels. Keypoints are in pixels of the whole image."""
+    rows = {}
+    for picture, labels, split in zip(data.pictures, data.targets, data.splits, strict=True):
+        if data.kind == "keypoints":
+            labels = labels.reshape(-1, 2) * picture.read().size + (picture.box or [0, 0])[:2]
+        rows[key_of(picture.source, data.names[labels] if data.kind == "classes" else labels)] = (
+            split
+        )
+    assert len(rows) == len(data.pictures)
+    return rows
+
+
+def assert_reads(data, truth):
+    found = rows_of(data)
+    distributed = {split for _, _, split in truth.rows}
+    expected = {
+        key_of(image, labels if isinstance(labels, str) else np.array(labels, float)): split
+        for image, labels, split in truth.rows
+    }
+    assert found.keys() == expected.keys()
+    for key, split in expected.items():
+        carved = split is None or (split == "train" and found[key] not in distributed)
+        assert found[key] == split or carved
+
+
+def test_every_set_has_a_tree():
+    assert {tree.split()[0] for tree in TREES} == set(CATALOGUE)
+
+
+@pytest.mark.parametrize("tree", TREES)
+def test_it_is_read_from_the_folder_that_it_unpacks_into_and_from_the_one_above(tmp_path, tree):
+    truth = TREES[tree](tmp_path / "downloads")
+    for folder in (truth.root, truth.root.parent):
+        data = read(tree.split()[0], folder)
+        assert_reads(data, truth)
+    assert data.pictures[0].read().mode == "RGB"
+
+
 @pytest.mark.parametrize("name", CATALOGUE)
-def test_it_reads_its_layout_and_says_what_that_is(tmp_path, monkeypatch, name):
-    with pytest.raises(InputError, match=f"cannot be read as {name}.*It should hold"):
-        Source.parse(f"{name}={tmp_path}").read()
-    # Generated files cannot have the real ones' checksums.
-    for module in (datasets.cifar, datasets.stl10, datasets.flowers102, datasets.celeba):
-        monkeypatch.setattr(module, "check_integrity", lambda *_: True)
-    make, sizes, expected = TREES[name]
-    make(tmp_path, name)
-    data = Source.parse(f"{name}={tmp_path}").read()
-    assert tuple(len(data.rows(split)) for split in SPLITS) == sizes
-    assert (data.names if data.kind == "classes" else data.targets[0, :2].tolist()) == expected
-    assert all(picture.read().mode == "RGB" for picture in data.pictures)
+def test_a_folder_without_it_is_told_what_to_hold_and_to_unpack(tmp_path, name):
+    write_unread(tmp_path / "data", ["download.tar.gz"])
+    with pytest.raises(InputError, match=f"as {name}: .*It should hold.*Unpack download.tar.gz"):
+        read(name, tmp_path / "data")
+
+
+@pytest.mark.parametrize(
+    ("tree", "part"),
+    [("mpii", "mpii_human_pose_v1_u12_2"), ("flowers102", "jpg"), ("domainnet-real", "real")],
+)
+def test_a_set_of_several_downloads_is_read_from_what_one_unpacks_into(tmp_path, tree, part):
+    truth = TREES[tree](tmp_path.resolve())
+    assert_reads(read(tree, truth.root / part), truth)
+
+
+def test_sets_that_share_a_folder_are_each_found_in_it(tmp_path):
+    trees = ["cifar100", "dtd", "cub", "mpii", "animal-pose", "imagenet-a", "imagenet-r", "leeds"]
+    truths = {tree: TREES[tree](tmp_path) for tree in trees}
+    for tree, truth in truths.items():
+        assert_reads(read(tree, tmp_path), truth)
+    with pytest.raises(InputError, match="as imagenet-sketch"):
+        read("imagenet-sketch", tmp_path)
+
+
+@pytest.mark.parametrize("tree", ["dtd", "aloi both"])
+def test_two_copies_are_named_and_neither_is_chosen(tmp_path, tree):
+    shutil.copytree(TREES[tree](tmp_path).root, tmp_path / "copy")
+    with pytest.raises(InputError, match=r"it has both .*copy.* so pass a deeper folder"):
+        read(tree.split()[0], tmp_path)
+
+
+def test_the_images_that_mpii_names_and_lacks_are_skipped_and_counted(tmp_path, caplog):
+    truth = regression.write_mpii(tmp_path, together=True)
+    assert_reads(read("mpii", truth.root), truth)
+    assert "Skipped 2 of the 10 images" in caplog.text
+    assert all(str(path) in caplog.text for path in truth.absent)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        *("cars splits", "dtd torchvision", "aircraft", "flowers102", "cub", "domainnet-real"),
+        *("300w", "celeba drive", "causal3dident", "animal-pose"),
+    ],
+)
+def test_an_absent_image_is_skipped_and_counted_but_absent_images_are_refused(
+    tmp_path, caplog, tree
+):
+    truth, name = TREES[tree](tmp_path), tree.split()[0]
+    gone = truth.rows[0][0]
+    gone.unlink()
+    truth.rows = [row for row in truth.rows if row[0] != gone]
+    assert_reads(read(name, truth.root), truth)
+    assert "Skipped 1 of the" in caplog.text
+    for image in {image for image, _, _ in truth.rows[1:]}:
+        image.unlink()
+    with pytest.raises(InputError, match="images are absent, such as"):
+        read(name, truth.root)
+
+
+def test_300w_is_cut_to_a_square_around_the_face(tmp_path):
+    truth = regression.write_300w(tmp_path)
+    data = read("300w", truth.root)
+    for picture, points, (_, pixels, _) in zip(
+        data.pictures, data.targets, truth.rows, strict=True
+    ):
+        side = np.ceil(1.5 * np.ptp(pixels, axis=0).max())
+        assert picture.read().size == (side, side)
+        middle = (points.reshape(-1, 2).min(axis=0) + points.reshape(-1, 2).max(axis=0)) / 2
+        assert middle == pytest.approx([0.5, 0.5], abs=1 / side)
+    assert data.units == pytest.approx(1.5, abs=0.06)
+
+
+def test_aloi_has_the_light_and_the_camera_as_targets_at_the_published_proportions(tmp_path):
+    data = read("aloi", regression.write_aloi(tmp_path).root)
+    assert data.names == ["light", "camera"]
+    assert Counter(data.splits) == {"train": 28, "val": 10, "test": 10}
+
+
+@pytest.mark.parametrize("tree", ["mpii together", "animal-pose"])
+def test_the_objects_of_one_image_are_in_one_split(tmp_path, tree):
+    truth = TREES[tree](tmp_path)
+    for path in truth.absent:
+        shutil.copy(truth.rows[0][0], path)
+    data = read(tree.split()[0], truth.root)
+    placed = {(x.source, split) for x, split in zip(data.pictures, data.splits, strict=True)}
+    assert len(placed) == len({image for image, _ in placed}) < len(data.pictures)
+    assert set(data.splits) == set(SPLITS)
+
+
+def test_caltech101_trains_on_25_of_each_class_and_chooses_on_5(tmp_path):
+    data = read("caltech101", classes.write_caltech101(tmp_path).root)
+    counts = [np.bincount(data.targets[data.rows(split)]).tolist() for split in SPLITS]
+    assert counts == [[25, 25], [5, 5], [1, 1]]
+
+
+def test_a_flat_val_with_no_devkit_is_left_out_with_the_remedy(tmp_path, caplog):
+    truth = classes.write_imagenet_part(tmp_path, "imagenet")
+    shutil.rmtree(truth.root / "ILSVRC2012_devkit_t12")
+    assert Counter(read("imagenet", truth.root).splits) == {"train": 8}
+    assert "Left out 4 images" in caplog.text
+    assert "Unpack ILSVRC2012_devkit_t12" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("tree", "part", "cause"),
+    [
+        ("cars splits", "cars_test_annos_withlabels.mat", "has no cars_test_annos_withlabels"),
+        ("leeds", "images", "those in visualized/ have the joints drawn on"),
+        ("300w", "02_Outdoor", "has no 02_Outdoor"),
+    ],
+)
+def test_a_download_that_lacks_a_part_is_refused_by_that_part(tmp_path, tree, part, cause):
+    truth = TREES[tree](tmp_path / "data")
+    (truth.root / part).rename(tmp_path / "elsewhere")
+    with pytest.raises(InputError, match=cause):
+        read(tree.split()[0], truth.root)
+
+
+def test_cifar_files_without_the_published_checksums_are_not_unpickled(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    with pytest.raises(InputError, match="corrupted"):
+        read("cifar10", classes.write_cifar10(tmp_path).root)
 
 
 @pytest.mark.parametrize(
@@ -218,6 +256,14 @@ def test_the_distributed_numbers_of_pictures_give_the_published_splits(name, tra
     data = Data.of_numbers(["x"], ((Picture("", None), 0, split) for split in splits))
     data = replace(data, kind="classes", targets=np.arange(train + test) % 50)
     found = _with_sizes(data, CATALOGUE[name].sizes)
+    assert tuple(len(found.rows(split)) for split in SPLITS) == CATALOGUE[name].sizes
+
+
+@pytest.mark.parametrize(("name", "objects"), [("mpii", 28883), ("animal-pose", 6117)])
+def test_whole_images_of_several_objects_still_give_the_published_splits(name, objects):
+    images = np.random.default_rng(0).integers(0, objects, objects)
+    data = Data.of_numbers(["x"], ((Picture("", str(image)), 0, "train") for image in images))
+    found = _with_sizes(replace(data, kind="keypoints"), CATALOGUE[name].sizes)
     assert tuple(len(found.rows(split)) for split in SPLITS) == CATALOGUE[name].sizes
 
 
