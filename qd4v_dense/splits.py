@@ -5,12 +5,22 @@ from __future__ import annotations
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.reading.splits import without_copies
 from qd4v_pretrain.reading.words import SPLITS
 
-T = TypeVar("T")
+HELD_OUT = 0.15
+
+
+class _HasPicture(Protocol):
+    @property
+    def picture(self) -> Path: ...
+
+
+T = TypeVar("T", bound=_HasPicture)
 
 
 @dataclass(frozen=True)
@@ -21,6 +31,9 @@ class Parts(Generic[T]):
     held_out: list[T]
     report: list[T]
     report_split: str
+
+    def by_role(self) -> dict[str, list[T]]:
+        return {"training": self.fit, "held-out": self.held_out, "reported": self.report}
 
 
 def require_splits(key: str, splits: object) -> None:
@@ -37,7 +50,8 @@ def require_share(key: str, held_out: object) -> None:
 def divide(found: Mapping[str, Sequence[T]], share: float, seed: int, root: object) -> Parts[T]:
     """The reported split is test, else val, else a seeded part of train.
 
-    Val is held out if there is also a test split. Otherwise a seeded part of train is.
+    Val is held out if there is also a test split. Otherwise a seeded part of train is. Copies of
+    reported pictures are in neither of the other parts.
     """
     if "train" not in found:
         raise InputError(f"{root} has no train split. Add one, or pass another --data.")
@@ -54,4 +68,8 @@ def divide(found: Mapping[str, Sequence[T]], share: float, seed: int, root: obje
     pieces = [order[wanted * size :], *(order[i * size : (i + 1) * size] for i in range(wanted))]
     fit, *carved = ([train[index] for index in sorted(piece)] for piece in pieces)
     held_out, report = carved + [list(found[name]) for name in others]
+    reported = [item.picture for item in report]
+    fit, held_out = (
+        without_copies(x, reported, lambda item: item.picture) for x in (fit, held_out)
+    )
     return Parts(fit, held_out, report, others[-1] if others else "part of train")

@@ -71,6 +71,19 @@ def report_problems(heading: str, problems: Sequence[str]) -> None:
 
 
 @contextmanager
+def apart() -> Iterator[list[Section]]:
+    """For an attempt. If it ends well, the problems that are still in the list are passed on."""
+    gathered: list[Section] = []
+    token = _gathered.set(gathered)
+    try:
+        yield gathered
+    finally:
+        _gathered.reset(token)
+    for heading, problems in gathered:
+        report_problems(heading, problems)
+
+
+@contextmanager
 def all_at_once() -> Iterator[None]:
     """Raises at its end, with all that was reported inside, and whatever then stopped the work."""
     if _gathered.get() is not None:

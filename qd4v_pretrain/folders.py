@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from timm.data import ImageNetInfo
-
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.files import PICTURES
-from qd4v_pretrain.reading.lists import apply_lists, find_lists
-from qd4v_pretrain.reading.pairing import pair_files
+from qd4v_pretrain.reading.places import File
+from qd4v_pretrain.reading.splits import leave_out
 from qd4v_pretrain.reading.texts import read_lines
 from qd4v_pretrain.reading.tree import Tree, unwrap
-from qd4v_pretrain.reading.words import SPLITS
+from qd4v_pretrain.reading.words import SPLITS, is_unlabelled
+from qd4v_pretrain.selection import (
+    CARVED,
+    Division,
+    FindDivisions,
+    class_folders,
+    less_copies,
+    select,
+    set_aside,
+)
 
 _Owners = dict[Path, str]  # each picture's class folder, or "" if it is in none
 
@@ -28,7 +34,7 @@ class Pictures:
 
 @dataclass(frozen=True)
 class PictureFolder:
-    """`report` is the split named `report_split`: test, else val, else train itself."""
+    """`report` is the split named `report_split`. `why_unlabelled` says why it has no labels."""
 
     train: Pictures
     report: Pictures
@@ -36,6 +42,7 @@ class PictureFolder:
     classes: list[str]
     why_unlabelled: str | None
     name: str
+    why_train_unlabelled: str | None = None
 
 
 def read_folder(
@@ -45,63 +52,106 @@ def read_folder(
     classes: int | None = None,
     class_list: Path | None = None,
     need_train: bool = True,
+    need_labels: bool = False,
+    seed: int = 0,
+    find_divisions: FindDivisions | None = None,
 ) -> PictureFolder:
     """Labels are kept only if they are those of a classifier with `num_classes` classes.
 
     `class_list` names the only class folders to read, and `classes` is how many there must be.
+    With `need_labels`, the pictures of a folder such as ``unlabelled/`` are left out.
     """
-    splits = find_splits(root, need_train)
+    tree = Tree(root)
+    divisions = () if find_divisions is None else find_divisions(tree)
+    train, others, unsplit = select(tree, divisions)
+    if not train and need_train and len(others) == 1:
+        log.warning(f"{root} has no train split, so its {next(iter(others))} split is trained on.")
+        train, others = others.popitem()[1], {}
+    owners = class_folders(unwrap(root), [*train, *(x for own in others.values() for x in own)])
+    spare = {x.path for x in train if x.path in unsplit or is_unlabelled(owners[x.path])}
+    if need_labels or classes is not None or class_list is not None:
+        leave_out(sorted(spare), "no class")
+        train = [file for file in train if file.path not in spare]
     if classes is not None or class_list is not None:
-        kept = _subset(sorted(set(splits["train"].values())), root, classes, class_list)
-        splits = {n: {p: o for p, o in owners.items() if o in kept} for n, owners in splits.items()}
+        kept = _subset(sorted({owners[x.path] for x in train}), root, classes, class_list)
+        train = [file for file in train if owners[file.path] in kept]
+        others = {
+            k: [x for x in own if owners[x.path] in kept or not owners[x.path]]
+            for k, own in others.items()
+        }
+    if unsplit and not need_labels:
+        log.info(f"{len(unsplit)} pictures in no split are trained on too, as {min(unsplit)}.")
 
-    # ImageNet's test pictures come without labels, so beside a labelled val they are passed over.
-    held_out = [name for name in ("test", "val") if splits.get(name)]
-    labelled = [name for name in held_out if all(splits[name].values())]
-    reported = [*labelled, *held_out, "train"][0]
-    for name in ("train", reported) if need_train else (reported,):
-        if len(splits[name]) < 2:
+    reported = _reported(others, owners, divisions)
+    if need_train:
+        train = less_copies(train, [file for own in others.values() for file in own])
+    if reported is None and need_train and len(train) >= 4:
+        train, others[CARVED] = set_aside(train, seed)
+        train, reported = less_copies(train, others[CARVED]), CARVED
+    report = train if reported is None else others[reported]
+    for name, own in (("train", train), (reported or "train", report))[not need_train :]:
+        if len(own) < 2:
             raise InputError(
-                f"{root} holds {len(splits[name])} pictures for {name}. "
+                f"{root} holds {len(own)} pictures for {name}. "
                 "Pass a folder with at least two as --data."
             )
-    used = {**splits["train"], **splits[reported]}
-    names = _class_names(root, set((splits["train"] or used).values()), num_classes)
+    if reported is None and need_train:
+        log.warning(f"{root} has too few pictures to set any aside, so the report is on train.")
+    sizes = {"train": train, **others}
+    counts = ", ".join(f"{len(own)} for {name}" for name, own in sizes.items() if own)
+    log.info(f"Pictures in {root}: {counts}.")
+    return _with_labels(root, num_classes, owners, train, report, reported or "train", spare)
+
+
+def _reported(
+    others: Mapping[str, list[File]], owners: _Owners, divisions: Sequence[Division]
+) -> str | None:
+    """The split that the other commands report on, or else test, or else val."""
+    usable = [name for name in ("test", "val", CARVED) if len(others.get(name, ())) >= 2]
+    # ImageNet's test pictures come without labels, so beside val they are passed over.
+    in_classes = any(owners.values()) and not divisions
+    labelled = [name for name in usable if all(owners[x.path] for x in others[name])]
+    first = [*labelled, "val"] if in_classes else [own.report_split for own in divisions]
+    return next((name for name in (*first, *usable) if name in usable), None)
+
+
+def _with_labels(
+    root: Path,
+    num_classes: int,
+    owners: _Owners,
+    train: Sequence[File],
+    report: Sequence[File],
+    report_split: str,
+    spare: Collection[Path],
+) -> PictureFolder:
+    """Each part keeps its labels if all of it has them, whatever the other has."""
+    found = {owners[file.path] for file in train or report if file.path not in spare}
+    names = class_names(root, found, num_classes)
     index = {name: position for position, name in enumerate(names)}
-    why = _why_unlabelled(root, used, index, num_classes)
-    train, report = (
-        Pictures(list(splits[name]), None if why else [index[o] for o in splits[name].values()])
-        for name in ("train", reported)
+    parts, whys = [], []
+    for files in (train, report):
+        own = {file.path: owners[file.path] for file in files}
+        whys.append(why := _why_unlabelled(root, own, index, num_classes))
+        parts.append(Pictures(list(own), None if why else [index[x] for x in own.values()]))
+    if whys[1] and not whys[0] and train:
+        log.warning(f"{report_split} has no labels, so no top-1 is reported: {whys[1]}.")
+    why = whys[1] and (whys[0] or whys[1])
+    return PictureFolder(
+        parts[0],
+        parts[1],
+        report_split,
+        [] if all(whys) else names,
+        why,
+        root.resolve().name,
+        whys[0],
     )
-    return PictureFolder(train, report, reported, [] if why else names, why, root.resolve().name)
 
 
-def find_splits(root: Path, need_train: bool) -> dict[str, _Owners]:
-    """In any of the other commands' layouts. Masks are image files too, but not pictures."""
-    tree = Tree(unwrap(root) if root.is_dir() else root)
-    pictures, masks = tree.pictures_and_masks()
-    pairing = pair_files(pictures, masks) if masks else None
-    if pairing is not None and pairing.labels:
-        homes = pairing.labelled_homes()
-        pictures = [x for x in pictures if x.place.home in homes or x.place.role or x.place.split]
-        splits_of_masks = {path: mask.place.split for path, mask in pairing.labels.items()}
-        log.info(f"Left out the masks in {root}, such as {masks[0].path}.")
-    else:
-        pictures, splits_of_masks = tree.files(*PICTURES), {}
-    named = {x: own for x, place in pictures if (own := place.split or splits_of_masks.get(x))}
-    if not named:
-        named = apply_lists(tree.root, pictures, find_lists(tree, bool(masks)))
-    # A lone `train` or `test` among other folders is only a class of that name.
-    used = set(named.values())
-    if (len(used) < 2 and len(named) < len(pictures)) or (need_train and "train" not in used):
-        named = {}
-    splits: dict[str, _Owners] = {name: {} for name in SPLITS}
-    for path, place in pictures:
-        if not named or path in named:
-            splits[named.get(path, "train")][path] = place.rest.partition("/")[0]
-    counts = ", ".join(f"{len(own)} for {name}" for name, own in splits.items() if own)
-    log.info(f"Pictures in {root}: {counts or 'none'}.")
-    return splits
+def find_splits(root: Path, need_train: bool = False) -> dict[str, list[Path]]:
+    """Every picture that is no mask or preview, by the split that its folders or lists give it."""
+    train, others, _ = select(Tree(root))
+    found = {"train": train, **others}
+    return {name: [file.path for file in found.get(name, [])] for name in SPLITS}
 
 
 def _listed(path: Path, folders: set[str]) -> list[str]:
@@ -132,11 +182,13 @@ def _subset(found: list[str], root: Path, count: int | None, class_list: Path | 
     return {found[position * len(found) // count] for position in range(count)}
 
 
-def _class_names(root: Path, folders: set[str], num_classes: int) -> list[str]:
+def class_names(root: Path, folders: set[str], num_classes: int) -> list[str]:
     names = sorted(folders)
     if (root / "classes.txt").is_file():
         names = _listed(root / "classes.txt", folders)
     if len(names) != num_classes == 1000:  # part of ImageNet keeps ImageNet's numbers
+        from timm.data import ImageNetInfo
+
         wordnet_ids = list(ImageNetInfo().label_names())
         if folders <= set(wordnet_ids):
             return wordnet_ids

@@ -29,8 +29,9 @@ from forms import (
 from PIL import Image, ImageOps
 from samples import turned
 
-from qd4v_pretrain.folders import find_splits
+from qd4v_pretrain.folders import read_folder
 from qd4v_pretrain.reading.images import read_picture
+from qd4v_tools.divisions import find_divisions
 from qd4v_tools.readout.sources import Source
 
 LISTED = "\n".join(NAMES)
@@ -47,9 +48,11 @@ def litter(root):
 
 
 def assert_pretraining_sees_the_pictures(root):
-    found = find_splits(root, True)
-    pictures = [(s, np.asarray(read_picture(x)).tolist()) for s, own in found.items() for x in own]
-    assert pictures == [entry[:2] for entry in MASKS]
+    found = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
+    for split, own in (("train", found.train), ("test", found.report)):
+        labelled = [path for path in own.paths if path.stem != "only for boxes"]
+        pictures = [np.asarray(read_picture(path)).tolist() for path in labelled]
+        assert sorted(pictures) == sorted(x for name, x, _ in MASKS if name == split)
 
 
 @pytest.mark.parametrize(
@@ -215,6 +218,7 @@ def test_outlines_give_the_masks_and_the_boxes(tmp_path, write):
     labels, found = read_segmentation(tmp_path)
     assert (labels.classes, found) == (NAMES, MASKS)
     assert read_detection(tmp_path) == BOXES
+    assert_pretraining_sees_the_pictures(tmp_path)
 
 
 def declared(encoding):
@@ -268,8 +272,7 @@ def test_layouts_of_boxes(tmp_path, pictures, labels, convert, extra):
         put(tmp_path / name, text)
     litter(tmp_path)
     assert read_detection(tmp_path) == BOXES
-    if "days" not in pictures:
-        assert_pretraining_sees_the_pictures(tmp_path)
+    assert_pretraining_sees_the_pictures(tmp_path)
 
 
 def test_in_yolo_a_picture_with_no_file_is_background(tmp_path):
@@ -358,3 +361,4 @@ def test_layouts_of_classes(tmp_path, write):
     rows = zip(data.splits, data.pictures, data.targets, strict=True)
     found = [(split, np.asarray(x.read()).tolist(), data.names[label]) for split, x, label in rows]
     assert sorted(found) == sorted((x.split, x.pixels.tolist(), CLASS_OF[x.stem]) for x in ITEMS)
+    assert_pretraining_sees_the_pictures(tmp_path)

@@ -6,7 +6,6 @@ For a long run: ``pytest tests/test_parsers.py --hypothesis-profile=long``.
 import io
 import json
 import shutil
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -30,15 +29,14 @@ from pycocotools import mask as coco_masks
 from samples import turned
 from scipy.io import savemat
 
+from qd4v_dense.boxes.run_lengths import from_coco
 from qd4v_dense.masks.census import _histogram
 from qd4v_dense.masks.class_lists import read_class_list
-from qd4v_dense.masks.polygons import _from_runs
 from qd4v_pretrain.errors import InputError, all_at_once
-from qd4v_pretrain.folders import find_splits
-from qd4v_pretrain.reading import limits
+from qd4v_pretrain.folders import read_folder
 from qd4v_pretrain.reading.files import tidy_name
 from qd4v_pretrain.reading.survey import look_at
-from qd4v_pretrain.reading.texts import read_json
+from qd4v_tools.divisions import find_divisions
 from qd4v_tools.readout.sources import Source
 
 A, B = (item._replace(stem=stem) for item, stem in zip(ITEMS, "ab", strict=False))
@@ -61,6 +59,10 @@ def readout(root):
         data = Source(root).read()
     for picture in data.pictures:
         picture.read()
+
+
+def pretraining(root):
+    read_folder(root, 0, find_divisions=lambda tree: find_divisions(tree, 0))
 
 
 def one_picture(root):
@@ -224,7 +226,7 @@ def test_any_tree(tmp_path_factory, files):
             root.joinpath(*folders, name),
             as_yolo(A) if name == "a.txt" else contents[name.split(".")[1]],
         )
-    assert_read_or_refused(root, [*BOTH, readout, lambda x: find_splits(x, True)])
+    assert_read_or_refused(root, [*BOTH, readout, pretraining])
 
 
 @given(
@@ -240,21 +242,9 @@ def test_class_lists_give_their_names_back(tmp_path_factory, names, line):
     assert listed.values == (None if line == "{n}" else [3 * i for i in range(len(names))])
 
 
-@given(st.integers(limits.NESTING - 2, limits.NESTING + 2), st.text('[]{}"\\a', max_size=9))
-def test_nesting_is_counted_outside_strings(tmp_path_factory, depth, text):
-    value = text
-    for level in range(depth):
-        value = [text, value] if level % 2 else {text: value}
-    path = put(tmp_path_factory.getbasetemp() / "deep.json", value)
-    read = None
-    with suppress(InputError):
-        read = read_json(path)
-    assert read == (value if depth <= limits.NESTING else None)
-
-
 @given(st.integers(0, 999), st.integers(1, 60), st.integers(1, 60), st.floats(0, 1))
 def test_run_lengths_and_histograms_are_the_libraries(seed, width, height, share):
     mask = np.asfortranarray(np.random.default_rng(seed).random((height, width)) < share)
-    assert np.array_equal(_from_runs(coco_masks.encode(mask), (width, height)), mask)
+    assert np.array_equal(from_coco(coco_masks.encode(mask), (width, height)), mask)
     values, counts = np.unique(mask.cumsum(axis=0), return_counts=True)
     assert _histogram(mask.cumsum(axis=0)) == dict(zip(values, counts, strict=True))

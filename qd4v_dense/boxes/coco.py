@@ -1,108 +1,50 @@
-"""Reads COCO's JSON, and finds which file is which split and where its pictures lie."""
+"""Reads COCO's JSON."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.boxes.records import Box, Labelled, class_name, corners_around
-from qd4v_pretrain.errors import InputError, report_problems
+from qd4v_dense.boxes import shapes
+from qd4v_dense.boxes.documents import Entry
+from qd4v_dense.boxes.records import Box, class_name, corners_around, parsing, stated_size
+from qd4v_dense.boxes.run_lengths import Bitmap, from_coco
+from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.files import PICTURES, same_spelling
 from qd4v_pretrain.reading.finder import Finder
-from qd4v_pretrain.reading.lists import apply_lists, find_lists
-from qd4v_pretrain.reading.texts import mentions, read_json
+from qd4v_pretrain.reading.places import File
+from qd4v_pretrain.reading.texts import read_json
 from qd4v_pretrain.reading.tree import Tree
-from qd4v_pretrain.reading.words import SPLITS, Meaning, meaning, split_in
-
-_OTHER_TASKS = ("captions", "person_keypoints", "image_info", "panoptic", "stuff")
+from qd4v_pretrain.reading.words import split_in
 
 
-def read_coco(tree: Tree, wanted: Sequence[str]) -> dict[str, list[Labelled]] | None:
-    if not (files := find_json(tree)):
-        return None
-    finder = Finder(tree.root, tree.files(*PICTURES))
-    if None in files:
-        return _by_lists(tree, _read(files[None], finder, None), wanted)
-    splits = {name: _read(files[name], finder, name) for name in wanted if name in files}
-    return {name: splits[name] for name in SPLITS if splits.get(name)}
+def find_files(tree: Tree) -> list[File]:
+    """COCO's own download has files for other tasks beside the instances, which come first."""
+    files = [x for x in tree.in_format("coco") if not x.path.name.startswith("image_info")]
+    posed = tree.in_format("keypoints")
+    instances = [x for x in files if not x.path.name.startswith(("stuff", "person_keypoints"))]
+    # A split with no visible keypoint looks like plain COCO.
+    covered = {split_in(x.path.stem) or x.place.split for x in instances}
+    more = [x for x in posed if (split_in(x.path.stem) or x.place.split) not in covered]
+    return sorted(instances + more) or files
 
 
-def read_file(path: Path) -> dict[str, list[Labelled]]:
-    """One file, as train. Its pictures lie below its folder or, failing that, the one above."""
-    folder = path.absolute().parent
-    root = folder if meaning(folder.name).role != "labels" else folder.parent
-    return {"train": _read(path, Finder(root), split_in(path.name))}
-
-
-def find_json(tree: Tree) -> dict[str | None, Path]:
-    """By split. A lone file whose path names none is under None."""
-    pictures = {same_spelling(file.path.stem) for file in tree.files(*PICTURES)}
-    found: dict[str | None, list[Path]] = {}
-    for path, place in tree.files(".json"):
-        of_one_picture = same_spelling(path.stem) in pictures and meaning(path.stem) == Meaning()
-        if not (path.name.startswith(_OTHER_TASKS) or of_one_picture) and _looks_like_coco(path):
-            found.setdefault(split_in(path.stem) or place.split, []).append(path)
-    if len(found) > 1 and None in found:
-        log.info(f"{found.pop(None)[0]} names no split, and is left out.")
-    for split, files in found.items():
-        if len(files) > 1:
-            raise InputError(
-                f"{files[0]} and {files[1]} could both be the {split or 'train'} split. Move one "
-                "away, or put train, val and test in the files' names."
-            )
-    return {split: files[0] for split, files in found.items()}
-
-
-def _looks_like_coco(path: Path) -> bool:
-    """Without parsing it, so that a cut-off file is reported, not passed over."""
-    return mentions(path, r'"(images|annotations)"') or not path.stat().st_size
-
-
-def has_keypoints(path: Path) -> bool:
-    return mentions(path, r'"keypoints"\s*:\s*\[\s*[-\d]')
-
-
-def _by_lists(
-    tree: Tree, items: list[Labelled], wanted: Sequence[str]
-) -> dict[str, list[Labelled]]:
-    labelled = {item.picture for item in items}
-    files = tree.files(*PICTURES)
-    splits = {x.path: x.place.split for x in files if x.place.split and x.path in labelled}
-    if listed := splits or apply_lists(tree.root, files, find_lists(tree)):
-        other = "train" if splits else None
-        found = {k: [x for x in items if listed.get(x.picture, other) == k] for k in wanted}
-        return {name: found[name] for name in SPLITS if found.get(name)}
-    return {"train": items} if items else {}
-
-
-def _read(path: Path, finder: Finder, split: str | None) -> list[Labelled]:
+def parse(path: Path, finder: Finder) -> list[Entry]:
     document = read_json(path)
-    if split == "test" and isinstance(document, dict) and "annotations" not in document:
+    is_test = "test" in (split_in(path.stem), split_in(path.parent.name))
+    if is_test and isinstance(document, dict) and "annotations" not in document:
         log.warning(f"Left out {path}, which has no annotations.")
         return []
-    try:
-        entries = _parse(document)
-    except KeyError as error:
-        raise InputError(f"{path}: an entry has no {error}. Export it again as COCO.") from None
-    except (ValueError, TypeError, AttributeError, OverflowError) as error:
-        raise InputError(f"{path} cannot be read ({error}). Export it again as COCO.") from None
+    with parsing(path, "Export it again as COCO"):
+        entries = _entries(document)
     if not entries:
         raise InputError(f"{path} lists no pictures. Add some, or remove the file.")
-    items = [
-        Labelled(picture, path, size, boxes)
-        for name, size, boxes in entries
-        if (picture := finder(name, split))
-    ]
-    report_problems(f"{path} lists pictures that cannot be found. Add or unlist:", finder.problems)
-    finder.problems = []
-    return sorted(items, key=lambda item: item.picture)
+    return entries
 
 
-def _parse(data: Any) -> list[tuple[str, Any, list[Box]]]:
+def _entries(data: Any) -> list[Entry]:
     if not isinstance(data, dict):
-        raise ValueError("it is a list, as results and Label Studio's own export are")
+        raise ValueError("it is a list, as a model's results are")
     images, categories = data["images"], data["categories"]
     classes = {str(entry["id"]): class_name(entry["name"]) for entry in categories}
     boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in images}
@@ -113,17 +55,34 @@ def _parse(data: Any) -> list[tuple[str, Any, list[Box]]]:
         if image not in boxes or category not in classes:
             unknown = f"image {image}" if image not in boxes else f"category {category}"
             raise ValueError(f"an annotation names {unknown}, which is not listed")
-        outline, crowd = entry.get("segmentation"), entry.get("iscrowd") in (1, "1")
-        boxes[image].append(Box(classes[category], _corners(entry), False, crowd, outline))
-    sizes = [tuple(round(float(i.get(side) or 0)) for side in ("width", "height")) for i in images]
-    names = [image["file_name"].strip() for image in images]
-    return list(zip(names, (x if all(x) else None for x in sizes), boxes.values(), strict=True))
+        boxes[image].append(_box(classes[category], entry))
+    return [
+        Entry(image["file_name"].strip(), stated_size(image.get("width"), image.get("height")), own)
+        for image, own in zip(images, boxes.values(), strict=True)
+    ]
 
 
-def _corners(entry: Any) -> tuple[float, ...]:
-    outline = entry.get("segmentation")
-    if not entry.get("bbox") and outline:
-        polygons = outline if isinstance(outline, list) else [[0, 0]]
-        return corners_around([value for polygon in polygons for value in polygon])
-    x, y, width, height = map(float, entry["bbox"])
-    return x, y, x + width, y + height
+def _box(name: str, entry: Any) -> Box:
+    outline, crowd = entry.get("segmentation"), entry.get("iscrowd") in (1, "1")
+    numbers = [float(value) for value in entry.get("bbox") or []]
+    if outline and not any(numbers):
+        return Box(name, _around(outline), crowd=crowd, outline=outline)
+    if len(numbers) == 5:
+        raise ValueError("a bbox has five numbers, and tools disagree on how such a box is rotated")
+    if len(numbers) != 4:
+        raise ValueError("an annotation has neither a bbox of four numbers nor a segmentation")
+    x, y, width, height = numbers
+    corners, attributes = (x, y, x + width, y + height), entry.get("attributes")
+    # CVAT writes the box as it was before it was turned about its centre.
+    degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    if degrees and not outline:
+        return shapes.rectangle(name, corners, degrees)._replace(crowd=crowd, outline=None)
+    return Box(name, corners, crowd=crowd, outline=outline)
+
+
+def _around(outline: Any) -> tuple[float, ...]:
+    if isinstance(outline, dict):
+        height, width = outline["size"]
+        return Bitmap.of(from_coco(outline, (width, height))).corners
+    polygons = outline if isinstance(outline[0], list) else [outline]
+    return corners_around([value for polygon in polygons for value in polygon])

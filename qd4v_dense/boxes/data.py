@@ -10,8 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from qd4v_dense.boxes.layouts import FORMATS, BoxData, read_annotations
+from qd4v_dense.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
+from qd4v_dense.boxes.objects import as_objects
 from qd4v_dense.boxes.records import Labelled, Truth
+from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.progress import log
@@ -19,6 +21,7 @@ from qd4v_pretrain.reading.frames import find_frame
 from qd4v_pretrain.reading.limits import require_classes
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at
 from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.unread import name_unread, no_labels
 from qd4v_pretrain.reading.words import SPLITS
 
 _CLIPPED = "Boxes clipped at the edge"
@@ -31,14 +34,26 @@ class Checked:
 
 
 def read_boxes(root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto") -> BoxData:
-    tree = Tree(root.parent if root.is_file() and root.suffix.lower() == ".json" else root)
+    tree = Tree.around(root)
     data = read_annotations(tree, root, [x for x in FORMATS if layout in ("auto", x)], wanted)
     if data is None:
-        raise NoLabelsError(
+        raise no_labels(
+            tree,
             f"{root} holds no boxes{f' in the layout {layout}' * (layout != 'auto')}. Expected are "
-            "COCO's JSON, or for each picture a file of its name: VOC's XML, YOLO's text or "
-            "LabelMe's JSON. Pass the folder above them as --data, or export them in one of these."
+            "VOC's XML, YOLO's text, CVAT's XML, a CSV file of boxes, or the JSON of COCO, "
+            "LabelMe, VIA or Label Studio. Pass the folder above them as --data, or export them "
+            "in one of these.",
         )
+    data = as_objects(data)
+    if data.layout in TAGGED and data.items and not data.class_names():
+        advice = (
+            "For their tags, use linear-eval" if any(x.tags for x in data.items) else "Draw some"
+        )
+        raise NoLabelsError(
+            f"{data.items[0].source} and its like have no boxes or areas. {advice}."
+        )
+    if root.is_dir():
+        name_unread(tree, data.files)
     names = data.class_names()
     require_classes(len(names), "detection", root)
     spellings = Counter(name.casefold() for name in names)
@@ -79,6 +94,17 @@ def check_boxes(
             "height. `qd4v check` draws them."
         )
     return Checked(dict(checked.truths), dict(checked.seen))
+
+
+def require_boxes(truths: Sequence[Truth], which: str) -> None:
+    if not any(truth.wanted.any() for truth in truths):
+        raise InputError(f"{which} have no box to find. Add pictures that have some.")
+
+
+def require_trainable(parts: Parts[Truth], root: object) -> None:
+    """All that training asks of the parts, so `qd4v check` asks it too."""
+    for role, truths in parts.by_role().items():
+        require_boxes(truths, f"The {len(truths)} {role} pictures of {root}")
 
 
 def fingerprint(truths: Sequence[Truth]) -> str:

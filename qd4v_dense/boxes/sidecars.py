@@ -4,23 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from qd4v_dense.boxes.records import Labelled
-from qd4v_pretrain.reading.pairing import Paired
+from qd4v_dense.boxes.records import Labelled, Reading
+from qd4v_pretrain.reading.pairing import Paired, Pairing, pair_files
 from qd4v_pretrain.reading.survey import check_each
+from qd4v_pretrain.reading.tree import Tree
 
 
-def read_each(
-    splits: Mapping[str, Sequence[Paired]], read: Callable[[Path, Path], Labelled]
-) -> dict[str, list[Labelled]]:
-    """`read` takes the file and its picture. A picture with no file has no boxes."""
+class Sidecars(NamedTuple):
+    """Paired and split, but not yet parsed. `read` takes a file and its picture."""
 
-    def one(item: tuple[str, Paired]) -> Labelled:
-        picture, file = item[1]
-        return Labelled(picture, picture, None, []) if file is None else read(file, picture)
+    splits: Mapping[str, Sequence[Paired]]
+    pairing: Pairing
+    read: Callable[[Path, Path], Labelled]
 
-    found: dict[str, list[Labelled]] = {}
-    items = [(split, pair) for split, pairs in splits.items() for pair in pairs]
-    for (split, _), labelled in check_each(items, one, "Reading labels"):
-        found.setdefault(split, []).append(labelled)
-    return found
+    def unparsed(self) -> Reading:
+        """As if no picture had a box, for those who need only the splits."""
+        splits = {
+            split: [Labelled(picture, file or picture, None, []) for picture, file in pairs]
+            for split, pairs in self.splits.items()
+        }
+        return Reading(splits, self.pairing.accounted_for())
+
+    def parsed(self) -> Reading:
+        """A picture with no file has no boxes."""
+
+        def one(item: tuple[str, Paired]) -> Labelled:
+            picture, file = item[1]
+            return (
+                Labelled(picture, picture, None, []) if file is None else self.read(file, picture)
+            )
+
+        found: dict[str, list[Labelled]] = {}
+        items = [(split, pair) for split, pairs in self.splits.items() for pair in pairs]
+        for (split, _), labelled in check_each(items, one, "Reading labels"):
+            found.setdefault(split, []).append(labelled)
+        return Reading(found, self.pairing.accounted_for())
+
+
+def pair_format(tree: Tree, key: str, suffix: str) -> Pairing:
+    """With the files in that format, and those that may be such files, damaged or empty."""
+    if not tree.in_format(key):
+        return pair_files(tree.pictures(), [])
+    files = [
+        file for file in tree.files(suffix) if tree.label_files.get(file, key) in (key, "unknown")
+    ]
+    return pair_files(tree.pictures(), files)

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from qd4v_dense.boxes.records import Box, Labelled, class_name
-from qd4v_dense.boxes.sidecars import read_each
-from qd4v_pretrain.errors import InputError
+from qd4v_dense.boxes import shapes
+from qd4v_dense.boxes.records import Box, Labelled, class_name, parsing, stated_size
+from qd4v_dense.boxes.sidecars import Sidecars, pair_format
 from qd4v_pretrain.reading import texts
 from qd4v_pretrain.reading.lists import Lists, find_lists
-from qd4v_pretrain.reading.pairing import pair_files, split_pairs
+from qd4v_pretrain.reading.pairing import split_pairs
 from qd4v_pretrain.reading.tree import Tree
 
 
-def read_voc(tree: Tree, wanted: Sequence[str]) -> dict[str, list[Labelled]] | None:
-    pairing = pair_files(tree.pictures(), tree.files(".xml"))
+def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+    pairing = pair_format(tree, "voc", ".xml")
     if not pairing.labels:
         return None
     # A picture with no file may be empty, or may not have been labelled yet.
-    splits = split_pairs(tree.root, pairing, lambda: _lists(tree), wanted, "XML file")
-    return read_each(splits, read_xml)
+    splits = split_pairs(tree.root, pairing, _lists(tree), wanted, "XML file")
+    return Sidecars(splits, pairing, read_xml)
 
 
 def is_2007(tree: Tree) -> bool:
@@ -33,29 +33,31 @@ def _lists(tree: Tree) -> dict[Path, Lists]:
     lists = find_lists(tree)
     for top, own in lists.items() if is_2007(tree) else ():
         if (both := top / "ImageSets" / "Main" / "trainval.txt").is_file():
-            tests = top.resolve().name == "VOC2007" and "test" in own
-            lists[top] = {"train": both, **({"test": own["test"]} if tests else {})}
+            tests = [x for x in own.files if x[1] == "test" and top.resolve().name == "VOC2007"]
+            lists[top] = Lists([(both, "train"), *tests])
     return lists
 
 
 def read_xml(path: Path, picture: Path) -> Labelled:
     root = texts.read_xml(path)
-    try:
+    with parsing(path, "Correct it"):
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
-        width, height = (round(_number(root, f"size/{side}", 0)) for side in ("width", "height"))
-        boxes = [_box(node) for node in root.findall("object")]
-    except (ValueError, OverflowError) as error:
-        raise InputError(f"{path}: cannot be read ({error}). Correct it.") from None
-    return Labelled(picture, path, (width, height) if width and height else None, boxes)
+        size = stated_size(_number(root, "size/width", 0), _number(root, "size/height", 0))
+        return Labelled(picture, path, size, [_box(node) for node in root.findall("object")])
 
 
 def _box(node: ElementTree.Element) -> Box:
+    if node.find("robndbox") is not None:
+        raise ValueError("it has one of roLabelImg's oriented boxes, which are not read")
     name = class_name(node.findtext("name"))
     x0, y0, x1, y1 = (_number(node, f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax"))
     # Pixels count from 1 and both ends are inside. Equal ends are a stray click, and stay empty.
     corners = (x0 - (x1 > x0), y0 - (y1 > y0), x1, y1)
     difficult = (node.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true")
+    # CVAT writes the box as it was before it was turned about its centre.
+    if degrees := _number(node, "attributes/attribute[name='rotation']/value", 0):
+        return shapes.rectangle(name, corners, degrees)._replace(difficult=difficult, outline=None)
     return Box(name, corners, difficult)
 
 

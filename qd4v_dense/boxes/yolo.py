@@ -1,44 +1,47 @@
-"""Reads YOLO's labels: a text file for each picture, and ``data.yaml`` or a list of names."""
+"""Reads YOLO's labels, which are a text file for each picture."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from qd4v_dense.boxes.records import Box, Labelled, class_name, corners_around
-from qd4v_dense.boxes.sidecars import read_each
+import numpy as np
+
+from qd4v_dense.boxes.records import Box, Labelled, corners_around
+from qd4v_dense.boxes.sidecars import Sidecars, pair_format
+from qd4v_dense.boxes.yolo_settings import read_settings
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading import limits
-from qd4v_pretrain.reading.lists import Lists, find_lists
-from qd4v_pretrain.reading.pairing import pair_files, split_pairs
-from qd4v_pretrain.reading.texts import mentions, read_lines, read_yaml
-from qd4v_pretrain.reading.tree import File, Tree
-from qd4v_pretrain.reading.words import SPLITS
+from qd4v_pretrain.reading.lists import find_lists
+from qd4v_pretrain.reading.pairing import split_pairs
+from qd4v_pretrain.reading.texts import read_lines
+from qd4v_pretrain.reading.tree import Tree
 
-_NAME_FILES = r"(_?classes|labels|obj)\.txt|.*\.names"
+_SAMPLED = 200
 
 
-def read_yolo(tree: Tree, wanted: Sequence[str]) -> dict[str, list[Labelled]] | None:
-    pairing = pair_files(tree.pictures(), tree.files(".txt"))
-    first = (read_lines(x.path, limits.SMALL_FILE_MB)[:1] for x in pairing.labels.values())
-    if not any(re.match(r"\S+[\s,]+[-\d.]", line) for lines in first for line in lines):
-        return None  # such as captions
-    path, settings = _settings(tree)
-    names = _names(tree, path, settings)
-    folders, lists = _places(path, settings) if path else ({}, {})
-    pairing = replace(pairing, pictures=[_in_split(file, folders) for file in pairing.pictures])
+def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+    pairing = pair_format(tree, "yolo", ".txt")
+    if not pairing.labels:
+        return None
+    files = [file.path for file in pairing.labels.values()]
+    settings = read_settings(tree, {path.parent for path in files})
+    pairing = replace(pairing, pictures=[settings.placed(file) for file in pairing.pictures])
+    lists = settings.lists or find_lists(tree)
+    splits = split_pairs(tree.root, pairing, lists, wanted, "text file", optional=True)
+    posed = settings.posed or _have_keypoints(files[:: 1 + len(files) // _SAMPLED])
+    if posed:
+        log.info("Each row is a box and then keypoints, and only the box is read.")
 
-    def find() -> Mapping[Path, Lists]:
-        return {tree.root: lists} if lists else find_lists(tree)
+    def read(path: Path, picture: Path) -> Labelled:
+        return read_labels(path, picture, settings.names[path.parent], posed)
 
-    splits = split_pairs(tree.root, pairing, find, wanted, "text file", optional=True)
-    posed = "kpt_shape" in settings
-    return read_each(splits, lambda file, picture: read_labels(file, picture, names, posed))
+    return Sidecars(splits, pairing, read)
 
 
 def read_labels(
@@ -47,17 +50,38 @@ def read_labels(
     """A line is a class's number, and then a box's centre and size, or a polygon's corners."""
     boxes = []
     for line in read_lines(path, limits.SMALL_FILE_MB):
-        # Between spaces, a comma is a decimal one.
-        words = (
-            line.replace(",", ".").split()
-            if re.search(r"[^,\s]\s+[^,\s]", line)
-            else line.split(",")
-        )
         try:
-            boxes.append(_box([float(word) for word in words[: 5 if posed else None]], names))
+            boxes.append(_box(_numbers(line)[: 5 if posed else None], names))
         except (ValueError, OverflowError) as error:
             raise InputError(f"{path}: in `{line:.60}`, {error}. Correct it.") from None
     return Labelled(picture, path, None, boxes, relative=True)
+
+
+def _numbers(line: str) -> list[float]:
+    spaced = re.search(r"[^,\s]\s+[^,\s]", line)  # between spaces, a comma is a decimal one
+    return [float(x) for x in (line.replace(",", ".").split() if spaced else line.split(","))]
+
+
+def _have_keypoints(paths: Sequence[Path]) -> bool:
+    """Without ``kpt_shape``, a box with keypoints has to be told from a polygon by its numbers."""
+    rows = []
+    for path in paths:
+        with suppress(InputError, ValueError):  # which is reported when it is read
+            rows += [_numbers(line)[1:] for line in read_lines(path, limits.SMALL_FILE_MB)]
+    if len({len(row) for row in rows}) != 1 or len(rows[0]) < 6:
+        return False
+    values = np.array(rows)
+    centres, sizes, rest = values[:, None, :2], values[:, None, 2:4], values[:, 4:]
+    if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all():
+        return True  # every third number says whether the point is visible
+    if rest.shape[1] % 2 or rest.shape[1] < 4 or not np.isfinite(values).all():
+        return False
+    points = rest.reshape(len(rows), -1, 2)
+    inside = (np.abs(points - centres) <= 0.55 * sizes).all(axis=2) | ~points.any(axis=2)
+    # In a polygon the second pair is a corner, which lies where the others do.
+    second_apart = (np.abs(sizes - centres) > 0.55 * sizes).any(axis=2)
+    within_picture = np.abs(centres - 0.5) + sizes / 2 <= 0.51
+    return bool(inside.mean() > 0.95 and within_picture.all() and second_apart.mean() > 0.5)
 
 
 def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:
@@ -76,51 +100,3 @@ def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:
         return Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
     polygon = values[: len(values) // 2 * 2]
     return Box(name, corners_around(polygon), outline=[polygon])
-
-
-def _settings(tree: Tree) -> tuple[Path | None, dict[str, Any]]:
-    found = [path for path in tree.named(r".*\.ya?ml") if mentions(path, "names")]
-    found = [path for path in found if path.stem.lower() in ("data", "dataset")][:1] or found
-    if len(found) > 1:
-        raise InputError(f"{found[0]} and {found[1]} both name classes. Call one data.yaml.")
-    settings = read_yaml(found[0]) if found else {}
-    if not isinstance(settings, dict):
-        raise InputError(f"{found[0]}: has no keys. Write `names: [first, second]` in it.")
-    return (found[0] if found else None), settings
-
-
-def _names(tree: Tree, path: Path | None, settings: Mapping[str, Any]) -> dict[int, str] | None:
-    listed = settings.get("names")
-    if listed is None:
-        if not (files := tree.named(_NAME_FILES)):
-            log.warning("No data.yaml or classes.txt names the classes, so they go by number.")
-            return None
-        path, listed = files[0], read_lines(files[0], limits.SMALL_FILE_MB)
-    try:
-        pairs = enumerate(listed) if isinstance(listed, list) else listed.items()
-        return {int(number): class_name(name) for number, name in pairs}
-    except (ValueError, AttributeError):
-        raise InputError(f"{path}: write its names like `names: [first, second]`.") from None
-
-
-def _places(path: Path, settings: Mapping[str, Any]) -> tuple[dict[Path, str], Lists]:
-    """The splits' folders and lists. Their paths are often another machine's, so the ends count."""
-    folders: dict[Path, str] = {}
-    lists: Lists = {}
-    for split in SPLITS:
-        entries = settings.get(split) or []
-        for entry in entries if isinstance(entries, list) else [entries]:
-            parts = [x for x in re.split(r"[\\/\0]", str(entry)[:200]) if x not in ("", ".", "..")]
-            ends = (path.parent.joinpath(*parts[start:]) for start in range(len(parts)))
-            found = next((end for end in ends if end.exists()), None)
-            if found is not None and found.is_dir():
-                folders.setdefault(found, split)
-            elif found is not None and found not in lists.values():
-                lists[split] = found
-    # One folder for both train and val is no division.
-    return (folders if len(set(folders.values())) > 1 else {}), lists
-
-
-def _in_split(file: File, folders: Mapping[Path, str]) -> File:
-    split = next((folders[x] for x in file.path.parents if x in folders), file.place.split)
-    return File(file.path, file.place._replace(split=split))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,21 +12,26 @@ import numpy as np
 
 from qd4v_dense.masks.files import read_mask
 from qd4v_dense.masks.layouts import Pair
-from qd4v_dense.masks.polygons import paint
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at, within_memory
 
 BLURRED = "Were they resized smoothly, antialiased, or once JPEGs? Export them with hard edges."
 _MOST_VALUES = 1000
 _EXAMPLES = 5
+_SMOOTH_VALUES = 32
 
 
 class Count(NamedTuple):
-    """Of one mask. `solid` values fill a patch somewhere, as those of a blurred edge do not."""
+    """Of one mask. `solid` values fill a patch somewhere, as those of a blurred edge do not.
+
+    A `smooth` one has many values, each next to nearly the same ones, as a depth map has.
+    """
 
     pixels: dict[Any, int]
     solid: set[Any]
     colours: np.ndarray | None
+    smooth: bool = False
+    remarks: Mapping[str, int] = {}
 
 
 class Tally:
@@ -33,12 +39,14 @@ class Tally:
 
     def __init__(self) -> None:
         self.pixels: dict[str, Counter[Any]] = defaultdict(Counter)
+        self.each: dict[Path, Mapping[Any, int]] = {}
         self.masks: Counter[Any] = Counter()
         self.examples: dict[Any, list[Path]] = defaultdict(list)
         self.solid: set[Any] = set()
         self.one_beside_255 = False
 
-    def add(self, part: str, path: Path, pixels: Mapping[Any, int], solid: set[Any]) -> None:
+    def add(self, part: str, pair: Pair, pixels: Mapping[Any, int], solid: set[Any]) -> None:
+        path, self.each[pair.picture] = pair.mask, pixels
         self.pixels[part].update(pixels)
         self.masks.update(pixels.keys())
         self.solid |= solid
@@ -51,28 +59,57 @@ class Tally:
 
 
 class Census:
-    """`numbers` reads a file with a palette by its indices, and `colours` by what it shows."""
+    """`numbers` reads a file with a palette by its indices, and `colours` by what it shows.
+
+    `recoloured` is a mask that shows an index in another colour than an earlier one did, and
+    `renumbered` says that one colour has had two indices.
+    """
 
     def __init__(self) -> None:
         self.numbers, self.colours = Tally(), Tally()
         self.seen: dict[str, list[Seen]] = defaultdict(list)
         self.passed: dict[str, list[Pair]] = defaultdict(list)
-        self.palettes_differ = self.has_palettes = self.painted = False
+        self.renumbered = self.has_palettes = self.painted = False
+        self.recoloured: Path | None = None
+        self.smooth: list[Path] = []
+        self.remarks: dict[str, list[Path]] = defaultdict(list)
         self._palette: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
 
     def add(self, part: str, pair: Pair, count: Count) -> None:
         self.passed[part].append(pair)
         self.painted |= pair.shapes is not None
-        pixels, solid, colours = count
-        self.numbers.add(part, pair.mask, pixels, solid)
+        pixels, solid, colours, smooth, remarks = count
+        self.smooth += [pair.mask] * smooth
+        for remark, times in remarks.items():
+            self.remarks[remark] += [pair.picture] * times
+        self.numbers.add(part, pair, pixels, solid)
         if colours is not None:
             self.has_palettes, shown = True, Counter[Any]()
             for index, number in pixels.items():
                 colour = int(colours[index])
-                self.palettes_differ |= self._palette.setdefault(index, colour) != colour
+                if self._palette.setdefault(index, colour) != colour:
+                    self.recoloured = self.recoloured or pair.mask
+                self.renumbered |= self._indices.setdefault(colour, index) != index
                 shown[colour] += number
             pixels, solid = shown, {int(colours[index]) for index in solid}
-        self.colours.add(part, pair.mask, pixels, solid)
+        self.colours.add(part, pair, pixels, solid)
+
+    def regrouped(self, parts: Mapping[str, Sequence[Pair]]) -> Census:
+        """With the pixels of the same masks counted by other `parts`."""
+        other = copy.copy(self)
+        other.numbers, other.colours = copy.copy(self.numbers), copy.copy(self.colours)
+        other.passed = {
+            part: [pair for pair in pairs if pair.picture in self.numbers.each]
+            for part, pairs in parts.items()
+        }
+        for tally in (other.numbers, other.colours):
+            tally.pixels = defaultdict(Counter)
+            for part, pairs in other.passed.items():
+                for pair in pairs:
+                    tally.pixels[part].update(tally.each[pair.picture])
+        other.passed = {part: pairs for part, pairs in other.passed.items() if pairs}
+        return other
 
 
 def take_census(parts: Mapping[str, Sequence[Pair]], drawn_on: str, pictures: bool) -> Census:
@@ -94,9 +131,10 @@ def take_census(parts: Mapping[str, Sequence[Pair]], drawn_on: str, pictures: bo
 
 def _count(pair: Pair, drawn_on: str) -> Count:
     if pair.shapes is not None:
-        painted, names = paint(pair.shapes, drawn_on)
-        pixels = {names[index]: number for index, number in _histogram(painted).items()}
-        return Count(pixels, set(pixels), None)
+        (painted, names, remarks), pixels = pair.by_name(drawn_on), Counter[Any]()
+        for index, number in _histogram(painted).items():
+            pixels[names[index]] += number
+        return Count(pixels, set(pixels), None, remarks=remarks)
     codes, colours = read_mask(pair.mask, pair.picture, drawn_on)
     counts = _histogram(codes)
     if len(counts) > _MOST_VALUES:
@@ -104,7 +142,16 @@ def _count(pair: Pair, drawn_on: str) -> Count:
     corner = codes[:-2, :-2]
     others = (codes[2:, :-2], codes[:-2, 2:], codes[2:, 2:], codes[1:-1, 1:-1])
     patches = corner[np.logical_and.reduce([corner == other for other in others])]
-    return Count(counts, set(_histogram(patches)), colours)
+    smooth = len(counts) >= _SMOOTH_VALUES and _is_smooth(codes)
+    return Count(counts, set(_histogram(patches)), colours, smooth)
+
+
+def _is_smooth(codes: np.ndarray) -> bool:
+    """Whether neighbours that differ are mostly close in the order of the mask's values."""
+    values, ranks = np.unique(codes, return_inverse=True)
+    ranks = ranks.reshape(codes.shape)
+    steps = np.concatenate([np.abs(np.diff(ranks, axis=axis)).ravel() for axis in (0, 1)])
+    return bool((steps[steps > 0] <= len(values) // 16).mean() > 0.7)
 
 
 def _histogram(codes: np.ndarray) -> dict[Any, int]:

@@ -5,21 +5,21 @@ from __future__ import annotations
 import csv
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qd4v_dense.boxes.records import NO_LABEL, NO_OBJECT
+from qd4v_dense.masks.polygons import BACKGROUND
 from qd4v_dense.masks.values import Value, code_of, value_of
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading import limits
 from qd4v_pretrain.reading.files import tidy_name
+from qd4v_pretrain.reading.nearest import Nearest
 from qd4v_pretrain.reading.texts import read_json, read_lines
 from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.words import CLASS_LISTS
 
-_FILES = (
-    r"(_?classes|class_?(names|dict|map|list)\w*|label_?(map|names)|(label_?|class_?)?colou?rs"
-    r"|id2label)\.(txt|csv|tsv|json)|labels\.txt"
-)
 _GAP = r"[\s,;:=]+"
 _MARK = r" *[,;:=\t][\s,;:=]*"  # after a name a space is not enough: it may be "class 1"
 _RGB = r"[(\[]?(?P<rgb>\d{1,3}[\s,;]+\d{1,3}[\s,;]+\d{1,3})[)\]]?"
@@ -52,8 +52,41 @@ class ClassList(NamedTuple):
 
 
 def find_class_list(tree: Tree) -> ClassList | None:
-    found = tree.named(_FILES)
-    return read_class_list(found[0]) if found else None
+    """The one for all masks, or for shapes. Several must agree."""
+    nearest = Nearest(files := list_files(tree))
+    folders = {file.path.parent for file in tree.sides.masks} or {tree.root}
+    meant = {path for folder in folders for path in nearest.to(folder)}
+    lists = [read_class_list(path) for path in files if path in meant]
+    if rivals := find_rivals(lists):
+        raise InputError(
+            f"{rivals[0].source} and {rivals[1].source} disagree about the classes. Pass the right "
+            "one as --classes, or remove the other."
+        )
+    return lists[0] if lists else None
+
+
+def list_files(tree: Tree) -> list[Path]:
+    labels = {file.path for file in tree.label_files}  # as a _classes.csv of pictures is
+    return [path for path in tree.named(CLASS_LISTS) if path not in labels]
+
+
+def find_rivals(lists: Iterable[ClassList]) -> tuple[ClassList, ClassList] | None:
+    listed = list(lists)
+    return next(((listed[0], x) for x in listed[1:] if not _agree(listed[0], x)), None)
+
+
+def _agree(a: ClassList, b: ClassList) -> bool:
+    """A list of colours may have its own order, and any list may leave the background out."""
+    ours, theirs = (dict(zip(x.names, x.values or x.names, strict=True)) for x in (a, b))
+    for own in (ours, theirs):
+        for name in (NO_LABEL, NO_OBJECT, BACKGROUND):
+            own.pop(name, None)
+    if ours.keys() != theirs.keys():
+        return False
+    if a.values is None and b.values is None:
+        return list(ours) == list(theirs)
+    alike = a.values and b.values and type(a.values[-1]) is type(b.values[-1])
+    return not alike or ours == theirs
 
 
 def read_class_list(path: Path) -> ClassList:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from qd4v_dense.boxes.records import NO_LABEL
 from qd4v_dense.masks.census import BLURRED, Census, Tally
 from qd4v_dense.masks.class_lists import ClassList
 from qd4v_dense.masks.files import default_palette
 from qd4v_dense.masks.known_sets import Known
 from qd4v_dense.masks.labels import Labels, ignored_codes
-from qd4v_dense.masks.polygons import BACKGROUND
+from qd4v_dense.masks.polygons import BACKGROUND, HIDDEN
 from qd4v_dense.masks.values import code_of, in_words, is_colour, rgb_of, value_of
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
@@ -44,7 +46,10 @@ def decide_labels(
     tally = census.numbers
     if census.painted:
         choice = _of_polygons(tally, listed)
-    elif listed is None and known is not None and _is(known, set(tally.masks)):
+        for remark, pictures in census.remarks.items():
+            level = logging.WARNING if remark == HIDDEN else logging.INFO
+            log.log(level, f"{remark}: {len(pictures)}, such as in {pictures[0].name}.")
+    elif listed is None and known is not None and known.fits(set(tally.masks)):
         ignore = known.ignore_index if ignore is None else ignore
         choice = Choice(dict(known.classes), ignored_codes(ignore), f"as in {known.name}")
     else:
@@ -86,25 +91,21 @@ def one_class(folder: object, ignored: set[int]) -> InputError:
     )
 
 
-def _is(known: Known, found: set[int]) -> bool:
-    if known.ignore_index == "others":
-        return True
-    return found <= {*known.classes, known.ignore_index} and known.sign in (None, *found)
-
-
 def _of_polygons(tally: Tally, listed: ClassList | None) -> Choice:
     names = sorted(set(tally.masks) - {BACKGROUND}) if listed is None else listed.names
     names = [BACKGROUND if x.lower() in _BACKGROUNDS and x not in tally.masks else x for x in names]
     names = [name for name in names if name not in _IGNORED_NAMES or name in tally.masks]
+    names = [name for name in names if name != NO_LABEL]
     if BACKGROUND in tally.masks and BACKGROUND not in names:
         names.insert(0, BACKGROUND)
-    log.info(f"The classes are the polygons' names{', and background' * (BACKGROUND in names)}.")
+    log.info(f"The classes are the labels' names{', and background' * (BACKGROUND in names)}.")
     return Choice(dict(enumerate(names)), {255}, "")
 
 
 def _of_masks(census: Census, listed: ClassList | None, asked: set[int] | None) -> Choice:
-    # An optimiser gives each file a palette of its own, whose indices then mean nothing.
-    by_colour = census.palettes_differ or any(map(is_colour, census.numbers.masks))
+    by_colour = any(map(is_colour, census.numbers.masks)) or _palettes_show(census, listed)
+    if listed is None:
+        _require_classes_not_quantities(census)
     if listed is not None and listed.values is not None:
         return _of_table(census, listed, asked, by_colour)
     tally = census.colours if by_colour else census.numbers
@@ -123,6 +124,42 @@ def _of_masks(census: Census, listed: ClassList | None, asked: set[int] | None) 
     elif listed is not None:
         return _of_names(tally, listed, asked, by_colour)
     return _of_values_alone(tally, asked, by_colour)
+
+
+def _palettes_show(census: Census, listed: ClassList | None) -> bool:
+    """Whether files with palettes are read by their colours.
+
+    An optimiser gives each file a palette of its own, whose indices then mean nothing. But a tool
+    that shows a class in another colour from one day to the next keeps the indices.
+    """
+    if census.recoloured is None or census.renumbered:
+        return census.recoloured is not None
+    if listed is None:
+        raise InputError(
+            f"{census.recoloured} has another palette than earlier masks, so the classes could be "
+            "its indices or its colours. List them in classes.txt: a name on each line for the "
+            "indices, or lines like `road,255,0,0` for the colours."
+        )
+    if listed.values is not None:
+        return not all(isinstance(value, int) for value in listed.values)
+    return len(census.numbers.masks) < len(census.colours.masks) == len(listed.names)
+
+
+def _require_classes_not_quantities(census: Census) -> None:
+    each = list(census.numbers.each.values())
+    if 2 * len(census.smooth) > len(each):
+        raise InputError(
+            f"Masks such as {census.smooth[0]} have many values that change smoothly, as depth "
+            "maps and photos do. Pass masks with one number for each class. If all those values "
+            "are classes, list them in classes.txt."
+        )
+    counted = [len(own) for own in each if set(own) == set(range(len(own)))]
+    if len(counted) == len(each) and len(set(counted)) > 2 and max(counted) > 5:
+        log.warning(
+            f"Each mask counts from 0 without a gap, up to {max(counted) - 1}, as the numbers of "
+            "objects do. Every number is taken for a class. If they are objects, save their "
+            "classes in their place."
+        )
 
 
 def _usually_ignored(found: set[int]) -> set[int]:
@@ -158,6 +195,9 @@ def _of_names(tally: Tally, listed: ClassList, asked: set[int] | None, by_colour
     found, names = set(tally.masks), listed.names
     if asked is None and names[0].lower() in _IGNORED_NAMES and 0 in found:
         names = names[len(names) > len(found - {255}) :]  # LabelMe's list starts at -1
+    if asked is None:  # or the last of 256 would be taken for no label
+        named = [name for name in names if name.lower() not in _IGNORED_NAMES]
+        require_classes(len(named), "segmentation", listed.source)
     ignored = _usually_ignored(found) if asked is None else asked
     if asked is None and len(names) == len(found) - 1 and len(found) > 2 and 255 in found:
         ignored = {255}

@@ -11,10 +11,11 @@ import numpy as np
 
 from qd4v_dense.masks.census import BLURRED, Census, take_census
 from qd4v_dense.masks.class_lists import ClassList, find_class_list, read_class_list
-from qd4v_dense.masks.conventions import decide_labels
+from qd4v_dense.masks.conventions import decide_labels, one_class
 from qd4v_dense.masks.files import IGNORE
-from qd4v_dense.masks.labels import UNKNOWN, Labels
+from qd4v_dense.masks.labels import UNKNOWN, Labels, ignored_codes
 from qd4v_dense.masks.layouts import Found, Layout, Pair
+from qd4v_dense.masks.legends import Legend
 from qd4v_dense.masks.values import code_of, value_of
 from qd4v_pretrain.errors import InputError, report_problems, require, some
 
@@ -72,6 +73,14 @@ def require_labelled(labels: Labels, census: Census) -> None:
             )
 
 
+def require_trainable(labels: Labels, census: Census) -> None:
+    """All that training asks of a census by `Parts.by_role`, so `qd4v check` asks it too."""
+    require_labelled(labels, census)
+    pairs = census.passed.get("training")
+    if pairs and np.count_nonzero(class_pixels(labels, census, "training")[:-1]) < 2:
+        raise one_class(pairs[0].mask.parent, ignored_codes(labels.ignore_index))
+
+
 def _among(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
     return {x.name: settings[x.name] for x in fields(kind) if settings.get(x.name) is not None}
 
@@ -85,6 +94,8 @@ def _class_list(found: Found, given: Mapping[str, Any]) -> ClassList | None:
         valid = names and 0 < len(set(classes)) == len(classes)
         require(valid, "dataset.classes", classes, "a list of different names, or a file")
         listed = ClassList("dataset.classes", list(classes))
+    elif any(isinstance(pairs[0].shapes, Legend) for pairs in found.splits.values()):
+        listed = None
     else:
         listed = find_class_list(found.tree)
     if values is None:

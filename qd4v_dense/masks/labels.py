@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from qd4v_dense.boxes.records import NO_LABEL
 from qd4v_dense.masks.files import IGNORE, Palette, read_mask
 from qd4v_dense.masks.layouts import Pair
-from qd4v_dense.masks.polygons import BACKGROUND, paint
+from qd4v_dense.masks.polygons import BACKGROUND
 from qd4v_dense.masks.values import code_of, in_words, rgb_of
 from qd4v_pretrain.errors import InputError, did_you_mean, require
 
@@ -67,7 +68,7 @@ class Labels:
     @cached_property
     def _table(self) -> dict[Any, int]:
         table: dict[Any, int] = dict.fromkeys(
-            [*ignored_codes(self.ignore_index), BACKGROUND], IGNORE
+            [*ignored_codes(self.ignore_index), BACKGROUND, NO_LABEL], IGNORE
         )
         for position, (name, value) in enumerate(zip(self.classes, self.mask_values, strict=True)):
             table[name] = table[code_of(value)] = position
@@ -81,7 +82,7 @@ class Labels:
         """A mask as positions in `classes`, with 255 where it is ignored."""
         keys: Sequence[Any]
         if pair.shapes is not None:
-            indices, keys = paint(pair.shapes, self.drawn_on)
+            indices, keys, _ = pair.by_name(self.drawn_on)
         else:
             indices, colours = read_mask(pair.mask, pair.picture, self.drawn_on)
             if colours is not None and self.by_colour:

@@ -3,33 +3,46 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from qd4v_dense.boxes.layouts import OUTLINED, read_annotations
-from qd4v_dense.boxes.records import Labelled
+from qd4v_dense.boxes.layouts import OUTLINED, BoxData, read_annotations
+from qd4v_dense.boxes.records import RECTANGLES, Labelled
 from qd4v_dense.masks.known_sets import Known, recognise
-from qd4v_dense.splits import Parts, divide, require_share, require_splits
+from qd4v_dense.masks.legends import Legend, find_legends
+from qd4v_dense.masks.polygons import Painting, paint
+from qd4v_dense.splits import HELD_OUT, Parts, divide, require_share, require_splits
 from qd4v_pretrain.errors import InputError, NoLabelsError, require
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.files import find_pictures, same_spelling
 from qd4v_pretrain.reading.frames import require_drawn_on
+from qd4v_pretrain.reading.label_files import identify
 from qd4v_pretrain.reading.lists import find_lists
 from qd4v_pretrain.reading.pairing import Pairing, pair_files, split_pairs
-from qd4v_pretrain.reading.tree import File, Place, Tree
+from qd4v_pretrain.reading.places import File, Place
+from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.unread import name_unread, no_labels
 from qd4v_pretrain.reading.words import SPLITS
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
 
 
 class Pair(NamedTuple):
-    """Where there are `shapes`, `mask` is the file that they come from."""
+    """With `shapes`, classes go by name: those of the shapes in the file `mask`, or a legend's."""
 
     picture: Path
     mask: Path
-    shapes: Labelled | None = None
+    shapes: Labelled | Legend | None = None
+
+    def by_name(self, drawn_on: str) -> Painting:
+        if isinstance(self.shapes, Legend):
+            return Painting(*self.shapes.read(self.mask, self.picture, drawn_on), Counter())
+        assert self.shapes is not None
+        return paint(self.shapes, drawn_on)
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,10 @@ class Found:
     known: Known | None
 
     def parts(self) -> Parts[Pair]:
+        return self._parts
+
+    @cached_property
+    def _parts(self) -> Parts[Pair]:
         return divide(self.splits, self.layout.held_out, self.layout.seed, self.layout.root)
 
 
@@ -58,7 +75,7 @@ class Layout:
     mask_suffix: str = ""
     splits: Sequence[str] = SPLITS
     split_names: Mapping[str, str] = field(default_factory=dict)
-    held_out: float = 0.15
+    held_out: float = HELD_OUT
     seed: int = 0
     drawn_on: str = "auto"
 
@@ -78,23 +95,24 @@ class Layout:
         together = (self.images is None) == (self.masks is None)
         require(together, "dataset.masks", self.masks, "given together with dataset.images")
 
-    def read(self) -> Found:
+    def read(self, tree: Tree | None = None) -> Found:
+        """`tree` is that around `root`, if it has been listed already."""
         root, given = Path(self.root), self.images is not None
-        if given and not self.folders():
-            raise self._not_found()
-        if not (root.is_dir() or (root.is_file() and root.suffix.lower() == ".json")):
-            raise self._not_found()
-        tree, layout, pairing = Tree(root if root.is_dir() else root.parent), self, None
+        if (given and not self.folders()) or not (root.is_dir() or _may_label(root)):
+            raise NoLabelsError(self._not_found())
+        tree, layout, pairing = tree or Tree.around(root), self, None
         if root.is_dir() and self.layout in ("auto", "masks"):
             if (known := recognise(tree)) is not None and not given:
                 splits = [name for name in self.splits if name in known.splits]
                 layout = replace(self, splits=splits, **known.layout)
             pairing = layout._pair(tree)
-            if pairing.labels:
+            if pairing.labels and (given or not _are_segment_ids(tree, pairing)):
                 return Found(self, tree, layout._read_masks(tree, pairing), known)
         if not given and (shapes := self._read_shapes(tree, root)) is not None:
             return Found(self, tree, shapes, None)
-        raise _unpaired(pairing) if pairing and pairing.strays else self._not_found()
+        if pairing and pairing.strays and not pairing.labels:
+            raise _unpaired(pairing)
+        raise no_labels(tree, self._not_found())
 
     def folders(self) -> dict[str | None, tuple[Path, Path]]:
         """Those that `images` and `masks` name, by split, or nothing if they are not there."""
@@ -123,7 +141,8 @@ class Layout:
 
     def _files(self, tree: Tree, side: int, suffix: str) -> list[File]:
         if self.images is None:
-            files = [file for own in tree.pictures_and_masks() for file in own]
+            sides = tree.sides if suffix else tree.pictures_and_masks()
+            files = [file for own in sides for file in own]
             return sorted(file for file in files if file.path.stem.endswith(suffix))
         by_split = "{split}" in str((self.images, self.masks)[side])
         folders = {
@@ -141,9 +160,16 @@ class Layout:
         picture, mask = next(iter(pairing.labels.items()))
         shown = [os.path.relpath(path, tree.root) for path in (picture, mask.path)]
         log.info(f"Reading {tree.root} as pictures and masks, such as {shown[0]} and {shown[1]}.")
-        found = split_pairs(tree.root, pairing, lambda: find_lists(tree, True), self.splits, "mask")
+        found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
+        if self.images is None:
+            name_unread(tree, pairing.accounted_for())
+        legends = find_legends(tree, {file.path.parent for file in pairing.labels.values()})
+        if legends:
+            log.info("The lists of classes disagree, so each names the masks in its own folder.")
         return {
-            split: [Pair(picture, mask) for picture, mask in pairs if mask is not None]
+            split: [
+                Pair(x, mask, legends.get(mask.parent)) for x, mask in pairs if mask is not None
+            ]
             for split, pairs in found.items()
         }
 
@@ -152,20 +178,18 @@ class Layout:
         data = read_annotations(tree, source, kinds, self.splits)
         if data is None:
             return None
-        items = [item for split in data.splits.values() for item in split]
-        if items and not any(box.outline for item in items for box in item.boxes):
-            raise NoLabelsError(
-                f"{items[0].source} has no polygons, and there are no masks. "
-                "For boxes, use train-det."
-            )
+        _require_outlines(data)
+        if source.is_dir():
+            name_unread(tree, data.files)
         return {k: [Pair(x.picture, x.source, x) for x in own] for k, own in data.splits.items()}
 
-    def _not_found(self) -> InputError:
+    def _not_found(self) -> str:
         root = Path(self.root)
         cause = "is a file, not a folder" if root.exists() else "does not exist"
         expected = (
             "images/ beside masks/, labels/ or annotations/, with or without train/, val/ and "
-            "test/; VOC's, Cityscapes' or CamVid's folders; or polygons from COCO, LabelMe or YOLO"
+            "test/; VOC's, Cityscapes' or CamVid's folders; or shapes from COCO, LabelMe, YOLO, "
+            "CVAT, VIA or Label Studio"
         )
         if self.images is not None:
             others = ", ".join(self._fill("{split}", x) for x in self.splits if x != "train")
@@ -173,10 +197,33 @@ class Layout:
                 f"{self.images}{_named(self.picture_suffix)} beside "
                 f"{self.masks}{_named(self.mask_suffix)}"
             ) + f"; and likewise for {others}" * (bool(others) and "{split}" in self.images)
-        return NoLabelsError(
+        return (
             f"{root.absolute()} {'lacks the expected folders' if root.is_dir() else cause}. "
             f"It should hold {expected}. "
             "Pass the folder above them as --data, or set dataset.images and dataset.masks."
+        )
+
+
+def _may_label(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".json" or identify(path) is not None)
+
+
+def _are_segment_ids(tree: Tree, pairing: Pairing) -> bool:
+    """Panoptic COCO's PNG files lie in a folder with the name of their JSON file."""
+    folders = {file.path.with_suffix("") for file in tree.in_format("panoptic")}
+    return next(iter(pairing.labels.values())).path.parent in folders
+
+
+def _require_outlines(data: BoxData) -> None:
+    """A few polygons among boxes do not make masks. LabelMe's rectangles have always served."""
+    boxes = [box for item in data.items for box in item.boxes]
+    areas = [x for x in boxes if data.layout == "labelme" or x.drawn not in RECTANGLES]
+    if data.items and (not areas or 2 * sum(bool(box.outline) for box in boxes) < len(boxes)):
+        tagged = not boxes and any(item.tags for item in data.items)
+        raise NoLabelsError(
+            f"{data.items[0].source} has {'few' if any(x.outline for x in areas) else 'no'} "
+            "polygons, and there are no masks. "
+            + ("For its tags, use linear-eval." if tagged else "For boxes, use train-det.")
         )
 
 

@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qd4v_pretrain.errors import report_problems
-from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.files import same_spelling
-from qd4v_pretrain.reading.lists import Lists, apply_lists
-from qd4v_pretrain.reading.tree import File
-from qd4v_pretrain.reading.words import SPLITS, meaning
+from qd4v_pretrain.reading.lists import Lists
+from qd4v_pretrain.reading.places import File
+from qd4v_pretrain.reading.splits import assign_splits, leave_out, settle
+from qd4v_pretrain.reading.words import SPLITS, bare, meaning
 
-_WORDS = "masks?|labels?|gt|seg|segmentation|annot|annotation|image|img"
-_AFFIX = re.compile(rf"(^|[-_. ])({_WORDS}|sat|l|m|jpe?g|png|bmp|tiff?|webp)$|^({_WORDS})[-_ ]?")
 _NOTES = re.compile(r"_?(classes|labels|labelmap|readme|notes|licen[cs]e|data|obj)\b", re.I)
 
 _Key = Callable[[File], object]
@@ -39,6 +37,10 @@ class Pairing:
     def labelled_homes(self) -> set[Path]:
         return {file.place.home for file in self.pictures if file.path in self.labels}
 
+    def accounted_for(self) -> set[Path]:
+        """The label files that are read, or else reported as problems."""
+        return {file.path for file in (*self.labels.values(), *_real_strays(self, SPLITS))}
+
 
 def pair_files(
     pictures: Sequence[File], labels: Sequence[File], suffixes: tuple[str, str] = ("", "")
@@ -59,8 +61,8 @@ def pair_files(
 
     best: Pairing | None = None
     ways: list[tuple[Callable[[str], str], Callable[[str], str], bool]] = [
-        *((str, str, False), (str.casefold, _bare, False), (_bare, _bare, False)),
-        *((str, str, True), (_bare, _bare, True)),
+        *((str, str, False), (str.casefold, bare, False), (bare, bare, False)),
+        *((str, str, True), (bare, bare, True)),
     ]
     for ours, theirs, flat in ways:
         keys = key(ours, suffixes[0], flat), key(theirs, suffixes[1], flat)
@@ -71,10 +73,6 @@ def pair_files(
             break
     assert best is not None
     return best
-
-
-def _bare(stem: str) -> str:
-    return _AFFIX.sub("", stem.casefold())
 
 
 def _pair(pictures: Sequence[File], labels: Sequence[File], ours: _Key, theirs: _Key) -> Pairing:
@@ -97,37 +95,37 @@ def _pair(pictures: Sequence[File], labels: Sequence[File], ours: _Key, theirs: 
 def split_pairs(
     root: Path,
     pairing: Pairing,
-    lists: Callable[[], Mapping[Path, Lists]],
+    lists: Mapping[Path, Lists],
     wanted: Sequence[str],
     what: str,
     optional: bool = False,
 ) -> dict[str, list[Paired]]:
-    """Folders give the splits, or else `lists`. A folder or a split with no labels is left out.
+    """A folder or a split with no labels is left out.
 
     `what` is a label file, in words. If they are `optional`, a picture may be without one.
     """
     labels, homes = pairing.labels, pairing.labelled_homes()
-    pictures = [file for file in pairing.pictures if file.place.home in homes]
+    pictures = [
+        file.in_split(file.place.split or labels.get(file.path, file).place.split)
+        for file in pairing.pictures
+        if file.place.home in homes
+    ]
     unlabelled = [file for file in pairing.pictures if file.place.home not in homes]
-    _leave_out([x.path for x in unlabelled if (x.place.split or "train") in wanted], f"no {what}")
-    splits = {}
-    for path, place in pictures:
-        if split := place.split or (labels[path].place.split if path in labels else None):
-            splits[path] = split
-    listed = not splits and bool(splits := apply_lists(root, pictures, lists()))
-    loose = [file.path for file in pictures if file.path not in splits and not listed]
-    if "train" in splits.values():
-        _leave_out([path for path in loose if path in labels], "no split")
-        splits.update((path, "train") for path in loose if path not in labels and not optional)
-    else:
-        splits.update(dict.fromkeys(loose, "train"))
+    leave_out([x.path for x in unlabelled if (x.place.split or "train") in wanted], f"no {what}")
+    # A list may name those of a test folder, whose labels are not public.
+    assigned = assign_splits(root, pictures + [x for x in unlabelled if x.place.split], lists)
+    assigned = {file.path: assigned[file.path] for file in pictures if file.path in assigned}
+    # A loose picture with no labels is a problem, and not one to leave out.
+    lacking = [] if optional else [x for x, own in assigned.items() if not own and x not in labels]
+    splits = settle({x: own for x, own in assigned.items() if own or optional or x in labels})
+    splits.update(dict.fromkeys(lacking, "train"))
 
     found: dict[str, list[Paired]] = {}
     problems = [*pairing.clashes]
     for split in (name for name in SPLITS if name in wanted):
         paths = [file.path for file in pictures if splits.get(file.path) == split]
         if not any(path in labels for path in paths):
-            _leave_out(paths, f"no {what}")
+            leave_out(paths, f"no {what}")
             continue
         problems += [f"{path}: no {what}" for path in paths if path not in labels and not optional]
         found[split] = [
@@ -150,8 +148,3 @@ def _real_strays(pairing: Pairing, wanted: Sequence[str]) -> list[File]:
         and (file.place.split or "train") in wanted
         and not (_NOTES.match(file.path.name) or meaning(file.path.stem).split)
     ]
-
-
-def _leave_out(paths: Sequence[Path], cause: str) -> None:
-    if paths:
-        log.warning(f"Left out {len(paths)} pictures that have {cause}, such as {paths[0]}.")

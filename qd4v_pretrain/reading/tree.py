@@ -3,69 +3,71 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
-from qd4v_pretrain.reading.files import PICTURES, require_folder, same_spelling, subfolders, walk
+from qd4v_pretrain.reading.files import PICTURES, require_folder, subfolders, walk
+from qd4v_pretrain.reading.formats import SUFFIXES
+from qd4v_pretrain.reading.label_files import identify_all
+from qd4v_pretrain.reading.places import File, place_of
+from qd4v_pretrain.reading.sides import Sides, sort_images
 from qd4v_pretrain.reading.words import Meaning, meaning
 
-_DOCUMENTS = (".xml", ".json", ".txt", ".yaml", ".yml", ".names", ".csv", ".tsv")
-_MASK_NAME = re.compile(r"(^|[-_. ])(mask|label|gt|seg|segmentation)$|^(mask|label|gt)[-_]", re.I)
-
-
-class Place(NamedTuple):
-    """For ``root/city/images/train/berlin``, `home` is the folder ``train``, the last whose name
-    says anything, and `rest` is ``city/berlin``.
-    """
-
-    home: Path
-    rest: str = ""
-    split: str | None = None
-    role: str | None = None
-
-
-class File(NamedTuple):
-    path: Path
-    place: Place
+_DOCUMENTS = (*SUFFIXES, ".yaml", ".yml", ".names", ".labels")
 
 
 class Tree:
     def __init__(self, root: Path) -> None:
         require_folder(root)
         self.root = root
-        self._folders = [
-            (folder, _place(root, folder), names)
-            for folder, names in walk(root, PICTURES + _DOCUMENTS)
-        ]
+        self._images: list[File] = []
+        self._documents: list[File] = []
+        for folder, names in walk(root, PICTURES + _DOCUMENTS):
+            place = place_of(root, folder)
+            for name in names:
+                own = self._images if name.lower().endswith(PICTURES) else self._documents
+                own.append(File(folder / name, place))
+        for own in (self._images, self._documents):
+            own.sort(key=lambda file: file.path.parts)
+
+    @classmethod
+    def around(cls, source: Path) -> Tree:
+        """Of a folder, or of one file of labels: its folder or, for ``annotations/``, the next."""
+        if not source.is_file():
+            return cls(source)
+        folder = source.absolute().parent
+        return cls(folder.parent if meaning(folder.name).role == "labels" else folder)
 
     def files(self, *extensions: str) -> list[File]:
-        return sorted(self._files(extensions), key=lambda file: file.path)
-
-    def _files(self, extensions: tuple[str, ...]) -> Iterator[File]:
-        for folder, place, names in self._folders:
-            yield from (File(folder / x, place) for x in names if x.lower().endswith(extensions))
+        """Of pictures or of other files, in the order of their paths."""
+        own = self._images if extensions[0] in PICTURES else self._documents
+        return [file for file in own if file.path.name.lower().endswith(extensions)]
 
     def named(self, pattern: str) -> list[Path]:
         """The files other than pictures with such a name, the nearest to the root first."""
-        paths = (
-            x.path for x in self._files(_DOCUMENTS) if re.fullmatch(pattern, x.path.name, re.I)
-        )
+        paths = (x.path for x in self._documents if re.fullmatch(pattern, x.path.name, re.I))
         return sorted(paths, key=lambda path: (len(path.parts), path))
 
+    @cached_property
+    def sides(self) -> Sides:
+        return sort_images(self.root, self._images)
+
+    @cached_property
+    def label_files(self) -> dict[File, str]:
+        """All but pictures that look like labels, each with its key in `formats.FORMATS`."""
+        return identify_all(self._documents, self._images)
+
+    def in_format(self, *keys: str) -> list[File]:
+        return [file for file, key in self.label_files.items() if key in keys]
+
     def pictures(self) -> list[File]:
-        """Less those in a folder of labels, if there are any others."""
-        images = self.files(*PICTURES)
+        """Less previews and the like, and those in a folder of labels if there are any others."""
+        pictures, masks, _ = self.sides
+        images = sorted(pictures + masks, key=lambda file: file.path.parts) if masks else pictures
         return [file for file in images if file.place.role != "labels"] or images
 
     def pictures_and_masks(self) -> tuple[list[File], list[File]]:
-        """What could be masks: a folder of labels, or else names such as ``a_mask.png``."""
-        images = self.files(*PICTURES)
-        masks = [file.place.role == "labels" for file in images]
-        if all(masks) or not any(masks):
-            masks = [bool(_MASK_NAME.search(file.path.stem)) for file in images]
-        sides = list(zip(images, masks, strict=True))
-        return [x for x, mask in sides if not mask], [x for x, mask in sides if mask]
+        return self.sides.pictures, self.sides.masks
 
 
 def unwrap(root: Path) -> Path:
@@ -77,15 +79,3 @@ def unwrap(root: Path) -> Path:
             break
         root = inside[0]
     return root
-
-
-def _place(root: Path, folder: Path) -> Place:
-    parts = folder.relative_to(root).parts
-    meanings = [meaning(part) for part in parts]
-    telling = [depth for depth, found in enumerate(meanings) if found != Meaning()]
-    rest = same_spelling("/".join(x for depth, x in enumerate(parts) if depth not in telling))
-    if not telling:
-        return Place(folder, rest)
-    split = next((found.split for found in meanings if found.split), None)
-    role = next((found.role for found in meanings[::-1] if found.role), None)
-    return Place(root.joinpath(*parts[: telling[-1] + 1]), rest, split, role)

@@ -6,6 +6,11 @@ import re
 from typing import NamedTuple
 
 SPLITS = ("train", "val", "test")
+CLASS_LISTS = (
+    r"(_?classes|class_?(names|dict|map|list)\w*|label_?(map|names)|(label_?|class_?)?colou?rs"
+    r"|id2label)\.(txt|csv|tsv|json)|labels\.txt"
+)
+SPLIT_FILES = r"(data(set)?_?|train_?(val_?)?test_?)?splits?\.(json|ya?ml|csv|tsv)"
 
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trainval"), "train"),
@@ -14,14 +19,18 @@ _SPLITS = {
 }
 _PICTURES = re.compile("images?|imgs?|pictures?|photos?|frames?|originals?|rgb|stills|leftimg8bit")
 _LABELS = re.compile(
-    "masks?|labell?ed|labels?|annotations?|annots?|anns?|groundtruths?|ground|truths?|gtfine|gts?"
-    "|segmentationclass|segmentations?|segs?|trimaps?|xmls?"
+    "masks?|labell?ed|labels?|annotations?|annots?|anns?|groundtruths?|ground|truths?|gtfine"
+    "|gtcoarse|gts?|segmentationclass|segmentations?|segs?|trimaps?|xmls?"
 )
 _OTHER = "dir|data|set|full|raw|approved|obj|jpe?g|png|list|ids|files|split"
 _ANY = re.compile(
     "|".join([*sorted(_SPLITS, key=len, reverse=True), _PICTURES.pattern, _LABELS.pattern, _OTHER])
 )
 _LETTER = re.compile(r"[^\W\d_]")
+_AFFIXES = "masks?|labels?|gt|seg|segmentation|annot|annotation|image|img"
+_AFFIX = re.compile(
+    rf"(^|[-_. ])({_AFFIXES}|sat|l|m|jpe?g|png|bmp|tiff?|webp)$|^({_AFFIXES})[-_ ]?"
+)
 
 
 class Meaning(NamedTuple):
@@ -50,3 +59,13 @@ def split_in(text: str) -> str | None:
     """The last split that a path such as ``annotations/person_keypoints_val2017`` mentions."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+", text)
     return next(filter(None, map(split_named, words[::-1])), None)
+
+
+def is_unlabelled(folder: str) -> bool:
+    """Whether a folder's name says that it is no class."""
+    return folder.lower() in ("unlabelled", "unlabeled")
+
+
+def bare(stem: str) -> str:
+    """What ``a_img`` and ``a_mask`` have in common."""
+    return _AFFIX.sub("", stem.casefold())

@@ -37,7 +37,7 @@ def test_a_class_list_gives_the_order(tmp_path):
 )
 def test_labels_that_do_not_fit_the_backbone_are_dropped_with_a_reason(tmp_path, names, why):
     folder = read_folder(tree(tmp_path, *names), 2)
-    assert folder.train.labels is None
+    assert folder.report.labels is None
     assert why in folder.why_unlabelled
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.boxes.coco import has_keypoints
-from qd4v_dense.boxes.layouts import FORMATS
+from qd4v_dense.boxes.layouts import FORMATS, TAGGED
 from qd4v_dense.masks.data import SETTINGS
 from qd4v_pretrain.errors import (
     InputError,
@@ -23,13 +22,17 @@ from qd4v_pretrain.errors import (
 )
 from qd4v_pretrain.progress import held_back, log
 from qd4v_pretrain.reading.frames import require_drawn_on
+from qd4v_pretrain.reading.label_files import identify
 from qd4v_pretrain.reading.survey import in_two_splits, look_alikes, warn_of_darkness
 from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.unread import foreign_labels
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
 from qd4v_tools.checking.report import write_report
 
 _LAYOUT = "QD4V.DATA.LAYOUT"
+_WARNINGS = ("warning:", "{} warnings:")
+_READOUTS = {"table", "arrays"}  # as single files
 _OPTIONS = (*(f"dataset.{key}" for key in SETTINGS), _LAYOUT, "targets", "task")
 
 
@@ -48,7 +51,7 @@ def check_data(
         found, problems = None, list[Section]()
         try:
             with held_back(NoLabelsError) as records, all_at_once():
-                found = _read(data, attempt, options, drawn_on)
+                found = _read(data, attempt, tasks, options, drawn_on)
                 heading = "These pictures are in two splits. Remove one of each:"
                 report_problems(heading, in_two_splits(found.seen))
                 alike = _remark_on(found)
@@ -62,12 +65,16 @@ def check_data(
             problems += error.sections
         break
     assert found is not None
-    notes = [record.getMessage() for record in records if record.levelno >= logging.INFO]
+    said = [record for record in records if record.levelno >= logging.INFO]
     name = Path(data.rpartition("=")[2]).resolve().name
-    result = write_report(out or Path("runs", "check", name), name, found, notes, problems, alike)
+    result = write_report(out or Path("runs", "check", name), name, found, said, problems, alike)
     if problems:
         raise ProblemsError(problems)
-    log.info("No problems.")
+    if count := len(result["warnings"]):
+        log.info(f"Nothing stops a run, but read the {_WARNINGS[count > 1].format(count)}")
+        log.info("\n".join(f"  {warning}" for warning in result["warnings"]))
+    else:
+        log.info("No problems.")
     return result
 
 
@@ -80,32 +87,41 @@ def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> list[str]
         return ["segmentation"]
     if _LAYOUT in options:
         return ["detection"]
-    if not (path.is_dir() or (path.is_file() and path.suffix.lower() == ".json")):
-        return ["readout"]  # NAME=DIR, or a table
-    of_coco = [path] if path.is_file() else [x.path for x in Tree(path).files(".json")][:6]
-    if of_coco and all(map(has_keypoints, of_coco)):
+    if not path.exists() or options.keys() & {"targets", "task"}:
+        return ["readout"]  # NAME=DIR
+    if path.is_dir():
+        keys = set(Tree(path).label_files.values())
+    else:
+        keys = {identify(path) or ("coco" if path.suffix.lower() == ".json" else "table")}
+    if ("keypoints" in keys and "coco" not in keys) or (path.is_file() and keys & _READOUTS):
         return ["readout"]
-    return ["segmentation", "detection", *(["readout", "pretraining"] * path.is_dir())]
+    more = ["readout", "pretraining"] if path.is_dir() else ["readout"] * bool(keys & {*TAGGED})
+    return ["segmentation", "detection", *more]
 
 
-def _read(data: str, task: str, options: Mapping[str, Any], drawn_on: str) -> Contents:
+def _read(
+    data: str, task: str, tried: Sequence[str], options: Mapping[str, Any], drawn_on: str
+) -> Contents:
     if task == "segmentation":
         section = {k.removeprefix("dataset."): x for k, x in options.items() if "dataset." in k}
-        return contents.of_segmentation({"drawn_on": drawn_on, **section, "root": data})
+        settings = {"drawn_on": drawn_on, **section, "root": data}
+        return contents.of_segmentation(settings, or_boxes="detection" in tried)
     if task == "detection":
         return contents.of_detection(Path(data), options.get(_LAYOUT, "auto"), drawn_on)
     if task == "readout":
         targets, kind = options.get("targets", []), options.get("task", "auto")
         require(isinstance(targets, list), "targets", targets, "a list of columns")
         return contents.of_readout(data, [str(name) for name in targets], kind, drawn_on)
-    return contents.of_pictures(Path(data))
+    if len(tried) > 1 and (foreign := foreign_labels(Tree(Path(data)))):
+        raise NoLabelsError(f"{foreign}\nTo check only its pictures, pass --task pretraining.")
+    return contents.of_pictures(Path(data), asked=len(tried) == 1)
 
 
 def _remark_on(found: Contents) -> list[str]:
     """Gives the look-alikes."""
     splits = list(found.seen)
     if not found.classes:
-        log.info("These pictures have no labels, and serve for pre-training.")
+        log.info("These pictures are checked for pre-training, which needs no labels.")
     if "train" not in splits:
         log.warning("There is no train split, so this serves only for `qd4v evaluate`.")
     elif len(splits) < 3 and found.classes:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from qd4v_dense.boxes.data import check_boxes, read_boxes
-from qd4v_dense.boxes.records import Truth
-from qd4v_dense.masks.conventions import one_class
-from qd4v_dense.masks.data import class_pixels, examine, layout_of, require_labelled
+from qd4v_dense.boxes.data import check_boxes, read_boxes, require_trainable
+from qd4v_dense.boxes.records import RECTANGLES, Labelled, Truth
+from qd4v_dense.masks import data as masks
 from qd4v_dense.masks.files import Palette, default_palette, overlay
-from qd4v_dense.masks.labels import Labels, ignored_codes
+from qd4v_dense.masks.labels import Labels
 from qd4v_dense.masks.layouts import Pair
-from qd4v_pretrain.errors import InputError, report_problems
+from qd4v_dense.splits import HELD_OUT, divide
+from qd4v_pretrain.errors import InputError, NoLabelsError, report_problems
+from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at
+from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.unread import name_unread
+from qd4v_pretrain.reading.words import SPLITS
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
@@ -40,18 +45,29 @@ class Contents:
     palette: Palette | None = None
 
 
-def of_segmentation(settings: Mapping[str, Any]) -> Contents:
-    found = layout_of(settings).read()
-    labels, census = examine(found, found.splits, settings, pictures=True)
-    pixels = {split: class_pixels(labels, census, split)[:-1] for split in census.passed}
+@contextmanager
+def _as_training_would() -> Iterator[None]:
+    """What training refuses is a problem, and the rest of the report is still made."""
     try:
-        require_labelled(labels, census)
-        if "train" in pixels and np.count_nonzero(pixels["train"]) < 2:
-            raise one_class(
-                found.splits["train"][0].mask.parent, ignored_codes(labels.ignore_index)
-            )
+        yield
     except InputError as error:
-        report_problems("There is nothing to learn or to score:", [str(error)])
+        report_problems("Training would refuse this data:", [str(error)])
+
+
+def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Contents:
+    """With `or_boxes`, shapes that are all rectangles are left to detection."""
+    found = masks.layout_of(settings).read()
+    drawn_in = (pair.shapes for pairs in found.splits.values() for pair in pairs)
+    kinds = {box.drawn for x in drawn_in if isinstance(x, Labelled) for box in x.boxes}
+    if or_boxes and kinds & {*RECTANGLES} and kinds <= {*RECTANGLES, "stroke"}:
+        raise NoLabelsError
+    labels, census = masks.examine(found, found.splits, settings, pictures=True)
+    pixels = {split: masks.class_pixels(labels, census, split)[:-1] for split in census.passed}
+    with _as_training_would():
+        if "train" in found.splits:
+            masks.require_trainable(labels, census.regrouped(found.parts().by_role()))
+        else:
+            masks.require_labelled(labels, census)
     examples = {
         split: [(pair.picture.name, partial(_draw_mask, pair, labels)) for pair in _some(pairs)]
         for split, pairs in census.passed.items()
@@ -73,11 +89,14 @@ def of_detection(root: Path, layout: str, drawn_on: str) -> Contents:
     checked = check_boxes(data.splits, names, drawn_on)
     counts, examples = {}, {}
     for split, truths in checked.truths.items():
-        classes = np.concatenate([truth.classes for truth in truths])
+        classes = np.concatenate([truth.classes[~truth.crowd] for truth in truths])
         counts[split] = np.bincount(classes, minlength=len(names)).tolist()
         examples[split] = [(x.picture.name, partial(_draw_boxes, x, names)) for x in _some(truths)]
     empty = [name for name, own in checked.truths.items() if not any(x.wanted.any() for x in own)]
     report_problems(f"These splits of {root} have no box to find. Add some:", empty)
+    with _as_training_would():
+        if "train" in checked.truths and not empty:
+            require_trainable(divide(checked.truths, HELD_OUT, 0, root), root)
     palette = default_palette(len(names))
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
 
@@ -91,12 +110,22 @@ def _draw_boxes(truth: Truth, names: Sequence[str]) -> Image.Image:
 
 
 def of_readout(text: str, targets: Sequence[str], task: str, drawn_on: str) -> Contents:
+    from qd4v_tools.readout import requirements
     from qd4v_tools.readout.cache import files_of
+    from qd4v_tools.readout.data import METRICS
     from qd4v_tools.readout.report import draw_labels
+    from qd4v_tools.readout.settings import Settings
     from qd4v_tools.readout.sources import Source
 
-    data = Source.parse(text).read(targets, task, drawn_on)
-    parts = {x: data.take(rows) for x in ("train", "val", "test") if len(rows := data.rows(x))}
+    source = Source.parse(text)
+    data, where = source.read(targets, task, drawn_on), str(source.path)
+    parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
+    with _as_training_would():
+        if "train" in parts:
+            roles, metric = data.roles(Settings.held_out, 0, where), METRICS[data.kind][0]
+            requirements.require_trainable(data, roles, data.metric or metric, where)
+    if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
+        log.info("These keypoints are for linear-eval. --task detection checks their boxes.")
     seen = _look_at({split: files_of(part.pictures) for split, part in parts.items()})
     counts, examples = {}, {}
     for split, part in parts.items():
@@ -110,12 +139,21 @@ def of_readout(text: str, targets: Sequence[str], task: str, drawn_on: str) -> C
     return Contents(task, seen, examples, data.names, counts, unit)
 
 
-def of_pictures(root: Path) -> Contents:
-    from qd4v_pretrain.folders import find_splits
+def _is_leeds(path: Path) -> bool:
+    return path.suffix == ".mat" or any(path.glob("joints.mat")) or any(path.glob("*/joints.mat"))
 
-    splits = {split: list(paths) for split, paths in find_splits(root, False).items() if paths}
-    if not splits:
+
+def of_pictures(root: Path, asked: bool) -> Contents:
+    """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
+    from qd4v_pretrain.folders import read_folder
+    from qd4v_tools.divisions import find_divisions
+
+    if not (tree := Tree(root)).pictures():
         raise InputError(f"{root} holds no pictures. Pass the folder that holds the data.")
+    if not asked:
+        name_unread(tree, ())
+    folder = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
+    splits = {"train": folder.train.paths, folder.report_split: folder.report.paths}
     examples = {
         split: [(path.name, partial(read_picture, path)) for path in _some(paths)]
         for split, paths in splits.items()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,14 +16,14 @@ from qd4v_pretrain.reports import as_table, inline_picture, render
 from qd4v_tools.checking.contents import SIDE, Contents
 
 FORMAT = 1
-_MOST_ROWS = 40
+_MOST_ROWS, _MOST_FILES = 40, 1000
 
 
 def write_report(
     out: Path,
     name: str,
     found: Contents,
-    notes: Sequence[str],
+    said: Sequence[logging.LogRecord],
     problems: Sequence[Section],
     alike: Sequence[str],
 ) -> dict[str, Any]:
@@ -36,7 +37,11 @@ def write_report(
         "classes": list(found.classes),
         "unit": found.unit,
         "counts": dict(found.counts),
-        "notes": list(notes),
+        "notes": [record.getMessage() for record in said],
+        "warnings": [x.getMessage() for x in said if x.levelno >= logging.WARNING],
+        "unread": [str(path) for record in said for path in getattr(record, "unread", ())][
+            :_MOST_FILES
+        ],
         "look_alikes": list(alike),
         "problems": [{"heading": heading, "cases": list(cases)} for heading, cases in problems],
     }

@@ -13,6 +13,7 @@ from PIL import Image
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading.files import tidy_name
 from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.splits import without_copies
 from qd4v_pretrain.reading.words import SPLITS
 from qd4v_tools.readout.carving import carve
 
@@ -102,7 +103,8 @@ class Data:
     def roles(self, share: float, seed: int, where: str) -> Roles:
         """The reported split is test, else val, else a seeded part of train.
 
-        Val is held out if there is also a test split. Otherwise a seeded part of train is.
+        Val is held out if there is also a test split. Otherwise a seeded part of train is. Copies
+        of reported pictures are in neither of the other parts.
         """
         fit, others = self.rows("train"), [x for x in SPLITS[1:] if x in self.splits]
         if not len(fit):
@@ -111,8 +113,17 @@ class Data:
         while len(parts) < 2:
             fit, carved = self.carve(fit, count, seed)
             parts.insert(0, carved)
-        if not len(parts[1]):
+        if not len(parts[1]) or not len(fit):
             raise InputError(
                 f"{where} has too few pictures to set any aside for scoring. Add more."
             )
-        return Roles(fit, parts[0], parts[1], others[-1] if others else "part of train")
+        reported = list(filter(None, map(self._whole_file, parts[1])))
+        fit, held_out = (
+            np.array(without_copies(rows.tolist(), reported, self._whole_file), dtype=rows.dtype)
+            for rows in (fit, parts[0])
+        )
+        return Roles(fit, held_out, parts[1], others[-1] if others else "part of train")
+
+    def _whole_file(self, row: int) -> Path | None:
+        _, source, box = self.pictures[row]
+        return source if isinstance(source, Path) and box is None else None

@@ -7,7 +7,7 @@ import multiprocessing
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,14 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.io import loadmat
 
-from qd4v_dense.boxes.coco import has_keypoints
 from qd4v_pretrain.errors import InputError, report_problems
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.files import find_pictures, is_hidden
+from qd4v_pretrain.reading.files import PICTURES
 from qd4v_pretrain.reading.finder import Finder
 from qd4v_pretrain.reading.frames import find_frame
-from qd4v_pretrain.reading.texts import read_json, read_lines
-from qd4v_pretrain.reading.words import SPLITS, split_in
+from qd4v_pretrain.reading.lists import Lists, find_lists
+from qd4v_pretrain.reading.places import place_of
+from qd4v_pretrain.reading.splits import assign_splits, settle
+from qd4v_pretrain.reading.texts import read_json
+from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.words import split_in
 from qd4v_tools.readout.data import Data, Picture
 
 _LEEDS = (
@@ -98,36 +101,47 @@ def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
     flags = joints[..., 2:] != 0
     points = np.where(flags == (flags.mean() > 0.5), joints[..., :2], np.nan)
 
-    folder = root / "images" if (root / "images").is_dir() else root
-    lists = {split: root / f"{split}.txt" for split in SPLITS if (root / f"{split}.txt").is_file()}
-    finder = Finder(folder)
-    named = [(finder(x, split), split) for split, file in lists.items() for x in read_lines(file)]
-    poses = []
-    for file, split in named or [(x, "train") for x in find_pictures(folder)]:
-        if file is not None:
-            number = int(["0", *re.findall("[0-9]+", file.stem)][-1])
-            if 1 <= number <= len(points):
-                poses.append(Pose(Picture.of(file), points[number - 1], split, source=path))
-            else:
-                finder.problems.append(f"{file.name}: its number is not from 1 to {len(points)}")
-    report_problems(f"These do not fit {path}. Correct or remove them:", finder.problems)
+    tree, folder = Tree(root), root / "images" if (root / "images").is_dir() else root
+    pictures = [file for file in tree.pictures() if folder in file.path.parents]
+    lists = find_lists(tree)
+    splits = settle(assign_splits(root, pictures, lists))
+    poses, problems = [], []
+    for file in _as_listed(splits, lists, Finder(root, pictures)):
+        number = int(["0", *re.findall("[0-9]+", file.stem)][-1])
+        if 1 <= number <= len(points):
+            poses.append(Pose(Picture.of(file), points[number - 1], splits[file], source=path))
+        else:
+            problems.append(f"{file.name}: its number is not from 1 to {len(points)}")
+    report_problems(f"These do not fit {path}. Correct or remove them:", problems)
     return of_poses(_LEEDS, poses, drawn_on)
 
 
-def find_coco(root: Path) -> list[Path]:
-    paths = sorted([*root.glob("*.json"), *root.glob("annotations/*.json")])
-    paths += [x for x in sorted(root.glob("*/*.json")) if split_in(x.parent.name)]
-    return [x for x in paths if not is_hidden(x.name) and has_keypoints(x)]
+def _as_listed(
+    splits: Mapping[Path, str], lists: Mapping[Path, Lists], finder: Finder
+) -> list[Path]:
+    """In the lists' order, on which the seeded parts of stored runs depend."""
+    lines = (x for own in lists.values() for _, _, names in own.read(finder) for x in names)
+    return [
+        path for path in dict.fromkeys([*map(finder, lines), *splits]) if path and path in splits
+    ]
 
 
 def read_coco(
-    paths: Sequence[Path], root: Path, drawn_on: str = "auto", corners: bool = False
+    paths: Sequence[Path],
+    root: Path,
+    drawn_on: str = "auto",
+    corners: bool = False,
+    tree: Tree | None = None,
 ) -> Data:
     """With `corners`, a ``bbox`` ends with its far corner and not its size, as Animal Pose's do."""
-    finder, poses = Finder(root), []
+    tree = tree or Tree(root)
+    finder, poses = Finder(root, tree.files(*PICTURES)), []
     joints: list[str] = []
     for path in paths:
-        split = split_in(path.relative_to(root).as_posix()) or "train"
+        named_in = (split_in(path.stem), place_of(root, path.parent).split)
+        split = (
+            next(filter(None, named_in), path.parent != root and split_in(path.parent.name)) or ""
+        )
         document, finder.problems = read_json(path), []
         try:
             named = (x.get("keypoints") for x in document.get("categories", []))
@@ -140,6 +154,15 @@ def read_coco(
                 f"{path} cannot be read ({error!r}). Export it again as COCO."
             ) from None
         report_problems(f"{path} names pictures that cannot be found:", finder.problems)
+    if unstated := {pose.picture.source for pose in poses if not pose.split}:
+        assigned = assign_splits(root, list(finder.files.values()), find_lists(tree))
+        splits = settle({x: own for x, own in assigned.items() if x in unstated}, keep_loose=True)
+        if "train" not in splits.values() and len(paths) == 1:
+            splits = dict.fromkeys(splits, "train")
+        placed = (
+            x._replace(split=x.split or splits.get(Path(str(x.picture.source)), "")) for x in poses
+        )
+        poses = [pose for pose in placed if pose.split]
     counts = sorted({len(pose.points) for pose in poses})
     if not counts:
         raise InputError(f"{paths[0]} has no object with a visible keypoint. Label some.")
@@ -167,6 +190,6 @@ def _coco_poses(document: Any, finder: Finder, split: str, corners: bool) -> lis
         if not (np.abs([*(box or []), *values[values[:, 2] > 0].ravel()]) < 1e9).all():
             raise ValueError(f"a number of {image['file_name']} is not finite")
         size = (int(image["width"]), int(image["height"])) if image.get("width") else None
-        if file := finder(str(image["file_name"]), split):
+        if file := finder(str(image["file_name"]), split or None):
             poses.append(Pose(Picture(str(image["file_name"]), file), points, split, box, size))
     return poses

@@ -1,105 +1,213 @@
-"""CSV files of file names with labels or numbers, as spreadsheets write them."""
+"""CSV files of file names with classes or numbers."""
 
 from __future__ import annotations
 
-import csv
-import io
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from qd4v_pretrain.errors import InputError, did_you_mean, report_problems, some
+from qd4v_pretrain.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.box_columns import find_box_columns
 from qd4v_pretrain.reading.files import PICTURES, is_hidden, subfolders
 from qd4v_pretrain.reading.finder import Finder
-from qd4v_pretrain.reading.texts import read_text
-from qd4v_pretrain.reading.words import split_in, split_named
+from qd4v_pretrain.reading.formats import SHEETS
+from qd4v_pretrain.reading.lists import find_lists
+from qd4v_pretrain.reading.splits import assign_splits, leave_out, settle
+from qd4v_pretrain.reading.tables import MISSING, NUMBER, read_table
+from qd4v_pretrain.reading.tree import Tree
+from qd4v_pretrain.reading.words import (
+    CLASS_LISTS,
+    SPLIT_FILES,
+    is_unlabelled,
+    split_in,
+    split_named,
+)
 from qd4v_tools.readout.data import Data, Picture
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null")
 _CLASS_COLUMNS = ("label", "class", "category", "labels", "class_id", "category_id", "target")
-_SHEETS = (".xlsx", ".xls", ".ods", ".numbers")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_ONE_HOT = "_classes.csv"  # Roboflow's name for a table with a column for each class
+# A number with thousands marked, a currency or a unit.
+_QUANTITY = re.compile(
+    r"[-+~<>]?[$€£¥]? ?[-+]?\d[\d.,'\s]*(?:[%°$€£¥\"']|[^\W\d_]{1,6})?[\w/²³]{0,3}"
+)
 
 
-def find_tables(root: Path) -> list[Path]:
-    """``labels.csv``, or else the files named after splits, or else the only one.
+class Row(NamedTuple):
+    """`cells` are by the title of their column, less those of the picture and its split."""
+
+    picture: Picture
+    split: str
+    cells: dict[str, str]
+
+
+class Rows(NamedTuple):
+    """Those of all files, and each file's titles."""
+
+    rows: list[Row]
+    titles: dict[Path, list[str]]
+
+
+def find_tables(tree: Tree, root: Path) -> list[Path]:
+    """``labels.csv``, or else the files named after splits, or else the only one. Failing those in
+    `root`, the tables in its folders.
 
     Beside split folders of classes, a table with any other name is taken for notes.
     """
+    ours = {file.path for file in tree.in_format("table", "csv")}
     found = [
         path
-        for path in sorted(root.iterdir())
-        if path.suffix.lower() in (".csv", ".tsv")
-        and path.is_file()
-        and not (is_hidden(path.name) or path.name.startswith("predictions"))
+        for path, _ in tree.files(".csv", ".tsv")
+        if path.parent == root
+        and not path.name.startswith("predictions")
+        and (path in ours or not _is_for_others(tree, path))
     ]
     if not found and not subfolders(root)[1:]:
-        found = [x for x in sorted(root.iterdir()) if x.suffix in _SHEETS and not is_hidden(x.name)]
+        found = [x for x in sorted(root.iterdir()) if x.suffix in SHEETS and not is_hidden(x.name)]
     plain = [x for x in found if x.stem == "labels"] or [x for x in found if split_named(x.stem)]
-    if plain or not found:
+    if plain:
         return plain
-    if sum(path.is_dir() for path in (root / "train").glob("[!.]*")) > 1:
+    if sum(path.is_dir() for path in (root / "train").glob("[!.]*")) > 1 and found:
         log.info(f"Reading class folders. To read {found[0]} in their place, pass it as --data.")
         return []
+    if not found:
+        return _in_folders(tree)
     by_split = [path for path in found if split_in(path.stem)]
     if not by_split and len(found) > 1:
         raise InputError(f"{found[0]} and {found[1]} could both be the labels. Pass one as --data.")
     return by_split or found
 
 
-def read_tables(paths: Sequence[Path], columns: Sequence[str], task: str) -> Data:
-    """`columns` are those to predict: left empty, one such as ``label``, or else all."""
-    finder, names = Finder(paths[0].parent), list(columns)
-    rows: list[tuple[Picture, list[str], str]] = []
+def _is_for_others(tree: Tree, path: Path) -> bool:
+    """A list of classes, a foreign format, or a table of nothing but splits."""
+    if re.fullmatch(SPLIT_FILES, path.name, re.I):
+        return len(read_table(path, Finder(tree.root, tree.files(*PICTURES))).header) <= 2
+    foreign = any(file.path == path for file in tree.label_files)
+    return foreign or bool(re.fullmatch(CLASS_LISTS, path.name, re.I))
+
+
+def _in_folders(tree: Tree) -> list[Path]:
+    """One in each split's folder, beside its pictures, or those in a folder of labels."""
+    holders = {file.path.parent for file in tree.files(*PICTURES)}
+    found = [
+        file
+        for file in tree.in_format("table")
+        if file.place.home == file.path.parent
+        and (file.place.role or file.place.split)
+        and {file.path.parent, file.path.parent / "images", file.path.parent.parent / "images"}
+        & holders
+    ]
+    splits = [split_in(path.stem) or place.split for path, place in found]
+    return [file.path for file in found] if len(set(splits)) == len(splits) else []
+
+
+def read_rows(tree: Tree, paths: Sequence[Path], alone: bool = False) -> Rows:
+    """A split column comes first, then the file's name, then lists, and then folders.
+
+    A file that the user named, `alone`, is all train unless it has a train split.
+    """
+    finder = Finder(tree.root, tree.files(*PICTURES))
+    places = {file.path: file.place for file in tree.files(".csv", ".tsv")}
+    found: list[tuple[Picture, str | None, dict[str, str]]] = []
+    titles, around = {}, {}
     for path in paths:
-        header, lines, key = _read_table(path, finder)
-        split_at = next((i for i, name in enumerate(header) if name.lower() == "split"), None)
-        others = [x for i, x in enumerate(header) if x and i not in (key, split_at)]
-        names = names or [x for x in others if x.lower() in _CLASS_COLUMNS][:1] or others
-        if not names:
-            raise InputError(f"{path} has only file names. Add a column of labels or numbers.")
-        for name in names:
-            if header.count(name) != 1:
-                hint = did_you_mean(name, set(header) - {name})
-                raise InputError(f"{path} must have one column '{name}'.{hint}")
-        wanted = [header.index(name) for name in names]
-        for cells in lines:
-            split = (
-                split_in(path.stem) or "train" if split_at is None else split_named(cells[split_at])
-            )
-            if split is None:
-                finder.problems.append(
-                    f"{cells[key]}: '{cells[split_at or 0]}' is not train, val or test"
-                )
-            elif file := finder(cells[key], split):
-                rows.append((Picture(cells[key], file), [cells[index] for index in wanted], split))
+        table, folder = read_table(path, finder), places[path].split if path in places else None
+        kept = [i for i, x in enumerate(table.header) if x and i not in (table.key, table.split_at)]
+        titles[path] = [table.header[index] for index in kept]
+        for cells in table.rows:
+            try:
+                split = table.split_of(cells) or split_in(path.stem)
+            except ValueError as error:
+                finder.problems.append(str(error))
+                continue
+            if file := finder(cells[table.key], split or folder, path.parent):
+                own = {table.header[index]: cells[index] for index in kept}
+                found.append((Picture(cells[table.key], file), split, own))
+                around[file] = finder.files[file].place.split or folder
         report_problems(f"{path} has rows that cannot be used. Correct or remove:", finder.problems)
         finder.problems = []
 
-    labelled = [row for row in rows if any(cell.lower() not in _MISSING for cell in row[1])]
+    splits: dict[Path, str] = {}
+    if not all(split for _, split, _ in found):
+        pictures = [x.in_split(around.get(x.path, x.place.split)) for x in finder.files.values()]
+        assigned = assign_splits(tree.root, pictures, find_lists(tree))
+        splits = settle({x: own for x, own in assigned.items() if x in around}, keep_loose=True)
+        if alone and "train" not in splits.values():
+            splits = dict.fromkeys(around, "train")
+    if not alone:
+        leave_out([x.path for x in tree.pictures() if x.path not in around], "no row in a table")
+    divided = ((x, split or splits.get(Path(str(x.source))), own) for x, split, own in found)
+    return Rows([Row(x, split, own) for x, split, own in divided if split], titles)
+
+
+def of_rows(found: Rows, columns: Sequence[str], task: str) -> Data:
+    """`columns` are those to predict: left empty, one such as ``label``, or else all."""
+    path, titles = next(iter(found.titles.items()))
+    if not columns and task != "regression":
+        if find_box_columns(titles) and any(x.lower() in _CLASS_COLUMNS for x in titles):
+            raise NoLabelsError(
+                f"{path} is a CSV file of boxes, which train-det reads. To predict its columns "
+                "from whole pictures, name them, as in --cfg-options targets=[class]."
+            )
+        if (classes := _one_hot(found, path)) is not None:
+            return _once_each(path, classes)
+    names = list(columns) or [x for x in titles if x.lower() in _CLASS_COLUMNS][:1] or titles
+    if not names:
+        raise InputError(f"{path} has only file names. Add a column of labels or numbers.")
+    for source, own in found.titles.items():
+        for name in names:
+            if own.count(name) != 1:
+                hint = did_you_mean(name, set(own) - {name})
+                raise InputError(f"{source} must have one column '{name}'.{hint}")
+
+    rows = [(picture, [cells[x] for x in names], split) for picture, split, cells in found.rows]
+    labelled = [row for row in rows if any(cell.lower() not in MISSING for cell in row[1])]
     if not labelled:
-        raise InputError(f"{paths[0]} has no values under {', '.join(names)}. Fill some in.")
+        raise InputError(f"{path} has no values under {', '.join(names)}. Fill some in.")
     if len(labelled) < len(rows):
         log.warning(f"Left out {len(rows) - len(labelled)} rows that have no label.")
     if task == "auto":
-        task = _guess_task(paths[0], names, [cells for _, cells, _ in labelled])
-    log.info(f"Reading {some(names, 5)} from {', '.join(map(str, paths))}.")
+        task = _guess_task(path, names, [cells for _, cells, _ in labelled])
+    log.info(f"Reading {some(names, 5)} from {', '.join(map(str, found.titles))}.")
     if task == "regression":
-        _require_decimal_commas(paths[0], [cell for _, cells, _ in labelled for cell in cells])
-        values = (
-            (x, [_number(paths[0], x, cell) for cell in cells], s) for x, cells, s in labelled
-        )
-        return _once_each(paths[0], Data.of_numbers(names, values))
+        _require_decimal_commas(path, [cell for _, cells, _ in labelled for cell in cells])
+        values = ((x, [_number(path, x, cell) for cell in cells], s) for x, cells, s in labelled)
+        return _once_each(path, Data.of_numbers(names, values))
     if len(names) > 1:
         raise InputError(
-            f"{paths[0]} has text and several columns, {', '.join(names)}. Name those to predict, "
+            f"{path} has text and several columns, {', '.join(names)}. Name those to predict, "
             f"as in --cfg-options targets=[{names[0]}]."
         )
-    return _once_each(
-        paths[0], Data.of_classes((x, cells[0], split) for x, cells, split in labelled)
-    )
+    return _once_each(path, Data.of_classes((x, cells[0], split) for x, cells, split in labelled))
+
+
+def _one_hot(found: Rows, path: Path) -> Data | None:
+    """A column of 0 or 1 for each class. Under any name but Roboflow's, each row must have one."""
+    flags = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
+    if not all(cell.lower() in flags for row in found.rows for cell in row.cells.values()):
+        return None
+    ticked = [[x for x, cell in row.cells.items() if flags[cell.lower()]] for row in found.rows]
+    one_each = len(found.titles[path]) > 1 and all(len(own) == 1 for own in ticked)
+    if not (one_each or path.name.lower() == _ONE_HOT):
+        return None
+    log.info(f"Reading a column for each class from {', '.join(map(str, found.titles))}.")
+    remedy = "or set task=regression to predict each column as a number"
+    pictures, splits = [row.picture for row in found.rows], [row.split for row in found.rows]
+    return of_tags(zip(pictures, ticked, splits, strict=True), path, remedy)
+
+
+def of_tags(
+    rows: Iterable[tuple[Picture, Sequence[str], str]], where: Path, remedy: str = ""
+) -> Data:
+    """From the classes that are ticked for each picture, of which it may have one."""
+    listed = [(x, [tag for tag in tags if not is_unlabelled(tag)], s) for x, tags, s in rows]
+    several = [f"{x.name}: {', '.join(tags)}" for x, tags, _ in listed if len(set(tags)) > 1]
+    heading = f"{where} gives these more than one class. Keep one{', ' * bool(remedy)}{remedy}:"
+    report_problems(heading, several)
+    leave_out([Path(x.name) for x, tags, _ in listed if not tags], "no class")
+    return Data.of_classes((x, tags[0], split) for x, tags, split in listed if tags)
 
 
 def _once_each(path: Path, data: Data) -> Data:
@@ -114,46 +222,12 @@ def _once_each(path: Path, data: Data) -> Data:
     return data
 
 
-def _read_table(path: Path, finder: Finder) -> tuple[list[str], list[list[str]], int]:
-    """The header, the rows, and which column names pictures.
-
-    The rows start with the first that names one. The header is the row before, so a title above it
-    does no harm, and the delimiter is the one that makes the most rows as wide as the header.
-    """
-    if path.suffix.lower() in _SHEETS:
-        raise InputError(f"{path} is a spreadsheet's own file. Save it as CSV.")
-    text, tables = read_text(path), []
-    for delimiter in "\t;,":
-        try:
-            reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
-            lines = [[x.strip() for x in cells] for cells in reader if "".join(cells).strip()]
-        except csv.Error as error:
-            raise InputError(f"{path} cannot be read ({error}). Save it again as CSV.") from None
-        first = next((i for i, cells in enumerate(lines) if any(map(finder.knows, cells))), None)
-        if first is not None:
-            width = len(lines[max(0, first - 1)])
-            tables.append(((width > 1, sum(len(x) == width for x in lines[first:])), lines, first))
-    if not tables:
-        raise InputError(f"No row of {path} names a picture below {finder.root}. Check the names.")
-    _, lines, first = max(tables, key=lambda table: table[0])
-    # A row of the header's shape that names a missing file must not be taken for the header.
-    while first and any(x.lower().endswith(PICTURES) for x in lines[first - 1]):
-        first -= 1
-    header = lines[first - 1] if first else [f"column {i + 1}" for i in range(len(lines[0]))]
-    if wide := next((x for x in lines[first:] if any(x[len(header) :])), None):
-        raise InputError(
-            f"{path}: the row of {wide[0]} has more cells than the header. Put quotes around "
-            "cells that hold the delimiter."
-        )
-    rows = [cells + [""] * (len(header) - len(cells)) for cells in lines[first:]]
-    key = max(range(len(header)), key=lambda i: len({x[i] for x in rows if finder.knows(x[i])}))
-    return header, rows, key
-
-
 def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    cells = [cell for row in rows for cell in row if cell.lower() not in _MISSING]
-    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-    fractions = any(_NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in cells)
+    cells = [cell for row in rows for cell in row if cell.lower() not in MISSING]
+    numbers = sum(bool(NUMBER.fullmatch(cell)) for cell in cells)
+    fractions = any(NUMBER.fullmatch(cell) and not cell.isdecimal() for cell in cells)
+    if _are_quantities(cells):  # so that the first which is no plain number is named
+        return "regression"
     if numbers <= (0.5 if fractions else 0.9) * len(cells):  # else a word is a slip among numbers
         return "classification"
     whole = len(names) == 1 and all(cell.isdecimal() for cell in cells)
@@ -161,6 +235,14 @@ def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]])
     if whole:
         log.info(f"{path}: taking '{names[0]}' for {task}. The setting `task` overrides that.")
     return task
+
+
+def _are_quantities(cells: Sequence[str]) -> bool:
+    """Such as ``1,210.50`` or ``1.5 kg``. Classes such as ``2 euro`` are whole, and recur."""
+    quantities = [cell for cell in cells if NUMBER.fullmatch(cell) or _QUANTITY.fullmatch(cell)]
+    if all(map(NUMBER.fullmatch, quantities)) or 2 * len(quantities) <= len(cells):
+        return False
+    return any(re.search(r"\d[.,]\d", x) for x in quantities) or 2 * len(set(cells)) > len(cells)
 
 
 def _require_decimal_commas(path: Path, cells: Sequence[str]) -> None:
@@ -173,11 +255,11 @@ def _require_decimal_commas(path: Path, cells: Sequence[str]) -> None:
 
 
 def _number(path: Path, picture: Picture, cell: str) -> float:
-    if cell.lower() in _MISSING:
+    if cell.lower() in MISSING:
         return math.nan
-    if not _NUMBER.fullmatch(cell) or not math.isfinite(value := float(cell.replace(",", "."))):
+    if not NUMBER.fullmatch(cell) or not math.isfinite(value := float(cell.replace(",", "."))):
         raise InputError(
-            f"{path}: '{cell}' in the row of {picture.name} is not a number. Correct it, or set "
-            "task=classification or targets=[...]."
+            f"{path}: '{cell}' in the row of {picture.name} is not a number. Write it without "
+            "a unit or a mark for thousands, or set task=classification or targets=[...]."
         )
     return value

@@ -1,0 +1,90 @@
+"""How each training command would divide a data set, found by running that command's own reader.
+
+Pre-training keeps to these, so that it never learns from a picture that another command reports on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qd4v_dense.boxes.layouts import FORMATS, OUTLINED, TAGGED, read_annotations
+from qd4v_dense.masks.layouts import Layout
+from qd4v_dense.splits import HELD_OUT, divide
+from qd4v_pretrain.errors import InputError, NoLabelsError, apart
+from qd4v_pretrain.progress import log, quietly
+from qd4v_pretrain.reading.tree import Tree, unwrap
+from qd4v_pretrain.reading.unread import foreign_labels
+from qd4v_pretrain.reading.words import SPLITS
+from qd4v_pretrain.selection import Division
+from qd4v_tools.readout.data import Data
+from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.sources import Source
+from qd4v_tools.readout.tables import find_tables, read_rows
+
+
+def find_divisions(tree: Tree, seed: int) -> list[Division]:
+    """With those commands' default settings. Mistakes in the labels are theirs to report."""
+    found: list[Division] = []
+    readers: list[Callable[[Tree, int], Division | None]] = [_of_masks, _of_boxes, _of_readout]
+    for read in readers:
+        if read is _of_readout and found and not tree.in_format("table", "keypoints", *TAGGED):
+            break
+        try:
+            with quietly(), apart() as problems:
+                found += filter(None, [read(tree, seed)])
+                problems.clear()
+        except NoLabelsError:
+            pass
+        except InputError as error:
+            if read is not _of_readout or tree.in_format("table", "keypoints"):
+                log.warning(f"Any splits that the labels give are not known here: {error}")
+    if not found and (foreign := foreign_labels(tree)):
+        log.warning(f"{foreign} Any splits that it gives are not known here.")
+    return found
+
+
+def _of_masks(tree: Tree, seed: int) -> Division | None:
+    if not tree.sides.masks:
+        return None
+    found = Layout(str(tree.root), layout="masks").read(tree)
+    return _of_items("train-seg", found.splits, seed)
+
+
+def _of_boxes(tree: Tree, seed: int) -> Division | None:
+    if (data := read_annotations(tree, tree.root, FORMATS, SPLITS, parse=False)) is None:
+        return None
+    command = "train-det" + " or train-seg" * (data.layout in OUTLINED)
+    return _of_items(command, data.splits, seed)
+
+
+def _of_items(command: str, found: Mapping[str, Sequence[Any]], seed: int) -> Division:
+    splits = {item.picture: split for split, items in found.items() for item in items}
+    with suppress(InputError):  # too few to train on
+        parts = divide(found, HELD_OUT, seed, "")
+        return Division(command, splits, [x.picture for x in parts.report], parts.report_split)
+    return Division(command, splits, [], "")
+
+
+def _of_readout(tree: Tree, seed: int) -> Division | None:
+    has_files = bool(tree.in_format("table", "keypoints", "leeds", *TAGGED))
+    if not has_files and len({x.place.split for x in tree.pictures()} - {None}) > 1:
+        return None  # the folders say all, and there may be millions of pictures
+    try:
+        data = Source(tree.root).read(tree=tree)
+    except InputError:
+        # Which columns are predicted may need a setting, and does not change the splits.
+        if not (tables := find_tables(tree, unwrap(tree.root))):
+            raise
+        rows = read_rows(tree, tables).rows
+        data = Data.of_numbers(["any"], ((row.picture, 0, row.split) for row in rows))
+    if data.kind == "classes" and len(data.names) < 2:
+        return None
+    paths = [Path(str(picture.source)) for picture in data.pictures]
+    splits = dict(zip(paths, data.splits, strict=True))
+    with suppress(InputError):
+        roles = data.roles(Settings.held_out, seed, "")
+        return Division("linear-eval", splits, [paths[x] for x in roles.report], roles.report_split)
+    return Division("linear-eval", splits, [], "")

@@ -1,0 +1,41 @@
+"""All that `linear-eval` asks of its data, so `qd4v check` asks it too."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from qd4v_pretrain.errors import InputError, some
+from qd4v_tools.readout.data import Data, Roles
+from qd4v_tools.readout.scoring import require_scorable
+
+
+def require_trainable(data: Data, roles: Roles, metric: str, where: str) -> None:
+    require_learnable(data, roles.fit, where)
+    require_scorable(data.take(roles.report), metric, where)
+    if data.kind != "classes":
+        known = data.targets[np.concatenate([roles.fit, roles.held_out])]
+        lacking = np.isnan(known).all(axis=0) & ~np.isnan(data.targets[roles.report]).all(axis=0)
+        if empty := [name for name, lacks in zip(data.names, lacking, strict=True) if lacks]:
+            raise InputError(f"No training picture of {where} has {some(empty)}. Label some.")
+
+
+def require_learnable(data: Data, rows: np.ndarray, where: str) -> None:
+    if _varies(data, rows):
+        return
+    if _varies(data, train := data.rows("train")):
+        raise InputError(
+            f"{where} has too few training pictures. Some of the {len(train)} are set aside to "
+            f"choose and to report on, and the {len(rows)} left do not differ in their labels. "
+            "Label more."
+        )
+    if data.kind == "classes":
+        raise InputError(
+            f"The training pictures of {where} are all of one class, "
+            f"'{data.names[data.targets[rows[0]]]}'. Pass the folder above the classes' folders."
+        )
+    raise InputError(f"No target of {where} varies, so there is nothing to learn. Check them.")
+
+
+def _varies(data: Data, rows: np.ndarray) -> bool:
+    columns = data.targets[rows].reshape(len(rows), -1).T.astype(float)
+    return any(len(set(column[~np.isnan(column)])) > 1 for column in columns)
