@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 from published.ade20k import write_ade20k
 from published.cityscapes import write_cityscapes
 from published.files import write_lines
+from samples import write_picture, write_values
 
 from qd4v_dense.masks.known_sets import recognise
 from qd4v_pretrain.reading.tree import Tree
@@ -74,3 +76,14 @@ def test_an_edited_list_of_ade20k_names_the_users_own_classes(tmp_path):
     ]
     write_lines(tree.root / "objectInfo150.txt", rows, "\r\n")
     assert recognise(Tree(tree.root)).classes == {1: "crop", 2: "weed", 3: "weed (3)"}
+
+
+@pytest.mark.xfail(strict=False, reason="the classes are decided without Known.fits")
+@pytest.mark.parametrize("kind", ["labelIds", "labelTrainIds"])
+def test_a_users_own_classes_in_files_named_like_cityscapes_are_read_as_found(tmp_path, kind):
+    for seed, split in enumerate(["train"] * 3 + ["val"]):
+        stem = f"{split}/site/frame_{seed}"
+        write_picture(tmp_path / f"data/leftImg8bit/{stem}_leftImg8bit.png", (48, 32), seed)
+        values = np.tile(np.arange(3).repeat(16), (32, 1))
+        write_values(tmp_path / f"data/gtFine/{stem}_gtFine_{kind}.png", values)
+    assert check(tmp_path / "data", out=tmp_path / "out")["classes"] == ["0", "1", "2"]
