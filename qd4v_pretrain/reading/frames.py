@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.reading.images import open_image, orientation, stored_size
+from qd4v_pretrain.reading.images import open_image, orientation
 
 DRAWN_ON = ("auto", "upright", "stored")
 
@@ -47,7 +47,7 @@ def require_drawn_on(key: str, value: object) -> None:
 def find_frame(picture: Path | str, source: object, size: Size | None, drawn_on: str) -> Frame:
     """`size` is the picture's as the labels in `source` give it. `drawn_on` settles a tie."""
     with open_image(picture) as header:
-        stored = Frame(stored_size(header), orientation(header))
+        stored = Frame(header.size, orientation(header))
     frames = {"upright": Frame(stored.upright), "stored": stored}
     fitting = {name: frame for name, frame in frames.items() if size in (None, frame.size)}
     if not fitting:

@@ -1,10 +1,11 @@
-"""What is refused for its size. docs/your-data.md states each figure."""
+"""What is refused for its size. docs/images-and-text.md states each figure."""
 
 from __future__ import annotations
 
 from qd4v_pretrain.errors import InputError
 
-MEGAPIXELS = 175  # just under the size at which Pillow itself refuses
+MEGAPIXELS = 175
+DECODED_MB = 3000  # all the bands of one TIFF
 CLASSES = {"segmentation": 255, "detection": 10_000, "classification": 50_000}
 NESTING = 64
 DATA_SET_MB = 2000  # a file for a whole data set: JSON, CSV or a list

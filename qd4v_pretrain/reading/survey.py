@@ -17,7 +17,9 @@ from PIL import Image
 
 from qd4v_pretrain.errors import InputError, report_problems
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.images import open_image, read_picture
+from qd4v_pretrain.reading.tiffs import Tiff
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,31 +27,42 @@ R = TypeVar("R")
 _SIDE = 12
 _LARGE = 30e6  # pixels
 _DARK = 16
+_DARK_IF_DEEP = 65  # 14 bits in a file of 16 reach 64
 _one_at_a_time = threading.Lock()
 
 
 class Seen(NamedTuple):
-    """`digest` is of the decoded pixels, and `thumbnail` is RGB bytes."""
+    """`digest` is of the decoded pixels, and `thumbnail` is RGB bytes. A `deep` file has more
+    than 8 bits a sample.
+    """
 
     path: Path
     size: tuple[int, int]
     digest: bytes
     thumbnail: bytes
+    deep: bool = False
 
 
 def within_memory(picture: Path) -> AbstractContextManager[object]:
     """For threads that decode it, or its mask: large pictures take turns."""
     with open_image(picture) as header:
-        return _one_at_a_time if header.width * header.height > _LARGE else nullcontext()
+        return _turn_for(header)
 
 
-def look_at(path: Path) -> Seen:
-    with within_memory(path):
-        picture = read_picture(path)
+def _turn_for(header: Image.Image | Tiff) -> AbstractContextManager[object]:
+    weight = max(1, header.bands * header.bits / 32) if isinstance(header, Tiff) else 1
+    return _one_at_a_time if header.width * header.height * weight > _LARGE else nullcontext()
+
+
+def look_at(path: Path, bands: Bands | None = None) -> Seen:
+    with open_image(path) as header:
+        deep = header.bits > 8 if isinstance(header, Tiff) else header.mode.startswith("I")
+    with _turn_for(header):
+        picture = read_picture(path, bands)
         digest = hashlib.sha256(str(picture.size).encode())
         digest.update(picture.tobytes())
         thumbnail = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
-        return Seen(path, picture.size, digest.digest()[:16], thumbnail.tobytes())
+        return Seen(path, picture.size, digest.digest()[:16], thumbnail.tobytes(), deep)
 
 
 def check_each(items: Sequence[T], check: Callable[[T], R], label: str) -> Iterator[tuple[T, R]]:
@@ -75,9 +88,9 @@ def check_each(items: Sequence[T], check: Callable[[T], R], label: str) -> Itera
     report_problems(f"{len(problems)} of {len(items)} cannot be used:", problems)
 
 
-def check_pictures(paths: Sequence[Path]) -> None:
-    dark = [x for x, seen in check_each(paths, look_at, "Checking pictures") if _is_dark(seen)]
-    _warn_of_dark(dark, len(paths))
+def check_pictures(paths: Sequence[Path], bands: Bands | None = None) -> None:
+    checked = check_each(paths, lambda path: look_at(path, bands), "Checking pictures")
+    _warn_of_dark([path for path, seen in checked if _is_dark(seen)], len(paths))
 
 
 def warn_about(splits: Mapping[str, Sequence[Seen]]) -> None:
@@ -130,12 +143,13 @@ def _pixels(seen: Seen) -> np.ndarray:
 
 
 def _is_dark(seen: Seen) -> bool:
-    return max(seen.thumbnail) < _DARK
+    return max(seen.thumbnail) < (_DARK_IF_DEEP if seen.deep else _DARK)
 
 
 def _warn_of_dark(dark: Sequence[Path], total: int) -> None:
     if 2 * len(dark) > total:
         log.warning(
             f"{len(dark)} of {total} pictures are nearly black, such as {dark[0]}. In a 16-bit "
-            "file white is 65535, so scale up those that use fewer bits."
+            "file white is 65535, so scale up those that use fewer bits, all alike. For "
+            "reflectances: `gdal_translate -ot Byte -scale 0 3000 0 255 in.tif out.tif`."
         )

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image, ImageOps
 from samples import turned, write_picture, write_values
 
@@ -61,3 +62,29 @@ def test_a_turn_that_cannot_be_told_from_the_sizes_is_not_guessed(tmp_path):
 def test_a_mask_that_would_be_misread_is_refused(tmp_path, picture, name, values, cause):
     with pytest.raises(InputError, match=cause):
         read_mask(write_values(tmp_path / name, values), picture)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "u4", "i8", "f4", "f8"])
+@pytest.mark.parametrize("bands", [1, 3])
+def test_a_tiff_mask_keeps_its_numbers_at_any_depth(tmp_path, picture, dtype, bands):
+    planes = np.stack([VALUES] * bands).squeeze().astype(dtype)
+    layout = {"photometric": "rgb", "planarconfig": "separate"} if bands == 3 else {}
+    tifffile.imwrite(tmp_path / "mask.tif", planes, compression="zlib", **layout)
+    assert np.array_equal(read_mask(tmp_path / "mask.tif", picture).codes, VALUES)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "I;16"])
+def test_a_tiff_mask_reads_as_the_same_png(tmp_path, picture, mode):
+    image = Image.fromarray(np.dstack([VALUES * 20, VALUES, VALUES * 9]))
+    image = (image.convert("L") if mode == "I;16" else image).convert(mode)
+    image.save(tmp_path / "mask.png")
+    image.save(tmp_path / "mask.tif", compression="tiff_lzw")
+    png, tiff = (read_mask(tmp_path / name, picture) for name in ("mask.png", "mask.tif"))
+    assert np.array_equal(png.codes, tiff.codes) and np.array_equal(png.colours, tiff.colours)
+
+
+def test_a_mask_with_a_band_for_each_class_is_refused(tmp_path, picture):
+    planes = np.stack([k == VALUES % 5 for k in range(5)]).astype(np.uint8)
+    tifffile.imwrite(tmp_path / "m.tif", planes, photometric="minisblack", planarconfig="separate")
+    with pytest.raises(InputError, match=r"has 5 bands.*one band of class numbers"):
+        read_mask(tmp_path / "m.tif", picture)

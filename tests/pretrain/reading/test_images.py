@@ -1,3 +1,8 @@
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -55,3 +60,43 @@ def test_twelve_bits_in_a_file_of_sixteen_are_pointed_out(tmp_path, caplog):
     Image.fromarray(GREY.astype(np.uint16) * 16).save(tmp_path / "a.png")
     check_pictures([tmp_path / "a.png"])
     assert "nearly black" in caplog.text
+
+
+def test_fourteen_bits_are_pointed_out_too_but_a_dim_photo_is_not(tmp_path, caplog):
+    Image.fromarray(GREY // 4).save(tmp_path / "a.png")
+    check_pictures([tmp_path / "a.png"])
+    assert not caplog.text
+    Image.fromarray(GREY.astype(np.uint16) * 64).save(tmp_path / "a.png")
+    check_pictures([tmp_path / "a.png"])
+    assert "nearly black" in caplog.text
+
+
+def test_named_bands_of_an_ordinary_file_are_its_channels(tmp_path):
+    values = np.dstack([GREY, GREY // 2, GREY // 3, 255 - GREY])
+    Image.fromarray(values).save(tmp_path / "a.png")
+    assert np.array_equal(read_picture(tmp_path / "a.png", (4, 1, 2)), values[..., [3, 0, 1]])
+    with pytest.raises(InputError, match=r"a\.jpg: has 3 bands, but --bands names band 4"):
+        check_pictures([write_picture(tmp_path / "a.jpg")], (4, 1, 2))
+
+
+def test_importing_leaves_pillows_size_warning_to_the_program():
+    program = """
+import io, warnings
+from PIL import Image
+warnings.simplefilter("error", Image.DecompressionBombWarning)
+limit = Image.MAX_IMAGE_PIXELS
+import qd4v_pretrain.reading.images
+assert Image.MAX_IMAGE_PIXELS == limit
+Image.open(io.BytesIO(b"P4 10000 10000 "))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert "DecompressionBombWarning" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif"])
+def test_an_image_over_pillows_limit_opens_quietly_from_threads(tmp_path, monkeypatch, name):
+    path = write_picture(tmp_path / name, (40, 40))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with warnings.catch_warnings(), ThreadPoolExecutor(4) as pool:
+        warnings.simplefilter("error")
+        assert {image.size for image in pool.map(read_picture, [path] * 8)} == {(40, 40)}
