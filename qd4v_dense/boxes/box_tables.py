@@ -12,16 +12,10 @@ from qd4v_dense.boxes.documents import Entry
 from qd4v_dense.boxes.records import UNNAMED, Box, class_name, parsing, stated_size
 from qd4v_pretrain.errors import InputError, some
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.box_columns import BoxColumns, find_box_columns, plain
+from qd4v_pretrain.reading.box_columns import CLASS_TITLES, BoxColumns, find_box_columns, plain
 from qd4v_pretrain.reading.finder import Finder
 from qd4v_pretrain.reading.tables import MISSING, NUMBER, Table, read_table
 
-_CLASS_TITLES = (
-    "(class|label|category)name",
-    "class(es)?|labels?|category",
-    "name|tag|type|kind|species|object",
-    "(class|label|category)id",
-)
 _WORDS = {
     "corners": "left, top, right and bottom",
     "size": "left, top, width and height",
@@ -63,7 +57,7 @@ def _columns(path: Path, table: Table) -> tuple[BoxColumns, int | None]:
     if (columns := find_box_columns(table.header)) is None:
         raise InputError(f"{path} has no columns of boxes. Call them xmin, ymin, xmax and ymax.")
     taken = {table.key, table.split_at, *columns.at}
-    titled = (_titled(table, pattern, taken) for pattern in _CLASS_TITLES)
+    titled = (_titled(table, pattern, taken) for pattern in CLASS_TITLES)
     if (class_at := next((at for at in titled if at is not None), None)) is None:
         others = [title for at, title in enumerate(table.header) if title and at not in taken]
         log.log(

@@ -41,7 +41,10 @@ def rectangle(name: str, corners: Any, degrees: float = 0, about: Any = None) ->
 
 def ellipse(name: str, centre: Any, radii: Any, degrees: float = 0) -> Box:
     centre, radii = as_points([centre, radii])
-    ring = _turned(centre + radii * np.c_[np.cos(_AROUND), np.sin(_AROUND)], degrees, centre)
+    ring = centre + radii * np.c_[np.cos(_AROUND), np.sin(_AROUND)]
+    if not degrees:
+        return polygon(name, ring)
+    ring = _turned(ring, degrees, centre)
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     reach = np.hypot(radii * cos, radii[::-1] * sin).round(6)
     return polygon(name, ring)._replace(corners=corners_around([centre - reach, centre + reach]))

@@ -6,6 +6,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Of the columns that could be a box's class, the likeliest first.
+CLASS_TITLES = (
+    "(class|label|category)name",
+    "class(es)?|labels?|category",
+    "name|tag|type|kind|species|object",
+    "(class|label|category)id",
+)
 _LEFT_TOP = ("xmin|minx|xtl|left", "ymin|miny|ytl|top")
 _CENTRE = ("cx|xc|xcent(er|re)|cent(er|re)x", "cy|yc|ycent(er|re)|cent(er|re)y")
 _WIDTH_HEIGHT = ("w|width", "h|height")

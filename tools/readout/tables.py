@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from qd4v_pretrain.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.box_columns import find_box_columns
+from qd4v_pretrain.reading.box_columns import CLASS_TITLES, find_box_columns, plain
 from qd4v_pretrain.reading.files import PICTURES, is_hidden, subfolders
 from qd4v_pretrain.reading.finder import Finder
 from qd4v_pretrain.reading.formats import SHEETS
@@ -66,9 +66,9 @@ def find_tables(tree: Tree, root: Path) -> list[Path]:
     ]
     if not found and not subfolders(root)[1:]:
         found = [x for x in sorted(root.iterdir()) if x.suffix in SHEETS and not is_hidden(x.name)]
-    plain = [x for x in found if x.stem == "labels"] or [x for x in found if split_named(x.stem)]
-    if plain:
-        return plain
+    usual = [x for x in found if x.stem == "labels"] or [x for x in found if split_named(x.stem)]
+    if usual:
+        return usual
     if sum(path.is_dir() for path in (root / "train").glob("[!.]*")) > 1 and found:
         log.info(f"Reading class folders. To read {found[0]} in their place, pass it as --data.")
         return []
@@ -146,7 +146,8 @@ def of_rows(found: Rows, columns: Sequence[str], task: str) -> Data:
     """`columns` are those to predict: left empty, one such as ``label``, or else all."""
     path, titles = next(iter(found.titles.items()))
     if not columns and task != "regression":
-        if find_box_columns(titles) and any(x.lower() in _CLASS_COLUMNS for x in titles):
+        has_class = any(re.fullmatch("|".join(CLASS_TITLES), plain(x)) for x in titles)
+        if has_class and find_box_columns(titles):
             raise NoLabelsError(
                 f"{path} is a CSV file of boxes, which train-det reads. To predict its columns "
                 "from whole pictures, name them, as in --cfg-options targets=[class]."
