@@ -7,7 +7,6 @@ from qd4v_pretrain.errors import InputError
 MEGAPIXELS = 175
 DECODED_MB = 3000  # all the bands of one TIFF
 CLASSES = {"segmentation": 255, "detection": 10_000, "classification": 50_000}
-NESTING = 64
 DATA_SET_MB = 2000  # a file for a whole data set: JSON, CSV or a list
 SMALL_FILE_MB = 32  # one picture's XML or text, a list of classes, or YAML
 

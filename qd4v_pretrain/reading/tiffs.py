@@ -53,7 +53,8 @@ class Tiff:
         pages = self._tiff.pages
         if not pages:
             raise ValueError("it is truncated, or holds no image")
-        self._page = page = next(filter(_is_main, pages), pages[0]).keyframe
+        page: Any = next(filter(_is_main, pages), pages[0]).keyframe
+        self._page = page
         self.size = self.width, self.height = _size(page)
         self.info: dict[str, Any] = {}
         self.orientation = page.tags.valueof("Orientation", 1)

@@ -79,7 +79,7 @@ def test_named_bands_of_an_ordinary_file_are_its_channels(tmp_path):
         check_pictures([write_picture(tmp_path / "a.jpg")], (4, 1, 2))
 
 
-def test_importing_leaves_pillows_size_warning_to_the_program():
+def test_importing_leaves_pillows_size_warning_to_the_program(tmp_path):
     program = """
 import io, warnings
 from PIL import Image
@@ -89,7 +89,9 @@ import qd4v_pretrain.reading.images
 assert Image.MAX_IMAGE_PIXELS == limit
 Image.open(io.BytesIO(b"P4 10000 10000 "))
 """
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True
+    )
     assert "DecompressionBombWarning" in result.stderr
 
 
