@@ -55,17 +55,15 @@ def pretrained(run, monkeypatch):
 
 
 @pytest.fixture
-def checked(tmp_path, caplog):
+def checked(tmp_path):
     def check_folder(data, *flags):
         out = tmp_path / "check"
         assert check.main([str(data), "--out", str(out), *flags]) == 0
-        assert "No problems" in caplog.text
         return json.loads((out / "check.json").read_text())
 
     return check_folder
 
 
-@pytest.mark.xfail(strict=False, reason="train_train.txt is taken for a split's list")
 def test_train_det_on_voc_trains_on_both_years_trainval_and_reports_on_2007s_test(run, devkit):
     options = [word for pair in {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 2}.items() for word in pair]
     metrics = run(train_det, "--data", devkit.root, ROOT / "configs/voc_qd.yaml", *options)
@@ -74,7 +72,7 @@ def test_train_det_on_voc_trains_on_both_years_trainval_and_reports_on_2007s_tes
     assert metrics["pictures"] == {"fit": len(devkit.trainval) - 1, "held_out": 1, "report": 4}
 
 
-@pytest.mark.xfail(strict=False, reason="only the segmentation lists are read")
+@pytest.mark.xfail(strict=False, reason="it takes Main/train.txt, not trainval.txt")
 def test_pretrain_on_voc_takes_every_training_image_and_none_of_test(pretrained, devkit):
     images, metrics = pretrained(devkit.root)
     optional = set(devkit.years[2012].outside_main)
@@ -83,7 +81,6 @@ def test_pretrain_on_voc_takes_every_training_image_and_none_of_test(pretrained,
 
 
 @pytest.mark.parametrize("extras", [False, slow(True)])
-@pytest.mark.xfail(strict=False, reason="label files are taken for images")
 def test_pretrain_on_cityscapes_takes_the_images_and_no_label_file(pretrained, tmp_path, extras):
     tree = write_cityscapes(tmp_path, train_ids=extras, coarse=extras)
     images, _ = pretrained(tree.root)
@@ -97,7 +94,7 @@ def test_pretrain_on_ade20k_takes_the_training_images(pretrained, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["archives", slow("sorted"), "kaggle"])
-@pytest.mark.xfail(strict=False, reason="a flat val or test stops it")
+@pytest.mark.xfail(strict=False, reason="a flat val stops it")
 def test_supervised_pretrain_on_imagenet_trains_on_its_classes(pretrained, tmp_path, caplog, form):
     tree = write_imagenet(tmp_path, form)
     images, metrics = pretrained(tree.root, ROOT / "configs/pretrain/supervised.yaml")
@@ -109,13 +106,18 @@ def test_supervised_pretrain_on_imagenet_trains_on_its_classes(pretrained, tmp_p
         assert "no labels" in caplog.text
 
 
-@pytest.mark.xfail(strict=False, reason="train_train.txt is taken for a split's list")
 def test_check_counts_the_boxes_of_voc_and_not_the_parts_of_people(checked, devkit):
     found = checked(devkit.root, "--task", "detection")
     assert found["classes"] == list(CLASSES)
     assert found["pictures"] == {"train": len(devkit.trainval), "test": len(devkit.test)}
     names = [name for image in devkit.trainval for name, _, _ in devkit.boxes[image]]
     assert found["counts"]["train"] == [names.count(name) for name in CLASSES]
+
+
+def test_check_names_the_labels_of_voc_that_its_task_does_not_read(checked, devkit, caplog):
+    checked(devkit.root, "--task", "detection")
+    assert "SegmentationClass" in caplog.text
+    assert "No problems" not in caplog.text
 
 
 @pytest.mark.parametrize("year", [2007, 2012])
@@ -126,7 +128,6 @@ def test_check_finds_the_class_masks_of_a_year_of_voc_by_their_own_lists(checked
     assert found["pictures"] == {split: len(images) for split, images in own.segmentation.items()}
 
 
-@pytest.mark.xfail(strict=False, reason="they are counted as unlabelled images")
 def test_check_does_not_take_the_instance_masks_of_voc_for_images(checked, devkit):
     notes = checked(devkit.years[2012].folder, "--task", "segmentation")["notes"]
     assert [note for note in notes if "no mask" in note and "SegmentationObject" in note] == []

@@ -78,7 +78,6 @@ def test_an_edited_list_of_ade20k_names_the_users_own_classes(tmp_path):
     assert recognise(Tree(tree.root)).classes == {1: "crop", 2: "weed", 3: "weed (3)"}
 
 
-@pytest.mark.xfail(strict=False, reason="the classes are decided without Known.fits")
 @pytest.mark.parametrize("kind", ["labelIds", "labelTrainIds"])
 def test_a_users_own_classes_in_files_named_like_cityscapes_are_read_as_found(tmp_path, kind):
     for seed, split in enumerate(["train"] * 3 + ["val"]):
