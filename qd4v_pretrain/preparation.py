@@ -13,6 +13,7 @@ from qd4v_pretrain.devices import seed_torch
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.folders import PictureFolder, read_folder
 from qd4v_pretrain.network import Branch, Ensemble, Spec
+from qd4v_pretrain.placement import require_apart
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.survey import check_pictures
@@ -41,6 +42,7 @@ def prepare(
     require(recipe.batch_size % parts == 0, "batch_size", recipe.batch_size, expected)
     source = Path(recipe.backbone)
     inputs = [source, source / runs.ENSEMBLE]
+    require_apart(run, [recipe.data], resume)
     runs.check_free(run, "pretrain", overwrite=overwrite, resume=resume, inputs=inputs)
     seed_torch(recipe.seed)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -21,7 +20,7 @@ from qd4v_pretrain.members import statistics
 from qd4v_pretrain.network import Ensemble
 from qd4v_pretrain.preparation import Inputs, prepare
 from qd4v_pretrain.processes import Processes, join_processes
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.progress import in_full, log
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.step_log import read_steps, step_log
 from qd4v_pretrain.stopping import stopping_cleanly
@@ -33,7 +32,8 @@ def pretrain_ensemble(
     recipe: Recipe, run: Path, *, device: str, overwrite: bool, resume: bool
 ) -> dict[str, Any]:
     """Under torchrun, the first process owns the run, and the others give an empty result."""
-    with ExitStack() as owned:
+    # The run outlives the processes, whose end puts back the log's level as they found it.
+    with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:
             with processes.together():
                 inputs = prepare(recipe, run, processes, overwrite=overwrite, resume=resume)
@@ -118,7 +118,7 @@ def _announce(trainer: Trainer) -> None:
 def _finish(
     ensemble: Ensemble, folder: PictureFolder, recipe: Recipe, device: torch.device, run: Path
 ) -> dict[str, Any]:
-    shutil.rmtree(run / runs.CHECKPOINTS, ignore_errors=True)
+    runs.remove_checkpoints(run)
     survey = Survey(recipe.report_pictures, seed=recipe.seed)
     metrics = describe(ensemble, folder, survey, device, run, "pretraining", read_steps(run))
     log.info(f"Ensemble: {run / runs.ENSEMBLE}")

@@ -15,7 +15,34 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 log = logging.getLogger("qd4v")
-log.setLevel(logging.DEBUG)  # which goes to a run's log, and not to the console
+log.setLevel(logging.DEBUG)
+
+
+class _PassOn(logging.Handler):
+    """Gives the program's own handlers just what they would have had anyway."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.root.hasHandlers() and logging.root.isEnabledFor(record.levelno):
+            logging.root.callHandlers(record)
+
+
+@contextmanager
+def in_full() -> Iterator[None]:
+    """Inside, our handlers get every record, unless the program has given `log` a level."""
+    if log.level != logging.NOTSET:
+        yield
+        return
+    handler, propagate = _PassOn(), log.propagate
+    if propagate:
+        log.addHandler(handler)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    try:
+        yield
+    finally:
+        log.propagate = propagate
+        log.setLevel(logging.NOTSET)
+        log.removeHandler(handler)
 
 
 @contextmanager
@@ -24,7 +51,8 @@ def listening() -> Iterator[list[logging.LogRecord]]:
     handler = BufferingHandler(sys.maxsize)
     log.addHandler(handler)
     try:
-        yield handler.buffer
+        with in_full():
+            yield handler.buffer
     finally:
         log.removeHandler(handler)
 
@@ -43,16 +71,17 @@ def said_so_far() -> list[logging.LogRecord]:
 def held_back(dead_end: type[Exception]) -> Iterator[list[logging.LogRecord]]:
     """What is logged inside appears at the end, unless the work comes to a `dead_end`."""
     records: list[logging.LogRecord] = []
-    log.addFilter(hold := records.append)  # type: ignore[arg-type]
-    try:
-        yield records
-    except dead_end:
-        records.clear()
-        raise
-    finally:
-        log.removeFilter(hold)  # type: ignore[arg-type]
-        for record in records:
-            log.handle(record)
+    with in_full():
+        log.addFilter(hold := records.append)  # type: ignore[arg-type]
+        try:
+            yield records
+        except dead_end:
+            records.clear()
+            raise
+        finally:
+            log.removeFilter(hold)  # type: ignore[arg-type]
+            for record in records:
+                log.handle(record)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.network import Ensemble
 from qd4v_pretrain.optimisation import load_optimiser, optimiser_tensors
+from qd4v_pretrain.ownership import rename
 from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.tensor_files import checksum, load_strictly, read_tensors, write_tensors
 
@@ -55,7 +56,7 @@ def save_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None
 
 def accept_state(run: Path) -> None:
     """Once a step has been taken from the saved state, with a finite loss."""
-    (run / _UNTRIED).replace(run / STATE)
+    rename(run / _UNTRIED, run / STATE)
 
 
 def load_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain import runs
+from qd4v_pretrain.ownership import claim, claiming_new
 from qd4v_pretrain.progress import bar, log
 
 
@@ -27,6 +28,7 @@ def read_steps(run: Path) -> list[dict[str, float]]:
 def step_log(run: Path, done: int, total: int) -> Iterator[Callable[[Mapping[str, float]], None]]:
     """Steps after `done` will be taken again, so their earlier records go."""
     kept = (record for record in read_steps(run) if record["step"] <= done)
+    claim(run / runs.STEPS)
     runs.write_text(run / runs.STEPS, "".join(json.dumps(record) + "\n" for record in kept))
     with ExitStack() as stack:
         board = _tensorboard(run, done)
@@ -52,4 +54,5 @@ def _tensorboard(run: Path, done: int) -> Any:
     except ImportError:
         log.info("For TensorBoard's curves as well, run `pip install tensorboard`.")
         return None
-    return SummaryWriter(str(run / runs.TENSORBOARD), purge_step=done + 1 if done else None)
+    with claiming_new(run / runs.TENSORBOARD):
+        return SummaryWriter(str(run / runs.TENSORBOARD), purge_step=done + 1 if done else None)

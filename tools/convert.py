@@ -33,6 +33,7 @@ def convert(
         raise InputError(f"--out is {target}, but must be a file ending in {', '.join(endings)}.")
     if target.resolve() in (source.resolve(), (source / runs.ENSEMBLE).resolve()):
         raise InputError(f"{target} is the input. Choose another --out.")
+    runs.require_not_in_a_run(target)
     if target.exists() and not overwrite:
         raise InputError(f"{target} exists already. Choose another --out, or pass --overwrite.")
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.ownership import GROWING, OUTPUTS, Outputs, Record, checksum_of, write_bytes
 from qd4v_pretrain.progress import log
 from qd4v_tools.console import PathLike, add_device, run_command
 from qd4v_tools.pretrain import pretrain
@@ -24,6 +26,7 @@ _SCHEDULE = {
     "INPUT.MIN_SIZE_TRAIN": (_SIZE[1],),
     "INPUT.MIN_SIZE_TEST": _SIZE[1],
 }
+_CONFIGS = ("config.py", "config.yaml")
 _TASKS = ("segmentation", "detection")
 
 
@@ -37,7 +40,7 @@ def demo(
     """Give the last run's ``metrics.json``. An earlier demo in `work_dir` is replaced."""
     from qd4v_pretrain import runs
     from qd4v_pretrain.checkpoint import load_ensemble
-    from qd4v_tools.scenes import write_scenes, write_voc_scenes
+    from qd4v_tools.scenes import scene_files, voc_scene_files
 
     require(task in _TASKS, "--task", task, " or ".join(_TASKS))
     folder, names = Path(work_dir), ("scenes", "boxes", "ensemble", "segmenter", "detector")
@@ -47,23 +50,69 @@ def demo(
         raise InputError(f"{folder} holds something other than a demo. Choose another --work-dir.")
     load_ensemble(backbone)  # a wrong name or a missing framework fails before any work
     importlib.import_module("qd4v_dense.det" if task == "detection" else "qd4v_dense.seg")
-    runs.make_folder(folder)
-    marker.touch()
 
     log.info(f"1/3 Generating {sum(_SCENES.values())} scenes in {scenes}")
-    write_scenes(scenes, _SCENES, _SIZE)
+    files = {f"scenes/{name}": x for name, x in scene_files(_SCENES, _SIZE).items()}
+    if task == "detection":
+        files.update({f"boxes/{name}": x for name, x in voc_scene_files(_SCENES, _SIZE).items()})
+    outputs = Outputs(
+        folder,
+        files,
+        unedited=lambda path: path.read_bytes() == files[path.relative_to(folder).as_posix()],
+        flag="--work-dir",
+    )
+    if marker.exists() and not outputs.record.path.exists():  # the first release kept no record
+        for run in (ensemble, segmenter, detector):
+            _note(run)
+    for run in (ensemble, segmenter if task == "segmentation" else detector):
+        if not all(map(_record(run).owns, _configs(run))):
+            raise InputError(f"{run} is not as the demo left it. Choose another --work-dir.")
+    with outputs:
+        write_bytes(marker, b"")
+        for name, content in files.items():
+            write_bytes(folder / name, content)
+
     log.info("\n2/3 Pre-training an ensemble, without labels")
     shared: dict[str, Any] = {"device": device, "overwrite": True}
-    pretrain(data=scenes, backbone=backbone, work_dir=ensemble, cfg_options=_RECIPE, **shared)
+    with _noting(ensemble):
+        pretrain(data=scenes, backbone=backbone, work_dir=ensemble, cfg_options=_RECIPE, **shared)
     shared["backbone"] = ensemble / runs.ENSEMBLE
     if task == "segmentation":
         log.info("\n3/3 Fitting a segmenter")
-        return train_seg(data=scenes, work_dir=segmenter, **shared)
+        with _noting(segmenter):
+            return train_seg(data=scenes, work_dir=segmenter, **shared)
     log.info("\n3/3 Training a detector")
-    write_voc_scenes(boxes, _SCENES, _SIZE)
-    return train_det(
-        "boxes_qd.yaml", data=boxes, work_dir=detector, cfg_options=_SCHEDULE, **shared
-    )
+    with _noting(detector):
+        return train_det(
+            "boxes_qd.yaml", data=boxes, work_dir=detector, cfg_options=_SCHEDULE, **shared
+        )
+
+
+def _record(run: Path) -> Record:
+    return Record(run.parent / OUTPUTS).read()
+
+
+def _configs(run: Path) -> list[str]:
+    return [f"{run.name}/{name}" for name in _CONFIGS if (run / name).is_file()]
+
+
+def _note(run: Path) -> None:
+    """A run is the demo's to replace for as long as it has the config that the demo gave it."""
+    record = _record(run)
+    for name in _CONFIGS:
+        record.add(file=f"{run.name}/{name}", sum=None)
+    for name in _configs(run):
+        record.note(name, checksum_of(run.parent / name))
+
+
+@contextmanager
+def _noting(run: Path) -> Iterator[None]:
+    for name in _CONFIGS:  # whatever a kill leaves is the demo's too
+        _record(run).note(f"{run.name}/{name}", GROWING)
+    try:
+        yield
+    finally:
+        _note(run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

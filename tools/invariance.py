@@ -25,8 +25,10 @@ def invariance(
 ) -> dict[str, Any]:
     """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.invariance import Survey, survey_backbone
+    from qd4v_pretrain.placement import require_apart
 
     survey = Survey(pictures, size, transforms, seed)
+    require_apart(Path(work_dir), [data])
     return survey_backbone(
         Path(data), str(backbone), Path(work_dir), survey, device=device, overwrite=overwrite
     )

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import colorsys
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from xml.etree.ElementTree import Element, ElementTree, SubElement
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 from PIL import Image, ImageDraw
+
+from qd4v_pretrain.ownership import encode_image
 
 CLASSES = ("sky", "grass", "road", "house", "tree", "ball")
 
@@ -76,37 +78,55 @@ def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Ima
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), canvas.mask, canvas.boxes()
 
 
-def write_scenes(root: Path, counts: Mapping[str, int], size: tuple[int, int]) -> None:
-    """Write ``images/<split>``, ``masks/<split>`` and ``classes.txt``. No two scenes are alike."""
-    seed = 0
+def scene_files(counts: Mapping[str, int], size: tuple[int, int]) -> dict[str, bytes]:
+    """``images/<split>``, ``masks/<split>`` and ``classes.txt``. No two scenes are alike."""
+    files, seed = {}, 0
     for split, count in counts.items():
-        for kind in ("images", "masks"):
-            (root / kind / split).mkdir(parents=True, exist_ok=True)
         for _ in range(count):
             picture, mask, _ = draw_scene(size, seed)
-            picture.save(root / "images" / split / f"scene_{seed:04}.jpg", quality=92)
-            mask.save(root / "masks" / split / f"scene_{seed:04}.png")
+            files[f"images/{split}/scene_{seed:04}.jpg"] = encode_image(picture, "JPEG", quality=92)
+            files[f"masks/{split}/scene_{seed:04}.png"] = encode_image(mask, "PNG")
             seed += 1
-    (root / "classes.txt").write_text("\n".join(CLASSES) + "\n")
+    return {**files, "classes.txt": _as_lines(CLASSES)}
+
+
+def voc_scene_files(
+    counts: Mapping[str, int], size: tuple[int, int], seed: int = 0
+) -> dict[str, bytes]:
+    """The same scenes with boxes, laid out like one year of Pascal VOC."""
+    files = {}
+    for split, count in counts.items():
+        names = [f"scene_{number:04}" for number in range(seed, seed + count)]
+        for name in names:
+            picture, _, boxes = draw_scene(size, seed)
+            files[f"JPEGImages/{name}.jpg"] = encode_image(picture, "JPEG", quality=92)
+            files[f"Annotations/{name}.xml"] = tostring(_as_xml(size, boxes))
+            seed += 1
+        files[f"ImageSets/Main/{split}.txt"] = _as_lines(names)
+    return files
+
+
+def write_scenes(root: Path, counts: Mapping[str, int], size: tuple[int, int]) -> None:
+    _write(root, scene_files(counts, size))
 
 
 def write_voc_scenes(
     root: Path, counts: Mapping[str, int], size: tuple[int, int], seed: int = 0
 ) -> None:
-    """The same scenes with boxes, laid out like one year of Pascal VOC."""
-    for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):
-        (root / folder).mkdir(parents=True, exist_ok=True)
-    for split, count in counts.items():
-        names = [f"scene_{number:04}" for number in range(seed, seed + count)]
-        for name in names:
-            picture, _, boxes = draw_scene(size, seed)
-            picture.save(root / "JPEGImages" / f"{name}.jpg", quality=92)
-            _as_xml(size, boxes).write(root / "Annotations" / f"{name}.xml")
-            seed += 1
-        (root / "ImageSets" / "Main" / f"{split}.txt").write_text("\n".join(names) + "\n")
+    _write(root, voc_scene_files(counts, size, seed))
 
 
-def _as_xml(size: tuple[int, int], boxes: Boxes) -> ElementTree[Element]:
+def _write(root: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content)
+
+
+def _as_lines(words: Iterable[str]) -> bytes:
+    return ("\n".join(words) + "\n").encode()
+
+
+def _as_xml(size: tuple[int, int], boxes: Boxes) -> Element:
     def add(parent: Element, tag: str, **children: object) -> Element:
         node = SubElement(parent, tag)
         for name, value in children.items():
@@ -119,4 +139,4 @@ def _as_xml(size: tuple[int, int], boxes: Boxes) -> ElementTree[Element]:
         sliver = int(min(x1 - x0, y1 - y0) < size[1] / 20)
         thing = add(root, "object", name=name, pose="Unspecified", truncated=0, difficult=sliver)
         add(thing, "bndbox", xmin=x0 + 1, ymin=y0 + 1, xmax=x1, ymax=y1)
-    return ElementTree(root)
+    return root

@@ -30,7 +30,7 @@ _EXAMPLES = 6
 def evaluate_detector(
     run: Path, data: Path | None, device: str, drawn_on: str | None
 ) -> dict[str, Any]:
-    """Scores on other pictures than the run's own go under ``evaluations/``."""
+    """Scores on other data or settings than the run's own go under ``evaluations/``."""
     chosen_device = choose_device(device)
     detector = load_detector(run)
     settings, own = detector.cfg.QD4V.DATA, detector.record["report_fingerprint"]
@@ -51,12 +51,13 @@ def evaluate_detector(
             if fingerprint(parts.report) == own:
                 truths, split = parts.report, parts.report_split
     require_boxes(truths, f"The {split} pictures of {root}")
-    folder, rule, other = run, settings.RULE, None
-    if (digest := fingerprint(truths)) != own:
-        folder, rule, other = runs.evaluation_folder(run, root, digest), found.rule, root
-        log.info("These are not the pictures that the run reported on, so its results are kept.")
+    digest = fingerprint(truths)
+    rule, other = (settings.RULE, None) if digest == own else (found.rule, root)
+    changed = {"drawn_on": drawn_on} if drawn_on not in (None, settings.DRAWN_ON) else {}
+    scored = (root, runs.with_settings(digest, changed), split)
     detector.model.to(chosen_device)
-    return score_and_report(detector, truths, split, rule, folder, other)
+    with runs.evaluation(run, *scored, own=digest == own and not changed) as folder:
+        return score_and_report(detector, truths, split, rule, folder, other)
 
 
 def require_boxes(truths: Sequence[Truth], which: str) -> None:

@@ -22,6 +22,7 @@ from qd4v_dense.det.store import starting_model
 from qd4v_dense.det.trainer import Job, train
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.ownership import recording
 from qd4v_pretrain.progress import log
 
 
@@ -56,15 +57,19 @@ def run_job(job: Job, model: QDRCNN, how: Launch, device: torch.device) -> None:
     if how.processes == 1:
         with _detectron2_log(job.run):
             return train(job, model.to(device))
+    with tempfile.TemporaryDirectory() as scratch:
+        _run_in_processes(job, how, device, Path(scratch))
+
+
+def _run_in_processes(job: Job, how: Launch, device: torch.device, scratch: Path) -> None:
+    """They meet in `scratch`, and leave there the message of any mistake that stops them."""
     others = multiprocessing.active_children()
     try:
         if device.type == "cuda":
             machines = (how.num_machines, how.machine_rank, how.dist_url)
-            launch(_work, how.num_gpus, *machines, args=(job, "cuda"))
+            launch(_work, how.num_gpus, *machines, args=(job, "cuda", scratch))
         else:  # Detectron2's launcher insists on GPUs
-            with tempfile.TemporaryDirectory() as meeting:
-                arguments = (job, how.num_gpus, Path(meeting, "store").as_uri())
-                multiprocessing.spawn(_join_on_cpu, arguments, nprocs=how.num_gpus)
+            multiprocessing.spawn(_join_on_cpu, (job, how.num_gpus, scratch), nprocs=how.num_gpus)
     except KeyboardInterrupt:
         # The signal may have reached this process alone. Each child saves, and then ends.
         children = [x for x in multiprocessing.active_children() if x not in others]
@@ -75,35 +80,33 @@ def run_job(job: Job, model: QDRCNN, how: Launch, device: torch.device) -> None:
         raise
     except multiprocessing.ProcessRaisedException as error:
         # When one process stops, the others fail too, and any of them may be heard first.
-        if not (notes := sorted((job.run / runs.D2_EVENTS).glob("error*.txt"))):
+        if not (notes := sorted(scratch.glob("error*.txt"))):
             raise error
-        message = notes[0].read_text(encoding="utf-8")
-        for note in notes:
-            note.unlink()
-        raise InputError(message) from None
+        raise InputError(notes[0].read_text(encoding="utf-8")) from None
 
 
-def _join_on_cpu(rank: int, job: Job, count: int, address: str) -> None:
+def _join_on_cpu(rank: int, job: Job, count: int, scratch: Path) -> None:
+    address = (scratch / "store").as_uri()
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
     distributed.init_process_group("gloo", init_method=address, world_size=count, rank=rank)
-    _work(job, "cpu")
+    _work(job, "cpu", scratch)
     distributed.destroy_process_group()
 
 
-def _work(job: Job, device: str) -> None:
+def _work(job: Job, device: str, scratch: Path) -> None:
     os.environ["RANK"] = str(comm.get_rank())  # only the first draws progress bars
     with ExitStack() as stack:
         if comm.is_main_process():
             console = logging.StreamHandler(sys.stdout)
             console.setLevel(logging.INFO)
             log.addHandler(console)
+            stack.enter_context(recording(runs.record_of(job.run)))
             stack.enter_context(runs.logging_to(job.run / runs.LOG, log))
         stack.enter_context(_detectron2_log(job.run))
         try:
             train(job, starting_model(job.cfg).to(device))
         except InputError as error:
-            runs.make_folder(job.run / runs.D2_EVENTS)
-            runs.write_text(job.run / runs.D2_EVENTS / f"error{comm.get_rank()}.txt", str(error))
+            runs.write_text(scratch / f"error{comm.get_rank()}.txt", str(error))
             raise
         comm.synchronize()
 

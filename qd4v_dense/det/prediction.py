@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 from qd4v_dense.boxes.drawing import draw_detections
 from qd4v_dense.det.inference import detect
 from qd4v_dense.det.store import load_detector
-from qd4v_dense.sources import name_pictures
+from qd4v_dense.sources import is_encoded_as_overlay, name_pictures, overlay_name, write_overlay
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.ownership import Outputs, write_text
 from qd4v_pretrain.progress import log, progress
-from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.images import open_image, read_picture
 from qd4v_pretrain.reading.survey import check_pictures
-from qd4v_pretrain.runs import atomic_path, make_folder, write_text
 
 DETECTIONS = "detections.json"
 _KEYS = {"file_name", "category", "bbox", "score"}
@@ -24,28 +24,43 @@ def predict_boxes(run: Path, source: Path, out: Path, device: str) -> list[Path]
     chosen_device = choose_device(device)
     detector = load_detector(run)
     names, target = name_pictures(source, out), out / DETECTIONS
-    if target.exists() and not _is_prediction(target):
-        raise InputError(f"{target} is not a prediction, and would be lost. Choose another --out.")
+    outputs = _plan(names, out)
     check_pictures(list(names))
 
     model, classes = detector.model.to(chosen_device), detector.classes
     threshold, lines = detector.record["fit"]["threshold"], []
-    for path, name in progress(names.items(), "Predicting"):
-        picture, drawn = read_picture(path), (out / "overlays" / name).with_suffix(".jpg")
-        fused, _ = detect(model, detector.cfg, picture)
-        for (x0, y0, x1, y1), score, number in zip(*(x.tolist() for x in fused), strict=True):
-            entry = {"file_name": name.as_posix(), "category": classes[number]}
-            box = [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)]
-            lines.append(json.dumps({**entry, "bbox": box, "score": float(f"{score:.7g}")}))
-        make_folder(drawn.parent)
-        with atomic_path(drawn) as partial:
-            draw_detections(picture, fused, classes, threshold).save(partial, quality=90)
-    write_text(target, "[\n" + ",\n".join(lines) + "\n]\n")
+    with outputs:
+        for path, name in progress(names.items(), "Predicting"):
+            picture = read_picture(path)
+            fused, _ = detect(model, detector.cfg, picture)
+            for (x0, y0, x1, y1), score, number in zip(*(x.tolist() for x in fused), strict=True):
+                entry = {"file_name": name.as_posix(), "category": classes[number]}
+                box = [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)]
+                # Nine digits bring a float32 back exactly.
+                lines.append(json.dumps({**entry, "bbox": box, "score": float(f"{score:.9g}")}))
+            drawn = draw_detections(picture, fused, classes, threshold)
+            write_overlay(out / overlay_name(name), drawn)
+        write_text(target, "[\n" + ",\n".join(lines) + "\n]\n")
     log.info(
         f"Wrote {len(lines)} boxes in {len(names)} pictures to {target}. The overlays in "
         f"{out / 'overlays'} show those with a score of {threshold:.2f} or more."
     )
     return [target]
+
+
+def _plan(names: Mapping[Path, Path], out: Path) -> Outputs:
+    target, source_of = out / DETECTIONS, {out / overlay_name(x): path for path, x in names.items()}
+    earlier = target.is_file() and _is_prediction(target)
+
+    def unedited(path: Path) -> bool:
+        if path == target:
+            return False
+        with open_image(path) as drawn, open_image(source_of[path]) as image:
+            alike = sorted(drawn.size) == sorted(image.size)  # the image may be stored on its side
+        return earlier and alike and is_encoded_as_overlay(path)
+
+    written = [DETECTIONS, *map(overlay_name, names.values())]
+    return Outputs(out, written, inputs=names, unedited=unedited, familiar=_is_prediction)
 
 
 def _is_prediction(path: Path) -> bool:

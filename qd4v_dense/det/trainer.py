@@ -20,13 +20,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.boxes.records import Truth
-from qd4v_dense.checkpoints import Keeper
 from qd4v_dense.det.batches import Batches
 from qd4v_dense.det.checkpoints import CheckpointHook, load_weights, read_checkpoint
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_dense.rotation import Keeper
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.ownership import claim, claiming_new
 from qd4v_pretrain.progress import bar, log
 from qd4v_pretrain.stopping import stopping_cleanly
 
@@ -132,9 +133,13 @@ def _watch(trainer: Any, job: Job, model: QDRCNN) -> None:
 
 def _writers(job: Job) -> list[Any]:
     folder = job.run / runs.D2_EVENTS
+    claim(folder / runs.METRICS)
     writers = [CommonMetricPrinter(job.cfg.SOLVER.MAX_ITER), JSONWriter(str(folder / runs.METRICS))]
     if importlib.util.find_spec("tensorboard"):
-        writers.append(TensorboardXWriter(str(folder)))
+        with claiming_new(folder):
+            board = TensorboardXWriter(str(folder))
+            board._writer.flush()  # later builds of Detectron2 open its file on first use
+        writers.append(board)
     return writers
 
 

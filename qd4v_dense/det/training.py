@@ -13,7 +13,7 @@ from detectron2.engine import DefaultTrainer
 from qd4v_dense.boxes.data import fingerprint
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.boxes.records import Truth
-from qd4v_dense.checkpoints import remove_checkpoints, write_checkpoint
+from qd4v_dense.checkpoints import write_checkpoint
 from qd4v_dense.det import checkpoints
 from qd4v_dense.det.evaluation import score_and_report
 from qd4v_dense.det.inference import detect_all
@@ -26,6 +26,7 @@ from qd4v_dense.det.trainer import Job
 from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.placement import require_apart
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.stopping import Stopped
 
@@ -46,6 +47,7 @@ def train_detector(
     if how.machine_rank == 0:
         source = Path(cfg.QD4V.BACKBONE)
         inputs = [source, source / runs.ENSEMBLE, Path(cfg.MODEL.WEIGHTS)]
+        require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
     model, parts = prepare(cfg, config, choose_size)
     try_a_step(cfg, config, model.to(device), parts.fit)
@@ -136,5 +138,5 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Dete
     detector = Detector(model.eval(), cfg, record)
     save_detector(detector, run)
     write_checkpoint(run / runs.D2_MODEL, {**checkpoint, "model": model.state_dict()})
-    remove_checkpoints(run)
+    runs.remove_checkpoints(run)
     return detector

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_dense import checkpoints
+from qd4v_dense.rotation import Keeper
 from qd4v_dense.seg.evaluation import Pictures, choose_pictures, score_stored
 from qd4v_dense.seg.pruning import keep_outputs, point_at
 from qd4v_dense.seg.store import Segmenter, load_segmenter, save_segmenter, write_config
@@ -18,6 +19,7 @@ from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.folders import find_splits
+from qd4v_pretrain.placement import require_apart
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import bar, log
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at
@@ -46,6 +48,7 @@ def distill_segmenter(
             f"{run} does not fuse several heads, so it has nothing to teach. Pass one that does."
         )
     runs.check_free(work_dir, "distill", inputs=[run / runs.MODEL], **flags)
+    require_apart(work_dir, [data or teacher.cfg.dataset.root, unlabelled], resume)
     student = keep_outputs(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))
     reported = choose_pictures(student, data, {})
     pictures = _pictures(reported, unlabelled)
@@ -71,10 +74,10 @@ def distill_segmenter(
         point_at(student, reported)
         write_config(student, work_dir)
         if done < schedule.steps or checkpoints.last_checkpoint(work_dir):
-            _teach(lessons, done, checkpoints.Keeper(work_dir, identity), processes)
+            _teach(lessons, done, Keeper(work_dir, identity), processes)
         _describe(student, schedule, len(pictures), identity)
         save_segmenter(student, work_dir)
-        checkpoints.remove_checkpoints(work_dir)
+        runs.remove_checkpoints(work_dir)
         return score_stored(student, reported, work_dir, processes.device)
 
 
@@ -109,7 +112,7 @@ def _resume(work_dir: Path, lessons: Lessons, identity: Mapping[str, Any]) -> in
     return lessons.schedule.steps
 
 
-def _teach(lessons: Lessons, done: int, keeper: checkpoints.Keeper, processes: Processes) -> None:
+def _teach(lessons: Lessons, done: int, keeper: Keeper, processes: Processes) -> None:
     saved = time.monotonic()
     with stopping_cleanly() as stop, bar("Distilling", lessons.schedule.steps, done) as shown:
         for step, loss in enumerate(lessons.steps_from(done), done + 1):

@@ -54,21 +54,17 @@ class Pictures:
 def evaluate_segmenter(
     run: Path, data: Path | None, device: str, tta: bool, reading: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Scores with `tta`, or on other pictures than the run's own, go under ``evaluations/``."""
+    """Scores with `tta`, or on other data or settings than the run's, go under ``evaluations/``."""
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
     if tta and not segmenter.cfg.tta_pipeline:
         raise InputError(f"{run} was trained with no tta_pipeline in its config. Leave out --tta.")
-    pictures, folder = choose_pictures(segmenter, data, reading), run
-    if (
-        tta
-        or "ignore_index" in reading
-        or pictures.fingerprint != segmenter.record["report_fingerprint"]
-    ):
-        root = Path(pictures.dataset.root)
-        folder = runs.evaluation_folder(run, root, pictures.fingerprint, "-tta" * tta)
-        log.info("This is not what the run reported on, so its own results are kept.")
-    return score_stored(segmenter, pictures, folder, chosen_device, tta)
+    pictures, stored = choose_pictures(segmenter, data, reading), segmenter.cfg.dataset
+    changed = {key: value for key, value in reading.items() if value != stored.get(key)}
+    own = pictures.fingerprint == segmenter.record["report_fingerprint"] and not (tta or changed)
+    scored = (Path(pictures.dataset.root), runs.with_settings(pictures.fingerprint, changed))
+    with runs.evaluation(run, *scored, pictures.split, own, "-tta" * tta) as folder:
+        return score_stored(segmenter, pictures, folder, chosen_device, tta)
 
 
 def choose_pictures(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,19 @@ import torch
 from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
-from qd4v_dense.masks.files import is_prediction, overlay, write_mask, write_png
+from qd4v_dense.masks.files import overlay
+from qd4v_dense.seg.mask_files import is_predicted_mask, write_mask, write_png
 from qd4v_dense.seg.store import Segmenter, load_segmenter
-from qd4v_dense.sources import name_pictures
+from qd4v_dense.sources import is_encoded_as_overlay, name_pictures, overlay_name, write_overlay
 from qd4v_dense.tiles import MARGIN, STEP
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import raise_problems, require
+from qd4v_pretrain.errors import require
+from qd4v_pretrain.ownership import Outputs
 from qd4v_pretrain.progress import log, progress
-from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.reading.images import open_image, read_picture
 from qd4v_pretrain.reading.survey import check_pictures
-from qd4v_pretrain.runs import atomic_path, make_folder
+
+_MAPPED_BACK = "mapped_back"
 
 
 class Predictor:
@@ -47,38 +51,35 @@ def predict_masks(
     require(valid, "--tile", tile, f"a multiple of {STEP}, and {3 * MARGIN} or more")
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
-    targets = _plan(source, out, map_back)
-    check_pictures(list(targets))
+    names = {path: x.with_suffix(".png") for path, x in name_pictures(source, out).items()}
+    outputs = _plan(names, out, map_back)
+    check_pictures(list(names))
 
     segmenter.model.to(chosen_device)
     predictor, palette = Predictor(segmenter, tile), segmenter.cfg.dataset.palette
-    for picture, target in progress(targets.items(), "Predicting"):
-        drawn = (out / "overlays" / target.relative_to(out)).with_suffix(".jpg")
-        make_folder(drawn.parent)
-        make_folder(target.parent)
-        mask = predictor(picture)
-        write_mask(target, mask, palette)
-        if map_back:
-            make_folder((stored := _mapped_back(target, out)).parent)
-            write_png(stored, segmenter.labels.as_stored(mask))
-        with atomic_path(drawn) as partial:
-            overlay(read_picture(picture), mask, palette).save(partial, quality=90)
-    log.info(f"Wrote {len(targets)} masks to {out}, and overlays to {out / 'overlays'}.")
-    return list(targets.values())
+    with outputs:
+        for picture, name in progress(names.items(), "Predicting"):
+            mask = predictor(picture)
+            write_mask(out / name, mask, palette)
+            if map_back:
+                write_png(out / _MAPPED_BACK / name, segmenter.labels.as_stored(mask))
+            write_overlay(out / overlay_name(name), overlay(read_picture(picture), mask, palette))
+    log.info(f"Wrote {len(names)} masks to {out}, and overlays to {out / 'overlays'}.")
+    return [out / name for name in names.values()]
 
 
-def _mapped_back(target: Path, out: Path) -> Path:
-    return out / "mapped_back" / target.relative_to(out)
+def _plan(names: Mapping[Path, Path], out: Path, map_back: bool) -> Outputs:
+    """`names` has each image's mask, within `out`."""
+    masks = [name.as_posix() for name in names.values()]
+    masks += [f"{_MAPPED_BACK}/{name}" for name in masks if map_back]
+    mask_of = {out / overlay_name(name): out / name for name in names.values()}
 
+    def unedited(path: Path) -> bool:
+        if path not in mask_of:
+            return is_predicted_mask(path)
+        with open_image(path) as drawn, open_image(mask_of[path]) as mask:
+            alike = drawn.size == mask.size
+        return alike and is_predicted_mask(mask_of[path]) and is_encoded_as_overlay(path)
 
-def _plan(source: Path, out: Path, map_back: bool) -> dict[Path, Path]:
-    """Where each picture's mask goes. Subfolders are mirrored."""
-    names = name_pictures(source, out)
-    targets = {picture: (out / name).with_suffix(".png") for picture, name in names.items()}
-    # Above all, --out must not be allowed to replace a data set's own labels.
-    written = [*targets.values(), *(_mapped_back(x, out) for x in targets.values() if map_back)]
-    foreign = [str(path) for path in written if path.exists() and not is_prediction(path)]
-    raise_problems(
-        "These are not predictions, and would be lost. Choose another --out:", foreign, 5
-    )
-    return targets
+    written = [*masks, *map(overlay_name, names.values())]
+    return Outputs(out, written, inputs=names, unedited=unedited)

@@ -37,6 +37,7 @@ from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import seed_torch
 from qd4v_pretrain.errors import InputError, all_at_once, require, some
+from qd4v_pretrain.placement import require_apart
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log, quietly
 from qd4v_pretrain.reading.survey import warn_about
@@ -71,6 +72,7 @@ def prepare(
         runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
         settings = {"seed": seed, **cfg.get("dataset", {})}
         settings["root"] = str(Path(layout_of(settings).root).resolve())
+        require_apart(run, [settings["root"]], resume)
         with all_at_once():
             found = open_data(settings)
             parts = found.parts()

@@ -20,6 +20,7 @@ from qd4v_dense.seg.store import (
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.placement import require_apart
 from qd4v_pretrain.progress import log
 
 
@@ -39,6 +40,7 @@ def prune_segmenter(
         most = len(subsets[-1]["outputs"])
         raise InputError(f"--keep is {keep}, but {run} fuses {most}. Pass from 1 to {most}.")
     runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
+    require_apart(work_dir, [data or whole.cfg.dataset.root])
     pruned = keep_outputs(whole, best)
     pictures = choose_pictures(pruned, data, {})
 

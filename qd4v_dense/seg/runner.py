@@ -21,6 +21,7 @@ from torch import nn
 from qd4v_dense.seg.config import uses_solver
 from qd4v_dense.seg.resuming import restore
 from qd4v_dense.shared_norm import share_batch_norms
+from qd4v_pretrain.ownership import claim, claiming_new
 from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import bar
 
@@ -79,8 +80,13 @@ def open_runner(
         warnings.filterwarnings("ignore", "The draw is False")
         runner = QDRunner.from_cfg(cfg)
     runner.register_hook(_Watch(processes), "ABOVE_NORMAL")
+    # mmengine makes these when it first has something to put in them.
+    scalars = Path(runner.log_dir, "vis_data")
+    stamped = f"{runner.timestamp}.json"
+    claim(scalars.parent / stamped, *(scalars / x for x in (stamped, "scalars.json", "config.py")))
     try:
-        yield runner
+        with claiming_new(scalars):
+            yield runner
     finally:
         for handler in list(runner.logger.handlers):
             if isinstance(handler, logging.FileHandler):

@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from qd4v_dense.checkpoints import Keeper
+from qd4v_dense.rotation import Keeper
 from qd4v_dense.seg.config import limit_size, read_config, uses_solver
 from qd4v_dense.seg.evaluation import fingerprint, score, write_results
 from qd4v_dense.seg.fitting import FIT_RECORD
@@ -23,7 +23,7 @@ from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_dtype
 from qd4v_pretrain.processes import Processes, join_processes
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.progress import in_full, log
 from qd4v_pretrain.stopping import stopping_cleanly
 
 
@@ -39,7 +39,8 @@ def train_segmenter(
     resume: bool,
 ) -> dict[str, Any]:
     """Under torchrun, the first process owns the run, and the others give an empty result."""
-    with ExitStack() as owned:
+    # The run outlives the processes, whose end puts back the log's level as they found it.
+    with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:
             with processes.together():
                 cfg = read_config(config, options)

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.ownership import OUTPUTS
+from qd4v_pretrain.reading.results import holds_only_results, results_at_root, results_in
 from qd4v_pretrain.runs import MARKER
 
 # HEIC is listed so that a phone's pictures get a message, and are not passed over.
@@ -50,17 +52,22 @@ def find_files(folder: Path, extensions: tuple[str, ...]) -> list[Path]:
 
 
 def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder, with the names of such files in it. Hidden ones and runs are skipped."""
+    """Each folder, with such files' names in it. Hidden ones, runs and results are skipped."""
 
     def refuse(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise InputError(f"{error.filename} cannot be listed: {error.strerror}. Allow that.")
 
+    results = results_at_root(folder, is_hidden)
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
         if MARKER in names and here != folder:
             folders.clear()
             continue
+        if OUTPUTS in names and here != folder:
+            results |= results_in(here)
+        if results:
+            names = [name for name in names if here / name not in results]
         above = {path.resolve() for path in (here, *here.parents)}  # a link to these would loop
         folders[:] = sorted(
             name for name in folders if not is_hidden(name) and (here / name).resolve() not in above
@@ -69,11 +76,9 @@ def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[tuple[Path, list
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [
-        path
-        for path in sorted(folder.iterdir())
-        if path.is_dir() and not is_hidden(path.name) and not (path / MARKER).exists()
-    ]
+    results = results_at_root(folder, is_hidden)
+    visible = (x for x in sorted(folder.iterdir()) if x.is_dir() and not is_hidden(x.name))
+    return [path for path in visible if not holds_only_results(path, results, is_hidden)]
 
 
 def open_file(path: Path | str) -> BinaryIO:

@@ -1,3 +1,9 @@
+import json
+import os
+import random
+from contextlib import suppress
+from itertools import count
+
 import pytest
 
 from qd4v_pretrain import runs
@@ -69,3 +75,89 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
         partial.write_text("ha")
         raise OSError(28, "No space left on device")
     assert [(p, p.read_text()) for p in tmp_path.iterdir()] == [(path, "old")]
+
+
+def write_run(folder, text, **flags):
+    with runs.own_run(folder, "train-seg", **flags):
+        runs.make_folder(folder / runs.CHECKPOINTS)
+        for name in (f"{runs.CHECKPOINTS}/iter_2.pth", runs.MODEL, runs.METRICS, runs.REPORT):
+            runs.write_text(folder / name, text)
+
+
+def holding(folder, text):
+    return {x.name for x in folder.rglob("[!.]*") if x.is_file() and x.read_text() == text}
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_whole_run_is_left_wherever_two_overwrites_are_killed(tmp_path, monkeypatch):
+    left = [-1]
+
+    def dying(function):
+        def call(*arguments, **options):
+            if left[0] == 0:
+                raise Killed
+            left[0] -= 1
+            return function(*arguments, **options)
+
+        return call
+
+    def attempt(folder, text, changes):
+        left[0] = changes
+        with suppress(Killed):
+            write_run(folder, text, overwrite=True)
+        killed, left[0] = left[0] == 0, -1
+        return killed
+
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    for name in ("replace", "rename", "unlink", "rmdir"):
+        monkeypatch.setattr(os, name, dying(getattr(os, name)))
+    whole, chance = {"iter_2.pth", runs.MODEL, runs.METRICS, runs.REPORT}, random.Random(0)
+    for first in count():
+        write_run(folder := tmp_path / str(first), "a")
+        (folder / runs.CHECKPOINTS / "my_best.pth").write_text("mine")
+        killed = attempt(folder, "b", first)
+        for _ in range(2):
+            assert any(holding(folder, text) == whole for text in "abc"), first
+            attempt(folder, "c", chance.randrange(40))
+        write_run(folder, "d", overwrite=True)
+        assert [holding(folder, text) for text in "abcd"] == [set(), set(), set(), whole], first
+        assert holding(folder, "mine") == {"my_best.pth"}
+        assert not list(folder.rglob("*.partial*"))
+        if not killed:
+            break
+    assert first > 20
+
+
+def test_a_users_own_run_or_file_in_replaced_is_never_removed(tmp_path):
+    write_run(tmp_path, "old")
+    write_run(tmp_path / runs.REPLACED, "mine")
+    write_run(tmp_path, "old", resume=True)
+    with pytest.raises(InputError, match="in the way"):
+        write_run(tmp_path, "new", overwrite=True)
+    assert (tmp_path / runs.REPLACED / runs.MODEL).read_text() == "mine"
+
+
+def test_the_waiting_run_may_not_be_an_input_of_its_replacement(tmp_path):
+    write_run(tmp_path, "old")
+    fail(tmp_path, overwrite=True)
+    inputs = [tmp_path / runs.REPLACED / runs.MODEL]
+    with pytest.raises(InputError, match="is an input"):
+        runs.check_free(tmp_path, "train-seg", overwrite=True, inputs=inputs)
+
+
+def test_a_record_names_nothing_outside_its_run_and_a_newer_one_is_refused(tmp_path):
+    run, outside = tmp_path / "run", tmp_path / "mine.txt"
+    write_run(run, "old")
+    outside.write_text("mine")
+    with (run / ".qd4v-files").open("a") as record:
+        for name in (str(outside), "checkpoints/../../mine.txt"):
+            record.write("\n" + json.dumps({"file": name, "sum": "any"}))
+        record.write('\n[1]\n{"file": "cut o')
+    write_run(run, "new", overwrite=True)
+    assert outside.read_text() == "mine"
+    (run / ".qd4v-files").write_text('{"format": 2}')
+    with pytest.raises(InputError, match="Upgrade"):
+        write_run(run, "newer", overwrite=True)

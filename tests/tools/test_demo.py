@@ -29,3 +29,15 @@ def test_the_detection_demo_trains_a_detector(backbone, tmp_path, monkeypatch):
     metrics = demo.demo(task="detection", backbone=backbone, work_dir=tmp_path, device="cpu")
     assert (metrics["classes"], len(metrics["members"])) == (["ball", "house", "tree"], 3)
     assert (tmp_path / "detector" / "report.html").is_file()
+
+
+def test_a_second_demo_replaces_only_the_first(backbone, tmp_path, refused, monkeypatch):
+    monkeypatch.setitem(demo._RECIPE, "steps", 1)
+    monkeypatch.setattr(demo, "_SCENES", {"train": 8, "val": 2, "test": 2})
+    monkeypatch.setattr(demo, "train_seg", lambda **_: {})  # what the first test covers
+    words = ["demo", "--backbone", str(backbone), "--work-dir", str(tmp_path)]
+    assert [main(words), main(words)] == [0, 0]
+    for name in ("ensemble/config.yaml", "scenes/classes.txt"):
+        (tmp_path / name).write_text("mine")
+        assert name.split("/")[0] in refused(*words)
+        assert (tmp_path / name).read_text() == "mine"

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.ownership import Outputs, write_bytes
 from qd4v_pretrain.progress import log
 from qd4v_tools.analysis.results import read_result
 from qd4v_tools.analysis.tables import Table
+
+_BEGINNINGS = {
+    "table.md": rb"\| Method \|.*\| Mean rank \|\n",
+    "table.csv": rb"Method,.*,Mean rank\n",
+    "table.tex": rb"\\begin\{tabular\}.*\n\\hline\nMethod & .* & Mean rank ",
+    "preferences.csv": rb"Task,",
+    "preferences.png": rb"(?s).{,64}Matplotlib",
+}
 
 
 def compare_runs(
@@ -28,9 +37,12 @@ def compare_runs(
     if out is not None:
         if not overwrite and (old := next((x for x in files if (out / x).exists()), None)):
             raise InputError(f"{out / old} exists. Choose another --out, or pass --overwrite.")
-        runs.make_folder(out)
-        for name, content in files.items():
-            with runs.atomic_path(out / name) as partial:
-                partial.write_bytes(content)
+        with Outputs(out, files, familiar=_begins_as_ours):
+            for name, content in files.items():
+                write_bytes(out / name, content)
     log.info(texts["table.md"] + ("" if out is None else f"\nWrote {', '.join(files)} to {out}."))
     return texts["table.md"]
+
+
+def _begins_as_ours(path: Path) -> bool:
+    return re.match(_BEGINNINGS[path.name], path.read_bytes()) is not None

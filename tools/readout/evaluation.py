@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.words import SPLITS
 from qd4v_pretrain.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import Extractor, fingerprint
 from qd4v_tools.readout.data import Data
@@ -29,13 +33,16 @@ from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.sources import Source
 from qd4v_tools.readout.store import Readout, load_readout
 
+DATA_DIGEST = "the digest of the pictures and labels"
+
 
 def evaluate_readout(
     run: Path, data: str | None, device: str, drawn_on: str | None
 ) -> dict[str, Any]:
-    """Scores on other pictures than the run's own go under ``evaluations/``."""
+    """Scores on other images, labels or settings than the run's own go under ``evaluations/``."""
     chosen_device, readout = choose_device(device), load_readout(run)
     settings, own = readout.settings, Source.parse(readout.settings.named("data"))
+    changed = {"drawn_on": drawn_on} if drawn_on not in (None, settings.drawn_on) else {}
     settings.drawn_on = drawn_on or settings.drawn_on
     source = own if data is None else Source.parse(data)
     whole, where = _read_like(source, settings, readout.kind), str(source.path)
@@ -58,12 +65,40 @@ def evaluate_readout(
 
     extractor = Extractor(readout.ensemble, readout.view, settings, chosen_device)
     predictions = readout.predict(extractor.of(report, readout.pooling.parts))
-    place = (own.name, split, run)
-    if digest != wanted:
+    labels, same = labels_digest(report, shifted), digest == wanted
+    if not same:
         predictions = among_present(predictions, report)
-        place = (source.name, split, runs.evaluation_folder(run, source.path, digest))
-        log.info("These are not the pictures that the run reported on, so its results are kept.")
-    return score_and_report(readout, predictions, report, shifted, extractor, *place)
+    again = same and not changed and _has_own_labels(readout, labels, whole)
+    scored = (source.path, runs.with_settings(digest, {"labels": labels, **changed}), split)
+    with runs.evaluation(run, *scored, own=again) as folder:
+        place = ((own if again else source).name, split, folder)
+        return score_and_report(readout, predictions, report, shifted, extractor, *place)
+
+
+def data_digest(data: Data, prints: Mapping[str, str]) -> int:
+    """Of every label, and each split's fingerprint."""
+    return zlib.crc32(data.targets.tobytes() + str(sorted(prints.items())).encode())
+
+
+def labels_digest(report: Data, shifted: Mapping[str, Data]) -> str:
+    """Of all that the scores depend on, besides the model and the reported images."""
+    digest = hashlib.sha256()
+    for data in (report, *shifted.values()):
+        for values in (data.targets, data.units):
+            digest.update(b"" if values is None else np.asarray(values, float).tobytes())
+    for data in shifted.values():
+        digest.update(fingerprint(data.pictures).encode())
+    return digest.hexdigest()
+
+
+def _has_own_labels(readout: Readout, labels: str, whole: Data) -> bool:
+    if "report_labels" in readout.record:
+        return labels == readout.record["report_labels"]
+    # The first release kept only a digest of the whole data set, so all of it has to be read.
+    splits = (split for split in SPLITS if split in whole.splits)
+    prints = {split: fingerprint(whole.take(whole.rows(split)).pictures) for split in splits}
+    stored = readout.record["identity"][DATA_DIGEST]
+    return whole.names == readout.names and data_digest(whole, prints) == stored
 
 
 def read_shifted(

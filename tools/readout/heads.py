@@ -11,6 +11,7 @@ from torch import Tensor
 from qd4v_tools.readout.basis import Head
 
 _NEVER = -1e4
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,11 @@ class StackedHeads:
             weight, bias = self.joint
             fused = self._finish((blocks.to(weight.dtype) @ weight.mT).sum(dim=0) + bias)
         else:
-            fused = torch.einsum("o,onk->nk", self.weights.to(each.dtype), each)
+            weights = self.weights.to(each.dtype)
+            # They were rounded to float32, which alone would move a timestamp by a minute.
+            if abs(weights.sum().item() - 1) < _ROUNDING:
+                weights = weights / weights.sum()
+            fused = torch.einsum("o,onk->nk", weights, each)
             if self.classifies:  # least-squares weights can be negative, and need not sum to 1
                 fused = fused.clamp(min=1e-30) / fused.clamp(min=1e-30).sum(dim=1, keepdim=True)
         return torch.cat([each, fused[None]])

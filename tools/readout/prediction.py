@@ -8,12 +8,10 @@ from pathlib import Path
 from torch import Tensor
 
 from qd4v_dense.sources import name_pictures
-from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.ownership import Outputs, write_text
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.survey import check_pictures
-from qd4v_pretrain.reading.texts import read_text
 from qd4v_pretrain.reports import as_csv
 from qd4v_tools.readout.data import Picture
 from qd4v_tools.readout.features import extract
@@ -27,21 +25,24 @@ def predict_table(run: Path, source: Path, out: Path, device: str) -> list[Path]
     chosen_device, readout, path = choose_device(device), load_readout(run), out / "predictions.csv"
     named = name_pictures(source, out, one_file=True)
     pictures = [Picture(name.as_posix(), file) for file, name in named.items()]
-    if path.exists() and not read_text(path).startswith(",".join(_FIRST)):
-        raise InputError(f"{path} is not a prediction, and would be lost. Choose another --out.")
+    outputs = Outputs(out, [path.name], familiar=_is_prediction)
     check_pictures(list(named))
-    runs.make_folder(out)
 
     more = ["probability"] if readout.kind == "classes" else readout.names
     rows: list[Sequence[object]] = [[*_FIRST, *more]]
-    for start in range(0, len(pictures), _CHUNK):
-        some = pictures[start : start + _CHUNK]
-        seen = (readout.ensemble, some, readout.view, readout.pooling.parts)
-        features = extract(*seen, chosen_device, dtype=readout.settings.dtype_on(chosen_device))
-        rows += _rows(readout, some, readout.predict(features)[-1])
-    runs.write_text(path, as_csv(rows))
+    with outputs:
+        for start in range(0, len(pictures), _CHUNK):
+            some = pictures[start : start + _CHUNK]
+            seen = (readout.ensemble, some, readout.view, readout.pooling.parts)
+            features = extract(*seen, chosen_device, dtype=readout.settings.dtype_on(chosen_device))
+            rows += _rows(readout, some, readout.predict(features)[-1])
+        write_text(path, as_csv(rows))
     log.info(f"Wrote {len(pictures)} predictions to {path}.")
     return [path]
+
+
+def _is_prediction(path: Path) -> bool:
+    return path.read_bytes().startswith(",".join([*_FIRST, ""]).encode())
 
 
 def _rows(
@@ -49,9 +50,9 @@ def _rows(
 ) -> Iterator[list[object]]:
     for picture, own in zip(pictures, predictions, strict=True):
         if readout.kind == "classes":
-            yield [picture.name, readout.names[int(own.argmax())], round(own.max().item(), 6)]
+            yield [picture.name, readout.names[int(own.argmax())], own.max().item()]
             continue
         if readout.kind == "keypoints":
             own = (own.view(-1, 2) * own.new_tensor(picture.read().size)).flatten()
-        values = [float(f"{value:.7g}") for value in own.tolist()]
+        values = own.tolist()
         yield [picture.name, values[0] if len(values) == 1 else str(values), *values]

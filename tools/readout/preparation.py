@@ -13,6 +13,7 @@ from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.placement import require_apart
 from qd4v_pretrain.setting_files import read_settings
 from qd4v_tools.readout.data import METRICS, Data
 from qd4v_tools.readout.settings import Settings
@@ -45,6 +46,7 @@ def prepare(
         now = {key: value for key, value in asdict(settings).items() if key not in _FREE}
         runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))
+    require_apart(run, [source.path, *(Source.parse(x).path for x in settings.shift)], resume)
     data = source.read(settings.targets, settings.task, settings.drawn_on)
     task = "classification" if data.kind == "classes" else "regression"
     require(settings.task in ("auto", task), "task", settings.task, f"{task} for {source.path}")

@@ -37,7 +37,7 @@ def examples(data: Data, predictions: Tensor) -> list[dict[str, str]]:
             )
         elif data.kind == "numbers":
             values = list(zip(data.names, truth, guess, strict=True))[:3]
-            text = "; ".join(f"{name} {a:.4g}, predicted {b:.4g}" for name, a, b in values)
+            text = "; ".join(f"{name} {_shown(a)}, predicted {_shown(b)}" for name, a, b in values)
         else:
             text = "Labels are green, and predictions red."
             _draw_points(picture, truth, guess)
@@ -60,8 +60,15 @@ def draw_labels(data: Data, row: int) -> tuple[str, Callable[[], Image.Image]]:
 
     labels = [data.names[truth]] if data.kind == "classes" else []
     if data.kind == "numbers":
-        labels = [f"{name} {value:.4g}" for name, value in zip(data.names[:3], truth, strict=False)]
+        labels = [
+            f"{name} {_shown(value)}" for name, value in zip(data.names[:3], truth, strict=False)
+        ]
     return "; ".join([data.pictures[row].name, *labels]), draw
+
+
+def _shown(value: float) -> str:
+    """Four digits, or all the whole ones, without which two timestamps would look the same."""
+    return f"{value:.0f}" if 1e3 <= abs(value) < 1e16 else f"{value:.4g}"
 
 
 def _draw_points(picture: Image.Image, truth: np.ndarray, guess: np.ndarray | None) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-import zlib
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +15,13 @@ from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.tensor_files import checksum, read_tensors
 from qd4v_tools.readout.cache import Extractor, files_of, fingerprint
 from qd4v_tools.readout.data import Roles
-from qd4v_tools.readout.evaluation import read_shifted, score_and_report
+from qd4v_tools.readout.evaluation import (
+    DATA_DIGEST,
+    data_digest,
+    labels_digest,
+    read_shifted,
+    score_and_report,
+)
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, STATE, FineTuning
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
@@ -43,9 +47,8 @@ def fit_readout(
         extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
         prints = extractor.check(data, parts)
         check_pictures([x for other in shifted.values() for x in files_of(other.pictures)])
-    labels = zlib.crc32(data.targets.tobytes() + str(sorted(prints.items())).encode())
     identity = {
-        "the digest of the pictures and labels": labels,
+        DATA_DIGEST: data_digest(data, prints),
         "the backbone's checksum": checksum(inputs.ensemble.state_dict(), {}),
     }
     if resume and (run / STATE).is_file():
@@ -84,6 +87,7 @@ def fit_readout(
             "fit": {**fit, "views": settings.views, "fine_tuned": settings.method != "probe"},
             "pictures": {"fit": len(roles.fit), "held_out": len(roles.held_out)},
             "report_fingerprint": fingerprint(report.pictures),
+            "report_labels": labels_digest(report, shifted),
             "identity": identity,
         }
         targets = (data.kind, data.names, inputs.metric)
@@ -92,7 +96,7 @@ def fit_readout(
         predictions = readout.predict(features, reported_rows)
         place = (inputs.source.name, roles.report_split, run)
         metrics = score_and_report(readout, predictions, report, shifted, extractor, *place)
-        shutil.rmtree(run / runs.CHECKPOINTS, ignore_errors=True)
+        runs.remove_checkpoints(run)
         return metrics
 
 
