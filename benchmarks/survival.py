@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import io
+import itertools
 import json
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -26,6 +28,8 @@ from safetensors.torch import load_file
 from qd4v_pretrain.checkpoint import from_timm, save_ensemble
 from qd4v_tools.cli import main as qd4v
 from qd4v_tools.scenes import draw_scene, write_scenes, write_voc_scenes
+
+Write = tuple[str, int]  # a piece of a file's path, and which of the writes to such files
 
 _CROPS = (
     "model.data_preprocessor.size=(64,64) train_dataloader.dataset.pipeline.3.crop_size=(64,64)"
@@ -95,18 +99,38 @@ def result_of(run: Path) -> tuple[object, dict[str, bytes]]:
     return json.loads((run / "metrics.json").read_text()), tensors
 
 
-def _child(words: Sequence[str], cache: str) -> None:
+def _die_at(write: Write) -> None:
+    """Files are written under another name and then renamed. This is the moment between."""
+    (text, number), count = write, itertools.count(1)
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "os.rename" and text in str(arguments[1]) and next(count) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+def _child(words: Sequence[str], cache: str, write: Write | None) -> None:
+    if write is not None:
+        _die_at(write)
     os.environ["QD4V_CACHE"] = cache
     torch.set_num_threads(1)
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stdout(nowhere):
         sys.exit(qd4v(words))
 
 
-def _attempt(words: Sequence[str], run: Path, seconds: float | None) -> int | None:
-    """From a process that has done the imports, so that the kills land on the work."""
+def preloaded_context() -> Any:
+    """Its processes start from one that has done the imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    child = context.Process(target=_child, args=(words, f"{run}-cache"))
+    return context
+
+
+def _attempt(
+    words: Sequence[str], run: Path, seconds: float | None, write: Write | None = None
+) -> int | None:
+    """No time goes on imports, so the kills land on the work."""
+    child = preloaded_context().Process(target=_child, args=(words, f"{run}-cache", write))
     child.start()
     child.join(seconds)
     child.kill()
@@ -130,6 +154,17 @@ def survive(name: str, folder: Path, kills: int, seed: int = 0) -> tuple[int, in
             kills, flags = kills - (status != 0), ["--resume"]
         ends.append(result_of(run) == result_of(unbroken))
     return len(ends), sum(ends)
+
+
+def survives_at(name: str, folder: Path, writes: Sequence[Write]) -> bool:
+    """Whether a run that is killed amid each of `writes` in turn ends as an unbroken one."""
+    unbroken, run = folder / name / "whole", folder / name / "killed"
+    assert _attempt(command_for(name, folder, unbroken), unbroken, None) == 0
+    words = command_for(name, folder, run)
+    for index, write in enumerate([*writes, None]):
+        status = _attempt([*words, *["--resume"][:index]], run, None, write)
+        assert status == (-signal.SIGKILL if write else 0), f"{run} ended with {status} at {write}"
+    return result_of(run) == result_of(unbroken)
 
 
 def main() -> None:

@@ -20,9 +20,15 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["sgd", *map(slow, ("pretrain", "solver", "detection", "lp-ft"))])
+@pytest.mark.parametrize("name", ["sgd", "pretrain", "solver", "detection", "lp-ft"])
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
-    tried, same = survival.survive(name, inputs, kills=2)
+    """Once with a checkpoint to go on from, and once with only the report left to write."""
+    training = (runs.MODEL, 1) if name == "solver" else (f"/{runs.CHECKPOINTS}/", 3)
+    assert survival.survives_at(name, inputs, [training, ("/report.html", 1)])
+
+
+def test_a_command_that_is_killed_at_random_moments_ends_as_an_unbroken_one(inputs):
+    tried, same = survival.survive("sgd", inputs, kills=2)
     assert same == tried
 
 

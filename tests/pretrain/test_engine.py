@@ -12,8 +12,10 @@ from samples import (
     trained,
 )
 
+from qd4v_pretrain.batches import run_branch
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.measures import Gauge
+from qd4v_pretrain.recipe import Recipe
 from qd4v_pretrain.transforms import read_transforms
 
 SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "rate": 0.003, "warmup": 0}
@@ -116,7 +118,21 @@ def test_without_targets_only_the_nudge_parts_the_members(pictures, nudge, ident
     assert torch.equal(*map(first_weight, members)) == identical
 
 
-def test_targets_make_members_differ_in_opposite_ways(pictures):
+def test_the_default_targets_make_members_differ_in_opposite_ways(pictures):
+    changes = {"steps": 24, "batch_size": 8, "size": 96, "rate": 0.03, "precision": "float32"}
+    trainer = tiny_trainer(pictures, Recipe(), **changes)
+    list(trainer.run())
+    (unseen,) = trainer.batches.read([[(index, 1000 + index) for index in range(24)]])
+    part = trainer.batches.prepare(unseen, [trainer.recipe.transforms.index("crop")])
+    *members, baseline = (
+        run_branch(output, part.shared, len(part), part.moves).features.mean().item()
+        for output in trainer.ensemble.outputs
+    )
+    assert members[1] < baseline - 0.15
+    assert min(members[0], members[2]) > baseline + 0.04
+
+
+def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(pictures):
     def gaps(**changes):
         ensemble, _ = trained(pictures, steps=40, rate=0.03, transforms=names, **changes)
         gauge = Gauge(ensemble, 32, torch.device("cpu"))

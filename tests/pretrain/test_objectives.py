@@ -71,7 +71,7 @@ def test_the_rivals_losses_are_quality_alone_and_quality_less_disagreement(pictu
     assert diverse["diversity"] == pytest.approx(-0.5 * apart, rel=0.01)
 
 
-def test_the_default_loss_is_distillation_and_the_distance_to_the_targets(pictures):
+def test_the_pooled_loss_is_distillation_and_the_distance_to_the_targets(pictures):
     targets = [{"flip": "sensitive", "grey": "blind"}, {"grey": 0.25}]
     weights = {"logit_weight": 0.3, "map_weight": 4, "diversity_weight": 30, "spread": 0.3}
     ensemble, views, _, record = first_step(
@@ -89,6 +89,55 @@ def test_the_default_loss_is_distillation_and_the_distance_to_the_targets(pictur
     *maps, baseline = (x.flatten(1) for x in ensemble(views[:, 0])[1])
     drift = sum((((x - baseline) ** 2).sum(1) / (baseline**2).sum(1)).mean() for x in maps)
     assert record["maps"] == pytest.approx(4 * drift.item(), rel=1e-3)
+
+
+def literal_dense_phenotype(clean, seen, transform, draws):
+    """One output's maps (B, D, h, w) of the two views, image by image."""
+    means = []
+    for before, after, own in zip(clean.split(1), seen.split(1), draws.split(1), strict=True):
+        kept = torch.ones_like(before[:, :1])
+        if transform.name != "jitter":  # which moves nothing
+            before, kept = transform.apply(before, own), transform.apply(kept, own)
+        a, b = (x[0][:, kept[0, 0] > 0.5].T for x in (before, after))  # (locations, D)
+        means.append(F.cosine_similarity(a - a.mean(0), b - b.mean(0), dim=1).mean())
+    return torch.stack(means).mean().item()
+
+
+def test_the_default_loss_is_distillation_and_the_dense_phenotypes_distance_to_the_targets(
+    pictures,
+):
+    trainer = tiny_trainer(
+        pictures, Recipe(), batch_size=4, nudge=0.2, rate=1e-12, precision="float32"
+    )
+    ensemble = copy.deepcopy(trainer.ensemble).requires_grad_(False)
+    ensemble.members.load_state_dict(trainer.members.state_dict())
+    noticed, closeness, tried = ["jitter", "crop", None], [1, 0.125, 1], set()
+    for step, record in zip(range(2), trainer.run(), strict=False):
+        views, crops = batch_of(trainer, step)
+        clean, *others = (ensemble(view)[1] for view in views.unbind(dim=1))
+        misses = []
+        for index, seen in zip(trainer.batches.order.transforms(step), others, strict=True):
+            transform, draws = trainer.batches.transforms[index], crops.draws[:, index]
+            *members, baseline = (
+                literal_dense_phenotype(*maps, transform, draws)
+                for maps in zip(clean, seen, strict=True)
+            )
+            for phenotype, name in zip(members, noticed, strict=True):
+                target = baseline - 0.27 if name == transform.name else (baseline + 1) / 2
+                misses.append(abs(phenotype - target))
+            tried.add(transform.name)
+
+        *logits, teacher = ensemble.classify(views[:, 0])
+        *maps, baseline = (x.flatten(1) for x in clean)
+        drifts = [(((x - baseline) ** 2).sum(1) / (baseline**2).sum(1)).mean().item() for x in maps]
+        expected = {
+            "diversity": 50 * sum(misses) / 2,
+            "logits": sum(c * kl(teacher, x, 1) for c, x in zip(closeness, logits, strict=True)),
+            "maps": 8 * sum(c * drift for c, drift in zip(closeness, drifts, strict=True)),
+        }
+        expected["loss"] = sum(expected.values())
+        assert {name: record[name] for name in expected} == pytest.approx(expected, rel=2e-3)
+    assert tried == {"crop", "context", "jitter", "scale"}
 
 
 def test_mocos_loss_is_infonce_against_each_members_own_encoder_and_queue(pictures):

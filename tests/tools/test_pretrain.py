@@ -1,9 +1,13 @@
 import json
+import re
+import shutil
 
 import pytest
 import torch
-from samples import contents, slow, tiny_ensemble, write_picture
+from PIL import Image
+from samples import ROOT, contents, slow, tiny_ensemble, write_picture
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torchvision.transforms import v2
 
 from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
 from qd4v_pretrain.recipe import Recipe
@@ -42,16 +46,34 @@ def test_any_folder_of_pictures_gives_an_ensemble_that_carries_its_recipe(
     assert [event.step for event in events.Scalars("diversity")] == [1, 2]
 
 
-def test_labelled_pictures_give_each_outputs_top1(backbone, labelled, tmp_path):
-    metrics = pretrain(
-        "configs/pretrain/supervised.yaml",
-        data=labelled,
-        backbone=backbone,
-        work_dir=tmp_path / "run",
-        cfg_options=QUICK,
-    )
+def test_labelled_pictures_give_each_outputs_top1(labelled, tmp_path):
+    paths = [write_picture(tmp_path / f"{index}.png", (70, 60), index) for index in range(60)]
+    crop = v2.Compose([v2.Resize(50), v2.CenterCrop(48), v2.ToImage()])
+    images = torch.stack([crop(Image.open(path)) for path in paths]) / 255
+    # A random classifier picks one class for everything, until its features are centred.
+    start = tiny_ensemble(0)
+    images, classifier = start.normalise(images), start.baseline.classifier
+    classifier.bias -= start.classify(images)[0].mean(dim=0)
+    save_ensemble(start, tmp_path / "e.safetensors")
+    # The labels are the baseline's classes, but for every fifth image.
+    labels = (start.classify(images)[0].argmax(dim=1) + (torch.arange(60) % 5 == 0)) % 4
+    shutil.rmtree(labelled / "val")
+    for path, label in zip(paths, labels.tolist(), strict=True):
+        (labelled / "val" / f"c{label}").mkdir(parents=True, exist_ok=True)
+        path.rename(labelled / "val" / f"c{label}" / path.name)
+
+    options = {**QUICK, "nudge": 0.01, "report_pictures": 4}
+    flags = {"data": labelled, "backbone": tmp_path / "e.safetensors", "cfg_options": options}
+    metrics = pretrain("configs/pretrain/supervised.yaml", work_dir=tmp_path / "run", **flags)
+    probabilities = load_ensemble(tmp_path / "run").classify(images).softmax(dim=2)
+    guesses = torch.cat([probabilities, probabilities.mean(dim=0, keepdim=True)]).argmax(dim=2)
+    top1, agreement = (100 * (guesses == x).double().mean(dim=1) for x in (labels, guesses[3]))
+    assert len(top1.unique()) >= 4, "the outputs must differ, for a mix-up to show"
+    assert metrics["baseline"] == pytest.approx(80)
+    found = [*metrics["members"], metrics["baseline"], metrics["fused"]]
+    assert found == pytest.approx(top1.tolist())
+    assert metrics["agreement"] == pytest.approx(agreement.tolist())
     assert (metrics["format"], metrics["split"], metrics["metric"]) == (1, "val", "top1")
-    assert {metrics["baseline"], metrics["fused"], *metrics["members"]} <= {0, 25, 50, 75, 100}
     assert metrics["classes"] == ["c0", "c1", "c2", "c3"]
     assert '"quality"' in (tmp_path / "run" / "steps.jsonl").read_text()
 
@@ -98,6 +120,24 @@ def test_a_users_targets_and_transforms_are_trained_measured_and_shown(
     ]
     assert metrics["invariance"]["transforms"][:4] == ["flip", "grey", "jitter", "rotation"]
     assert "→0." in (tmp_path / "run" / "report.html").read_text()
+
+
+@pytest.mark.parametrize(("config", "column"), [(None, 3), ("pooled.yaml", 4)])
+def test_the_report_gives_the_default_targets_that_the_manual_does(
+    config, column, backbone, labelled, tmp_path
+):
+    options = {**QUICK, "steps": 1, "members": 4, "report_pictures": 4}
+    run = tmp_path / "run"
+    metrics = pretrain(config, data=labelled, backbone=backbone, work_dir=run, cfg_options=options)
+    manual = (ROOT / "docs" / "pretraining.md").read_text()
+    rows = re.findall(r"^\| \d \|.*", manual, re.MULTILINE)
+    for member, (row, asked) in enumerate(zip(rows, metrics["targets"], strict=True)):
+        stated = row.split("|")[column].strip()
+        assert stated == ", ".join(name for name, word in asked.items() if word == "sensitive")
+        sentence = (
+            f"Member {member} was asked to be sensitive to {stated or 'none of the transforms'}."
+        )
+        assert sentence in (run / "report.html").read_text()
 
 
 def test_a_backbone_with_no_classifier_is_distilled_by_its_maps(labelled, tmp_path):

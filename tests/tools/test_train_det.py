@@ -1,10 +1,13 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import survival
 import torch
 from box_samples import score_predictions
 from detectron2.config import get_cfg
@@ -12,11 +15,11 @@ from detectron2.engine import DefaultPredictor
 from forms import ITEMS, as_coco, put, write_pictures
 from PIL import Image
 from safetensors.torch import load_file
-from samples import QUICK_DETECTOR, ROOT, assert_same_state, contents, slow
+from samples import QUICK_DETECTOR, ROOT, assert_same_state, assert_same_update, contents, slow
 
 from qd4v_dense.boxes.data import check_boxes, read_boxes
 from qd4v_dense.boxes.records import Truth
-from qd4v_dense.det import add_qd4v_config, trainer
+from qd4v_dense.det import add_qd4v_config, batches, trainer
 from qd4v_dense.det.settings import read_config
 from qd4v_dense.det.sizing import fit_size
 from qd4v_pretrain.checkpoint import load_ensemble
@@ -148,15 +151,44 @@ def test_a_finished_run_can_go_on_but_not_with_other_settings(det_run, tmp_path,
     assert "Iteration 61: held-out AP" in (run / "log.txt").read_text()
 
 
+def test_two_processes_take_the_mean_of_the_steps_that_each_would_take_alone(
+    voc, backbone, tmp_path, monkeypatch
+):
+    method = survival.preloaded_context().get_start_method()  # which saves importing twice
+    start_processes = partial(torch.multiprocessing.start_processes, start_method=method)
+    monkeypatch.setattr(torch.multiprocessing, "spawn", start_processes)
+    one_step = ["SOLVER.MAX_ITER", 1, "QD4V.OPTIMISER", "sgd", "SOLVER.BASE_LR", 0.1]
+    one_step += ["MODEL.BACKBONE.FREEZE_AT", 2, "SOLVER.WARMUP_ITERS", 0]
+    assert main(command(voc, backbone, tmp_path / "both", *one_step, "--num-gpus", 2)) == 0
+    assert "on 2 processes" in (tmp_path / "both" / "log.txt").read_text()
+
+    def alone(rank):
+        """One process, with that rank's half of the batch and its seed."""
+        start, run, real = {}, tmp_path / str(rank), trainer.build_optimiser
+
+        def noting_the_start(cfg, model):
+            start.update({name: x.detach().clone() for name, x in model.named_parameters()})
+            return real(cfg, model)
+
+        with monkeypatch.context() as patch:
+            for module, count in ((batches, 2), (trainer, 1)):
+                told = {"get_rank": lambda: rank, "get_world_size": lambda count=count: count}
+                patch.setattr(module, "comm", SimpleNamespace(**{**vars(module.comm), **told}))
+            patch.setattr(trainer, "build_optimiser", noting_the_start)
+            assert main(command(voc, backbone, run, *one_step)) == 0
+        return start, weights(run)
+
+    (start, first), (_, second) = alone(0), alone(1)
+    mean = {name: (first[name] + second[name]) / 2 for name in start}
+    for part in ("backbone.", "detectors."):
+        own = {name: x for name, x in start.items() if name.startswith(part)}
+        assert_same_update(mean, weights(tmp_path / "both"), own, 0.01)
+
+
 @pytest.mark.slow
-def test_two_processes_train_on_the_cpu_and_stop_with_one_message(voc, backbone, tmp_path, refused):
-    words = command(voc, backbone, tmp_path, "--num-gpus", 2, "MODEL.BACKBONE.FREEZE_AT", 2)
-    assert main(words) == 0
-    log = (tmp_path / "log.txt").read_text()
-    assert "on 2 processes" in log
-    assert "iter: 3" in log
-    assert metrics_of(tmp_path)["fit"]["iterations"] == 4
-    assert "Lower SOLVER.BASE_LR" in refused(*words, "SOLVER.BASE_LR", 1e20, "--overwrite")
+def test_two_processes_that_diverge_stop_with_one_message(voc, backbone, tmp_path, refused):
+    words = command(voc, backbone, tmp_path, "--num-gpus", 2, "SOLVER.BASE_LR", 1e20)
+    assert "Lower SOLVER.BASE_LR" in refused(*words)
 
 
 def test_a_diverging_loss_stops_and_resumes_from_the_last_good_checkpoint(

@@ -1,0 +1,78 @@
+"""What training reaches from real weights, on real images where they are at hand, and on generated
+scenes everywhere.
+"""
+
+import copy
+from statistics import mean
+
+import pytest
+import torch
+from PIL import Image
+from samples import REAL_DATA, ROOT
+from seg_samples import SCENES
+
+from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.preparation import branch_backbone
+from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.setting_files import read_settings
+from qd4v_tools.scenes import write_scenes
+from qd4v_tools.train_seg import train_seg
+
+BACKBONE = "resnet18.a1_in1k"
+
+
+def real(name, *values):
+    absent = pytest.mark.skipif(not (REAL_DATA / name).is_dir(), reason=f"no {name} in {REAL_DATA}")
+    return pytest.param(name, *values, marks=absent)
+
+
+@pytest.mark.parametrize(("data", "most"), [real("imagenet-mini", 0.8), ("generated", 0.92)])
+def test_mocos_loss_falls_and_its_momentum_encoders_follow(data, most, tmp_path):
+    if data == "generated":
+        write_scenes(tmp_path, {"train": 96}, (128, 96))
+        paths = sorted(tmp_path.glob("images/train/*"))
+    else:
+        paths = sorted((REAL_DATA / data).glob("train/*/*"))[::18]
+    options = {"members": 1, "steps": 10, "warmup": 0, "batch_size": 16, "size": 32}
+    options |= {"optimiser": "sgd", "moco_queue": 64, "moco_momentum": 0.8, "diversity": "none"}
+    recipe = read_settings(Recipe, ROOT / "configs" / "pretrain" / "moco_resnet50.yaml", options)
+    torch.manual_seed(0)
+    ensemble = branch_backbone(load_ensemble(BACKBONE), recipe)
+    trainer = Trainer(ensemble, Pictures(paths), recipe, Processes(torch.device("cpu")))
+    start = copy.deepcopy(trainer.contrast.encoders)
+    quality = [record["quality"] for record in trainer.run()]
+    assert mean(quality[-4:]) < most * mean(quality[:4])
+
+    def distance(encoders):
+        pairs = zip(encoders.parameters(), trainer.members.parameters(), strict=True)
+        return torch.stack([(a - b).norm() for a, b in pairs]).norm()
+
+    assert 0 < distance(trainer.contrast.encoders) < 0.7 * distance(start)
+
+
+@pytest.mark.parametrize(
+    ("data", "published_floor", "default_floor"), [real("camvid", 26, 40), ("generated", 43, 68)]
+)
+def test_the_default_head_clearly_beats_the_published_one(
+    data, published_floor, default_floor, tmp_path
+):
+    root, options = tmp_path / "data", {"train_cfg.max_cells": 3000}
+    if data == "generated":
+        write_scenes(root, {"train": 12, "val": 6}, (128, 96))
+        options |= SCENES
+    else:
+        for split in ("train", "trainannot", "val", "valannot"):
+            (root / split).mkdir(parents=True)
+            for path in sorted((REAL_DATA / data / split).iterdir())[::24]:
+                how = Image.Resampling.NEAREST if "annot" in split else Image.Resampling.BILINEAR
+                Image.open(path).resize((288, 216), how).save(root / split / path.name)
+    flags = {"data": root, "backbone": BACKBONE, "cfg_options": options}
+    default, published = (
+        train_seg(f"{name}.py", work_dir=tmp_path / name, **flags)["fused"]
+        for name in ("camvid_qd", "camvid_qd_published")
+    )
+    assert published > published_floor
+    assert default > max(default_floor, published + 8)
