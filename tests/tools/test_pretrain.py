@@ -62,7 +62,7 @@ def test_labelled_pictures_give_each_outputs_top1(labelled, tmp_path):
         (labelled / "val" / f"c{label}").mkdir(parents=True, exist_ok=True)
         path.rename(labelled / "val" / f"c{label}" / path.name)
 
-    options = {**QUICK, "nudge": 0.01, "report_pictures": 4}
+    options = {**QUICK, "nudge": 0.01, "report_pictures": 4, "precision": "float32"}
     flags = {"data": labelled, "backbone": tmp_path / "e.safetensors", "cfg_options": options}
     metrics = pretrain("configs/pretrain/supervised.yaml", work_dir=tmp_path / "run", **flags)
     probabilities = load_ensemble(tmp_path / "run").classify(images).softmax(dim=2)
