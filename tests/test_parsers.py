@@ -3,12 +3,14 @@
 For a long run: ``pytest tests/test_parsers.py --hypothesis-profile=long``.
 """
 
+import base64
 import io
 import json
 import shutil
 
 import numpy as np
 import pytest
+from exports import as_box_table, as_cvat, as_studio, as_studio_min, as_via, cvat_shapes
 from forms import (
     COLOURS,
     ITEMS,
@@ -73,6 +75,14 @@ POSED = as_coco([A, B])
 for entry in POSED["annotations"]:
     entry["keypoints"] = [5, 6, 2, 0, 0, 0]
 PHOTO, BOTH = Image.fromarray(A.pixels), (read_detection, read_segmentation)
+DRAWN = {
+    "flags": {"night": True},
+    "shapes": [
+        {"label": "a", "shape_type": kind, "points": [[9, 9], [20, 14]], "group_id": 1}
+        | {"mask": base64.b64encode(encoded(Image.new("L", (12, 6), 1), "PNG")).decode()}
+        for kind in ("circle", "linestrip", "mask")
+    ],
+}
 MASKS = {"masks/a.png": A.mask, "masks/b.png": B.mask}
 YOLO = {"labels/a.txt": as_yolo(A, True), "labels/b.txt": as_yolo(B, True)}
 TABLE = "\n".join(f"{name},{r},{g},{b}" for name, (r, g, b) in zip(NAMES, COLOURS, strict=True))
@@ -84,6 +94,14 @@ FILES = {
     "packed runs": ("a set.json", as_coco([A, B], outline="packed"), {}, BOTH),
     "runs": ("a set.json", as_coco([A, B], outline="runs"), {}, BOTH),
     "labelme": ("images/a.json", as_labelme(A), {"images/b.json": as_labelme(B)}, BOTH),
+    "labelme's other shapes": ("images/a.json", DRAWN, {"images/b.json": as_labelme(B)}, BOTH),
+    "cvat": ("a set.xml", as_cvat([A, B], cvat_shapes("box", "polygon", "mask")), {}, BOTH),
+    "via": ("a set.json", as_via([A, B], project=True), {}, [*BOTH, readout]),
+    "label studio": ("a set.json", as_studio([A])[0], {}, [*BOTH, readout]),
+    "label studio's short form": ("a set.json", as_studio_min([A])[0], {}, BOTH),
+    "boxes": ("a set.csv", as_box_table([A, B]), {}, [read_detection, readout, pretraining]),
+    "one-hot": ("_classes.csv", "filename, x, y\na.png, 1, 0\nb.png, 0, 1", {}, [readout]),
+    "splits": ("splits.json", {"train": ["a"], "val": ["b"]}, MASKS, [read_segmentation]),
     "yolo": ("labels/a.txt", as_yolo(A) + as_yolo(A, True), YOLO, BOTH),
     "yaml": ("data.yaml", "train: images\nval: [x/v.txt]\nnames: {0: a, 1: b, 2: c}", YOLO, BOTH),
     "names": ("classes.txt", "0 a\n1 b\n2 c\n3 d", MASKS, [read_segmentation]),

@@ -38,6 +38,7 @@ SUPERVISELY = {
 }
 VOTT = {"asset": {"name": PICTURE}, "regions": [{"tags": ["a"], "boundingBox": {"left": 1}}]}
 CREATE_ML = [{"image": PICTURE, "annotations": [{"label": "a", "coordinates": {"x": 9}}]}]
+KITTI = "Car 0.00 0 -1.58 5.0 7.3 14.1 20.1 1.6 1.6 3.6 -0.6 1.7 46.7 -1.5"
 TRACKS = '<annotations><meta/><track id="0" label="a"><box frame="0"/></track></annotations>'
 
 # The format's name in the message, and its files: `{n}` is each picture's name.
@@ -45,7 +46,7 @@ FOREIGN = [
     ("Supervisely", {"ann/{n}.png.json": SUPERVISELY, "meta.json": {"projectType": "images"}}),
     (
         "KITTI",
-        {"label_2/{n}.txt": "Car 0.00 0 -1.58 5.0 7.3 14.1 20.1 1.6 1.6 3.6 -0.6 1.7 46.7 -1.5"},
+        {"label_2/{n}.txt": KITTI},
     ),
     ("VoTT", {"0a1b2c3d-asset.json": VOTT}),
     (
@@ -75,6 +76,8 @@ FOREIGN = [
     ("VIA's CSV", {"a.csv": as_csv([["filename", "region_shape_attributes"], [PICTURE, "{}"]])}),
     ("run lengths", {"train.csv": as_csv([["ImageId", "EncodedPixels"], [PICTURE, "1 3"]])}),
     ("Keras-YOLO", {"_annotations.txt": "a.png 1,2,9,9,0 3,3,8,8,1"}),
+    ("WIDER FACE", {"boxes.txt": "0--Parade/a.jpg\n1\n4 3 12 14 0 0 0 0 0 0\n"}),
+    ("a list of images", {"all.txt": "img/b.png 3\n", "img/b.png": ITEMS[0].mask}),
     ("GeoJSON", {"labels/{n}.geojson": {"type": "FeatureCollection", "features": []}}),
     ("arrays", {"masks/{n}.npy": b"\x93NUMPY"}),
     ("TFRecords", {"train.tfrecord": b"\1\2"}),

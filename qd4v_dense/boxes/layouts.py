@@ -78,7 +78,7 @@ def _format_of(path: Path, keys: Sequence[str]) -> str:
         "coco" if found == "keypoints" or (not found and path.suffix.lower() == ".json") else found
     )
     if key is None or key not in keys or key not in _DOCUMENTS:
-        raise refuse_format(path, found, "is a file, and none that labels a whole data set.")
+        raise refuse_format(path, found)
     return key
 
 

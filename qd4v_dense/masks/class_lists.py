@@ -98,7 +98,7 @@ def read_class_list(path: Path) -> ClassList:
         lines = [x for x in lines if x.strip(',;"\t') and not re.match(r"#(?![0-9a-fA-F]{6}\b)", x)]
         if any(len(line) > _LONGEST for line in lines):
             raise InputError(f"{path}: a line is too long for a class's name. Write one on each.")
-        bare = [line.replace('"', "").rstrip(",;") for line in lines]
+        bare = [line.replace('"', "").rstrip(",;:") for line in lines]
         listed = _from_table(path, lines) or _from_lines(path, bare)
     listed = listed._replace(names=[tidy_name(name) for name in listed.names])
     names, codes = listed.names, [code_of(value) for value in listed.values or []]

@@ -76,6 +76,18 @@ FORMATS = {
         (r"\A\W{0,9}\[", r'"category(_id)?"\s*:', r'"score"\s*:'),
         remedy="pass labels, with their images and categories",
     ),
+    "sam": Format(
+        "Segment Anything's JSON",
+        (".json",),
+        (r'\A\s*\{\s*"image"\s*:\s*\{', '"annotations"'),
+        remedy=_SHAPES,
+    ),
+    "coco tags": Format(
+        "COCO's JSON with classes for whole images",
+        (".json",),
+        (r'"category_id"\s*:', r'\A(?![\s\S]*"(bbox|segmentation|keypoints)")'),
+        remedy="save the classes as a CSV file",
+    ),
     "keypoints": Format(
         "COCO's keypoints",
         (".json",),
@@ -103,7 +115,7 @@ FORMATS = {
     "voc": Format("VOC's XML", (".xml",), (r"<annotation[\s>]",), "train-det"),
     "dota": _lines(
         "DOTA's or ICDAR's oriented boxes",
-        rf"imagesource:.*|(?:{_NUMBER}[ ,]+){{8}}[^\d\s.,-].*",
+        rf"imagesource:.*|(?:{_NUMBER}[ ,]+){{8}}[^\d\s.,-].*|(?:[1-9][\d.]*[ ,]+){{8}}\d+ +\d",
     ),
     "kitti": _lines("KITTI's text", rf"[A-Za-z]\S*(?: +{_NUMBER}){{14,15}}"),
     "visdrone": _lines("VisDrone's or MOT's text", rf"(?:{_NUMBER},){{5}}(?:{_NUMBER},?){{3,5}}"),
@@ -112,6 +124,8 @@ FORMATS = {
         r"[A-Za-z][^\d\r\n]*(?: +\d{1,5}(?:\.\d+)?){3} +[1-9]\d+(?:\.\d+)?",
     ),
     "keras": _lines("Keras-YOLO's list of boxes", r"[^\r\n]+\.\w{3,4}(?: +(?:\d+,){4}\d+)+"),
+    "wider": _lines("WIDER FACE's text", r"[^\r\n]+\.jpe?g\s+\d+\s+(?:[\d.]+ +){3}\d[^\r\n]*"),
+    "listed": Format("a list of images with their labels", remedy="save it as a CSV file"),
     "yolo": Format("YOLO's text files", commands=_DENSE),
     "via csv": Format(
         "VIA's CSV", _TABLES, ("region_shape_attributes",), remedy="export it as VIA's JSON"

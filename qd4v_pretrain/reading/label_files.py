@@ -21,13 +21,13 @@ from qd4v_pretrain.reading.words import CLASS_LISTS, SPLIT_FILES, Meaning, bare,
 
 _WINDOW = 1 << 18
 _SAMPLES = 8
-_YOLO_ROW = re.compile(r"\A\s*\S+([\s,]+[-+\d.][-+\d.e]*){3}")
+_YOLO_ROW = re.compile(r"\A\s*\S+([ \t,]+[-+\d.][-+\d.e]*){4}")
 _PICTURE_NAME = re.compile(f"(?i)[^\\s*]({'|'.join(map(re.escape, PICTURES))})\\b")
 _LABEL_WORD = re.compile("label|annot|anno|mask|truth|target|(^|[-_])gt", re.I)
 # Notes, settings, splits, what map software puts beside a picture, and QD4V's own results.
 _NEVER = re.compile(
     r"(readme|licen[cs]e|changelog|citation|notes|requirements|predictions)\b.*|.*\.aux\.xml"
-    rf"|.*\.(ya?ml|names|labels)|(check|detections)\.json|{SPLIT_FILES}",
+    rf"|.*\.(ya?ml|names|labels)|(check|detections|image_info\w*)\.json|{SPLIT_FILES}",
     re.I,
 )
 
@@ -38,6 +38,7 @@ def identify_all(documents: Sequence[File], images: Sequence[File]) -> dict[File
         return {}
     stems = {same_spelling(file.path.stem).casefold() for file in images}
     names = stems | {bare(stem) for stem in stems} - {""}
+    with_xml = any(file.path.suffix == ".xml" for file in documents)
     found: dict[File, str | None] = {}
     groups: dict[object, list[File]] = defaultdict(list)
     for file in documents:
@@ -45,7 +46,7 @@ def identify_all(documents: Sequence[File], images: Sequence[File]) -> dict[File
         if (stem in names or bare(stem) in names) and not meaning(stem).split:
             groups[file.path.parent, file.path.suffix.lower()].append(file)
         else:
-            found[file] = _on_its_own(file, stems)
+            found[file] = _on_its_own(file, stems, with_xml)
     for group in groups.values():
         texts = ((file.path, _excerpt(file.path)) for file in group)
         written = islice(((path, text) for path, text in texts if text.strip()), _SAMPLES)
@@ -71,7 +72,7 @@ def _by_signs(path: Path, text: str) -> str | None:
     return "arrays" if name.endswith(ARRAYS) else None
 
 
-def _on_its_own(file: File, stems: Collection[str]) -> str | None:
+def _on_its_own(file: File, stems: Collection[str], with_xml: bool) -> str | None:
     path, name = file.path, file.path.name.lower()
     among_labels = file.place.role == "labels"
     if name == "joints.mat":
@@ -93,8 +94,9 @@ def _on_its_own(file: File, stems: Collection[str]) -> str | None:
     if name.endswith((".csv", ".tsv")):
         return "table" if _PICTURE_NAME.search(text) or _names_pictures(text, stems) else None
     if name.endswith(".txt"):
-        in_sets = any(part.lower() == "imagesets" for part in path.parts[-3:-1])
-        return "unknown" if not in_sets and _labels_pictures(text, stems) else None
+        # VOC's lists for each class only repeat its XML.
+        repeats = with_xml and any(part.lower() == "imagesets" for part in path.parts[-3:-1])
+        return "listed" if not repeats and _labels_pictures(text, stems) else None
     mentioned = _PICTURE_NAME.search(text) or (_LABEL_WORD.search(name) and text.strip())
     return "unknown" if mentioned or among_labels else None
 

@@ -17,9 +17,9 @@ from qd4v_pretrain.reading.places import File
 
 _MASK_NAME = re.compile(r"(^|[-_. ])(mask|label|gt|seg|segmentation)$|^(mask|label|gt)[-_]", re.I)
 _SHOWN = "viz|vis|visuali[sz](?:ed|ations?)|previews?|overlays?|thumbnails?"
+_PREVIEW = re.compile(rf"(^|[-_. ])({_SHOWN})($|[-_ ])|visuali[sz]", re.I)
 _DERIVED_FOLDER = re.compile(
-    rf"(^|[-_ ])({_SHOWN}|normals)($|[-_ ])|visuali[sz]|depth|disparit|instance|panoptic"
-    "|segmentationobject",
+    rf"{_PREVIEW.pattern}|(^|[-_ ])normals|depth|disparit|instance|panoptic|segmentationobject",
     re.I,
 )
 _DERIVED_NAME = re.compile(rf"(.+?)[-_. ](?:{_SHOWN}|depth|disparity|(colou?r(?:ed)?))", re.I)
@@ -57,6 +57,11 @@ def sort_images(root: Path, images: Sequence[File]) -> Sides:
         else:
             derived.update(file.path for file in drawn)
     return Sides(pictures, named, [file for file in images if file.path in derived])
+
+
+def is_preview(root: Path, path: Path) -> bool:
+    """Whether a derived image was made to be looked at, and so holds no labels."""
+    return any(map(_PREVIEW.search, path.relative_to(root).with_suffix("").parts))
 
 
 def _core(stem: str) -> str:

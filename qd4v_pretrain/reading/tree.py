@@ -9,7 +9,7 @@ from pathlib import Path
 from qd4v_pretrain.reading.files import PICTURES, require_folder, subfolders, walk
 from qd4v_pretrain.reading.formats import SUFFIXES
 from qd4v_pretrain.reading.label_files import identify_all
-from qd4v_pretrain.reading.places import File, place_of
+from qd4v_pretrain.reading.places import File, Place, find_split_folders, place_of
 from qd4v_pretrain.reading.sides import Sides, sort_images
 from qd4v_pretrain.reading.words import Meaning, meaning
 
@@ -22,8 +22,10 @@ class Tree:
         self.root = root
         self._images: list[File] = []
         self._documents: list[File] = []
-        for folder, names in walk(root, PICTURES + _DOCUMENTS):
-            place = place_of(root, folder)
+        listing = dict(walk(root, PICTURES + _DOCUMENTS))
+        self._renamed = find_split_folders(listing)
+        for folder, names in listing.items():
+            place = self.place_of(folder)
             for name in names:
                 own = self._images if name.lower().endswith(PICTURES) else self._documents
                 own.append(File(folder / name, place))
@@ -37,6 +39,14 @@ class Tree:
             return cls(source)
         folder = source.absolute().parent
         return cls(folder.parent if meaning(folder.name).role == "labels" else folder)
+
+    def place_of(self, folder: Path) -> Place:
+        return place_of(self.root, folder, self._renamed)
+
+    def split_of(self, folder: Path) -> str | None:
+        """What this folder's own name says."""
+        own = self._renamed.get(folder)
+        return (own.meaning if own else meaning(folder.name)).split
 
     def files(self, *extensions: str) -> list[File]:
         """Of pictures or of other files, in the order of their paths."""

@@ -9,10 +9,11 @@ from pathlib import Path
 from qd4v_pretrain.errors import NoLabelsError
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.formats import FORMATS, Format
+from qd4v_pretrain.reading.sides import is_preview
 from qd4v_pretrain.reading.tree import Tree
 
 _MASKS = Format("masks", commands="train-seg")
-_DERIVED = Format("images that are named after others, as previews, depth maps or other masks are")
+_DERIVED = Format("images that look like depth maps or further masks")
 _MOST_NAMES = 5
 
 
@@ -42,17 +43,20 @@ def foreign_labels(tree: Tree) -> NoLabelsError | None:
     return NoLabelsError("\n".join(f"{tree.root} holds {x}" for x in foreign)) if foreign else None
 
 
-def refuse_format(path: Path, key: str | None, cause: str) -> NoLabelsError:
+def refuse_format(path: Path, key: str | None) -> NoLabelsError:
     """For one file that the user named, and that the command at hand does not read."""
-    own = FORMATS[key or "unknown"]
-    return NoLabelsError(f"{path} is {own.title}. {_advice(own)}" if key else f"{path} {cause}")
+    if key is None or key in ("voc", "yolo", "labelme"):
+        return NoLabelsError(f"{path} is one file, and not a data set's labels. Pass its folder.")
+    return NoLabelsError(f"{path} is {FORMATS[key].title}. {_advice(FORMATS[key])}")
 
 
 def _unread(tree: Tree, read: set[Path], masks: bool) -> dict[Format, list[Path]]:
     # Formats that differ only in their signs are one to the user.
     kinds = {key: own._replace(signs=()) for key, own in FORMATS.items()}
     files = [(file.path, kinds[key]) for file, key in tree.label_files.items()]
-    files += [(file.path, _DERIVED) for file in tree.sides.derived]
+    files += [
+        (file.path, _DERIVED) for file in tree.sides.derived if not is_preview(tree.root, file.path)
+    ]
     files += [(file.path, _MASKS) for file in tree.sides.masks if masks]
     found = defaultdict(list)
     for path, own in files:
@@ -75,7 +79,7 @@ def _advice(own: Format) -> str:
     if own.remedy:
         return f"That format is not read: {own.remedy}."
     if own.commands:
-        return f"That form is for {own.commands}."
+        return f"That form can be read by {own.commands}."
     if own is _DERIVED:
         return "If they are the masks, set dataset.images and dataset.masks."
     return "If they are labels, export them as PNG masks, COCO's JSON or a CSV file."

@@ -29,12 +29,14 @@ def read_class_folders(tree: Tree) -> Data:
         )
     derived = {file.path for file in tree.sides.derived}
     files = {file.path: file for file in tree.files(*PICTURES) if file.path not in derived}
-    inside, paths = _classes_in(root), list(files)
-    splits = [(x, split) for x in subfolders(inside) if (split := meaning(x.name).split)]
+    inside, paths = _classes_in(tree, root), list(files)
+    splits = [(x, split) for x in subfolders(inside) if (split := tree.split_of(x))]
     # One among other folders, with no classes inside, is a class itself: a train.
     if len(splits) >= min(2, len(subfolders(inside))) or any(subfolders(x) for x, _ in splits):
-        rows = [row for x, split in splits for row in in_classes(_classes_in(x), split, paths)]
-        others = [x for x in subfolders(inside) if not meaning(x.name).split]
+        rows = [
+            row for x, split in splits for row in in_classes(_classes_in(tree, x), split, paths)
+        ]
+        others = [x for x in subfolders(inside) if not tree.split_of(x)]
         leave_out([path for folder in others for path in _below(folder, paths)], "no split")
     else:
         rows = list(in_classes(inside, "", paths))
@@ -64,16 +66,16 @@ def _are_batches(rows: Sequence[_Row]) -> bool:
     return all(meaning(folder).role for folder in {x.name.split("/")[-2] for x, _, _ in rows})
 
 
-def _classes_in(folder: Path) -> Path:
+def _classes_in(tree: Tree, folder: Path) -> Path:
     """Below a lone ``images/``, or a lone folder of its parent's name, as archives leave."""
     inner = [x for x in subfolders(folder) if any(names for _, names in walk(x, PICTURES))]
     lone = inner[0] if len(inner) == 1 and subfolders(inner[0]) else None
     if lone and (lone.name == folder.name or meaning(lone.name).role == "pictures"):
-        return _classes_in(lone)
+        return _classes_in(tree, lone)
     # Within a split, a lone folder may be its only class.
-    if meaning(folder.name).split or (inside := unwrap(folder)) == folder:
+    if tree.split_of(folder) or (inside := unwrap(folder)) == folder:
         return folder
-    return _classes_in(inside)
+    return _classes_in(tree, inside)
 
 
 def _below(folder: Path, paths: Sequence[Path]) -> list[Path]:

@@ -22,7 +22,6 @@ from qd4v_pretrain.reading.files import PICTURES
 from qd4v_pretrain.reading.finder import Finder
 from qd4v_pretrain.reading.frames import find_frame
 from qd4v_pretrain.reading.lists import Lists, find_lists
-from qd4v_pretrain.reading.places import place_of
 from qd4v_pretrain.reading.splits import assign_splits, settle
 from qd4v_pretrain.reading.texts import read_json
 from qd4v_pretrain.reading.tree import Tree
@@ -138,7 +137,7 @@ def read_coco(
     finder, poses = Finder(root, tree.files(*PICTURES)), []
     joints: list[str] = []
     for path in paths:
-        named_in = (split_in(path.stem), place_of(root, path.parent).split)
+        named_in = (split_in(path.stem), tree.place_of(path.parent).split)
         split = (
             next(filter(None, named_in), path.parent != root and split_in(path.parent.name)) or ""
         )

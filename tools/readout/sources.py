@@ -10,6 +10,7 @@ from typing import NamedTuple
 from qd4v_dense.boxes.layouts import TAGGED, read_annotations
 from qd4v_pretrain.errors import InputError, NoLabelsError, apart, did_you_mean
 from qd4v_pretrain.progress import held_back
+from qd4v_pretrain.reading.files import PICTURES
 from qd4v_pretrain.reading.label_files import identify
 from qd4v_pretrain.reading.limits import require_classes
 from qd4v_pretrain.reading.tree import Tree, unwrap
@@ -87,8 +88,8 @@ def _of_file(path: Path, columns: Sequence[str], task: str, drawn_on: str) -> Da
     tree, key = Tree.around(path), identify(path)
     if key in TAGGED and (tagged := _of_tags(tree, path)):
         return tagged[0]
-    if key not in (None, "keypoints", "coco", "csv"):
-        raise refuse_format(path, key, "")
+    if key not in (None, "keypoints", "coco", "csv") or path.suffix.lower() in PICTURES:
+        raise refuse_format(path, key)
     if path.suffix.lower() == ".json":
         return read_coco([path.absolute()], tree.root, drawn_on, tree=tree)
     return of_rows(read_rows(tree, [path.absolute()], alone=True), columns, task)
