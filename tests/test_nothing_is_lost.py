@@ -79,7 +79,7 @@ def visible(folder):
 def test_overwriting_removes_all_of_the_runs_files_and_none_of_the_users(inputs, tmp_path, name):
     assert main(command(name, inputs, tmp_path)) == 0
     before = visible(tmp_path)
-    mine = [f"{path.relative_to(tmp_path)}/notes.md" for path in tmp_path.rglob("*/")]
+    mine = [f"{x.relative_to(tmp_path)}/notes.md" for x in tmp_path.rglob("*") if x.is_dir()]
     mine += ["checkpoints/my_best.pth", "checkpoints/iter_1.pth", "evaluations/notes.md"]
     mine += ["replaced/notes.md", "tensorboard/events.out.tfevents.1.other"]
     mine += ["config.yaml" if name in ("sgd", "distill") else "config.py"]
@@ -152,7 +152,8 @@ def test_an_edited_file_of_a_run_is_kept_beside_its_replacement(inputs, probe_ru
         ("detection", "boxes/ImageSets"),
     ],
 )
-def test_a_work_directory_among_the_data_is_refused(inputs, refused, name, place):
+def test_a_work_directory_among_the_data_is_refused(inputs, tmp_path, refused, name, place):
+    inputs = shutil.copytree(inputs, tmp_path / "inputs")
     words = command(name, inputs, inputs / place)
     before = set((inputs / place).iterdir())
     assert "Choose a new folder" in refused(*words)

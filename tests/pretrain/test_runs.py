@@ -1,8 +1,10 @@
 import json
 import os
 import random
+import shutil
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
 import pytest
 
@@ -113,7 +115,8 @@ def test_a_whole_run_is_left_wherever_two_overwrites_are_killed(tmp_path, monkey
 
     monkeypatch.setattr(os, "fsync", lambda _: None)
     for name in ("replace", "rename", "unlink", "rmdir"):
-        monkeypatch.setattr(os, name, dying(getattr(os, name)))
+        monkeypatch.setattr(Path, name, dying(getattr(Path, name)))
+    monkeypatch.setattr(shutil, "move", dying(shutil.move))
     whole, chance = {"iter_2.pth", runs.MODEL, runs.METRICS, runs.REPORT}, random.Random(0)
     for first in count():
         write_run(folder := tmp_path / str(first), "a")
