@@ -23,7 +23,9 @@ def inputs(tmp_path_factory):
 @pytest.mark.parametrize("name", ["sgd", "pretrain", "solver", "detection", "lp-ft"])
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
     """Once with a checkpoint to go on from, and once with only the report left to write."""
-    training = (runs.MODEL, 1) if name == "solver" else (f"/{runs.CHECKPOINTS}/", 3)
+    # lp-ft keeps its best epoch, which is the second, so that one must come after the kill.
+    checkpoint = (f"/{runs.CHECKPOINTS}/", 2 if name == "lp-ft" else 3)
+    training = (runs.MODEL, 1) if name == "solver" else checkpoint
     assert survival.survives_at(name, inputs, [training, ("/report.html", 1)])
 
 

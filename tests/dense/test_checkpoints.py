@@ -1,4 +1,5 @@
 import shutil
+import zipfile
 
 import pytest
 from samples import ROOT, contents, zero_inside
@@ -11,7 +12,10 @@ def test_a_detector_neither_resumes_nor_starts_from_a_file_with_a_zeroed_stretch
     det_run, voc, backbone, tmp_path, refused
 ):
     run = shutil.copytree(det_run, tmp_path / "run")
-    zero_inside(run / "model_final.pth")
+    path = run / "model_final.pth"
+    with zipfile.ZipFile(path) as archive:  # inside one tensor, where only its checksum can tell
+        largest = max(archive.infolist(), key=lambda entry: entry.file_size)
+    zero_inside(path, (largest.header_offset + 1000) / (path.stat().st_size - 65536))
     before = contents(run)
     assert "is damaged" in refused("train-det", "--work-dir", run, "--resume")
     flags = ["--data", voc, "--backbone", backbone, "--work-dir", tmp_path / "new"]
