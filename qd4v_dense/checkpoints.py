@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import pickle
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -59,11 +58,6 @@ def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
     runs.write_bytes(path, content.getbuffer())
 
 
-def remove_checkpoints(run: Path) -> None:
-    (run / _LAST).unlink(missing_ok=True)  # first, so that it never names a file that is gone
-    shutil.rmtree(run / runs.CHECKPOINTS, ignore_errors=True)
-
-
 class Keeper:
     """A step may ruin the weights, so a checkpoint becomes the last only when it is accepted:
     once a step has been taken from it with a finite loss. Until then the one before it stays.
@@ -81,7 +75,5 @@ class Keeper:
     def accept(self) -> None:
         if self.untried is not None:
             runs.write_text(self.run / _LAST, self.untried)
-            for old in (self.run / runs.CHECKPOINTS).glob("*.pth"):
-                if old.name != self.untried:
-                    old.unlink()
+            runs.remove_checkpoints(self.run, but=(_LAST.name, self.untried))
         self.untried = None

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.places import File
 from qd4v_pretrain.reading.splits import leave_out
 from qd4v_pretrain.reading.texts import read_lines
@@ -30,6 +31,7 @@ _Owners = dict[Path, str]  # each picture's class folder, or "" if it is in none
 class Pictures:
     paths: list[Path]
     labels: list[int] | None = None
+    bands: Bands | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,10 @@ class PictureFolder:
     why_unlabelled: str | None
     name: str
     why_train_unlabelled: str | None = None
+
+    def with_bands(self, bands: Bands | None) -> PictureFolder:
+        train, report = (replace(own, bands=bands) for own in (self.train, self.report))
+        return replace(self, train=train, report=report)
 
 
 def read_folder(
@@ -147,7 +153,7 @@ def _with_labels(
     )
 
 
-def find_splits(root: Path, need_train: bool = False) -> dict[str, list[Path]]:
+def find_splits(root: Path) -> dict[str, list[Path]]:
     """Every picture that is no mask or preview, by the split that its folders or lists give it."""
     train, others, _ = select(Tree(root))
     found = {"train": train, **others}

@@ -20,8 +20,10 @@ from qd4v_pretrain.folders import PictureFolder, read_folder
 from qd4v_pretrain.measures import Gauge
 from qd4v_pretrain.network import Ensemble, Spec, output_names
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands, require_bands
 from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.reports import inline_png, report
+from qd4v_pretrain.selection import FindDivisions
 from qd4v_pretrain.targets import read_targets
 from qd4v_pretrain.transforms import PUBLISHED, RADAR, Transform, read_transforms
 
@@ -37,10 +39,12 @@ class Survey:
     size: int | None = None
     transforms: Sequence[str] | None = None
     seed: int = 0
+    bands: Bands | None = None
 
     def __post_init__(self) -> None:
         require(self.pictures >= 4, "pictures", self.pictures, "4 or more, to be centred")
         require(self.size is None or self.size >= 32, "size", self.size, "32 or more")
+        require_bands("--bands", self.bands)
 
     def size_for(self, ensemble: Ensemble) -> int:
         """The backbone's own, at which it will be used, even if the members trained on less."""
@@ -56,16 +60,24 @@ class Survey:
 
 
 def survey_backbone(
-    data: Path, backbone: str, work_dir: Path, survey: Survey, *, device: str, overwrite: bool
+    data: Path,
+    backbone: str,
+    work_dir: Path,
+    survey: Survey,
+    *,
+    device: str,
+    overwrite: bool,
+    find_divisions: FindDivisions | None = None,
 ) -> dict[str, Any]:
     chosen_device = choose_device(device)
     seed_torch(survey.seed)
     ensemble = load_ensemble(backbone)
     survey.transforms_for(ensemble)
-    folder = read_folder(data, ensemble.spec.num_classes, need_train=False)
+    reading: dict[str, Any] = {"need_train": False, "find_divisions": find_divisions}
+    folder = read_folder(data, ensemble.spec.num_classes, **reading).with_bands(survey.bands)
     inputs = [Path(backbone), Path(backbone, runs.ENSEMBLE)]
     runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=inputs)
-    check_pictures(folder.report.paths)
+    check_pictures(folder.report.paths, survey.bands)
     with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
         config = {"data": str(data.resolve()), "backbone": backbone, **vars(survey)}
         runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))

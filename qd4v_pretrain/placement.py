@@ -7,6 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.files import PICTURES, walk
 from qd4v_pretrain.reading.words import Meaning, meaning
 from qd4v_pretrain.runs import MARKER
@@ -26,7 +27,13 @@ def require_apart(run: Path, data: Iterable[Path | str | None], resume: bool = F
         cause: str | None = "is the data folder"
     else:
         cause = None if is_run else _data_in(here, roots)
-    if cause is not None:
+    related = any(here.is_relative_to(root) or root.is_relative_to(here) for root in roots)
+    if cause is not None and not related:
+        log.warning(
+            f"The work directory {run} {cause}. They are left as they are, but a command that "
+            "reads a folder above will skip them, as it skips all that lies in a run."
+        )
+    elif cause is not None:
         raise InputError(
             f"The work directory {run} {cause}. A run's files would be mixed with the data, and "
             "later commands skip all that lies in a run. Choose a new folder, such as runs/first."

@@ -10,6 +10,7 @@ from qd4v_pretrain import resuming, runs
 from qd4v_pretrain.checkpoint import load_ensemble
 from qd4v_pretrain.convert import import_momentum_encoder
 from qd4v_pretrain.devices import seed_torch
+from qd4v_pretrain.earlier_selection import earlier_choices
 from qd4v_pretrain.errors import InputError, require
 from qd4v_pretrain.folders import PictureFolder, read_folder
 from qd4v_pretrain.network import Branch, Ensemble, Spec
@@ -18,6 +19,7 @@ from qd4v_pretrain.processes import Processes
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.selection import FindDivisions
 from qd4v_pretrain.tensor_files import is_ours
 
 _MOCO_WIDTH = 128
@@ -32,7 +34,13 @@ class Inputs:
 
 
 def prepare(
-    recipe: Recipe, run: Path, processes: Processes, *, overwrite: bool, resume: bool
+    recipe: Recipe,
+    run: Path,
+    processes: Processes,
+    *,
+    overwrite: bool,
+    resume: bool,
+    find_divisions: FindDivisions | None = None,
 ) -> Inputs:
     if recipe.data is None or recipe.backbone is None:
         missing = "data" if recipe.data is None else "backbone"
@@ -55,13 +63,34 @@ def prepare(
         ensemble.spec.num_classes,
         classes=recipe.classes,
         class_list=None if recipe.class_list is None else Path(recipe.class_list),
+        need_labels=recipe.objective == "supervised",
+        seed=recipe.seed,
+        find_divisions=find_divisions,
     )
+    stopped = resume and (run / resuming.STATE).exists()
+    if stopped:
+        folder = _as_it_began(run, Path(recipe.data), ensemble.spec.num_classes, folder)
+    folder = folder.with_bands(recipe.bands)
     _require_terms(recipe, ensemble.spec, folder)
-    if recipe.check_pictures and not (resume and (run / resuming.STATE).exists()):
+    if recipe.check_pictures and not stopped:
         paths = sorted({*folder.train.paths, *folder.report.paths})
-        check_pictures(paths[processes.rank :: processes.count])
+        check_pictures(paths[processes.rank :: processes.count], recipe.bands)
     identity = resuming.identify(recipe, ensemble, folder.train)
     return Inputs(ensemble, momentum_encoder, folder, identity)
+
+
+def _as_it_began(run: Path, root: Path, num_classes: int, folder: PictureFolder) -> PictureFolder:
+    """A run goes on with its own pictures, although they would now be chosen another way."""
+    stored = resuming.stored_digest(run)
+    if stored != resuming.digest_of(folder.train):
+        for earlier in earlier_choices(root, num_classes, folder):
+            if resuming.digest_of(earlier) == stored:
+                log.warning(
+                    f"{run} goes on with the {len(earlier.paths)} pictures that it began with. "
+                    "They may include reported ones, which a new run would leave out."
+                )
+                return replace(folder, train=earlier)
+    return folder
 
 
 def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
@@ -76,10 +105,10 @@ def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
 
 
 def _require_terms(recipe: Recipe, spec: Spec, folder: PictureFolder) -> None:
-    if recipe.objective == "supervised" and folder.why_unlabelled:
+    if recipe.objective == "supervised" and folder.train.labels is None:
         raise InputError(
             f"The supervised objective needs labels of the backbone's classes, but "
-            f"{folder.why_unlabelled}. Use objective=distill, which needs none."
+            f"{folder.why_train_unlabelled}. Use objective=distill, which needs none."
         )
     predicts = spec.num_classes > 0 or recipe.objective == "moco"
     if recipe.diversity == "predictions" and not predicts:

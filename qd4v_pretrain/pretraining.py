@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from qd4v_pretrain import resuming, runs
-from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
+from qd4v_pretrain.checkpoint import absolute_backbone, load_ensemble, save_ensemble
 from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.folders import PictureFolder
 from qd4v_pretrain.invariance import Survey, describe
@@ -22,6 +22,7 @@ from qd4v_pretrain.preparation import Inputs, prepare
 from qd4v_pretrain.processes import Processes, join_processes
 from qd4v_pretrain.progress import in_full, log
 from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.selection import FindDivisions
 from qd4v_pretrain.step_log import read_steps, step_log
 from qd4v_pretrain.stopping import stopping_cleanly
 
@@ -29,14 +30,31 @@ _PATHS = ("data", "backbone", "class_list")
 
 
 def pretrain_ensemble(
-    recipe: Recipe, run: Path, *, device: str, overwrite: bool, resume: bool
+    recipe: Recipe,
+    run: Path,
+    *,
+    device: str,
+    overwrite: bool,
+    resume: bool,
+    find_divisions: FindDivisions | None = None,
 ) -> dict[str, Any]:
-    """Under torchrun, the first process owns the run, and the others give an empty result."""
+    """Under torchrun, the first process owns the run, and the others give an empty result.
+
+    `find_divisions` tells how the other commands divide the data, whose reported pictures are not
+    trained on.
+    """
     # The run outlives the processes, whose end puts back the log's level as they found it.
     with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:
             with processes.together():
-                inputs = prepare(recipe, run, processes, overwrite=overwrite, resume=resume)
+                inputs = prepare(
+                    recipe,
+                    run,
+                    processes,
+                    overwrite=overwrite,
+                    resume=resume,
+                    find_divisions=find_divisions,
+                )
             with processes.together():
                 trainer = _trainer(inputs, recipe, run, processes, resume)
             with processes.together():
@@ -75,7 +93,7 @@ def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
     settings = asdict(recipe)
     for name in _PATHS:
         if settings[name] and Path(settings[name]).exists():
-            settings[name] = str(Path(settings[name]).resolve())
+            settings[name] = absolute_backbone(settings[name])
     runs.write_text(run / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
     _announce(trainer)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.network import DILATIONS
+from qd4v_pretrain.reading.bands import require_bands
 from qd4v_pretrain.targets import read_targets
 from qd4v_pretrain.transforms import read_transforms
 
@@ -44,6 +45,7 @@ class Recipe:
     classes: int | None = None
     class_list: str | None = None
     check_pictures: bool = True
+    bands: list[int] | None = None
 
     members: int = 3
     branch_stage: int = 4
@@ -112,6 +114,7 @@ class Recipe:
             check(name, getattr(self, name) < 1, "below 1")
         for name in ("batch_size", "report_pictures"):
             check(name, getattr(self, name) >= 4, "4 or more, to be centred")
+        require_bands("bands", self.bands)
         check("size", self.size >= 32, "32 or more")
         check("members", self.members <= 256, "256 or fewer")
         check("steps", (self.steps is None) != (self.epochs is None), "set, or else epochs")

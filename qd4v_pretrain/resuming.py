@@ -21,6 +21,7 @@ from qd4v_pretrain.tensor_files import checksum, load_strictly, read_tensors, wr
 STATE = Path(runs.CHECKPOINTS, "state.safetensors")
 _UNTRIED = STATE.with_name("untried.safetensors")
 _KIND = "pre-training state"
+_PICTURES = "the pictures' digest"
 # These say where things are or how to do the work. The result is the same, but for rounding.
 _FREE = (
     *("data", "backbone", "class_list", "check_pictures", "accumulate", "compile", "workers"),
@@ -31,15 +32,24 @@ _RESCUES = ("rate", "diversity_weight", "precision")  # what one changes after a
 
 def identify(recipe: Recipe, ensemble: Ensemble, pictures: Pictures) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
-    digest = hashlib.sha256(repr(pictures.labels).encode())
-    for path in pictures.paths:
-        digest.update(os.fsencode(f"{path.name}/{path.stat().st_size}/"))
     frozen = {k: v for k, v in ensemble.state_dict().items() if not k.startswith("members.")}
     return {
         **{name: value for name, value in asdict(recipe).items() if name not in _FREE},
-        "the pictures' digest": digest.hexdigest()[:16],
+        _PICTURES: digest_of(pictures),
         "the backbone's checksum": checksum(frozen, {}),
     }
+
+
+def digest_of(pictures: Pictures) -> str:
+    digest = hashlib.sha256(repr(pictures.labels).encode())
+    for path in pictures.paths:
+        digest.update(os.fsencode(f"{path.name}/{path.stat().st_size}/"))
+    return digest.hexdigest()[:16]
+
+
+def stored_digest(run: Path) -> object:
+    """Of the pictures that the stopped run there trains on."""
+    return read_tensors(run / STATE, _KIND)[1]["identity"].get(_PICTURES)
 
 
 def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:

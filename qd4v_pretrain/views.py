@@ -68,7 +68,7 @@ class CropReader(Dataset[Any]):
     def __getitem__(self, key: Key) -> tuple[Tensor, Tensor, int, int] | InputError:
         index, seed = key
         try:
-            picture = read_picture(self.pictures.paths[index])
+            picture = read_picture(self.pictures.paths[index], self.pictures.bands)
         except InputError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         with torch.random.fork_rng(devices=[]):

@@ -11,9 +11,11 @@ from typing import Any
 from qd4v_pretrain.errors import InputError
 from qd4v_tools.console import (
     PathLike,
+    add_bands,
     add_cfg_options,
     add_drawn_on,
     add_ignore_index,
+    named_bands,
     run_command,
     split_options,
 )
@@ -30,6 +32,7 @@ def check(
     ignore_index: int | str | Sequence[int | str] | None = None,
     drawn_on: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``check.html`` and ``check.json``. Give the latter, or raise its problems."""
     from qd4v_tools.checking.checks import check_data
@@ -42,7 +45,12 @@ def check(
     if task not in (None, *TASKS):
         raise InputError(f"--task is '{task}', but must be one of {', '.join(TASKS)}.")
     return check_data(
-        str(data), None if out is None else Path(out), task, options, drawn_on or "auto"
+        str(data),
+        None if out is None else Path(out),
+        task,
+        options,
+        drawn_on or "auto",
+        named_bands(bands),
     )
 
 
@@ -54,6 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
     add_ignore_index(parser)
     add_drawn_on(parser)
+    add_bands(parser)
     add_cfg_options(
         parser,
         "the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task",

@@ -39,6 +39,7 @@ def training_parser(
     parser.add_argument("--resume", action="store_true", help="go on with the run in RUN")
     parser.add_argument("--seed", type=int, help="default: the config's, or 0")
     add_cfg_options(parser, "settings that override the config's")
+    add_bands(parser)
     add_device(parser)
     return parser
 
@@ -122,6 +123,29 @@ def add_drawn_on(parser: argparse.ArgumentParser) -> None:
         choices=("upright", "stored"),
         help="how pictures with an EXIF orientation were labelled, where sizes cannot tell",
     )
+
+
+def add_bands(parser: argparse.ArgumentParser, default: str = "an image's own colours") -> None:
+    def parse(text: str) -> object:
+        numbers = re.fullmatch(r" *([0-9]{1,5}) *, *([0-9]{1,5}) *, *([0-9]{1,5}) *", text)
+        if numbers is None:
+            raise argparse.ArgumentTypeError(f"'{text}' is not three numbers, such as 4,3,2")
+        return [int(number) for number in numbers.groups()]
+
+    parser.add_argument(
+        "--bands",
+        type=parse,
+        metavar="R,G,B",
+        help=f"the bands to take as red, green and blue, counted from 1; default: {default}",
+    )
+
+
+def named_bands(bands: Sequence[int] | None) -> list[int] | None:
+    """A function's keyword, checked, and in the form that a run stores."""
+    from qd4v_pretrain.reading.bands import require_bands
+
+    require_bands("--bands", bands)
+    return None if bands is None else list(bands)
 
 
 def add_ignore_index(parser: argparse.ArgumentParser) -> None:

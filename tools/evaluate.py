@@ -8,7 +8,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import PathLike, add_device, add_drawn_on, add_ignore_index, run_command
+from qd4v_tools.console import (
+    PathLike,
+    add_bands,
+    add_device,
+    add_drawn_on,
+    add_ignore_index,
+    named_bands,
+    run_command,
+)
 from qd4v_tools.tasks import model_kind, require_segmenter
 
 
@@ -20,23 +28,26 @@ def evaluate(
     ignore_index: int | str | Sequence[int | str] | None = None,
     drawn_on: str | None = None,
     device: str = "auto",
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``metrics.json`` and ``report.html`` again, and give the contents of the first."""
-    folder = None if data is None else Path(data)
+    folder, bands = None if data is None else Path(data), named_bands(bands)
     if tta or ignore_index is not None:
         require_segmenter(Path(run), "--tta" if tta else "--ignore-index")
     kind = model_kind(Path(run))
     if kind == "readout":
         from qd4v_tools.readout.evaluation import evaluate_readout
 
-        return evaluate_readout(Path(run), None if data is None else str(data), device, drawn_on)
+        return evaluate_readout(
+            Path(run), None if data is None else str(data), device, drawn_on, bands
+        )
     if kind == "detector":
         from qd4v_dense.det.evaluation import evaluate_detector
 
-        return evaluate_detector(Path(run), folder, device, drawn_on)
+        return evaluate_detector(Path(run), folder, device, drawn_on, bands)
     from qd4v_dense.seg.evaluation import evaluate_segmenter
 
-    flags = {"ignore_index": ignore_index, "drawn_on": drawn_on}
+    flags = {"ignore_index": ignore_index, "drawn_on": drawn_on, "bands": bands}
     reading = {key: value for key, value in flags.items() if value is not None}
     return evaluate_segmenter(Path(run), folder, device, tta, reading)
 
@@ -48,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--tta", action="store_true", help="average over scales and flips")
     add_ignore_index(parser)
     add_drawn_on(parser)
+    add_bands(parser, "the run's")
     add_device(parser)
     args = vars(parser.parse_args(argv))
     return run_command(lambda: evaluate(**args))

@@ -7,7 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import PathLike, add_drawn_on, run_command, split_options, training_parser
+from qd4v_tools.console import (
+    PathLike,
+    add_drawn_on,
+    named_bands,
+    run_command,
+    split_options,
+    training_parser,
+)
 from qd4v_tools.linear_eval import DATA_HELP, read_settings
 
 
@@ -27,12 +34,13 @@ def few_shot(
     device: str = "auto",
     overwrite: bool = False,
     resume: bool = False,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write a report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_tools.readout.few_shot import run_few_shot
 
     flags = {"ways": ways, "shots": shots, "episodes": episodes, "share": share, "seed": seed}
-    inputs = {"data": data, "backbone": backbone, "drawn_on": drawn_on}
+    inputs = {"data": data, "backbone": backbone, "drawn_on": drawn_on, "bands": named_bands(bands)}
     settings = read_settings(config, cfg_options, {**flags, **inputs})
     return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
 

@@ -5,10 +5,18 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import BACKBONE_HELP, PathLike, add_device, run_command
+from qd4v_tools.console import (
+    BACKBONE_HELP,
+    PathLike,
+    add_bands,
+    add_device,
+    named_bands,
+    run_command,
+)
 
 
 def invariance(
@@ -22,15 +30,23 @@ def invariance(
     seed: int = 0,
     device: str = "auto",
     overwrite: bool = False,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.invariance import Survey, survey_backbone
     from qd4v_pretrain.placement import require_apart
+    from qd4v_tools.divisions import find_divisions
 
-    survey = Survey(pictures, size, transforms, seed)
+    survey = Survey(pictures, size, transforms, seed, named_bands(bands))
     require_apart(Path(work_dir), [data])
     return survey_backbone(
-        Path(data), str(backbone), Path(work_dir), survey, device=device, overwrite=overwrite
+        Path(data),
+        str(backbone),
+        Path(work_dir),
+        survey,
+        device=device,
+        overwrite=overwrite,
+        find_divisions=partial(find_divisions, seed=seed),
     )
 
 
@@ -51,6 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="default: those of pre-training, and the eight of the paper's radar plot",
     )
     parser.add_argument("--seed", type=int, help="default: 0")
+    add_bands(parser)
     add_device(parser)
     args = vars(parser.parse_args(argv))
     return run_command(lambda: invariance(**args))

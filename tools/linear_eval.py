@@ -11,6 +11,7 @@ from qd4v_tools.console import (
     PathLike,
     add_drawn_on,
     find_config,
+    named_bands,
     run_command,
     shipped_configs,
     split_options,
@@ -37,13 +38,15 @@ def linear_eval(
     device: str = "auto",
     overwrite: bool = False,
     resume: bool = False,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_tools.readout.training import fit_readout
 
     others = None if shift is None else [str(path) for path in shift]
     flags = {"data": data, "backbone": backbone, "shift": others, "method": method, "seed": seed}
-    settings = read_settings(config, cfg_options, {**flags, "drawn_on": drawn_on})
+    reading = {"drawn_on": drawn_on, "bands": named_bands(bands)}
+    settings = read_settings(config, cfg_options, {**flags, **reading})
     return fit_readout(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_tools.console import PathLike, add_device, run_command
+from qd4v_tools.console import PathLike, add_bands, add_device, named_bands, run_command
 from qd4v_tools.tasks import model_kind, require_segmenter
 
 
@@ -19,22 +19,23 @@ def predict(
     tile: int | None = None,
     map_back: bool = False,
     device: str = "auto",
+    bands: Sequence[int] | None = None,
 ) -> list[Path]:
     """Give the paths of ``out/<stem>.png`` for each picture, or of the one file of results."""
     if tile is not None or map_back:
         require_segmenter(Path(run), "--map-back" if map_back else "--tile")
-    kind = model_kind(Path(run))
+    kind, bands = model_kind(Path(run)), named_bands(bands)
     if kind == "readout":
         from qd4v_tools.readout.prediction import predict_table
 
-        return predict_table(Path(run), Path(pictures), Path(out), device)
+        return predict_table(Path(run), Path(pictures), Path(out), device, bands)
     if kind == "detector":
         from qd4v_dense.det.prediction import predict_boxes
 
-        return predict_boxes(Path(run), Path(pictures), Path(out), device)
+        return predict_boxes(Path(run), Path(pictures), Path(out), device, bands)
     from qd4v_dense.seg.prediction import predict_masks
 
-    return predict_masks(Path(run), Path(pictures), Path(out), device, tile, map_back)
+    return predict_masks(Path(run), Path(pictures), Path(out), device, tile, map_back, bands)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -48,6 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--map-back", action="store_true", help="also write masks in the data set's own values"
     )
+    add_bands(parser, "the run's")
     add_device(parser)
     args = vars(parser.parse_args(argv))
     return run_command(lambda: predict(**args))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qd4v_tools.console import (
     PathLike,
     find_config,
+    named_bands,
     run_command,
     shipped_configs,
     split_options,
@@ -30,12 +32,14 @@ def pretrain(
     amp: bool = False,
     overwrite: bool = False,
     resume: bool = False,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.pretraining import pretrain_ensemble
     from qd4v_pretrain.recipe import Recipe
     from qd4v_pretrain.runs import is_run_of
     from qd4v_pretrain.setting_files import read_settings
+    from qd4v_tools.divisions import find_divisions
 
     run = Path(work_dir)
     path = None if config is None else find_config(config, "pretrain")
@@ -47,9 +51,13 @@ def pretrain(
         data=recipe.data if data is None else str(data),
         backbone=recipe.backbone if backbone is None else str(backbone),
         seed=recipe.seed if seed is None else seed,
+        bands=named_bands(bands) or recipe.bands,
         precision="mixed" if amp else recipe.precision,
     )
-    return pretrain_ensemble(recipe, run, device=device, overwrite=overwrite, resume=resume)
+    divisions = partial(find_divisions, seed=recipe.seed)
+    return pretrain_ensemble(
+        recipe, run, device=device, overwrite=overwrite, resume=resume, find_divisions=divisions
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,6 +14,7 @@ from qd4v_tools.console import (
     PathLike,
     add_drawn_on,
     find_config,
+    named_bands,
     run_command,
     split_options,
     training_parser,
@@ -40,6 +41,7 @@ def train_det(
     num_machines: int = 1,
     machine_rank: int = 0,
     dist_url: str = "auto",
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.det.launching import Launch
@@ -59,6 +61,7 @@ def train_det(
     flags = {
         "QD4V.DATA.ROOT": data,
         "QD4V.DATA.DRAWN_ON": drawn_on,
+        "QD4V.DATA.BANDS": named_bands(bands),
         "QD4V.BACKBONE": backbone,
         "SOLVER.AMP.ENABLED": amp or None,
         "SEED": seed,
@@ -78,7 +81,7 @@ def train_det(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    data = "the folder of pictures and boxes: VOC, COCO, YOLO or LabelMe"
+    data = "the folder of pictures and boxes, as VOC, COCO, YOLO or a labelling tool has them"
     parser = training_parser("train-det", __doc__, data, needs_work_dir=False)
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
     add_drawn_on(parser)
@@ -117,7 +120,8 @@ def _run(args: argparse.Namespace) -> None:
         if options:
             raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
         run = run if weights is None else Path(weights).parent
-        evaluate(_require_run(run), data=flags["data"], drawn_on=flags["drawn_on"], device=device)
+        reading = {key: flags[key] for key in ("data", "drawn_on", "bands")}
+        evaluate(_require_run(run), device=device, **reading)
     else:
         train_det(config, work_dir=_require_run(run), cfg_options=options, **flags)
 

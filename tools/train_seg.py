@@ -16,6 +16,7 @@ from qd4v_tools.console import (
     add_drawn_on,
     add_ignore_index,
     find_config,
+    named_bands,
     run_command,
     split_options,
     training_parser,
@@ -43,6 +44,7 @@ def train_seg(
     launcher: str = "none",
     overwrite: bool = False,
     resume: bool = False,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.seg.training import train_segmenter
@@ -62,6 +64,7 @@ def train_seg(
         "dataset.ignore_index": ignore_index,
         "dataset.classes": None if classes is None else str(classes),
         "dataset.drawn_on": drawn_on,
+        "dataset.bands": named_bands(bands),
         "model.backbone.source": None if backbone is None else str(backbone),
         "load_from": None if load_from is None else str(load_from),
         "randomness.seed": seed,

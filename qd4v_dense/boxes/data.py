@@ -17,6 +17,7 @@ from qd4v_dense.splits import Parts
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.frames import find_frame
 from qd4v_pretrain.reading.limits import require_classes
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at
@@ -63,7 +64,10 @@ def read_boxes(root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto")
 
 
 def check_boxes(
-    splits: Mapping[str, Sequence[Labelled]], classes: Sequence[str], drawn_on: str = "auto"
+    splits: Mapping[str, Sequence[Labelled]],
+    classes: Sequence[str],
+    drawn_on: str = "auto",
+    bands: Bands | None = None,
 ) -> Checked:
     """Decodes every picture. Boxes are turned upright and clipped, and empty ones are dropped."""
     items = [(name, item) for name, split in splits.items() for item in split]
@@ -75,7 +79,7 @@ def check_boxes(
     )
 
     def check(entry: tuple[str, Labelled]) -> tuple[Seen, Truth, Counter[str]]:
-        seen = look_at(entry[1].picture)
+        seen = look_at(entry[1].picture, bands)
         return seen, *_check(entry[1], seen.size, numbers, drawn_on)
 
     checked = Checked(defaultdict(list), defaultdict(list))

@@ -10,7 +10,7 @@ from qd4v_dense.boxes.records import Detections, Truth
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 RULES = ("voc07", "coco")
-_COCO_MOST = 100  # of one class in one picture
+COCO_MOST = 100  # of one class in one picture, unless that picture has more boxes to find
 
 
 class Outcomes(NamedTuple):
@@ -27,8 +27,8 @@ def match(found: Detections, truth: Truth, rule: str) -> Outcomes:
     order = np.argsort(-scores, kind="stable")
     for number in np.unique(classes):
         rows, mine = order[classes[order] == number], truth.classes == number
-        if rule == "coco":
-            wrong[rows[_COCO_MOST:]], rows = False, rows[:_COCO_MOST]
+        if rule == "coco" and truth.wanted.sum() <= COCO_MOST:
+            wrong[rows[COCO_MOST:]], rows = False, rows[:COCO_MOST]
         if mine.any():
             crowd = truth.crowd[mine]
             overlaps = _overlaps(corners[rows].astype(np.float64), truth.corners[mine], crowd)

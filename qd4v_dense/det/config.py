@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from detectron2.config import CfgNode
 
+from qd4v_pretrain.reading.bands import Bands
+
 
 def add_qd4v_config(cfg: CfgNode) -> None:
     cfg.QD4V = CfgNode(
@@ -26,9 +28,14 @@ def add_qd4v_config(cfg: CfgNode) -> None:
                 "RULE": "auto",
                 "LAYOUT": "auto",
                 "DRAWN_ON": "auto",
+                "BANDS": (),
             },
             "OPTIMISER": "sgd",
             "VERTICAL_FLIP": False,
             "KEEP_GB": 4.0,
         }
     )
+
+
+def bands_of(cfg: CfgNode) -> Bands | None:
+    return cfg.QD4V.DATA.BANDS or None

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_dense.boxes import drawing
-from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes
+from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes, require_boxes
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
 from qd4v_dense.boxes.records import Detections, Truth
+from qd4v_dense.det.config import bands_of
 from qd4v_dense.det.costs import count_costs
+from qd4v_dense.det.crowding import warn_of_cap
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.store import Detector, load_detector
 from qd4v_dense.splits import divide
@@ -18,6 +20,7 @@ from qd4v_pretrain import runs
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import InputError, all_at_once, some
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reading.words import SPLITS
 from qd4v_pretrain.reports import inline_picture, inline_png, report
@@ -28,13 +31,17 @@ _EXAMPLES = 6
 
 
 def evaluate_detector(
-    run: Path, data: Path | None, device: str, drawn_on: str | None
+    run: Path, data: Path | None, device: str, drawn_on: str | None, bands: Bands | None = None
 ) -> dict[str, Any]:
     """Scores on other data or settings than the run's own go under ``evaluations/``."""
     chosen_device = choose_device(device)
     detector = load_detector(run)
     settings, own = detector.cfg.QD4V.DATA, detector.record["report_fingerprint"]
-    root = data or Path(settings.ROOT)
+    root, changed = data or Path(settings.ROOT), dict[str, object]()
+    if drawn_on not in (None, settings.DRAWN_ON):
+        changed["drawn_on"] = settings.DRAWN_ON = drawn_on
+    if bands is not None and tuple(bands) != tuple(settings.BANDS):
+        changed["bands"] = settings.BANDS = tuple(bands)
     with all_at_once():
         own_data = (settings.SPLITS, settings.LAYOUT) if data is None else (SPLITS, "auto")
         found = read_boxes(root, *own_data)
@@ -42,7 +49,7 @@ def evaluate_detector(
             raise InputError(f"{root} has no labelled pictures. Pass another --data.")
         split = next(name for name in SPLITS[::-1] if name in found.splits)
         labelled = {split: found.splits[split]}
-        checked = check_boxes(labelled, detector.classes, drawn_on or settings.DRAWN_ON)
+        checked = check_boxes(labelled, detector.classes, settings.DRAWN_ON, bands_of(detector.cfg))
     truths = checked.truths[split]
     if split == "train":
         split = "all"
@@ -53,16 +60,10 @@ def evaluate_detector(
     require_boxes(truths, f"The {split} pictures of {root}")
     digest = fingerprint(truths)
     rule, other = (settings.RULE, None) if digest == own else (found.rule, root)
-    changed = {"drawn_on": drawn_on} if drawn_on not in (None, settings.DRAWN_ON) else {}
     scored = (root, runs.with_settings(digest, changed), split)
     detector.model.to(chosen_device)
     with runs.evaluation(run, *scored, own=digest == own and not changed) as folder:
         return score_and_report(detector, truths, split, rule, folder, other)
-
-
-def require_boxes(truths: Sequence[Truth], which: str) -> None:
-    if not any(truth.wanted.any() for truth in truths):
-        raise InputError(f"{which} have no box to find. Add pictures that have some.")
 
 
 def score_and_report(
@@ -75,6 +76,7 @@ def score_and_report(
 ) -> dict[str, Any]:
     """`data` is the folder of the pictures, if they are not the run's own."""
     model, classes = detector.model, detector.classes
+    warn_of_cap(detector.cfg, truths)
     fused, outputs = detect_all(model, detector.cfg, [truth.picture for truth in truths])
     names = model.backbone.output_names
     found = {**dict(zip(names, zip(*outputs, strict=True), strict=True)), "fused": fused}
@@ -98,6 +100,7 @@ def score_and_report(
         "absent_classes": absent,
         "outputs": names,
         "rule": rule,
+        "detections_per_image": detector.cfg.TEST.DETECTIONS_PER_IMAGE,
         "scores": scores,
         "intervals": intervals(resampled),
         "boxes": counts,
@@ -111,15 +114,17 @@ def score_and_report(
     metrics = runs.write_metrics(folder, metrics)
     curves = inline_png(drawing.precision_curves(rankings, classes))
     examples = [
-        _example(truths[index], fused[index], metrics)
+        _example(truths[index], fused[index], metrics, bands_of(detector.cfg))
         for index in evenly_spaced(len(truths), _EXAMPLES)
     ]
     report(folder, metrics, "qd4v_dense", "detection", curves=curves, examples=examples)
     return metrics
 
 
-def _example(truth: Truth, fused: Detections, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    picture, names = read_picture(truth.picture), metrics["classes"]
+def _example(
+    truth: Truth, fused: Detections, metrics: Mapping[str, Any], bands: Bands | None
+) -> dict[str, Any]:
+    picture, names = read_picture(truth.picture, bands), metrics["classes"]
     panels = [
         drawing.draw_truth(picture, truth, names),
         drawing.draw_detections(picture, fused, names, metrics["fit"]["threshold"]),

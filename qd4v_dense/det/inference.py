@@ -12,6 +12,7 @@ from detectron2.evaluation import inference_context
 from PIL import Image
 
 from qd4v_dense.boxes.records import Detections
+from qd4v_dense.det.config import bands_of
 from qd4v_dense.det.rcnn import QDRCNN, as_detections
 from qd4v_dense.det.views import model_input
 from qd4v_pretrain.progress import progress
@@ -34,5 +35,6 @@ def detect(
 def detect_all(
     model: QDRCNN, cfg: CfgNode, pictures: Sequence[Path]
 ) -> tuple[list[Detections], list[list[Detections]]]:
-    results = [detect(model, cfg, read_picture(path)) for path in progress(pictures, "Detecting")]
+    read = (read_picture(path, bands_of(cfg)) for path in progress(pictures, "Detecting"))
+    results = [detect(model, cfg, picture) for picture in read]
     return [fused for fused, _ in results], [outputs for _, outputs in results]

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from qd4v_dense.boxes.drawing import draw_detections
+from qd4v_dense.det.config import bands_of
+from qd4v_dense.det.crowding import CAP
 from qd4v_dense.det.inference import detect
 from qd4v_dense.det.store import load_detector
 from qd4v_dense.sources import is_encoded_as_overlay, name_pictures, overlay_name, write_overlay
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.ownership import Outputs, write_text
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.images import open_image, read_picture
 from qd4v_pretrain.reading.survey import check_pictures
 
@@ -20,24 +23,28 @@ DETECTIONS = "detections.json"
 _KEYS = {"file_name", "category", "bbox", "score"}
 
 
-def predict_boxes(run: Path, source: Path, out: Path, device: str) -> list[Path]:
+def predict_boxes(
+    run: Path, source: Path, out: Path, device: str, bands: Bands | None = None
+) -> list[Path]:
     chosen_device = choose_device(device)
     detector = load_detector(run)
     names, target = name_pictures(source, out), out / DETECTIONS
     outputs = _plan(names, out)
-    check_pictures(list(names))
+    check_pictures(list(names), bands := bands or bands_of(detector.cfg))
 
     model, classes = detector.model.to(chosen_device), detector.classes
     threshold, lines = detector.record["fit"]["threshold"], []
+    cap, full = detector.cfg.TEST.DETECTIONS_PER_IMAGE, []
     with outputs:
         for path, name in progress(names.items(), "Predicting"):
-            picture = read_picture(path)
+            picture = read_picture(path, bands)
             fused, _ = detect(model, detector.cfg, picture)
             for (x0, y0, x1, y1), score, number in zip(*(x.tolist() for x in fused), strict=True):
                 entry = {"file_name": name.as_posix(), "category": classes[number]}
                 box = [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)]
                 # Nine digits bring a float32 back exactly.
                 lines.append(json.dumps({**entry, "bbox": box, "score": float(f"{score:.9g}")}))
+            full += [name] * (int((fused.scores >= threshold).sum()) >= cap)
             drawn = draw_detections(picture, fused, classes, threshold)
             write_overlay(out / overlay_name(name), drawn)
         write_text(target, "[\n" + ",\n".join(lines) + "\n]\n")
@@ -45,6 +52,12 @@ def predict_boxes(run: Path, source: Path, out: Path, device: str) -> list[Path]
         f"Wrote {len(lines)} boxes in {len(names)} pictures to {target}. The overlays in "
         f"{out / 'overlays'} show those with a score of {threshold:.2f} or more."
     )
+    if full:
+        log.warning(
+            f"{len(full)} images, such as {full[0]}, have as many boxes as the detector gives for "
+            f"one, {cap}, so some may be missing. Cut them into tiles, or train with a higher "
+            f"{CAP}."
+        )
     return [target]
 
 

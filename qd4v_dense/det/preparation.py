@@ -14,10 +14,11 @@ from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from detectron2.utils.events import EventStorage
 
-from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes
+from qd4v_dense.boxes.data import check_boxes, fingerprint, read_boxes, require_trainable
 from qd4v_dense.boxes.records import Truth
 from qd4v_dense.det.batches import Batches
-from qd4v_dense.det.evaluation import require_boxes
+from qd4v_dense.det.config import bands_of
+from qd4v_dense.det.crowding import fit_cap
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_dense.det.settings import flatten
@@ -25,8 +26,9 @@ from qd4v_dense.det.sizing import fit_size
 from qd4v_dense.det.store import describe_backbone, starting_model
 from qd4v_dense.det.trainer import build_optimiser
 from qd4v_dense.splits import Parts, divide
+from qd4v_pretrain.checkpoint import absolute_backbone
 from qd4v_pretrain.errors import InputError, all_at_once, some
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.progress import log, quietly
 from qd4v_pretrain.reading.survey import warn_about
 from qd4v_pretrain.tensor_files import checksum
 
@@ -49,6 +51,7 @@ _FREE = (
         "QD4V.FUSION.",
     ),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
+    *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )
 MAY_CHANGE = (
     *("SOLVER.BASE_LR", "SOLVER.MAX_ITER", "SOLVER.STEPS", "SOLVER.WARMUP_ITERS"),
@@ -56,12 +59,17 @@ MAY_CHANGE = (
 )
 
 
-def prepare(cfg: CfgNode, config: Path, choose_size: bool) -> tuple[QDRCNN, Parts[Truth]]:
+def prepare(
+    cfg: CfgNode, config: Path, choose_size: bool, choose_cap: bool = False
+) -> tuple[QDRCNN, Parts[Truth]]:
     """Completes `cfg` with what the data and the backbone say."""
     settings, root = cfg.QD4V.DATA, Path(cfg.QD4V.DATA.ROOT)
     with all_at_once():
         data = read_boxes(root, settings.SPLITS, settings.LAYOUT)
-        divide(data.splits, settings.HELD_OUT, cfg.SEED, root)
+        with quietly():  # it is done again with the pictures that pass
+            listed = divide(data.splits, settings.HELD_OUT, cfg.SEED, root)
+        if choose_cap:
+            fit_cap(cfg, listed.fit + listed.held_out)
         settings.CLASSES = settings.CLASSES or tuple(data.class_names())
         if not settings.CLASSES:
             raise InputError(f"No picture in {root} has a box. Add pictures that have some.")
@@ -72,17 +80,15 @@ def prepare(cfg: CfgNode, config: Path, choose_size: bool) -> tuple[QDRCNN, Part
         cfg.QD4V.SPEC = ""
         with _as_mistake(config):
             model = starting_model(cfg)
-        checked = check_boxes(data.splits, settings.CLASSES, settings.DRAWN_ON)
+        checked = check_boxes(data.splits, settings.CLASSES, settings.DRAWN_ON, bands_of(cfg))
     describe_backbone(cfg, model)
-    if Path(cfg.QD4V.BACKBONE).exists():
-        cfg.QD4V.BACKBONE = str(Path(cfg.QD4V.BACKBONE).resolve())
+    cfg.QD4V.BACKBONE = cfg.QD4V.BACKBONE and absolute_backbone(cfg.QD4V.BACKBONE)
 
     parts = divide(checked.truths, settings.HELD_OUT, cfg.SEED, root)
-    roles = {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
+    roles = parts.by_role()
     looked_at = {x.path: x for split in checked.seen.values() for x in split}
     warn_about({role: [looked_at[x.picture] for x in truths] for role, truths in roles.items()})
-    for role, truths in roles.items():
-        require_boxes(truths, f"The {len(truths)} {role} pictures of {root}")
+    require_trainable(parts, root)
     seen = {number for truth in parts.fit for number in truth.classes[~truth.crowd].tolist()}
     if unseen := [name for number, name in enumerate(settings.CLASSES) if number not in seen]:
         log.warning(f"No training picture shows {some(unseen)}.")

@@ -12,9 +12,10 @@ from detectron2.config import CfgNode, get_cfg
 from qd4v_dense.boxes.fitting import METHODS
 from qd4v_dense.boxes.layouts import FORMATS
 from qd4v_dense.boxes.matching import RULES
-from qd4v_dense.det.config import add_qd4v_config
+from qd4v_dense.det.config import add_qd4v_config, bands_of
 from qd4v_dense.splits import require_share, require_splits
 from qd4v_pretrain.errors import InputError, did_you_mean, require
+from qd4v_pretrain.reading.bands import require_bands
 from qd4v_pretrain.reading.frames import DRAWN_ON
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -104,6 +105,7 @@ def check_config(cfg: CfgNode) -> None:
     classes = cfg.QD4V.DATA.CLASSES
     texts = all(isinstance(name, str) for name in classes)
     check("QD4V.DATA.CLASSES", texts and len(set(classes)) == len(classes), "names, each once")
+    require_bands("QD4V.DATA.BANDS", bands_of(cfg))
     require_splits("QD4V.DATA.SPLITS", cfg.QD4V.DATA.SPLITS)
     require_share("QD4V.DATA.HELD_OUT", cfg.QD4V.DATA.HELD_OUT)
     if not cfg.QD4V.DATA.ROOT:

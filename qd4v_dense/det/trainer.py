@@ -20,11 +20,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.boxes.records import Truth
+from qd4v_dense.checkpoints import Keeper
 from qd4v_dense.det.batches import Batches
 from qd4v_dense.det.checkpoints import CheckpointHook, load_weights, read_checkpoint
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.rotation import Keeper
 from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.ownership import claim, claiming_new

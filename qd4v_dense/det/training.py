@@ -15,6 +15,7 @@ from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.boxes.records import Truth
 from qd4v_dense.checkpoints import write_checkpoint
 from qd4v_dense.det import checkpoints
+from qd4v_dense.det.crowding import CAP
 from qd4v_dense.det.evaluation import score_and_report
 from qd4v_dense.det.inference import detect_all
 from qd4v_dense.det.launching import Launch, run_job
@@ -49,7 +50,7 @@ def train_detector(
         inputs = [source, source / runs.ENSEMBLE, Path(cfg.MODEL.WEIGHTS)]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
-    model, parts = prepare(cfg, config, choose_size)
+    model, parts = prepare(cfg, config, choose_size, choose_cap=CAP not in options)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
     start = checkpoints.last_checkpoint(run) if resume else None

@@ -15,6 +15,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from qd4v_dense.boxes.records import Truth
+from qd4v_dense.det.config import bands_of
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading.images import read_picture
 
@@ -90,12 +91,12 @@ def model_input(picture: Image.Image, short_side: int, longest: int, channels: s
 class ViewReader(Dataset[Any]):
     def __init__(self, cfg: CfgNode, truths: Sequence[Truth]) -> None:
         self.truths, self.longest = truths, cfg.INPUT.MAX_SIZE_TRAIN
-        self.channels = cfg.INPUT.FORMAT
+        self.channels, self.bands = cfg.INPUT.FORMAT, bands_of(cfg)
 
     def __getitem__(self, view: View) -> Input | InputError:
         truth = self.truths[view.picture]
         try:
-            picture = read_picture(truth.picture)
+            picture = read_picture(truth.picture, self.bands)
         except InputError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         corners = truth.corners[~truth.crowd]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qd4v_dense.masks.files import read_mask
-from qd4v_dense.masks.layouts import Pair
+from qd4v_dense.masks.layouts import Layout, Pair
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at, within_memory
 
@@ -112,13 +112,13 @@ class Census:
         return other
 
 
-def take_census(parts: Mapping[str, Sequence[Pair]], drawn_on: str, pictures: bool) -> Census:
+def take_census(parts: Mapping[str, Sequence[Pair]], layout: Layout, pictures: bool) -> Census:
     """With `pictures`, those are decoded too. All the files that fail are reported together."""
 
     def examine(item: tuple[str, Pair]) -> tuple[Seen | None, Count]:
-        seen = look_at(item[1].picture) if pictures else None
+        seen = look_at(item[1].picture, layout.bands) if pictures else None
         with within_memory(item[1].picture):
-            return seen, _count(item[1], drawn_on)
+            return seen, _count(item[1], layout.drawn_on)
 
     census = Census()
     items = [(part, pair) for part, pairs in parts.items() for pair in pairs]

@@ -47,7 +47,7 @@ def examine(
         require(isinstance(value, list | tuple), f"dataset.{key}", value, "a list")
     labels = settled_labels(settings)
     listed = None if labels else _class_list(found, given)
-    census = take_census(parts, found.layout.drawn_on, pictures)
+    census = take_census(parts, found.layout, pictures)
     if not census.passed:
         raise InputError(f"No picture of {found.layout.root} can be used.")
     labels = labels or decide_labels(census, listed, found.known, given)

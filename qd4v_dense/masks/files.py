@@ -1,4 +1,4 @@
-"""Reads, writes and draws masks."""
+"""Reads and draws masks."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from PIL.PngImagePlugin import PngInfo
 
 from qd4v_dense.masks.values import NUMBERS, codes_of_colours
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading.frames import find_frame
 from qd4v_pretrain.reading.images import decode_upright, open_image, orientation
-from qd4v_pretrain.runs import atomic_path
 
 IGNORE = 255
 
@@ -67,23 +65,6 @@ def _decode(path: Path | str, image: Image.Image) -> Mask:
             raise InputError(f"{path}: has both clear and black pixels. Give each class a colour.")
         codes = np.where(clear, 0, codes)
     return Mask(codes)
-
-
-def write_mask(path: Path, mask: np.ndarray, palette: Palette) -> None:
-    write_png(path, _with_palette(mask, palette))
-
-
-def write_png(path: Path, image: Image.Image) -> None:
-    tags = PngInfo()
-    tags.add_text("Software", "qd4v")
-    with atomic_path(path) as partial:
-        image.save(partial, format="PNG", pnginfo=tags)
-
-
-def is_prediction(path: Path) -> bool:
-    """Whether `write_png` wrote this file."""
-    with open_image(path) as image:
-        return image.info.get("Software") == "qd4v"
 
 
 def overlay(picture: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:

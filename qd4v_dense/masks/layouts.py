@@ -18,6 +18,7 @@ from qd4v_dense.masks.polygons import Painting, paint
 from qd4v_dense.splits import HELD_OUT, Parts, divide, require_share, require_splits
 from qd4v_pretrain.errors import InputError, NoLabelsError, require
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands, require_bands
 from qd4v_pretrain.reading.files import find_pictures, same_spelling
 from qd4v_pretrain.reading.frames import require_drawn_on
 from qd4v_pretrain.reading.label_files import identify
@@ -78,12 +79,14 @@ class Layout:
     held_out: float = HELD_OUT
     seed: int = 0
     drawn_on: str = "auto"
+    bands: Bands | None = None
 
     def __post_init__(self) -> None:
         require(self.layout in LAYOUTS, "dataset.layout", self.layout, " or ".join(LAYOUTS))
         require_splits("dataset.splits", self.splits)
         require_share("dataset.held_out", self.held_out)
         require_drawn_on("dataset.drawn_on", self.drawn_on)
+        require_bands("dataset.bands", self.bands)
         names = self.split_names
         named = isinstance(names, Mapping) and all(
             split in SPLITS and isinstance(name, str) for split, name in names.items()

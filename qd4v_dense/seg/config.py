@@ -24,6 +24,7 @@ from qd4v_dense.seg.head import QDHead
 from qd4v_dense.seg.segmentor import QDSegmentor
 from qd4v_dense.seg.vetting import OWN_TYPES
 from qd4v_pretrain.errors import InputError, did_you_mean, require
+from qd4v_pretrain.reading.bands import Bands
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
 _OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline")
@@ -92,6 +93,21 @@ def bind_data(cfg: Config, layout: Layout, labels: Labels) -> None:
         cfg[name].dataset = {**cfg[name].dataset, **cfg.dataset, "part": part}
     for head in heads_of(cfg):
         head.num_classes = len(labels.classes)
+    use_bands(cfg, layout.bands)
+
+
+def use_bands(cfg: Config, bands: Bands | None) -> None:
+    """In every pipeline, so that mmsegmentation's own tools read a run's images as it does."""
+    if bands is None:
+        return
+    cfg.dataset.bands = list(bands)
+    pipelines = [_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS]
+    for pipeline in filter(None, [*pipelines, cfg.get("test_pipeline"), cfg.get("tta_pipeline")]):
+        loading = [step for step in pipeline if step["type"] == "QDLoadPicture"]
+        if not loading and any(pipeline is own for own in pipelines):
+            raise InputError("Only QDLoadPicture takes bands. Begin each pipeline with it.")
+        for step in loading:
+            step["bands"] = list(bands)
 
 
 def heads_of(cfg: Config) -> list[Any]:

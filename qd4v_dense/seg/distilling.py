@@ -6,11 +6,12 @@ import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qd4v_dense import checkpoints
-from qd4v_dense.rotation import Keeper
+from qd4v_dense.checkpoints import Keeper
 from qd4v_dense.seg.evaluation import Pictures, choose_pictures, score_stored
 from qd4v_dense.seg.pruning import keep_outputs, point_at
 from qd4v_dense.seg.store import Segmenter, load_segmenter, save_segmenter, write_config
@@ -86,10 +87,11 @@ def _pictures(reported: Pictures, unlabelled: Path | None) -> list[Seen]:
     scored = [pair.picture for pair in reported.pairs]
     paths = [pair.picture for pairs in reported.found.splits.values() for pair in pairs]
     if unlabelled is not None:
-        if not (more := [x for own in find_splits(unlabelled, False).values() for x in own]):
+        if not (more := [x for own in find_splits(unlabelled).values() for x in own]):
             raise InputError(f"{unlabelled} holds no pictures. Pass a folder that does.")
         paths += more
-    seen = dict(check_each(list(dict.fromkeys(paths)), look_at, "Checking pictures"))
+    look = partial(look_at, bands=reported.dataset.get("bands"))
+    seen = dict(check_each(list(dict.fromkeys(paths)), look, "Checking pictures"))
     barred = {seen[path].digest for path in scored}
     kept = list({x.digest: x for x in seen.values() if x.digest not in barred}.values())
     if not kept:

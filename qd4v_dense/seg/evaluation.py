@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from mmengine.runner import Runner
 
+from qd4v_dense.boxes.records import Box, Labelled
 from qd4v_dense.masks.data import examine, layout_of, require_labelled
 from qd4v_dense.masks.layouts import Found, Pair
 from qd4v_dense.scores import resampled_miou
+from qd4v_dense.seg.config import use_bands
 from qd4v_dense.seg.dataset import open_data
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.report import write_report
@@ -61,6 +63,7 @@ def evaluate_segmenter(
         raise InputError(f"{run} was trained with no tta_pipeline in its config. Leave out --tta.")
     pictures, stored = choose_pictures(segmenter, data, reading), segmenter.cfg.dataset
     changed = {key: value for key, value in reading.items() if value != stored.get(key)}
+    use_bands(segmenter.cfg, reading.get("bands"))
     own = pictures.fingerprint == segmenter.record["report_fingerprint"] and not (tta or changed)
     scored = (Path(pictures.dataset.root), runs.with_settings(pictures.fingerprint, changed))
     with runs.evaluation(run, *scored, pictures.split, own, "-tta" * tta) as folder:
@@ -177,7 +180,16 @@ def fingerprint(pairs: Sequence[Pair]) -> str:
     """One file may hold every picture's polygons, so those stand in for it."""
     digest = hashlib.sha256()
     for picture, mask, shapes in pairs:
-        for path in (picture, mask)[: 2 if shapes is None else 1]:
+        for path in (picture, mask)[: 1 if isinstance(shapes, Labelled) else 2]:
             digest.update(read_bytes(path, DATA_SET_MB))
-        digest.update(b"" if shapes is None else repr(shapes.boxes).encode())
+        if shapes is not None:
+            labels = _as_stored(shapes.boxes) if isinstance(shapes, Labelled) else shapes.names
+            digest.update(str(labels).encode())
     return digest.hexdigest()
+
+
+def _as_stored(boxes: Sequence[Box]) -> str:
+    """Stored runs hold the digest of this text, so it must not change as `Box` gains fields."""
+    keys = ("name", "corners", "difficult", "crowd", "outline")
+    each = (", ".join(f"{key}={getattr(box, key)!r}" for key in keys) for box in boxes)
+    return f"[{', '.join(f'Box({fields})' for fields in each)}]"

@@ -12,6 +12,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
 from qd4v_dense.masks.files import overlay
+from qd4v_dense.seg.config import use_bands
 from qd4v_dense.seg.mask_files import is_predicted_mask, write_mask, write_png
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_dense.sources import is_encoded_as_overlay, name_pictures, overlay_name, write_overlay
@@ -20,6 +21,7 @@ from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.ownership import Outputs
 from qd4v_pretrain.progress import log, progress
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.images import open_image, read_picture
 from qd4v_pretrain.reading.survey import check_pictures
 
@@ -45,15 +47,23 @@ class Predictor:
 
 
 def predict_masks(
-    run: Path, source: Path, out: Path, device: str, tile: int | None, map_back: bool
+    run: Path,
+    source: Path,
+    out: Path,
+    device: str,
+    tile: int | None,
+    map_back: bool,
+    bands: Bands | None = None,
 ) -> list[Path]:
     valid = tile is None or (tile % STEP == 0 and tile >= 3 * MARGIN)
     require(valid, "--tile", tile, f"a multiple of {STEP}, and {3 * MARGIN} or more")
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
+    use_bands(segmenter.cfg, bands)
+    bands = segmenter.cfg.dataset.get("bands")
     names = {path: x.with_suffix(".png") for path, x in name_pictures(source, out).items()}
     outputs = _plan(names, out, map_back)
-    check_pictures(list(names))
+    check_pictures(list(names), bands)
 
     segmenter.model.to(chosen_device)
     predictor, palette = Predictor(segmenter, tile), segmenter.cfg.dataset.palette
@@ -63,7 +73,8 @@ def predict_masks(
             write_mask(out / name, mask, palette)
             if map_back:
                 write_png(out / _MAPPED_BACK / name, segmenter.labels.as_stored(mask))
-            write_overlay(out / overlay_name(name), overlay(read_picture(picture), mask, palette))
+            drawn = overlay(read_picture(picture, bands), mask, palette)
+            write_overlay(out / overlay_name(name), drawn)
     log.info(f"Wrote {len(names)} masks to {out}, and overlays to {out / 'overlays'}.")
     return [out / name for name in names.values()]
 

@@ -19,10 +19,9 @@ from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 
 from qd4v_dense.fitting import SolverSettings
-from qd4v_dense.masks.conventions import one_class
-from qd4v_dense.masks.data import class_pixels, examine, layout_of, require_labelled
+from qd4v_dense.masks.data import class_pixels, examine, layout_of, require_trainable
 from qd4v_dense.masks.files import default_palette
-from qd4v_dense.masks.labels import Labels, ignored_codes
+from qd4v_dense.masks.labels import Labels
 from qd4v_dense.masks.layouts import Found, Pair
 from qd4v_dense.seg.config import LOADERS, bind_data, heads_of, uses_solver
 from qd4v_dense.seg.dataset import open_data, with_named_classes
@@ -207,13 +206,10 @@ def _check_data(
     cfg: Config, found: Found, parts: Parts[Pair], settings: Mapping[str, Any]
 ) -> tuple[Labels, str]:
     """The labels, and a digest of what is trained on."""
-    roles = {"training": parts.fit, "held-out": parts.held_out, "reported": parts.report}
-    labels, census = examine(found, roles, settings, pictures=True)
-    require_labelled(labels, census)
+    labels, census = examine(found, parts.by_role(), settings, pictures=True)
+    require_trainable(labels, census)
     pixels = class_pixels(labels, census, "training")
     unseen = [name for name, count in zip(labels.classes, pixels, strict=False) if not count]
-    if len(labels.classes) - len(unseen) < 2:
-        raise one_class(parts.fit[0].mask.parent, ignored_codes(labels.ignore_index))
     if unseen:
         log.warning(f"No training picture shows {some(unseen)}.")
     warn_about(census.seen)

@@ -31,7 +31,7 @@ def write_report(
     examples = []
     for index in np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs))).round().astype(int):
         pair = pairs[index]
-        picture = read_picture(pair.picture)
+        picture = read_picture(pair.picture, segmenter.cfg.dataset.get("bands"))
         masks = (labels.read(pair), predictor(pair.picture))
         panels = [picture, *(overlay(picture, mask, labels.palette) for mask in masks)]
         examples.append({"name": pair.picture.name, "panels": list(map(inline_picture, panels))})

@@ -12,7 +12,7 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from qd4v_dense.rotation import Keeper
+from qd4v_dense.checkpoints import Keeper
 from qd4v_dense.seg.config import limit_size, read_config, uses_solver
 from qd4v_dense.seg.evaluation import fingerprint, score, write_results
 from qd4v_dense.seg.fitting import FIT_RECORD

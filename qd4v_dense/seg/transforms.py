@@ -12,15 +12,24 @@ from PIL import Image
 
 from qd4v_dense.masks.layouts import Pair
 from qd4v_pretrain.errors import require
+from qd4v_pretrain.reading.bands import Bands, require_bands
 from qd4v_pretrain.reading.images import read_picture
 
 
 @TRANSFORMS.register_module()
 class QDLoadPicture(BaseTransform):
-    """In place of ``LoadImageFromFile``: upright, and BGR as mmsegmentation's transforms expect."""
+    """In place of ``LoadImageFromFile``: upright, and BGR as mmsegmentation's transforms expect.
+
+    Args:
+        bands: The three bands to take as red, green and blue, counted from 1.
+    """
+
+    def __init__(self, bands: Bands | None = None) -> None:
+        require_bands("bands", bands)
+        self.bands = bands
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        picture = read_picture(results["img_path"])
+        picture = read_picture(results["img_path"], self.bands)
         shape = (picture.height, picture.width)
         pixels = np.frombuffer(bytearray(picture.tobytes("raw", "BGR")), np.uint8)
         return {**results, "img": pixels.reshape(*shape, 3), "img_shape": shape, "ori_shape": shape}

@@ -39,13 +39,7 @@ class Sides(NamedTuple):
 
 def sort_images(root: Path, images: Sequence[File]) -> Sides:
     derived = _in_derived_folders(root, images) | _beside_originals(images)
-    rest = [file for file in images if file.path not in derived]
-    masks = [file.place.role == "labels" for file in rest]
-    if all(masks) or not any(masks):
-        masks = [bool(_MASK_NAME.search(file.path.stem)) for file in rest]
-    pictures = [file for file, mask in zip(rest, masks, strict=True) if not mask]
-    named = [file for file, mask in zip(rest, masks, strict=True) if mask]
-
+    pictures, named = by_name([file for file in images if file.path not in derived])
     flat, others = _folders_of_flat_twins(pictures)
     if flat:
         top = len(root.parts)
@@ -57,6 +51,15 @@ def sort_images(root: Path, images: Sequence[File]) -> Sides:
         else:
             derived.update(file.path for file in drawn)
     return Sides(pictures, named, [file for file in images if file.path in derived])
+
+
+def by_name(images: Sequence[File]) -> tuple[list[File], list[File]]:
+    """The pictures, and what lies in a folder of labels or else has a name like ``a_mask.png``."""
+    masks = [file.place.role == "labels" for file in images]
+    if all(masks) or not any(masks):
+        masks = [bool(_MASK_NAME.search(file.path.stem)) for file in images]
+    sides = list(zip(images, masks, strict=True))
+    return [x for x, mask in sides if not mask], [x for x, mask in sides if mask]
 
 
 def is_preview(root: Path, path: Path) -> bool:

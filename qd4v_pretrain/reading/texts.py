@@ -22,8 +22,6 @@ from qd4v_pretrain.reading import limits
 from qd4v_pretrain.reading.files import read_bytes
 
 _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-# A few words of Chinese or Russian also pass for Korean, Greek or Hebrew, so those are left out.
-_GUESSED = {"windows-1252", "windows-1251", "gb18030", "big5", "shift_jis"}
 
 
 def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
@@ -58,8 +56,7 @@ def _candidates(raw: bytes) -> Iterator[str]:
     """A generator, because guessing takes a second for 5 MB, and UTF-8 should not wait for it."""
     yield "utf-8"
     # A Western domain, so that one accent is not taken for a Baltic or Cyrillic letter.
-    yield from _GUESSED & {chardetng_py.detect(raw, tld=b"fr").lower()}
-    yield from ("gb2312", "windows-1251")
+    yield chardetng_py.detect(raw, tld=b"fr")
 
 
 def mentions(path: Path, pattern: str) -> bool:

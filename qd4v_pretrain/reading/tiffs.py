@@ -100,6 +100,8 @@ class Tiff:
             return Image.fromarray(self._eight_bits(take_bands(self._path, values, bands)))
         elif count in (1, 3):
             return self._grey_or_rgb(values, count)
+        elif count == 4 and kind == PHOTOMETRIC.RGB and self._is_opaque(values[..., 3:]):
+            return self._grey_or_rgb(values, 3)  # OpenCV writes alpha without declaring it
         else:
             raise InputError(
                 f"{self._path}: has {values.shape[2]} bands. Pass --bands R,G,B with the numbers, "
@@ -171,6 +173,9 @@ class Tiff:
     def _as_rgb(self, mode: str, values: np.ndarray) -> np.ndarray:
         image = Image.frombytes(mode, self.size, self._scaled(values).tobytes())
         return np.asarray(image.convert("RGB"))
+
+    def _is_opaque(self, values: np.ndarray) -> bool:
+        return bool((self._scaled(values) == 255).all())
 
     def _alphas(self) -> list[int]:
         extras = self._extras

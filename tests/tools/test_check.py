@@ -93,3 +93,13 @@ def test_masks_are_checked_without_torch_and_reported_under_runs(scenes, tmp_pat
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout.endswith("No problems.\n"), result.stderr
     assert (tmp_path / "runs" / "check" / scenes.name / "check.html").is_file()
+
+
+def test_it_replaces_only_its_own_unedited_report(tmp_path, refused):
+    data, out = write_masks(tmp_path / "data"), tmp_path / "out"
+    put(out / "check.html", "<p>Mine</p>")
+    assert "check.html: is not a result" in refused("check", data, "--out", out)
+    (out / "check.html").unlink()
+    assert check(data, out=out) == check(data, out=out)
+    put(out / "check.json", "{}")
+    assert "check.json: has changed" in refused("check", data, "--out", out)

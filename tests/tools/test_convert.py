@@ -106,7 +106,6 @@ def test_a_file_in_the_hubs_cache_keeps_its_preprocessing_by_any_of_its_paths(tm
     assert load_ensemble(tmp_path / "mine.safetensors").spec.preprocessing == spec.preprocessing
 
 
-@pytest.mark.xfail(strict=True, reason="the commands do not call absolute_backbone yet")
 @pytest.mark.parametrize("command", ["pretrain", "linear_eval", "train_det"])
 def test_a_run_records_a_linked_backbone_by_its_link(command, labelled, voc, tmp_path, monkeypatch):
     link = linked_timm_folder(tmp_path / "hub", "objects")

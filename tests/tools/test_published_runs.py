@@ -72,7 +72,6 @@ def test_train_det_on_voc_trains_on_both_years_trainval_and_reports_on_2007s_tes
     assert metrics["pictures"] == {"fit": len(devkit.trainval) - 1, "held_out": 1, "report": 4}
 
 
-@pytest.mark.xfail(strict=False, reason="it takes Main/train.txt, not trainval.txt")
 def test_pretrain_on_voc_takes_every_training_image_and_none_of_test(pretrained, devkit):
     images, metrics = pretrained(devkit.root)
     optional = set(devkit.years[2012].outside_main)
@@ -94,7 +93,6 @@ def test_pretrain_on_ade20k_takes_the_training_images(pretrained, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["archives", slow("sorted"), "kaggle"])
-@pytest.mark.xfail(strict=False, reason="a flat val stops it")
 def test_supervised_pretrain_on_imagenet_trains_on_its_classes(pretrained, tmp_path, caplog, form):
     tree = write_imagenet(tmp_path, form)
     images, metrics = pretrained(tree.root, ROOT / "configs/pretrain/supervised.yaml")
@@ -170,7 +168,6 @@ def test_check_finds_the_classes_of_imagenet_as_a_plain_folder(tmp_path, form):
     assert found["counts"]["train"] == [2] * 4
 
 
-@pytest.mark.xfail(strict=False, reason="PredictionString is read as the class")
 def test_check_never_takes_kaggles_boxes_of_imagenet_for_classes(tmp_path, capsys):
     tree, out = write_imagenet(tmp_path, "kaggle", (2, 1, 1)), tmp_path / "check"
     if check.main([str(tree.root), "--out", str(out)]) == 2:

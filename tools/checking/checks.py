@@ -21,6 +21,7 @@ from qd4v_pretrain.errors import (
     some,
 )
 from qd4v_pretrain.progress import held_back, log
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.frames import require_drawn_on
 from qd4v_pretrain.reading.label_files import identify
 from qd4v_pretrain.reading.survey import in_two_splits, look_alikes, warn_of_darkness
@@ -28,7 +29,7 @@ from qd4v_pretrain.reading.tree import Tree
 from qd4v_pretrain.reading.unread import foreign_labels
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
-from qd4v_tools.checking.report import write_report
+from qd4v_tools.checking.report import plan_report, write_report
 
 _LAYOUT = "QD4V.DATA.LAYOUT"
 _WARNINGS = ("warning:", "{} warnings:")
@@ -37,7 +38,12 @@ _OPTIONS = (*(f"dataset.{key}" for key in SETTINGS), _LAYOUT, "targets", "task")
 
 
 def check_data(
-    data: str, out: Path | None, task: str | None, options: Mapping[str, Any], drawn_on: str
+    data: str,
+    out: Path | None,
+    task: str | None,
+    options: Mapping[str, Any],
+    drawn_on: str,
+    bands: Bands | None = None,
 ) -> dict[str, Any]:
     for key in options:
         if key not in _OPTIONS:
@@ -46,12 +52,15 @@ def check_data(
     require(layout in ("auto", *FORMATS), _LAYOUT, layout, " or ".join(FORMATS))
     require_drawn_on("--drawn-on", drawn_on)
 
+    name = Path(data.rpartition("=")[2]).resolve().name
+    outputs = plan_report(out or Path("runs", "check", name))
+
     tasks = _tasks(data, task, options)
     for attempt in tasks:
         found, problems = None, list[Section]()
         try:
             with held_back(NoLabelsError) as records, all_at_once():
-                found = _read(data, attempt, tasks, options, drawn_on)
+                found = _read(data, attempt, tasks, options, drawn_on, bands)
                 heading = "These pictures are in two splits. Remove one of each:"
                 report_problems(heading, in_two_splits(found.seen))
                 alike = _remark_on(found)
@@ -66,8 +75,7 @@ def check_data(
         break
     assert found is not None
     said = [record for record in records if record.levelno >= logging.INFO]
-    name = Path(data.rpartition("=")[2]).resolve().name
-    result = write_report(out or Path("runs", "check", name), name, found, said, problems, alike)
+    result = write_report(outputs, name, found, said, problems, alike)
     if problems:
         raise ProblemsError(problems)
     if count := len(result["warnings"]):
@@ -100,21 +108,26 @@ def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> list[str]
 
 
 def _read(
-    data: str, task: str, tried: Sequence[str], options: Mapping[str, Any], drawn_on: str
+    data: str,
+    task: str,
+    tried: Sequence[str],
+    options: Mapping[str, Any],
+    drawn_on: str,
+    bands: Bands | None,
 ) -> Contents:
     if task == "segmentation":
         section = {k.removeprefix("dataset."): x for k, x in options.items() if "dataset." in k}
-        settings = {"drawn_on": drawn_on, **section, "root": data}
+        settings = {"drawn_on": drawn_on, "bands": bands, **section, "root": data}
         return contents.of_segmentation(settings, or_boxes="detection" in tried)
     if task == "detection":
-        return contents.of_detection(Path(data), options.get(_LAYOUT, "auto"), drawn_on)
+        return contents.of_detection(Path(data), options.get(_LAYOUT, "auto"), drawn_on, bands)
     if task == "readout":
         targets, kind = options.get("targets", []), options.get("task", "auto")
         require(isinstance(targets, list), "targets", targets, "a list of columns")
-        return contents.of_readout(data, [str(name) for name in targets], kind, drawn_on)
+        return contents.of_readout(data, [str(name) for name in targets], kind, drawn_on, bands)
     if len(tried) > 1 and (foreign := foreign_labels(Tree(Path(data)))):
         raise NoLabelsError(f"{foreign}\nTo check only its pictures, pass --task pretraining.")
-    return contents.of_pictures(Path(data), asked=len(tried) == 1)
+    return contents.of_pictures(Path(data), bands, asked=len(tried) == 1)
 
 
 def _remark_on(found: Contents) -> list[str]:

@@ -22,6 +22,7 @@ from qd4v_dense.masks.layouts import Pair
 from qd4v_dense.splits import HELD_OUT, divide
 from qd4v_pretrain.errors import InputError, NoLabelsError, report_problems
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reading.survey import Seen, check_each, look_at
 from qd4v_pretrain.reading.tree import Tree
@@ -69,7 +70,10 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
         else:
             masks.require_labelled(labels, census)
     examples = {
-        split: [(pair.picture.name, partial(_draw_mask, pair, labels)) for pair in _some(pairs)]
+        split: [
+            (pair.picture.name, partial(_draw_mask, pair, labels, found.layout.bands))
+            for pair in _some(pairs)
+        ]
         for split, pairs in census.passed.items()
     }
     counts = {split: own.tolist() for split, own in pixels.items()}
@@ -77,21 +81,23 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
     return Contents("segmentation", census.seen, examples, *drawn)
 
 
-def _draw_mask(pair: Pair, labels: Labels) -> Image.Image:
-    picture = _small(read_picture(pair.picture))
+def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
+    picture = _small(read_picture(pair.picture, bands))
     mask = Image.fromarray(labels.read(pair)).resize(picture.size, Image.Resampling.NEAREST)
     return overlay(picture, np.asarray(mask), labels.palette)
 
 
-def of_detection(root: Path, layout: str, drawn_on: str) -> Contents:
+def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) -> Contents:
     data = read_boxes(root, layout=layout)
     names = data.class_names()
-    checked = check_boxes(data.splits, names, drawn_on)
+    checked = check_boxes(data.splits, names, drawn_on, bands)
     counts, examples = {}, {}
     for split, truths in checked.truths.items():
         classes = np.concatenate([truth.classes[~truth.crowd] for truth in truths])
         counts[split] = np.bincount(classes, minlength=len(names)).tolist()
-        examples[split] = [(x.picture.name, partial(_draw_boxes, x, names)) for x in _some(truths)]
+        examples[split] = [
+            (x.picture.name, partial(_draw_boxes, x, names, bands)) for x in _some(truths)
+        ]
     empty = [name for name, own in checked.truths.items() if not any(x.wanted.any() for x in own)]
     report_problems(f"These splits of {root} have no box to find. Add some:", empty)
     with _as_training_would():
@@ -101,15 +107,17 @@ def of_detection(root: Path, layout: str, drawn_on: str) -> Contents:
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
 
 
-def _draw_boxes(truth: Truth, names: Sequence[str]) -> Image.Image:
+def _draw_boxes(truth: Truth, names: Sequence[str], bands: Bands | None) -> Image.Image:
     from qd4v_dense.boxes.drawing import draw_truth
 
-    picture = _small(read_picture(truth.picture))
+    picture = _small(read_picture(truth.picture, bands))
     scale = np.tile(np.divide(picture.size, truth.size), 2)
     return draw_truth(picture, replace(truth, corners=truth.corners * scale), names)
 
 
-def of_readout(text: str, targets: Sequence[str], task: str, drawn_on: str) -> Contents:
+def of_readout(
+    text: str, targets: Sequence[str], task: str, drawn_on: str, bands: Bands | None
+) -> Contents:
     from qd4v_tools.readout import requirements
     from qd4v_tools.readout.cache import files_of
     from qd4v_tools.readout.data import METRICS
@@ -118,7 +126,7 @@ def of_readout(text: str, targets: Sequence[str], task: str, drawn_on: str) -> C
     from qd4v_tools.readout.sources import Source
 
     source = Source.parse(text)
-    data, where = source.read(targets, task, drawn_on), str(source.path)
+    data, where = source.read(targets, task, drawn_on, bands), str(source.path)
     parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
     with _as_training_would():
         if "train" in parts:
@@ -126,7 +134,7 @@ def of_readout(text: str, targets: Sequence[str], task: str, drawn_on: str) -> C
             requirements.require_trainable(data, roles, data.metric or metric, where)
     if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
         log.info("These keypoints are for linear-eval. --task detection checks their boxes.")
-    seen = _look_at({split: files_of(part.pictures) for split, part in parts.items()})
+    seen = _look_at({split: files_of(part.pictures) for split, part in parts.items()}, bands)
     counts, examples = {}, {}
     for split, part in parts.items():
         if data.kind == "classes":
@@ -143,7 +151,7 @@ def _is_leeds(path: Path) -> bool:
     return path.suffix == ".mat" or any(path.glob("joints.mat")) or any(path.glob("*/joints.mat"))
 
 
-def of_pictures(root: Path, asked: bool) -> Contents:
+def of_pictures(root: Path, bands: Bands | None, asked: bool) -> Contents:
     """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
     from qd4v_pretrain.folders import read_folder
     from qd4v_tools.divisions import find_divisions
@@ -155,16 +163,16 @@ def of_pictures(root: Path, asked: bool) -> Contents:
     folder = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
     splits = {"train": folder.train.paths, folder.report_split: folder.report.paths}
     examples = {
-        split: [(path.name, partial(read_picture, path)) for path in _some(paths)]
+        split: [(path.name, partial(read_picture, path, bands)) for path in _some(paths)]
         for split, paths in splits.items()
     }
-    return Contents("pretraining", _look_at(splits), examples)
+    return Contents("pretraining", _look_at(splits, bands), examples)
 
 
-def _look_at(splits: Mapping[str, Sequence[Path]]) -> dict[str, list[Seen]]:
+def _look_at(splits: Mapping[str, Sequence[Path]], bands: Bands | None) -> dict[str, list[Seen]]:
     items = [(split, path) for split, paths in splits.items() for path in paths]
     found = defaultdict(list)
-    for (split, _), seen in check_each(items, lambda item: look_at(item[1]), "Checking pictures"):
+    for (split, _), seen in check_each(items, lambda x: look_at(x[1], bands), "Checking pictures"):
         found[split].append(seen)
     return dict(found)
 

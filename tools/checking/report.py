@@ -9,18 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain import runs
 from qd4v_pretrain.errors import InputError, Section
+from qd4v_pretrain.ownership import Outputs, write_text
 from qd4v_pretrain.progress import log
 from qd4v_pretrain.reports import as_table, inline_picture, render
 from qd4v_tools.checking.contents import SIDE, Contents
 
 FORMAT = 1
+# By which the first release's reports are known, as it kept no record of them.
+_SIGNS = {"check.json": b'"look_alikes": [', "check.html": b"<h2>How it is read</h2>"}
 _MOST_ROWS, _MOST_FILES = 40, 1000
 
 
+def plan_report(out: Path) -> Outputs:
+    """Refuses to replace another's file, or a report that was edited."""
+    return Outputs(out, _SIGNS, familiar=lambda path: _SIGNS[path.name] in path.read_bytes())
+
+
 def write_report(
-    out: Path,
+    outputs: Outputs,
     name: str,
     found: Contents,
     said: Sequence[logging.LogRecord],
@@ -28,6 +35,7 @@ def write_report(
     alike: Sequence[str],
 ) -> dict[str, Any]:
     sizes = sorted({x.size for own in found.seen.values() for x in own}, key=lambda x: x[0] * x[1])
+    unread = [str(path) for record in said for path in getattr(record, "unread", ())]
     result = {
         "format": FORMAT,
         "task": found.task,
@@ -39,9 +47,7 @@ def write_report(
         "counts": dict(found.counts),
         "notes": [record.getMessage() for record in said],
         "warnings": [x.getMessage() for x in said if x.levelno >= logging.WARNING],
-        "unread": [str(path) for record in said for path in getattr(record, "unread", ())][
-            :_MOST_FILES
-        ],
+        "unread": unread[:_MOST_FILES],
         "look_alikes": list(alike),
         "problems": [{"heading": heading, "cases": list(cases)} for heading, cases in problems],
     }
@@ -57,9 +63,10 @@ def write_report(
                 shown = {"caption": caption, "src": inline_picture(draw(), SIDE)}
                 sheet.setdefault(split, []).append(shown)
     values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "palette": found.palette}
-    runs.make_folder(out)
-    runs.write_text(out / "check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
-    runs.write_text(out / "check.html", render("qd4v_tools.checking", "check", **values))
+    out = outputs.record.folder
+    with outputs:
+        write_text(out / "check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+        write_text(out / "check.html", render("qd4v_tools.checking", "check", **values))
     log.info(f"The labels are drawn in {out / 'check.html'}.")
     return result
 

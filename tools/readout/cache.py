@@ -31,7 +31,7 @@ from qd4v_tools.readout.views import View
 def fingerprint(pictures: Sequence[Picture]) -> str:
     """Of their contents, so that a file changed in place has another, and a moved one the same."""
     digest = hashlib.sha256()
-    for _, source, box in progress(pictures, "Reading pictures"):
+    for _, source, box, bands in progress(pictures, "Reading pictures"):
         if isinstance(source, Path):
             try:
                 content = read_bytes(source, DATA_SET_MB)
@@ -39,7 +39,7 @@ def fingerprint(pictures: Sequence[Picture]) -> str:
                 content = str(error).encode()  # decoding will name it, with all others like it
         else:
             content = str(source.shape).encode() + source.tobytes()
-        digest.update(f"{len(content)} {box}".encode() + content)
+        digest.update(f"{len(content)} {box}{list(bands) if bands else ''}".encode() + content)
     return digest.hexdigest()
 
 
@@ -58,7 +58,7 @@ class Extractor:
     ) -> None:
         self.ensemble, self.view, self.device = ensemble, view, device
         self.batch_size, self.folder = settings.batch_size, _folder(settings.cache)
-        self.dtype = settings.dtype_on(device)
+        self.dtype, self.bands = settings.dtype_on(device), settings.bands
         spec, digest = ensemble.spec, hashlib.sha256()
         for name, tensor in ensemble.state_dict().items():
             digest.update(name.encode() + tensor.cpu().numpy().tobytes())
@@ -77,7 +77,8 @@ class Extractor:
             for file in files_of(pictures)
         ]
         seen: dict[str, list[Seen]] = {split: [] for split in splits}
-        for (split, _), own in check_each(unknown, lambda x: look_at(x[1]), "Checking pictures"):
+        looked = check_each(unknown, lambda x: look_at(x[1], self.bands), "Checking pictures")
+        for (split, _), own in looked:
             seen[split].append(own)
         warn_about(seen)
         return prints

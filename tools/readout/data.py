@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.reading.bands import Bands, take_bands
 from qd4v_pretrain.reading.files import tidy_name
 from qd4v_pretrain.reading.images import read_picture
 from qd4v_pretrain.reading.splits import without_copies
@@ -26,6 +27,7 @@ class Picture(NamedTuple):
     name: str
     source: Path | np.ndarray
     box: tuple[int, int, int, int] | None = None
+    bands: Bands | None = None
 
     @classmethod
     def of(cls, path: Path | str) -> Picture:
@@ -33,7 +35,10 @@ class Picture(NamedTuple):
 
     def read(self) -> Image.Image:
         source = self.source
-        whole = read_picture(source) if isinstance(source, Path) else Image.fromarray(source)
+        if isinstance(source, Path):
+            whole = read_picture(source, self.bands)
+        else:
+            whole = Image.fromarray(take_bands(self.name, source, self.bands or (1, 2, 3)))
         return whole if self.box is None else whole.crop(self.box)
 
 
@@ -125,5 +130,5 @@ class Data:
         return Roles(fit, held_out, parts[1], others[-1] if others else "part of train")
 
     def _whole_file(self, row: int) -> Path | None:
-        _, source, box = self.pictures[row]
+        _, source, box, _ = self.pictures[row]
         return source if isinstance(source, Path) and box is None else None

@@ -37,13 +37,14 @@ DATA_DIGEST = "the digest of the pictures and labels"
 
 
 def evaluate_readout(
-    run: Path, data: str | None, device: str, drawn_on: str | None
+    run: Path, data: str | None, device: str, drawn_on: str | None, bands: list[int] | None = None
 ) -> dict[str, Any]:
     """Scores on other images, labels or settings than the run's own go under ``evaluations/``."""
     chosen_device, readout = choose_device(device), load_readout(run)
     settings, own = readout.settings, Source.parse(readout.settings.named("data"))
-    changed = {"drawn_on": drawn_on} if drawn_on not in (None, settings.drawn_on) else {}
-    settings.drawn_on = drawn_on or settings.drawn_on
+    asked: dict[str, object] = {"drawn_on": drawn_on, "bands": bands}
+    changed = {key: x for key, x in asked.items() if x not in (None, getattr(settings, key))}
+    vars(settings).update(changed)
     source = own if data is None else Source.parse(data)
     whole, where = _read_like(source, settings, readout.kind), str(source.path)
     split, wanted = whole.last_split, readout.record["report_fingerprint"]
@@ -119,7 +120,7 @@ def read_shifted(
 
 def _read_like(source: Source, settings: Settings, kind: str) -> Data:
     task = "classification" if kind == "classes" else "regression"
-    return source.read(settings.targets, task, settings.drawn_on)
+    return source.read(settings.targets, task, settings.drawn_on, settings.bands)
 
 
 def score_and_report(

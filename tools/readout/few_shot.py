@@ -18,8 +18,9 @@ from qd4v_tools.readout.cache import Extractor
 from qd4v_tools.readout.episodes import draw_episodes, interval, solve_episodes
 from qd4v_tools.readout.features import Pooling
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
-from qd4v_tools.readout.probing import probe, require_learnable
+from qd4v_tools.readout.probing import probe
 from qd4v_tools.readout.report import write_report
+from qd4v_tools.readout.requirements import require_learnable
 from qd4v_tools.readout.scoring import about, require_scorable, score_all
 from qd4v_tools.readout.settings import Settings
 

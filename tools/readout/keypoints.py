@@ -129,10 +129,8 @@ def read_coco(
     paths: Sequence[Path],
     root: Path,
     drawn_on: str = "auto",
-    corners: bool = False,
     tree: Tree | None = None,
 ) -> Data:
-    """With `corners`, a ``bbox`` ends with its far corner and not its size, as Animal Pose's do."""
     tree = tree or Tree(root)
     finder, poses = Finder(root, tree.files(*PICTURES)), []
     joints: list[str] = []
@@ -145,9 +143,7 @@ def read_coco(
         try:
             named = (x.get("keypoints") for x in document.get("categories", []))
             joints = joints or [str(name) for name in next(filter(None, named), [])]
-            poses += [
-                x._replace(source=path) for x in _coco_poses(document, finder, split, corners)
-            ]
+            poses += [x._replace(source=path) for x in _coco_poses(document, finder, split)]
         except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
             raise InputError(
                 f"{path} cannot be read ({error!r}). Export it again as COCO."
@@ -172,7 +168,7 @@ def read_coco(
     return of_poses(joints, poses, drawn_on)
 
 
-def _coco_poses(document: Any, finder: Finder, split: str, corners: bool) -> list[Pose]:
+def _coco_poses(document: Any, finder: Finder, split: str) -> list[Pose]:
     listed = document["images"]
     if isinstance(listed, dict):  # Animal Pose's map ids to file names
         listed = [{"id": key, "file_name": name} for key, name in listed.items()]
@@ -183,8 +179,8 @@ def _coco_poses(document: Any, finder: Finder, split: str, corners: bool) -> lis
             continue
         image, box = images[str(entry["image_id"])], None
         if entry.get("bbox"):
-            low, high = np.array(entry["bbox"], dtype=float).reshape(2, 2)
-            box = [*low, *(high if corners else low + high)]
+            low, extent = np.array(entry["bbox"], dtype=float).reshape(2, 2)
+            box = [*low, *(low + extent)]
         points = np.where(values[:, 2:] > 0, values[:, :2], np.nan)
         if not (np.abs([*(box or []), *values[values[:, 2] > 0].ravel()]) < 1e9).all():
             raise ValueError(f"a number of {image['file_name']} is not finite")

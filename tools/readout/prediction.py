@@ -11,6 +11,7 @@ from qd4v_dense.sources import name_pictures
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.ownership import Outputs, write_text
 from qd4v_pretrain.progress import log
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.survey import check_pictures
 from qd4v_pretrain.reports import as_csv
 from qd4v_tools.readout.data import Picture
@@ -21,12 +22,15 @@ _FIRST = ["file_name", "prediction"]
 _CHUNK = 2048
 
 
-def predict_table(run: Path, source: Path, out: Path, device: str) -> list[Path]:
+def predict_table(
+    run: Path, source: Path, out: Path, device: str, bands: Bands | None = None
+) -> list[Path]:
     chosen_device, readout, path = choose_device(device), load_readout(run), out / "predictions.csv"
     named = name_pictures(source, out, one_file=True)
-    pictures = [Picture(name.as_posix(), file) for file, name in named.items()]
+    bands = bands or readout.settings.bands
+    pictures = [Picture(name.as_posix(), file, bands=bands) for file, name in named.items()]
     outputs = Outputs(out, [path.name], familiar=_is_prediction)
-    check_pictures(list(named))
+    check_pictures(list(named), bands)
 
     more = ["probability"] if readout.kind == "classes" else readout.names
     rows: list[Sequence[object]] = [[*_FIRST, *more]]

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from qd4v_pretrain import runs
-from qd4v_pretrain.checkpoint import load_ensemble
+from qd4v_pretrain.checkpoint import absolute_backbone, load_ensemble
 from qd4v_pretrain.devices import choose_device
 from qd4v_pretrain.errors import require
 from qd4v_pretrain.network import Ensemble
@@ -47,7 +47,7 @@ def prepare(
         runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))
     require_apart(run, [source.path, *(Source.parse(x).path for x in settings.shift)], resume)
-    data = source.read(settings.targets, settings.task, settings.drawn_on)
+    data = source.read(settings.targets, settings.task, settings.drawn_on, settings.bands)
     task = "classification" if data.kind == "classes" else "regression"
     require(settings.task in ("auto", task), "task", settings.task, f"{task} for {source.path}")
     metrics = METRICS[data.kind]
@@ -62,7 +62,7 @@ def prepare(
         settings,
         data=str(source),
         shift=[str(Source.parse(text)) for text in settings.shift],
-        backbone=str(backbone.resolve()) if backbone.exists() else settings.backbone,
+        backbone=absolute_backbone(settings.named("backbone")),
     )
     view = View(size, frame, settings.views)
     return Inputs(resolved, chosen_device, source, data, metric, ensemble, view)

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.network import Ensemble
 from qd4v_pretrain.progress import progress
 from qd4v_tools.readout.data import Data
@@ -107,18 +106,6 @@ def probe(
         model = StackedRegressor(**options).fit(X, targets[:, known], held)
         heads = model.heads_.widened(torch.tensor(np.flatnonzero(known)), len(known), scales)
     return heads, {"penalties": model.penalties_, "refit": options["refit"]}
-
-
-def require_learnable(data: Data, rows: np.ndarray, where: str) -> None:
-    targets = data.targets[rows]
-    if data.kind == "classes":
-        if len(set(targets)) < 2:
-            raise InputError(
-                f"The training pictures of {where} are all of one class, "
-                f"'{data.names[targets[0]]}'. Pass the folder above the classes' folders."
-            )
-    elif not any(len(set(column[~np.isnan(column)])) > 1 for column in targets.T):
-        raise InputError(f"No target of {where} varies, so there is nothing to learn. Check them.")
 
 
 def _scales(pooling: Pooling, features: Features, rows: np.ndarray) -> Tensor:

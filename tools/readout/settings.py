@@ -8,6 +8,7 @@ import torch
 
 from qd4v_pretrain.devices import choose_dtype
 from qd4v_pretrain.errors import InputError, require
+from qd4v_pretrain.reading.bands import require_bands
 from qd4v_pretrain.reading.frames import DRAWN_ON
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
@@ -41,6 +42,7 @@ class Settings:
     metric: str = "auto"
     held_out: float = 0.2
     drawn_on: str = "auto"
+    bands: list[int] | None = None
     shift: list[str] = field(default_factory=list)
 
     size: int | None = None
@@ -77,6 +79,7 @@ class Settings:
         for key, least in _LEAST.items():
             check(key, getattr(self, key) >= least, f"{least} or more")
         check("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
+        require_bands("bands", self.bands)
         check("held_out", 0 < self.held_out <= 0.4, "above 0 and at most 0.4")
         check("share", 0 < self.share <= 1, "above 0 and at most 1")
         check("size", self.size is None or self.size >= 32, "32 or more")

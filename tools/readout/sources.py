@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from qd4v_dense.boxes.layouts import TAGGED, read_annotations
 from qd4v_pretrain.errors import InputError, NoLabelsError, apart, did_you_mean
 from qd4v_pretrain.progress import held_back
+from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.files import PICTURES
 from qd4v_pretrain.reading.label_files import identify
 from qd4v_pretrain.reading.limits import require_classes
@@ -53,19 +55,23 @@ class Source(NamedTuple):
         columns: Sequence[str] = (),
         task: str = "auto",
         drawn_on: str = "auto",
+        bands: Bands | None = None,
         tree: Tree | None = None,
     ) -> Data:
         """`columns` and `task` are for tables, and `drawn_on` for keypoints. `tree` is the
         folder's, if it has been listed already.
         """
         if self.known_as is not None:
-            return read_named(self.known_as, self.path)
-        data = _recognise(self.path, tree, columns, task, drawn_on)
+            data = read_named(self.known_as, self.path)
+        else:
+            data = _recognise(self.path, tree, columns, task, drawn_on)
         if not data.pictures:
             raise InputError(f"{self.path} labels no pictures. Add some.")
         if data.kind == "classes":
             require_classes(len(data.names), "classification", self.path)
-        return data
+        if bands is None:
+            return data
+        return replace(data, pictures=[x._replace(bands=bands) for x in data.pictures])
 
 
 def _recognise(

@@ -29,6 +29,7 @@ from qd4v_tools.readout.data import Data, Picture
 
 _CLASS_COLUMNS = ("label", "class", "category", "labels", "class_id", "category_id", "target")
 _ONE_HOT = "_classes.csv"  # Roboflow's name for a table with a column for each class
+_SEVERAL_NUMBERS = re.compile(r"\d(?:\.\d+)?(?:,? +-?\d+(?:\.\d+)?){3}")
 # A number with thousands marked, a currency or a unit.
 _QUANTITY = re.compile(
     r"[-+~<>]?[$€£¥]? ?[-+]?\d[\d.,'\s]*(?:[%°$€£¥\"']|[^\W\d_]{1,6})?[\w/²³]{0,3}"
@@ -170,6 +171,7 @@ def of_rows(found: Rows, columns: Sequence[str], task: str) -> Data:
     if len(labelled) < len(rows):
         log.warning(f"Left out {len(rows) - len(labelled)} rows that have no label.")
     if task == "auto":
+        _require_single_values(path, labelled)
         task = _guess_task(path, names, [cells for _, cells, _ in labelled])
     log.info(f"Reading {some(names, 5)} from {', '.join(map(str, found.titles))}.")
     if task == "regression":
@@ -236,6 +238,16 @@ def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]])
     if whole:
         log.info(f"{path}: taking '{names[0]}' for {task}. The setting `task` overrides that.")
     return task
+
+
+def _require_single_values(path: Path, rows: Sequence[tuple[Picture, list[str], str]]) -> None:
+    """A cell such as ``cat 5 4 40 30`` holds an object, and would become a class of its own."""
+    for picture, cells, _ in rows[:100]:
+        if cell := next((x for x in cells if _SEVERAL_NUMBERS.search(x)), None):
+            raise InputError(
+                f"{path}: '{cell:.40}' in the row of {picture.name} holds several numbers, as a "
+                "box does. Give each a column of its own. For ImageNet, pass imagenet=DIR."
+            )
 
 
 def _are_quantities(cells: Sequence[str]) -> bool:

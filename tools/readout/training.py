@@ -25,8 +25,8 @@ from qd4v_tools.readout.evaluation import (
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, STATE, FineTuning
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
-from qd4v_tools.readout.probing import candidates, choose_pooling, probe, require_learnable
-from qd4v_tools.readout.scoring import require_scorable
+from qd4v_tools.readout.probing import candidates, choose_pooling, probe
+from qd4v_tools.readout.requirements import require_trainable
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.store import Readout, load_readout, save_readout
 
@@ -46,7 +46,8 @@ def fit_readout(
         parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
         extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
         prints = extractor.check(data, parts)
-        check_pictures([x for other in shifted.values() for x in files_of(other.pictures)])
+        others = [x for other in shifted.values() for x in files_of(other.pictures)]
+        check_pictures(others, settings.bands)
     identity = {
         DATA_DIGEST: data_digest(data, prints),
         "the backbone's checksum": checksum(inputs.ensemble.state_dict(), {}),
@@ -102,20 +103,15 @@ def fit_readout(
 
 def _check_roles(inputs: Inputs, roles: Roles) -> None:
     data, where, method = inputs.data, str(inputs.source.path), inputs.settings.method
-    require_learnable(data, roles.fit, where)
-    require_scorable(data.take(roles.report), inputs.metric, where)
+    require_trainable(data, roles, inputs.metric, where)
     if method != "probe":
         require(data.kind == "classes", "method", method, f"probe for {data.kind}")
         if not len(roles.held_out):
             raise InputError(f"{where} has too few pictures to hold any out. Use method=probe.")
     known = data.targets[np.concatenate([roles.fit, roles.held_out])]
-    if data.kind == "classes":
-        if unseen := [name for label, name in enumerate(data.names) if label not in known]:
-            log.warning(f"Never predicted, as no training picture shows them: {some(unseen)}.")
-    elif empty := [x for x, own in zip(data.names, known.T, strict=True) if np.isnan(own).all()]:
-        scored = data.targets[roles.report][:, [data.names.index(name) for name in empty]]
-        if not np.isnan(scored).all():
-            raise InputError(f"No training picture of {where} has {some(empty)}. Label some.")
+    classes = data.names if data.kind == "classes" else []
+    if unseen := [name for label, name in enumerate(classes) if label not in known]:
+        log.warning(f"Never predicted, as no training picture shows them: {some(unseen)}.")
 
 
 def _announce(inputs: Inputs, roles: Roles) -> None:

@@ -4,7 +4,8 @@ import tifffile
 from PIL import Image, ImageOps
 from samples import turned, write_picture, write_values
 
-from qd4v_dense.masks.files import default_palette, read_mask, write_mask
+from qd4v_dense.masks.files import default_palette, read_mask
+from qd4v_dense.seg.mask_files import write_mask
 from qd4v_pretrain.errors import InputError
 
 VALUES = np.arange(12, dtype=np.uint8).reshape(3, 4)

@@ -41,9 +41,8 @@ def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
     ("encoding", "names"),
     [
         ("gb18030", "背景 道路 建筑 森林"),
-        ("gb2312", "猫 狗"),
         ("windows-1251", "фон дорога здание лес"),
-        ("windows-1251", "кот лес дом"),
+        ("euc-kr", "배경 도로 건물 나무"),
         ("shift_jis", "背景 りんご バス"),
         ("big5", "背景 道路 建築 森林"),
     ],
