@@ -15,7 +15,6 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 log = logging.getLogger("qd4v")
-log.setLevel(logging.DEBUG)
 
 
 class _PassOn(logging.Handler):

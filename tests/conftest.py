@@ -1,4 +1,5 @@
 import gc
+import logging
 import shutil
 
 import pytest
@@ -94,6 +95,13 @@ def det_run(tmp_path_factory, voc, backbone):
     options["MODEL.FPN.NORM"] = "GN"  # a random backbone's maps are faint
     train_det(data=voc, backbone=backbone, work_dir=run, device="cpu", cfg_options=options)
     return run
+
+
+@pytest.fixture
+def caplog(caplog):
+    """With the decisions that readers log, as well as their warnings."""
+    caplog.set_level(logging.INFO, "qd4v")
+    return caplog
 
 
 @pytest.fixture
