@@ -32,7 +32,8 @@ def read_settings(
         for key in map(str, layer):
             if key not in known:
                 raise InputError(f"{place}: unknown setting '{key}'.{did_you_mean(key, known)}")
-            if key in lists and not isinstance(layer[key], list | tuple):
+            unset = layer[key] is None and known[key].endswith("None")
+            if key in lists and not (unset or isinstance(layer[key], list | tuple)):
                 raise InputError(f"{place}: the setting {key} must be a list, as in [a, b].")
         if "steps" in known and any(layer.get(key) is not None for key in ("steps", "epochs")):
             layer = {"steps": None, "epochs": None, **layer}  # the later length replaces the other

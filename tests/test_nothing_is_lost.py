@@ -160,6 +160,14 @@ def test_a_work_directory_among_the_data_is_refused(inputs, tmp_path, refused, n
     assert set((inputs / place).iterdir()) == before
 
 
+def test_a_work_directory_with_other_images_is_warned_of(labelled, tmp_path, backbone, caplog):
+    run = shutil.copytree(labelled / "val", tmp_path / "elsewhere")
+    before = contents(run)
+    qd4v.invariance(data=labelled, backbone=backbone, work_dir=run, pictures=4)
+    assert "a command that reads a folder above will skip them" in caplog.text
+    assert before.items() <= contents(run).items()
+
+
 def test_invariance_and_prune_refuse_the_data_folder(seg_run, own_scenes, backbone, refused):
     flags = ["--data", own_scenes, "--work-dir", own_scenes]
     assert "is the data folder" in refused("invariance", "--backbone", backbone, *flags)

@@ -4,6 +4,8 @@ what `qd4v check` passes.
 
 import json
 import shutil
+import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,9 +31,12 @@ from samples import QUICK_DETECTOR, write_picture
 
 import qd4v
 from qd4v_dense.masks.layouts import Layout
-from qd4v_pretrain import views
+from qd4v_pretrain import preparation, views
+from qd4v_pretrain.engine import Trainer
 from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.folders import Pictures
 from qd4v_pretrain.reading import finder
+from qd4v_tools.cli import main
 from qd4v_tools.readout.sources import Source
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
@@ -221,6 +226,38 @@ def test_pretraining_reports_on_pictures_that_it_has_not_seen(tmp_path, pretrain
         write_picture(tmp_path / "data" / f"{index}.png", seed=index)
     assert len(pretrained_on(tmp_path / "data")) == 8
     assert pretrained_on.metrics["split"] == "part of train"
+
+
+@pytest.mark.parametrize("folders", ["", "a b"], ids=["flat", "class folders"])
+def test_a_run_stopped_by_the_first_release_goes_on_with_its_own_pictures(
+    tmp_path, backbone, monkeypatch, folders
+):
+    """That release set no pictures aside."""
+    owners = (folders.split() or [""]) * 12
+    paths = [
+        write_picture(tmp_path / "data" / owners[i] / f"{i:02}.png", seed=i) for i in range(12)
+    ]
+    read, step = preparation.read_folder, Trainer.take_step
+
+    def stop(trainer, *arguments):
+        if trainer.step == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(trainer, *arguments)
+
+    words = ["pretrain", "--work-dir", str(tmp_path / "run"), "--device", "cpu"]
+    settings = [f"{key}={value}" for key, value in {**QUICK, "steps": 5}.items()]
+    with monkeypatch.context() as patch:
+        everything = {"train": Pictures(sorted(paths))}
+        patch.setattr(
+            preparation, "read_folder", lambda *x, **y: replace(read(*x, **y), **everything)
+        )
+        patch.setattr(Trainer, "take_step", stop)
+        flags = ["--data", str(tmp_path / "data"), "--backbone", str(backbone)]
+        assert main([*words, *flags, "--cfg-options", *settings]) == 128 + signal.SIGTERM
+    assert main([*words, "--resume"]) == 0
+    assert (
+        "goes on with the 12 pictures that it began with" in (tmp_path / "run/log.txt").read_text()
+    )
 
 
 def test_supervised_pretraining_needs_no_labels_in_val(labelled, pretrained_on, caplog):

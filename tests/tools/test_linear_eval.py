@@ -219,7 +219,8 @@ def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
 
 
 def test_lp_ft_starts_from_the_probe(fit, tmp_path):
-    fit(name="probe", cfg_options={"refit": False, "stages": "last", "grid": 1})
+    as_lp_ft = {"refit": False, "stages": "last", "grid": 1, "precision": "float32"}
+    fit(name="probe", cfg_options=as_lp_ft)
     fit(name="tuned", method="lp_ft", cfg_options={"epochs": 1, "rates": [1e-12]})
     probe, tuned = (tensors_of(tmp_path / name)["heads.own.weight"] for name in ("probe", "tuned"))
     torch.testing.assert_close(probe, tuned, atol=1e-5, rtol=1e-5)

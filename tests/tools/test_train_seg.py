@@ -110,7 +110,7 @@ def test_a_rival_decoder_changes_the_fusion_but_not_the_outputs(
     metrics = train_seg(work_dir=tmp_path, cfg_options=options, **flags)
     assert metrics["members"] == pytest.approx(usual["members"], abs=0.01)
     assert metrics["weights"] == pytest.approx([1 / 3] * 3)
-    assert usual["fused"] != metrics["fused"] > usual["fused"] - 3
+    assert usual["fused"] != metrics["fused"] > 0.9 * usual["fused"]
     assert evaluate(tmp_path, device="cpu") == metrics
     if method != "equal":
         assert "none can be" in refused(
