@@ -145,7 +145,7 @@ def test_an_edited_file_of_a_run_is_kept_beside_its_replacement(inputs, probe_ru
         ("probe", "classes"),
         ("few-shot", "classes/val"),
         ("pretrain", "masks"),
-        ("pretrain", "classes/train/0"),
+        ("pretrain", "masks/images/train"),
         ("solver", "masks/masks"),
         ("distill", "masks/images/train"),
         ("detection", "boxes/Annotations"),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -15,8 +15,11 @@ from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.reading import limits
 from qd4v_pretrain.reading.bands import Bands, take_bands, to_eight_bits
 from qd4v_pretrain.reading.files import open_file
-from qd4v_pretrain.reading.tiffs import SIGNATURES, Tiff
 
+if TYPE_CHECKING:
+    from qd4v_pretrain.reading.tiffs import Tiff
+
+_TIFF = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")  # the last two are BigTIFF's
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM", "AVIF")
 _TAG = ExifTags.Base.Orientation
 _TURNS = {
@@ -51,7 +54,9 @@ def _read_header(path: Path | str, file: BinaryIO) -> Image.Image | Tiff:
     """Image.open warns at half of our limit, and can be silenced only for the whole process."""
     start = file.read(64)
     file.seek(0)
-    if start.startswith(SIGNATURES):
+    if start.startswith(_TIFF):
+        from qd4v_pretrain.reading.tiffs import Tiff  # the device tests run without tifffile
+
         return Tiff(path, file)
     for opener, accepts in _formats():
         if accepts(start) is True:  # a string says why this build of Pillow cannot
@@ -81,7 +86,9 @@ def _what_it_is(start: bytes) -> str:
 def orientation(image: Image.Image | Tiff) -> int:
     """The EXIF orientation: 1 is upright, and 5 to 8 exchange width and height."""
     try:
-        value = image.orientation if isinstance(image, Tiff) else image.getexif().get(_TAG, 1)
+        value = (
+            image.getexif().get(_TAG, 1) if isinstance(image, Image.Image) else image.orientation
+        )
     except Exception:  # as in any viewer, a tag that cannot be read turns nothing
         return 1
     return int(value) if value in range(1, 9) else 1
@@ -89,7 +96,7 @@ def orientation(image: Image.Image | Tiff) -> int:
 
 def decode_upright(image: Image.Image | Tiff) -> Image.Image:
     """With the values that are stored, as a mask needs them."""
-    if isinstance(image, Tiff):
+    if not isinstance(image, Image.Image):
         return image.decode_with_pillow() if image.needs_pillow else _turn(image.classes(), image)
     image.load()  # a PNG's tags may follow its pixels
     return _turn(image, image)
@@ -102,7 +109,7 @@ def _turn(pixels: Image.Image, header: Image.Image | Tiff) -> Image.Image:
 def read_picture(path: Path | str, bands: Bands | None = None) -> Image.Image:
     """A picture as upright, 8-bit RGB. Alpha is dropped, unless `bands` names it."""
     with open_image(path) as stored:
-        if isinstance(stored, Tiff) and not stored.needs_pillow:
+        if not isinstance(stored, Image.Image) and not stored.needs_pillow:
             return _turn(stored.colours(bands), stored).convert("RGB")
         image = decode_upright(stored)
         if image.mode == "F" or image.mode.startswith("I"):

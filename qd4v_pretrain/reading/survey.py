@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -19,7 +19,9 @@ from qd4v_pretrain.errors import InputError, report_problems
 from qd4v_pretrain.progress import log, progress
 from qd4v_pretrain.reading.bands import Bands
 from qd4v_pretrain.reading.images import open_image, read_picture
-from qd4v_pretrain.reading.tiffs import Tiff
+
+if TYPE_CHECKING:
+    from qd4v_pretrain.reading.tiffs import Tiff
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -50,13 +52,13 @@ def within_memory(picture: Path) -> AbstractContextManager[object]:
 
 
 def _turn_for(header: Image.Image | Tiff) -> AbstractContextManager[object]:
-    weight = max(1, header.bands * header.bits / 32) if isinstance(header, Tiff) else 1
+    weight = 1 if isinstance(header, Image.Image) else max(1, header.bands * header.bits / 32)
     return _one_at_a_time if header.width * header.height * weight > _LARGE else nullcontext()
 
 
 def look_at(path: Path, bands: Bands | None = None) -> Seen:
     with open_image(path) as header:
-        deep = header.bits > 8 if isinstance(header, Tiff) else header.mode.startswith("I")
+        deep = header.mode.startswith("I") if isinstance(header, Image.Image) else header.bits > 8
     with _turn_for(header):
         picture = read_picture(path, bands)
         digest = hashlib.sha256(str(picture.size).encode())

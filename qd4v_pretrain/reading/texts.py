@@ -1,4 +1,7 @@
-"""Reads text, JSON, XML and YAML in the encodings that people's tools write, within limits."""
+"""Reads text, JSON, XML and YAML in the encodings that people's tools write, within limits.
+
+The decoders are imported on first use, since the device tests run where they are not installed.
+"""
 
 from __future__ import annotations
 
@@ -11,10 +14,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ParseError
 
-import chardetng_py
 import yaml
-from bs4.dammit import EncodingDetector, UnicodeDammit
-from defusedxml import DefusedXmlException, ElementTree
 
 from qd4v_pretrain.errors import InputError
 from qd4v_pretrain.progress import log
@@ -31,6 +31,8 @@ def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
 
 
 def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
+    from bs4.dammit import EncodingDetector, UnicodeDammit
+
     if (raw := read_bytes(path, most_mb)) in _EMPTY:  # UnicodeDammit takes no text for a failure
         return ""
     declared = EncodingDetector.find_declared_encoding(raw)
@@ -54,6 +56,8 @@ def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
 
 def _candidates(raw: bytes) -> Iterator[str]:
     """A generator, because guessing takes a second for 5 MB, and UTF-8 should not wait for it."""
+    import chardetng_py
+
     yield "utf-8"
     # A Western domain, so that one accent is not taken for a Baltic or Cyrillic letter.
     yield chardetng_py.detect(raw, tld=b"fr")
@@ -72,8 +76,15 @@ def read_json(path: Path) -> Any:
 
 def read_xml(path: Path, most_mb: int = limits.SMALL_FILE_MB) -> Element:
     """With no entities but XML's own five, so nothing is expanded and no other file is read."""
+    from defusedxml import DefusedXmlException, ElementTree
+
     with _parsing(path, (ParseError, ValueError), "is cut off, or not XML", "Correct it"):
-        return ElementTree.fromstring(read_text(path, most_mb).lstrip())
+        try:
+            return ElementTree.fromstring(read_text(path, most_mb).lstrip())
+        except DefusedXmlException:
+            raise InputError(
+                f"{path}: defines entities, which are not expanded. Write them out."
+            ) from None
 
 
 def read_yaml(path: Path) -> Any:
@@ -93,9 +104,5 @@ def _parsing(path: Path, errors: Any, cause: str, remedy: str) -> Iterator[None]
         yield
     except RecursionError:
         raise InputError(f"{path}: is nested too deep. Check that it is the right file.") from None
-    except DefusedXmlException:
-        raise InputError(
-            f"{path}: defines entities, which are not expanded. Write them out."
-        ) from None
     except errors as error:
         raise InputError(f"{path}: {cause} ({' '.join(str(error).split())}). {remedy}.") from None

@@ -19,7 +19,7 @@ def test_keeping_all_some_or_none_of_the_trunks_outputs_gives_the_same_weights(p
 
 def test_a_kept_batchs_pictures_are_read_once(pictures, monkeypatch):
     reads, read = [], views.read_picture
-    monkeypatch.setattr(views, "read_picture", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(views, "read_picture", lambda *given: reads.append(given) or read(*given))
     trained(pictures, steps=12, reuse=4, updates="relative")
     assert len(reads) == 24 + 1  # one more, to learn how much room a batch takes
 

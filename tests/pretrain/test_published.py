@@ -21,10 +21,11 @@ ONE_OF_EACH = ("resnet50", "moco_resnet50_in100", "convnext_tiny_in100")
 
 @pytest.fixture(scope="module")
 def imagenet(tmp_path_factory):
-    """120 of ImageNet's class folders, with a generated picture in each."""
+    """120 of ImageNet's class folders, with a generated picture for each split."""
     root = tmp_path_factory.mktemp("imagenet")
     for index, name in enumerate(timm.data.ImageNetInfo().label_names()[:120]):
         write_picture(root / "train" / name / "1.jpg", seed=index)
+        write_picture(root / "val" / name / "1.jpg", seed=index + 120)
     return root
 
 
