@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from functools import partial
 
 import numpy as np
@@ -447,6 +448,9 @@ def flags(item):
 TAGGED = {
     "one-hot _classes.csv": by_split("_classes.csv", one_hot, unlabelled=True),
     "one-hot labels.csv": by_split("labels.csv", one_hot),
+    "ticks and empty cells": by_split("labels.csv", lambda x: one_hot(x).replace(", 0", ",")),
+    "decimal ticks": by_split("labels.csv", lambda x: one_hot(x).replace(", 1", ",1.00")),
+    "a row of units": by_split("labels.csv", lambda x: one_hot(x).replace("\n", "\n,-,\n", 1)),
     "CVAT's tags": partial(write_cvat_project, inside=lambda x: f'<tag label="{class_of(x)}"/>'),
     "Label Studio's choices": one_file(
         "a.json", [studio_task(item, [{"choices": [class_of(item)]}]) for item in ITEMS]
@@ -476,6 +480,18 @@ def test_tags_give_the_classes(tmp_path, form):
     found = {picture.source.stem: (split, data.names[label]) for picture, split, label in rows}
     assert found == {item.stem: (item.split, class_of(item)) for item in ITEMS}
     assert checked(tmp_path / "data")["task"] == "classification"
+
+
+def test_a_first_row_that_names_no_image_is_not_taken_for_the_header(tmp_path):
+    write_by_split(tmp_path, "_classes.csv", lambda x: one_hot(x).replace("\n", "\ngone,1,0\n", 1))
+    with pytest.raises(InputError, match="gone: is not in"):
+        Source(tmp_path).read()
+
+
+def test_whole_numbers_may_be_written_with_a_point(tmp_path):
+    tasks = json.loads(json.dumps(as_studio(ITEMS)), parse_int=float)
+    one_file("tasks.json", tasks)(tmp_path)
+    assert read_detection(tmp_path) == BOXES
 
 
 def test_several_classes_for_a_picture_are_refused_or_predicted_as_numbers(tmp_path):

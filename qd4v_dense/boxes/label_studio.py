@@ -133,7 +133,7 @@ def _shape(name: str, kind: str, region: Any, size: Size | None) -> Box:
 
     if kind == "brush":
         assert size is not None
-        return shapes.brushed(name, from_label_studio(region["rle"], size))
+        return shapes.brushed(name, from_label_studio([int(x) for x in region["rle"]], size))
     if kind == "polygon":
         return shapes.polygon(name, pixels(*region["points"]))
     if kind == "ellipse":

@@ -61,9 +61,9 @@ def read_table(path: Path, finder: Finder) -> Table:
     if first + 1 < len(lines) and _has_file(lines[first + 1]) and not _has_file(lines[first]):
         first += not any(NUMBER.fullmatch(cell) for cell in lines[first][:1])
     # A row of the header's shape that names a missing file must not be taken for the header.
-    while first and _has_file(lines[first - 1]):
+    while first and (_has_file(lines[first - 1]) or _is_one_more_row(lines, first - 1)):
         first -= 1
-    header = lines[first - 1] if first else [f"column {i + 1}" for i in range(len(lines[0]))]
+    header = _header(lines[:first]) or [f"column {i + 1}" for i in range(len(lines[0]))]
     if wide := next((x for x in lines[first:] if any(x[len(header) :])), None):
         raise InputError(
             f"{path}: the row of {wide[0]} has more cells than the header. Put quotes around "
@@ -77,6 +77,21 @@ def read_table(path: Path, finder: Finder) -> Table:
 
     key = max(range(len(header)), key=pictures_named)
     return Table(header, rows, key, _split_column(header, rows))
+
+
+def _header(above: list[list[str]]) -> list[str]:
+    """The last row, unless it is one of units, which leaves cells empty below a full one."""
+    if len(above) > 1 and len(above[-2]) == len(above[-1]) and all(above[-2]) > all(above[-1]):
+        return above[-2]
+    return above[-1] if above else []
+
+
+def _is_one_more_row(lines: list[list[str]], at: int) -> bool:
+    """It has numbers where the next has, below a full row that has none."""
+    above, own, below = ([bool(NUMBER.fullmatch(x)) for x in lines[at + i]] for i in (-1, 0, 1))
+    return (
+        at > 0 and any(own) and own == below and above == [False] * len(own) and all(lines[at - 1])
+    )
 
 
 def _has_file(cells: list[str]) -> bool:

@@ -188,10 +188,10 @@ def of_rows(found: Rows, columns: Sequence[str], task: str) -> Data:
 
 def _one_hot(found: Rows, path: Path) -> Data | None:
     """A column of 0 or 1 for each class. Under any name but Roboflow's, each row must have one."""
-    flags = {"0": False, "1": True, "0.0": False, "1.0": True, "false": False, "true": True}
-    if not all(cell.lower() in flags for row in found.rows for cell in row.cells.values()):
+    flags = {cell: _flag(cell) for row in found.rows for cell in row.cells.values()}
+    if None in flags.values():
         return None
-    ticked = [[x for x, cell in row.cells.items() if flags[cell.lower()]] for row in found.rows]
+    ticked = [[x for x, cell in row.cells.items() if flags[cell]] for row in found.rows]
     one_each = len(found.titles[path]) > 1 and all(len(own) == 1 for own in ticked)
     if not (one_each or path.name.lower() == _ONE_HOT):
         return None
@@ -199,6 +199,13 @@ def _one_hot(found: Rows, path: Path) -> Data | None:
     remedy = "or set task=regression to predict each column as a number"
     pictures, splits = [row.picture for row in found.rows], [row.split for row in found.rows]
     return of_tags(zip(pictures, ticked, splits, strict=True), path, remedy)
+
+
+def _flag(cell: str) -> bool | None:
+    """People who tick classes in a spreadsheet leave the other cells empty."""
+    if NUMBER.fullmatch(cell):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".")))
+    return {"": False, "false": False, "true": True}.get(cell.lower())
 
 
 def of_tags(
