@@ -1,0 +1,107 @@
+"""What each hand-written kernel saves of a whole command, from its first import to its report.
+
+A command runs in a process of its own: once as it is, and once without each kernel that it uses.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from machine import describe_machine
+
+# For each kernel, the names that are replaced to do without it, and what stands in for them.
+WITHOUT = {
+    "packing": {"qd4v_pretrain.packing._available": "lambda dtype: False"},
+    "tiled convolutions": {"qd4v_pretrain.packing.can_tile": "lambda conv: False"},
+    "gathered columns, resizing by rows and max pooling": {
+        "qd4v_dense.fitting.gathered": "lambda head, samples, _: (head, samples)",
+        "qd4v_dense.grids._gains_by_rows": "lambda *_: False",
+        "qd4v_pretrain.packing._MaxPool": "lambda: resolve('torch.nn.MaxPool2d')(3, 2, 1)",
+    },
+    "Winograd in training": {"qd4v_pretrain.members.use_winograd": "lambda members: members"},
+    "RoIAlign": {"qd4v_dense.det.fast_layers._ROIAlign": "resolve('detectron2.layers.ROIAlign')"},
+    "the sparse backward pass": {
+        "qd4v_dense.det.fast_layers._ProposalConv": "resolve('detectron2.layers.Conv2d')"
+    },
+}
+_SEG = "train-seg camvid_qd.py --data {part}/camvid --backbone {ensemble}"
+COMMANDS = {
+    "pretrain, float32": (
+        "pretrain --data {data}/imagenet-mini --backbone resnet18.a1_in1k "
+        "--cfg-options precision=float32 steps={steps} report_pictures={images}",
+        ["Winograd in training"],
+    ),
+    "train-seg, float32": (
+        f"{_SEG} --cfg-options model.backbone.amp=False",
+        ["tiled convolutions", "packing", "gathered columns, resizing by rows and max pooling"],
+    ),
+    "train-seg, bfloat16": (
+        f"{_SEG} --cfg-options model.backbone.amp=True",
+        ["packing", "gathered columns, resizing by rows and max pooling"],
+    ),
+    "train-det": (
+        "train-det bccd_qd.yaml --data {part}/bccd --backbone {ensemble} "
+        "SOLVER.MAX_ITER {iterations}",
+        ["RoIAlign", "the sparse backward pass"],
+    ),
+}
+
+
+def thin(source: Path, target: Path, every: int) -> None:
+    """Links to every n-th image of each split's list, and to its labels."""
+    lists = {x: x.read_text().splitlines()[::every] for x in source.rglob("*.txt")}
+    lists = {x: lines for x, lines in lists.items() if x.stem in ("train", "val", "test")}
+    stems = {Path(line.split()[0]).stem for lines in lists.values() for line in lines}
+    for path in [*lists, *(x for x in source.rglob("*.*") if x.stem in stems)]:
+        (own := target / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
+        if path in lists:
+            own.write_text("\n".join(lists[path]))
+        else:
+            own.symlink_to(path.resolve())
+
+
+def seconds_of(words: Sequence[str], replaced: Mapping[str, str]) -> float:
+    lines = ["import sys", "from pkgutil import resolve_name as resolve"]
+    for name, stand_in in replaced.items():
+        module, _, attribute = name.rpartition(".")
+        lines += [f"resolve({name!r})", f"resolve({module!r}).{attribute} = {stand_in}"]
+    lines += ["from qd4v_tools.cli import main", "sys.exit(main())"]
+    with tempfile.TemporaryDirectory() as run:
+        start = time.perf_counter()
+        command = [sys.executable, "-c", "\n".join(lines), words[0], "--work-dir", run, *words[1:]]
+        subprocess.run(command, check=True, stdout=sys.stderr)
+        return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds camvid/, bccd/ and so on")
+    parser.add_argument("--backbone", required=True, help="an ensemble of ResNet-18")
+    parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--every", type=int, default=1, help="cuts images and steps by this factor")
+    args, times, saved = parser.parse_args(), {}, {}
+    part = tempfile.TemporaryDirectory()
+    for name in ("camvid", "bccd"):
+        thin(args.data / name, Path(part.name, name), args.every)
+    given = {"data": args.data, "part": part.name, "ensemble": args.backbone}
+    given.update(steps=150 // args.every, iterations=1500 // args.every, images=128 // args.every)
+    for name in args.only:
+        command, kernels = COMMANDS[name]
+        words = [x.format(**given) for x in command.split()]
+        times[name] = seconds_of(words, {})
+        for kernel in kernels:
+            times[f"{name}, without {kernel}"] = without = seconds_of(words, WITHOUT[kernel])
+            saved[f"{name}: {kernel}"] = round(1 - times[name] / without, 2)
+    seconds = {name: round(x, 1) for name, x in times.items()}
+    print(json.dumps({"machine": describe_machine(), "seconds": seconds, "saved": saved}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
