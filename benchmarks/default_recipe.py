@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from machine import describe_machine
 
-from qd4v_pretrain.reading.files import find_pictures
-from qd4v_pretrain.transforms import PUBLISHED
+from qd4v_pretrain.augment.transforms import PUBLISHED
+from qd4v_pretrain.data.finding.files import find_pictures
 from qd4v_tools.console import split_options
 from qd4v_tools.invariance import invariance
 from qd4v_tools.pretrain import pretrain

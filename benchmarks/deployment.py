@@ -16,11 +16,11 @@ import onnxruntime
 from machine import describe_machine
 from PIL import Image
 
-from qd4v_dense.seg.prediction import Predictor
+from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.progress import progress
-from qd4v_pretrain.reading.files import find_pictures
-from qd4v_pretrain.reading.images import read_picture
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.finding.files import find_pictures
 from qd4v_tools.export import export
 
 LARGE = (6000, 4000)

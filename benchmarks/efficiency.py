@@ -22,19 +22,20 @@ import torch
 from generated import generate_pictures
 from machine import count_flops, describe_machine, matrix_rates, seconds
 
-from qd4v_pretrain import members, products
-from qd4v_pretrain.checkpoint import from_timm
-from qd4v_pretrain.devices import choose_device, choose_dtype
-from qd4v_pretrain.engine import Trainer
-from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.packing import pack_convolutions
-from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.recipe import Recipe
-from qd4v_tools.readout.data import Picture
+from qd4v_pretrain.core.devices import choose_device, choose_dtype
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.models.accel import products
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.accel.packing import pack_convolutions
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.loading import from_timm
+from qd4v_pretrain.train import members
+from qd4v_pretrain.train.engine import Trainer
+from qd4v_pretrain.train.recipe import Recipe
+from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED, extract
-from qd4v_tools.readout.views import View
 
 Work = tuple[Callable[[], object], float]  # something to time, and its FLOPs
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.data.folders import Pictures
 
 
 def generate_pictures(folder: Path, count: int) -> Pictures:

@@ -28,10 +28,10 @@ from mmseg.structures import SegDataSample
 from stock_probe import CLASSES, copy_output, probe_config
 
 from qd4v_dense.seg.store import build_model
-from qd4v_pretrain.checkpoint import from_timm, save_ensemble
-from qd4v_pretrain.devices import choose_device, has_bfloat16
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.network import Ensemble
+from qd4v_pretrain.core.devices import choose_device, has_bfloat16
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.loading import from_timm, save_ensemble
 
 _LABELS = {
     "stock, folded": "The six, with batch norms folded and channels last",

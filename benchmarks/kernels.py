@@ -18,14 +18,14 @@ from machine import describe_machine
 
 # For each kernel, the names that are replaced to do without it, and what stands in for them.
 WITHOUT = {
-    "packing": {"qd4v_pretrain.packing._available": "lambda dtype: False"},
-    "tiled convolutions": {"qd4v_pretrain.packing.can_tile": "lambda conv: False"},
+    "packing": {"qd4v_pretrain.models.accel.packing._available": "lambda dtype: False"},
+    "tiled convolutions": {"qd4v_pretrain.models.accel.packing.can_tile": "lambda conv: False"},
     "gathered columns, resizing by rows and max pooling": {
-        "qd4v_dense.fitting.gathered": "lambda head, samples, _: (head, samples)",
-        "qd4v_dense.grids._gains_by_rows": "lambda *_: False",
-        "qd4v_pretrain.packing._MaxPool": "lambda: resolve('torch.nn.MaxPool2d')(3, 2, 1)",
+        "qd4v_dense.probe.fitting.gathered": "lambda head, samples, _: (head, samples)",
+        "qd4v_dense.probe.grids._gains_by_rows": "lambda *_: False",
+        "qd4v_pretrain.models.accel.packing._MaxPool": "lambda: resolve('torch.nn.MaxPool2d')(3, 2, 1)",
     },
-    "Winograd in training": {"qd4v_pretrain.members.use_winograd": "lambda members: members"},
+    "Winograd in training": {"qd4v_pretrain.train.members.use_winograd": "lambda members: members"},
     "RoIAlign": {"qd4v_dense.det.fast_layers._ROIAlign": "resolve('detectron2.layers.ROIAlign')"},
     "the sparse backward pass": {
         "qd4v_dense.det.fast_layers._ProposalConv": "resolve('detectron2.layers.Conv2d')"

@@ -56,7 +56,7 @@ def count_flops(work: Callable[[], object]) -> float:
     operators = (torch.ops.mkldnn._convolution_pointwise, torch.ops.mkldnn._convolution_pointwise_)
     packed = dict.fromkeys(operators, _packed_convolution)
     with (
-        mock.patch("qd4v_pretrain.packing.tiling_pays", lambda *_: False),
+        mock.patch("qd4v_pretrain.models.accel.packing.tiling_pays", lambda *_: False),
         FlopCounterMode(display=False, custom_mapping=packed) as counter,
     ):
         work()

@@ -24,12 +24,12 @@ from literal_pretraining import LiteralEnsemble, LiteralTrainer, LiteralViews
 from machine import describe_machine, seconds
 from torch.utils.data import DataLoader
 
-from qd4v_pretrain.checkpoint import from_timm
-from qd4v_pretrain.devices import choose_device, choose_dtype, default_workers
-from qd4v_pretrain.engine import Trainer
-from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.core.devices import choose_device, choose_dtype, default_workers
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.models.loading import from_timm
+from qd4v_pretrain.train.engine import Trainer
+from qd4v_pretrain.train.recipe import Recipe
 
 PUBLISHED = Path(__file__).parents[1] / "configs" / "pretrain" / "published.yaml"
 Steps = Iterator[object]

@@ -23,16 +23,17 @@ from machine import describe_machine
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge, RidgeCV
 from sklearn.model_selection import PredefinedSplit
 
-from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.devices import choose_device
-from qd4v_tools.readout import StackedClassifier, StackedRegressor, logistic, ridge, scores
+from qd4v_pretrain.core.devices import choose_device
+from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.cache import Extractor
-from qd4v_tools.readout.data import Data
-from qd4v_tools.readout.episodes import draw_episodes, solve_episodes
+from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.data.sources import Source
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.sources import Source
-from qd4v_tools.readout.views import View
+from qd4v_tools.readout.solvers import logistic, ridge, scores
+from qd4v_tools.readout.solvers.episodes import draw_episodes, solve_episodes
 
 
 def race(sides: Mapping[str, Callable[[], float]]) -> dict[str, dict[str, float]]:

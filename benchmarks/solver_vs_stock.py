@@ -36,17 +36,17 @@ from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 from stock_probe import CLASSES, SGD, NormLinearHead, copy_output, probe_config
 
-from qd4v_dense.grids import resize
-from qd4v_dense.masks.files import read_mask
-from qd4v_dense.scores import summarise, tally
-from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.devices import choose_device, has_bfloat16
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.packing import pack_convolutions
-from qd4v_pretrain.progress import progress
-from qd4v_pretrain.reading.files import find_pictures
-from qd4v_pretrain.reading.images import read_picture
+from qd4v_dense.data.masks.files import read_mask
+from qd4v_dense.probe.grids import resize
+from qd4v_dense.probe.scores import summarise, tally
+from qd4v_pretrain.core.devices import choose_device, has_bfloat16
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.finding.files import find_pictures
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.accel.packing import pack_convolutions
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.train_seg import train_seg
 
 MARGIN = 0.5

@@ -25,7 +25,7 @@ import timm
 import torch
 from safetensors.torch import load_file
 
-from qd4v_pretrain.checkpoint import from_timm, save_ensemble
+from qd4v_pretrain.models.loading import from_timm, save_ensemble
 from qd4v_tools.cli import main as qd4v
 from qd4v_tools.scenes import draw_scene, write_scenes, write_voc_scenes
 
@@ -57,7 +57,11 @@ COMMANDS = {
     "few-shot": ("few-shot --ways 2 --shots 1", "classes", "size=48 episodes=50"),
 }
 _PRELOADED = [
-    *("qd4v_dense.seg.training", "qd4v_dense.det.training", "qd4v_pretrain.pretraining"),
+    *(
+        "qd4v_dense.seg.commands.training",
+        "qd4v_dense.det.commands.training",
+        "qd4v_pretrain.train.pretraining",
+    ),
     *("qd4v_tools.readout.training", "qd4v_tools.readout.few_shot", "fvcore.nn"),
     *("torch._dynamo", "torch.utils.tensorboard", "matplotlib.backends.backend_agg"),
 ]

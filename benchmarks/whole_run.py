@@ -30,8 +30,9 @@ def main() -> None:
     # isort: split
     from machine import describe_machine, seconds
 
-    from qd4v_dense.seg import backbone, fitting, training
-    from qd4v_pretrain.devices import choose_device, has_bfloat16
+    from qd4v_dense.seg import backbone, fitting
+    from qd4v_dense.seg.commands import training
+    from qd4v_pretrain.core.devices import choose_device, has_bfloat16
     from qd4v_tools.cli import main as qd4v
 
     device, times = choose_device(args.device), defaultdict(list)

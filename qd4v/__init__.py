@@ -10,7 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from qd4v_pretrain import __version__
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.check import check
 from qd4v_tools.compare import compare
 from qd4v_tools.convert import convert

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.packing import pack_convolutions
-from qd4v_pretrain.tiled_conv import kernel_bytes
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.accel.packing import pack_convolutions
+from qd4v_pretrain.models.accel.tiled_conv import kernel_bytes
 
 
 def output_choices(num_members: int) -> dict[str | int, list[int]]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.errors import InputError, MissingFrameworkError
+from qd4v_pretrain.core.errors import InputError, MissingFrameworkError
 
 _OPSET = 17  # the newest that torch 2.1 writes
 _OPSET_WITH_ANTIALIAS = 18

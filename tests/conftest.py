@@ -6,8 +6,8 @@ import pytest
 from hypothesis import settings
 from samples import QUICK_DETECTOR, tiny_ensemble, write_picture
 
-from qd4v_pretrain.checkpoint import save_ensemble
-from qd4v_pretrain.folders import Pictures
+from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 from qd4v_tools.train_det import train_det

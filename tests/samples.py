@@ -8,12 +8,12 @@ import timm
 import torch
 from PIL import Image
 
-from qd4v_pretrain.checkpoint import from_timm
-from qd4v_pretrain.engine import Trainer
-from qd4v_pretrain.preparation import branch_backbone
-from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.transforms import PUBLISHED
+from qd4v_pretrain.augment.transforms import PUBLISHED
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.models.loading import from_timm
+from qd4v_pretrain.train.engine import Trainer
+from qd4v_pretrain.train.preparation import branch_backbone
+from qd4v_pretrain.train.recipe import Recipe
 
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"

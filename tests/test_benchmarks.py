@@ -14,8 +14,8 @@ from machine import count_flops
 from packaging.requirements import Requirement
 from samples import ROOT, tiny_ensemble
 
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.packing import pack_convolutions
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.accel.packing import pack_convolutions
 
 # scikit-learn and timm come with their own dependencies.
 ENOUGH = ("torch", "torchvision", "timm", "scikit-learn", "safetensors")

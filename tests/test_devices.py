@@ -17,22 +17,22 @@ from samples import POOLED, assert_same_update, tiny_ensemble, tiny_trainer, wri
 from stand_in import META, StandIn
 
 from qd4v_dense.boxes.fusion import fuse_boxes
-from qd4v_dense.boxes.records import Detections
-from qd4v_dense.cells import CellSampler
-from qd4v_dense.columns import Columns
-from qd4v_dense.fitting import SolverSettings, fit_heads
-from qd4v_dense.fusion import Fuser, Fusion
-from qd4v_dense.grids import count_labels, read_cells
-from qd4v_dense.heads import LinearHead
-from qd4v_dense.scores import tally
-from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.recipe import Recipe
+from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.probe.columns import Columns
+from qd4v_dense.probe.fitting import SolverSettings, fit_heads
+from qd4v_dense.probe.fusion import Fuser, Fusion
+from qd4v_dense.probe.grids import count_labels, read_cells
+from qd4v_dense.probe.heads import LinearHead
+from qd4v_dense.probe.samples import CellSampler
+from qd4v_dense.probe.scores import tally
+from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
-from qd4v_tools.readout.data import Picture
-from qd4v_tools.readout.episodes import draw_episodes, solve_episodes
+from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract
-from qd4v_tools.readout.views import View
+from qd4v_tools.readout.solvers.episodes import draw_episodes, solve_episodes
 
 CPU = torch.device("cpu")
 SGD = {"optimiser": "sgd", "rate": 0.01, "steps": 2, "nudge": 0.05, "workers": 0}

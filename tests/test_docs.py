@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from samples import ROOT, tiny_ensemble, write_picture, write_values
 
-from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import COMMANDS, main
 from qd4v_tools.scenes import draw_scene, write_scenes
 

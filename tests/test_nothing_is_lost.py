@@ -14,7 +14,7 @@ from PIL import Image
 from samples import ROOT, contents, slow, write_picture
 
 import qd4v
-from qd4v_pretrain.reading.files import find_pictures, subfolders
+from qd4v_pretrain.data.finding.files import find_pictures, subfolders
 from qd4v_tools.cli import main
 
 SHORT = {

@@ -11,13 +11,13 @@ from PIL import Image
 from samples import REAL_DATA, ROOT
 from seg_samples import SCENES
 
-from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.engine import Trainer
-from qd4v_pretrain.folders import Pictures
-from qd4v_pretrain.preparation import branch_backbone
-from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.setting_files import read_settings
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.core.setting_files import read_settings
+from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_pretrain.train.engine import Trainer
+from qd4v_pretrain.train.preparation import branch_backbone
+from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.scenes import write_scenes
 from qd4v_tools.train_seg import train_seg
 

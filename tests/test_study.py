@@ -16,7 +16,7 @@ from study.tables import OURS, paired_gain, write_tables
 
 from qd4v_dense.seg.backbone import _dilate
 from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.recipe import Recipe
+from qd4v_pretrain.train.recipe import Recipe
 
 STUDY = ROOT / "benchmarks" / "study"
 

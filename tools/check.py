@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.console import (
     PathLike,
     add_bands,

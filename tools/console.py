@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import listening, log
-from qd4v_pretrain.stopping import stopping_at_once
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import listening, log
+from qd4v_pretrain.core.stopping import stopping_at_once
 
 PathLike = str | Path
 BACKBONE_HELP = "a timm ResNet's or ConvNeXt's name, an ensemble, or a state dict"
@@ -142,7 +142,7 @@ def add_bands(parser: argparse.ArgumentParser, default: str = "an image's own co
 
 def named_bands(bands: Sequence[int] | None) -> list[int] | None:
     """A function's keyword, checked, and in the form that a run stores."""
-    from qd4v_pretrain.reading.bands import require_bands
+    from qd4v_pretrain.data.decoding.bands import require_bands
 
     require_bands("--bands", bands)
     return None if bands is None else list(bands)

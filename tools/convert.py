@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import PathLike, run_command
 
 
@@ -22,10 +22,10 @@ def convert(
     overwrite: bool = False,
 ) -> Path:
     """Write `out`: an ensemble, or with `member` (a number or "baseline") a timm state dict."""
-    from qd4v_pretrain import runs
-    from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble, save_output
-    from qd4v_pretrain.convert import import_ensemble
-    from qd4v_pretrain.tensor_files import is_ours
+    from qd4v_pretrain.core import runs
+    from qd4v_pretrain.core.storage.tensor_files import is_ours
+    from qd4v_pretrain.models.convert import import_ensemble
+    from qd4v_pretrain.models.loading import load_ensemble, save_ensemble, save_output
 
     source, target = Path(file), Path(out)
     endings = (".safetensors",) if member is None else (".safetensors", ".pth", ".pt", ".bin")

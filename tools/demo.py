@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.ownership import GROWING, OUTPUTS, Outputs, Record, checksum_of, write_bytes
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.ownership import GROWING, OUTPUTS, Outputs, Record, checksum_of, write_bytes
+from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import PathLike, add_device, run_command
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_det import train_det
@@ -38,8 +38,8 @@ def demo(
     device: str = "auto",
 ) -> dict[str, Any]:
     """Give the last run's ``metrics.json``. An earlier demo in `work_dir` is replaced."""
-    from qd4v_pretrain import runs
-    from qd4v_pretrain.checkpoint import load_ensemble
+    from qd4v_pretrain.core import runs
+    from qd4v_pretrain.models.loading import load_ensemble
     from qd4v_tools.scenes import scene_files, voc_scene_files
 
     require(task in _TASKS, "--task", task, " or ".join(_TASKS))

@@ -27,8 +27,8 @@ def distill(
 ) -> dict[str, Any]:
     """Write a run with one output to `work_dir`, and give the contents of ``metrics.json``."""
     require_segmenter(Path(run), "distill")
-    from qd4v_dense.seg.distilling import distill_segmenter
-    from qd4v_dense.seg.student import Schedule
+    from qd4v_dense.seg.commands.distilling import distill_segmenter
+    from qd4v_dense.seg.commands.student import Schedule
 
     folders = (None if path is None else Path(path) for path in (data, unlabelled))
     flags: dict[str, Any] = {"device": device, "overwrite": overwrite, "resume": resume}

@@ -10,19 +10,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.boxes.layouts import FORMATS, OUTLINED, TAGGED, read_annotations
-from qd4v_dense.masks.layouts import Layout
-from qd4v_dense.splits import HELD_OUT, divide
-from qd4v_pretrain.errors import InputError, NoLabelsError, apart
-from qd4v_pretrain.progress import log, quietly
-from qd4v_pretrain.reading.tree import Tree, unwrap
-from qd4v_pretrain.reading.unread import foreign_labels
-from qd4v_pretrain.reading.words import SPLITS
-from qd4v_pretrain.selection import Division
-from qd4v_tools.readout.data import Data
+from qd4v_dense.data.boxes.layouts import FORMATS, OUTLINED, TAGGED, read_annotations
+from qd4v_dense.data.masks.layouts import Layout
+from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart
+from qd4v_pretrain.core.progress import log, quietly
+from qd4v_pretrain.data.finding.tree import Tree, unwrap
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.labels.unread import foreign_labels
+from qd4v_pretrain.data.roles import HELD_OUT, divide
+from qd4v_pretrain.data.selection import Division
+from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.data.sources import Source
+from qd4v_tools.readout.data.tables import find_tables, read_rows
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.sources import Source
-from qd4v_tools.readout.tables import find_tables, read_rows
 
 
 def find_divisions(tree: Tree, seed: int) -> list[Division]:

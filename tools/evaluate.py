@@ -42,10 +42,10 @@ def evaluate(
             Path(run), None if data is None else str(data), device, drawn_on, bands
         )
     if kind == "detector":
-        from qd4v_dense.det.evaluation import evaluate_detector
+        from qd4v_dense.det.commands.evaluation import evaluate_detector
 
         return evaluate_detector(Path(run), folder, device, drawn_on, bands)
-    from qd4v_dense.seg.evaluation import evaluate_segmenter
+    from qd4v_dense.seg.commands.evaluation import evaluate_segmenter
 
     flags = {"ignore_index": ignore_index, "drawn_on": drawn_on, "bands": bands}
     reading = {key: value for key, value in flags.items() if value is not None}

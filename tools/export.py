@@ -14,7 +14,7 @@ from qd4v_tools.tasks import require_segmenter
 def export(run: PathLike, *, out: PathLike, overwrite: bool = False) -> Path:
     """The file is written only once ONNX Runtime has agreed with torch."""
     require_segmenter(Path(run), "export")
-    from qd4v_dense.seg.export import export_segmenter
+    from qd4v_dense.seg.commands.export import export_segmenter
 
     return export_segmenter(Path(run), Path(out), overwrite)
 

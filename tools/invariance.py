@@ -33,8 +33,8 @@ def invariance(
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``."""
-    from qd4v_pretrain.invariance import Survey, survey_backbone
-    from qd4v_pretrain.placement import require_apart
+    from qd4v_pretrain.data.placement import require_apart
+    from qd4v_pretrain.measure.invariance import Survey, survey_backbone
     from qd4v_tools.divisions import find_divisions
 
     survey = Survey(pictures, size, transforms, seed, named_bands(bands))

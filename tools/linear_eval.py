@@ -55,7 +55,7 @@ def read_settings(
 ) -> Settings:
     from dataclasses import replace
 
-    from qd4v_pretrain.setting_files import read_settings as read
+    from qd4v_pretrain.core.setting_files import read_settings as read
     from qd4v_tools.readout.settings import Settings
 
     path = None if config is None else find_config(config, "readout")

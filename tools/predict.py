@@ -30,10 +30,10 @@ def predict(
 
         return predict_table(Path(run), Path(pictures), Path(out), device, bands)
     if kind == "detector":
-        from qd4v_dense.det.prediction import predict_boxes
+        from qd4v_dense.det.commands.prediction import predict_boxes
 
         return predict_boxes(Path(run), Path(pictures), Path(out), device, bands)
-    from qd4v_dense.seg.prediction import predict_masks
+    from qd4v_dense.seg.commands.prediction import predict_masks
 
     return predict_masks(Path(run), Path(pictures), Path(out), device, tile, map_back, bands)
 

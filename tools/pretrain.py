@@ -35,10 +35,10 @@ def pretrain(
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
-    from qd4v_pretrain.pretraining import pretrain_ensemble
-    from qd4v_pretrain.recipe import Recipe
-    from qd4v_pretrain.runs import is_run_of
-    from qd4v_pretrain.setting_files import read_settings
+    from qd4v_pretrain.core.runs import is_run_of
+    from qd4v_pretrain.core.setting_files import read_settings
+    from qd4v_pretrain.train.pretraining import pretrain_ensemble
+    from qd4v_pretrain.train.recipe import Recipe
     from qd4v_tools.divisions import find_divisions
 
     run = Path(work_dir)

@@ -23,7 +23,7 @@ def prune(
 ) -> dict[str, Any]:
     """Write a smaller run to `work_dir`, score it, and give the contents of ``metrics.json``."""
     require_segmenter(Path(run), "prune")
-    from qd4v_dense.seg.pruning import prune_segmenter
+    from qd4v_dense.seg.commands.pruning import prune_segmenter
 
     folder = None if data is None else Path(data)
     return prune_segmenter(

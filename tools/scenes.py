@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 from PIL import Image, ImageDraw
 
-from qd4v_pretrain.ownership import encode_image
+from qd4v_pretrain.core.ownership import encode_image
 
 CLASSES = ("sky", "grass", "road", "house", "tree", "ball")
 

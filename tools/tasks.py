@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.core.errors import InputError
 
 
 def model_kind(run: Path) -> object:
-    from qd4v_pretrain.runs import model_file
-    from qd4v_pretrain.tensor_files import kind_of
+    from qd4v_pretrain.core.runs import model_file
+    from qd4v_pretrain.core.storage.tensor_files import kind_of
 
     return kind_of(model_file(run))
 

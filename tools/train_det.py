@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import (
     PathLike,
     add_drawn_on,
@@ -44,10 +44,10 @@ def train_det(
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_dense.det.launching import Launch
-    from qd4v_dense.det.training import train_detector
-    from qd4v_pretrain import runs
-    from qd4v_pretrain.devices import choose_device
+    from qd4v_dense.det.commands.launching import Launch
+    from qd4v_dense.det.commands.training import train_detector
+    from qd4v_pretrain.core import runs
+    from qd4v_pretrain.core.devices import choose_device
 
     run, options = Path(work_dir), dict(cfg_options or {})
     chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)

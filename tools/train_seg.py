@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import (
     PathLike,
     add_drawn_on,
@@ -47,7 +47,7 @@ def train_seg(
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_dense.seg.training import train_segmenter
+    from qd4v_dense.seg.commands.training import train_segmenter
 
     require(launcher in LAUNCHERS, "--launcher", launcher, " or ".join(LAUNCHERS))
     if launcher == "pytorch" and "WORLD_SIZE" not in os.environ:

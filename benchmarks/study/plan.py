@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from qd4v_pretrain import runs
+from qd4v_pretrain.core import runs
 
 STAGES = ("trials", "final", "ablations")
 FORMAT = 1

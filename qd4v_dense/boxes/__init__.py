@@ -1,1 +1,1 @@
-"""Boxes without a framework: their files, their fusion and their scores."""
+"""Detected boxes without a framework: matching, fusing, scoring and drawing."""

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.boxes.records import Detections, Truth
-from qd4v_dense.masks.files import default_palette
-from qd4v_pretrain.plots import as_png
+from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.data.masks.files import default_palette
+from qd4v_pretrain.measure.plots import as_png
 
 _MOST_PANELS = 24
 

@@ -14,9 +14,9 @@ from scipy.special import expit
 from qd4v_dense.boxes.fusion import BoxFusion, fuse_boxes, logits_of
 from qd4v_dense.boxes.matching import match
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.boxes.records import Detections, Truth
-from qd4v_pretrain.progress import progress
-from qd4v_pretrain.stacking import Stacker
+from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.stacking import Stacker
 
 METHODS = ("simplex", "equal")
 

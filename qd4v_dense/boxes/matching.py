@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qd4v_dense.boxes.records import Detections, Truth
+from qd4v_dense.data.boxes.records import Detections, Truth
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)
 RULES = ("voc07", "coco")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from qd4v_dense.boxes.matching import OVERLAPS, match
-from qd4v_dense.boxes.records import Detections, Truth
-from qd4v_pretrain.progress import progress
-from qd4v_pretrain.resampling import central, draws, with_gain
+from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.resampling import central, draws, with_gain
 
 RECALLS = {"voc07": np.arange(0, 1.1, 0.1), "coco": np.linspace(0, 1, 101)}
 SCORES = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}

@@ -14,9 +14,9 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 
 from qd4v_dense.frozen import Frozen, output_choices
-from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.network import Ensemble, Spec, output_names
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.models.ensemble import Ensemble, Spec, output_names
+from qd4v_pretrain.models.loading import load_ensemble
 
 Maps = dict[str, Tensor]
 

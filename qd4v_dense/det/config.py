@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from detectron2.config import CfgNode
 
-from qd4v_pretrain.reading.bands import Bands
+from qd4v_pretrain.data.decoding.bands import Bands
 
 
 def add_qd4v_config(cfg: CfgNode) -> None:

@@ -10,7 +10,7 @@ from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import RPN, StandardRPNHead
 from torch import Tensor, nn
 
-from qd4v_dense.roi_align import roi_align
+from qd4v_dense.boxes.roi_align import roi_align
 from qd4v_dense.sparse_conv import sparse_conv
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 
-from qd4v_pretrain.errors import MissingFrameworkError
+from qd4v_pretrain.core.errors import MissingFrameworkError
 
 try:
     with warnings.catch_warnings():

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qd4v_dense.boxes.fusion import BoxFusion
-from qd4v_dense.boxes.records import Detections
+from qd4v_dense.data.boxes.records import Detections
 from qd4v_dense.det.backbone import Maps, QDBackbone, build_qd_backbone, pyramid
 from qd4v_dense.det.fast_layers import use_fast_layers
-from qd4v_pretrain.errors import require
+from qd4v_pretrain.core.errors import require
 
 Inputs = Sequence[Mapping[str, Any]]
 

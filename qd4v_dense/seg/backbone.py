@@ -12,11 +12,11 @@ from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from qd4v_dense.frozen import Frozen, output_choices
-from qd4v_dense.grids import enlarged
-from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.devices import choose_dtype, has_bfloat16
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.network import DILATIONS, Ensemble, Spec, output_names
+from qd4v_dense.probe.grids import enlarged
+from qd4v_pretrain.core.devices import choose_dtype, has_bfloat16
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.models.ensemble import DILATIONS, Ensemble, Spec, output_names
+from qd4v_pretrain.models.loading import load_ensemble
 
 Outputs = str | int | Sequence[str | int]
 

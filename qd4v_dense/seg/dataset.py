@@ -15,11 +15,11 @@ from mmengine.dataset import BaseDataset, InfiniteSampler
 from mmseg.registry import DATA_SAMPLERS, DATASETS
 from mmseg.utils import dataset_aliases, get_classes, get_palette
 
-from qd4v_dense.masks.class_lists import find_class_list
-from qd4v_dense.masks.data import SETTINGS, examine, layout_of, settled_labels
-from qd4v_dense.masks.layouts import Found, Layout
-from qd4v_pretrain.errors import InputError, all_at_once, require
-from qd4v_pretrain.reading.words import SPLITS
+from qd4v_dense.data.masks.class_lists import find_class_list
+from qd4v_dense.data.masks.data import SETTINGS, examine, layout_of, settled_labels
+from qd4v_dense.data.masks.layouts import Found, Layout
+from qd4v_pretrain.core.errors import InputError, all_at_once, require
+from qd4v_pretrain.data.finding.words import SPLITS
 
 PARTS = ("fit", "held_out", "report")
 

@@ -11,7 +11,7 @@ import torch
 from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from torch import Tensor, nn
 
-from qd4v_dense.grids import resize
+from qd4v_dense.probe.grids import resize
 from qd4v_dense.seg.head import QDHead, require_stages
 
 

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_dense.calibration import Calibration
-from qd4v_dense.cells import CellSampler
-from qd4v_dense.columns import Columns
-from qd4v_dense.fitting import SolverSettings, fit_heads, solving_bytes
-from qd4v_dense.grids import cell_grid
+from qd4v_dense.probe.calibration import Calibration
+from qd4v_dense.probe.columns import Columns
+from qd4v_dense.probe.fitting import SolverSettings, fit_heads, solving_bytes
+from qd4v_dense.probe.grids import cell_grid
+from qd4v_dense.probe.samples import CellSampler
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDHead
 from qd4v_dense.seg.passes import sample_cells
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.processes import Processes
 
 FIT_RECORD = "qd4v_fit"
 _FUSION_CELLS = 100_000

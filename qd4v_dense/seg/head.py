@@ -9,8 +9,8 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.registry import MODELS
 from torch import Tensor
 
-from qd4v_dense.heads import LinearHead
-from qd4v_pretrain.errors import require
+from qd4v_dense.probe.heads import LinearHead
+from qd4v_pretrain.core.errors import require
 
 
 def require_stages(in_index: Any) -> list[int]:

@@ -10,7 +10,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 
-from qd4v_dense.fitting import SolverSettings
+from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.seg.fitting import FIT_RECORD, fit_fusion, solve_heads
 from qd4v_dense.seg.loop import QDSolverLoop
 from qd4v_dense.seg.passes import unwrapped

@@ -9,7 +9,7 @@ import torch
 from mmengine.evaluator import BaseMetric
 from mmseg.registry import METRICS
 
-from qd4v_dense.scores import summarise, tally
+from qd4v_dense.probe.scores import summarise, tally
 
 
 @METRICS.register_module()

@@ -12,12 +12,12 @@ from mmengine.model import is_model_wrapper
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_dense.cells import Cells, CellSampler
-from qd4v_dense.grids import count_labels, read_cells
-from qd4v_dense.masks.files import IGNORE
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.processes import Processes
-from qd4v_pretrain.progress import log, progress
+from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.probe.grids import count_labels, read_cells
+from qd4v_dense.probe.samples import Cells, CellSampler
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.core.progress import log, progress
 
 # From one preprocessed picture to the maps (1, C, h, w) to sample, and the grid of its cells.
 Reader = Callable[[Tensor], tuple[Sequence[Tensor], tuple[int, int]]]

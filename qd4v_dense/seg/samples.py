@@ -11,7 +11,7 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_dense.tiles import Window, masks_by_tile
+from qd4v_dense.probe.tiles import Window, masks_by_tile
 
 
 def mask_of(logits: Tensor) -> Tensor:

@@ -14,12 +14,12 @@ from mmseg.structures import SegDataSample
 from mmseg.utils import add_prefix
 from torch import Tensor, nn
 
-from qd4v_dense.fusion import Fuser, Fusion
+from qd4v_dense.probe.fusion import Fuser, Fusion
+from qd4v_dense.probe.tiles import is_large, sliding_windows, tile_side
 from qd4v_dense.seg.decoders import build_decoder, decode, last_head
 from qd4v_dense.seg.samples import attach, mask_of, predict_by_tile, restore
-from qd4v_dense.tiles import is_large, sliding_windows, tile_side
-from qd4v_pretrain.errors import require
-from qd4v_pretrain.processes import Processes
+from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.processes import Processes
 
 Settings = Mapping[str, Any]
 

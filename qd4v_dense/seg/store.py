@@ -18,12 +18,18 @@ from mmengine.runner.checkpoint import load_from_local
 from mmseg.registry import MODELS
 from torch import Tensor
 
-from qd4v_dense.masks.data import settled_labels
-from qd4v_dense.masks.labels import Labels
+from qd4v_dense.data.masks.data import settled_labels
+from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.seg.vetting import SECTIONS, for_inference, vet
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.tensor_files import damaged, is_ours, load_strictly, read_tensors, write_tensors
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.storage.tensor_files import (
+    damaged,
+    is_ours,
+    load_strictly,
+    read_tensors,
+    write_tensors,
+)
 
 # What mmsegmentation's own tools need beside those.
 _RUNTIME = {

@@ -10,10 +10,10 @@ from mmcv.transforms import BaseTransform
 from mmseg.registry import TRANSFORMS
 from PIL import Image
 
-from qd4v_dense.masks.layouts import Pair
-from qd4v_pretrain.errors import require
-from qd4v_pretrain.reading.bands import Bands, require_bands
-from qd4v_pretrain.reading.images import read_picture
+from qd4v_dense.data.masks.layouts import Pair
+from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.data.decoding.bands import Bands, require_bands
+from qd4v_pretrain.data.decoding.images import read_picture
 
 
 @TRANSFORMS.register_module()

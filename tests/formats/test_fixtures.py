@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import qd4v
-from qd4v_dense import checkpoints
-from qd4v_pretrain.checkpoint import load_ensemble
-from qd4v_pretrain.tensor_files import FORMATS, kind_of
+from qd4v_pretrain.core.storage import checkpoints
+from qd4v_pretrain.core.storage.tensor_files import FORMATS, kind_of
+from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.cli import main
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"), key=lambda x: int(x.name.split(".")[0]))

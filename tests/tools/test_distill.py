@@ -5,7 +5,7 @@ import torch
 from samples import DEVICES, assert_same_state
 from seg_samples import metrics_of, state_of
 
-from qd4v_dense.seg.prediction import Predictor
+from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_tools.distill import distill
 from qd4v_tools.evaluate import evaluate

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from qd4v_dense.boxes.records import Box, Labelled
-from qd4v_dense.masks.layouts import Pair
-from qd4v_dense.seg.evaluation import fingerprint
+from qd4v_dense.data.boxes.records import Box, Labelled
+from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.seg.commands.evaluation import fingerprint
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.train_seg import train_seg

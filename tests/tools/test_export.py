@@ -6,9 +6,9 @@ import pytest
 from samples import tiny_ensemble
 from seg_samples import SCENES, SMALL_CROPS
 
-from qd4v_dense.seg.prediction import Predictor
+from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
-from qd4v_pretrain.checkpoint import save_ensemble
+from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.export import export
 from qd4v_tools.scenes import CLASSES, draw_scene
 from qd4v_tools.train_seg import train_seg

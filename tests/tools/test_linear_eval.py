@@ -11,19 +11,19 @@ from samples import DEVICES, assert_same_state, contents, slow, tiny_ensemble, w
 from torch.nn import functional as F
 from torchvision import transforms as T
 
-from qd4v_pretrain.checkpoint import save_ensemble
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.network import Trunk
-from qd4v_pretrain.tensor_files import read_tensors
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.storage.tensor_files import read_tensors
+from qd4v_pretrain.models.ensemble import Trunk
+from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.few_shot import few_shot
 from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.predict import predict
-from qd4v_tools.readout.data import Picture
+from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED, Part, extract
 from qd4v_tools.readout.store import load_readout
-from qd4v_tools.readout.views import View
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from samples import ROOT, contents, slow, tiny_ensemble, write_picture
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.transforms import v2
 
-from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
-from qd4v_pretrain.recipe import Recipe
-from qd4v_pretrain.setting_files import read_settings
+from qd4v_pretrain.core.setting_files import read_settings
+from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
+from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_seg import train_seg
 

@@ -13,7 +13,7 @@ from published.imagenet import FORMS, write_imagenet
 from published.voc import CLASSES, write_voc
 from samples import QUICK_DETECTOR, ROOT, slow
 
-from qd4v_pretrain.engine import Trainer
+from qd4v_pretrain.train.engine import Trainer
 from qd4v_tools import check, linear_eval, pretrain, train_det
 
 

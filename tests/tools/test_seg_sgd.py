@@ -11,7 +11,7 @@ from seg_samples import SMALL_CROPS, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.dataset import QDSegDataset
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.train_seg import train_seg
 
 TUNED = {"model.backbone.frozen_stages": -1, "model.backbone.norm_eval": False}

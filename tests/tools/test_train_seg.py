@@ -9,12 +9,12 @@ from PIL import Image
 from samples import DEVICES, ROOT, assert_same_state, contents, write_values
 from seg_samples import SCENES, WHOLE_SCENES, metrics_of, state_of
 
-from qd4v_dense.fusion import JOINT_METHODS
-from qd4v_dense.seg import preparation
+from qd4v_dense.probe.fusion import JOINT_METHODS
 from qd4v_dense.seg.backbone import QDBackbone
+from qd4v_dense.seg.commands import preparation
 from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.network import Trunk
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.models.ensemble import Trunk
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict

@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.ownership import Outputs, write_bytes
-from qd4v_pretrain.progress import log
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.ownership import Outputs, write_bytes
+from qd4v_pretrain.core.progress import log
 from qd4v_tools.analysis.results import read_result
 from qd4v_tools.analysis.tables import Table
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.plots import as_png
-from qd4v_pretrain.reports import as_csv
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.reports import as_csv
+from qd4v_pretrain.measure.plots import as_png
 from qd4v_tools.analysis.results import Result, read_json
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.boxes.layouts import FORMATS, TAGGED
-from qd4v_dense.masks.data import SETTINGS
-from qd4v_pretrain.errors import (
+from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED
+from qd4v_dense.data.masks.data import SETTINGS
+from qd4v_pretrain.core.errors import (
     InputError,
     NoLabelsError,
     ProblemsError,
@@ -20,13 +20,13 @@ from qd4v_pretrain.errors import (
     require,
     some,
 )
-from qd4v_pretrain.progress import held_back, log
-from qd4v_pretrain.reading.bands import Bands
-from qd4v_pretrain.reading.frames import require_drawn_on
-from qd4v_pretrain.reading.label_files import identify
-from qd4v_pretrain.reading.survey import in_two_splits, look_alikes, warn_of_darkness
-from qd4v_pretrain.reading.tree import Tree
-from qd4v_pretrain.reading.unread import foreign_labels
+from qd4v_pretrain.core.progress import held_back, log
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.frames import require_drawn_on
+from qd4v_pretrain.data.decoding.survey import in_two_splits, look_alikes, warn_of_darkness
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.labels.label_files import identify
+from qd4v_pretrain.data.labels.unread import foreign_labels
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
 from qd4v_tools.checking.report import plan_report, write_report

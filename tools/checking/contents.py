@@ -13,21 +13,21 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from qd4v_dense.boxes.data import check_boxes, read_boxes, require_trainable
-from qd4v_dense.boxes.records import RECTANGLES, Labelled, Truth
-from qd4v_dense.masks import data as masks
-from qd4v_dense.masks.files import Palette, default_palette, overlay
-from qd4v_dense.masks.labels import Labels
-from qd4v_dense.masks.layouts import Pair
-from qd4v_dense.splits import HELD_OUT, divide
-from qd4v_pretrain.errors import InputError, NoLabelsError, report_problems
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.bands import Bands
-from qd4v_pretrain.reading.images import read_picture
-from qd4v_pretrain.reading.survey import Seen, check_each, look_at
-from qd4v_pretrain.reading.tree import Tree
-from qd4v_pretrain.reading.unread import name_unread
-from qd4v_pretrain.reading.words import SPLITS
+from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainable
+from qd4v_dense.data.boxes.records import RECTANGLES, Labelled, Truth
+from qd4v_dense.data.masks import data as masks
+from qd4v_dense.data.masks.files import Palette, default_palette, overlay
+from qd4v_dense.data.masks.labels import Labels
+from qd4v_dense.data.masks.layouts import Pair
+from qd4v_pretrain.core.errors import InputError, NoLabelsError, report_problems
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.labels.unread import name_unread
+from qd4v_pretrain.data.roles import HELD_OUT, divide
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
@@ -120,10 +120,10 @@ def of_readout(
 ) -> Contents:
     from qd4v_tools.readout import requirements
     from qd4v_tools.readout.cache import files_of
-    from qd4v_tools.readout.data import METRICS
+    from qd4v_tools.readout.data.dataset import METRICS
+    from qd4v_tools.readout.data.sources import Source
     from qd4v_tools.readout.report import draw_labels
     from qd4v_tools.readout.settings import Settings
-    from qd4v_tools.readout.sources import Source
 
     source = Source.parse(text)
     data, where = source.read(targets, task, drawn_on, bands), str(source.path)
@@ -153,7 +153,7 @@ def _is_leeds(path: Path) -> bool:
 
 def of_pictures(root: Path, bands: Bands | None, asked: bool) -> Contents:
     """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
-    from qd4v_pretrain.folders import read_folder
+    from qd4v_pretrain.data.folders import read_folder
     from qd4v_tools.divisions import find_divisions
 
     if not (tree := Tree(root)).pictures():

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.errors import InputError, Section
-from qd4v_pretrain.ownership import Outputs, write_text
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.reports import as_table, inline_picture, render
+from qd4v_pretrain.core.errors import InputError, Section
+from qd4v_pretrain.core.ownership import Outputs, write_text
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import as_table, inline_picture, render
 from qd4v_tools.checking.contents import SIDE, Contents
 
 FORMAT = 1

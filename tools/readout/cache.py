@@ -13,19 +13,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.progress import log, progress
-from qd4v_pretrain.reading.files import read_bytes
-from qd4v_pretrain.reading.limits import DATA_SET_MB
-from qd4v_pretrain.reading.survey import Seen, check_each, look_at, warn_about
-from qd4v_pretrain.reading.words import SPLITS
-from qd4v_pretrain.tensor_files import FORMATS, read_tensors, write_tensors
-from qd4v_tools.readout.data import Data, Picture
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.storage.tensor_files import FORMATS, read_tensors, write_tensors
+from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, warn_about
+from qd4v_pretrain.data.finding.files import read_bytes
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.limits import DATA_SET_MB
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.views import View
 
 
 def fingerprint(pictures: Sequence[Picture]) -> str:

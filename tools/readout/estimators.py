@@ -13,12 +13,12 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from qd4v_dense.fusion import JOINT_METHODS
-from qd4v_pretrain.stacking import METHODS, Stacker
-from qd4v_tools.readout import logistic, ridge, scores
+from qd4v_dense.probe.fusion import JOINT_METHODS
+from qd4v_pretrain.core.stacking import METHODS, Stacker
 from qd4v_tools.readout.basis import Basis, Choice, Head
 from qd4v_tools.readout.carving import carve
 from qd4v_tools.readout.heads import StackedHeads
+from qd4v_tools.readout.solvers import logistic, ridge, scores
 
 PROTOCOLS = {"default": "simplex", "published": "least_squares"}
 FUSIONS = METHODS + JOINT_METHODS

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import InputError, some
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.words import SPLITS
-from qd4v_pretrain.resampling import draws, write_resampled
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import choose_device
+from qd4v_pretrain.core.errors import InputError, some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.resampling import draws, write_resampled
+from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_tools.readout.cache import Extractor, fingerprint
-from qd4v_tools.readout.data import Data
+from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.report import examples, write_report
 from qd4v_tools.readout.scoring import (
     about,
@@ -30,7 +31,6 @@ from qd4v_tools.readout.scoring import (
     score_all,
 )
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.sources import Source
 from qd4v_tools.readout.store import Readout, load_readout
 
 DATA_DIGEST = "the digest of the pictures and labels"

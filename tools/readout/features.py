@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from qd4v_pretrain.devices import default_workers
-from qd4v_pretrain.folding import folded_copy
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.packing import pack_convolutions
-from qd4v_pretrain.progress import progress
-from qd4v_tools.readout.data import Picture
-from qd4v_tools.readout.views import View, Viewed
+from qd4v_pretrain.core.devices import default_workers
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.accel.packing import pack_convolutions
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.views import View, Viewed
 
 
 class Part(NamedTuple):

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.progress import log, progress
-from qd4v_pretrain.resampling import draws, write_resampled
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import Extractor
-from qd4v_tools.readout.episodes import draw_episodes, interval, solve_episodes
 from qd4v_tools.readout.features import Pooling
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
 from qd4v_tools.readout.probing import probe
@@ -23,6 +22,7 @@ from qd4v_tools.readout.report import write_report
 from qd4v_tools.readout.requirements import require_learnable
 from qd4v_tools.readout.scoring import about, require_scorable, score_all
 from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.solvers.episodes import draw_episodes, interval, solve_episodes
 
 _PENALTY_ON_UNIT_FEATURES = 0.01
 _FEWEST_DRAWN = 5

@@ -14,20 +14,20 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.devices import default_workers
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.optimisation import load_optimiser, optimiser_tensors
-from qd4v_pretrain.progress import log, progress
-from qd4v_pretrain.stacking import Stacker
-from qd4v_pretrain.tensor_files import load_strictly, read_tensors, write_tensors
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import default_workers
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.stacking import Stacker
+from qd4v_pretrain.core.storage.tensor_files import load_strictly, read_tensors, write_tensors
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.train.optimisation import load_optimiser, optimiser_tensors
 from qd4v_tools.readout.basis import Head
-from qd4v_tools.readout.data import Data
+from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.data.views import View, Viewed
 from qd4v_tools.readout.features import POOLED, extract
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.views import View, Viewed
 
 STATE = Path(runs.CHECKPOINTS, "state.safetensors")
 KIND = "fine-tuning state"

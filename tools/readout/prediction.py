@@ -7,14 +7,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from qd4v_dense.sources import name_pictures
-from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.ownership import Outputs, write_text
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.bands import Bands
-from qd4v_pretrain.reading.survey import check_pictures
-from qd4v_pretrain.reports import as_csv
-from qd4v_tools.readout.data import Picture
+from qd4v_dense.data.sources import name_pictures
+from qd4v_pretrain.core.devices import choose_device
+from qd4v_pretrain.core.ownership import Outputs, write_text
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import as_csv
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.survey import check_pictures
+from qd4v_tools.readout.data.dataset import Picture
 from qd4v_tools.readout.features import extract
 from qd4v_tools.readout.store import Readout, load_readout
 

@@ -8,17 +8,17 @@ from pathlib import Path
 import torch
 import yaml
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.checkpoint import absolute_backbone, load_ensemble
-from qd4v_pretrain.devices import choose_device
-from qd4v_pretrain.errors import require
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.placement import require_apart
-from qd4v_pretrain.setting_files import read_settings
-from qd4v_tools.readout.data import METRICS, Data
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import choose_device
+from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.setting_files import read_settings
+from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.loading import absolute_backbone, load_ensemble
+from qd4v_tools.readout.data.dataset import METRICS, Data
+from qd4v_tools.readout.data.sources import Source
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.sources import Source
-from qd4v_tools.readout.views import View
 
 # These say where things are or how to do the work.
 _FREE = ("data", "backbone", "shift", "cache")

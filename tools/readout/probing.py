@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.network import Ensemble
-from qd4v_pretrain.progress import progress
-from qd4v_tools.readout.data import Data
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
-from qd4v_tools.readout.logistic import sweep_logistic
-from qd4v_tools.readout.ridge import sweep_ridge
 from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.solvers.logistic import sweep_logistic
+from qd4v_tools.readout.solvers.ridge import sweep_ridge
 
 _GRIDS = (1, 2, 4)
 _LARGEST_DECOMPOSITION = 6000

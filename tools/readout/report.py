@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from qd4v_pretrain.reports import inline_picture, report
-from qd4v_pretrain.views import evenly_spaced
-from qd4v_tools.readout.data import Data
+from qd4v_pretrain.augment.views import evenly_spaced
+from qd4v_pretrain.core.reports import inline_picture, report
+from qd4v_tools.readout.data.dataset import Data
 
 _EXAMPLES = 12
 _SIDE = 320

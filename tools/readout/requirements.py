@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from qd4v_pretrain.errors import InputError, some
-from qd4v_tools.readout.data import Data, Roles
+from qd4v_pretrain.core.errors import InputError, some
+from qd4v_tools.readout.data.dataset import Data, Roles
 from qd4v_tools.readout.scoring import require_scorable
 
 

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.errors import InputError, some
-from qd4v_pretrain.network import Ensemble, output_names
-from qd4v_pretrain.progress import log
-from qd4v_tools.readout import scores
-from qd4v_tools.readout.data import Data
+from qd4v_pretrain.core.errors import InputError, some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.models.ensemble import Ensemble, output_names
+from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.solvers import scores
 
 
 def score_all(predictions: Tensor, data: Data) -> dict[str, dict[str, Any]]:

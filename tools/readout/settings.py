@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from qd4v_pretrain.devices import choose_dtype
-from qd4v_pretrain.errors import InputError, require
-from qd4v_pretrain.reading.bands import require_bands
-from qd4v_pretrain.reading.frames import DRAWN_ON
+from qd4v_pretrain.core.devices import choose_dtype
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.data.decoding.bands import require_bands
+from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
 GRIDS = range(1, 8)

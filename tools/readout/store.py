@@ -8,14 +8,19 @@ from typing import Any
 
 from torch import Tensor
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.network import Ensemble, Spec
-from qd4v_pretrain.tensor_files import damaged, load_strictly, read_tensors, write_tensors
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.storage.tensor_files import (
+    damaged,
+    load_strictly,
+    read_tensors,
+    write_tensors,
+)
+from qd4v_pretrain.models.ensemble import Ensemble, Spec
+from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.views import View
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_pretrain import runs
-from qd4v_pretrain.errors import InputError, all_at_once, require, some
-from qd4v_pretrain.progress import log
-from qd4v_pretrain.reading.survey import check_pictures
-from qd4v_pretrain.tensor_files import checksum, read_tensors
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
+from qd4v_pretrain.data.decoding.survey import check_pictures
 from qd4v_tools.readout.cache import Extractor, files_of, fingerprint
-from qd4v_tools.readout.data import Roles
+from qd4v_tools.readout.data.dataset import Roles
 from qd4v_tools.readout.evaluation import (
     DATA_DIGEST,
     data_digest,

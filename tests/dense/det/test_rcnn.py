@@ -8,12 +8,12 @@ from detectron2.structures import BoxMode
 from detectron2.utils.events import EventStorage
 from samples import DEVICES, QUICK_DETECTOR, ROOT
 
-from qd4v_dense.boxes.data import check_boxes, read_boxes
-from qd4v_dense.det.batches import Batches
-from qd4v_dense.det.costs import count_costs
+from qd4v_dense.data.boxes.data import check_boxes, read_boxes
+from qd4v_dense.det.commands.batches import Batches
+from qd4v_dense.det.commands.costs import count_costs
+from qd4v_dense.det.commands.settings import read_config
+from qd4v_dense.det.commands.views import Schedule, View, ViewReader
 from qd4v_dense.det.rcnn import as_detections
-from qd4v_dense.det.settings import read_config
-from qd4v_dense.det.views import Schedule, View, ViewReader
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,9 @@ import qd4v_dense.seg  # noqa: F401
 from mmengine.runner.checkpoint import load_state_dict
 
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_pretrain.checkpoint import load_ensemble, save_ensemble
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.tiled_conv import kernel_bytes
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.models.accel.tiled_conv import kernel_bytes
+from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
 
 PICTURES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
 

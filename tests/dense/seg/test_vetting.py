@@ -11,8 +11,8 @@ from seg_samples import SMALL_CROPS
 import qd4v
 from qd4v_dense.seg.store import read_segmenter
 from qd4v_dense.seg.vetting import vet
-from qd4v_pretrain.errors import InputError
-from qd4v_pretrain.tensor_files import read_tensors, write_tensors
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.storage.tensor_files import read_tensors, write_tensors
 
 
 class Touch:

@@ -8,8 +8,9 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.metrics import r2_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from qd4v_tools.readout import StackedClassifier, StackedRegressor, logistic, ridge
+from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.carving import carve
+from qd4v_tools.readout.solvers import logistic, ridge
 
 BLOCKS = 3
 

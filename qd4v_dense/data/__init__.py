@@ -1,0 +1,1 @@
+"""Reads the labels of dense tasks. Needs no framework."""

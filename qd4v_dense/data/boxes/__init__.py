@@ -1,0 +1,1 @@
+"""Detection data sets, whatever their format."""

@@ -1,0 +1,163 @@
+"""Opens a detection data set in any supported layout, and checks its boxes against its pictures."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
+from qd4v_dense.data.boxes.objects import as_objects
+from qd4v_dense.data.boxes.records import Labelled, Truth
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.frames import find_frame
+from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.labels.unread import name_unread, no_labels
+from qd4v_pretrain.data.limits import require_classes
+from qd4v_pretrain.data.roles import Parts
+
+_CLIPPED = "Boxes clipped at the edge"
+
+
+@dataclass(frozen=True)
+class Checked:
+    truths: dict[str, list[Truth]]
+    seen: dict[str, list[Seen]]
+
+
+def read_boxes(root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto") -> BoxData:
+    tree = Tree.around(root)
+    data = read_annotations(tree, root, [x for x in FORMATS if layout in ("auto", x)], wanted)
+    if data is None:
+        raise no_labels(
+            tree,
+            f"{root} holds no boxes{f' in the layout {layout}' * (layout != 'auto')}. Expected are "
+            "VOC's XML, YOLO's text, CVAT's XML, a CSV file of boxes, or the JSON of COCO, "
+            "LabelMe, VIA or Label Studio. Pass the folder above them as --data, or export them "
+            "in one of these.",
+        )
+    data = as_objects(data)
+    if data.layout in TAGGED and data.items and not data.class_names():
+        advice = (
+            "For their tags, use linear-eval" if any(x.tags for x in data.items) else "Draw some"
+        )
+        raise NoLabelsError(
+            f"{data.items[0].source} and its like have no boxes or areas. {advice}."
+        )
+    if root.is_dir():
+        name_unread(tree, data.files)
+    names = data.class_names()
+    require_classes(len(names), "detection", root)
+    spellings = Counter(name.casefold() for name in names)
+    if alike := [name for name in names if spellings[name.casefold()] > 1]:
+        log.warning(f"These differ only in their capitals, and are kept apart: {some(alike)}.")
+    return data
+
+
+def check_boxes(
+    splits: Mapping[str, Sequence[Labelled]],
+    classes: Sequence[str],
+    drawn_on: str = "auto",
+    bands: Bands | None = None,
+) -> Checked:
+    """Decodes every picture. Boxes are turned upright and clipped, and empty ones are dropped."""
+    items = [(name, item) for name, split in splits.items() for item in split]
+    numbers = {name: number for number, name in enumerate(classes)}
+    strangers = {b.name: x.source for _, x in items for b in x.boxes if b.name not in numbers}
+    report_problems(
+        f"These classes are not among the detector's ({some(classes, 20)}). Rename them:",
+        [f"{path}: '{name}'.{did_you_mean(name, classes)}" for name, path in strangers.items()],
+    )
+
+    def check(entry: tuple[str, Labelled]) -> tuple[Seen, Truth, Counter[str]]:
+        seen = look_at(entry[1].picture, bands)
+        return seen, *_check(entry[1], seen.size, numbers, drawn_on)
+
+    checked = Checked(defaultdict(list), defaultdict(list))
+    totals: Counter[str] = Counter()
+    first: dict[str, str] = {}
+    for (name, item), (seen, truth, counts) in check_each(items, check, "Checking pictures"):
+        checked.truths[name].append(truth)
+        checked.seen[name].append(seen)
+        totals += counts
+        first = {**dict.fromkeys(counts, item.picture.name), **first}
+    for what in sorted(totals):
+        log.info(f"{what}: {totals[what]}, such as in {first[what]}.")
+    if totals[_CLIPPED] > max(10, sum(len(item.boxes) for _, item in items) / 3):
+        log.warning(
+            "So many boxes pass the edge that their format may be wrong: COCO's is x, y, width and "
+            "height. `qd4v check` draws them."
+        )
+    return Checked(dict(checked.truths), dict(checked.seen))
+
+
+def require_boxes(truths: Sequence[Truth], which: str) -> None:
+    if not any(truth.wanted.any() for truth in truths):
+        raise InputError(f"{which} have no box to find. Add pictures that have some.")
+
+
+def require_trainable(parts: Parts[Truth], root: object) -> None:
+    """All that training asks of the parts, so `qd4v check` asks it too."""
+    for role, truths in parts.by_role().items():
+        require_boxes(truths, f"The {len(truths)} {role} pictures of {root}")
+
+
+def fingerprint(truths: Sequence[Truth]) -> str:
+    digest = hashlib.sha256(runs.fingerprint([truth.picture for truth in truths]).encode())
+    for truth in truths:
+        for values in (truth.corners, truth.classes, truth.difficult, truth.crowd):
+            digest.update(values.tobytes())
+    return digest.hexdigest()
+
+
+def _check(
+    item: Labelled, size: tuple[int, int], numbers: Mapping[str, int], drawn_on: str
+) -> tuple[Truth, Counter[str]]:
+    known = [box for box in item.boxes if box.name in numbers]
+    corners = np.array([box.corners for box in known], dtype=np.float64).reshape(-1, 4)
+    if not (np.abs(corners) < 1e9).all():
+        raise InputError(f"{item.source}: a box of {item.picture.name} is not finite. Correct it.")
+    if len(corners):
+        corners = _upright(corners, item, drawn_on)
+    inside = corners.clip(0, size * 2)
+    kept = (inside[:, 2:] > inside[:, :2]).all(axis=1)
+    counts = {
+        "Boxes dropped for having no area": int((~kept).sum()),
+        # A pixel's worth is only a tool that counts from 0, or its rounding.
+        _CLIPPED: int((np.abs(inside - corners)[kept] > 1).any(axis=1).sum()),
+        "Pictures with no box": int(not kept.any()),
+    }
+    boxes = [box for box, keep in zip(known, kept, strict=True) if keep]
+    truth = Truth(
+        item.picture,
+        size,
+        inside[kept],
+        np.array([numbers[box.name] for box in boxes], dtype=np.int64),
+        np.array([box.difficult for box in boxes], dtype=bool),
+        np.array([box.crowd for box in boxes], dtype=bool),
+    )
+    return truth, +Counter(counts)
+
+
+def _upright(corners: np.ndarray, item: Labelled, drawn_on: str) -> np.ndarray:
+    frame = find_frame(item.picture, item.source, item.size, drawn_on)
+    if item.relative:  # such files keep about six digits
+        corners = (corners * (frame.size * 2)).round(2)
+    elif corners.max() <= 1 and (corners % 1).any():
+        raise InputError(
+            f"{item.source}: the boxes of {item.picture.name} lie within one pixel, so they may be "
+            "shares of its size. Write them in pixels."
+        )
+    ends = frame.points(corners.reshape(-1, 2, 2))
+    # A turn exchanges a box's ends. One that had no area must not gain some.
+    proper = (corners[:, 2:] > corners[:, :2]).all(axis=1, keepdims=True)
+    return np.hstack([ends.min(axis=1), np.where(proper, ends.max(axis=1), ends.min(axis=1))])

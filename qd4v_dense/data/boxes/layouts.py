@@ -1,0 +1,103 @@
+"""Finds which format a data set's boxes or shapes are in, and reads them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qd4v_dense.data.boxes.records import Labelled, Reading
+from qd4v_dense.data.formats import box_tables, coco, cvat, label_studio, labelme, via, voc, yolo
+from qd4v_dense.data.formats.documents import Parse, read_documents
+from qd4v_dense.data.formats.sidecars import Sidecars
+from qd4v_pretrain.core.errors import some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.finding.places import File, Place
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.labels import formats
+from qd4v_pretrain.data.labels.label_files import identify
+from qd4v_pretrain.data.labels.unread import refuse_format
+
+_SIDECARS: dict[str, Callable[[Tree, Sequence[str]], Sidecars | None]] = {
+    "voc": voc.find,
+    "labelme": labelme.find,
+    "yolo": yolo.find,
+}
+_DOCUMENTS: dict[str, Parse] = {
+    "coco": coco.parse,
+    "cvat": cvat.parse,
+    "via": via.parse,
+    "label_studio": label_studio.parse,
+    "csv": box_tables.parse,
+}
+# Where several are there, the first is read.
+FORMATS = ("voc", "coco", "labelme", "yolo", "cvat", "via", "label_studio", "csv")
+OUTLINED = FORMATS[1:-1]
+TAGGED = ("labelme", "cvat", "via", "label_studio")
+
+
+@dataclass(frozen=True)
+class BoxData:
+    """`rule` is how this data set is scored, ``voc07`` or ``coco``, and `files` were read."""
+
+    splits: dict[str, list[Labelled]]
+    layout: str
+    rule: str
+    files: set[Path]
+
+    @property
+    def items(self) -> list[Labelled]:
+        return [item for split in self.splits.values() for item in split]
+
+    def class_names(self) -> list[str]:
+        return sorted({box.name for item in self.items for box in item.boxes})
+
+
+def read_annotations(
+    tree: Tree, source: Path, keys: Sequence[str], wanted: Sequence[str], parse: bool = True
+) -> BoxData | None:
+    """In the first format of `keys` that is there. `source` is the tree's root, or one file.
+
+    Without `parse`, only the splits are wanted, and files for single pictures are not opened.
+    """
+    for key in [_format_of(source, keys)] if source.is_file() else keys:
+        if (reading := _read(tree, source, key, wanted, parse)) is not None:
+            log.info(f"Reading {source} as {formats.FORMATS[key].title}.")
+            rule = "voc07" if key == "voc" and voc.is_2007(tree) else "coco"
+            data = BoxData(reading.splits, key, rule, reading.files)
+            _warn_of_unused(data.items)
+            return data
+    return None
+
+
+def _format_of(path: Path, keys: Sequence[str]) -> str:
+    found = identify(path)
+    # Damaged JSON goes to COCO's reader, which says what is wrong with it.
+    key = (
+        "coco" if found == "keypoints" or (not found and path.suffix.lower() == ".json") else found
+    )
+    if key is None or key not in keys or key not in _DOCUMENTS:
+        raise refuse_format(path, found)
+    return key
+
+
+def _read(tree: Tree, source: Path, key: str, wanted: Sequence[str], parse: bool) -> Reading | None:
+    if key in _SIDECARS:
+        found = _SIDECARS[key](tree, wanted)
+        return None if found is None else found.parsed() if parse else found.unparsed()
+    if source.is_file():
+        file = File(source.absolute(), Place(tree.root))
+        return read_documents(tree, [file], _DOCUMENTS[key], wanted, alone=True)
+    files = coco.find_files(tree) if key == "coco" else tree.in_format(key)
+    return read_documents(tree, files, _DOCUMENTS[key], wanted) if files else None
+
+
+def _warn_of_unused(items: Sequence[Labelled]) -> None:
+    if kinds := Counter(kind for item in items for kind in item.unused):
+        first = next(item for item in items if item.unused)
+        counted = some([f"{kind} ({count})" for kind, count in kinds.items()])
+        log.warning(
+            f"Left out the shapes that enclose no area or are not read: {counted}, such as in "
+            f"{first.picture.name}."
+        )

@@ -1,0 +1,58 @@
+"""From the shapes that were drawn to the objects that a detector should find."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from qd4v_dense.data.boxes.layouts import BoxData
+from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Labelled, corners_around
+from qd4v_pretrain.core.errors import some
+from qd4v_pretrain.core.progress import log
+
+_STROKES = "Lines and points, which have no box, are left out"
+_RESERVED = f"Shapes called {NO_LABEL} or {NO_OBJECT} are left out"
+_JOINED = "Shapes that share a class and a group are joined into one box"
+_ROTATED = "Boxes that are rotated are replaced by the upright box around each"
+
+
+def as_objects(data: BoxData) -> BoxData:
+    """Says what it changes, and warns of a class that would never be trained on."""
+    counts: Counter[str] = Counter()
+    first: dict[str, Path] = {}
+
+    def convert(item: Labelled) -> Labelled:
+        boxes, own = _objects(item.boxes)
+        counts.update(own)
+        first.update({what: item.picture for what in own if what not in first})
+        return replace(item, boxes=boxes)
+
+    data = replace(data, splits={k: list(map(convert, own)) for k, own in data.splits.items()})
+    for what, count in counts.items():
+        level = logging.WARNING if what == _STROKES else logging.INFO
+        log.log(level, f"{what}: {count}, such as in {first[what].name}.")
+    single = {box.name for item in data.items for box in item.boxes if not box.crowd}
+    if crowds := [name for name in data.class_names() if name not in single]:
+        log.warning(
+            f"Every box of {some(crowds)} has iscrowd 1, so none is trained on or scored. CVAT "
+            "marks brushed masks so. If they are single objects, set iscrowd to 0, or export "
+            "CVAT's own XML."
+        )
+    return data
+
+
+def _objects(shapes: list[Box]) -> tuple[list[Box], Counter[str]]:
+    counts: Counter[str] = Counter()
+    found: dict[object, Box] = {}
+    for index, box in enumerate(shapes):
+        if box.drawn == "stroke" or box.name in (NO_LABEL, NO_OBJECT):
+            counts[_STROKES if box.drawn == "stroke" else _RESERVED] += 1
+            continue
+        counts[_ROTATED] += box.drawn == "rotated"
+        if (key := index if box.group is None else (box.name, box.group)) in found:
+            counts[_JOINED] += 1
+            box = box._replace(corners=corners_around([found[key].corners, box.corners]))
+        found[key] = box
+    return list(found.values()), +counts

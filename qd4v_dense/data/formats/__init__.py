@@ -1,0 +1,1 @@
+"""A reader for each labelling tool's format of boxes and outlines."""

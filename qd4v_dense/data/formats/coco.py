@@ -1,0 +1,88 @@
+"""Reads COCO's JSON."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.records import Box, class_name, corners_around, parsing, stated_size
+from qd4v_dense.data.boxes.run_lengths import Bitmap, from_coco
+from qd4v_dense.data.formats.documents import Entry
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.decoding.texts import read_json
+from qd4v_pretrain.data.finding.finder import Finder
+from qd4v_pretrain.data.finding.places import File
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import split_in
+
+
+def find_files(tree: Tree) -> list[File]:
+    """COCO's own download has files for other tasks beside the instances, which come first."""
+    files = [x for x in tree.in_format("coco") if not x.path.name.startswith("image_info")]
+    posed = tree.in_format("keypoints")
+    instances = [x for x in files if not x.path.name.startswith(("stuff", "person_keypoints"))]
+    # A split with no visible keypoint looks like plain COCO.
+    covered = {split_in(x.path.stem) or x.place.split for x in instances}
+    more = [x for x in posed if (split_in(x.path.stem) or x.place.split) not in covered]
+    return sorted(instances + more) or files
+
+
+def parse(path: Path, finder: Finder) -> list[Entry]:
+    document = read_json(path)
+    is_test = "test" in (split_in(path.stem), split_in(path.parent.name))
+    if is_test and isinstance(document, dict) and "annotations" not in document:
+        log.warning(f"Left out {path}, which has no annotations.")
+        return []
+    with parsing(path, "Export it again as COCO"):
+        entries = _entries(document)
+    if not entries:
+        raise InputError(f"{path} lists no pictures. Add some, or remove the file.")
+    return entries
+
+
+def _entries(data: Any) -> list[Entry]:
+    if not isinstance(data, dict):
+        raise ValueError("it is a list, as a model's results are")
+    images, categories = data["images"], data["categories"]
+    classes = {str(entry["id"]): class_name(entry["name"]) for entry in categories}
+    boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in images}
+    if len(boxes) < len(images) or len(classes) < len(categories):
+        raise ValueError("two images or two categories share an id")
+    for entry in data["annotations"]:
+        image, category = str(entry["image_id"]), str(entry["category_id"])
+        if image not in boxes or category not in classes:
+            unknown = f"image {image}" if image not in boxes else f"category {category}"
+            raise ValueError(f"an annotation names {unknown}, which is not listed")
+        boxes[image].append(_box(classes[category], entry))
+    return [
+        Entry(image["file_name"].strip(), stated_size(image.get("width"), image.get("height")), own)
+        for image, own in zip(images, boxes.values(), strict=True)
+    ]
+
+
+def _box(name: str, entry: Any) -> Box:
+    outline, crowd = entry.get("segmentation"), entry.get("iscrowd") in (1, "1")
+    numbers = [float(value) for value in entry.get("bbox") or []]
+    if outline and not any(numbers):
+        return Box(name, _around(outline), crowd=crowd, outline=outline)
+    if len(numbers) == 5:
+        raise ValueError("a bbox has five numbers, and tools disagree on how such a box is rotated")
+    if len(numbers) != 4:
+        raise ValueError("an annotation has neither a bbox of four numbers nor a segmentation")
+    x, y, width, height = numbers
+    corners, attributes = (x, y, x + width, y + height), entry.get("attributes")
+    # CVAT writes the box as it was before it was turned about its centre.
+    degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    if degrees and not outline:
+        return shapes.rectangle(name, corners, degrees)._replace(crowd=crowd, outline=None)
+    return Box(name, corners, crowd=crowd, outline=outline)
+
+
+def _around(outline: Any) -> tuple[float, ...]:
+    if isinstance(outline, dict):
+        height, width = outline["size"]
+        return Bitmap.of(from_coco(outline, (width, height))).corners
+    polygons = outline if isinstance(outline[0], list) else [outline]
+    return corners_around([value for polygon in polygons for value in polygon])

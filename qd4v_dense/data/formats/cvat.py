@@ -1,0 +1,66 @@
+"""Reads CVAT's XML, which it exports as "CVAT for images 1.1"."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.records import Box, class_name, parsing, stated_size
+from qd4v_dense.data.boxes.run_lengths import Bitmap
+from qd4v_dense.data.formats.documents import Entry
+from qd4v_pretrain.data import limits
+from qd4v_pretrain.data.decoding.texts import read_xml
+from qd4v_pretrain.data.finding.finder import Finder
+from qd4v_pretrain.data.finding.words import split_named
+
+_SHAPES = ("box", "polygon", "ellipse", "mask")
+
+
+def parse(path: Path, finder: Finder) -> list[Entry]:
+    root = read_xml(path, limits.DATA_SET_MB)
+    with parsing(path, "Export it again as CVAT for images"):
+        if root.find("track") is not None or root.find("image") is None:
+            raise ValueError("it has tracks or no <image>, as CVAT's XML for video")
+        return [_entry(image, finder) for image in root.findall("image")]
+
+
+def _entry(image: Element, finder: Finder) -> Entry:
+    name, subset = image.attrib["name"], image.get("subset", "")
+    nodes = [node for node in image if node.get("outside") != "1"]
+    nodes.sort(key=lambda node: float(node.get("z_order") or 0))
+    # A project's export keeps each subset's pictures in a folder of that name.
+    inside = f"{subset}/{name}" if subset and finder.has_folder(subset) else name
+    return Entry(
+        inside,
+        stated_size(image.get("width"), image.get("height")),
+        [_grouped(_shape(node), node) for node in nodes if node.tag in _SHAPES],
+        split_named(subset),
+        tags=[class_name(node.get("label")) for node in nodes if node.tag == "tag"],
+        unused=[node.tag for node in nodes if node.tag not in (*_SHAPES, "tag")],
+    )
+
+
+def _shape(node: Element) -> Box:
+    name, degrees = class_name(node.get("label")), float(node.get("rotation") or 0)
+
+    def numbers(*keys: str) -> list[float]:
+        return [float(node.attrib[key]) for key in keys]
+
+    if node.tag == "box":
+        return shapes.rectangle(name, numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+    if node.tag == "ellipse":
+        return shapes.ellipse(name, numbers("cx", "cy"), numbers("rx", "ry"), degrees)
+    if node.tag == "polygon":
+        return shapes.polygon(name, [x.split(",") for x in node.attrib["points"].split(";")])
+    left, top, width, height = map(int, numbers("left", "top", "width", "height"))
+    counts = [int(count) for count in node.attrib["rle"].split(",")]
+    # CVAT once wrote both sides a pixel short.
+    short = sum(counts) == (width + 1) * (height + 1)
+    patch = Bitmap(left, top, width + short, height + short, counts).patch()
+    return shapes.brushed(name, patch, left, top)
+
+
+def _grouped(box: Box, node: Element) -> Box:
+    group = node.get("group_id", "0")
+    return box if group == "0" else box._replace(group=group)

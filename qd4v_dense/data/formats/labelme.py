@@ -1,0 +1,102 @@
+"""Reads LabelMe's JSON, which has a file for each picture."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.records import (
+    Box,
+    Labelled,
+    class_name,
+    corners_around,
+    parsing,
+    stated_size,
+)
+from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.data.decoding.texts import read_json
+from qd4v_pretrain.data.finding.finder import Finder
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.lists import find_lists
+from qd4v_pretrain.data.pairing import Pairing, split_pairs
+
+_STROKE = 10  # pixels: the width at which LabelMe's own converters paint a line or a point
+_FEWEST_POINTS = {"line": 2, "linestrip": 2, "rectangle": 2, "circle": 2, "mask": 2}
+
+
+def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+    if not (files := tree.in_format("labelme")):
+        return None
+    pairing = _by_image_path(tree, pair_format(tree, "labelme", ".json"))
+    if not pairing.labels:
+        if not pairing.pictures:
+            raise InputError(
+                f"{files[0].path} is LabelMe's JSON, but no image file is there. A copy inside "
+                "the JSON is not read: put the images beside their files."
+            )
+        return None
+    splits = split_pairs(tree.root, pairing, find_lists(tree), wanted, "JSON file")
+    return Sidecars(splits, pairing, read_shapes)
+
+
+def _by_image_path(tree: Tree, pairing: Pairing) -> Pairing:
+    """A file that was saved under another name than its picture's still says which that is."""
+    strays = [file for file in pairing.strays if tree.label_files.get(file) == "labelme"]
+    waiting = [file for file in pairing.pictures if file.path not in pairing.labels]
+    if not (strays and waiting):
+        return pairing
+    finder, labels = Finder(tree.root, waiting), dict(pairing.labels)
+    for file in strays:
+        with suppress(InputError, LookupError, TypeError):  # it stays a stray
+            name = str(read_json(file.path)["imagePath"])
+            if picture := finder(name, file.place.split, file.path.parent):
+                labels.setdefault(picture, file)
+    paired = set(labels.values())
+    return replace(pairing, labels=labels, strays=[x for x in pairing.strays if x not in paired])
+
+
+def read_shapes(path: Path, picture: Path) -> Labelled:
+    document = read_json(path)
+    with parsing(path, "Correct it in LabelMe"):
+        size = stated_size(document.get("imageWidth"), document.get("imageHeight"))
+        drawn = document["shapes"]
+        boxes = [_box(x)._replace(group=_group(x)) for x in drawn if not _is_unused(x)]
+        tags = [class_name(flag) for flag, on in (document.get("flags") or {}).items() if on]
+        unused = [str(shape["shape_type"]) for shape in drawn if _is_unused(shape)]
+    return Labelled(picture, path, size, boxes, tags=tags, unused=unused)
+
+
+def _is_unused(shape: Any) -> bool:
+    return shape.get("shape_type") == "points"  # prompts for a model
+
+
+def _group(shape: Any) -> str | None:
+    return None if shape.get("group_id") is None else str(shape["group_id"])
+
+
+def _box(shape: Any) -> Box:
+    name, kind = class_name(shape["label"]), shape.get("shape_type") or "polygon"
+    points = shapes.as_points(shape["points"])
+    if len(points) < _FEWEST_POINTS.get(kind, 1):
+        raise ValueError(f"it has a {kind} of one point")
+    if kind == "polygon":
+        return shapes.polygon(name, points)
+    if kind == "rectangle":
+        return shapes.rectangle(name, corners_around(points))
+    if kind in ("oriented_rectangle", "rotation"):  # the second is X-AnyLabeling's name for it
+        return shapes.polygon(name, points, "rotated")
+    if kind == "circle":
+        return shapes.ellipse(name, points[0], [np.linalg.norm(points[1] - points[0])] * 2)
+    if kind in ("line", "linestrip", "point"):
+        return shapes.stroke(name, points, _STROKE)
+    if kind == "mask":
+        left, top = points.min(axis=0).astype(int).tolist()
+        return shapes.brushed(name, shapes.from_base64_png(shape["mask"]), left, top)
+    raise ValueError(f"it has a {kind}, which is none of LabelMe's shapes")

@@ -1,0 +1,70 @@
+"""Reads Pascal VOC's XML: in a ``VOCdevkit``, in any folder made like one, or beside pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from xml.etree import ElementTree
+
+from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.records import Box, Labelled, class_name, parsing, stated_size
+from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
+from qd4v_pretrain.data.decoding import texts
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.lists import Lists, find_lists
+from qd4v_pretrain.data.pairing import split_pairs
+
+
+def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+    pairing = pair_format(tree, "voc", ".xml")
+    if not pairing.labels:
+        return None
+    # A picture with no file may be empty, or may not have been labelled yet.
+    splits = split_pairs(tree.root, pairing, _lists(tree), wanted, "XML file")
+    return Sidecars(splits, pairing, read_xml)
+
+
+def is_2007(tree: Tree) -> bool:
+    return any(top.resolve().name == "VOC2007" for top in find_lists(tree))
+
+
+def _lists(tree: Tree) -> dict[Path, Lists]:
+    """With VOC 2007, as published: train on each year's trainval, and test on 2007's test."""
+    lists = find_lists(tree)
+    for top, own in lists.items() if is_2007(tree) else ():
+        if (both := top / "ImageSets" / "Main" / "trainval.txt").is_file():
+            tests = [x for x in own.files if x[1] == "test" and top.resolve().name == "VOC2007"]
+            lists[top] = Lists([(both, "train"), *tests])
+    return lists
+
+
+def read_xml(path: Path, picture: Path) -> Labelled:
+    root = texts.read_xml(path)
+    with parsing(path, "Correct it"):
+        if root.tag != "annotation":
+            raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
+        size = stated_size(_number(root, "size/width", 0), _number(root, "size/height", 0))
+        return Labelled(picture, path, size, [_box(node) for node in root.findall("object")])
+
+
+def _box(node: ElementTree.Element) -> Box:
+    if node.find("robndbox") is not None:
+        raise ValueError("it has one of roLabelImg's oriented boxes, which are not read")
+    name = class_name(node.findtext("name"))
+    x0, y0, x1, y1 = (_number(node, f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax"))
+    # Pixels count from 1 and both ends are inside. Equal ends are a stray click, and stay empty.
+    corners = (x0 - (x1 > x0), y0 - (y1 > y0), x1, y1)
+    difficult = (node.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true")
+    # CVAT writes the box as it was before it was turned about its centre.
+    if degrees := _number(node, "attributes/attribute[name='rotation']/value", 0):
+        return shapes.rectangle(name, corners, degrees)._replace(difficult=difficult, outline=None)
+    return Box(name, corners, difficult)
+
+
+def _number(node: ElementTree.Element, path: str, default: float | None = None) -> float:
+    text = (node.findtext(path) or "").strip()
+    if text:
+        return float(text.replace(",", "."))
+    if default is None:
+        raise ValueError(f"an object has no {path}")
+    return default

@@ -1,0 +1,102 @@
+"""Reads YOLO's labels, which are a text file for each picture."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qd4v_dense.data.boxes.records import Box, Labelled, corners_around
+from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
+from qd4v_dense.data.formats.yolo_settings import read_settings
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data import limits
+from qd4v_pretrain.data.decoding.texts import read_lines
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.lists import find_lists
+from qd4v_pretrain.data.pairing import split_pairs
+
+_SAMPLED = 200
+
+
+def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+    pairing = pair_format(tree, "yolo", ".txt")
+    if not pairing.labels:
+        return None
+    files = [file.path for file in pairing.labels.values()]
+    settings = read_settings(tree, {path.parent for path in files})
+    pairing = replace(pairing, pictures=[settings.placed(file) for file in pairing.pictures])
+    lists = settings.lists or find_lists(tree)
+    splits = split_pairs(tree.root, pairing, lists, wanted, "text file", optional=True)
+    posed = settings.posed or _have_keypoints(files[:: 1 + len(files) // _SAMPLED])
+    if posed:
+        log.info("Each row is a box and then keypoints, and only the box is read.")
+
+    def read(path: Path, picture: Path) -> Labelled:
+        return read_labels(path, picture, settings.names[path.parent], posed)
+
+    return Sidecars(splits, pairing, read)
+
+
+def read_labels(
+    path: Path, picture: Path, names: Mapping[int, str] | None, posed: bool = False
+) -> Labelled:
+    """A line is a class's number, and then a box's centre and size, or a polygon's corners."""
+    boxes = []
+    for line in read_lines(path, limits.SMALL_FILE_MB):
+        try:
+            boxes.append(_box(_numbers(line)[: 5 if posed else None], names))
+        except (ValueError, OverflowError) as error:
+            raise InputError(f"{path}: in `{line:.60}`, {error}. Correct it.") from None
+    return Labelled(picture, path, None, boxes, relative=True)
+
+
+def _numbers(line: str) -> list[float]:
+    spaced = re.search(r"[^,\s]\s+[^,\s]", line)  # between spaces, a comma is a decimal one
+    return [float(x) for x in (line.replace(",", ".").split() if spaced else line.split(","))]
+
+
+def _have_keypoints(paths: Sequence[Path]) -> bool:
+    """Without ``kpt_shape``, a box with keypoints has to be told from a polygon by its numbers."""
+    rows = []
+    for path in paths:
+        with suppress(InputError, ValueError):  # which is reported when it is read
+            rows += [_numbers(line)[1:] for line in read_lines(path, limits.SMALL_FILE_MB)]
+    if len({len(row) for row in rows}) != 1 or len(rows[0]) < 6:
+        return False
+    values = np.array(rows)
+    centres, sizes, rest = values[:, None, :2], values[:, None, 2:4], values[:, 4:]
+    if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all():
+        return True  # every third number says whether the point is visible
+    if rest.shape[1] % 2 or rest.shape[1] < 4 or not np.isfinite(values).all():
+        return False
+    points = rest.reshape(len(rows), -1, 2)
+    inside = (np.abs(points - centres) <= 0.55 * sizes).all(axis=2) | ~points.any(axis=2)
+    # In a polygon the second pair is a corner, which lies where the others do.
+    second_apart = (np.abs(sizes - centres) > 0.55 * sizes).any(axis=2)
+    within_picture = np.abs(centres - 0.5) + sizes / 2 <= 0.51
+    return bool(inside.mean() > 0.95 and within_picture.all() and second_apart.mean() > 0.5)
+
+
+def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:
+    label, *values = numbers
+    if not all(map(math.isfinite, numbers)) or label < 0 or label % 1:
+        raise ValueError("the class is not a whole number from 0, or a number is not finite")
+    if names is not None and label not in names:
+        raise ValueError(f"the class has no name: there are {len(names)}, counted from 0")
+    if len(values) < 4:
+        raise ValueError("there are fewer than five numbers")
+    if max(values) > 2:
+        raise ValueError("the coordinates are not shares of the picture's size, from 0 to 1")
+    name = str(int(label)) if names is None else names[int(label)]
+    if len(values) < 6:  # a fifth is a model's confidence
+        x, y, width, height = values[:4]
+        return Box(name, (x - width / 2, y - height / 2, x + width / 2, y + height / 2))
+    polygon = values[: len(values) // 2 * 2]
+    return Box(name, corners_around(polygon), outline=[polygon])

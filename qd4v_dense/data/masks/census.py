@@ -1,0 +1,165 @@
+"""One pass over a data set's pictures and masks, which counts what the masks hold."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qd4v_dense.data.masks.files import read_mask
+from qd4v_dense.data.masks.layouts import Layout, Pair
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, within_memory
+
+BLURRED = "Were they resized smoothly, antialiased, or once JPEGs? Export them with hard edges."
+_MOST_VALUES = 1000
+_EXAMPLES = 5
+_SMOOTH_VALUES = 32
+
+
+class Count(NamedTuple):
+    """Of one mask. `solid` values fill a patch somewhere, as those of a blurred edge do not.
+
+    A `smooth` one has many values, each next to nearly the same ones, as a depth map has.
+    """
+
+    pixels: dict[Any, int]
+    solid: set[Any]
+    colours: np.ndarray | None
+    smooth: bool = False
+    remarks: Mapping[str, int] = {}
+
+
+class Tally:
+    """By value: the pixels in each part, the number of masks, and the first of them."""
+
+    def __init__(self) -> None:
+        self.pixels: dict[str, Counter[Any]] = defaultdict(Counter)
+        self.each: dict[Path, Mapping[Any, int]] = {}
+        self.masks: Counter[Any] = Counter()
+        self.examples: dict[Any, list[Path]] = defaultdict(list)
+        self.solid: set[Any] = set()
+        self.one_beside_255 = False
+
+    def add(self, part: str, pair: Pair, pixels: Mapping[Any, int], solid: set[Any]) -> None:
+        path, self.each[pair.picture] = pair.mask, pixels
+        self.pixels[part].update(pixels)
+        self.masks.update(pixels.keys())
+        self.solid |= solid
+        self.one_beside_255 |= 1 in pixels and 255 in pixels
+        for key in pixels:
+            if len(self.examples[key]) < _EXAMPLES:
+                self.examples[key].append(path)
+        if len(self.masks) > 20 * _MOST_VALUES:
+            raise InputError(f"The masks up to {path} have {len(self.masks)} values. {BLURRED}")
+
+
+class Census:
+    """`numbers` reads a file with a palette by its indices, and `colours` by what it shows.
+
+    `recoloured` is a mask that shows an index in another colour than an earlier one did, and
+    `renumbered` says that one colour has had two indices.
+    """
+
+    def __init__(self) -> None:
+        self.numbers, self.colours = Tally(), Tally()
+        self.seen: dict[str, list[Seen]] = defaultdict(list)
+        self.passed: dict[str, list[Pair]] = defaultdict(list)
+        self.renumbered = self.has_palettes = self.painted = False
+        self.recoloured: Path | None = None
+        self.smooth: list[Path] = []
+        self.remarks: dict[str, list[Path]] = defaultdict(list)
+        self._palette: dict[int, int] = {}
+        self._indices: dict[int, int] = {}
+
+    def add(self, part: str, pair: Pair, count: Count) -> None:
+        self.passed[part].append(pair)
+        self.painted |= pair.shapes is not None
+        pixels, solid, colours, smooth, remarks = count
+        self.smooth += [pair.mask] * smooth
+        for remark, times in remarks.items():
+            self.remarks[remark] += [pair.picture] * times
+        self.numbers.add(part, pair, pixels, solid)
+        if colours is not None:
+            self.has_palettes, shown = True, Counter[Any]()
+            for index, number in pixels.items():
+                colour = int(colours[index])
+                if self._palette.setdefault(index, colour) != colour:
+                    self.recoloured = self.recoloured or pair.mask
+                self.renumbered |= self._indices.setdefault(colour, index) != index
+                shown[colour] += number
+            pixels, solid = shown, {int(colours[index]) for index in solid}
+        self.colours.add(part, pair, pixels, solid)
+
+    def regrouped(self, parts: Mapping[str, Sequence[Pair]]) -> Census:
+        """With the pixels of the same masks counted by other `parts`."""
+        other = copy.copy(self)
+        other.numbers, other.colours = copy.copy(self.numbers), copy.copy(self.colours)
+        other.passed = {
+            part: [pair for pair in pairs if pair.picture in self.numbers.each]
+            for part, pairs in parts.items()
+        }
+        for tally in (other.numbers, other.colours):
+            tally.pixels = defaultdict(Counter)
+            for part, pairs in other.passed.items():
+                for pair in pairs:
+                    tally.pixels[part].update(tally.each[pair.picture])
+        other.passed = {part: pairs for part, pairs in other.passed.items() if pairs}
+        return other
+
+
+def take_census(parts: Mapping[str, Sequence[Pair]], layout: Layout, pictures: bool) -> Census:
+    """With `pictures`, those are decoded too. All the files that fail are reported together."""
+
+    def examine(item: tuple[str, Pair]) -> tuple[Seen | None, Count]:
+        seen = look_at(item[1].picture, layout.bands) if pictures else None
+        with within_memory(item[1].picture):
+            return seen, _count(item[1], layout.drawn_on)
+
+    census = Census()
+    items = [(part, pair) for part, pairs in parts.items() for pair in pairs]
+    for (part, pair), (seen, count) in check_each(items, examine, "Checking pictures and masks"):
+        census.add(part, pair, count)
+        if seen is not None:
+            census.seen[part].append(seen)
+    return census
+
+
+def _count(pair: Pair, drawn_on: str) -> Count:
+    if pair.shapes is not None:
+        (painted, names, remarks), pixels = pair.by_name(drawn_on), Counter[Any]()
+        for index, number in _histogram(painted).items():
+            pixels[names[index]] += number
+        return Count(pixels, set(pixels), None, remarks=remarks)
+    codes, colours = read_mask(pair.mask, pair.picture, drawn_on)
+    counts = _histogram(codes)
+    if len(counts) > _MOST_VALUES:
+        raise InputError(f"{pair.mask}: has {len(counts)} values or colours. {BLURRED}")
+    corner = codes[:-2, :-2]
+    others = (codes[2:, :-2], codes[:-2, 2:], codes[2:, 2:], codes[1:-1, 1:-1])
+    patches = corner[np.logical_and.reduce([corner == other for other in others])]
+    smooth = len(counts) >= _SMOOTH_VALUES and _is_smooth(codes)
+    return Count(counts, set(_histogram(patches)), colours, smooth)
+
+
+def _is_smooth(codes: np.ndarray) -> bool:
+    """Whether neighbours that differ are mostly close in the order of the mask's values."""
+    values, ranks = np.unique(codes, return_inverse=True)
+    ranks = ranks.reshape(codes.shape)
+    steps = np.concatenate([np.abs(np.diff(ranks, axis=axis)).ravel() for axis in (0, 1)])
+    return bool((steps[steps > 0] <= len(values) // 16).mean() > 0.7)
+
+
+def _histogram(codes: np.ndarray) -> dict[Any, int]:
+    """By runs of equal neighbours, of which a mask has few."""
+    flat = codes.ravel()
+    if not len(flat):
+        return {}
+    starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
+    values, which = np.unique(flat[starts], return_inverse=True)
+    counts = np.bincount(which, np.diff(starts, append=len(flat))).astype(np.int64)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))

@@ -1,0 +1,247 @@
+"""Decides from a census which mask values are classes and which are ignored."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qd4v_dense.data.boxes.records import NO_LABEL
+from qd4v_dense.data.masks.census import BLURRED, Census, Tally
+from qd4v_dense.data.masks.class_lists import ClassList
+from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.known_sets import Known
+from qd4v_dense.data.masks.labels import Labels, ignored_codes
+from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN
+from qd4v_dense.data.masks.values import code_of, in_words, is_colour, rgb_of, value_of
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.limits import require_classes
+
+_IGNORED_NAMES = ("ignore", "ignored", "__ignore__", "_ignore_")
+_BACKGROUNDS = (BACKGROUND, "_background_", "__background__", "bg")
+_VOC_VOID = code_of("#e0e0c0")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`classes` is by code, and `why` says where they come from."""
+
+    classes: dict[int, str]
+    ignored: set[int]
+    why: str
+    by_colour: bool = False
+    palette: Sequence[Sequence[int]] | None = None
+
+
+def decide_labels(
+    census: Census, listed: ClassList | None, known: Known | None, given: Mapping[str, Any]
+) -> Labels:
+    """`given` is a config's ``dataset`` section, whose keys override each decision."""
+    ignore = given.get("ignore_index")
+    asked = None if ignore is None else ignored_codes(ignore)
+    tally = census.numbers
+    if census.painted:
+        choice = _of_polygons(tally, listed)
+        for remark, pictures in census.remarks.items():
+            level = logging.WARNING if remark == HIDDEN else logging.INFO
+            log.log(level, f"{remark}: {len(pictures)}, such as in {pictures[0].name}.")
+    elif listed is None and known is not None and known.fits(set(tally.masks)):
+        ignore = known.ignore_index if ignore is None else ignore
+        choice = Choice(dict(known.classes), ignored_codes(ignore), f"as in {known.name}")
+    else:
+        choice = _of_masks(census, listed, asked)
+    ignored = set(choice.ignored)
+    if asked is None and not census.painted:
+        ignored |= {code for code, name in choice.classes.items() if name.lower() in _IGNORED_NAMES}
+    kept = {code: name for code, name in choice.classes.items() if code not in ignored}
+    example = next(iter(tally.examples.values()))[0]
+    require_classes(len(kept), "segmentation", example.parent)
+    if len(kept) < 2:
+        raise one_class(example.parent, ignored)
+    palette = default_palette(len(kept))
+    if choice.palette is not None:
+        palette = [[*x] for c, x in zip(choice.classes, choice.palette, strict=True) if c in kept]
+    elif choice.by_colour and any(map(is_colour, kept)):
+        palette = [rgb_of(code) for code in kept]
+    if not census.painted:
+        what = in_words(ignored, choice.by_colour) or "nothing"
+        log.info(
+            f"The classes are the mask values {in_words(kept, choice.by_colour)}, {choice.why}. "
+            f"Ignored: {'every other value' if ignore == 'others' else what}. "
+            "--ignore-index and --classes override this."
+        )
+    values = [value_of(code, choice.by_colour) for code in sorted(ignored)]
+    return Labels(
+        list(kept.values()),
+        given.get("palette", palette),
+        [value_of(code, choice.by_colour) for code in kept],
+        ignore if ignore == "others" else values,
+        given.get("drawn_on", "auto"),
+    )
+
+
+def one_class(folder: object, ignored: set[int]) -> InputError:
+    return InputError(
+        f"The training masks in {folder} hold one class only, and "
+        f"{in_words(ignored) or 'nothing'} is ignored. Label another, or change --ignore-index."
+    )
+
+
+def _of_polygons(tally: Tally, listed: ClassList | None) -> Choice:
+    names = sorted(set(tally.masks) - {BACKGROUND}) if listed is None else listed.names
+    names = [BACKGROUND if x.lower() in _BACKGROUNDS and x not in tally.masks else x for x in names]
+    names = [name for name in names if name not in _IGNORED_NAMES or name in tally.masks]
+    names = [name for name in names if name != NO_LABEL]
+    if BACKGROUND in tally.masks and BACKGROUND not in names:
+        names.insert(0, BACKGROUND)
+    log.info(f"The classes are the labels' names{', and background' * (BACKGROUND in names)}.")
+    return Choice(dict(enumerate(names)), {255}, "")
+
+
+def _of_masks(census: Census, listed: ClassList | None, asked: set[int] | None) -> Choice:
+    by_colour = any(map(is_colour, census.numbers.masks)) or _palettes_show(census, listed)
+    if listed is None:
+        _require_classes_not_quantities(census)
+    if listed is not None and listed.values is not None:
+        return _of_table(census, listed, asked, by_colour)
+    tally = census.colours if by_colour else census.numbers
+    by_colour = by_colour and (census.has_palettes or any(map(is_colour, tally.masks)))
+    found = set(tally.masks)
+    if asked is None and {1, 255} <= found <= {0, 1, 255} and not tally.one_beside_255:
+        raise InputError(
+            f"{tally.examples[1][0]} holds 1 and {tally.examples[255][0]} holds 255, and no mask "
+            "holds both. If they are one class, save all alike. Otherwise pass --ignore-index 255."
+        )
+    if listed is not None and any(map(is_colour, found)):
+        log.warning(
+            f"{listed.source} does not say which colour is which class, so it is not used. "
+            f"Write its lines like `{listed.names[0]},255,0,0`."
+        )
+    elif listed is not None:
+        return _of_names(tally, listed, asked, by_colour)
+    return _of_values_alone(tally, asked, by_colour)
+
+
+def _palettes_show(census: Census, listed: ClassList | None) -> bool:
+    """Whether files with palettes are read by their colours.
+
+    An optimiser gives each file a palette of its own, whose indices then mean nothing. But a tool
+    that shows a class in another colour from one day to the next keeps the indices.
+    """
+    if census.recoloured is None or census.renumbered:
+        return census.recoloured is not None
+    if listed is None:
+        raise InputError(
+            f"{census.recoloured} has another palette than earlier masks, so the classes could be "
+            "its indices or its colours. List them in classes.txt: a name on each line for the "
+            "indices, or lines like `road,255,0,0` for the colours."
+        )
+    if listed.values is not None:
+        return not all(isinstance(value, int) for value in listed.values)
+    return len(census.numbers.masks) < len(census.colours.masks) == len(listed.names)
+
+
+def _require_classes_not_quantities(census: Census) -> None:
+    each = list(census.numbers.each.values())
+    if 2 * len(census.smooth) > len(each):
+        raise InputError(
+            f"Masks such as {census.smooth[0]} have many values that change smoothly, as depth "
+            "maps and photos do. Pass masks with one number for each class. If all those values "
+            "are classes, list them in classes.txt."
+        )
+    counted = [len(own) for own in each if set(own) == set(range(len(own)))]
+    if len(counted) == len(each) and len(set(counted)) > 2 and max(counted) > 5:
+        log.warning(
+            f"Each mask counts from 0 without a gap, up to {max(counted) - 1}, as the numbers of "
+            "objects do. Every number is taken for a class. If they are objects, save their "
+            "classes in their place."
+        )
+
+
+def _usually_ignored(found: set[int]) -> set[int]:
+    """Not 255 in masks that were stretched to be seen, as 0 and 255, or 0, 128 and 255."""
+    if any(map(is_colour, found)):
+        return {code for code in found if code == _VOC_VOID}
+    steps = np.diff(sorted(found | {0}))
+    stretched = max(found) in (255, 65535) and min(found) >= 0 and np.ptp(steps) <= 2 < steps.min()
+    top = {255} if max(found) <= 255 else {65535}
+    return {code for code in found if code < 0} | (set() if stretched else top)
+
+
+def _of_table(census: Census, listed: ClassList, asked: set[int] | None, shown: bool) -> Choice:
+    assert listed.values is not None
+    codes = [code_of(value) or 0 for value in listed.values]
+    coloured = not all(isinstance(value, int) for value in listed.values)
+    spare = {*codes, 255, _VOC_VOID, *(asked or ())}
+    if coloured and not shown and not set(census.colours.masks) <= spare:
+        # The masks hold class numbers, and the table's colours are only for drawing them.
+        choice = _of_names(census.numbers, listed, asked, False)
+        palette = [rgb_of(code) for code in codes] if len(choice.classes) == len(codes) else None
+        return Choice(choice.classes, choice.ignored, choice.why, False, palette)
+    by_colour = coloured or shown
+    found = set((census.colours if by_colour else census.numbers).masks)
+    if not coloured and sorted(codes) == [0, 1] and found == {0, 255} and asked is None:
+        codes = [255 * code for code in codes]
+    usual = {255, *(code for code in found if code < 0 or code in (65535, _VOC_VOID))} - set(codes)
+    classes = dict(zip(codes, listed.names, strict=True))
+    return Choice(classes, usual if asked is None else asked, f"by {listed.source}", by_colour)
+
+
+def _of_names(tally: Tally, listed: ClassList, asked: set[int] | None, by_colour: bool) -> Choice:
+    found, names = set(tally.masks), listed.names
+    if asked is None and names[0].lower() in _IGNORED_NAMES and 0 in found:
+        names = names[len(names) > len(found - {255}) :]  # LabelMe's list starts at -1
+    if asked is None:  # or the last of 256 would be taken for no label
+        named = [name for name in names if name.lower() not in _IGNORED_NAMES]
+        require_classes(len(named), "segmentation", listed.source)
+    ignored = _usually_ignored(found) if asked is None else asked
+    if asked is None and len(names) == len(found) - 1 and len(found) > 2 and 255 in found:
+        ignored = {255}
+    rest = sorted(found - ignored)
+    if len(names) == 1 and len(rest) == 2:
+        names = [BACKGROUND, *names]
+    count = len(names)
+    beyond = [code for code in rest if code not in range(count)]
+    codes: Sequence[int] = range(count)
+    if beyond and len(rest) == count:
+        codes = rest
+    elif beyond and ignored == {0} and beyond == [count]:
+        codes = range(1, count + 1)
+    elif asked is None and len(beyond) == 1 and 255 not in found:
+        ignored = _lone_stray(tally, listed, beyond[0]) | ignored
+    why = f"named in order by {listed.source}"
+    return Choice(dict(zip(codes, names, strict=True)), ignored, why, by_colour)
+
+
+def _lone_stray(tally: Tally, listed: ClassList, code: int) -> set[int]:
+    """One value beyond the list means no label, unless the list may only lack a first line."""
+    if code == len(listed.names) and listed.names[0].lower() not in _BACKGROUNDS:
+        raise InputError(
+            f"{listed.source} names {code} classes, but the masks go from 0 to {code}, as in "
+            f"{tally.examples[code][0]}. Pass --ignore-index {code} or 0, whichever means no "
+            "label, or add the missing name, such as a first line `background`."
+        )
+    # In one mask of many, it is more likely a slip.
+    return {code} if 10 * tally.masks[code] >= max(tally.masks.values()) else set()
+
+
+def _of_values_alone(tally: Tally, asked: set[int] | None, by_colour: bool) -> Choice:
+    found = set(tally.masks)
+    ignored = _usually_ignored(found) if asked is None else asked
+    codes = sorted(found - ignored)
+    thin = [code for code in codes if code not in tally.solid]
+    if len(thin) > 1 and 3 * len(thin) >= len(codes) and len(thin) < len(codes):
+        raise InputError(
+            f"Masks such as {tally.examples[thin[0]][0]} have {len(codes)} values or colours, of "
+            f"which {len(thin)} are only specks and lines. {BLURRED} If all are classes, list "
+            "them in classes.txt."
+        )
+    names = [str(value_of(code, any(map(is_colour, found)))) for code in codes]
+    if len(codes) == 2 and codes[0] == 0:
+        names = [BACKGROUND, "foreground"]
+    why = "as found in the masks, with no classes.txt to name them"
+    return Choice(dict(zip(codes, names, strict=True)), ignored, why, by_colour)

@@ -1,0 +1,125 @@
+"""Opens a segmentation data set from a config's ``dataset`` section, and checks it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qd4v_dense.data.masks.census import BLURRED, Census, take_census
+from qd4v_dense.data.masks.class_lists import ClassList, find_class_list, read_class_list
+from qd4v_dense.data.masks.conventions import decide_labels, one_class
+from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.data.masks.labels import UNKNOWN, Labels, ignored_codes
+from qd4v_dense.data.masks.layouts import Found, Layout, Pair
+from qd4v_dense.data.masks.legends import Legend
+from qd4v_dense.data.masks.values import code_of, value_of
+from qd4v_pretrain.core.errors import InputError, report_problems, require, some
+
+SETTINGS = list(dict.fromkeys(entry.name for entry in (*fields(Layout), *fields(Labels))))
+
+
+def layout_of(settings: Mapping[str, Any]) -> Layout:
+    if settings.get("root") is None:
+        raise InputError("No data set is named. Pass --data, or set dataset.root.")
+    return Layout(**_among(settings, Layout))
+
+
+def settled_labels(settings: Mapping[str, Any]) -> Labels | None:
+    """If the settings leave nothing to be found in the masks, as those of a run do."""
+    given = _among(settings, Labels)
+    lists = all(
+        isinstance(given.get(x), list | tuple) for x in ("classes", "palette", "mask_values")
+    )
+    return Labels(**given) if lists and "ignore_index" in given else None
+
+
+def examine(
+    found: Found, parts: Mapping[str, Sequence[Pair]], settings: Mapping[str, Any], pictures: bool
+) -> tuple[Labels, Census]:
+    """Decodes every mask, and with `pictures` those too. Call it inside `all_at_once`."""
+    given = _among(settings, Labels)
+    for key in ("palette", "mask_values"):
+        value = given.get(key, [])
+        require(isinstance(value, list | tuple), f"dataset.{key}", value, "a list")
+    labels = settled_labels(settings)
+    listed = None if labels else _class_list(found, given)
+    census = take_census(parts, found.layout, pictures)
+    if not census.passed:
+        raise InputError(f"No picture of {found.layout.root} can be used.")
+    labels = labels or decide_labels(census, listed, found.known, given)
+    _report_strays(labels, census)
+    return labels, census
+
+
+def class_pixels(labels: Labels, census: Census, part: str) -> np.ndarray:
+    """Of each class, and last those that are ignored."""
+    pixels = np.zeros(len(labels.classes) + 1, np.int64)
+    for key, count in (census.colours if labels.by_colour else census.numbers).pixels[part].items():
+        position = labels.position(key)
+        pixels[-1 if position in (IGNORE, UNKNOWN) else position] += count
+    return pixels
+
+
+def require_labelled(labels: Labels, census: Census) -> None:
+    for part, pairs in census.passed.items():
+        if not class_pixels(labels, census, part)[:-1].any():
+            raise InputError(
+                f"Every pixel of the {part} pictures is ignored, as in {pairs[0].mask}. "
+                "Check --ignore-index and the classes."
+            )
+
+
+def require_trainable(labels: Labels, census: Census) -> None:
+    """All that training asks of a census by `Parts.by_role`, so `qd4v check` asks it too."""
+    require_labelled(labels, census)
+    pairs = census.passed.get("training")
+    if pairs and np.count_nonzero(class_pixels(labels, census, "training")[:-1]) < 2:
+        raise one_class(pairs[0].mask.parent, ignored_codes(labels.ignore_index))
+
+
+def _among(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+    return {x.name: settings[x.name] for x in fields(kind) if settings.get(x.name) is not None}
+
+
+def _class_list(found: Found, given: Mapping[str, Any]) -> ClassList | None:
+    classes, values = given.get("classes"), given.get("mask_values")
+    if isinstance(classes, str):
+        listed: ClassList | None = read_class_list(Path(classes))
+    elif classes is not None:
+        names = isinstance(classes, list | tuple) and all(isinstance(x, str) for x in classes)
+        valid = names and 0 < len(set(classes)) == len(classes)
+        require(valid, "dataset.classes", classes, "a list of different names, or a file")
+        listed = ClassList("dataset.classes", list(classes))
+    elif any(isinstance(pairs[0].shapes, Legend) for pairs in found.splits.values()):
+        listed = None
+    else:
+        listed = find_class_list(found.tree)
+    if values is None:
+        return listed
+    codes = [code_of(value) for value in values]
+    count = len(values if listed is None else listed.names)
+    valid = None not in codes and len(set(codes)) == len(codes) == count
+    require(valid, "dataset.mask_values", values, f"{count} different numbers or colours")
+    written = [value_of(c or 0, not isinstance(x, int)) for c, x in zip(codes, values, strict=True)]
+    named = [str(value) for value in written] if listed is None else listed.names
+    return ClassList("dataset.mask_values", named, written)
+
+
+def _report_strays(labels: Labels, census: Census) -> None:
+    tally = census.colours if labels.by_colour else census.numbers
+    strays = [key for key in tally.masks if labels.position(key) == UNKNOWN]
+    groups = [[key] for key in strays] if census.painted or len(strays) < 5 else [strays]
+    problems = []
+    for keys in groups:
+        paths = list(dict.fromkeys(str(path) for key in keys for path in tally.examples[key]))
+        more = max(tally.masks[key] for key in keys) > len(tally.examples[keys[0]])
+        hint = f" {BLURRED}" * (len(keys) > 1 and not set(keys) <= tally.solid)
+        problems.append(
+            f"{some(paths, 5)}{' and others' * (more and len(paths) <= 5)}: "
+            f"{labels.describe_strays(keys)}{hint}"
+        )
+    report_problems("These hold values that are neither a class nor ignored:", problems)

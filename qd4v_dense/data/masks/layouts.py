@@ -1,0 +1,244 @@
+"""Pairs a segmentation data set's pictures with their masks or polygons, split by split."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from qd4v_dense.data.boxes.layouts import OUTLINED, BoxData, read_annotations
+from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
+from qd4v_dense.data.masks.known_sets import Known, recognise
+from qd4v_dense.data.masks.legends import Legend, find_legends
+from qd4v_dense.data.masks.polygons import Painting, paint
+from qd4v_pretrain.core.errors import InputError, NoLabelsError, require
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.decoding.bands import Bands, require_bands
+from qd4v_pretrain.data.decoding.frames import require_drawn_on
+from qd4v_pretrain.data.finding.files import find_pictures, same_spelling
+from qd4v_pretrain.data.finding.places import File, Place
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.labels.label_files import identify
+from qd4v_pretrain.data.labels.unread import name_unread, no_labels
+from qd4v_pretrain.data.lists import find_lists
+from qd4v_pretrain.data.pairing import Pairing, pair_files, split_pairs
+from qd4v_pretrain.data.roles import HELD_OUT, Parts, divide, require_share, require_splits
+
+LAYOUTS = ("auto", "masks", *OUTLINED)
+
+
+class Pair(NamedTuple):
+    """With `shapes`, classes go by name: those of the shapes in the file `mask`, or a legend's."""
+
+    picture: Path
+    mask: Path
+    shapes: Labelled | Legend | None = None
+
+    def by_name(self, drawn_on: str) -> Painting:
+        if isinstance(self.shapes, Legend):
+            return Painting(*self.shapes.read(self.mask, self.picture, drawn_on), Counter())
+        assert self.shapes is not None
+        return paint(self.shapes, drawn_on)
+
+
+@dataclass(frozen=True)
+class Found:
+    layout: Layout
+    tree: Tree
+    splits: dict[str, list[Pair]]
+    known: Known | None
+
+    def parts(self) -> Parts[Pair]:
+        return self._parts
+
+    @cached_property
+    def _parts(self) -> Parts[Pair]:
+        return divide(self.splits, self.layout.held_out, self.layout.seed, self.layout.root)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`images` and `masks` are folders under `root`. Left out, they are found.
+
+    `split_names` gives a split's folder name where that is not train, val or test.
+    """
+
+    root: str
+    layout: str = "auto"
+    images: str | None = None
+    masks: str | None = None
+    picture_suffix: str = ""
+    mask_suffix: str = ""
+    splits: Sequence[str] = SPLITS
+    split_names: Mapping[str, str] = field(default_factory=dict)
+    held_out: float = HELD_OUT
+    seed: int = 0
+    drawn_on: str = "auto"
+    bands: Bands | None = None
+
+    def __post_init__(self) -> None:
+        require(self.layout in LAYOUTS, "dataset.layout", self.layout, " or ".join(LAYOUTS))
+        require_splits("dataset.splits", self.splits)
+        require_share("dataset.held_out", self.held_out)
+        require_drawn_on("dataset.drawn_on", self.drawn_on)
+        require_bands("dataset.bands", self.bands)
+        names = self.split_names
+        named = isinstance(names, Mapping) and all(
+            split in SPLITS and isinstance(name, str) for split, name in names.items()
+        )
+        require(named, "dataset.split_names", names, "like dict(train='training')")
+        for key in ("root", "images", "masks", "picture_suffix", "mask_suffix"):
+            value = getattr(self, key)
+            require(isinstance(value, str | os.PathLike | None), f"dataset.{key}", value, "text")
+        together = (self.images is None) == (self.masks is None)
+        require(together, "dataset.masks", self.masks, "given together with dataset.images")
+
+    def read(self, tree: Tree | None = None) -> Found:
+        """`tree` is that around `root`, if it has been listed already."""
+        root, given = Path(self.root), self.images is not None
+        if (given and not self.folders()) or not (root.is_dir() or _may_label(root)):
+            raise NoLabelsError(self._not_found())
+        tree, layout, pairing = tree or Tree.around(root), self, None
+        if root.is_dir() and self.layout in ("auto", "masks"):
+            if (known := recognise(tree)) is not None and not given:
+                splits = [name for name in self.splits if name in known.splits]
+                layout = replace(self, splits=splits, **known.layout)
+            pairing = layout._pair(tree)
+            if pairing.labels and (given or not _are_segment_ids(tree, pairing)):
+                return Found(self, tree, layout._read_masks(tree, pairing), known)
+        if not given and (shapes := self._read_shapes(tree, root)) is not None:
+            return Found(self, tree, shapes, None)
+        if pairing and pairing.strays and not pairing.labels:
+            raise _unpaired(pairing)
+        raise no_labels(tree, self._not_found())
+
+    def folders(self) -> dict[str | None, tuple[Path, Path]]:
+        """Those that `images` and `masks` name, by split, or nothing if they are not there."""
+        images, masks = str(self.images), str(self.masks)
+        found: dict[str | None, tuple[Path, Path]] = {
+            name: (
+                Path(self.root, self._fill(images, name)),
+                Path(self.root, self._fill(masks, name)),
+            )
+            for name in (self.splits if "{split}" in images + masks else [None])
+        }
+        return found if any(a.is_dir() and b.is_dir() for a, b in found.values()) else {}
+
+    def _fill(self, pattern: str, split: str | None = "train") -> str:
+        return pattern.replace("{split}", self.split_names.get(str(split), str(split)))
+
+    def _pair(self, tree: Tree) -> Pairing:
+        suffixes = (self.picture_suffix, self.mask_suffix)
+        if self.images is None and not self.mask_suffix:
+            pictures, masks = tree.pictures_and_masks()
+        else:
+            pictures, masks = (self._files(tree, side, suffixes[side]) for side in (0, 1))
+            taken = {file.path for file in masks}
+            pictures = [file for file in pictures if file.path not in taken]
+        return pair_files(pictures, masks, suffixes)
+
+    def _files(self, tree: Tree, side: int, suffix: str) -> list[File]:
+        if self.images is None:
+            sides = tree.sides if suffix else tree.pictures_and_masks()
+            files = [file for own in sides for file in own]
+            return sorted(file for file in files if file.path.stem.endswith(suffix))
+        by_split = "{split}" in str((self.images, self.masks)[side])
+        folders = {
+            pair[side]: split if by_split else None for split, pair in self.folders().items()
+        }
+        role = ("pictures", "labels")[side]
+        return [
+            File(path, Place(home, same_spelling(str(path.parent.relative_to(home))), split, role))
+            for home, split in folders.items()
+            for path in find_pictures(home)
+            if path.stem.endswith(suffix)
+        ]
+
+    def _read_masks(self, tree: Tree, pairing: Pairing) -> dict[str, list[Pair]]:
+        picture, mask = next(iter(pairing.labels.items()))
+        shown = [os.path.relpath(path, tree.root) for path in (picture, mask.path)]
+        log.info(f"Reading {tree.root} as pictures and masks, such as {shown[0]} and {shown[1]}.")
+        found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
+        if self.images is None:
+            name_unread(tree, pairing.accounted_for())
+        legends = find_legends(tree, {file.path.parent for file in pairing.labels.values()})
+        if legends:
+            log.info("The lists of classes disagree, so each names the masks in its own folder.")
+        return {
+            split: [
+                Pair(x, mask, legends.get(mask.parent)) for x, mask in pairs if mask is not None
+            ]
+            for split, pairs in found.items()
+        }
+
+    def _read_shapes(self, tree: Tree, source: Path) -> dict[str, list[Pair]] | None:
+        kinds = [name for name in OUTLINED if self.layout in ("auto", name)]
+        data = read_annotations(tree, source, kinds, self.splits)
+        if data is None:
+            return None
+        _require_outlines(data)
+        if source.is_dir():
+            name_unread(tree, data.files)
+        return {k: [Pair(x.picture, x.source, x) for x in own] for k, own in data.splits.items()}
+
+    def _not_found(self) -> str:
+        root = Path(self.root)
+        cause = "is a file, not a folder" if root.exists() else "does not exist"
+        expected = (
+            "images/ beside masks/, labels/ or annotations/, with or without train/, val/ and "
+            "test/; VOC's, Cityscapes' or CamVid's folders; or shapes from COCO, LabelMe, YOLO, "
+            "CVAT, VIA or Label Studio"
+        )
+        if self.images is not None:
+            others = ", ".join(self._fill("{split}", x) for x in self.splits if x != "train")
+            expected = self._fill(
+                f"{self.images}{_named(self.picture_suffix)} beside "
+                f"{self.masks}{_named(self.mask_suffix)}"
+            ) + f"; and likewise for {others}" * (bool(others) and "{split}" in self.images)
+        return (
+            f"{root.absolute()} {'lacks the expected folders' if root.is_dir() else cause}. "
+            f"It should hold {expected}. "
+            "Pass the folder above them as --data, or set dataset.images and dataset.masks."
+        )
+
+
+def _may_label(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".json" or identify(path) is not None)
+
+
+def _are_segment_ids(tree: Tree, pairing: Pairing) -> bool:
+    """Panoptic COCO's PNG files lie in a folder with the name of their JSON file."""
+    folders = {file.path.with_suffix("") for file in tree.in_format("panoptic")}
+    return next(iter(pairing.labels.values())).path.parent in folders
+
+
+def _require_outlines(data: BoxData) -> None:
+    """A few polygons among boxes do not make masks. LabelMe's rectangles have always served."""
+    boxes = [box for item in data.items for box in item.boxes]
+    areas = [x for x in boxes if data.layout == "labelme" or x.drawn not in RECTANGLES]
+    if data.items and (not areas or 2 * sum(bool(box.outline) for box in boxes) < len(boxes)):
+        tagged = not boxes and any(item.tags for item in data.items)
+        raise NoLabelsError(
+            f"{data.items[0].source} has {'few' if any(x.outline for x in areas) else 'no'} "
+            "polygons, and there are no masks. "
+            + ("For its tags, use linear-eval." if tagged else "For boxes, use train-det.")
+        )
+
+
+def _unpaired(pairing: Pairing) -> InputError:
+    example = f", such as {pairing.pictures[0].path}" if pairing.pictures else ""
+    # Beside no folder of pictures, ``mask/`` is more likely a class.
+    sure = any(file.place.role == "pictures" for file in pairing.pictures)
+    return (InputError if sure else NoLabelsError)(
+        f"No mask, such as {pairing.strays[0].path}, has the name of a picture{example}. Rename "
+        "them, or set dataset.picture_suffix and dataset.mask_suffix to the parts that differ."
+    )
+
+
+def _named(suffix: str) -> str:
+    return f"/**/*{suffix}.*" if suffix else ""

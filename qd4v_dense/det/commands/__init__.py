@@ -1,0 +1,1 @@
+"""What train-det, evaluate and predict do with a detector."""

@@ -1,0 +1,132 @@
+"""Scores a detector, and writes ``metrics.json`` and ``report.html``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_dense.boxes import drawing
+from qd4v_dense.boxes.precision import Ranking, intervals, resample
+from qd4v_dense.data.boxes.data import check_boxes, fingerprint, read_boxes, require_boxes
+from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.det.commands.costs import count_costs
+from qd4v_dense.det.commands.crowding import warn_of_cap
+from qd4v_dense.det.commands.inference import detect_all
+from qd4v_dense.det.commands.store import Detector, load_detector
+from qd4v_dense.det.config import bands_of
+from qd4v_pretrain.augment.views import evenly_spaced
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import choose_device
+from qd4v_pretrain.core.errors import InputError, all_at_once, some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import inline_picture, inline_png, report
+from qd4v_pretrain.core.resampling import write_resampled
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.roles import divide
+
+_EXAMPLES = 6
+
+
+def evaluate_detector(
+    run: Path, data: Path | None, device: str, drawn_on: str | None, bands: Bands | None = None
+) -> dict[str, Any]:
+    """Scores on other data or settings than the run's own go under ``evaluations/``."""
+    chosen_device = choose_device(device)
+    detector = load_detector(run)
+    settings, own = detector.cfg.QD4V.DATA, detector.record["report_fingerprint"]
+    root, changed = data or Path(settings.ROOT), dict[str, object]()
+    if drawn_on not in (None, settings.DRAWN_ON):
+        changed["drawn_on"] = settings.DRAWN_ON = drawn_on
+    if bands is not None and tuple(bands) != tuple(settings.BANDS):
+        changed["bands"] = settings.BANDS = tuple(bands)
+    with all_at_once():
+        own_data = (settings.SPLITS, settings.LAYOUT) if data is None else (SPLITS, "auto")
+        found = read_boxes(root, *own_data)
+        if not found.splits:
+            raise InputError(f"{root} has no labelled pictures. Pass another --data.")
+        split = next(name for name in SPLITS[::-1] if name in found.splits)
+        labelled = {split: found.splits[split]}
+        checked = check_boxes(labelled, detector.classes, settings.DRAWN_ON, bands_of(detector.cfg))
+    truths = checked.truths[split]
+    if split == "train":
+        split = "all"
+        if len(truths) > 2:
+            parts = divide({"train": truths}, settings.HELD_OUT, detector.cfg.SEED, root)
+            if fingerprint(parts.report) == own:
+                truths, split = parts.report, parts.report_split
+    require_boxes(truths, f"The {split} pictures of {root}")
+    digest = fingerprint(truths)
+    rule, other = (settings.RULE, None) if digest == own else (found.rule, root)
+    scored = (root, runs.with_settings(digest, changed), split)
+    detector.model.to(chosen_device)
+    with runs.evaluation(run, *scored, own=digest == own and not changed) as folder:
+        return score_and_report(detector, truths, split, rule, folder, other)
+
+
+def score_and_report(
+    detector: Detector,
+    truths: Sequence[Truth],
+    split: str,
+    rule: str,
+    folder: Path,
+    data: Path | None = None,
+) -> dict[str, Any]:
+    """`data` is the folder of the pictures, if they are not the run's own."""
+    model, classes = detector.model, detector.classes
+    warn_of_cap(detector.cfg, truths)
+    fused, outputs = detect_all(model, detector.cfg, [truth.picture for truth in truths])
+    names = model.backbone.output_names
+    found = {**dict(zip(names, zip(*outputs, strict=True), strict=True)), "fused": fused}
+    rankings = {name: Ranking(each, truths, len(classes), rule) for name, each in found.items()}
+    scores = {name: ranking.summary() for name, ranking in rankings.items()}
+    counts = rankings["fused"].wanted.sum(axis=0).tolist()
+    absent = [name for name, count in zip(classes, counts, strict=True) if not count]
+    if absent:
+        log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
+    resampled = resample(rankings["fused"], rankings.get("baseline"))
+    write_resampled(folder, {name: own[:, 0] for name, own in resampled.items()})
+    metrics = {
+        "task": "detection",
+        "split": split,
+        "metric": "AP",
+        "fused": scores["fused"]["AP"],
+        "baseline": scores["baseline"]["AP"] if "baseline" in scores else None,
+        "members": [scores[name]["AP"] for name in names if name != "baseline"],
+        "weights": model.fusion.weights.tolist(),
+        "classes": classes,
+        "absent_classes": absent,
+        "outputs": names,
+        "rule": rule,
+        "detections_per_image": detector.cfg.TEST.DETECTIONS_PER_IMAGE,
+        "scores": scores,
+        "intervals": intervals(resampled),
+        "boxes": counts,
+        "costs": count_costs(model, detector.cfg, truths[0].size),
+        "backbone": model.backbone.spec.origin,
+        "ensemble": model.backbone.spec.label,
+        "data": Path(data or detector.cfg.QD4V.DATA.ROOT).resolve().name,
+        "fit": {**detector.record["fit"], "fine_tuned": detector.cfg.MODEL.BACKBONE.FREEZE_AT < 5},
+        "pictures": {**detector.record["pictures"], "report": len(truths)},
+    }
+    metrics = runs.write_metrics(folder, metrics)
+    curves = inline_png(drawing.precision_curves(rankings, classes))
+    examples = [
+        _example(truths[index], fused[index], metrics, bands_of(detector.cfg))
+        for index in evenly_spaced(len(truths), _EXAMPLES)
+    ]
+    report(folder, metrics, "qd4v_dense", "detection", curves=curves, examples=examples)
+    return metrics
+
+
+def _example(
+    truth: Truth, fused: Detections, metrics: Mapping[str, Any], bands: Bands | None
+) -> dict[str, Any]:
+    picture, names = read_picture(truth.picture, bands), metrics["classes"]
+    panels = [
+        drawing.draw_truth(picture, truth, names),
+        drawing.draw_detections(picture, fused, names, metrics["fit"]["threshold"]),
+    ]
+    return {"name": truth.picture.name, "panels": [inline_picture(x, 640) for x in panels]}

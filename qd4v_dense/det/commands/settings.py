@@ -1,0 +1,126 @@
+"""Reads and checks the config of ``qd4v train-det``."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode, get_cfg
+
+from qd4v_dense.boxes.fitting import METHODS
+from qd4v_dense.boxes.matching import RULES
+from qd4v_dense.data.boxes.layouts import FORMATS
+from qd4v_dense.det.config import add_qd4v_config, bands_of
+from qd4v_pretrain.core.errors import InputError, did_you_mean, require
+from qd4v_pretrain.data.decoding.bands import require_bands
+from qd4v_pretrain.data.decoding.frames import DRAWN_ON
+from qd4v_pretrain.data.roles import require_share, require_splits
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "MODEL.META_ARCHITECTURE": ("QDRCNN",),
+    "MODEL.LOAD_PROPOSALS": (False,),
+    "INPUT.RANDOM_FLIP": ("horizontal", "vertical", "none"),
+    "INPUT.MIN_SIZE_TRAIN_SAMPLING": ("choice", "range"),
+    "INPUT.CROP.TYPE": ("relative_range", "relative", "absolute", "absolute_range"),
+    "DATALOADER.SAMPLER_TRAIN": ("TrainingSampler",),
+    "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
+    "TEST.AUG.ENABLED": (False,),
+    "TEST.PRECISE_BN.ENABLED": (False,),
+    "QD4V.OPTIMISER": ("sgd", "adamw"),
+    "QD4V.FUSION.METHOD": METHODS,
+    "QD4V.DATA.RULE": ("auto", *RULES),
+    "QD4V.DATA.LAYOUT": ("auto", *FORMATS),
+    "QD4V.DATA.DRAWN_ON": DRAWN_ON,
+}
+_POSITIVE = (
+    *("SOLVER.MAX_ITER", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.CHECKPOINT_PERIOD"),
+    *("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.MAX_SIZE_TRAIN"),
+    "TEST.DETECTIONS_PER_IMAGE",
+)
+_NOT_NEGATIVE = (
+    *("QD4V.KEEP_GB", "QD4V.FUSION.SHRINKAGE", "SOLVER.WARMUP_ITERS", "DATALOADER.NUM_WORKERS"),
+)
+
+
+def default_config() -> CfgNode:
+    cfg = get_cfg()
+    add_qd4v_config(cfg)
+    return cfg
+
+
+def read_config(path: Path, options: Mapping[str, Any]) -> CfgNode:
+    """Values are read as Detectron2 reads them, and a whole number may stand for a real one."""
+    if not path.is_file():
+        raise InputError(f"The config {path} does not exist. Pass a YAML file, or leave it out.")
+    try:
+        written = flatten(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
+    except Exception as error:  # YAML's, and whatever a file that is no mapping leads to
+        raise InputError(f"{path} cannot be read: {error}. Pass a Detectron2 YAML file.") from None
+    cfg = default_config()
+    set_keys(cfg, written, f"{path} has")
+    set_keys(cfg, options, "The options have")
+    return cfg
+
+
+def set_keys(cfg: CfgNode, values: Mapping[str, Any], where: str) -> None:
+    known = flatten(default_config())
+    for key, given in values.items():
+        if key not in known:
+            raise InputError(f"{where} the unknown key {key}.{did_you_mean(key.upper(), known)}")
+        *parents, name = key.split(".")
+        node = cfg
+        for parent in parents:
+            node = node[parent]
+        node[name] = _as_type_of(known[key], given, key)
+
+
+def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in node.items():
+        key = f"{prefix}{name}"
+        flat.update(flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value})
+    return flat
+
+
+def check_config(cfg: CfgNode) -> None:
+    flat = flatten(cfg)
+
+    def check(key: str, condition: bool, expected: str) -> None:
+        require(condition, key, flat[key], expected)
+
+    for key, choices in _CHOICES.items():
+        check(key, flat[key] in choices, " or ".join(map(str, choices)) + " for train-det")
+    for key in _POSITIVE:
+        check(key, 0 < flat[key] < math.inf, "above zero")
+    for key in _NOT_NEGATIVE:
+        check(key, 0 <= flat[key] < math.inf, "zero or more")
+    check("QD4V.FUSION.IOU_THRESH", 0 < cfg.QD4V.FUSION.IOU_THRESH < 1, "between 0 and 1")
+    sizes, ranged = cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
+    whole = bool(sizes) and all(type(size) is int and size > 0 for size in sizes)
+    check("INPUT.MIN_SIZE_TRAIN", whole, "whole numbers above zero")
+    rising = whole and len(sizes) == 2 and sizes[0] <= sizes[1]
+    check("INPUT.MIN_SIZE_TRAIN", rising or not ranged, "the two ends of a range")
+    classes = cfg.QD4V.DATA.CLASSES
+    texts = all(isinstance(name, str) for name in classes)
+    check("QD4V.DATA.CLASSES", texts and len(set(classes)) == len(classes), "names, each once")
+    require_bands("QD4V.DATA.BANDS", bands_of(cfg))
+    require_splits("QD4V.DATA.SPLITS", cfg.QD4V.DATA.SPLITS)
+    require_share("QD4V.DATA.HELD_OUT", cfg.QD4V.DATA.HELD_OUT)
+    if not cfg.QD4V.DATA.ROOT:
+        raise InputError("No data is named. Pass --data, or set QD4V.DATA.ROOT.")
+
+
+def _as_type_of(default: Any, given: Any, key: str) -> Any:
+    if isinstance(default, str):
+        return str(given)
+    value = CfgNode._decode_cfg_value(given)
+    if isinstance(value, str) and isinstance(default, tuple | list) and value[:1] in ("[", "("):
+        value = [word.strip() for word in value[1:-1].split(",") if word.strip()]  # bare words
+    if isinstance(default, bool) and str(value).lower() in ("true", "false"):
+        return str(value).lower() == "true"
+    if (type(default), type(value)) in ((float, int), (tuple, list), (list, tuple)):
+        return type(default)(value)
+    require(default is None or type(value) is type(default), key, value, f"written like {default}")
+    return value

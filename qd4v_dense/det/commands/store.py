@@ -1,0 +1,71 @@
+"""Builds detectors, and stores one as ``model.safetensors`` with all that rebuilding it needs."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from detectron2.config import CfgNode
+
+from qd4v_dense.det.backbone import SPEC_PREFIX
+from qd4v_dense.det.commands.checkpoints import load_weights, read_checkpoint
+from qd4v_dense.det.commands.settings import default_config, flatten, set_keys
+from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_pretrain.core.devices import seed_torch
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.runs import MODEL, model_file
+from qd4v_pretrain.core.storage.tensor_files import (
+    damaged,
+    load_strictly,
+    read_tensors,
+    write_tensors,
+)
+
+
+@dataclass(frozen=True)
+class Detector:
+    """A trained `QDRCNN`, its config, and `record`: how, and on what, it was fitted."""
+
+    model: QDRCNN
+    cfg: CfgNode
+    record: dict[str, Any]
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.cfg.QD4V.DATA.CLASSES)
+
+
+def starting_model(cfg: CfgNode) -> QDRCNN:
+    seed_torch(cfg.SEED)
+    model = QDRCNN(cfg)
+    if cfg.MODEL.WEIGHTS:
+        path = Path(cfg.MODEL.WEIGHTS)
+        load_weights(model, read_checkpoint(path), path)
+    return model
+
+
+def describe_backbone(cfg: CfgNode, model: QDRCNN) -> None:
+    """So that the config builds the same network where the backbone's file is not."""
+    cfg.QD4V.SPEC = SPEC_PREFIX + json.dumps(asdict(model.backbone.spec))
+
+
+def save_detector(detector: Detector, run: Path) -> None:
+    config = {**flatten(detector.cfg), "QD4V.BACKBONE": "", "MODEL.WEIGHTS": "", "OUTPUT_DIR": ""}
+    header = {"config": config, "record": detector.record}
+    write_tensors(run / MODEL, "detector", detector.model.state_dict(), header)
+
+
+def load_detector(run: Path) -> Detector:
+    """Reads that one file: no network, no pickle, and not the run's ``config.yaml``."""
+    path, cfg = model_file(run), default_config()
+    tensors, header = read_tensors(path, "detector")
+    try:
+        known = flatten(cfg)  # builds of Detectron2 differ in keys that QDRCNN does not read
+        set_keys(cfg, {k: v for k, v in header["config"].items() if k in known}, f"{path} has")
+        detector = Detector(QDRCNN(cfg).eval(), cfg, header["record"])
+    except (KeyError, TypeError, ValueError, AttributeError, AssertionError, InputError) as error:
+        raise damaged(path, f"its header describes no detector ({error!r})") from None
+    load_strictly(detector.model, tensors, path)
+    return detector

@@ -1,0 +1,143 @@
+"""``qd4v train-det``: check everything, train, fit the fusion, save, score and report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from detectron2.config import CfgNode
+from detectron2.engine import DefaultTrainer
+
+from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
+from qd4v_dense.data.boxes.data import fingerprint
+from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.det.commands import checkpoints
+from qd4v_dense.det.commands.crowding import CAP
+from qd4v_dense.det.commands.evaluation import score_and_report
+from qd4v_dense.det.commands.inference import detect_all
+from qd4v_dense.det.commands.launching import Launch, run_job
+from qd4v_dense.det.commands.preparation import MAY_CHANGE, identify, prepare, try_a_step
+from qd4v_dense.det.commands.settings import check_config, read_config
+from qd4v_dense.det.commands.store import Detector, save_detector
+from qd4v_dense.det.commands.trainer import Job
+from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.stopping import Stopped
+from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
+from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.data.roles import Parts
+
+
+def train_detector(
+    config: Path,
+    options: Mapping[str, Any],
+    run: Path,
+    how: Launch,
+    *,
+    device: torch.device,
+    overwrite: bool,
+    resume: bool,
+    choose_size: bool = False,
+) -> dict[str, Any]:
+    """With several machines, the first owns the run, and the others give an empty result."""
+    cfg = _settle(read_config(config, options), run, how, device)
+    if how.machine_rank == 0:
+        source = Path(cfg.QD4V.BACKBONE)
+        inputs = [source, source / runs.ENSEMBLE, Path(cfg.MODEL.WEIGHTS)]
+        require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
+        runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
+    model, parts = prepare(cfg, config, choose_size, choose_cap=CAP not in options)
+    try_a_step(cfg, config, model.to(device), parts.fit)
+    cfg.freeze()
+    start = checkpoints.last_checkpoint(run) if resume else None
+    job = Job(cfg, parts.fit, parts.held_out, run, identify(cfg, model, parts), start)
+    done = _iterations_done(job)
+    if how.machine_rank:
+        if done < cfg.SOLVER.MAX_ITER:
+            run_job(job, model, how, device)
+        return {}
+
+    with runs.own_run(run, "train-det", overwrite=overwrite, resume=resume):
+        runs.make_folder(run / runs.D2_EVENTS)
+        runs.write_text(run / "config.yaml", cfg.dump(allow_unicode=True))
+        _announce(cfg, model, parts, how, done)
+        if done < cfg.SOLVER.MAX_ITER:
+            run_job(job, model, how, device)
+        detector = _finish(cfg, model, parts, run)
+        rule = cfg.QD4V.DATA.RULE
+        return score_and_report(detector, parts.report, parts.report_split, rule, run)
+
+
+def _settle(cfg: CfgNode, run: Path, how: Launch, device: torch.device) -> CfgNode:
+    how.check(device)
+    check_config(cfg)
+    cfg = DefaultTrainer.auto_scale_workers(cfg, how.processes)
+    batch, expected = cfg.SOLVER.IMS_PER_BATCH, f"a multiple of the {how.processes} processes"
+    require(batch % how.processes == 0, "SOLVER.IMS_PER_BATCH", batch, expected)
+    if cfg.SOLVER.AMP.ENABLED and device.type != "cuda":
+        raise InputError("Detectron2's mixed precision needs a GPU. Leave out --amp.")
+    require(-1 <= cfg.SEED < 2**32, "SEED", cfg.SEED, "from 0 to 2^32 - 1")
+    # A warm-up to the very end is one that Detectron2's schedules cannot build.
+    if cfg.SOLVER.WARMUP_ITERS >= cfg.SOLVER.MAX_ITER:
+        cfg.SOLVER.WARMUP_ITERS = cfg.SOLVER.MAX_ITER // 2
+        log.info(f"The warm-up is cut to {cfg.SOLVER.WARMUP_ITERS} iterations, half of the run.")
+    cfg.SEED, cfg.MODEL.DEVICE, cfg.OUTPUT_DIR = max(0, cfg.SEED), str(device), str(run.resolve())
+    return cfg
+
+
+def _iterations_done(job: Job) -> int:
+    if job.resume is None:
+        return 0
+    checkpoint = checkpoints.read_checkpoint(job.resume)
+    runs.require_same(job.run, checkpoint["qd4v"]["identity"], job.identity, MAY_CHANGE)
+    done, most = checkpoint["iteration"] + 1, job.cfg.SOLVER.MAX_ITER
+    require(done <= most, "SOLVER.MAX_ITER", most, f"at least the {done} that are done")
+    return done
+
+
+def _announce(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], how: Launch, done: int) -> None:
+    where = cfg.MODEL.DEVICE if how.processes == 1 else f"{how.processes} processes"
+    log.info(
+        f"{len(cfg.QD4V.DATA.CLASSES)} classes. Pictures: {len(parts.fit)} to fit, "
+        f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
+        f"({parts.report_split}). Outputs: {', '.join(model.backbone.output_names)}. "
+        f"Training for {cfg.SOLVER.MAX_ITER} iterations of {cfg.SOLVER.IMS_PER_BATCH} on {where}."
+    )
+    if done:
+        log.info(f"Resuming after iteration {done}.")
+
+
+def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Detector:
+    """The final weights get their fusion, and are stored for us and for Detectron2."""
+    path = checkpoints.last_checkpoint(run)
+    checkpoint = checkpoints.read_checkpoint(path) if path else {"iteration": -1}
+    if path is None or checkpoint["iteration"] + 1 < cfg.SOLVER.MAX_ITER:
+        raise Stopped  # the training processes were, and this one was not told
+    checkpoints.load_weights(model, checkpoint, path)
+    settings, names = cfg.QD4V.FUSION, model.backbone.output_names
+    used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]
+    _, found = detect_all(model, cfg, [truth.picture for truth in parts.held_out])
+    model.fusion.overlap.fill_(settings.IOU_THRESH)
+    fit = fit_fusion(
+        model.fusion.cpu(),
+        HeldOut(found, parts.held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE),
+        used=used,
+        method=settings.METHOD,
+        shrinkage=settings.SHRINKAGE,
+        calibrate=settings.CALIBRATE,
+    )
+    model.fusion.to(model.device)
+    record = {
+        "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
+        "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
+        "report_fingerprint": fingerprint(parts.report),
+    }
+    detector = Detector(model.eval(), cfg, record)
+    save_detector(detector, run)
+    write_checkpoint(run / runs.D2_MODEL, {**checkpoint, "model": model.state_dict()})
+    runs.remove_checkpoints(run)
+    return detector

@@ -1,0 +1,106 @@
+"""What trained heads learn from held-out pictures: the fusion weights and the class balance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qd4v_dense.probe.class_weights import class_moments, class_weights
+from qd4v_dense.probe.fusion import Fuser
+from qd4v_dense.probe.scores import summarise
+from qd4v_pretrain.core.stacking import Stacker
+
+_BALANCES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
+_MOST_FOR_ALL_SUBSETS = 7
+
+
+class Calibration:
+    """Adjusts a `Fuser` on held-out cells: `counts` (cells, classes) are their pixels, and
+    `pictures` (cells,) say where each came from.
+
+    The most probable class maximises pixel accuracy, but mIoU counts a rare class as much as a
+    common one. So each logit is lowered by `balance` times the log of its class's share of the
+    training pixels. ``'auto'`` takes the balance with the best mean held-out mIoU of the heads.
+    """
+
+    def __init__(self, fuser: Fuser, counts: Tensor, pictures: Tensor) -> None:
+        self.fuser, self.settings = fuser, fuser.settings
+        self.counts, self.pictures = counts, pictures
+        self._true = counts.sum(dim=0, dtype=torch.float64)
+        self._sizes = counts.sum(dim=1, dtype=torch.float64)
+        balance = self.settings.balance
+        self.balances = _BALANCES if balance == "auto" else (float(balance),)
+
+    def score(self, logits: Tensor) -> float:
+        """The mIoU of one head's logits (cells, classes), at its best balance."""
+        return max(self._miou(logits + self._offsets(balance)) for balance in self.balances)
+
+    @torch.no_grad()
+    def apply(self, logits: Sequence[Tensor]) -> dict[str, Any]:
+        """Set the weights and offsets from each head's logits. Gives a record of the choices."""
+        fuser, settings = self.fuser, self.settings
+        balance = max(
+            self.balances, key=lambda b: sum(self._miou(own + self._offsets(b)) for own in logits)
+        )
+        fuser.offsets.copy_(self._offsets(balance))
+        record: dict[str, Any] = {"balance": balance, "own_weights": [], "subsets": []}
+        if settings.joint:
+            return record
+
+        moments = class_moments(logits, self.counts, self.pictures)
+        stacker = Stacker.from_moments(moments.sum(dim=(0, 1)))
+        fuser.weights.copy_(self._solve(stacker, fuser.used)[:, None])
+        if settings.per_class and settings.method != "equal" and len(fuser.used) > 1:
+            for label, own in class_weights(moments, lambda x: self._solve(x, fuser.used)).items():
+                fuser.weights[:, label] = own.to(fuser.weights.device)
+                record["own_weights"].append(label)
+        balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
+        return {**record, "subsets": self._subsets(stacker, balanced)}
+
+    def _solve(self, stacker: Stacker, outputs: Sequence[int]) -> Tensor:
+        method = self.settings.method if len(outputs) > 1 else "equal"
+        return stacker.solve(method, self.settings.shrinkage, outputs)
+
+    def _subsets(self, stacker: Stacker, probabilities: Sequence[Tensor]) -> list[dict[str, Any]]:
+        """Each subset of the fused outputs, with weights of its own: by size, and the best first.
+
+        Where there are too many, those that grow from the best subset of the size before.
+        """
+        used, rows = self.fuser.used, []
+        best: tuple[int, ...] = ()
+        for size in range(1, len(used) + 1):
+            if len(used) <= _MOST_FOR_ALL_SUBSETS:
+                subsets = list(combinations(used, size))
+            else:
+                subsets = [tuple(sorted((*best, other))) for other in used if other not in best]
+            scored = []
+            for subset in subsets:
+                weights = self._solve(stacker, subset)[list(subset)].tolist()
+                fused = torch.zeros_like(probabilities[0])
+                for output, weight in zip(subset, weights, strict=True):
+                    fused.add_(probabilities[output], alpha=weight)
+                scored.append((self._miou(fused), subset, weights))
+            scored.sort(key=lambda entry: -entry[0])
+            best = scored[0][1]
+            rows += [
+                {"outputs": [self.fuser.names[i] for i in subset], "weights": w, "mIoU": score}
+                for score, subset, w in scored
+            ]
+        return rows
+
+    def _miou(self, scores: Tensor) -> float:
+        guess = scores.max(dim=1).indices
+        hits = self.counts.gather(1, guess[:, None])[:, 0].double()
+        right, predicted = (
+            torch.zeros_like(self._true).index_add_(0, guess, x) for x in (hits, self._sizes)
+        )
+        return summarise(torch.stack([right, self._true, predicted]))["mIoU"]
+
+    def _offsets(self, balance: float) -> Tensor:
+        pixels = self.fuser.class_pixels.float()
+        rarity = (pixels.max() / pixels).log()
+        return balance * torch.where(pixels > 0, rarity, 0)  # never favour a class never seen

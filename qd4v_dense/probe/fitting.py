@@ -1,0 +1,147 @@
+"""The fast path's arithmetic: from samples of cells to solved, calibrated heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from qd4v_dense.probe.calibration import Calibration
+from qd4v_dense.probe.columns import Columns, gathered
+from qd4v_dense.probe.fusion import Fuser
+from qd4v_dense.probe.heads import LinearHead
+from qd4v_dense.probe.samples import Cells, bytes_per_cell
+from qd4v_dense.probe.solver import Solution, Solver
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.progress import progress
+
+_L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
+_L2_FIRST = _L2_PATH.index(1e-3)
+_HELD_OUT_SHARE = 0.2
+# Python, torch, mmsegmentation, and the activations of one picture of up to a megapixel.
+_ALLOWANCE_GB = 1.5
+_FEWEST_CELLS = 100
+
+
+@dataclass(frozen=True)
+class SolverSettings:
+    """docs/segmentation.md explains each."""
+
+    memory_gb: float = 4.0
+    max_cells: int = 200_000
+    l2: float | str = "auto"
+    iterations: int = 40
+    refit: bool = True
+
+    def __post_init__(self) -> None:
+        for key, kind, least in (
+            ("memory_gb", int | float, 0),
+            ("max_cells", int, _FEWEST_CELLS),
+            ("iterations", int, 1),
+        ):
+            value = getattr(self, key)
+            valid = isinstance(value, kind) and least <= value < float("inf")
+            require(valid, f"train_cfg.{key}", value, f"a number, {least} or more")
+        valid = self.l2 == "auto" or (isinstance(self.l2, int | float) and self.l2 > 0)
+        require(valid, "train_cfg.l2", self.l2, "'auto', or above zero")
+        require(isinstance(self.refit, bool), "train_cfg.refit", self.refit, "True or False")
+
+    def spare_bytes(self, weight_bytes: int) -> float:
+        """What the backbone leaves of the budget. It is held twice, as stored and folded."""
+        return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 2 * weight_bytes
+
+    def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
+        """How many training and held-out cells fit the budget, whatever the data set's size."""
+        spare = self.spare_bytes(weight_bytes)
+        room = spare - solving_bytes(columns, num_classes, 0)
+        total = min(self.max_cells, int(room // bytes_per_cell(columns.width, num_classes)))
+        useful = min(self.max_cells, 10_000)
+        if total < useful:
+            lacking = solving_bytes(columns, num_classes, useful) - spare
+            raise InputError(
+                f"train_cfg.memory_gb is {self.memory_gb}, too little for this backbone. "
+                f"Raise it to {self.memory_gb + lacking / 1e9 + 0.05:.1f} or more."
+            )
+        held_out = int(_HELD_OUT_SHARE * total)
+        return total - held_out, held_out
+
+
+def solving_bytes(columns: Columns, num_classes: int, cells: int) -> int:
+    """The sample, and the few square matrices that a solver holds."""
+    return cells * bytes_per_cell(columns.width, num_classes) + 48 * columns.widest**2
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+@torch.autocast("cuda", enabled=False)
+def fit_heads(
+    heads: Sequence[LinearHead],
+    fuser: Fuser,
+    columns: Columns,
+    train: Cells,
+    held_out: Cells,
+    settings: SolverSettings,
+    half: bool = False,
+    spare_bytes: float = 0,
+) -> dict[str, Any]:
+    """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
+
+    The last output, which is the baseline if there is one, goes first and chooses the L2 weight
+    for all. Each other output starts from its solution, and starts its refit from the same change,
+    since their channels correspond. A joint head reads other channels, so it chooses for itself.
+    """
+    fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
+    calibration = Calibration(fuser, held_out.counts, held_out.pictures)
+    last = len(fuser.names) - 1
+    record: dict[str, Any] = {"refit": settings.refit, "passes": 0}
+    l2, solved, refitted, logits = 0.0, dict[int, Solution](), dict[int, Solution](), {}
+    for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
+        own, samples = gathered(columns.heads[head], [train, held_out], spare_bytes)
+        solver = Solver(samples[0], own, half)
+        if head < last:
+            start = Solution(solved[last].weight, solved[last].bias, solver.mean, solver.std)
+            solution = solver.solve(samples[:1], l2, start, settings.iterations)
+        else:
+            l2, solution = _choose_l2(solver, samples[0], samples[1], settings, calibration)
+            record["joint_l2" if head > last else "l2"] = l2
+        solved[head], logits[head] = solution, solver.logits(samples[1], solution)
+        if settings.refit:
+            start = solution.shifted(solved[last], refitted[last]) if head < last else solution
+            solution = refitted[head] = solver.solve(samples, l2, start, settings.iterations)
+        del samples  # before the next head's are made
+        heads[head].assign(solution.weight, solution.bias, solution.mean, solution.std)
+        record["passes"] += round(solver.cells_read / len(train))
+
+    if settings.refit:
+        fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
+    return {**record, **calibration.apply([logits[head] for head in range(len(heads))])}
+
+
+def _choose_l2(
+    solver: Solver,
+    train: Cells,
+    held_out: Cells,
+    settings: SolverSettings,
+    calibration: Calibration,
+) -> tuple[float, Solution]:
+    """Walk the path from its middle, with warm starts, for as long as the held-out mIoU rises."""
+    if not isinstance(settings.l2, str):
+        return settings.l2, solver.solve([train], settings.l2, None, settings.iterations)
+
+    def attempt(index: int, start: Solution | None) -> tuple[float, int, Solution]:
+        solution = solver.solve([train], _L2_PATH[index], start, settings.iterations)
+        score = calibration.score(solver.logits(held_out, solution))
+        return score, index, solution
+
+    best = attempt(_L2_FIRST, None)
+    for direction in (1, -1):
+        while 0 <= best[1] + direction < len(_L2_PATH):
+            tried = attempt(best[1] + direction, best[2])
+            if tried[0] <= best[0]:
+                break
+            best = tried
+        if best[1] != _L2_FIRST:
+            break
+    return _L2_PATH[best[1]], best[2]

@@ -1,0 +1,105 @@
+"""How the heads of an ensemble's outputs become one segmenter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.stacking import METHODS
+
+# The paper's rival decoders. They fuse features, not predictions, and train one *joint* head.
+JOINT_METHODS = ("concatenated_features", "averaged_features")
+
+# Each output's maps, one for each stage.
+Pyramids = Mapping[int, Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """docs/segmentation.md explains each."""
+
+    method: str = "simplex"
+    shrinkage: float = 0.01
+    baseline: bool = True
+    per_class: bool = True
+    balance: float | str = "auto"
+
+    def __post_init__(self) -> None:
+        key, methods = "model.fusion.", METHODS + JOINT_METHODS
+        require(self.method in methods, key + "method", self.method, f"one of {methods}")
+        number = isinstance(self.shrinkage, int | float) and 0 <= self.shrinkage < float("inf")
+        require(number, key + "shrinkage", self.shrinkage, "zero or more")
+        for name in ("baseline", "per_class"):
+            value = getattr(self, name)
+            require(isinstance(value, bool), key + name, value, "True or False")
+        share = isinstance(self.balance, int | float) and 0 <= self.balance <= 1
+        require(share or self.balance == "auto", key + "balance", self.balance, "'auto', or 0 to 1")
+
+    @property
+    def joint(self) -> bool:
+        return self.method in JOINT_METHODS
+
+
+class Fuser(nn.Module):
+    """A weighted sum of the heads' probabilities. There is a head for each of `names`, and then
+    the joint one, if any.
+
+    `weights` is (heads, classes). `offsets` are the class balance, which is added to every head's
+    logits, and `class_pixels` how much of each class the heads were trained on.
+    """
+
+    weights: Tensor
+    offsets: Tensor
+    class_pixels: Tensor
+
+    def __init__(self, settings: Fusion, names: Sequence[str], num_classes: int) -> None:
+        super().__init__()
+        self.settings, self.names = settings, list(names)
+        fused = [i for i, name in enumerate(names) if settings.baseline or name != "baseline"]
+        self.used = fused or [0]  # alone, the baseline is used regardless
+        self.sources = [len(names)] if settings.joint else self.used
+        weights = torch.zeros(len(names) + settings.joint, num_classes)
+        weights[self.sources] = 1 / len(self.sources)
+        self.register_buffer("weights", weights)
+        self.register_buffer("offsets", torch.zeros(num_classes))
+        self.register_buffer("class_pixels", torch.zeros(num_classes, dtype=torch.long))
+
+    def output_weights(self) -> list[float]:
+        """One for each output: the mean over classes, or its equal share of a joint head."""
+        if self.settings.joint:
+            return [(i in self.used) / len(self.used) for i in range(len(self.names))]
+        return self.weights.double().mean(dim=1).tolist()
+
+    def forward(self, probabilities: Iterable[tuple[int, Tensor]]) -> Tensor:
+        """Heads' numbers with their (..., classes, H, W), one at a time, to the fused logits."""
+        total = None
+        for head, share in probabilities:
+            total = self.add(total, head, share)
+        assert total is not None
+        return self.finish(total)
+
+    def add(self, total: Tensor | None, head: int, probabilities: Tensor) -> Tensor:
+        weight = self.weights[head, :, None, None]
+        return probabilities * weight if total is None else total.addcmul_(probabilities, weight)
+
+    @staticmethod
+    def finish(total: Tensor) -> Tensor:
+        # Least-squares weights can be negative, and so can the sums that they give.
+        return total.clamp(min=1e-30).log_()
+
+    def join(self, pyramids: Pyramids, shared: int) -> list[Tensor]:
+        """What the joint head reads. The first `shared` maps of all pyramids are the same."""
+        levels = list(zip(*(pyramids[index] for index in self.used), strict=True))
+        if self.settings.method == "concatenated_features":
+            own = [torch.cat(maps, dim=1) for maps in levels[shared:]]
+        else:
+            own = [torch.stack(maps).mean(dim=0) for maps in levels[shared:]]
+        return [*(maps[0] for maps in levels[:shared]), *own]
+
+    def joint_channels(self, channels: Sequence[int], shared: int) -> list[int]:
+        copies = len(self.used) if self.settings.method == "concatenated_features" else 1
+        return [*channels[:shared], *(copies * width for width in channels[shared:])]

@@ -1,0 +1,1 @@
+"""What train-seg, evaluate, predict, prune, distill and export do with a segmenter."""

@@ -1,0 +1,228 @@
+"""Everything that ``qd4v train-seg`` reads, builds and checks before it touches the run."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.dataset import Compose
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
+from mmengine.runner import Runner
+from mmseg.registry import HOOKS
+
+from qd4v_dense.data.masks.data import class_pixels, examine, layout_of, require_trainable
+from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.labels import Labels
+from qd4v_dense.data.masks.layouts import Found, Pair
+from qd4v_dense.probe.fitting import SolverSettings
+from qd4v_dense.seg.commands.config import LOADERS, bind_data, heads_of, uses_solver
+from qd4v_dense.seg.commands.evaluation import fingerprint
+from qd4v_dense.seg.commands.resuming import identify, resume_point
+from qd4v_dense.seg.dataset import open_data, with_named_classes
+from qd4v_dense.seg.fitting import plan
+from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
+from qd4v_dense.seg.passes import require_finite
+from qd4v_dense.seg.store import build_model, read_segmenter, stored_config
+from qd4v_dense.seg.vetting import vet
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import seed_torch
+from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.core.progress import log, quietly
+from qd4v_pretrain.core.storage.tensor_files import describe_faults, find_faults, load_strictly
+from qd4v_pretrain.data.decoding.survey import warn_about
+from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.data.roles import Parts
+
+_SLOW_TO_CHECK = 1000  # pictures
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`checkpoint` is the state to resume from, `record` that of a model which is fitted already,
+    and `identity` what either had to match.
+    """
+
+    model: Any
+    found: Found
+    parts: Parts[Pair]
+    identity: dict[str, Any]
+    checkpoint: dict[str, Any] | None
+    record: dict[str, Any] | None
+
+
+def prepare(
+    cfg: Config, name: Path, run: Path, processes: Processes, *, overwrite: bool, resume: bool
+) -> Inputs:
+    """Completes `cfg`, which was read from the file `name`."""
+    seed, checked = cfg.setdefault("randomness", {}).setdefault("seed", 0), None
+    with processes.together():
+        seed_torch(seed)
+        source = Path(str(cfg.get("load_from") or cfg.model.backbone.get("source")))
+        inputs = [source, source / runs.ENSEMBLE, source / runs.MODEL]
+        runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
+        settings = {"seed": seed, **cfg.get("dataset", {})}
+        settings["root"] = str(Path(layout_of(settings).root).resolve())
+        require_apart(run, [settings["root"]], resume)
+        with all_at_once():
+            found = open_data(settings)
+            parts = found.parts()
+            if len(parts.fit) > _SLOW_TO_CHECK and not cfg.get("load_from"):
+                _try_the_config(cfg, name, found, processes)
+            if processes.main:
+                checked = _check_data(cfg, found, parts, with_named_classes(settings, found))
+    decided = processes.collect(checked)[0]
+    assert decided is not None
+    labels, digest = decided
+
+    with processes.together():
+        bind_data(cfg, found.layout, labels)
+        start = _bind_start(cfg, parts) if cfg.get("load_from") else None
+        seed_torch(seed)
+        model = _build(cfg, name, processes)
+        if start is not None:
+            _load_start(model, start, cfg.load_from)
+        identity, checkpoint, record = identify(cfg, model, digest), None, None
+        if resume:
+            checkpoint = resume_point(run, cfg, model, identity)
+        if resume and checkpoint is None and (run / runs.MODEL).is_file():
+            tensors, _, record = read_segmenter(run / runs.MODEL)
+            runs.require_same(run, record["identity"], identity, may_change=())
+            load_strictly(model, tensors, run / runs.MODEL)
+    return Inputs(model, found, parts, identity, checkpoint, record)
+
+
+def _try_the_config(cfg: Config, name: Path, found: Found, processes: Processes) -> None:
+    """With made-up classes, so that a mistake in it does not wait for a long pass over the data."""
+    trial = copy.deepcopy(cfg)
+    bind_data(trial, found.layout, Labels(["a", "b", "c"], default_palette(3), [0, 1, 2]))
+    for head in heads_of(trial):
+        head.pop("out_channels", None)  # it has to match the real classes
+    with quietly():
+        _build(trial, name, processes)
+
+
+def _build(cfg: Config, name: Path, processes: Processes) -> Any:
+    with _building(name, "model"):
+        model = build_model(cfg)
+        # Training's first act would be this, and its errors say nothing of the config.
+        with torch.no_grad():
+            model.eval().fused(torch.zeros(1, 3, 64, 64))
+    _check_training(cfg, name, model, processes)
+    vet(stored_config(cfg, model), name)
+    return model
+
+
+def _bind_start(cfg: Config, parts: Parts[Pair]) -> dict[str, torch.Tensor]:
+    """``load_from`` names a finished run. It gives the backbone, and these first weights."""
+    path = Path(cfg.load_from)
+    path = path if path.is_file() else runs.model_file(path)
+    tensors, earlier, record = read_segmenter(path)
+    if list(earlier.dataset.classes) != list(cfg.dataset.classes):
+        raise InputError(f"{path} was fitted for other classes. Pass --backbone in its place.")
+    cfg.load_from, cfg.model.backbone.source = str(path.resolve()), None
+    for key, default in (
+        ("spec", None),
+        ("outputs", "all"),
+        ("output_stride", 16),
+        ("dilations", None),
+    ):
+        cfg.model.backbone[key] = earlier.model.backbone.get(key, default)
+    log.info(f"The backbone and the heads start from {path}.")
+    carved = parts.report_split == "part of train"
+    if carved and record["report_fingerprint"] != fingerprint(parts.report):
+        log.warning(f"{path} reported on other pictures, so it may have been fitted on these.")
+    if record["fit"].get("refit") and not uses_solver(cfg):
+        log.warning(
+            "Its heads were refitted with the held-out pictures, so held-out scores will be a "
+            "little high. The reported ones are not affected."
+        )
+    return tensors
+
+
+def _load_start(model: Any, tensors: Mapping[str, torch.Tensor], path: str) -> None:
+    if faults := find_faults(model.state_dict(), tensors):
+        raise InputError(
+            f"{path} has other heads than this config: {describe_faults(faults)}. "
+            "Set model.decode_head and model.fusion.method as in that run's config.py."
+        )
+    model.load_state_dict(tensors)
+
+
+def _check_training(cfg: Config, name: Path, model: Any, processes: Processes) -> None:
+    solver = uses_solver(cfg)
+    for key in LOADERS:
+        with _building(name, key):
+            # Left to find a seed, a sampler would wait for the other processes.
+            loader = Runner.build_dataloader(cfg[key], seed=0)
+            if solver or key != "train_dataloader":
+                require_finite(loader)
+    with _building(name, "tta_pipeline"):
+        Compose(cfg.get("tta_pipeline"))
+    with _building(name, "optim_wrapper"):
+        build_optim_wrapper(model, cfg.optim_wrapper)
+    with _building(name, "custom_hooks"):
+        ours = [x for x in cfg.get("custom_hooks") or [] if str(x["type"]).startswith("QD")]
+        hooks = [HOOKS.build({k: v for k, v in x.items() if k != "priority"}) for x in ours]
+    for hook in hooks:
+        if isinstance(hook, QDSolverHook) and not cfg.get("load_from"):
+            plan(model, hook.settings)
+    if solver:
+        stages, expected = model.backbone.frozen_stages, "4 for the solver: fine-tuning needs SGD"
+        require(stages == 4, "model.backbone.frozen_stages", stages, expected)
+        plan(model, SolverSettings(**{k: v for k, v in cfg.train_cfg.items() if k != "type"}))
+        return
+    if not any(isinstance(hook, QDFusionHook) for hook in hooks):
+        raise InputError(f"{name}: SGD fits no fusion. Add QDFusionHook to custom_hooks.")
+    if cfg.get("share_batch"):
+        size, count = cfg.train_dataloader.batch_size, processes.count
+        expected = f"a multiple of the {count} processes that share it"
+        require(size % count == 0, "train_dataloader.batch_size", size, expected)
+
+
+@contextmanager
+def _building(config: Path, section: str) -> Iterator[None]:
+    try:
+        with DefaultScope.overwrite_default_scope("mmseg"):
+            yield
+    except Exception as error:  # the registries raise many types, and some versions rewrap ours
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, InputError):
+            cause = cause.__cause__
+        raise cause or InputError(
+            f"{config}: {section} cannot be built: {error}. Correct it."
+        ) from None
+
+
+def _check_data(
+    cfg: Config, found: Found, parts: Parts[Pair], settings: Mapping[str, Any]
+) -> tuple[Labels, str]:
+    """The labels, and a digest of what is trained on."""
+    labels, census = examine(found, parts.by_role(), settings, pictures=True)
+    require_trainable(labels, census)
+    pixels = class_pixels(labels, census, "training")
+    unseen = [name for name, count in zip(labels.classes, pixels, strict=False) if not count]
+    if unseen:
+        log.warning(f"No training picture shows {some(unseen)}.")
+    warn_about(census.seen)
+
+    sides = [max(seen.size) for own in census.seen.values() for seen in own]
+    for step in cfg.test_dataloader.dataset.pipeline:
+        if step["type"] == "QDLimitSize" and (large := sum(x > step["max_side"] for x in sides)):
+            log.info(
+                f"{large} pictures, of up to {max(sides)} pixels on the longer side, are seen at "
+                f"{step['max_side']} and scored at full size. --max-side overrides this."
+            )
+    digest = hashlib.sha256()
+    for role in ("training", "held-out"):
+        digest.update(b"".join(seen.digest for seen in census.seen[role]))
+        digest.update(class_pixels(labels, census, role).tobytes())
+    return labels, digest.hexdigest()[:16]

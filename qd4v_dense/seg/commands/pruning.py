@@ -1,0 +1,82 @@
+"""``qd4v prune``: a new run with only the outputs that did best together on held-out pictures."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qd4v_dense.seg.commands.evaluation import Pictures, choose_pictures, score_stored
+from qd4v_dense.seg.store import (
+    Segmenter,
+    build_model,
+    load_segmenter,
+    save_segmenter,
+    write_config,
+)
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import choose_device
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.placement import require_apart
+
+
+def prune_segmenter(
+    run: Path, keep: int, work_dir: Path, data: Path | None, *, device: str, overwrite: bool
+) -> dict[str, Any]:
+    chosen_device = choose_device(device)
+    whole = load_segmenter(run)
+    subsets = whole.record["fit"]["subsets"]
+    if not subsets:
+        raise InputError(
+            f"{run} has one head, on one output or on several outputs' features, so none can be "
+            "dropped. Train again with fewer model.backbone.outputs."
+        )
+    best = next((row for row in subsets if len(row["outputs"]) == keep), None)
+    if best is None:
+        most = len(subsets[-1]["outputs"])
+        raise InputError(f"--keep is {keep}, but {run} fuses {most}. Pass from 1 to {most}.")
+    runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
+    require_apart(work_dir, [data or whole.cfg.dataset.root])
+    pruned = keep_outputs(whole, best)
+    pictures = choose_pictures(pruned, data, {})
+
+    with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
+        log.info(f"Keeping {', '.join(best['outputs'])}: {best['mIoU']:.1f} mIoU held out.")
+        point_at(pruned, pictures)
+        write_config(pruned, folder)
+        save_segmenter(pruned, folder)
+        return score_stored(pruned, pictures, folder, chosen_device)
+
+
+def point_at(segmenter: Segmenter, pictures: Pictures) -> None:
+    """Make these the pictures that a new run reports on."""
+    segmenter.cfg.dataset = pictures.dataset
+    segmenter.cfg.test_dataloader.dataset.update(pictures.dataset, part=pictures.part)
+    segmenter.record["report_fingerprint"] = pictures.fingerprint
+
+
+def keep_outputs(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
+    """Nothing is fitted again: each subset's weights were fitted with the run's."""
+    old, names = whole.model, subset["outputs"]
+    kept = [old.fuser.names.index(name) for name in names]
+    cfg = copy.deepcopy(whole.cfg)
+    cfg.model.backbone.outputs = [
+        "baseline" if name == "baseline" else old.backbone.chosen[index]
+        for name, index in zip(names, kept, strict=True)
+    ]
+    model = build_model(cfg).eval()
+    model.backbone.trunk.load_state_dict(old.backbone.trunk.state_dict())
+    for position, index in enumerate(kept):
+        model.backbone.branches[position].load_state_dict(old.backbone.branches[index].state_dict())
+        model.decoders[position].load_state_dict(old.decoders[index].state_dict())
+    weights = torch.tensor(subset["weights"])[:, None].expand_as(model.fuser.weights)
+    model.fuser.load_state_dict({**old.fuser.state_dict(), "weights": weights})
+
+    fit = whole.record["fit"]
+    within = [row for row in fit["subsets"] if set(row["outputs"]) <= set(names)]
+    fit = {**fit, "subsets": within, "own_weights": [], "pruned_from": old.fuser.names}
+    return Segmenter(model, cfg, {**whole.record, "fit": fit})

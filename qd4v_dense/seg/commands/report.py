@@ -1,0 +1,65 @@
+"""A segmentation run's ``report.html`` and ``subsets.json``."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from qd4v_dense.data.masks.files import overlay
+from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.seg.commands.costs import cost_subsets
+from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.store import Segmenter
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.reports import inline_picture, inline_png, report
+from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.measure.plots import as_png
+
+_EXAMPLES = 6
+
+
+def write_report(
+    folder: Path, segmenter: Segmenter, metrics: Mapping[str, Any], pairs: Sequence[Pair]
+) -> None:
+    labels = segmenter.labels
+    predictor = Predictor(segmenter)
+    examples = []
+    for index in np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs))).round().astype(int):
+        pair = pairs[index]
+        picture = read_picture(pair.picture, segmenter.cfg.dataset.get("bands"))
+        masks = (labels.read(pair), predictor(pair.picture))
+        panels = [picture, *(overlay(picture, mask, labels.palette) for mask in masks)]
+        examples.append({"name": pair.picture.name, "panels": list(map(inline_picture, panels))})
+
+    values: dict[str, Any] = {
+        "palette": labels.palette,
+        "examples": examples,
+        "costs": None,
+        "plot": None,
+    }
+    if subsets := segmenter.record["fit"]["subsets"]:
+        size = predictor.pack(pairs[0].picture)["inputs"][0].shape[1:]
+        values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
+        runs.write_text(folder / runs.SUBSETS, json.dumps(costs, indent=2) + "\n")
+        if len(subsets) > 1:
+            values["plot"] = inline_png(_score_against_cost(costs["subsets"]))
+    report(folder, metrics, "qd4v_dense", "segmentation", **values)
+
+
+def _score_against_cost(subsets: Sequence[Mapping[str, Any]]) -> bytes:
+    points = [(row["flops"] / 1e9, row["mIoU"]) for row in subsets]
+    best = dict(sorted(points))
+    figure = Figure(figsize=(6.4, 3.2))
+    figure.subplots_adjust(left=0.13, bottom=0.16, right=0.98, top=0.96)
+    panel = figure.add_subplot(xlabel="Billions of multiply-adds", ylabel="Held-out mIoU")
+    panel.scatter(
+        [x for x, _ in points], [y for _, y in points], s=12, color="grey", label="a subset"
+    )
+    panel.plot(list(best), list(best.values()), marker="o", label="the best of its size")
+    panel.legend(loc="lower right")
+    return as_png(figure)

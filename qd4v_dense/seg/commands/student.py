@@ -1,0 +1,127 @@
+"""Trains a segmenter with one output on the fused probabilities of one with several."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qd4v_dense.probe.grids import cell_grid, resize
+from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.decoders import decode
+from qd4v_dense.seg.store import Segmenter
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.models.updates import Updates, input_whiteners
+from qd4v_pretrain.train.optimisation import rate_factor
+
+_BATCH = 2
+_WHITENING_VIEWS = 8
+_LONGEST = 1024  # a view's side, in the pixels that the backbone sees
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: int
+    rate: float
+    seed: int
+
+    def __post_init__(self) -> None:
+        require(self.steps > 0, "--steps", self.steps, "above zero")
+        require(0 < self.rate < math.inf, "--rate", self.rate, "above zero")
+        require(0 <= self.seed < 2**32, "--seed", self.seed, "from 0 to 2^32 - 1")
+
+
+class Lessons:
+    """Only the student's own stages and its decoder train, so the teacher's trunk serves both.
+
+    A step's views depend on its number alone, so resuming is exact.
+    """
+
+    def __init__(
+        self, teacher: Segmenter, student: Any, pictures: Sequence[Path], schedule: Schedule
+    ) -> None:
+        self.predictor, self.teacher, self.student = (
+            Predictor(teacher),
+            teacher.model,
+            student.eval(),
+        )
+        self.pictures, self.schedule = pictures, schedule
+        trained = torch.nn.ModuleList([student.backbone.branches[0], student.decoders[0]])
+
+        def look() -> None:
+            for turn in range(_WHITENING_VIEWS):
+                self._loss(self._view(turn))
+
+        # As in pre-training: plain steps would wreck a student that starts so near its teacher.
+        members = torch.nn.ModuleList([trained.requires_grad_(True)])
+        self.updates = Updates(members, input_whiteners(trained, look), 0, torch.Generator())
+        self.optimiser = torch.optim.Adam(self.updates.parameters(), betas=(0.9, 0.99))
+
+    def steps_from(self, first: int) -> Iterator[float]:
+        """Yields each step's loss, at a moment when the state can be saved."""
+        schedule = self.schedule
+        self.updates.write()
+        for step in range(first, schedule.steps):
+            total = 0.0
+            for turn in range(step * _BATCH, (step + 1) * _BATCH):
+                loss = self._loss(self._view(turn)) / _BATCH
+                loss.backward()
+                total += loss.item()
+            if not math.isfinite(total):
+                raise InputError(
+                    f"The loss became {total} at step {step + 1}. Lower --rate. Then --resume goes "
+                    "on from the last good checkpoint, if there is one."
+                )
+            rate = schedule.rate * rate_factor(step, schedule.steps, 0.05)
+            self.optimiser.param_groups[0]["lr"] = rate
+            self.updates.take_gradients()
+            self.optimiser.step()
+            self.optimiser.zero_grad()
+            self.updates.write()
+            yield total
+        self.student.backbone.requires_grad_(False)
+
+    def _view(self, turn: int) -> Tensor:
+        seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.pictures))
+        index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.pictures))[place]
+        chance, packed = (
+            np.random.default_rng([seed, 1, turn]),
+            self.predictor.pack(self.pictures[index]),
+        )
+        picture = packed["inputs"][0]
+        # A head is fitted to maps of the pictures' own size, whose borders dilation reaches.
+        size = [min(side, _LONGEST) for side in picture.shape[1:]]
+        for axis, (side, wanted) in enumerate(zip(picture.shape[1:], size, strict=True), 1):
+            length = wanted - int(chance.integers(wanted // 16 + 1))
+            picture = picture.narrow(axis, int(chance.integers(side - length + 1)), length)
+        picture = resize(picture[None].float(), size)[0]
+        packed["inputs"] = [picture.flip(2) if chance.integers(2) else picture]
+        return self.teacher.data_preprocessor(packed, False)["inputs"]
+
+    def _loss(self, inputs: Tensor) -> Tensor:
+        """KL(teacher || student), on the grid of cells."""
+        teacher, offsets = self.teacher, self.teacher.fuser.offsets[:, None, None]
+        with torch.no_grad():
+            pyramids = teacher.extract_feat(inputs, teacher.fuser.sources)
+            maps = next(iter(pyramids.values()))[: teacher.backbone.shared]
+            grid = cell_grid(next(iter(pyramids.values()))[1])
+            wanted = teacher.fuser(
+                (head, (decode(teacher.decoders[head], own, grid) + offsets).softmax(dim=1))
+                for head, own in pyramids.items()
+            ).softmax(dim=1)
+        dtype = teacher.backbone.dtype_on(inputs.device)
+        # Without a loss scale, float16's gradients would vanish.
+        with (
+            torch.autocast(inputs.device.type, dtype) if dtype == torch.bfloat16 else nullcontext()
+        ):
+            for stage in self.student.backbone.branches[0]:
+                maps = [*maps, stage(maps[-1]).float()]
+        found = (decode(self.student.decoders[0], maps, grid) + offsets).log_softmax(dim=1)
+        return (wanted.xlogy(wanted) - wanted * found).sum(dim=1).mean()

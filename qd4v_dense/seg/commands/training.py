@@ -1,0 +1,135 @@
+"""``qd4v train-seg``: check everything, fit, save, score and report."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.config import Config
+from mmengine.runner import Runner
+
+from qd4v_dense.seg.commands.config import limit_size, read_config, uses_solver
+from qd4v_dense.seg.commands.evaluation import fingerprint, score, write_results
+from qd4v_dense.seg.commands.preparation import Inputs, prepare
+from qd4v_dense.seg.commands.resuming import Saver
+from qd4v_dense.seg.commands.runner import open_runner
+from qd4v_dense.seg.fitting import FIT_RECORD
+from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import choose_dtype
+from qd4v_pretrain.core.processes import Processes, join_processes
+from qd4v_pretrain.core.progress import in_full, log
+from qd4v_pretrain.core.stopping import stopping_cleanly
+from qd4v_pretrain.core.storage.checkpoints import Keeper
+
+
+def train_segmenter(
+    config: Path,
+    options: Mapping[str, Any],
+    run: Path,
+    *,
+    device: str,
+    amp: bool,
+    max_side: int | None,
+    overwrite: bool,
+    resume: bool,
+) -> dict[str, Any]:
+    """Under torchrun, the first process owns the run, and the others give an empty result."""
+    # The run outlives the processes, whose end puts back the log's level as they found it.
+    with in_full(), ExitStack() as owned:
+        with join_processes(device) as processes:
+            with processes.together():
+                cfg = read_config(config, options)
+                if amp:
+                    _mix_precision(cfg, processes.device)
+                if max_side is not None:
+                    limit_size(cfg, max_side)
+            inputs = prepare(cfg, config, run, processes, overwrite=overwrite, resume=resume)
+            cfg.work_dir = str((run / "mmengine").resolve())
+            model, parts = inputs.model, inputs.parts
+            segmenter, model.tile = Segmenter(model, cfg, inputs.record or {}), "auto"
+            with processes.together():
+                if processes.main:
+                    owned.enter_context(
+                        runs.own_run(run, "train-seg", overwrite=overwrite, resume=resume)
+                    )
+                    write_config(segmenter, run)
+            _announce(cfg, inputs, processes)
+
+            working = _for_the_runner(cfg, inputs, processes)
+            with open_runner(
+                working, model, processes, run / runs.LOG, inputs.checkpoint
+            ) as runner:
+                if inputs.record is None:
+                    _train(runner, cfg, inputs, run, processes)
+                    with processes.together():
+                        if processes.main:
+                            fit = runner.message_hub.get_info(FIT_RECORD)
+                            segmenter.record.update(_describe_fit(fit, inputs))
+                            save_segmenter(segmenter, run)
+                scored = score(runner)
+        if not processes.main:
+            return {}
+        return write_results(segmenter, scored, parts.report, parts.report_split, run)
+
+
+def _mix_precision(cfg: Config, device: torch.device) -> None:
+    """mmengine's wrapper, which covers the heads too, is only for GPUs."""
+    cfg.model.backbone.amp = True
+    if device.type == "cuda" and cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
+        dtype = str(choose_dtype("mixed", device)).removeprefix("torch.")
+        cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
+
+
+def _for_the_runner(cfg: Config, inputs: Inputs, processes: Processes) -> Config:
+    working = copy.deepcopy(cfg)
+    working.setdefault("default_hooks", {})["checkpoint"] = None
+    if cfg.get("share_batch") and not uses_solver(cfg):
+        working.train_dataloader.batch_size //= processes.count
+    if inputs.record is not None:
+        working.load_from = None
+    working.resume = inputs.checkpoint is not None
+    return working
+
+
+def _train(runner: Runner, cfg: Config, inputs: Inputs, run: Path, processes: Processes) -> None:
+    if uses_solver(cfg):
+        runner.train()
+        return
+    interval = ((cfg.get("default_hooks") or {}).get("checkpoint") or {}).get("interval", -1)
+    with stopping_cleanly() as stop:
+        runner.register_hook(Saver(Keeper(run, inputs.identity), interval, processes, stop))
+        runner.train()
+
+
+def _announce(cfg: Config, inputs: Inputs, processes: Processes) -> None:
+    parts, backbone, where = inputs.parts, inputs.model.backbone, str(processes.device)
+    if processes.count > 1:
+        where = f"{processes.count} processes ({processes.device.type})"
+    how = "Fitting by the solver"
+    if not uses_solver(cfg):
+        batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
+        how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"
+    log.info(
+        f"{len(cfg.dataset.classes)} classes. Pictures: {len(parts.fit)} to fit, "
+        f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
+        f"({parts.report_split}). Outputs: {', '.join(backbone.output_names)}. {how} on {where}."
+    )
+    if inputs.checkpoint is not None:
+        log.info(f"Resuming after iteration {inputs.checkpoint['meta']['iter']}.")
+    elif inputs.record is not None:
+        log.info("This run is fitted already, so it is only scored.")
+
+
+def _describe_fit(fit: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
+    parts = inputs.parts
+    return {
+        "fit": {**fit, "fine_tuned": inputs.model.backbone.fine_tuned},
+        "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
+        "report_fingerprint": fingerprint(parts.report),
+        "identity": inputs.identity,
+    }

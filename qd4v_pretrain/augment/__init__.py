@@ -1,0 +1,1 @@
+"""The transformed views on which invariance is trained and measured."""

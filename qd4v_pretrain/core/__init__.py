@@ -1,0 +1,1 @@
+"""What every command needs: errors, devices, processes, runs, settings and reports."""

@@ -1,0 +1,92 @@
+"""Shows results: as a table on the console, as CSV, and as a page with its pictures inside."""
+
+from __future__ import annotations
+
+import base64
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from qd4v_pretrain import __version__
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.runs import REPORT, write_text
+
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def as_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    file = io.StringIO()
+    for row in rows:
+        cells = (f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA) else x for x in row)
+        csv.writer(file).writerow(cells)
+    return file.getvalue().replace("\r\n", "\n")
+
+
+def inline_picture(picture: Image.Image, longest: int = 480) -> str:
+    small, encoded = picture.copy(), io.BytesIO()
+    small.thumbnail((longest, longest))
+    small.save(encoded, format="JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+
+
+def inline_png(png: bytes) -> str:
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def report(
+    folder: Path, metrics: Mapping[str, Any], package: str, page: str, **values: Any
+) -> None:
+    write_text(folder / REPORT, render(package, page, m=metrics, **values))
+    log.info(f"\n{_score_table(metrics)}\n\nReport: {folder / REPORT}")
+
+
+def render(package: str, page: str, **values: Any) -> str:
+    """Fill one of `package`'s templates. Every value is escaped, so users' names stay text."""
+    loaders = [jinja2.PackageLoader(name) for name in (package, "qd4v_pretrain")]
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader(loaders),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["score"] = _shown
+    return environment.get_template(f"{page}.html").render(version=__version__, **values)
+
+
+def _score_table(metrics: Mapping[str, Any]) -> str:
+    scores = [*metrics["members"], metrics["baseline"]]
+    if "invariance" in metrics:
+        columns = ["agrees", *metrics["invariance"]["transforms"]]
+        pairs = zip(metrics["agreement"], metrics["invariance"]["centred"], strict=False)
+        extras = [[_shown(agreed), *(f"{x:.2f}" for x in row)] for agreed, row in pairs]
+    else:
+        columns, extras = ["weight"], [[f"{weight:.2f}"] for weight in metrics["weights"]]
+    more = ["AP50", "AP75"] if metrics["metric"] == "AP" else []
+
+    def others(name: str) -> list[str]:
+        return [_shown(metrics["scores"][name][key]) for key in more]
+
+    rows = [[metrics["split"], metrics["metric"], *more, *columns]]
+    for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
+        rows.append([name, _shown(score), *others(name), *extra])
+    if metrics["fused"] is None:  # there are no labels
+        return as_table([[name, *rest] for name, _, *rest in rows])
+    rows.append(["fused", _shown(metrics["fused"]), *others("fused")])
+    return as_table(rows)
+
+
+def as_table(rows: Sequence[Sequence[str]]) -> str:
+    first, *widths = (2 + max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
+    return "\n".join(row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
+
+
+def _shown(score: float | None) -> str:
+    return "n/a" if score is None else f"{score:.1f}"

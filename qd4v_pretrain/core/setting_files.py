@@ -1,0 +1,83 @@
+"""Reads a dataclass of settings from YAML files and options."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from qd4v_pretrain.core.errors import InputError, did_you_mean
+
+T = TypeVar("T")
+_Layer = tuple[str, dict[Any, Any]]
+
+
+def read_settings(
+    kind: type[T], config: Path | None, options: Mapping[str, Any], shipped: Path | None = None
+) -> T:
+    """The defaults, overridden by a file's `base`, by the file, and by `options`, which may be
+    text. A base is looked for beside the file, and then in `shipped`.
+    """
+    layers = [] if config is None else _read_layers(config, shipped, ())
+    known = {entry.name: str(entry.type) for entry in fields(cast(Any, kind))}
+    lists = [name for name, annotation in known.items() if annotation.startswith("list")]
+    given = {key: _from_text(key, value, key in lists) for key, value in options.items()}
+    merged = OmegaConf.structured(kind)
+    for place, layer in [*layers, ("--cfg-options", given)]:
+        for key in map(str, layer):
+            if key not in known:
+                raise InputError(f"{place}: unknown setting '{key}'.{did_you_mean(key, known)}")
+            unset = layer[key] is None and known[key].endswith("None")
+            if key in lists and not (unset or isinstance(layer[key], list | tuple)):
+                raise InputError(f"{place}: the setting {key} must be a list, as in [a, b].")
+        if "steps" in known and any(layer.get(key) is not None for key in ("steps", "epochs")):
+            layer = {"steps": None, "epochs": None, **layer}  # the later length replaces the other
+        try:
+            merged = OmegaConf.merge(merged, layer)
+            OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+        except OmegaConfBaseException as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"{place}: the setting {error.full_key} is wrong. {cause}.") from None
+    return cast(T, OmegaConf.to_object(merged))
+
+
+def _from_text(key: str, value: Any, listed: bool) -> Any:
+    if value in ("null", "None"):
+        return None
+    if not listed or not isinstance(value, str):
+        return value
+    try:
+        return yaml.safe_load(value.replace(":", ": "))
+    except (yaml.YAMLError, ValueError):
+        raise InputError(f"--cfg-options: the setting {key} is not a YAML list.") from None
+
+
+def _read_layers(path: Path, shipped: Path | None, above: tuple[Path, ...]) -> list[_Layer]:
+    if path.resolve() in above:
+        raise InputError(f"The config {path} is its own base. Remove one `base` line.")
+    layer = _read_yaml(path)
+    base = layer.pop("base", None)
+    if base is None:
+        return [(str(path), layer)]
+    found = path.parent / str(base)
+    if shipped is not None and (not found.is_file() or found == path):
+        fallback = shipped / Path(str(base)).name
+        found = fallback if fallback.is_file() else found
+    return [*_read_layers(found, shipped, (*above, path.resolve())), (str(path), layer)]
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
+    if not path.is_file():
+        raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
+    try:
+        layer = OmegaConf.load(path)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(layer, DictConfig):
+        raise InputError(f"{path} must hold `key: value` lines, not a list.")
+    return cast(dict[Any, Any], OmegaConf.to_container(layer))

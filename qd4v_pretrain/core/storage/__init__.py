@@ -1,0 +1,1 @@
+"""Weights and training state on disk, read without running code."""

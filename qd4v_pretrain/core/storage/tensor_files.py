@@ -1,0 +1,151 @@
+"""The container of all stored weights: safetensors, with a versioned JSON header."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor, nn
+
+from qd4v_pretrain import __version__
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.runs import write_bytes
+from qd4v_pretrain.core.storage.torch_files import container_of
+
+FORMATS = {
+    "ensemble": 1,
+    "segmenter": 1,
+    "detector": 1,
+    "readout": 1,
+    "features": 1,
+    "pre-training state": 1,
+    "fine-tuning state": 1,
+}
+_KEY = "qd4v"
+
+
+def damaged(path: Path, cause: object) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. Copy it again, or repeat the run that made it.")
+
+
+def write_tensors(
+    path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
+) -> None:
+    stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    full = {"kind": kind, "format": FORMATS[kind], "written_by": __version__, **header}
+    full["crc32"] = checksum(stored, full)
+    write_bytes(path, save(stored, metadata={_KEY: json.dumps(full)}))
+
+
+def is_safetensors(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return path.suffix == ".safetensors" or file.read(10)[8:] == b'{"'
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+@contextmanager
+def open_safetensors(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            yield file
+    except SafetensorError as error:
+        if not is_safetensors(path) and container_of(path):
+            raise InputError(
+                f"{path} is a PyTorch checkpoint or a pickle. Pass a .safetensors file that qd4v "
+                "wrote, or its run. Another program's weights can be given as --backbone."
+            ) from None
+        raise InputError(
+            f"{path} is cut off, damaged or not a safetensors file ({error}). "
+            "Download or copy it again."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error}.") from None
+
+
+def is_ours(path: Path) -> bool:
+    if not is_safetensors(path):
+        return False
+    with open_safetensors(path) as file:
+        return _KEY in (file.metadata() or {})
+
+
+def kind_of(path: Path) -> object:
+    with open_safetensors(path) as file:
+        try:
+            return json.loads((file.metadata() or {})[_KEY])["kind"]
+        except (ValueError, KeyError, TypeError):
+            raise damaged(path, "its header cannot be read") from None
+
+
+def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with open_safetensors(path) as file:
+        header = _read_header(path, file.metadata() or {}, kind)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if header.pop("crc32", None) != checksum(tensors, header):
+        raise damaged(path, "it does not match its checksum")
+    return tensors, header
+
+
+def load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:
+    """Fill every tensor of a module, or refuse: never a run on partly random weights."""
+    if faults := find_faults(module.state_dict(), tensors):
+        raise damaged(path, describe_faults(faults))
+    module.load_state_dict(tensors)
+
+
+def find_faults(
+    wanted: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+) -> dict[str, list[str]]:
+    faults = {
+        "missing": [name for name in wanted if name not in tensors],
+        "unexpected": [name for name in tensors if name not in wanted],
+        "of the wrong shape": [
+            name for name in wanted if name in tensors and tensors[name].shape != wanted[name].shape
+        ],
+        "not finite": [name for name, tensor in tensors.items() if not tensor.isfinite().all()],
+    }
+    return {fault: names for fault, names in faults.items() if names}
+
+
+def describe_faults(faults: Mapping[str, list[str]]) -> str:
+    return "; ".join(
+        f"{len(names)} tensors are {fault}, such as {names[0]}" for fault, names in faults.items()
+    )
+
+
+def _read_header(path: Path, metadata: Mapping[str, str], kind: str) -> dict[str, Any]:
+    if _KEY not in metadata:
+        raise InputError(
+            f"{path} was not written by qd4v, so its architecture is unknown. "
+            f"Pass a qd4v {kind} checkpoint."
+        )
+    try:
+        header = json.loads(metadata[_KEY])
+        found, version = header["kind"], int(header["format"])
+    except (ValueError, KeyError, TypeError):
+        raise damaged(path, "its header cannot be read") from None
+    if found != kind:
+        raise InputError(f"{path} is of the kind '{found}'. Pass a qd4v {kind} checkpoint.")
+    if version > FORMATS[kind]:
+        raise InputError(
+            f"{path} has format {version}, and this qd4v reads up to {FORMATS[kind]}. Upgrade qd4v."
+        )
+    return header
+
+
+def checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> int:
+    # safetensors notices a cut-off file, but not a changed byte.
+    value = zlib.crc32(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(tensors):
+        flat = tensors[name].detach().cpu().contiguous().view(-1)
+        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
+    return value

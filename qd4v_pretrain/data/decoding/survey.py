@@ -1,0 +1,157 @@
+"""Decodes every picture before work starts, and finds those that two splits share."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from qd4v_pretrain.core.errors import InputError, report_problems
+from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.images import open_image, read_picture
+
+if TYPE_CHECKING:
+    from qd4v_pretrain.data.decoding.tiffs import Tiff
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_SIDE = 12
+_LARGE = 30e6  # pixels
+_DARK = 16
+_DARK_IF_DEEP = 65  # 14 bits in a file of 16 reach 64
+_one_at_a_time = threading.Lock()
+
+
+class Seen(NamedTuple):
+    """`digest` is of the decoded pixels, and `thumbnail` is RGB bytes. A `deep` file has more
+    than 8 bits a sample.
+    """
+
+    path: Path
+    size: tuple[int, int]
+    digest: bytes
+    thumbnail: bytes
+    deep: bool = False
+
+
+def within_memory(picture: Path) -> AbstractContextManager[object]:
+    """For threads that decode it, or its mask: large pictures take turns."""
+    with open_image(picture) as header:
+        return _turn_for(header)
+
+
+def _turn_for(header: Image.Image | Tiff) -> AbstractContextManager[object]:
+    weight = 1 if isinstance(header, Image.Image) else max(1, header.bands * header.bits / 32)
+    return _one_at_a_time if header.width * header.height * weight > _LARGE else nullcontext()
+
+
+def look_at(path: Path, bands: Bands | None = None) -> Seen:
+    with open_image(path) as header:
+        deep = header.mode.startswith("I") if isinstance(header, Image.Image) else header.bits > 8
+    with _turn_for(header):
+        picture = read_picture(path, bands)
+        digest = hashlib.sha256(str(picture.size).encode())
+        digest.update(picture.tobytes())
+        thumbnail = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
+        return Seen(path, picture.size, digest.digest()[:16], thumbnail.tobytes(), deep)
+
+
+def check_each(items: Sequence[T], check: Callable[[T], R], label: str) -> Iterator[tuple[T, R]]:
+    """Yields the items that pass, in order. At the end it reports all the InputErrors together."""
+
+    def attempt(item: T) -> R | InputError:
+        try:
+            return check(item)
+        except InputError as error:
+            return error
+
+    def outcomes(pool: ThreadPoolExecutor) -> Iterator[R | InputError]:
+        for start in range(0, len(items), 64):  # map() would queue a whole data set at once
+            yield from pool.map(attempt, items[start : start + 64])
+
+    problems = []
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        for item, outcome in zip(progress(items, label), outcomes(pool), strict=True):
+            if isinstance(outcome, InputError):
+                problems.append(str(outcome))
+            else:
+                yield item, outcome
+    report_problems(f"{len(problems)} of {len(items)} cannot be used:", problems)
+
+
+def check_pictures(paths: Sequence[Path], bands: Bands | None = None) -> None:
+    checked = check_each(paths, lambda path: look_at(path, bands), "Checking pictures")
+    _warn_of_dark([path for path, seen in checked if _is_dark(seen)], len(paths))
+
+
+def warn_about(splits: Mapping[str, Sequence[Seen]]) -> None:
+    """What need not stop a run."""
+    warn_of_darkness([seen for split in splits.values() for seen in split])
+    if twice := in_two_splits(splits):
+        log.warning(
+            f"{len(twice)} pictures are in two splits, which flatters the score: {twice[0]}. "
+            "`qd4v check` lists them."
+        )
+
+
+def warn_of_darkness(pictures: Sequence[Seen]) -> None:
+    _warn_of_dark([seen.path for seen in pictures if _is_dark(seen)], len(pictures))
+
+
+def in_two_splits(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
+    first: dict[bytes, tuple[str, Path]] = {}
+    found = []
+    for split, pictures in splits.items():
+        for seen in pictures:
+            other, path = first.setdefault(seen.digest, (split, seen.path))
+            if other != split:
+                found.append(f"{seen.path} ({split}) is {path} ({other})")
+    return found
+
+
+def look_alikes(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
+    """Pictures of two splits that are not the same, but could be one resized or saved again."""
+    from scipy.spatial import KDTree
+
+    def coarse(pictures: Sequence[Seen]) -> np.ndarray:
+        blocks = (_pixels(seen).reshape(3, _SIDE // 3, 3, _SIDE // 3, 3) for seen in pictures)
+        return np.array([block.mean(axis=(1, 3)).ravel() for block in blocks])
+
+    found = []
+    for (a, earlier), (b, later) in itertools.combinations(splits.items(), 2):
+        if earlier and later:
+            search = KDTree(coarse(earlier)).query(coarse(later), p=np.inf, distance_upper_bound=3)
+            for seen, index in zip(later, np.asarray(search[1]).tolist(), strict=True):
+                if index < len(earlier) and (twin := earlier[index]).digest != seen.digest:
+                    ours, theirs = _pixels(seen), _pixels(twin)
+                    if np.abs(ours - theirs).mean() < min(1.5, ours.std(axis=(0, 1)).mean() / 20):
+                        found.append(f"{seen.path} ({b}) looks like {twin.path} ({a})")
+    return found
+
+
+def _pixels(seen: Seen) -> np.ndarray:
+    return np.frombuffer(seen.thumbnail, np.uint8).reshape(_SIDE, _SIDE, 3).astype(np.float32)
+
+
+def _is_dark(seen: Seen) -> bool:
+    return max(seen.thumbnail) < (_DARK_IF_DEEP if seen.deep else _DARK)
+
+
+def _warn_of_dark(dark: Sequence[Path], total: int) -> None:
+    if 2 * len(dark) > total:
+        log.warning(
+            f"{len(dark)} of {total} pictures are nearly black, such as {dark[0]}. In a 16-bit "
+            "file white is 65535, so scale up those that use fewer bits, all alike. For "
+            "reflectances: `gdal_translate -ot Byte -scale 0 3000 0 255 in.tif out.tif`."
+        )

@@ -1,0 +1,1 @@
+"""Lists a data set's files, and says what their names and folders mean."""

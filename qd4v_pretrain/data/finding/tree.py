@@ -1,0 +1,91 @@
+"""A data set's files, each with what its folders say about it."""
+
+from __future__ import annotations
+
+import re
+from functools import cached_property
+from pathlib import Path
+
+from qd4v_pretrain.data.finding.files import PICTURES, require_folder, subfolders, walk
+from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
+from qd4v_pretrain.data.finding.sides import Sides, sort_images
+from qd4v_pretrain.data.finding.words import Meaning, meaning
+from qd4v_pretrain.data.labels.formats import SUFFIXES
+from qd4v_pretrain.data.labels.label_files import identify_all
+
+_DOCUMENTS = (*SUFFIXES, ".yaml", ".yml", ".names", ".labels")
+
+
+class Tree:
+    def __init__(self, root: Path) -> None:
+        require_folder(root)
+        self.root = root
+        self._images: list[File] = []
+        self._documents: list[File] = []
+        listing = dict(walk(root, PICTURES + _DOCUMENTS))
+        self._renamed = find_split_folders(listing)
+        for folder, names in listing.items():
+            place = self.place_of(folder)
+            for name in names:
+                own = self._images if name.lower().endswith(PICTURES) else self._documents
+                own.append(File(folder / name, place))
+        for own in (self._images, self._documents):
+            own.sort(key=lambda file: file.path.parts)
+
+    @classmethod
+    def around(cls, source: Path) -> Tree:
+        """Of a folder, or of one file of labels: its folder or, for ``annotations/``, the next."""
+        if not source.is_file():
+            return cls(source)
+        folder = source.absolute().parent
+        return cls(folder.parent if meaning(folder.name).role == "labels" else folder)
+
+    def place_of(self, folder: Path) -> Place:
+        return place_of(self.root, folder, self._renamed)
+
+    def split_of(self, folder: Path) -> str | None:
+        """What this folder's own name says."""
+        own = self._renamed.get(folder)
+        return (own.meaning if own else meaning(folder.name)).split
+
+    def files(self, *extensions: str) -> list[File]:
+        """Of pictures or of other files, in the order of their paths."""
+        own = self._images if extensions[0] in PICTURES else self._documents
+        return [file for file in own if file.path.name.lower().endswith(extensions)]
+
+    def named(self, pattern: str) -> list[Path]:
+        """The files other than pictures with such a name, the nearest to the root first."""
+        paths = (x.path for x in self._documents if re.fullmatch(pattern, x.path.name, re.I))
+        return sorted(paths, key=lambda path: (len(path.parts), path))
+
+    @cached_property
+    def sides(self) -> Sides:
+        return sort_images(self.root, self._images)
+
+    @cached_property
+    def label_files(self) -> dict[File, str]:
+        """All but pictures that look like labels, each with its key in `formats.FORMATS`."""
+        return identify_all(self._documents, self._images)
+
+    def in_format(self, *keys: str) -> list[File]:
+        return [file for file, key in self.label_files.items() if key in keys]
+
+    def pictures(self) -> list[File]:
+        """Less previews and the like, and those in a folder of labels if there are any others."""
+        pictures, masks, _ = self.sides
+        images = sorted(pictures + masks, key=lambda file: file.path.parts) if masks else pictures
+        return [file for file in images if file.place.role != "labels"] or images
+
+    def pictures_and_masks(self) -> tuple[list[File], list[File]]:
+        return self.sides.pictures, self.sides.masks
+
+
+def unwrap(root: Path) -> Path:
+    """The folder inside, where an archive was unpacked into one of its own name."""
+    while len(inside := subfolders(root)) == 1 and meaning(inside[0].name) == Meaning():
+        if next(walk(root, PICTURES))[1] or not subfolders(inside[0]):
+            break
+        if inside[0].resolve() in (root.resolve(), *root.resolve().parents):
+            break
+        root = inside[0]
+    return root

@@ -1,0 +1,1 @@
+"""Recognises files of labels, and names those that nobody read."""

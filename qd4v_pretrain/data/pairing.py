@@ -1,0 +1,150 @@
+"""Pairs each picture with its own file of labels, and gives the pairs their splits."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from qd4v_pretrain.core.errors import report_problems
+from qd4v_pretrain.data.finding.files import same_spelling
+from qd4v_pretrain.data.finding.places import File
+from qd4v_pretrain.data.finding.words import SPLITS, bare, meaning
+from qd4v_pretrain.data.lists import Lists
+from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
+
+_NOTES = re.compile(r"_?(classes|labels|labelmap|readme|notes|licen[cs]e|data|obj)\b", re.I)
+
+_Key = Callable[[File], object]
+
+
+class Paired(NamedTuple):
+    picture: Path
+    labels: Path | None
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """`labels` is by picture. `strays` are label files with no picture, and `clashes` sentences."""
+
+    pictures: Sequence[File]
+    labels: dict[Path, File]
+    strays: list[File]
+    clashes: list[str]
+
+    def labelled_homes(self) -> set[Path]:
+        return {file.place.home for file in self.pictures if file.path in self.labels}
+
+    def accounted_for(self) -> set[Path]:
+        """The label files that are read, or else reported as problems."""
+        return {file.path for file in (*self.labels.values(), *_real_strays(self, SPLITS))}
+
+
+def pair_files(
+    pictures: Sequence[File], labels: Sequence[File], suffixes: tuple[str, str] = ("", "")
+) -> Pairing:
+    """By their names and subfolders, and more loosely only where that pairs more of them."""
+    by_split = all(any(file.place.split for file in side) for side in (pictures, labels))
+
+    def key(name: Callable[[str], str], suffix: str, flat: bool) -> _Key:
+        def of(file: File) -> object:
+            stem, place = name(same_spelling(file.path.stem).removesuffix(suffix)), file.place
+            return (
+                place.split if by_split else None,
+                "" if flat and place.role else place.rest,
+                stem,
+            )
+
+        return of
+
+    best: Pairing | None = None
+    ways: list[tuple[Callable[[str], str], Callable[[str], str], bool]] = [
+        *((str, str, False), (str.casefold, bare, False), (bare, bare, False)),
+        *((str, str, True), (bare, bare, True)),
+    ]
+    for ours, theirs, flat in ways:
+        keys = key(ours, suffixes[0], flat), key(theirs, suffixes[1], flat)
+        found = _pair(pictures, labels, *keys)
+        if best is None or len(found.strays) < len(best.strays):
+            best = found
+        if not best.strays:
+            break
+    assert best is not None
+    return best
+
+
+def _pair(pictures: Sequence[File], labels: Sequence[File], ours: _Key, theirs: _Key) -> Pairing:
+    by_key: dict[object, list[File]] = {}
+    for file in labels:
+        by_key.setdefault(theirs(file), []).append(file)
+    owners: dict[object, Path] = {}
+    paired, clashes = {}, []
+    for file in pictures:
+        if own := by_key.get(key := ours(file)):
+            paired[file.path] = own[0]
+            if owners.setdefault(key, file.path) != file.path:
+                clashes.append(f"{file.path}: has the same name as {owners[key]}")
+            elif len(own) > 1:
+                clashes.append(f"{file.path}: its labels could be {own[0].path} or {own[1].path}")
+    strays = [file for key, files in by_key.items() if key not in owners for file in files]
+    return Pairing(pictures, paired, strays, clashes)
+
+
+def split_pairs(
+    root: Path,
+    pairing: Pairing,
+    lists: Mapping[Path, Lists],
+    wanted: Sequence[str],
+    what: str,
+    optional: bool = False,
+) -> dict[str, list[Paired]]:
+    """A folder or a split with no labels is left out.
+
+    `what` is a label file, in words. If they are `optional`, a picture may be without one.
+    """
+    labels, homes = pairing.labels, pairing.labelled_homes()
+    pictures = [
+        file.in_split(file.place.split or labels.get(file.path, file).place.split)
+        for file in pairing.pictures
+        if file.place.home in homes
+    ]
+    unlabelled = [file for file in pairing.pictures if file.place.home not in homes]
+    leave_out([x.path for x in unlabelled if (x.place.split or "train") in wanted], f"no {what}")
+    # A list may name those of a test folder, whose labels are not public.
+    assigned = assign_splits(root, pictures + [x for x in unlabelled if x.place.split], lists)
+    assigned = {file.path: assigned[file.path] for file in pictures if file.path in assigned}
+    # A loose picture with no labels is a problem, and not one to leave out.
+    lacking = [] if optional else [x for x, own in assigned.items() if not own and x not in labels]
+    splits = settle({x: own for x, own in assigned.items() if own or optional or x in labels})
+    splits.update(dict.fromkeys(lacking, "train"))
+
+    found: dict[str, list[Paired]] = {}
+    problems = [*pairing.clashes]
+    for split in (name for name in SPLITS if name in wanted):
+        paths = [file.path for file in pictures if splits.get(file.path) == split]
+        if not any(path in labels for path in paths):
+            leave_out(paths, f"no {what}")
+            continue
+        problems += [f"{path}: no {what}" for path in paths if path not in labels and not optional]
+        found[split] = [
+            Paired(path, labels[path].path if path in labels else None)
+            for path in paths
+            if optional or path in labels
+        ]
+    problems += [f"{file.path}: no picture" for file in _real_strays(pairing, wanted)]
+    report_problems(f"Each picture needs one {what} of its name. Add, rename or remove:", problems)
+    return found
+
+
+def _real_strays(pairing: Pairing, wanted: Sequence[str]) -> list[File]:
+    """Not the notes and lists that lie among label files, nor files that lie apart from them."""
+    homes = {file.place.home for file in pairing.labels.values()}
+    return [
+        file
+        for file in pairing.strays
+        if (file.place.home in homes or (file.place.role == "labels" and file.place.split))
+        and (file.place.split or "train") in wanted
+        and not (_NOTES.match(file.path.name) or meaning(file.path.stem).split)
+    ]

@@ -1,0 +1,180 @@
+"""The one place where pictures get their splits, for every kind of labels and every command.
+
+What a label file states of a picture comes first, then split lists, and then folders.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from qd4v_pretrain.core.errors import InputError, report_problems, some
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.finder import Finder
+from qd4v_pretrain.data.finding.places import File
+from qd4v_pretrain.data.finding.words import bare
+from qd4v_pretrain.data.lists import Lists
+
+T = TypeVar("T")
+
+Assigned = dict[Path, str | None]
+
+
+def assign_splits(
+    root: Path,
+    pictures: Sequence[File],
+    lists: Mapping[Path, Lists],
+    stated: Mapping[Path, str] | None = None,
+) -> Assigned:
+    """None for a picture of which nothing says. One that its split's list omits is left out.
+
+    A picture answers to the lists that are nearest above it.
+    """
+
+    @cache
+    def top_of(folder: Path) -> Path | None:
+        return next((x for x in (folder, *folder.parents) if x in lists), None)
+
+    owned: dict[Path | None, list[File]] = {}
+    for file in pictures:
+        owned.setdefault(top_of(file.path.parent), []).append(file)
+    found: Assigned = {}
+    for top, files in owned.items():
+        if top is None or (stated and all(file.path in stated for file in files)):
+            found.update((file.path, file.place.split) for file in files)
+        else:
+            found.update(_by_lists(root, top, files, lists[top]))
+    found.update(stated or {})
+    return {file.path: found[file.path] for file in pictures if file.path in found}
+
+
+def settle(assigned: Assigned, keep_loose: bool = False) -> dict[Path, str]:
+    """Pictures with no split are train, unless there is a train split without them."""
+    loose = [path for path, split in assigned.items() if split is None]
+    if loose and not keep_loose and "train" in assigned.values():
+        leave_out(loose, "no split")
+        return {path: split for path, split in assigned.items() if split is not None}
+    return {path: split or "train" for path, split in assigned.items()}
+
+
+def leave_out(paths: Sequence[Path], cause: str) -> None:
+    if paths:
+        log.warning(f"Left out {len(paths)} pictures that have {cause}, such as {paths[0]}.")
+
+
+def without_copies(
+    items: Sequence[T], reported: Iterable[Path], path_of: Callable[[T], Path | None]
+) -> list[T]:
+    """`items` less those whose file is one of the `reported`, or a copy of one, byte for byte.
+
+    If most of them are, the splits are copies of each other, and that is only warned of.
+    """
+    by_size: dict[int, list[Path]] = {}
+    for path in reported:
+        by_size.setdefault(_size(path), []).append(path)
+    by_size.pop(0, None)
+    digests = cache(lambda size: {_digest(path) for path in by_size[size]})
+
+    def is_copy(path: Path | None) -> bool:
+        return path is not None and (n := _size(path)) in by_size and _digest(path) in digests(n)
+
+    copies = [is_copy(path_of(item)) for item in items]
+    if not any(copies):
+        return list(items)
+    what = f"copies of reported ones, such as {path_of(items[copies.index(True)])}"
+    if 2 * sum(copies) > len(items):
+        log.warning(f"Most of the training pictures are {what}, so the score means little.")
+        return list(items)
+    log.warning(f"Not training on {sum(copies)} pictures that are {what}.")
+    return [item for item, copy in zip(items, copies, strict=True) if not copy]
+
+
+def _size(path: Path) -> int:
+    with suppress(OSError):  # which is reported when the pictures are checked
+        return path.stat().st_size
+    return 0
+
+
+def _digest(path: Path) -> object:
+    with suppress(OSError):
+        return hashlib.sha256(path.read_bytes()).digest()
+    return path
+
+
+def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Assigned:
+    in_folders = any(file.place.split for file in files)
+    if in_folders:  # which already say how trainval is divided
+        lists = lists._replace(files=[x for x in lists.files if "trainval" not in x[0].stem])
+    binding = lists.certain and not in_folders
+    if lists.rivals:
+        clash = f"{lists.rivals[0]} and {lists.rivals[1]} list the same split"
+        if binding:
+            raise InputError(f"{clash}. Move one away.")
+        log.warning(f"{clash}, so no list is used. Move one away.")
+
+    listed, complete, problems = _follow(Finder(top, files), lists, in_folders)
+    heading = f"The split lists of {root} do not fit its pictures."
+    if binding:
+        report_problems(f"{heading} Correct them:", problems)
+    elif problems:
+        log.warning(f"{heading} They count where they do. {some(problems, 3)}")
+
+    found: Assigned = {
+        path: listed.get(path, place.split)
+        for path, place in files
+        if path in listed or not (complete.get(place.split or "train") or (binding and problems))
+    }
+    if listed:
+        names = ", ".join(path.relative_to(root).as_posix() for path, _ in lists.files)
+        rest = f" The {len(files) - len(found)} pictures in none of them are left out."
+        moved = sum(place.split not in (None, found.get(x, place.split)) for x, place in files)
+        overrule = f" For {moved} pictures they overrule the folder." * (moved > 0)
+        log.info(f"The splits are those of {names}.{overrule}{rest * (len(files) > len(found))}")
+    return found
+
+
+def _follow(
+    finder: Finder, lists: Lists, in_folders: bool
+) -> tuple[dict[Path, str], dict[str, bool], list[str]]:
+    """The listed pictures' splits, whether all of each split's lines were found, and problems."""
+    listed: dict[Path, str] = {}
+    complete: dict[str, bool] = {}
+    problems: list[str] = []
+    entries = list(lists.read(finder))
+    if not all(finder.knows(_name_in(x, finder)) for _, _, lines in entries for x in lines):
+        # Lists often hold only what a picture's name has in common with its mask's.
+        cuts = (bare, lambda stem: stem.rpartition("_")[0])
+        for cut in cuts:
+            finder.answer_to((cut(file.path.stem), file) for file in finder.files.values())
+    for path, split, lines in entries:
+        if not lines and not in_folders:
+            log.warning(f"{path} lists no pictures, so there is no {split} split.")
+        for name in (_name_in(line, finder) for line in lines):
+            picture = finder(name, split) if in_folders else finder(name)
+            if picture is None and in_folders:  # it may lie in another split's folder
+                finder.problems.pop()
+                picture = finder(name)
+            if picture is not None:
+                if listed.get(picture, split) != split:
+                    problems.append(f"{picture}: in {listed[picture]} and again in {split}")
+                listed[picture] = split
+        complete[split] = complete.get(split, True) and bool(lines) and not finder.problems
+        problems += [f"{path.name}: {problem}" for problem in finder.problems]
+        finder.problems.clear()
+    return listed, complete, problems
+
+
+def _name_in(line: str, finder: Finder) -> str:
+    """A line may name the annotation in the picture's place, or go on to its mask or class."""
+    first = re.split(r"[\s,;]", line)[0]
+    names = [line, re.sub(r"\.\w{1,4}$", "", line), *line.rsplit(None, 1)[:1], first]
+    # In "images/a.jpg masks/a.png" the last name may be a picture's too, but the first is meant.
+    if first.lower().endswith(PICTURES):
+        names.insert(0, first)
+    return next((name for name in names if finder.knows(name)), line)

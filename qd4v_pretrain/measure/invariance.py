@@ -1,0 +1,165 @@
+"""``qd4v invariance``, and the same account of an ensemble at the end of pre-training."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import OmegaConf
+
+from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, Transform, read_transforms
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.devices import choose_device, seed_torch
+from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import inline_png, report
+from qd4v_pretrain.data.decoding.bands import Bands, require_bands
+from qd4v_pretrain.data.decoding.survey import check_pictures
+from qd4v_pretrain.data.folders import PictureFolder, read_folder
+from qd4v_pretrain.data.selection import FindDivisions
+from qd4v_pretrain.measure import plots
+from qd4v_pretrain.measure.gauge import Gauge
+from qd4v_pretrain.measure.targets import read_targets
+from qd4v_pretrain.models.ensemble import Ensemble, Spec, output_names
+from qd4v_pretrain.models.loading import load_ensemble
+
+INVARIANCE_FORMAT = 1
+_COLLAPSED = 0.05
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What to measure. Left as None, these come from the ensemble."""
+
+    pictures: int = 128
+    size: int | None = None
+    transforms: Sequence[str] | None = None
+    seed: int = 0
+    bands: Bands | None = None
+
+    def __post_init__(self) -> None:
+        require(self.pictures >= 4, "pictures", self.pictures, "4 or more, to be centred")
+        require(self.size is None or self.size >= 32, "size", self.size, "32 or more")
+        require_bands("--bands", self.bands)
+
+    def size_for(self, ensemble: Ensemble) -> int:
+        """The backbone's own, at which it will be used, even if the members trained on less."""
+        spec = ensemble.spec
+        return self.size or max(spec.preprocessing.size, spec.recipe.get("size", 0))
+
+    def transforms_for(self, ensemble: Ensemble) -> list[Transform]:
+        if self.transforms is not None:
+            return read_transforms(self.transforms)
+        trained = read_transforms(ensemble.spec.recipe.get("transforms", PUBLISHED))
+        names = {transform.name for transform in trained}
+        return trained + [other for other in read_transforms(RADAR) if other.name not in names]
+
+
+def survey_backbone(
+    data: Path,
+    backbone: str,
+    work_dir: Path,
+    survey: Survey,
+    *,
+    device: str,
+    overwrite: bool,
+    find_divisions: FindDivisions | None = None,
+) -> dict[str, Any]:
+    chosen_device = choose_device(device)
+    seed_torch(survey.seed)
+    ensemble = load_ensemble(backbone)
+    survey.transforms_for(ensemble)
+    reading: dict[str, Any] = {"need_train": False, "find_divisions": find_divisions}
+    folder = read_folder(data, ensemble.spec.num_classes, **reading).with_bands(survey.bands)
+    inputs = [Path(backbone), Path(backbone, runs.ENSEMBLE)]
+    runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=inputs)
+    check_pictures(folder.report.paths, survey.bands)
+    with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
+        config = {"data": str(data.resolve()), "backbone": backbone, **vars(survey)}
+        runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))
+        return describe(ensemble, folder, survey, chosen_device, run, "invariance")
+
+
+def describe(
+    ensemble: Ensemble,
+    folder: PictureFolder,
+    survey: Survey,
+    device: torch.device,
+    run: Path,
+    task: str,
+    steps: Sequence[dict[str, float]] = (),
+) -> dict[str, Any]:
+    """Measure, and write the scores, the plot and the report."""
+    spec, names = ensemble.spec, output_names(ensemble.spec.num_members)
+    if folder.why_unlabelled:
+        log.info(f"No top-1 is reported, since {folder.why_unlabelled}.")
+    gauge = Gauge(ensemble, survey.size_for(ensemble), device)
+    quality = gauge.quality(folder.report)
+    transforms = survey.transforms_for(ensemble)
+    invariance = gauge.invariance(folder.report, transforms, survey.pictures, survey.seed)
+    centred = invariance["centred"]
+    invariance["range"] = np.ptp(centred[:-1] or centred, axis=0).tolist()
+
+    warnings = _collapses(np.array(centred[:-1]), ensemble.spec)
+    for warning in warnings:
+        log.warning(warning)
+    *members, baseline, fused = quality["top1"] or [None] * (len(names) + 1)
+    metrics = {
+        "task": task,
+        "split": folder.report_split,
+        "metric": "top1",
+        "fused": fused,
+        "baseline": baseline,
+        "members": members,
+        "weights": [1 / len(names)] * len(names),
+        "classes": folder.classes,
+        "outputs": names,
+        "agreement": quality["agreement"] or [None] * (len(names) + 1),
+        "invariance": invariance,
+        "targets": _targets(ensemble),
+        "warnings": warnings,
+        "backbone": spec.origin,
+        "ensemble": spec.label,
+        "data": folder.name,
+    }
+    record = {"format": INVARIANCE_FORMAT, "outputs": names, **invariance}
+    runs.write_text(run / runs.INVARIANCE, json.dumps(record, indent=2) + "\n")
+    radar = plots.radar(invariance, names)
+    with runs.atomic_path(run / runs.RADAR) as partial:
+        partial.write_bytes(radar)
+    metrics = runs.write_metrics(run, metrics)
+    curves = inline_png(plots.loss_curves(steps)) if steps else None
+    report(run, metrics, "qd4v_pretrain", "ensemble", radar=inline_png(radar), curves=curves)
+    return metrics
+
+
+def _collapses(centred: np.ndarray, spec: Spec) -> list[str]:
+    """From (members, transforms)."""
+    pairs = [(i, j) for j in range(len(centred)) for i in range(j)]
+    alike = [(i, j) for i, j in pairs if np.abs(centred[i] - centred[j]).max() < _COLLAPSED]
+    if not alike:
+        return []
+    who = "The members have collapsed into one"
+    if len(alike) < len(pairs):
+        who = "Members " + ", ".join(f"{i} and {j}" for i, j in alike[:10]) + " hardly differ"
+    factors = dict(enumerate(spec.dilations))
+    dilated = all(factors.get(i, 1) != factors.get(j, 1) for i, j in alike)
+    remedy = "diversity: targets, or " * (spec.recipe.get("diversity") != "targets")
+    return [
+        f"{who}: their centred invariances are within {_COLLAPSED} on every transform. "
+        + "In a segmenter they still differ, by their dilations. " * dilated
+        + f"To part them, pre-train with {remedy}more steps, rate or diversity_weight."
+    ]
+
+
+def _targets(ensemble: Ensemble) -> list[dict[str, str | float]] | None:
+    recipe = ensemble.spec.recipe
+    if recipe.get("diversity") != "targets":
+        return None
+    transforms = read_transforms(recipe["transforms"])
+    return read_targets(recipe["targets"], transforms, recipe["members"]).describe(transforms)

@@ -1,0 +1,119 @@
+"""What each member's centred phenotype is asked to be. N members, K transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qd4v_pretrain.augment.transforms import Transform
+from qd4v_pretrain.core.errors import InputError, did_you_mean
+
+_DIRECTIONS = {"sensitive": -1.0, "blind": 1.0, "free": 0.0}
+# Cheapest in quality first. A crop is enlarged, so it and blur are noticed by the same means.
+_FIRST_MEMBERS = (("colour",), ("detail", "crop"), (), ("position",))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Both are (N, K). A direction is -1 for sensitive, +1 for blind, or 0. A value is a target
+    given as a number, or NaN. With neither, the member is free on that transform.
+    """
+
+    directions: Tensor
+    values: Tensor
+
+    def distance(
+        self, members: Tensor, baseline: Tensor, chosen: Sequence[int], spread: float
+    ) -> Tensor:
+        """Phenotypes (N, k) and (k,) on the `chosen` transforms, to (N,) mean distances.
+
+        Sensitive is `spread` below the baseline, and blind half way up to 1. The baseline's
+        phenotype is from the same views, which cancels the batch's luck.
+        """
+        directions, values = (
+            x[:, list(chosen)].to(members) for x in (self.directions, self.values)
+        )
+        relative = torch.where(directions > 0, (baseline + 1) / 2, baseline - spread)
+        targets = torch.where(values.isnan(), relative, values)
+        return ((members - targets).abs() * ((directions != 0) | ~values.isnan())).mean(dim=1)
+
+    def describe(self, transforms: Sequence[Transform]) -> list[dict[str, str | float]]:
+        words = {direction: word for word, direction in _DIRECTIONS.items()}
+        return [
+            {
+                transform.name: words[direction] if direction else round(value, 4)
+                for transform, direction, value in zip(transforms, *row, strict=True)
+                if direction or value == value
+            }
+            for row in zip(self.directions.tolist(), self.values.tolist(), strict=True)
+        ]
+
+
+def read_targets(wishes: Sequence[Any], transforms: Sequence[Transform], members: int) -> Targets:
+    """`wishes` are for the first members. The others are spread over the axes that are left."""
+    if len(wishes) > members:
+        raise InputError(
+            f"The setting targets lists {len(wishes)} members, and members is {members}. "
+            f"Set members to {len(wishes)} or more."
+        )
+    rows = [_read_wish(wish, transforms) for wish in wishes]
+    for words in _FIRST_MEMBERS:
+        noticed = torch.tensor([t.name in words or t.kind in words for t in transforms])
+        directions = 1 - 2.0 * noticed
+        if words:
+            taken = any((other[noticed] < 0).all() for other, _ in rows) or not noticed.any()
+        else:
+            taken = any(torch.equal(other, directions) for other, _ in rows)
+        if len(rows) < members and not taken:
+            rows.append((directions, torch.full_like(directions, torch.nan)))
+    while len(rows) < members:
+        farthest = _farthest([directions for directions, _ in rows], len(transforms))
+        rows.append((farthest, torch.full_like(farthest, torch.nan)))
+    return Targets(*(torch.stack(column) for column in zip(*rows, strict=True)))
+
+
+def _farthest(taken: Sequence[Tensor], count: int) -> Tensor:
+    """The pattern of signs that is least crowded by those taken."""
+    if count <= 12:
+        bits = torch.arange(2**count)[:, None] >> torch.arange(count) & 1
+    else:
+        bits = torch.randint(2, (2**12, count), generator=torch.Generator().manual_seed(0))
+    patterns = 2.0 * bits - 1
+    crowding = torch.zeros(len(patterns), dtype=torch.float64)
+    for row in taken:
+        crowding += torch.exp(-(patterns - row).abs().sum(dim=1).double())
+    # Rounded, so that ties go to the first pattern on every machine.
+    return patterns[crowding.round(decimals=9).argmin()]
+
+
+def _read_wish(wish: Any, transforms: Sequence[Transform]) -> tuple[Tensor, Tensor]:
+    if not isinstance(wish, Mapping):
+        raise InputError(
+            f"The setting targets has {wish!r}. Give each member as {{flip: sensitive, ...}}."
+        )
+    names, kinds = [t.name for t in transforms], [t.kind for t in transforms]
+    directions, values = torch.zeros(len(names)), torch.full((len(names),), torch.nan)
+    # Kinds first, so that a transform's own entry overrides its kind's.
+    for key, value in sorted(wish.items(), key=lambda item: item[0] in names):
+        columns = [k for k in range(len(names)) if key in (names[k], kinds[k])]
+        if not columns:
+            known = list(dict.fromkeys([*names, *kinds]))
+            raise InputError(
+                f"The setting targets names '{key}', which is not among the transforms or their "
+                f"kinds ({', '.join(known)}).{did_you_mean(str(key), known)} "
+                "Correct it, or add it to the setting transforms."
+            )
+        if isinstance(value, str) and value in _DIRECTIONS:
+            directions[columns], values[columns] = _DIRECTIONS[value], torch.nan
+        elif type(value) in (int, float) and -1 <= value <= 1:
+            directions[columns], values[columns] = 0, value
+        else:
+            raise InputError(
+                f"The setting targets gives {key} as {value!r}, but it must be "
+                f"{', '.join(_DIRECTIONS)} or a centred invariance from -1 to 1."
+            )
+    return directions, values

@@ -1,0 +1,1 @@
+"""Backbones, behind one feature interface. No other folder knows how one is built."""

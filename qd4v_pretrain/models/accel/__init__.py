@@ -1,0 +1,1 @@
+"""Faster forms of convolutions, each with a literal twin in the tests."""

@@ -1,1 +1,0 @@
-"""The one way to find and read users' files, under every command and both frameworks."""

@@ -1,0 +1,1 @@
+"""Pre-training: the recipe, the losses and the loop."""

@@ -1,0 +1,183 @@
+"""Takes each step's pictures through all that is frozen, and keeps what will be needed again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qd4v_pretrain.augment.transforms import read_transforms
+from qd4v_pretrain.augment.views import CropReader, Crops, Key
+from qd4v_pretrain.core.devices import choose_dtype, default_workers
+from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.accel.packing import pack_convolutions
+from qd4v_pretrain.models.ensemble import Branch, Ensemble
+from qd4v_pretrain.train.losses import cell_agreement
+from qd4v_pretrain.train.order import Order
+from qd4v_pretrain.train.recipe import Recipe
+
+# On a CPU the trunk takes about this many pixels at a time, so that its maps stay in the cache.
+_CPU_PIXELS = 4 * 224 * 224
+
+
+Move = Callable[[Tensor], Tensor]
+
+
+class Outputs(NamedTuple):
+    """One branch's: the clean view's map (B, D, h, w) and logits, and what phenotypes are made of.
+
+    That is `features` (views, B, D), or for the dense one each transform's agreement (K, B, 1).
+    """
+
+    maps: Tensor
+    features: Tensor
+    logits: Tensor
+
+
+def run_branch(
+    branch: Branch, shared: Tensor, pictures: int, moves: Sequence[Move] = ()
+) -> Outputs:
+    last = branch(shared)
+    features = branch.pool(last).unflatten(0, (-1, pictures))
+    clean, logits = last[:pictures].float(), branch.classifier(features[0]).float()
+    if moves:
+        with torch.autocast(last.device.type, enabled=False):
+            views = zip(last[pictures:].float().split(pictures), moves, strict=True)
+            features = torch.stack([cell_agreement(clean, *view) for view in views])[..., None]
+    return Outputs(clean, features.float(), logits)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """The pictures that go through the members at once. A step is `accumulate` of these.
+
+    `shared` is the trunk's last map for the clean view and then each of `transforms`, view by
+    view. `second` is the same for MoCo's other weak view, and `second_baseline` its projection.
+    For the dense phenotype, `moves` has each transform's geometry.
+    """
+
+    shared: Tensor
+    transforms: list[int]
+    baseline: Outputs
+    labels: Tensor
+    indices: Tensor
+    second: Tensor | None = None
+    second_baseline: Tensor | None = None
+    moves: Sequence[Move] = ()
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def bytes(self) -> int:
+        tensors = (self.shared, *self.baseline, self.second, self.second_baseline)
+        return sum(t.untyped_storage().nbytes() for t in tensors if t is not None)
+
+
+class Batches:
+    def __init__(
+        self, ensemble: Ensemble, pictures: Pictures, recipe: Recipe, processes: Processes
+    ) -> None:
+        self.recipe, self.processes, self.normalise = recipe, processes, ensemble.normalise
+        self.order = Order(len(pictures.paths), recipe)
+        self.transforms = read_transforms(recipe.transforms)
+        self.pass_size = recipe.batch_size // (processes.count * recipe.accumulate)
+        self.reader = CropReader(
+            pictures,
+            ensemble.spec.preprocessing,
+            recipe.size,
+            self.transforms,
+            recipe.min_crop,
+            crops=2 if recipe.objective == "moco" else 1,
+        )
+        self.dtype = choose_dtype(recipe.precision, processes.device)
+        faster: Any = torch.compile if recipe.compile else pack_convolutions
+        self.trunk = faster(folded_copy(ensemble.trunk, self.dtype))
+        self.baseline = folded_copy(ensemble.baseline, self.dtype)
+        pack_convolutions(self.baseline)
+        self.kept: dict[int, list[Pass]] = {}
+
+    def from_step(self, first: int) -> Iterator[list[Pass]]:
+        """This process's share of each step. A kept batch is exactly what would be made again."""
+        order, room = self.order, self.room()
+
+        def to_load() -> Iterator[Sequence[Key]]:
+            # The workers run ahead of the loop below, so this foresees what will have been kept.
+            kept = set(self.kept)
+            for batch in map(order.batch_at, range(first, order.steps)):
+                if batch not in kept:
+                    yield from self._divide(order.keys(batch))
+                if batch < room:
+                    kept.add(batch)
+
+        loaded = self.read(to_load())
+        for batch in map(order.batch_at, range(first, order.steps)):
+            passes = self.kept.get(batch) or [
+                self.prepare(next(loaded), order.transforms(batch))
+                for _ in range(self.recipe.accumulate)
+            ]
+            if batch < room:
+                self.kept[batch] = passes
+            yield passes
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        return torch.autocast(self.processes.device.type, self.dtype)
+
+    def room(self) -> int:
+        """How many batches are kept."""
+        order = self.order
+        if order.distinct == order.steps:
+            return 0
+        (crops,) = self.reader.read([order.keys(0)[:1]], self.processes.device)
+        pictures = self.pass_size * self.recipe.accumulate
+        size = self.prepare(crops, order.transforms(0)).bytes * pictures
+        return min(order.distinct, int(self.recipe.keep_gb * 1e9 / size))
+
+    def read(self, batches: Iterable[Sequence[Key]]) -> Iterator[Crops]:
+        device, workers = self.processes.device, self.recipe.workers
+        count = default_workers(device) if workers is None else workers
+        return self.reader.read(batches, device, count)
+
+    @torch.no_grad()
+    def prepare(self, crops: Crops, transforms: list[int]) -> Pass:
+        count = len(crops.indices)
+        shared = self._shared(crops.views(self.transforms, transforms).flatten(0, 1))
+        moves = [
+            partial(self.transforms[k].move, draws=crops.draws[:, k])
+            for k in (transforms if self.recipe.phenotype == "dense" else ())
+        ]
+        # Only targets ask what the baseline makes of the transformed views.
+        seen = (
+            (shared, count, moves)
+            if self.recipe.diversity == "targets"
+            else (shared[:count], count, [])
+        )
+        maps, features, logits = run_branch(self.baseline, *seen)
+        baseline = Outputs(maps.clone(), features, logits)  # a view would keep every map alive
+        second = projected = None
+        if self.recipe.objective == "moco":
+            second = self._shared(crops.clean(1))
+            projected = run_branch(self.baseline, second, count).logits
+        labels, indices = crops.labels, crops.indices
+        return Pass(shared, transforms, baseline, labels, indices, second, projected, moves)
+
+    def _shared(self, views: Tensor) -> Tensor:
+        pictures = self.normalise(views).to(dtype=self.dtype, memory_format=torch.channels_last)
+        if pictures.device.type != "cpu":
+            return self.trunk(pictures)[-1]
+        parts = pictures.split(max(1, _CPU_PIXELS // self.recipe.size**2))
+        return torch.cat([self.trunk(part)[-1] for part in parts])
+
+    def _divide(self, keys: Sequence[Key]) -> list[Sequence[Key]]:
+        size, count = self.pass_size, self.recipe.accumulate
+        starts = range(self.processes.rank * count * size, len(keys), size)[:count]
+        return [keys[start : start + size] for start in starts]

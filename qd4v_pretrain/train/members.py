@@ -1,0 +1,76 @@
+"""Readies members for training: what moves, from where, and how they normalise."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from qd4v_pretrain.augment.views import evenly_spaced, in_batches
+from qd4v_pretrain.models.accel.winograd import use_winograd
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.updates import Updates, input_whiteners, size_of
+from qd4v_pretrain.train.batches import Batches, run_branch
+
+_WHITENING_PICTURES = 48
+_ENOUGH_FOR_STATISTICS = 16  # pictures in a pass
+
+
+def start_members(ensemble: Ensemble, batches: Batches) -> nn.ModuleList:
+    recipe, members = batches.recipe, copy.deepcopy(ensemble.members)
+    generator = torch.Generator().manual_seed(recipe.seed)
+    for member in members:
+        member.get_submodule("classifier").requires_grad_(recipe.train_classifier)
+    # Members that start identical get identical gradients, unless their targets differ.
+    with torch.no_grad():
+        for parameter in (p for p in members.parameters() if p.requires_grad):
+            noise = torch.randn(parameter.shape, generator=generator).to(parameter)
+            parameter.add_(noise, alpha=recipe.nudge * size_of(parameter))
+
+    enough = batches.pass_size >= _ENOUGH_FOR_STATISTICS
+    for layer in members.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.train(recipe.batch_norm == "batch" or (recipe.batch_norm == "auto" and enough))
+    members.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    plain_cpu = batches.processes.device.type == "cpu" and batches.dtype == torch.float32
+    return use_winograd(members) if plain_cpu and not recipe.compile else members
+
+
+def start_updates(ensemble: Ensemble, members: nn.ModuleList, batches: Batches) -> Updates | None:
+    recipe = batches.recipe
+    if recipe.updates == "plain":
+        return None
+
+    def run_baseline() -> None:
+        chosen = evenly_spaced(batches.order.pictures, _WHITENING_PICTURES)
+        work = batches.reader.read(in_batches(chosen, 4, recipe.seed), batches.processes.device)
+        for number, crops in enumerate(work):
+            part = batches.prepare(crops, batches.order.transforms(number))
+            run_branch(ensemble.baseline, part.shared.float(), len(part))
+
+    whitened = recipe.updates == "whitened"
+    whiteners = input_whiteners(ensemble.baseline, run_baseline) if whitened else {}
+    batches.processes.average(list(whiteners.values()))  # devices may round differently
+    return Updates(members, whiteners, recipe.rank, torch.Generator().manual_seed(recipe.seed))
+
+
+def statistics(members: nn.Module) -> list[Tensor]:
+    """The running means and variances that training moves."""
+    moving = (m for m in members.modules() if isinstance(m, nn.BatchNorm2d) and m.training)
+    return [buffer for layer in moving for buffer in layer.buffers() if buffer.is_floating_point()]
+
+
+@contextmanager
+def statistics_kept(members: nn.Module) -> Iterator[None]:
+    """For a pass that will be made again, and must count once."""
+    moving = [m for m in members.modules() if isinstance(m, nn.BatchNorm2d) and m.training]
+    for layer in moving:
+        layer.track_running_stats = False
+    try:
+        yield
+    finally:
+        for layer in moving:
+            layer.track_running_stats = True

@@ -1,0 +1,144 @@
+"""``qd4v pretrain``: check everything, train, save, measure and report."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.processes import Processes, join_processes
+from qd4v_pretrain.core.progress import in_full, log
+from qd4v_pretrain.core.stopping import stopping_cleanly
+from qd4v_pretrain.data.folders import PictureFolder
+from qd4v_pretrain.data.selection import FindDivisions
+from qd4v_pretrain.measure.invariance import Survey, describe
+from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.loading import absolute_backbone, load_ensemble, save_ensemble
+from qd4v_pretrain.train import resuming
+from qd4v_pretrain.train.engine import Trainer
+from qd4v_pretrain.train.members import statistics
+from qd4v_pretrain.train.preparation import Inputs, prepare
+from qd4v_pretrain.train.recipe import Recipe
+from qd4v_pretrain.train.step_log import read_steps, step_log
+
+_PATHS = ("data", "backbone", "class_list")
+
+
+def pretrain_ensemble(
+    recipe: Recipe,
+    run: Path,
+    *,
+    device: str,
+    overwrite: bool,
+    resume: bool,
+    find_divisions: FindDivisions | None = None,
+) -> dict[str, Any]:
+    """Under torchrun, the first process owns the run, and the others give an empty result.
+
+    `find_divisions` tells how the other commands divide the data, whose reported pictures are not
+    trained on.
+    """
+    # The run outlives the processes, whose end puts back the log's level as they found it.
+    with in_full(), ExitStack() as owned:
+        with join_processes(device) as processes:
+            with processes.together():
+                inputs = prepare(
+                    recipe,
+                    run,
+                    processes,
+                    overwrite=overwrite,
+                    resume=resume,
+                    find_divisions=find_divisions,
+                )
+            with processes.together():
+                trainer = _trainer(inputs, recipe, run, processes, resume)
+            with processes.together():
+                if processes.main:
+                    owned.enter_context(
+                        runs.own_run(run, "pretrain", overwrite=overwrite, resume=resume)
+                    )
+            if not processes.main:
+                with stopping_cleanly() as stop:
+                    for _ in trainer.run() if trainer else ():
+                        stop.poll(processes)
+                return {}
+            if trainer is not None:
+                _train(trainer, inputs, run)
+        del trainer  # and with it the kept batches
+        return _finish(load_ensemble(run), inputs.folder, recipe, processes.device, run)
+
+
+def _trainer(
+    inputs: Inputs, recipe: Recipe, run: Path, processes: Processes, resume: bool
+) -> Trainer | None:
+    """None if all that is left to resume is the report."""
+    if resume and (run / runs.ENSEMBLE).exists():
+        resuming.require_same(run, load_ensemble(run).spec.recipe, inputs.identity)
+        log.info(f"{run} has finished training already.")
+        return None
+    pictures = inputs.folder.train
+    trainer = Trainer(inputs.ensemble, pictures, recipe, processes, inputs.momentum_encoder)
+    if resume and (run / resuming.STATE).exists():
+        resuming.load_state(trainer, inputs.identity, run)
+    return trainer
+
+
+def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
+    recipe, ensemble = trainer.recipe, inputs.ensemble
+    settings = asdict(recipe)
+    for name in _PATHS:
+        if settings[name] and Path(settings[name]).exists():
+            settings[name] = absolute_backbone(settings[name])
+    runs.write_text(run / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+    _announce(trainer)
+
+    saved, untried = time.monotonic(), False
+    with step_log(run, trainer.step, trainer.steps) as write, stopping_cleanly() as stop:
+        for record in trainer.run():
+            write(record)
+            if untried:
+                resuming.accept_state(run)
+            untried = (
+                stop.poll(trainer.processes) or time.monotonic() - saved >= recipe.save_seconds
+            )
+            if untried:
+                resuming.save_state(trainer, inputs.identity, run)
+                saved = time.monotonic()
+        # A checkpoint gets passed around, so it carries no path of this machine.
+        stored = {name: value for name, value in settings.items() if name not in _PATHS}
+        ensemble.spec = replace(ensemble.spec, recipe=stored)
+        save_ensemble(ensemble, run / runs.ENSEMBLE)
+
+
+def _announce(trainer: Trainer) -> None:
+    recipe, batches, processes = trainer.recipe, trainer.batches, trainer.processes
+    order, where = batches.order, str(processes.device)
+    if processes.count > 1:
+        where = f"{processes.count} processes ({processes.device.type})"
+    log.info(
+        f"Training {recipe.members} members of {trainer.ensemble.spec.origin} from stage "
+        f"{recipe.branch_stage}, on {where} in {str(batches.dtype).removeprefix('torch.')}: "
+        f"{recipe.objective} objective, {order.pictures} pictures, {order.steps} steps of "
+        f"{recipe.batch_size} at {recipe.size} px. Batch-norm statistics "
+        f"{'follow the batches' if statistics(trainer.members) else 'are frozen'}."
+    )
+    if order.distinct < order.steps:
+        log.info(f"Keeping the trunk's outputs for {batches.room()} of {order.distinct} batches.")
+    if trainer.step:
+        log.info(f"Resuming after step {trainer.step}.")
+
+
+def _finish(
+    ensemble: Ensemble, folder: PictureFolder, recipe: Recipe, device: torch.device, run: Path
+) -> dict[str, Any]:
+    runs.remove_checkpoints(run)
+    survey = Survey(recipe.report_pictures, seed=recipe.seed)
+    metrics = describe(ensemble, folder, survey, device, run, "pretraining", read_steps(run))
+    log.info(f"Ensemble: {run / runs.ENSEMBLE}")
+    return metrics

@@ -1,0 +1,34 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qd4v_dense.probe.scores import resampled_miou, summarise, tally
+from qd4v_pretrain.core.resampling import draws
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.sampled_from([0, 1, 2, 3, 255])), max_size=40))
+def test_scores_are_those_of_counting_pixels_one_by_one(pixels):
+    pixels = [*pixels, (0, 0)]
+    found = summarise(tally(*torch.tensor(pixels).T, 4))
+    scored = [pair for pair in pixels if pair[1] != 255]
+    literal = [
+        100 * scored.count((c, c)) / sum(c in pair for pair in scored)
+        if any(truth == c for _, truth in scored)
+        else None
+        for c in range(4)
+    ]
+    present = [iou for iou in literal if iou is not None]
+    assert found["IoU"] == pytest.approx(literal)
+    assert found["mIoU"] == pytest.approx(sum(present) / len(present))
+    assert found["aAcc"] == pytest.approx(100 * sum(a == b for a, b in scored) / len(scored))
+
+
+def test_a_resampled_score_is_that_of_the_drawn_pictures():
+    masks = torch.randint(4, (2, 5, 3, 2), generator=torch.Generator().manual_seed(0))
+    tallies = torch.stack([tally(guess, truth, 4) for guess, truth in zip(*masks, strict=True)])
+    times = draws(5)[:40]
+    literal = [
+        summarise(tallies.repeat_interleave(torch.tensor(x), 0).sum(0))["mIoU"] for x in times
+    ]
+    assert resampled_miou(tallies.numpy(), times) == pytest.approx(literal)

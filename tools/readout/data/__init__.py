@@ -1,0 +1,1 @@
+"""Reads the readouts' data sets: classes, numbers and keypoints."""

@@ -1,0 +1,134 @@
+"""A readout's data set, whatever its layout, and the roles of its pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.data.decoding.bands import Bands, take_bands
+from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.finding.files import tidy_name
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.splits import without_copies
+from qd4v_tools.readout.carving import carve
+
+METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
+
+
+class Picture(NamedTuple):
+    """A file or RGB bytes (H, W, 3), or the `box` in one: left, top, right, bottom."""
+
+    name: str
+    source: Path | np.ndarray
+    box: tuple[int, int, int, int] | None = None
+    bands: Bands | None = None
+
+    @classmethod
+    def of(cls, path: Path | str) -> Picture:
+        return cls(Path(path).name, Path(path))
+
+    def read(self) -> Image.Image:
+        source = self.source
+        if isinstance(source, Path):
+            whole = read_picture(source, self.bands)
+        else:
+            whole = Image.fromarray(take_bands(self.name, source, self.bands or (1, 2, 3)))
+        return whole if self.box is None else whole.crop(self.box)
+
+
+class Roles(NamedTuple):
+    """Rows of a data set. Heads learn on `fit`, choices are made on `held_out`, and `report` is
+    only ever scored.
+    """
+
+    fit: np.ndarray
+    held_out: np.ndarray
+    report: np.ndarray
+    report_split: str
+
+
+@dataclass(frozen=True)
+class Data:
+    """`kind` is a key of `METRICS`, and `splits` (n,) names each picture's split.
+
+    For classes, `targets` (n,) are positions in `names`. Otherwise they are (n, names), with NaN
+    where missing. Keypoints are x, y, x, y... as shares of the picture, and `units` (n, 2) is its
+    size over the longer side of the object's box.
+    """
+
+    kind: str
+    names: list[str]
+    pictures: list[Picture]
+    targets: np.ndarray
+    splits: np.ndarray
+    units: np.ndarray | None = None
+    metric: str | None = None
+
+    @classmethod
+    def of_classes(cls, rows: Iterable[tuple[Picture, str, str]]) -> Data:
+        """From each picture, its class's name and its split. Classes are numbered by name."""
+        listed = list(rows)
+        names, labels = np.unique([tidy_name(row[1]) for row in listed], return_inverse=True)
+        splits = np.array([row[2] for row in listed], dtype=object)
+        return cls("classes", names.tolist(), [row[0] for row in listed], labels, splits)
+
+    @classmethod
+    def of_numbers(cls, names: Sequence[str], rows: Iterable[tuple[Picture, object, str]]) -> Data:
+        listed = list(rows)
+        targets = np.array([row[1] for row in listed], dtype=float).reshape(-1, len(names))
+        splits = np.array([row[2] for row in listed], dtype=object)
+        return cls("numbers", list(names), [row[0] for row in listed], targets, splits)
+
+    def rows(self, split: str) -> np.ndarray:
+        return np.flatnonzero(self.splits == split)
+
+    def take(self, rows: np.ndarray) -> Data:
+        pictures, units = [self.pictures[row] for row in rows], self.units
+        parts = {"targets": self.targets[rows], "splits": self.splits[rows]}
+        return replace(
+            self, pictures=pictures, units=None if units is None else units[rows], **parts
+        )
+
+    def carve(self, rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rest of `rows`, and `count` of them. Every class keeps a picture in the rest."""
+        strata = self.targets[rows] if self.kind == "classes" else np.zeros(len(rows))
+        chosen = carve(strata, count, seed)
+        return rows[~chosen], rows[chosen]
+
+    @property
+    def last_split(self) -> str:
+        return next(split for split in SPLITS[::-1] if split in self.splits)
+
+    def roles(self, share: float, seed: int, where: str) -> Roles:
+        """The reported split is test, else val, else a seeded part of train.
+
+        Val is held out if there is also a test split. Otherwise a seeded part of train is. Copies
+        of reported pictures are in neither of the other parts.
+        """
+        fit, others = self.rows("train"), [x for x in SPLITS[1:] if x in self.splits]
+        if not len(fit):
+            raise InputError(f"{where} has no train split. Add one, or pass it as --shift.")
+        parts, count = [self.rows(split) for split in others], max(1, round(share * len(fit)))
+        while len(parts) < 2:
+            fit, carved = self.carve(fit, count, seed)
+            parts.insert(0, carved)
+        if not len(parts[1]) or not len(fit):
+            raise InputError(
+                f"{where} has too few pictures to set any aside for scoring. Add more."
+            )
+        reported = list(filter(None, map(self._whole_file, parts[1])))
+        fit, held_out = (
+            np.array(without_copies(rows.tolist(), reported, self._whole_file), dtype=rows.dtype)
+            for rows in (fit, parts[0])
+        )
+        return Roles(fit, held_out, parts[1], others[-1] if others else "part of train")
+
+    def _whole_file(self, row: int) -> Path | None:
+        _, source, box, _ = self.pictures[row]
+        return source if isinstance(source, Path) and box is None else None

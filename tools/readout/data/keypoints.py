@@ -1,0 +1,190 @@
+"""Keypoints: COCO's JSON, and Leeds Sports Pose's ``joints.mat``."""
+
+from __future__ import annotations
+
+import faulthandler
+import multiprocessing
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.io import loadmat
+
+from qd4v_pretrain.core.errors import InputError, report_problems
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.decoding.frames import find_frame
+from qd4v_pretrain.data.decoding.texts import read_json
+from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.finder import Finder
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import split_in
+from qd4v_pretrain.data.lists import Lists, find_lists
+from qd4v_pretrain.data.splits import assign_splits, settle
+from qd4v_tools.readout.data.dataset import Data, Picture
+
+_LEEDS = (
+    *("right ankle", "right knee", "right hip", "left hip", "left knee", "left ankle"),
+    *("right wrist", "right elbow", "right shoulder", "left shoulder", "left elbow", "left wrist"),
+    *("neck", "head top"),
+)
+_CROP = 1.25
+
+
+class Pose(NamedTuple):
+    """`points` (J, 2) are pixels, NaN where not visible. The object's `box` is left, top, right,
+    bottom: left out, that of its points. `size` is the picture's, as it was labelled.
+    """
+
+    picture: Picture
+    points: np.ndarray
+    split: str
+    box: Sequence[float] | None = None
+    size: tuple[int, int] | None = None
+    source: object = "its keypoints"
+
+
+def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto") -> Data:
+    """If any picture has several objects, each object is cut out around its box."""
+    listed = [pose for pose in poses if np.isfinite(pose.points).any()]
+    cut = max(Counter(str(pose.picture.source) for pose in listed).values(), default=0) > 1
+    if cut:
+        log.info("Some pictures have several objects, so each is cut out around its box.")
+    rows, units, problems = [], [], []
+    for picture, points, split, box, size, source in listed:
+        try:
+            drawn = find_frame(str(picture.source), source, size, drawn_on)
+        except InputError as error:
+            problems.append(str(error))
+            continue
+        origin, frame, points = np.zeros(2), np.array(drawn.upright), drawn.points(points)
+        around = points if box is None else drawn.points(np.reshape(box, (2, 2)))
+        low, high = np.nanmin(around, axis=0), np.nanmax(around, axis=0)
+        extent = max(1, *(high - low))
+        if cut:
+            frame = np.minimum(np.ceil(_CROP * np.maximum(high - low, extent / 4)), 2 * frame)
+            origin = np.floor((low + high - frame) / 2)
+            (left, top), (right, bottom) = map(int, origin), map(int, origin + frame)
+            picture = picture._replace(box=(left, top, right, bottom))
+        rows.append((picture, ((points - origin) / frame).ravel(), split))
+        units.append(frame / extent)
+    report_problems("These pictures cannot be used:", list(dict.fromkeys(problems)))
+    data = Data.of_numbers([f"{joint} {axis}" for joint in joints for axis in "xy"], rows)
+    return replace(data, kind="keypoints", units=np.array(units))
+
+
+def read_mat(path: Path, name: str) -> Any:
+    """In a process of its own, since a damaged file can crash SciPy's reader."""
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    try:
+        with ProcessPoolExecutor(1, context, faulthandler.disable) as pool:
+            return pool.submit(loadmat, str(path), simplify_cells=True).result()[name]
+    except Exception as error:  # it fails in many ways
+        cause = "the file is damaged" if isinstance(error, BrokenProcessPool) else repr(error)
+        raise InputError(f"{path} has no readable '{name}' ({cause}). Copy it again.") from None
+
+
+def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
+    """``joints`` is 14 x 3 x N or 3 x 14 x N, and picture k is the one numbered k + 1."""
+    path = root / "joints.mat"
+    joints = np.asarray(read_mat(path, "joints"))
+    if joints.ndim != 3 or sorted(joints.shape[:2]) != [3, 14] or joints.dtype.kind not in "fiu":
+        raise InputError(f"{path}: joints is {joints.shape}, not 14 x 3 x N or 3 x 14 x N numbers.")
+    joints = joints.transpose((2, 1, 0) if len(joints) == 3 else (2, 0, 1)).astype(float)
+    # The extended set flags the visible joints, and the original set the hidden ones.
+    flags = joints[..., 2:] != 0
+    points = np.where(flags == (flags.mean() > 0.5), joints[..., :2], np.nan)
+
+    tree, folder = Tree(root), root / "images" if (root / "images").is_dir() else root
+    pictures = [file for file in tree.pictures() if folder in file.path.parents]
+    lists = find_lists(tree)
+    splits = settle(assign_splits(root, pictures, lists))
+    poses, problems = [], []
+    for file in _as_listed(splits, lists, Finder(root, pictures)):
+        number = int(["0", *re.findall("[0-9]+", file.stem)][-1])
+        if 1 <= number <= len(points):
+            poses.append(Pose(Picture.of(file), points[number - 1], splits[file], source=path))
+        else:
+            problems.append(f"{file.name}: its number is not from 1 to {len(points)}")
+    report_problems(f"These do not fit {path}. Correct or remove them:", problems)
+    return of_poses(_LEEDS, poses, drawn_on)
+
+
+def _as_listed(
+    splits: Mapping[Path, str], lists: Mapping[Path, Lists], finder: Finder
+) -> list[Path]:
+    """In the lists' order, on which the seeded parts of stored runs depend."""
+    lines = (x for own in lists.values() for _, _, names in own.read(finder) for x in names)
+    return [
+        path for path in dict.fromkeys([*map(finder, lines), *splits]) if path and path in splits
+    ]
+
+
+def read_coco(
+    paths: Sequence[Path],
+    root: Path,
+    drawn_on: str = "auto",
+    tree: Tree | None = None,
+) -> Data:
+    tree = tree or Tree(root)
+    finder, poses = Finder(root, tree.files(*PICTURES)), []
+    joints: list[str] = []
+    for path in paths:
+        named_in = (split_in(path.stem), tree.place_of(path.parent).split)
+        split = (
+            next(filter(None, named_in), path.parent != root and split_in(path.parent.name)) or ""
+        )
+        document, finder.problems = read_json(path), []
+        try:
+            named = (x.get("keypoints") for x in document.get("categories", []))
+            joints = joints or [str(name) for name in next(filter(None, named), [])]
+            poses += [x._replace(source=path) for x in _coco_poses(document, finder, split)]
+        except (KeyError, ValueError, TypeError, AttributeError, OverflowError) as error:
+            raise InputError(
+                f"{path} cannot be read ({error!r}). Export it again as COCO."
+            ) from None
+        report_problems(f"{path} names pictures that cannot be found:", finder.problems)
+    if unstated := {pose.picture.source for pose in poses if not pose.split}:
+        assigned = assign_splits(root, list(finder.files.values()), find_lists(tree))
+        splits = settle({x: own for x, own in assigned.items() if x in unstated}, keep_loose=True)
+        if "train" not in splits.values() and len(paths) == 1:
+            splits = dict.fromkeys(splits, "train")
+        placed = (
+            x._replace(split=x.split or splits.get(Path(str(x.picture.source)), "")) for x in poses
+        )
+        poses = [pose for pose in placed if pose.split]
+    counts = sorted({len(pose.points) for pose in poses})
+    if not counts:
+        raise InputError(f"{paths[0]} has no object with a visible keypoint. Label some.")
+    if len(counts) != 1:
+        raise InputError(f"{paths[0]}: objects have {counts} keypoints. Give all the same number.")
+    if len(joints) != counts[0]:
+        joints = [f"point {index}" for index in range(counts[0])]
+    return of_poses(joints, poses, drawn_on)
+
+
+def _coco_poses(document: Any, finder: Finder, split: str) -> list[Pose]:
+    listed = document["images"]
+    if isinstance(listed, dict):  # Animal Pose's map ids to file names
+        listed = [{"id": key, "file_name": name} for key, name in listed.items()]
+    images, poses = {str(image["id"]): image for image in listed}, []
+    for entry in document["annotations"]:
+        values = np.array(entry.get("keypoints") or [], dtype=float).reshape(-1, 3)
+        if entry.get("iscrowd") or not (values[:, 2] > 0).any():
+            continue
+        image, box = images[str(entry["image_id"])], None
+        if entry.get("bbox"):
+            low, extent = np.array(entry["bbox"], dtype=float).reshape(2, 2)
+            box = [*low, *(low + extent)]
+        points = np.where(values[:, 2:] > 0, values[:, :2], np.nan)
+        if not (np.abs([*(box or []), *values[values[:, 2] > 0].ravel()]) < 1e9).all():
+            raise ValueError(f"a number of {image['file_name']} is not finite")
+        size = (int(image["width"]), int(image["height"])) if image.get("width") else None
+        if file := finder(str(image["file_name"]), split or None):
+            poses.append(Pose(Picture(str(image["file_name"]), file), points, split, box, size))
+    return poses

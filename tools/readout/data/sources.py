@@ -1,0 +1,129 @@
+"""From what ``--data`` says to a data set."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from qd4v_dense.data.boxes.layouts import TAGGED, read_annotations
+from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, did_you_mean
+from qd4v_pretrain.core.progress import held_back
+from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.tree import Tree, unwrap
+from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.labels.label_files import identify
+from qd4v_pretrain.data.labels.unread import name_unread, refuse_format
+from qd4v_pretrain.data.limits import require_classes
+from qd4v_tools.readout.data.catalogue import CATALOGUE, read_named
+from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.folders import read_class_folders
+from qd4v_tools.readout.data.keypoints import read_coco, read_leeds
+from qd4v_tools.readout.data.tables import find_tables, of_rows, of_tags, read_rows
+
+
+class Source(NamedTuple):
+    """A folder or file, perhaps of a set in the catalogue. As text, ``PATH`` or ``NAME=PATH``."""
+
+    path: Path
+    known_as: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Source:
+        name, equals, path = text.partition("=")
+        if not equals or Path(text).exists():
+            return cls(Path(text))
+        if name not in CATALOGUE:
+            raise InputError(
+                f"'{name}' is not a known data set.{did_you_mean(name, CATALOGUE)} "
+                f"The known ones are {', '.join(CATALOGUE)}."
+            )
+        return cls(Path(path).expanduser(), name)
+
+    def __str__(self) -> str:
+        return f"{self.known_as}=" * bool(self.known_as) + str(self.path.resolve())
+
+    @property
+    def name(self) -> str:
+        return self.known_as or self.path.resolve().name
+
+    def read(
+        self,
+        columns: Sequence[str] = (),
+        task: str = "auto",
+        drawn_on: str = "auto",
+        bands: Bands | None = None,
+        tree: Tree | None = None,
+    ) -> Data:
+        """`columns` and `task` are for tables, and `drawn_on` for keypoints. `tree` is the
+        folder's, if it has been listed already.
+        """
+        if self.known_as is not None:
+            data = read_named(self.known_as, self.path)
+        else:
+            data = _recognise(self.path, tree, columns, task, drawn_on)
+        if not data.pictures:
+            raise InputError(f"{self.path} labels no pictures. Add some.")
+        if data.kind == "classes":
+            require_classes(len(data.names), "classification", self.path)
+        if bands is None:
+            return data
+        return replace(data, pictures=[x._replace(bands=bands) for x in data.pictures])
+
+
+def _recognise(
+    path: Path, tree: Tree | None, columns: Sequence[str], task: str, drawn_on: str
+) -> Data:
+    if not path.exists():
+        known = f", or {path}=DIR for that data set" * (str(path) in CATALOGUE)
+        raise InputError(f"{path} does not exist. Pass the folder that holds the data{known}.")
+    if path.is_file():
+        return _of_file(path, columns, task, drawn_on)
+    tree = tree or Tree(path)
+    data, files = _of_folder(tree, columns, task, drawn_on)
+    name_unread(tree, files, masks=False)
+    return data
+
+
+def _of_file(path: Path, columns: Sequence[str], task: str, drawn_on: str) -> Data:
+    if path.suffix == ".mat":
+        return read_leeds(path.parent, drawn_on)
+    tree, key = Tree.around(path), identify(path)
+    if key in TAGGED and (tagged := _of_tags(tree, path)):
+        return tagged[0]
+    if key not in (None, "keypoints", "coco", "csv") or path.suffix.lower() in PICTURES:
+        raise refuse_format(path, key)
+    if path.suffix.lower() == ".json":
+        return read_coco([path.absolute()], tree.root, drawn_on, tree=tree)
+    return of_rows(read_rows(tree, [path.absolute()], alone=True), columns, task)
+
+
+def _of_folder(
+    tree: Tree, columns: Sequence[str], task: str, drawn_on: str
+) -> tuple[Data, Collection[Path]]:
+    """Also gives the label files that were read."""
+    for folder in dict.fromkeys([tree.root, unwrap(tree.root)]):
+        if (folder / "joints.mat").is_file():
+            return read_leeds(folder, drawn_on), [folder / "joints.mat"]
+        if found := [file.path for file in tree.in_format("keypoints")]:
+            return read_coco(found, tree.root, drawn_on, tree=tree), found
+        if found := find_tables(tree, folder):
+            return of_rows(read_rows(tree, found), columns, task), found
+    if tree.in_format(*TAGGED) and (tagged := _of_tags(tree, tree.root)):
+        return tagged
+    # Beside class folders, a split list's numbers only repeat them.
+    return read_class_folders(tree), tree.named(r"(train|val|test)\w*\.txt")
+
+
+def _of_tags(tree: Tree, source: Path) -> tuple[Data, Collection[Path]] | None:
+    """The classes that a labelling tool gave to whole pictures, if it gave any."""
+    with suppress(NoLabelsError), held_back(NoLabelsError), apart():
+        data = read_annotations(tree, source, TAGGED, SPLITS)
+        if data is None or not any(item.tags for item in data.items):
+            raise NoLabelsError
+        rows = ((Picture.of(x.picture), x.tags, k) for k, own in data.splits.items() for x in own)
+        return of_tags(rows, data.items[0].source), data.files
+    return None

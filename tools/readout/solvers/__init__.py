@@ -1,0 +1,1 @@
+"""Solves and scores linear heads."""
