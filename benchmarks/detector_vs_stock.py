@@ -41,11 +41,12 @@ from qd4v_tools.console import find_config, run_command, split_options
 def stock_model(cfg: CfgNode, ours: QDBackbone, output: int) -> GeneralizedRCNN:
     cfg, depth = cfg.clone(), int(ours.spec.architecture.removeprefix("resnet"))
     cfg.MODEL.BACKBONE.NAME = "build_resnet_fpn_backbone"
-    cfg.MODEL.RESNETS.update(DEPTH=depth, STRIDE_IN_1X1=False, OUT_FEATURES=list(ours.levels))
-    cfg.MODEL.RESNETS.RES2_OUT_CHANNELS = ours.levels["res2"].channels
-    model, tensors = GeneralizedRCNN(cfg), ours.trunk.stem.state_dict(prefix="stem.")
-    for level, stage in zip(ours.levels, [*ours.trunk.stages, *ours.branches[output]], strict=True):
-        tensors.update(stage.state_dict(prefix=f"{level}."))
+    levels, (stem, *stages) = ours.levels[output], ours.extractor.select([output]).stages()
+    cfg.MODEL.RESNETS.update(DEPTH=depth, STRIDE_IN_1X1=False, OUT_FEATURES=list(levels))
+    cfg.MODEL.RESNETS.RES2_OUT_CHANNELS = levels["res2"].channels
+    model, tensors = GeneralizedRCNN(cfg), stem.module.state_dict(prefix="stem.")
+    for level, stage in zip(levels, stages, strict=True):
+        tensors.update(stage.module.state_dict(prefix=f"{level}."))
     names = {r"bn(\d)": r"conv\1.norm", "downsample.0": "shortcut", "downsample.1": "shortcut.norm"}
     for old, new in names.items():
         tensors = {re.sub(old, new, k): v for k, v in tensors.items() if "num_batches" not in k}

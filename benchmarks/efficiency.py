@@ -25,9 +25,8 @@ from machine import count_flops, describe_machine, matrix_rates, seconds
 from qd4v_pretrain.core.devices import choose_device, choose_dtype
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.data.folders import Pictures
-from qd4v_pretrain.models.accel import products
 from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.accel.packing import pack_convolutions
+from qd4v_pretrain.models.branched import BranchedExtractor
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.models.loading import from_timm
 from qd4v_pretrain.train import members
@@ -49,7 +48,7 @@ def branched(name: str, output_stride: int = 32) -> Ensemble:
 @torch.no_grad()
 def all_maps(ensemble: Any, pictures: torch.Tensor) -> None:
     shared = ensemble.trunk(pictures)[-1]
-    for output in ensemble.outputs:
+    for output in ensemble.branches:
         x = shared
         for stage in output.stages:
             x = stage(x)
@@ -60,7 +59,7 @@ def dense_maps(name: str, device: torch.device, dtype: torch.dtype) -> Work:
     size, count = ((360, 480), 4) if device.type == "cpu" else ((1024, 2048), 20)
     ensemble, picture = branched(name, 16).to(device), torch.randn(1, 3, *size, device=device)
     flops = count_flops(partial(all_maps, ensemble, picture))
-    fast = pack_convolutions(folded_copy(ensemble, dtype))
+    fast = folded_copy(ensemble, dtype)
     picture = picture.to(dtype, memory_format=torch.channels_last)
     return lambda: [all_maps(fast, picture) for _ in range(count)], count * flops
 
@@ -70,7 +69,9 @@ def pooled_features(name: str, files: Pictures, device: torch.device, dtype: tor
     ensemble, pictures = branched(name), [Picture.of(path) for path in files.paths]
     flops = count_flops(partial(all_maps, ensemble, torch.randn(1, 3, 224, 224)))
     view = View(224, "centre")
-    work = partial(extract, ensemble, pictures, view, [POOLED], device, dtype=dtype)
+    work = partial(
+        extract, BranchedExtractor(ensemble), pictures, view, [POOLED], device, dtype=dtype
+    )
     return work, len(pictures) * flops
 
 
@@ -84,10 +85,7 @@ def pretraining(files: Pictures, device: torch.device, dtype: torch.dtype) -> Wo
         steps = Trainer(branched("resnet18"), files, recipe, Processes(device)).run()
         return lambda: [next(steps) for _ in range(count)]
 
-    with (
-        mock.patch.object(members, "use_winograd", lambda plain: plain),
-        mock.patch.object(products, "_available", lambda: False),
-    ):
+    with mock.patch.object(members, "use_winograd", lambda plain: plain):
         flops = count_flops(stepping(2))
     return stepping(2 * pairs), pairs * flops
 

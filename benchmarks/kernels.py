@@ -18,20 +18,10 @@ from machine import describe_machine
 
 # For each kernel, the names that are replaced to do without it, and what stands in for them.
 WITHOUT = {
-    "packing": {"qd4v_pretrain.models.accel.packing._available": "lambda dtype: False"},
-    "tiled convolutions": {"qd4v_pretrain.models.accel.packing.can_tile": "lambda conv: False"},
-    "gathered columns, resizing by rows and max pooling": {
-        "qd4v_dense.probe.fitting.gathered": "lambda head, samples, _: (head, samples)",
-        "qd4v_dense.probe.grids._gains_by_rows": "lambda *_: False",
-        "qd4v_pretrain.models.accel.packing._MaxPool": "lambda: resolve('torch.nn.MaxPool2d')(3, 2, 1)",
-    },
+    "tiled convolutions": {"qd4v_pretrain.models.accel.folding.can_tile": "lambda conv: False"},
     "Winograd in training": {"qd4v_pretrain.train.members.use_winograd": "lambda members: members"},
     "RoIAlign": {"qd4v_dense.det.fast_layers._ROIAlign": "resolve('detectron2.layers.ROIAlign')"},
-    "the sparse backward pass": {
-        "qd4v_dense.det.fast_layers._ProposalConv": "resolve('detectron2.layers.Conv2d')"
-    },
 }
-_SEG = "train-seg camvid_qd.py --data {part}/camvid --backbone {ensemble}"
 COMMANDS = {
     "pretrain, float32": (
         "pretrain --data {data}/imagenet-mini --backbone resnet18.a1_in1k "
@@ -39,17 +29,14 @@ COMMANDS = {
         ["Winograd in training"],
     ),
     "train-seg, float32": (
-        f"{_SEG} --cfg-options model.backbone.amp=False",
-        ["tiled convolutions", "packing", "gathered columns, resizing by rows and max pooling"],
-    ),
-    "train-seg, bfloat16": (
-        f"{_SEG} --cfg-options model.backbone.amp=True",
-        ["packing", "gathered columns, resizing by rows and max pooling"],
+        "train-seg camvid_qd.py --data {part}/camvid --backbone {ensemble} "
+        "--cfg-options model.backbone.amp=False",
+        ["tiled convolutions"],
     ),
     "train-det": (
         "train-det bccd_qd.yaml --data {part}/bccd --backbone {ensemble} "
         "SOLVER.MAX_ITER {iterations}",
-        ["RoIAlign", "the sparse backward pass"],
+        ["RoIAlign"],
     ),
 }
 

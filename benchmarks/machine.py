@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -53,17 +51,9 @@ def matrix_rates(device: torch.device, dtype: torch.dtype) -> list[float]:
 
 def count_flops(work: Callable[[], object]) -> float:
     """Of convolutions and matrix products, forward and backward. None is tiled meanwhile."""
-    operators = (torch.ops.mkldnn._convolution_pointwise, torch.ops.mkldnn._convolution_pointwise_)
-    packed = dict.fromkeys(operators, _packed_convolution)
     with (
-        mock.patch("qd4v_pretrain.models.accel.packing.tiling_pays", lambda *_: False),
-        FlopCounterMode(display=False, custom_mapping=packed) as counter,
+        mock.patch("qd4v_pretrain.models.accel.tiled_conv.tiling_pays", lambda *_: False),
+        FlopCounterMode(display=False) as counter,
     ):
         work()
     return counter.get_total_flops()
-
-
-def _packed_convolution(*shapes: Any, out_shape: Sequence[int], **_: Any) -> int:
-    """With a fused sum, the summand comes first, so the weight is the last with four sides."""
-    weight = [x for x in shapes if isinstance(x, torch.Size) and len(x) == 4][-1]
-    return 2 * math.prod(out_shape) * math.prod(weight[1:])

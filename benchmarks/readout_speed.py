@@ -24,9 +24,9 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge
 from sklearn.model_selection import PredefinedSplit
 
 from qd4v_pretrain.core.devices import choose_device
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_pretrain.models.loading import load_extractor
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
-from qd4v_tools.readout.cache import Extractor
+from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View
@@ -136,10 +136,10 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    device, ensemble, kept = choose_device(args.device), load_ensemble(args.backbone), []
+    device, ensemble, kept = choose_device(args.device), load_extractor(args.backbone), []
     for path, frame in ((args.classes, "centre"), (args.keypoints, "whole")):
         data = Source(path).read()
-        found = Extractor(ensemble, View(224, frame), Settings(), device).of(data, [POOLED])
+        found = FeatureCache(ensemble, View(224, frame), Settings(), device).of(data, [POOLED])
         kept.append((found[POOLED][-1].numpy(), data))
     classes, (features, data), where = kept[0], kept[1], str(device)
     complete = np.flatnonzero(np.isfinite(data.targets).all(axis=1))

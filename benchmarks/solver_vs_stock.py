@@ -44,7 +44,6 @@ from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.data.decoding.images import read_picture
 from qd4v_pretrain.data.finding.files import find_pictures
 from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.accel.packing import pack_convolutions
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.train_seg import train_seg
@@ -73,7 +72,7 @@ class Kept:
 
 @torch.no_grad()
 def keep(ensemble: Ensemble, data: Path, split: str, device: torch.device) -> Kept:
-    network: Any = pack_convolutions(folded_copy(ensemble).to(device))
+    network: Any = folded_copy(ensemble).to(device)
     maps, masks = [], []
     for path in progress(find_pictures(data / split), f"Keeping {split} features"):
         pixels = torch.from_numpy(np.array(read_picture(path))).to(device).permute(2, 0, 1)

@@ -56,7 +56,7 @@ class NormLinearHead(FCNHead):
 def copy_output(ensemble: Ensemble, output: int, backbone: FrozenTimm) -> None:
     model = backbone.timm_model
     parts = dict(ensemble.trunk.stem.named_children())
-    stages = [*ensemble.trunk.stages, *ensemble.outputs[output].stages]
+    stages = [*ensemble.trunk.stages, *ensemble.branches[output].stages]
     parts.update({f"layer{number}": stage for number, stage in enumerate(stages, 1)})
     model.load_state_dict(nn.ModuleDict(parts).state_dict())
 

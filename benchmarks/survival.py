@@ -57,13 +57,9 @@ COMMANDS = {
     "few-shot": ("few-shot --ways 2 --shots 1", "classes", "size=48 episodes=50"),
 }
 _PRELOADED = [
-    *(
-        "qd4v_dense.seg.commands.training",
-        "qd4v_dense.det.commands.training",
-        "qd4v_pretrain.train.pretraining",
-    ),
-    *("qd4v_tools.readout.training", "qd4v_tools.readout.few_shot", "fvcore.nn"),
-    *("torch._dynamo", "torch.utils.tensorboard", "matplotlib.backends.backend_agg"),
+    *(f"qd4v_dense.{task}.commands.training" for task in ("seg", "det")),
+    *("qd4v_pretrain.train.pretraining", "fvcore.nn"),
+    *("qd4v_tools.readout.training", "qd4v_tools.readout.few_shot"),
 ]
 
 

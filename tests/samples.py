@@ -10,6 +10,7 @@ from PIL import Image
 
 from qd4v_pretrain.augment.transforms import PUBLISHED
 from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.models.features import Level
 from qd4v_pretrain.models.loading import from_timm
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import branch_backbone
@@ -125,3 +126,11 @@ def zero_inside(path, at=0.5, length=65536, byte=0):
     start = int(at * (len(content) - length))
     content[start : start + length] = bytes([byte]) * length
     path.write_bytes(content)
+
+
+def levels_of(channels, shared, branches):
+    """As an ensemble's feature_info has them, with the first `shared` in the trunk."""
+    return [
+        [Level(f"{branch * (i >= shared)}/{i}", width, 1) for i, width in enumerate(channels)]
+        for branch in range(branches)
+    ]

@@ -15,7 +15,6 @@ from packaging.requirements import Requirement
 from samples import ROOT, tiny_ensemble
 
 from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.accel.packing import pack_convolutions
 
 # scikit-learn and timm come with their own dependencies.
 ENOUGH = ("torch", "torchvision", "timm", "scikit-learn", "safetensors")
@@ -84,9 +83,9 @@ def test_the_device_tests_and_benchmarks_import_with_five_packages():
 
 
 @torch.no_grad()
-def test_packed_and_tiled_convolutions_count_as_plain_ones():
+def test_tiled_convolutions_count_as_plain_ones():
     trunk = tiny_ensemble(0, "resnet18").trunk
     picture = torch.rand(1, 3, 160, 160).contiguous(memory_format=torch.channels_last)
-    fast = pack_convolutions(folded_copy(trunk))
+    fast = folded_copy(trunk)
     fast(picture)
     assert count_flops(lambda: fast(picture)) == count_flops(lambda: trunk(picture)) > 0

@@ -13,7 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from samples import POOLED, assert_same_update, tiny_ensemble, tiny_trainer, write_picture
+from samples import (
+    POOLED,
+    assert_same_update,
+    levels_of,
+    tiny_ensemble,
+    tiny_trainer,
+    write_picture,
+)
 from stand_in import META, StandIn
 
 from qd4v_dense.boxes.fusion import fuse_boxes
@@ -27,6 +34,7 @@ from qd4v_dense.probe.samples import CellSampler
 from qd4v_dense.probe.scores import tally
 from qd4v_pretrain.data.folders import Pictures
 from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_pretrain.models.branched import BranchedExtractor
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.data.dataset import Picture
@@ -67,7 +75,7 @@ def solve_heads(device, classes=3):
     )
     masks, maps = masks.repeat_interleave(4, 1).repeat_interleave(4, 2).to(device), maps.to(device)
     fuser = Fuser(Fusion(balance=0.5), ["member 0", "baseline"], classes).to(device)
-    columns, samples = Columns([8], [0], 0, fuser), []
+    columns, samples = Columns(levels_of([8], 0, 2), [0], fuser), []
     for part in (range(8), range(8, 12)):
         sampler = CellSampler(200, columns.width, classes, device)
         for i in part:
@@ -120,7 +128,7 @@ class Agreement:
         self.agree(work)
 
     def test_extracting_features(self):
-        ensemble, parts = tiny_ensemble(), [Part(3, 1), Part(2, 2)]
+        ensemble, parts = BranchedExtractor(tiny_ensemble()), [Part(3, 1), Part(2, 2)]
         pictures = [Picture.of(path) for path in generated_pictures(self).paths]
         self.agree(lambda x: extract(ensemble, pictures, View(48, "centre", 2), parts, x).values())
 
@@ -199,7 +207,13 @@ class Types(unittest.TestCase):
 
     def test_half_precision_features_are_float32_and_near(self):
         pictures = [Picture.of(path) for path in generated_pictures(self).paths]
-        inputs = (tiny_ensemble(), pictures, View(48, "centre"), [Part(3, 1)], self.device)
+        inputs = (
+            BranchedExtractor(tiny_ensemble()),
+            pictures,
+            View(48, "centre"),
+            [Part(3, 1)],
+            self.device,
+        )
         full, half = (extract(*inputs, dtype=x)[3, 1] for x in (torch.float32, torch.bfloat16))
         self.assertEqual(half.dtype, torch.float32)
         self.assertTrue(0 < (half - full).norm() < 0.02 * full.norm())

@@ -14,8 +14,8 @@ from study.plan import read_plan
 from study.sharing import SharedMaps
 from study.tables import OURS, paired_gain, write_tables
 
-from qd4v_dense.seg.backbone import _dilate
 from qd4v_dense.seg.store import load_segmenter
+from qd4v_pretrain.models.branched import dilate
 from qd4v_pretrain.train.recipe import Recipe
 
 STUDY = ROOT / "benchmarks" / "study"
@@ -81,7 +81,7 @@ def test_shared_maps_change_no_result(seg_run):
 
     def predict(dilations):
         model = load_segmenter(seg_run).model
-        _dilate(model.backbone.branches[0], dilations)
+        dilate(model.backbone.branches[0], dilations)
         with torch.no_grad():
             return torch.cat([model.fused(x) for x in pictures])
 

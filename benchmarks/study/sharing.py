@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -14,7 +14,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from qd4v_dense.seg.backbone import QDBackbone
+from qd4v_pretrain.models.features import FeatureExtractor, Stage
 
 
 def _digest(tensors: Iterable[Tensor], text: str = "") -> bytes:
@@ -34,17 +34,15 @@ class SharedMaps:
 
     @contextmanager
     def in_segmenters(self) -> Iterator[None]:
-        fold = QDBackbone.folded
+        fold = FeatureExtractor.folded
 
-        def folded(backbone: Any, parts: Sequence[Any], dtype: torch.dtype) -> tuple[Any, ...]:
-            if not backbone._folded:
-                trunk, *branches = fold(backbone, parts, dtype)
-                pairs = zip(parts[1:], branches, strict=True)
-                stages = [list(map(self._remembering, *pair)) for pair in pairs]
-                backbone._folded = (self._remembering(parts[0], trunk), *stages)
-            return backbone._folded
+        def folded(extractor: FeatureExtractor, stage: Stage, dtype: torch.dtype) -> Any:
+            fast = fold(extractor, stage, dtype)
+            if not hasattr(fast, "remembering"):
+                fast.remembering = self._remembering(stage.module, fast)
+            return fast.remembering
 
-        with patch.object(QDBackbone, "folded", folded):
+        with patch.object(FeatureExtractor, "folded", folded):
             yield
 
     def _remembering(self, layers: nn.Module, fast: nn.Module) -> Callable[[Tensor], Any]:
@@ -57,13 +55,9 @@ class SharedMaps:
                 self.kept.move_to_end(key)
                 return self.kept[key]
             self.kept[key] = found = fast(x)
-            self.room -= _bytes(found)
+            self.room -= found.nbytes
             while self.room < 0:
-                self.room += _bytes(self.kept.popitem(last=False)[1])
+                self.room += self.kept.popitem(last=False)[1].nbytes
             return found
 
         return call
-
-
-def _bytes(maps: Tensor | Sequence[Tensor]) -> int:
-    return sum(x.nbytes for x in ([maps] if isinstance(maps, Tensor) else maps))

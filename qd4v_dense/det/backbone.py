@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,18 +13,22 @@ from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 
-from qd4v_dense.frozen import Frozen, output_choices
 from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.models.ensemble import Ensemble, Spec, output_names
-from qd4v_pretrain.models.loading import load_ensemble
-
-Maps = dict[str, Tensor]
+from qd4v_pretrain.models.features import (
+    ExtractorHost,
+    FeatureExtractor,
+    Level,
+    Maps,
+    Normalisation,
+    member_choices,
+)
+from qd4v_pretrain.models.loading import load_extractor
 
 SPEC_PREFIX = "json:"  # a config would read bare JSON as a dict, and refuse it
-_LEVELS = ("stem", "res2", "res3", "res4", "res5")
+_LEVELS = ("res2", "res3", "res4", "res5")
 
 
-class QDBackbone(Frozen, Backbone):
+class QDBackbone(ExtractorHost, Backbone):
     """With one output it gives ``res2`` to ``res5``, as a stock ResNet does. With several, the
     levels that are not shared are numbered: ``res5_0``, ``res5_1`` and so on.
 
@@ -38,9 +42,6 @@ class QDBackbone(Frozen, Backbone):
         output_stride: 32, or 16 or 8 by dilation.
         spec: In place of `source`, the description of a network whose weights are loaded later.
     """
-
-    gain: Tensor
-    shift: Tensor
 
     def __init__(
         self,
@@ -57,87 +58,65 @@ class QDBackbone(Frozen, Backbone):
         super().__init__()
         require(freeze_at in range(6), "MODEL.BACKBONE.FREEZE_AT", freeze_at, "from 0 to 5")
         require(input_format in ("RGB", "BGR"), "INPUT.FORMAT", input_format, "RGB or BGR")
-        if spec is not None:
-            ensemble = Ensemble.blank(Spec.from_dict(spec), output_stride)
-        elif source:
-            ensemble = load_ensemble(source, output_stride)
-        else:
+        if spec is None and not source:
             raise InputError("No backbone is named. Pass --backbone, or set QD4V.BACKBONE.")
-        self.spec, self.freeze_at = ensemble.spec, freeze_at
-        chosen = _choose(outputs, self.spec.num_members)
-        self.output_names = [output_names(self.spec.num_members)[i] for i in chosen]
-        self.trunk = ensemble.trunk
-        self.branches: Any = nn.ModuleList(ensemble.outputs[i].stages for i in chosen)
-        self.levels = {
-            name: ShapeSpec(channels=channels, stride=min(2 ** (2 + i), output_stride))
-            for i, (name, channels) in enumerate(zip(_LEVELS[1:], ensemble.channels, strict=True))
-        }
-        for level, _, layer in self._layers():
-            layer.requires_grad_(level >= freeze_at)
+        whole = load_extractor(source, spec, output_stride)
+        extractor = whole.select(_choose(outputs, whole))
+        self.host(extractor.train_only(extractor.deeper_than(freeze_at - 1)))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
                 module.requires_grad_(False)
-        self.train(False)
+        self.freeze_at, self.reverse = freeze_at, input_format == "BGR"
+        step = -1 if self.reverse else 1
+        mean, std = (tuple(x / 255 for x in list(own)[::step]) for own in (pixel_mean, pixel_std))
+        self.given = Normalisation(mean, std)
+        # For each branch, its levels by Detectron2's names, and then all of them by `forward`'s.
+        self.levels = [
+            dict(zip(_LEVELS[-len(member.levels) :], member.levels[-len(_LEVELS) :], strict=True))
+            for member in extractor.feature_info
+        ]
+        self._named = {
+            name if all(x.get(name) == own[name] for x in self.levels) else f"{name}_{i}": own[name]
+            for name in _LEVELS
+            for i, own in enumerate(self.levels)
+            if name in own
+        }
 
-        self.reverse = input_format == "BGR"
-        step, ours = -1 if self.reverse else 1, self.spec.preprocessing
-        mean, std = (torch.tensor(list(x)[::step]) for x in (pixel_mean, pixel_std))
-        our_mean, our_std = (255 * torch.tensor(x) for x in (ours.mean, ours.std))
-        self.register_buffer("gain", (std / our_std).view(3, 1, 1), persistent=False)
-        self.register_buffer("shift", ((mean - our_mean) / our_std).view(3, 1, 1), persistent=False)
-
-    def name_of(self, level: str, output: int) -> str:
-        own = len(self.branches) > 1 and _LEVELS.index(level) >= self.spec.branch_stage
-        return f"{level}_{output}" if own else level
+    @property
+    def size_divisibility(self) -> int:
+        """Detectron2 pads to it, and takes 0 for any size."""
+        return self.extractor.size_divisor if self.extractor.size_divisor > 1 else 0
 
     def output_shape(self) -> dict[str, ShapeSpec]:
-        outputs = range(len(self.branches))
-        return {self.name_of(n, i): shape for n, shape in self.levels.items() for i in outputs}
+        return shapes_of(self._named)
 
-    def forward(self, pictures: Tensor) -> Maps:
-        return self.finish(self.start(pictures))
+    def forward(self, images: Tensor) -> Maps:
+        wanted = {level.name for level in self._named.values()}
+        maps = self.finish(self.start(images, wanted), wanted)
+        return {name: maps[level.name] for name, level in self._named.items()}
 
     @torch.no_grad()
-    def start(self, pictures: Tensor) -> Maps:
-        """Through the frozen layers. What this gives can be kept, and finished many times."""
-        pictures = (pictures.flip(1) if self.reverse else pictures) * self.gain + self.shift
-        maps = {"pictures": pictures.contiguous(memory_format=torch.channels_last)}
-        frozen = [entry for entry in self._layers() if entry[0] < self.freeze_at]
-        layers: Sequence[Any] = [layer for _, _, layer in frozen]
-        if not torch.jit.is_tracing():  # a trace must hold the model's own weights
-            layers = self.folded(layers)
-        for (level, output, _), layer in zip(frozen, layers, strict=True):
-            maps[self.name_of(_LEVELS[level], output)] = layer(maps[self._source(level, output)])
-        needed = {*self.output_shape(), *self.loose_ends()}
-        return {name: x for name, x in maps.items() if name in needed}
+    def start(self, images: Tensor, wanted: Collection[str]) -> Maps:
+        """Through the frozen stages. What this gives can be kept, and finished many times."""
+        extractor, trainable = self.extractor, self.extractor.deeper_than(self.freeze_at - 1)
+        inputs = extractor.prepare(images.flip(1) if self.reverse else images, self.given)
+        frozen = set(wanted) - {stage.name for stage in trainable}
+        return extractor.compute(inputs, sorted(frozen | extractor.inputs_of(trainable)))
 
-    def loose_ends(self) -> set[str]:
-        """The maps of `start` that the layers which train read."""
-        first = [output for level, output, _ in self._layers() if level == self.freeze_at]
-        return {self._source(self.freeze_at, output) for output in first}
+    def finish(self, started: Maps, wanted: Collection[str]) -> Maps:
+        """The trunk gets the mean of the branches' gradients, so one learning rate suits any
+        number of them.
+        """
+        extractor, count = self.extractor, len(self.levels)
+        trainable = extractor.deeper_than(self.freeze_at - 1)
+        trunk = [stage.name for stage in trainable if stage.in_trunk and count > 1]
+        shared = extractor.compute(started, trunk)
+        shared = {name: _ScaleGradient.apply(x, 1 / count) for name, x in shared.items()}
+        return extractor.compute({**started, **shared}, wanted)
 
-    def finish(self, started: Maps) -> Maps:
-        """The trunk gets the mean of the outputs' gradients, so that a rate suits any number."""
-        maps = dict(started)
-        shared: Maps = {}
-        for level, output, layer in self._layers():
-            if level >= self.freeze_at:
-                name, source = self.name_of(_LEVELS[level], output), self._source(level, output)
-                in_trunk = level < self.spec.branch_stage
-                maps[name] = layer(maps[source] if in_trunk else shared.get(source, maps[source]))
-                if in_trunk and len(self.branches) > 1 and maps[name].requires_grad:
-                    shared[name] = _ScaleGradient.apply(maps[name], 1 / len(self.branches))
-        return {name: shared.get(name, maps[name]) for name in self.output_shape() if name in maps}
 
-    def _layers(self) -> list[tuple[int, int, nn.Module]]:
-        """Each one's level and output, in running order. The trunk's count as output 0."""
-        layers = [(level, 0, x) for level, x in enumerate([self.trunk.stem, *self.trunk.stages])]
-        for output, branch in enumerate(self.branches):
-            layers += [(level, output, x) for level, x in enumerate(branch, self.spec.branch_stage)]
-        return layers
-
-    def _source(self, level: int, output: int) -> str:
-        return self.name_of(_LEVELS[level - 1], output) if level else "pictures"
+def shapes_of(levels: Mapping[str, Level]) -> dict[str, ShapeSpec]:
+    return {name: ShapeSpec(channels=x.channels, stride=x.stride) for name, x in levels.items()}
 
 
 class _ScaleGradient(torch.autograd.Function):
@@ -151,10 +130,10 @@ class _ScaleGradient(torch.autograd.Function):
         return pull * ctx.factor, None
 
 
-def _choose(outputs: str, num_members: int) -> list[int]:
+def _choose(outputs: str, extractor: FeatureExtractor) -> list[int]:
     choices = {
         f"member{name}" if isinstance(name, int) else name: chosen
-        for name, chosen in output_choices(num_members).items()
+        for name, chosen in member_choices(extractor).items()
     }
     known = isinstance(outputs, str) and outputs in choices
     require(known, "QD4V.OUTPUTS", outputs, f"one of {', '.join(choices)} for this backbone")
@@ -190,7 +169,7 @@ def build_qd_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) ->
 @BACKBONE_REGISTRY.register()
 def build_qd_retinanet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> FPN:
     bottom_up = _single(cfg)
-    top = LastLevelP6P7(bottom_up.levels["res5"].channels, cfg.MODEL.FPN.OUT_CHANNELS)
+    top = LastLevelP6P7(bottom_up.levels[0]["res5"].channels, cfg.MODEL.FPN.OUT_CHANNELS)
     return pyramid(cfg, bottom_up, top)
 
 
@@ -202,5 +181,5 @@ def pyramid(cfg: CfgNode, bottom_up: Backbone, top: nn.Module) -> FPN:
 def _single(cfg: CfgNode) -> QDBackbone:
     backbone = build_qd_backbone(cfg)
     expected = "one output under an FPN, such as member0 or baseline. QDRCNN takes several"
-    require(len(backbone.branches) == 1, "QD4V.OUTPUTS", cfg.QD4V.OUTPUTS, expected)
+    require(len(backbone.levels) == 1, "QD4V.OUTPUTS", cfg.QD4V.OUTPUTS, expected)
     return backbone

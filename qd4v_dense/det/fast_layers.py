@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from detectron2.layers import Conv2d, ROIAlign
+from detectron2.layers import ROIAlign
 from detectron2.modeling.poolers import ROIPooler
-from detectron2.modeling.proposal_generator.rpn import RPN, StandardRPNHead
+from detectron2.modeling.proposal_generator.rpn import RPN
 from torch import Tensor, nn
 
 from qd4v_dense.boxes.roi_align import roi_align
-from qd4v_dense.sparse_conv import sparse_conv
 
 
 def use_fast_layers(detector: Any) -> nn.Module:
@@ -24,10 +23,6 @@ def use_fast_layers(detector: Any) -> nn.Module:
                     module.level_poolers[level] = _ROIAlign(*geometry)
         if type(module) is RPN:
             module.__class__ = _Proposals
-        if type(module) is StandardRPNHead and type(old := module.conv) is Conv2d:
-            shape = (old.in_channels, old.out_channels, 3, 1, 1)
-            module.conv = _ProposalConv(*shape, activation=old.activation, device="meta")
-            module.conv.weight, module.conv.bias = old.weight, old.bias
     return detector.to(memory_format=torch.channels_last)
 
 
@@ -57,8 +52,3 @@ class _ROIAlign(ROIAlign):
             return super().forward(maps, rois)
         geometry = (self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned)
         return roi_align(maps, rois, *geometry)
-
-
-class _ProposalConv(Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        return sparse_conv(x, self.weight, self.bias) if _applies(x) else super().forward(x)

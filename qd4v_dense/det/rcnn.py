@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,13 +23,12 @@ from torch.nn import functional as F
 
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.data.boxes.records import Detections
-from qd4v_dense.det.backbone import Maps, QDBackbone, build_qd_backbone, pyramid
+from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, pyramid, shapes_of
 from qd4v_dense.det.fast_layers import use_fast_layers
 from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.models.features import Maps
 
-Inputs = Sequence[Mapping[str, Any]]
-
-SIZE_DIVISOR = 32
+BatchedInputs = Sequence[Mapping[str, Any]]
 
 
 class _Computed(Backbone):
@@ -83,6 +83,11 @@ class QDRCNN(nn.Module):
         super().__init__()
         self.backbone, self.fusion = backbone, fusion
         self.detectors: Any = nn.ModuleList(map(use_fast_layers, detectors))
+        pairs: Any = zip(backbone.levels, self.detectors, strict=True)
+        # The names of the maps that each detector reads, by Detectron2's names for them.
+        self.reads = [{k: own[k].name for k in x.backbone.in_features} for own, x in pairs]
+        self._wanted = {name for own in self.reads for name in own.values()}
+        self.size_divisor = math.lcm(32, backbone.extractor.size_divisor)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(3, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(3, 1, 1), False)
 
@@ -93,10 +98,10 @@ class QDRCNN(nn.Module):
         levels = list(cfg.MODEL.FPN.IN_FEATURES)
         require(levels[-1:] == ["res5"], "MODEL.FPN.IN_FEATURES", levels, "levels up to res5")
         backbone = build_qd_backbone(cfg)
-        count, most = len(backbone.branches), cfg.TEST.DETECTIONS_PER_IMAGE
+        count, most = len(backbone.levels), cfg.TEST.DETECTIONS_PER_IMAGE
         return {
             "backbone": backbone,
-            "detectors": [_Detector(cfg, backbone.levels) for _ in range(count)],
+            "detectors": [_Detector(cfg, shapes_of(own)) for own in backbone.levels],
             "fusion": BoxFusion(count, cfg.QD4V.FUSION.IOU_THRESH, most),
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
@@ -106,18 +111,18 @@ class QDRCNN(nn.Module):
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
-    def forward(self, inputs: Inputs) -> Any:
+    def forward(self, inputs: BatchedInputs) -> Any:
         """An input that has ``maps``, from `frozen_maps`, skips the frozen layers."""
         images = self._images(inputs)
         if "maps" in inputs[0]:
             started = _join([entry["maps"] for entry in inputs])
         else:
-            started = self.backbone.start(images.tensor)
-        maps = self.backbone.finish(started)
+            started = self.backbone.start(images.tensor, self._wanted)
+        maps = self.backbone.finish(started, self._wanted)
         truth = [x["instances"].to(self.device) for x in inputs] if self.training else None
         results = [
-            detector(images, {level: maps[name] for level, name in self._reads(i).items()}, truth)
-            for i, detector in enumerate(self.detectors)
+            detector(images, {level: maps[name] for level, name in reads.items()}, truth)
+            for detector, reads in zip(self.detectors, self.reads, strict=True)
         ]
         if self.training:
             return {f"{k}/{i}": v for i, losses in enumerate(results) for k, v in losses.items()}
@@ -125,18 +130,11 @@ class QDRCNN(nn.Module):
 
     def frozen_maps(self, entry: Mapping[str, Any]) -> Maps:
         """All that later layers read of one input, which is padded as it would be alone."""
-        reads = {name for i in range(len(self.detectors)) for name in self._reads(i).values()}
-        reads |= self.backbone.loose_ends()
-        maps = self.backbone.start(self._images([entry]).tensor)
-        return {name: x for name, x in maps.items() if name in reads}
+        return self.backbone.start(self._images([entry]).tensor, self._wanted)
 
-    def _reads(self, output: int) -> dict[str, str]:
-        levels = self.detectors[output].backbone.in_features
-        return {level: self.backbone.name_of(level, output) for level in levels}
-
-    def _images(self, inputs: Inputs) -> ImageList:
+    def _images(self, inputs: BatchedInputs) -> ImageList:
         images = [(x["image"].to(self.device) - self.pixel_mean) / self.pixel_std for x in inputs]
-        return ImageList.from_tensors(images, SIZE_DIVISOR)
+        return ImageList.from_tensors(images, self.size_divisor)
 
     def _fuse(self, entry: Mapping[str, Any], found: Sequence[Instances]) -> dict[str, Any]:
         height, width = found[0].image_size

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from qd4v_dense.probe.calibration import Calibration
-from qd4v_dense.probe.columns import Columns, gathered
+from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.heads import LinearHead
 from qd4v_dense.probe.samples import Cells, bytes_per_cell
@@ -84,13 +84,12 @@ def fit_heads(
     held_out: Cells,
     settings: SolverSettings,
     half: bool = False,
-    spare_bytes: float = 0,
 ) -> dict[str, Any]:
     """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
 
-    The last output, which is the baseline if there is one, goes first and chooses the L2 weight
-    for all. Each other output starts from its solution, and starts its refit from the same change,
-    since their channels correspond. A joint head reads other channels, so it chooses for itself.
+    The last branch, which is the baseline if there is one, goes first and chooses the L2 weight
+    for all. Each other one of its width starts from its solution, and starts its refit from the
+    same change, since their channels correspond. A joint head chooses for itself.
     """
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
     calibration = Calibration(fuser, held_out.counts, held_out.pictures)
@@ -98,19 +97,22 @@ def fit_heads(
     record: dict[str, Any] = {"refit": settings.refit, "passes": 0}
     l2, solved, refitted, logits = 0.0, dict[int, Solution](), dict[int, Solution](), {}
     for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
-        own, samples = gathered(columns.heads[head], [train, held_out], spare_bytes)
-        solver = Solver(samples[0], own, half)
-        if head < last:
+        solver = Solver(train, columns.heads[head], half)
+        warm = head < last and len(solver.mean) == len(solved[last].mean)
+        if warm:
             start = Solution(solved[last].weight, solved[last].bias, solver.mean, solver.std)
-            solution = solver.solve(samples[:1], l2, start, settings.iterations)
+            solution = solver.solve([train], l2, start, settings.iterations)
+        elif head < last:
+            solution = solver.solve([train], l2, None, settings.iterations)
         else:
-            l2, solution = _choose_l2(solver, samples[0], samples[1], settings, calibration)
+            l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
             record["joint_l2" if head > last else "l2"] = l2
-        solved[head], logits[head] = solution, solver.logits(samples[1], solution)
+        solved[head], logits[head] = solution, solver.logits(held_out, solution)
         if settings.refit:
-            start = solution.shifted(solved[last], refitted[last]) if head < last else solution
-            solution = refitted[head] = solver.solve(samples, l2, start, settings.iterations)
-        del samples  # before the next head's are made
+            start = solution.shifted(solved[last], refitted[last]) if warm else solution
+            solution = refitted[head] = solver.solve(
+                [train, held_out], l2, start, settings.iterations
+            )
         heads[head].assign(solution.weight, solution.bias, solution.mean, solution.std)
         record["passes"] += round(solver.cells_read / len(train))
 

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from qd4v_dense.probe.grids import resize
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.stacking import METHODS
+from qd4v_pretrain.models.features import Level
 
 # The paper's rival decoders. They fuse features, not predictions, and train one *joint* head.
 JOINT_METHODS = ("concatenated_features", "averaged_features")
 
 # Each output's maps, one for each stage.
 Pyramids = Mapping[int, Sequence[Tensor]]
+Levels = Sequence[Sequence[Level]]  # which describe those maps
 
 
 @dataclass(frozen=True)
@@ -91,15 +94,28 @@ class Fuser(nn.Module):
         # Least-squares weights can be negative, and so can the sums that they give.
         return total.clamp(min=1e-30).log_()
 
-    def join(self, pyramids: Pyramids, shared: int) -> list[Tensor]:
-        """What the joint head reads. The first `shared` maps of all pyramids are the same."""
-        levels = list(zip(*(pyramids[index] for index in self.used), strict=True))
-        if self.settings.method == "concatenated_features":
-            own = [torch.cat(maps, dim=1) for maps in levels[shared:]]
-        else:
-            own = [torch.stack(maps).mean(dim=0) for maps in levels[shared:]]
-        return [*(maps[0] for maps in levels[:shared]), *own]
+    def distinct(self, levels: Levels, stage: int) -> list[int]:
+        """The used branches, less those that share this stage's map with an earlier one."""
+        names = [levels[i][stage].name for i in self.used]
+        return [self.used[names.index(name)] for name in dict.fromkeys(names)]
 
-    def joint_channels(self, channels: Sequence[int], shared: int) -> list[int]:
-        copies = len(self.used) if self.settings.method == "concatenated_features" else 1
-        return [*channels[:shared], *(copies * width for width in channels[shared:])]
+    def join(self, pyramids: Pyramids, levels: Levels) -> list[Tensor]:
+        """What the joint head reads, at the size of the first branch's maps."""
+        joined = []
+        for stage in range(len(levels[0])):
+            first, *rest = (pyramids[i][stage] for i in self.distinct(levels, stage))
+            maps = [first, *(resize(x, first.shape[2:]) for x in rest)]
+            if rest and self.settings.method == "concatenated_features":
+                joined.append(torch.cat(maps, dim=1))
+            else:
+                joined.append(torch.stack(maps).mean(dim=0) if rest else first)
+        return joined
+
+    def joint_channels(self, levels: Levels) -> list[int]:
+        stages = range(len(levels[0]))
+        widths = [[levels[i][s].channels for i in self.distinct(levels, s)] for s in stages]
+        if (method := self.settings.method) == "concatenated_features":
+            return list(map(sum, widths))
+        alike = all(len(set(own)) == 1 for own in widths)
+        require(alike, "model.fusion.method", method, "another, as the members' widths differ")
+        return [own[0] for own in widths]

@@ -6,51 +6,17 @@ As in mmsegmentation, a map is stretched over its picture (``align_corners=False
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-_SMALLEST_SIDE = 32
-_WORTH_TWO_STEPS = 2**18  # values in the result
 
 
 def resize(maps: Tensor, size: Sequence[int]) -> Tensor:
     """Bilinear (B, C, h, w) to (B, C, *size)."""
     if not torch.jit.is_tracing() and tuple(maps.shape[-2:]) == tuple(size):
         return maps
-    if _gains_by_rows(maps, size):
-        return _resize_by_rows(maps, size)
     return F.interpolate(maps, tuple(size), mode="bilinear", align_corners=False)
-
-
-def _gains_by_rows(maps: Tensor, size: Sequence[int]) -> bool:
-    if torch.jit.is_tracing() or maps.requires_grad:
-        return False
-    plain = maps.device.type == "cpu" and maps.dtype == torch.float32 and maps.is_contiguous()
-    large = maps.shape[:2].numel() * size[0] * size[1] >= _WORTH_TWO_STEPS
-    return plain and large and size[0] >= 4 * maps.shape[2]
-
-
-def _resize_by_rows(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """Widens the few rows, and then blends whole rows, where torch gathers for every value."""
-    planes, height = maps.shape[:2].numel(), maps.shape[2]
-    rows = F.interpolate(maps, (height, size[1]), mode="bilinear", align_corners=False)
-    neighbours, shares = _taps(torch.arange(size[0]), height, size[0])
-    pairs = (height * torch.arange(planes)[:, None, None] + neighbours).flatten(0, 1)
-    blended = F.embedding_bag(
-        pairs, rows.reshape(-1, size[1]), per_sample_weights=shares.repeat(planes, 1), mode="sum"
-    )
-    return blended.view(*maps.shape[:2], *size)
-
-
-def enlarged(pictures: Tensor) -> Tensor:
-    """Stretched, if need be, so that every map has a cell. ConvNeXt cannot read less."""
-    sides: Sequence[Any] = pictures.shape[-2:]
-    if torch.jit.is_tracing():  # sizes are tensors here, and a branch on one would be fixed
-        return resize(pictures, [side.clamp(min=_SMALLEST_SIDE) for side in sides])
-    return resize(pictures, [max(side, _SMALLEST_SIDE) for side in sides])
 
 
 def resize_part(

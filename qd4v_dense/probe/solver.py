@@ -13,10 +13,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qd4v_dense.probe.columns import Level, as_one
+from qd4v_dense.probe.columns import LevelColumns, as_one
 from qd4v_dense.probe.lbfgs import minimise
 from qd4v_dense.probe.samples import Cells
-from qd4v_pretrain.models.accel.products import product
 
 _STATISTICS_ROWS = 16384
 # Added to each channel's variance, as a share of its level's mean variance. Without it, a channel
@@ -58,7 +57,7 @@ class Solver:
     stored. Their rounding differs from cell to cell, and so averages out.
     """
 
-    def __init__(self, cells: Cells, columns: Sequence[Level], half: bool = False) -> None:
+    def __init__(self, cells: Cells, columns: Sequence[LevelColumns], half: bool = False) -> None:
         self.columns, self.half = columns, half
         self.widths = [level[0].stop - level[0].start for level in columns]
         self.cells_read = 0
@@ -67,7 +66,7 @@ class Solver:
         covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
         for _, x in self._chunks(few):
             x -= self.mean
-            covariance.add_(product(x.T, x), alpha=1 / len(few))
+            covariance.addmm_(x.T, x, alpha=1 / len(few))
         levels = covariance.diagonal().split(self.widths)
         self.std = torch.cat([v + _VARIANCE_FLOOR * v.mean() + 1e-8 for v in levels]).sqrt()
         correlation = covariance / self.std / self.std[:, None]
@@ -112,7 +111,7 @@ class Solver:
     def logits(self, cells: Cells, solution: Solution) -> Tensor:
         """(n, classes)."""
         weight, bias = solution.raw()
-        return torch.cat([product(x, weight.T) for _, x in self._chunks(cells)]).add_(bias.T)
+        return torch.cat([x @ weight.T for _, x in self._chunks(cells)]).add_(bias.T)
 
     def _curvature(self, cells: Cells, solution: Solution) -> Tensor:
         p, mass = self.logits(cells, solution).softmax(dim=1), cells.counts.sum(dim=1)
@@ -131,12 +130,12 @@ class Solver:
         d_weight, d_bias = torch.zeros_like(solution.weight), torch.zeros_like(solution.bias)
         for cells, target in zip(samples, targets, strict=True):
             for rows, x in self._chunks(cells, dtype):
-                logits = product(x, weight.T).T if dtype == torch.float32 else weight @ x.T
+                logits = (x @ weight.T).T if dtype == torch.float32 else weight @ x.T
                 log_p, t = (logits.contiguous() + bias).log_softmax(dim=0), target[:, rows]
                 loss -= (t * log_p).sum()
                 # The floor keeps denormal numbers, which are slow, out of the next product.
                 residual = log_p.clamp_(min=-30).exp_().mul_(t.sum(dim=0)).sub_(t).to(dtype)
-                d_weight += product(residual, x)
+                d_weight += residual @ x
                 d_bias += residual.sum(dim=1, dtype=torch.float32)
         d_weight = (d_weight - d_bias[:, None] * self.mean) / self.std
         return loss, d_weight + l2 * solution.weight, d_bias

@@ -30,7 +30,7 @@ def plan(model: Any, settings: SolverSettings) -> tuple[Columns, tuple[int, int]
             f"The solver fits only a QDHead with no neck, not {type(head).__name__}. "
             "Train other heads by SGD, as configs/folder_qd_sgd.py does."
         )
-    columns = Columns(backbone.channels, head.in_index, backbone.shared, model.fuser)
+    columns = Columns(backbone.levels, head.in_index, model.fuser)
     return columns, settings.capacities(columns, model.num_classes, _weight_bytes(backbone))
 
 
@@ -45,7 +45,7 @@ def solve_heads(
     columns, capacities = plan(model.eval(), settings)
     device, spare = model.fuser.weights.device, settings.spare_bytes(_weight_bytes(model.backbone))
     needed = solving_bytes(columns, model.num_classes, sum(capacities))
-    left = model.backbone.limit_memory(spare - needed)
+    model.backbone.extractor.limit_memory(spare - needed)
 
     def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
         maps = columns.select(model.backbone.pyramids(inputs))
@@ -58,8 +58,8 @@ def solve_heads(
         samples.append(sample_cells(model, loader, read, sampler, part))
     heads = [decoder.decode_head.linear for decoder in model.decoders]
     half = device.type == "cpu" and model.backbone.dtype_on(device) == torch.bfloat16
-    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half, left)
-    model.backbone.limit_memory(spare)
+    record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half)
+    model.backbone.extractor.limit_memory(spare)
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):
         Processes.current(device).follow_first(part.state_dict().values())

@@ -20,6 +20,7 @@ from qd4v_dense.seg.decoders import build_decoder, decode, last_head
 from qd4v_dense.seg.samples import attach, mask_of, predict_by_tile, restore
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.models.features import FeatureExtractor
 
 Settings = Mapping[str, Any]
 
@@ -54,18 +55,19 @@ class QDSegmentor(BaseSegmentor):
         self.test_cfg = _checked(test_cfg or {})
         self.tile: int | str | None = None
         self.backbone = MODELS.build(backbone)
-        self.data_preprocessor = _preprocessor(data_preprocessor or {}, self.backbone.spec)
+        self.data_preprocessor = _preprocessor(data_preprocessor or {}, self.backbone.extractor)
 
         parts = {"decode_head": decode_head, "neck": neck, "auxiliary_head": auxiliary_head}
         parts.update(train_cfg=train_cfg, test_cfg=self.test_cfg)
-        names, channels = self.backbone.output_names, self.backbone.channels
-        self.decoders = ModuleList(build_decoder(parts, channels) for _ in names)
+        names, levels = self.backbone.branch_names, self.backbone.levels
+        self.decoders = ModuleList(
+            build_decoder(parts, [x.channels for x in own]) for own in levels
+        )
         self.align_corners = self.decoders[0].align_corners
         self.num_classes = self.out_channels = self.decoders[0].num_classes
         self.fuser = Fuser(settings, names, self.num_classes)
         if settings.joint:
-            channels = self.fuser.joint_channels(channels, self.backbone.shared)
-            self.decoders.append(build_decoder(parts, channels, fit=True))
+            self.decoders.append(build_decoder(parts, self.fuser.joint_channels(levels), fit=True))
 
     @property
     def decode_head(self) -> nn.Module:
@@ -80,7 +82,7 @@ class QDSegmentor(BaseSegmentor):
         outputs = {i for head in heads for i in (self.fuser.used if head == joint else [head])}
         maps = self.backbone.pyramids(inputs, sorted(outputs))
         if joint in heads:
-            maps[joint] = self.fuser.join(maps, self.backbone.shared)
+            maps[joint] = self.fuser.join(maps, self.backbone.levels)
         return {head: maps[head] for head in heads}
 
     def loss(self, inputs: Tensor, data_samples: list[SegDataSample]) -> dict[str, Tensor]:
@@ -185,8 +187,8 @@ def _checked(test_cfg: Settings) -> ConfigDict:
     return found
 
 
-def _preprocessor(given: Settings, spec: Any) -> nn.Module:
-    steps = spec.preprocessing
+def _preprocessor(given: Settings, extractor: FeatureExtractor) -> nn.Module:
+    steps = extractor.normalisation
     return MODELS.build(
         {
             "type": "SegDataPreProcessor",

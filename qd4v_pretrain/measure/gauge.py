@@ -14,7 +14,6 @@ from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.data.folders import Pictures
 from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.accel.packing import pack_convolutions
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.train.losses import phenotypes
 
@@ -24,7 +23,6 @@ class Gauge:
 
     def __init__(self, ensemble: Ensemble, size: int, device: torch.device) -> None:
         self.network = folded_copy(ensemble).to(device)
-        pack_convolutions(self.network)
         self.size, self.device = size, device
 
     @torch.no_grad()

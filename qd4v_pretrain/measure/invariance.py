@@ -25,7 +25,7 @@ from qd4v_pretrain.data.selection import FindDivisions
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.measure.targets import read_targets
-from qd4v_pretrain.models.ensemble import Ensemble, Spec, output_names
+from qd4v_pretrain.models.ensemble import Ensemble, Spec, branch_names
 from qd4v_pretrain.models.loading import load_ensemble
 
 INVARIANCE_FORMAT = 1
@@ -95,7 +95,7 @@ def describe(
     steps: Sequence[dict[str, float]] = (),
 ) -> dict[str, Any]:
     """Measure, and write the scores, the plot and the report."""
-    spec, names = ensemble.spec, output_names(ensemble.spec.num_members)
+    spec, names = ensemble.spec, branch_names(ensemble.spec.num_members)
     if folder.why_unlabelled:
         log.info(f"No top-1 is reported, since {folder.why_unlabelled}.")
     gauge = Gauge(ensemble, survey.size_for(ensemble), device)

@@ -62,12 +62,12 @@ def export_output(ensemble: Ensemble, index: int) -> dict[str, Tensor]:
     model = blank_model(ensemble.spec)
     shell = Ensemble(replace(ensemble.spec, num_members=0), model)  # shares the model's modules
     shell.trunk.load_state_dict(ensemble.trunk.state_dict())
-    shell.baseline.load_state_dict(ensemble.outputs[index].state_dict())
+    shell.baseline.load_state_dict(ensemble.branches[index].state_dict())
     return dict(model.state_dict())
 
 
 def _build(network: Network, path: Path, output_stride: int, architecture: str | None) -> Ensemble:
-    body, head = _separate(network.outputs[-1], network.family)
+    body, head = _separate(network.branches[-1], network.family)
     name, preprocessing = _stated(path, architecture) or (_recognise(body, network.family), _USUAL)
     num_classes, projector = _head_shape(head, contrastive="encoder_" in network.prefix)
     if head and not (num_classes or projector):
@@ -93,9 +93,9 @@ def _build(network: Network, path: Path, output_stride: int, architecture: str |
             fill(ensemble.baseline.classifier, head)
         return ensemble
 
-    ensemble = single(network.outputs[-1])
-    ensemble.branch(len(network.outputs) - 1)
-    for member, tensors in zip(ensemble.members, network.outputs, strict=False):
+    ensemble = single(network.branches[-1])
+    ensemble.branch(len(network.branches) - 1)
+    for member, tensors in zip(ensemble.members, network.branches, strict=False):
         member.load_state_dict(single(tensors).baseline.state_dict())
     return ensemble
 

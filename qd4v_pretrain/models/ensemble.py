@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
-import timm
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.models.families import family_of, split
+from qd4v_pretrain.models.families import family_of
 
 DILATIONS = (0.5, 1, 2, 3, 4)
 _USUAL_SIZE = 224
@@ -115,10 +114,10 @@ class Ensemble(nn.Module):
     def __init__(self, spec: Spec, model: nn.Module) -> None:
         """Split `model`, which the ensemble takes over. Each member starts as the baseline."""
         super().__init__()
-        parts = split(model, spec.architecture)
+        parts = family_of(spec.architecture).split(model)
         self.spec = spec
-        self.channels = parts.channels
-        self.width = int(model.head_hidden_size)  # type: ignore[arg-type]
+        self.channels, self.strides = parts.channels, parts.strides
+        self.width, self.size_divisor = parts.width, parts.size_divisor
         self.trunk = Trunk(parts.stem, parts.stages).requires_grad_(False)
         self.members = nn.ModuleList()
         self.baseline = Branch([], parts.pool, parts.classifier).requires_grad_(False)
@@ -154,7 +153,7 @@ class Ensemble(nn.Module):
         self.spec = replace(self.spec, num_classes=0, projector=tuple(widths))
 
     @property
-    def outputs(self) -> list[Branch]:
+    def branches(self) -> list[Branch]:
         return [branch for branch in (*self.members, self.baseline) if isinstance(branch, Branch)]
 
     def train(self, mode: bool = True) -> Ensemble:
@@ -171,25 +170,23 @@ class Ensemble(nn.Module):
     def forward(self, pictures: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """The trunk's maps, and each output's last map. The trunk runs once."""
         shared = self.trunk(pictures)
-        return shared, [output(shared[-1]) for output in self.outputs]
+        return shared, [output(shared[-1]) for output in self.branches]
 
     def embed(self, pictures: Tensor) -> Tensor:
         """(B, 3, H, W) to pooled features (outputs, B, D)."""
         _, maps = self(pictures)
-        return torch.stack([out.pool(m) for out, m in zip(self.outputs, maps, strict=True)])
+        return torch.stack([out.pool(m) for out, m in zip(self.branches, maps, strict=True)])
 
     def classify(self, pictures: Tensor) -> Tensor:
         """(B, 3, H, W) to logits (outputs, B, classes)."""
-        pairs = zip(self.outputs, self.embed(pictures), strict=True)
+        pairs = zip(self.branches, self.embed(pictures), strict=True)
         return torch.stack([output.classifier(features) for output, features in pairs])
 
 
 def blank_model(spec: Spec, output_stride: int = 32) -> nn.Module:
-    family_of(spec.architecture)
-    return timm.create_model(
-        spec.architecture, num_classes=spec.num_classes, output_stride=output_stride
-    )
+    family = family_of(spec.architecture)
+    return family.create(spec.architecture, output_stride, num_classes=spec.num_classes)
 
 
-def output_names(num_members: int) -> list[str]:
+def branch_names(num_members: int) -> list[str]:
     return [*(f"member {index}" for index in range(num_members)), "baseline"]

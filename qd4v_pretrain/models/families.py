@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import timm
-from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from qd4v_pretrain.core.errors import InputError, did_you_mean
@@ -24,16 +23,42 @@ class Parts:
     pool: nn.Module
     classifier: nn.Module
     channels: tuple[int, ...]
+    strides: tuple[int, ...]
+    width: int  # of the pooled features
+    size_divisor: int = 1
 
 
 @dataclass(frozen=True)
 class Family:
-    """The timm module `name`, and its models' submodules, of which a variant may lack some."""
+    """The adapter for the models of the timm module `name`. It names their submodules, of which a
+    variant may lack some. A family that is built or divided otherwise overrides the methods.
+    """
 
     name: str
     stem: tuple[str, ...]
     pool: tuple[str, ...]
     classifier: str
+
+    def create(self, name: str, output_stride: int, **arguments: Any) -> nn.Module:
+        return timm.create_model(name, output_stride=output_stride, **arguments)
+
+    def split(self, model: Any) -> Parts:
+        """The parts are the model's own modules, not copies."""
+        modules, levels = dict(model.named_modules()), model.feature_info[-4:]
+
+        def chain(names: tuple[str, ...]) -> nn.Module:
+            named = ((name.rpartition(".")[2], modules[name]) for name in names if name in modules)
+            return nn.Sequential(OrderedDict(named))
+
+        return Parts(
+            stem=chain(self.stem),
+            stages=[model.get_submodule(level["module"]) for level in levels],
+            pool=chain(self.pool),
+            classifier=model.get_submodule(self.classifier),
+            channels=tuple(level["num_chs"] for level in levels),
+            strides=tuple(level["reduction"] for level in levels),
+            width=model.head_hidden_size,
+        )
 
 
 RESNET = Family("resnet", ("conv1", "bn1", "act1", "maxpool"), ("global_pool",), "fc")
@@ -43,17 +68,17 @@ CONVNEXT = Family(
     ("norm_pre", "head.global_pool", "head.norm", "head.flatten", "head.pre_logits"),
     "head.fc",
 )
-_FAMILIES = (RESNET, CONVNEXT)
+FAMILIES = (RESNET, CONVNEXT)
 
 
 def supported_names(pretrained: bool = False) -> list[str]:
-    lists = (timm.list_models(module=family.name, pretrained=pretrained) for family in _FAMILIES)
+    lists = (timm.list_models(module=family.name, pretrained=pretrained) for family in FAMILIES)
     return [name for names in lists for name in names]
 
 
 def family_of(name: str) -> Family:
     architecture = name.partition(".")[0]
-    for family in _FAMILIES:
+    for family in FAMILIES:
         if architecture in timm.list_models(module=family.name):
             return family
     hint = "" if timm.is_model(architecture) else did_you_mean(architecture, supported_names())
@@ -61,39 +86,6 @@ def family_of(name: str) -> Family:
         f"The backbone '{name}' cannot be split: only timm's ResNets and ConvNeXts are supported."
         f"{hint} Pass one such as resnet18.a1_in1k or convnext_tiny.fb_in1k."
     )
-
-
-def split(model: Any, architecture: str) -> Parts:
-    """The parts are the model's own modules, not copies."""
-    family, modules = family_of(architecture), dict(model.named_modules())
-
-    def chain(names: tuple[str, ...]) -> nn.Module:
-        named = ((name.rpartition(".")[2], modules[name]) for name in names if name in modules)
-        return nn.Sequential(OrderedDict(named))
-
-    levels = model.feature_info[-4:]
-    return Parts(
-        stem=chain(family.stem),
-        stages=[model.get_submodule(level["module"]) for level in levels],
-        pool=chain(family.pool),
-        classifier=model.get_submodule(family.classifier),
-        channels=tuple(level["num_chs"] for level in levels),
-    )
-
-
-def plain_residual(block: Any) -> tuple[list[nn.Module], nn.Module | None] | None:
-    """A folded block's convolutions and its shortcut, if it has nothing else but ReLUs: one after
-    each convolution, with the shortcut added before the last.
-    """
-    if type(block) not in (BasicBlock, Bottleneck):
-        return None
-    layers = dict(block.named_children())
-    shortcut = layers.pop("downsample", None)
-    convolutions = [layers.pop(name) for name in list(layers) if name.startswith("conv")]
-    plain = all(
-        type(x) is (nn.ReLU if n.startswith("act") else nn.Identity) for n, x in layers.items()
-    )
-    return (convolutions, shortcut) if plain else None
 
 
 Tensors = Mapping[str, Tensor]

@@ -34,7 +34,7 @@ class Network:
 
     prefix: str
     family: Family
-    outputs: list[dict[str, Tensor]]
+    branches: list[dict[str, Tensor]]
     maybe_caffe: bool = False
 
 
@@ -122,7 +122,7 @@ def _refuse_holes(network: Network, path: Path) -> None:
     """For formats with no checksum. A failed disk or download leaves one long run of zeros that
     starts or ends inside a filter. Pruning leaves whole filters, or zeros all over the tensor.
     """
-    for name, tensor in (item for output in network.outputs for item in output.items()):
+    for name, tensor in (item for output in network.branches for item in output.items()):
         zero = tensor.flatten() == 0
         count = int(zero.sum())
         if tensor.ndim < 2 or count * tensor.element_size() < _SMALLEST_HOLE:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from qd4v_pretrain.core.storage.tensor_files import (
     read_tensors,
     write_tensors,
 )
+from qd4v_pretrain.models.branched import BranchedExtractor, dilate
 from qd4v_pretrain.models.convert import export_output, import_ensemble
 from qd4v_pretrain.models.ensemble import Ensemble, Preprocessing, Spec
 from qd4v_pretrain.models.families import family_of, supported_names
+from qd4v_pretrain.models.features import FeatureExtractor
 
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
 
@@ -57,6 +60,25 @@ def load_ensemble(source: Path | str, output_stride: int = 32) -> Ensemble:
             "a state dict, or a timm name such as resnet18.a1_in1k."
         )
     return _from_name(str(source), output_stride)
+
+
+def load_extractor(
+    source: Path | str | None,
+    spec: Mapping[str, Any] | None = None,
+    output_stride: int = 32,
+    dilations: Sequence[float] | None = (),
+) -> FeatureExtractor:
+    """Every member of `source`, or with `spec` of the network that it describes, with random
+    weights. `dilations` has a factor for the first members' own stages. None takes the stored ones.
+    """
+    if spec is None:
+        ensemble = load_ensemble(str(source), output_stride)
+    else:
+        ensemble = Ensemble.blank(Spec.from_dict(spec), output_stride)
+    factors = ensemble.spec.dilations if dilations is None else dilations
+    for branch, factor in zip(ensemble.branches, factors, strict=False):
+        dilate(branch, factor)
+    return BranchedExtractor(ensemble)
 
 
 def absolute_backbone(source: Path | str) -> str:
@@ -99,7 +121,7 @@ def _from_name(name: str, output_stride: int) -> Ensemble:
             f"or the {ENSEMBLE} that `qd4v pretrain` wrote."
         )
     try:
-        model = timm.create_model(name, pretrained=True, output_stride=output_stride)
+        model = family_of(name).create(name, output_stride, pretrained=True)
     except Exception as error:  # the hub's client raises types of its own, and of its HTTP library
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise InputError(

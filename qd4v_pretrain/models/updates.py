@@ -13,8 +13,6 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.models.accel.products import product
-
 # Added to the eigenvalues, as a share of their mean, so that silent directions stay bounded.
 _DAMPING = 0.3
 
@@ -71,7 +69,7 @@ class _Update(nn.Module):
         self.step = nn.Parameter(start.new_zeros(shape if self.mix is None else (rank, *shape[1:])))
 
     def forward(self) -> Tensor:
-        step = self.step if self.whitener is None else product(self.step, self.whitener)
+        step = self.step if self.whitener is None else self.step @ self.whitener
         if self.mix is not None:
             step = (self.mix @ step.flatten(1)).unflatten(1, step.shape[1:])
         return torch.add(

@@ -17,7 +17,6 @@ from qd4v_pretrain.core.devices import choose_dtype, default_workers
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.data.folders import Pictures
 from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.accel.packing import pack_convolutions
 from qd4v_pretrain.models.ensemble import Branch, Ensemble
 from qd4v_pretrain.train.losses import cell_agreement
 from qd4v_pretrain.train.order import Order
@@ -98,10 +97,9 @@ class Batches:
             crops=2 if recipe.objective == "moco" else 1,
         )
         self.dtype = choose_dtype(recipe.precision, processes.device)
-        faster: Any = torch.compile if recipe.compile else pack_convolutions
-        self.trunk = faster(folded_copy(ensemble.trunk, self.dtype))
+        trunk = folded_copy(ensemble.trunk, self.dtype, tile=not recipe.compile)
+        self.trunk: Any = torch.compile(trunk) if recipe.compile else trunk
         self.baseline = folded_copy(ensemble.baseline, self.dtype)
-        pack_convolutions(self.baseline)
         self.kept: dict[int, list[Pass]] = {}
 
     def from_step(self, first: int) -> Iterator[list[Pass]]:

@@ -13,6 +13,7 @@ from torchvision import transforms as T
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.storage.tensor_files import read_tensors
+from qd4v_pretrain.models.branched import BranchedExtractor
 from qd4v_pretrain.models.ensemble import Trunk
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import main
@@ -58,7 +59,9 @@ def rows_of(path):
 def test_features_are_the_ensembles_own_and_metta_is_their_mean(tmp_path, name, device):
     ensemble, view = tiny_ensemble(2, name), View(64, "centre", 3)
     pictures = [Picture.of(write_picture(tmp_path / f"{i}.png", (90, 70), i)) for i in range(5)]
-    found = extract(ensemble, pictures, view, [POOLED, Part(2, 2)], torch.device(device))
+    found = extract(
+        BranchedExtractor(ensemble), pictures, view, [POOLED, Part(2, 2)], torch.device(device)
+    )
     literal = T.Compose(
         [T.Resize(64, T.InterpolationMode.BICUBIC), T.CenterCrop(64), T.PILToTensor()]
     )

@@ -21,7 +21,7 @@ from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, warn_a
 from qd4v_pretrain.data.finding.files import read_bytes
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.limits import DATA_SET_MB
-from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.readout.data.dataset import Data, Picture
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract
@@ -47,14 +47,14 @@ def files_of(pictures: Sequence[Picture]) -> list[Path]:
     return list(dict.fromkeys(x.source for x in pictures if isinstance(x.source, Path)))
 
 
-class Extractor:
+class FeatureCache:
     """Gives a data set's features. Each split and `Part` is a file of its own in the cache.
 
     The cache only ever saves time: a damaged file is made anew, and a full disk is a warning.
     """
 
     def __init__(
-        self, ensemble: Ensemble, view: View, settings: Settings, device: torch.device
+        self, ensemble: FeatureExtractor, view: View, settings: Settings, device: torch.device
     ) -> None:
         self.ensemble, self.view, self.device = ensemble, view, device
         self.batch_size, self.folder = settings.batch_size, _folder(settings.cache)

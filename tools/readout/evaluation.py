@@ -17,7 +17,7 @@ from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_tools.readout.cache import Extractor, fingerprint
+from qd4v_tools.readout.cache import FeatureCache, fingerprint
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.report import examples, write_report
@@ -64,8 +64,8 @@ def evaluate_readout(
         else {}
     )
 
-    extractor = Extractor(readout.ensemble, readout.view, settings, chosen_device)
-    predictions = readout.predict(extractor.of(report, readout.pooling.parts))
+    cache = FeatureCache(readout.ensemble, readout.view, settings, chosen_device)
+    predictions = readout.predict(cache.of(report, readout.pooling.parts))
     labels, same = labels_digest(report, shifted), digest == wanted
     if not same:
         predictions = among_present(predictions, report)
@@ -73,7 +73,7 @@ def evaluate_readout(
     scored = (source.path, runs.with_settings(digest, {"labels": labels, **changed}), split)
     with runs.evaluation(run, *scored, own=again) as folder:
         place = ((own if again else source).name, split, folder)
-        return score_and_report(readout, predictions, report, shifted, extractor, *place)
+        return score_and_report(readout, predictions, report, shifted, cache, *place)
 
 
 def data_digest(data: Data, prints: Mapping[str, str]) -> int:
@@ -128,7 +128,7 @@ def score_and_report(
     predictions: Tensor,
     report: Data,
     shifted: Mapping[str, Data],
-    extractor: Extractor,
+    cache: FeatureCache,
     name: str,
     split: str,
     folder: Path,
@@ -140,7 +140,7 @@ def score_and_report(
         log.warning(f"Left out of the means, as {cause}: {some(absent)}.")
     shift = {}
     for other, data in shifted.items():
-        found = among_present(readout.predict(extractor.of(data, readout.pooling.parts)), data)
+        found = among_present(readout.predict(cache.of(data, readout.pooling.parts)), data)
         shift[other] = {**headline(score_all(found, data), metric), "pictures": len(data.pictures)}
         log.info(
             f"{other}: fused {shift[other]['fused']:.1f}, baseline {shift[other]['baseline']:.1f}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,27 +13,32 @@ from torch.utils.data import DataLoader
 
 from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.accel.packing import pack_convolutions
-from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.features import DEEPEST, FeatureExtractor, Level, Maps
 from qd4v_tools.readout.data.dataset import Picture
 from qd4v_tools.readout.data.views import View, Viewed
 
 
 class Part(NamedTuple):
-    """A stage's map (2 or 3, from 0), averaged over each cell of a grid of this side.
+    """Each member's last map (stage 3) or the one before (2), averaged over a grid of this side.
 
-    Its features are (outputs, n, d), or (1, n, d) if the stage is the trunk's.
+    Its features are (members, n, d), or (1, n, d) if all share the map. Narrower members' are
+    padded with zeros.
     """
 
     stage: int
     grid: int
 
-    def copies(self, ensemble: Ensemble) -> int:
-        return 1 if self.stage < len(ensemble.trunk.stages) else len(ensemble.outputs)
+    def levels(self, backbone: FeatureExtractor) -> list[Level]:
+        found = [member.levels[self.stage - 4 :][0] for member in backbone.feature_info]
+        return found[:1] if self.stage < 3 and len(set(found)) == 1 else found
 
-    def width(self, ensemble: Ensemble) -> int:
-        return ensemble.width if self == POOLED else ensemble.channels[self.stage] * self.grid**2
+    def copies(self, backbone: FeatureExtractor) -> int:
+        return len(self.levels(backbone))
+
+    def width(self, backbone: FeatureExtractor) -> int:
+        if self == POOLED:
+            return max(member.width for member in backbone.feature_info)
+        return max(level.channels for level in self.levels(backbone)) * self.grid**2
 
 
 POOLED = Part(3, 1)
@@ -63,7 +69,7 @@ class Pooling(NamedTuple):
 
 @torch.no_grad()
 def extract(
-    ensemble: Ensemble,
+    backbone: FeatureExtractor,
     pictures: Sequence[Picture],
     view: View,
     parts: Sequence[Part],
@@ -72,33 +78,37 @@ def extract(
     dtype: torch.dtype = torch.float32,
 ) -> dict[Part, Tensor]:
     """The convolutions work in `dtype`. The features are float32, and on the CPU."""
-    network = folded_copy(ensemble, dtype).to(device)
-    pack_convolutions(network)
-    for branch, original in zip(network.outputs, ensemble.outputs, strict=True):
-        branch.pool = folded_copy(original.pool).to(device)
-    found = {x: torch.empty(x.copies(ensemble), len(pictures), x.width(ensemble)) for x in parts}
+    network = copy.deepcopy(backbone).eval().to(device)
+    found = {x: torch.zeros(x.copies(network), len(pictures), x.width(network)) for x in parts}
+    wanted = {level.name for part in parts for level in part.levels(network)}
     size = max(1, batch_size // view.count)
     workers = min(default_workers(device), len(pictures) // 64)
     loader = DataLoader(Viewed(pictures, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
-        shared = _run_trunk(network, batch.flatten(0, 1).to(device), dtype)
-        for output, branch in enumerate(network.outputs):
-            maps = {len(network.trunk.stages) - 1: shared}
-            for number, stage in enumerate(branch.stages, len(network.trunk.stages)):
-                maps[number] = stage(maps[number - 1])
-            for part, values in found.items():
-                if output < len(values):
-                    x = maps[part.stage].float()
-                    x = branch.pool(x) if part == POOLED else F.adaptive_avg_pool2d(x, part.grid)
-                    mean = x.flatten(1).unflatten(0, batch.shape[:2]).mean(dim=1)
-                    values[output, index * size : (index + 1) * size] = mean
+        maps = _run(network, batch.flatten(0, 1).to(device), wanted, dtype)
+        for part, values in found.items():
+            for member, level in enumerate(part.levels(network)):
+                x = maps[level.name]
+                x = (
+                    network.pool(member, x)
+                    if part == POOLED
+                    else F.adaptive_avg_pool2d(x, part.grid)
+                )
+                mean = x.flatten(1).unflatten(0, batch.shape[:2]).mean(dim=1)
+                values[member, index * size : (index + 1) * size, : mean.shape[1]] = mean
     return found
 
 
-def _run_trunk(network: Ensemble, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-    """To its last map. A CPU takes a few pictures at a time, so the early maps fit its cache."""
-    found = []
-    for few in pixels.split(8 if pixels.is_cpu else len(pixels)):
-        inputs = network.normalise(few / 255).to(dtype=dtype, memory_format=torch.channels_last)
-        found.append(network.trunk(inputs)[-1])
-    return torch.cat(found)
+def _run(network: FeatureExtractor, pixels: Tensor, wanted: set[str], dtype: torch.dtype) -> Maps:
+    """A CPU takes a few images at a time up to the last stages, so the early maps fit its cache."""
+    last = network.deeper_than(DEEPEST - 1)
+    early = network.inputs_of(last) | (wanted - {stage.name for stage in last})
+    lots = pixels.split(8 if pixels.is_cpu else len(pixels))
+    found = [network.compute(network.prepare(few / 255), early, dtype) for few in lots]
+    return network.compute({x: torch.cat([own[x] for own in found]) for x in early}, wanted, dtype)
+
+
+def embed(backbone: FeatureExtractor, images: Tensor) -> Tensor:
+    """RGB in [0, 1] to the `POOLED` features, with their gradients."""
+    pooled = [backbone.pool(member, maps[-1]) for member, maps in backbone(images).items()]
+    return torch.stack([F.pad(x, (0, POOLED.width(backbone) - x.shape[1])) for x in pooled])

@@ -14,7 +14,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.resampling import draws, write_resampled
-from qd4v_tools.readout.cache import Extractor
+from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.features import Pooling
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
 from qd4v_tools.readout.probing import probe
@@ -39,13 +39,13 @@ def run_few_shot(
     spatial = inputs.data.kind == "keypoints" and not settings.published
     stages = settings.stages if settings.stages != "auto" else "both" if spatial else "last"
     pooling = Pooling(stages, settings.grid or (4 if spatial else 1))
-    extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
+    cache = FeatureCache(inputs.ensemble, inputs.view, settings, inputs.device)
     experiment = _episodes if inputs.data.kind == "classes" else _low_shot
-    return experiment(inputs, pooling, extractor, run, flags)
+    return experiment(inputs, pooling, cache, run, flags)
 
 
 def _episodes(
-    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, flags: dict[str, bool]
+    inputs: Inputs, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
     settings, split = inputs.settings, inputs.data.last_split
     fusion = (
@@ -55,10 +55,10 @@ def _episodes(
     data = inputs.data.take(inputs.data.rows(split))
     shape = (settings.episodes, settings.ways, settings.shots, settings.queries)
     rows = torch.tensor(draw_episodes(data.targets, data.names, shape, settings.seed))
-    prints = extractor.check(data, pooling.parts)
+    prints = cache.check(data, pooling.parts)
 
     with runs.own_run(run, "few-shot", **flags):
-        features, penalty = extractor(data, pooling.parts, prints), 1.0
+        features, penalty = cache(data, pooling.parts, prints), 1.0
         if not settings.published:
             share = len(features) ** -0.5
             features = {part: share * F.normalize(x, dim=2) for part, x in features.items()}
@@ -75,7 +75,7 @@ def _episodes(
 
 
 def _low_shot(
-    inputs: Inputs, pooling: Pooling, extractor: Extractor, run: Path, flags: dict[str, bool]
+    inputs: Inputs, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
     settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
     roles = data.roles(settings.held_out, settings.seed, where)
@@ -88,11 +88,11 @@ def _low_shot(
         )
     require_learnable(data, train, where)
     require_scorable(report, inputs.metric, where)
-    prints = extractor.check(data, pooling.parts)
+    prints = cache.check(data, pooling.parts)
 
     with runs.own_run(run, "few-shot", **flags):
         features, chance = (
-            extractor(data, pooling.parts, prints),
+            cache(data, pooling.parts, prints),
             np.random.default_rng(settings.seed),
         )
         blocks, scores, weights = pooling.blocks(features, roles.report), [], []

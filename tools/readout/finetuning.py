@@ -20,12 +20,12 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.stacking import Stacker
 from qd4v_pretrain.core.storage.tensor_files import load_strictly, read_tensors, write_tensors
-from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_pretrain.train.optimisation import load_optimiser, optimiser_tensors
 from qd4v_tools.readout.basis import Head
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.views import View, Viewed
-from qd4v_tools.readout.features import POOLED, extract
+from qd4v_tools.readout.features import POOLED, embed, extract
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
 
@@ -34,9 +34,10 @@ KIND = "fine-tuning state"
 
 
 class _Tuned(nn.Module):
-    def __init__(self, ensemble: Ensemble, head: Head) -> None:
+    def __init__(self, ensemble: FeatureExtractor, head: Head) -> None:
         super().__init__()
-        self.ensemble = copy.deepcopy(ensemble).requires_grad_(True)
+        self.ensemble = copy.deepcopy(ensemble)
+        self.ensemble.train_only(self.ensemble.stages()).requires_grad_(True)
         self.weight, self.bias = (nn.Parameter(x.to("cpu", torch.float32, copy=True)) for x in head)
 
     @property
@@ -57,11 +58,19 @@ class FineTuning:
         self.settings, self.device = settings, device
 
     def run(
-        self, start: Ensemble, probed: StackedHeads | None, run: Path, identity: Mapping[str, Any]
-    ) -> tuple[Ensemble, StackedHeads, dict[str, Any]]:
+        self,
+        start: FeatureExtractor,
+        probed: StackedHeads | None,
+        run: Path,
+        identity: Mapping[str, Any],
+    ) -> tuple[FeatureExtractor, StackedHeads, dict[str, Any]]:
         settings, labels = self.settings, torch.tensor(self.held_out.targets)
-        shape = (len(start.outputs), len(self.fit.names))
-        first = probed.own if probed else Head(torch.zeros(*shape, start.width), torch.zeros(shape))
+        shape = (len(start.names), len(self.fit.names))
+        first = (
+            probed.own
+            if probed
+            else Head(torch.zeros(*shape, POOLED.width(start)), torch.zeros(shape))
+        )
         model, best = _Tuned(start, first), _Tuned(start, first)
         state = nn.ModuleDict({"now": model, "best": best})
         initial, used = copy.deepcopy(model.state_dict()), settings.fused(shape[0])
@@ -123,8 +132,7 @@ class FineTuning:
             # The heads may have all to learn, and the backbone little.
             for group, factor in zip(optimiser.param_groups, (1, 10), strict=True):
                 group["lr"] = factor * rate * decay
-            inputs = ensemble.normalise(batch.to(self.device) / 255)
-            features = ensemble.embed(inputs.contiguous(memory_format=torch.channels_last))
+            features = embed(ensemble, batch.to(self.device) / 255)
             logits = Head(model.weight, model.bias)(features)
             F.cross_entropy(logits.flatten(0, 1), answers[step].repeat(len(logits))).backward()
             optimiser.step()

@@ -13,8 +13,8 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.models.loading import absolute_backbone, load_ensemble
+from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_pretrain.models.loading import absolute_backbone, load_extractor
 from qd4v_tools.readout.data.dataset import METRICS, Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View
@@ -31,7 +31,7 @@ class Inputs:
     source: Source
     data: Data
     metric: str
-    ensemble: Ensemble
+    ensemble: FeatureExtractor
     view: View
 
 
@@ -54,7 +54,7 @@ def prepare(
     metric = data.metric or metrics[0] if settings.metric == "auto" else settings.metric
     require(metric in metrics, "metric", metric, f"{' or '.join(metrics)} for {data.kind}")
 
-    ensemble = load_ensemble(settings.named("backbone"))
+    ensemble = load_extractor(settings.named("backbone"))
     centre = data.kind == "classes" or settings.published
     frame = settings.view if settings.view != "auto" else "centre" if centre else "whole"
     size = settings.size or (224 if settings.published else ensemble.spec.preprocessing.size)

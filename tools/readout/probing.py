@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import Features, Pooling
@@ -23,7 +23,7 @@ _GRIDS = (1, 2, 4)
 _LARGEST_DECOMPOSITION = 6000
 
 
-def candidates(settings: Settings, ensemble: Ensemble, pictures: int) -> list[Pooling]:
+def candidates(settings: Settings, ensemble: FeatureExtractor, pictures: int) -> list[Pooling]:
     """The poolings that the settings leave open and the memory allows, the smallest first."""
     plain = settings.published or settings.method != "probe"
     stages = [settings.stages] if settings.stages != "auto" else ["last", "both"][: 2 - plain]
@@ -36,7 +36,7 @@ def candidates(settings: Settings, ensemble: Ensemble, pictures: int) -> list[Po
         kept = sum(part.copies(ensemble) * part.width(ensemble) for part in parts)
         width = sum(part.width(ensemble) for part in pooling.parts)
         # All parts in float32, two copies of what the heads read, and one output's in float64.
-        needed = pictures * (4 * kept + (8 * len(ensemble.outputs) + 16) * width)
+        needed = pictures * (4 * kept + (8 * len(ensemble.names) + 16) * width)
         small = (
             needed <= settings.memory_gb * 1e9 and min(pictures, width) <= _LARGEST_DECOMPOSITION
         )

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.models.ensemble import Ensemble, output_names
+from qd4v_pretrain.models.ensemble import branch_names
+from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.solvers import scores
 
 
 def score_all(predictions: Tensor, data: Data) -> dict[str, dict[str, Any]]:
     """In percent, for each output and then the fusion. `each` is by class or by target."""
-    names = [*output_names(len(predictions) - 2), "fused"]
+    names = [*branch_names(len(predictions) - 2), "fused"]
     return {name: _score(own, data) for name, own in zip(names, predictions, strict=True)}
 
 
@@ -76,10 +77,10 @@ def headline(scored: dict[str, dict[str, Any]], metric: str) -> dict[str, Any]:
     return {"fused": fused, "baseline": baseline, "members": members}
 
 
-def about(ensemble: Ensemble) -> dict[str, Any]:
+def about(ensemble: FeatureExtractor) -> dict[str, Any]:
     spec = ensemble.spec
     return {
-        "outputs": output_names(spec.num_members),
+        "outputs": ensemble.names,
         "backbone": spec.origin,
         "ensemble": spec.label,
     }

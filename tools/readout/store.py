@@ -16,7 +16,8 @@ from qd4v_pretrain.core.storage.tensor_files import (
     read_tensors,
     write_tensors,
 )
-from qd4v_pretrain.models.ensemble import Ensemble, Spec
+from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_pretrain.models.loading import load_extractor
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
@@ -27,7 +28,7 @@ from qd4v_tools.readout.settings import Settings
 class Readout:
     """`kind` and `names` are its data set's, and `record` says how, and on what, it was fitted."""
 
-    ensemble: Ensemble
+    ensemble: FeatureExtractor
     view: View
     pooling: Pooling
     heads: StackedHeads
@@ -64,7 +65,7 @@ def load_readout(run: Path) -> Readout:
         return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
 
     try:
-        ensemble, targets = Ensemble.blank(Spec.from_dict(header["spec"])), header["targets"]
+        ensemble, targets = load_extractor(None, header["spec"]), header["targets"]
         heads = StackedHeads.from_tensors(under("heads."), targets["kind"] == "classes")
         # Where to cache is the business of this machine, not of the one that wrote the run.
         known = {entry.name for entry in fields(Settings)} - {"cache"}

@@ -13,7 +13,7 @@ from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
 from qd4v_pretrain.data.decoding.survey import check_pictures
-from qd4v_tools.readout.cache import Extractor, files_of, fingerprint
+from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint
 from qd4v_tools.readout.data.dataset import Roles
 from qd4v_tools.readout.evaluation import (
     DATA_DIGEST,
@@ -44,8 +44,8 @@ def fit_readout(
         shifted = read_shifted(settings, data.kind, data.names, inputs.metric)
         poolings = candidates(settings, inputs.ensemble, len(data.pictures))
         parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
-        extractor = Extractor(inputs.ensemble, inputs.view, settings, inputs.device)
-        prints = extractor.check(data, parts)
+        cache = FeatureCache(inputs.ensemble, inputs.view, settings, inputs.device)
+        prints = cache.check(data, parts)
         others = [x for other in shifted.values() for x in files_of(other.pictures)]
         check_pictures(others, settings.bands)
     identity = {
@@ -64,7 +64,7 @@ def fit_readout(
         pooling, heads, features = poolings[0], None, {}
         fit: dict[str, Any] = {"method": settings.method, "tried": {}, "refit": False}
         if settings.method != "finetune":
-            features = extractor(data, parts, prints)
+            features = cache(data, parts, prints)
             pooling, fit["tried"] = choose_pooling(poolings, features, data, rows, inputs.device)
             log.info(f"The heads read {pooling}.")
             heads, probed = probe(
@@ -77,10 +77,10 @@ def fit_readout(
             tuning = FineTuning(*sides, inputs.view, settings, inputs.device)
             ensemble, heads, tuned = tuning.run(ensemble, heads, run, identity)
             fit.update(tuned)
-            extractor = Extractor(
+            cache = FeatureCache(
                 ensemble, inputs.view, replace(settings, cache=None), inputs.device
             )
-            features, reported_rows = extractor.of(report, [POOLED]), np.arange(len(roles.report))
+            features, reported_rows = cache.of(report, [POOLED]), np.arange(len(roles.report))
         assert heads is not None
 
         fit.update(features=str(pooling), fusion=settings.fusion_method, protocol=settings.protocol)
@@ -96,7 +96,7 @@ def fit_readout(
         save_readout(readout, run)
         predictions = readout.predict(features, reported_rows)
         place = (inputs.source.name, roles.report_split, run)
-        metrics = score_and_report(readout, predictions, report, shifted, extractor, *place)
+        metrics = score_and_report(readout, predictions, report, shifted, cache, *place)
         runs.remove_checkpoints(run)
         return metrics
 

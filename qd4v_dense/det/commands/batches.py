@@ -12,7 +12,7 @@ from detectron2.utils import comm
 
 from qd4v_dense.data.boxes.records import Truth
 from qd4v_dense.det.commands.views import Input, Schedule, View, ViewReader
-from qd4v_dense.det.rcnn import QDRCNN, SIZE_DIVISOR
+from qd4v_dense.det.rcnn import QDRCNN
 
 _WORTH_KEEPING = 1.5  # times that a process will see each view
 
@@ -58,12 +58,13 @@ class Batches:
 
     def _room(self) -> int:
         schedule, longest = self.schedule, self.cfg.INPUT.MAX_SIZE_TRAIN
-        block = torch.zeros(3, SIZE_DIVISOR, SIZE_DIVISOR, dtype=torch.uint8)
+        side = self.model.size_divisor
+        block = torch.zeros(3, side, side, dtype=torch.uint8)
         tensors = [block, *self.model.frozen_maps({"image": block}).values()]
         each_block = sum(x.numel() * x.element_size() for x in tensors) * 2 ** sum(schedule.flips)
         shapes = [
             [ResizeShortestEdge.get_output_shape(*t.size, s, longest) for s in set(schedule.sides)]
             for t in schedule.truths
         ]
-        blocks = np.ceil(np.array(shapes) / SIZE_DIVISOR).prod(axis=2).sum(axis=1)
+        blocks = np.ceil(np.array(shapes) / side).prod(axis=2).sum(axis=1)
         return int((blocks.cumsum() * each_block <= self.cfg.QD4V.KEEP_GB * 1e9).sum())

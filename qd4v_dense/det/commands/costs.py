@@ -11,7 +11,7 @@ from detectron2.data.transforms import ResizeShortestEdge
 from fvcore.nn import FlopCountAnalysis, parameter_count
 from torch import Tensor, nn
 
-from qd4v_dense.det.rcnn import QDRCNN, SIZE_DIVISOR
+from qd4v_dense.det.rcnn import QDRCNN
 
 
 class _Arithmetic(nn.Module):
@@ -19,15 +19,13 @@ class _Arithmetic(nn.Module):
 
     def __init__(self, model: QDRCNN, proposals: int) -> None:
         super().__init__()
-        self.trunk, self.branch = model.backbone.trunk, model.backbone.branches[0]
-        self.detector, self.proposals = model.detectors[0], proposals
-        self.levels = list(model.backbone.levels)
+        self.extractor = model.backbone.extractor
+        self.detector, self.reads, self.proposals = model.detectors[0], model.reads[0], proposals
 
     def forward(self, pictures: Tensor) -> list[Tensor]:
-        maps, detector = self.trunk(pictures), self.detector
-        for stage in self.branch:
-            maps.append(stage(maps[-1]))
-        features = detector.backbone(dict(zip(self.levels, maps, strict=True)))
+        maps = self.extractor.compute(self.extractor.prepare(pictures), self.reads.values())
+        detector = self.detector
+        features = detector.backbone({level: maps[name] for level, name in self.reads.items()})
         rpn, heads = detector.proposal_generator, detector.roi_heads
         logits, deltas = rpn.rpn_head([features[name] for name in rpn.in_features])
         channels = next(iter(features.values())).shape[1]
@@ -49,15 +47,21 @@ def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str,
     """For a picture of this width and height. As in fvcore, a multiply-add is one FLOP."""
     sides = (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
     shape = ResizeShortestEdge.get_output_shape(*size[::-1], *sides)
-    height, width = (max(1, -(-side // SIZE_DIVISOR)) * SIZE_DIVISOR for side in shape)
+    height, width = (max(1, -(-side // model.size_divisor)) * model.size_divisor for side in shape)
     one = _Arithmetic(model, cfg.MODEL.RPN.POST_NMS_TOPK_TEST)
     analysis = FlopCountAnalysis(one, torch.zeros(1, 3, height, width, device=model.device))
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        counts = {"flops": analysis.by_module(), "parameters": parameter_count(one)}
-    costs: dict[str, Any] = {"size": [width, height]}
-    for name, count in counts.items():
-        trunk, each = int(count["trunk"]), int(count[""] - count["trunk"])
+        flops = analysis.by_module()
+    extractor, costs = one.extractor, dict[str, Any](size=[width, height])
+    first = [stage.module for stage in extractor.stages_for(one.reads.values())]
+    weights = sum(x.numel() for module in (*first, one.detector) for x in module.parameters())
+    for name, count, total in (
+        ("flops", flops, flops[""]),
+        ("parameters", parameter_count(one), weights),
+    ):
+        trunk = int(extractor.of_trunk(count, one))
+        each = int(total) - trunk
         costs[name] = {"trunk": trunk, "output": each, "all": trunk + each * len(model.detectors)}
     return costs

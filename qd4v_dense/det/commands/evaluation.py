@@ -78,7 +78,7 @@ def score_and_report(
     model, classes = detector.model, detector.classes
     warn_of_cap(detector.cfg, truths)
     fused, outputs = detect_all(model, detector.cfg, [truth.picture for truth in truths])
-    names = model.backbone.output_names
+    names = model.backbone.branch_names
     found = {**dict(zip(names, zip(*outputs, strict=True), strict=True)), "fused": fused}
     rankings = {name: Ranking(each, truths, len(classes), rule) for name, each in found.items()}
     scores = {name: ranking.summary() for name, ranking in rankings.items()}

@@ -104,7 +104,7 @@ def _announce(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], how: Launch, don
     log.info(
         f"{len(cfg.QD4V.DATA.CLASSES)} classes. Pictures: {len(parts.fit)} to fit, "
         f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-        f"({parts.report_split}). Outputs: {', '.join(model.backbone.output_names)}. "
+        f"({parts.report_split}). Outputs: {', '.join(model.backbone.branch_names)}. "
         f"Training for {cfg.SOLVER.MAX_ITER} iterations of {cfg.SOLVER.IMS_PER_BATCH} on {where}."
     )
     if done:
@@ -118,7 +118,7 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Dete
     if path is None or checkpoint["iteration"] + 1 < cfg.SOLVER.MAX_ITER:
         raise Stopped  # the training processes were, and this one was not told
     checkpoints.load_weights(model, checkpoint, path)
-    settings, names = cfg.QD4V.FUSION, model.backbone.output_names
+    settings, names = cfg.QD4V.FUSION, model.backbone.branch_names
     used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]
     _, found = detect_all(model, cfg, [truth.picture for truth in parts.held_out])
     model.fusion.overlap.fill_(settings.IOU_THRESH)

@@ -56,12 +56,12 @@ def cost_subsets(
 
 def _count(model: Any, inputs: Tensor) -> tuple[int, int]:
     """The trunk's, and one output's with its decoder. As in fvcore, a multiply-add is one FLOP."""
-    analysis = FlopCountAnalysis(_FirstOutput(model), inputs)
+    analysis = FlopCountAnalysis(first := _FirstOutput(model), inputs)
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         counts = analysis.by_module()
-    trunk = int(counts["model.backbone.trunk"])
+    trunk = int(model.backbone.extractor.of_trunk(counts, first))
     return trunk, int(counts[""]) - trunk
 
 

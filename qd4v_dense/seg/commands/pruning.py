@@ -69,9 +69,8 @@ def keep_outputs(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
         for name, index in zip(names, kept, strict=True)
     ]
     model = build_model(cfg).eval()
-    model.backbone.trunk.load_state_dict(old.backbone.trunk.state_dict())
+    model.backbone.extractor.copy_weights(old.backbone.extractor)
     for position, index in enumerate(kept):
-        model.backbone.branches[position].load_state_dict(old.backbone.branches[index].state_dict())
         model.decoders[position].load_state_dict(old.decoders[index].state_dict())
     weights = torch.tensor(subset["weights"])[:, None].expand_as(model.fuser.weights)
     model.fuser.load_state_dict({**old.fuser.state_dict(), "weights": weights})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,7 +52,11 @@ class Lessons:
             student.eval(),
         )
         self.pictures, self.schedule = pictures, schedule
-        trained = torch.nn.ModuleList([student.backbone.branches[0], student.decoders[0]])
+        self.extractor = student.backbone.extractor
+        own = [stage for stage in self.extractor.stages() if not stage.in_trunk]
+        self.extractor.train_only(own).train()
+        stages = torch.nn.Sequential(*(stage.module for stage in own))
+        trained = torch.nn.ModuleList([stages, student.decoders[0]])
 
         def look() -> None:
             for turn in range(_WHITENING_VIEWS):
@@ -86,7 +89,7 @@ class Lessons:
             self.optimiser.zero_grad()
             self.updates.write()
             yield total
-        self.student.backbone.requires_grad_(False)
+        self.extractor.train_only([]).eval()
 
     def _view(self, turn: int) -> Tensor:
         seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.pictures))
@@ -110,18 +113,21 @@ class Lessons:
         teacher, offsets = self.teacher, self.teacher.fuser.offsets[:, None, None]
         with torch.no_grad():
             pyramids = teacher.extract_feat(inputs, teacher.fuser.sources)
-            maps = next(iter(pyramids.values()))[: teacher.backbone.shared]
             grid = cell_grid(next(iter(pyramids.values()))[1])
             wanted = teacher.fuser(
                 (head, (decode(teacher.decoders[head], own, grid) + offsets).softmax(dim=1))
                 for head, own in pyramids.items()
             ).softmax(dim=1)
-        dtype = teacher.backbone.dtype_on(inputs.device)
+        # Of the teacher's maps, only the trunk's are the student's too.
+        known = self.extractor.prepare(inputs, self.extractor.normalisation)
+        trunk = {stage.name for stage in self.extractor.stages() if stage.in_trunk}
+        for head, own in pyramids.items():
+            pairs = zip(teacher.backbone.levels[head], own, strict=True)
+            known.update((level.name, x) for level, x in pairs if level.name in trunk)
         # Without a loss scale, float16's gradients would vanish.
-        with (
-            torch.autocast(inputs.device.type, dtype) if dtype == torch.bfloat16 else nullcontext()
-        ):
-            for stage in self.student.backbone.branches[0]:
-                maps = [*maps, stage(maps[-1]).float()]
+        half = teacher.backbone.dtype_on(inputs.device) == torch.bfloat16
+        names = [level.name for level in self.student.backbone.levels[0]]
+        computed = self.extractor.compute(known, names, torch.bfloat16 if half else torch.float32)
+        maps = [computed[name] for name in names]
         found = (decode(self.student.decoders[0], maps, grid) + offsets).log_softmax(dim=1)
         return (wanted.xlogy(wanted) - wanted * found).sum(dim=1).mean()

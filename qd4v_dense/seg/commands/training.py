@@ -117,7 +117,7 @@ def _announce(cfg: Config, inputs: Inputs, processes: Processes) -> None:
     log.info(
         f"{len(cfg.dataset.classes)} classes. Pictures: {len(parts.fit)} to fit, "
         f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-        f"({parts.report_split}). Outputs: {', '.join(backbone.output_names)}. {how} on {where}."
+        f"({parts.report_split}). Outputs: {', '.join(backbone.branch_names)}. {how} on {where}."
     )
     if inputs.checkpoint is not None:
         log.info(f"Resuming after iteration {inputs.checkpoint['meta']['iter']}.")

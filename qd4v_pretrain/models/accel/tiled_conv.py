@@ -6,7 +6,7 @@ on each of its interleaved grids, so dilation only changes which pixels make a t
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import TypeGuard
 
 import torch
@@ -23,6 +23,7 @@ def can_tile(conv: nn.Module) -> TypeGuard[nn.Conv2d]:
     return (
         type(conv) is nn.Conv2d
         and (conv.kernel_size, conv.stride, conv.groups) == ((3, 3), (1, 1), 1)
+        and conv.padding_mode == "zeros"
         and conv.padding == conv.dilation == conv.dilation[::-1]
         and min(conv.in_channels, conv.out_channels) >= _FEWEST_CHANNELS
         and conv.weight.dtype == torch.float32
@@ -41,27 +42,34 @@ def tiling_pays(x: Tensor, dilation: int) -> bool:
     return batch * tiles >= _FEWEST_TILES and height * width >= 10 * tiles
 
 
-class TiledConv:
-    @torch.autocast("cpu", enabled=False)
-    def __init__(self, weight: Tensor, bias: Tensor | None, dilation: int) -> None:
-        self.into, spread, self.back = (torch.kron(*[x.contiguous()] * 2).float() for x in bases())
-        taps = weight.permute(2, 3, 1, 0).reshape(9, -1)
-        self.kernels = (spread @ taps).view(36, weight.shape[1], -1)
-        self.bias, self.dilation = 0 if bias is None else bias, dilation
+class TiledConv(nn.Conv2d):
+    """Its weights must not change once it has run."""
 
+    def forward(self, x: Tensor) -> Tensor:
+        pays = x.is_cpu and x.dtype == torch.float32 and tiling_pays(x, self.dilation[0])
+        return self.by_tiles(x) if pays else super().forward(x)
+
+    @cached_property
+    def transforms(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The one into tiles, the kernels, and the one back. Small maps never need them."""
+        into, spread, back = (torch.kron(*[x.contiguous()] * 2).float() for x in bases())
+        taps = self.weight.permute(2, 3, 1, 0).reshape(9, -1)
+        return into, (spread @ taps).view(36, self.in_channels, -1), back
+
+    @torch.no_grad()
     @torch.autocast("cpu", enabled=False)  # bfloat16 is too coarse for these transforms
-    def __call__(self, x: Tensor) -> Tensor:
-        """Channels last."""
+    def by_tiles(self, x: Tensor) -> Tensor:
+        into, kernels, back = self.transforms
         batch, channels, height, width = x.shape
-        lots, places = _tiling(batch, height, width, self.dilation)
+        lots, places = _tiling(batch, height, width, self.dilation[0])
         pixels = x.permute(0, 2, 3, 1).reshape(-1, channels)
         counts = [len(reads) // 36 * 16 for reads, _ in lots]
-        found = x.new_empty(sum(counts), self.kernels.shape[2])
+        found = x.new_empty(sum(counts), self.out_channels)
         for (reads, outside), out in zip(lots, found.split(counts), strict=True):
             tiles = pixels.index_select(0, reads).index_fill_(0, outside, 0)
-            tiles = (self.into @ tiles.view(36, -1)).view(36, -1, channels)
-            torch.mm(self.back, (tiles @ self.kernels).view(36, -1), out=out.view(16, -1))
-        result = found.index_select(0, places).add_(self.bias)
+            tiles = (into @ tiles.view(36, -1)).view(36, -1, channels)
+            torch.mm(back, (tiles @ kernels).view(36, -1), out=out.view(16, -1))
+        result = found.index_select(0, places).add_(0 if self.bias is None else self.bias)
         return result.view(batch, height, width, -1).permute(0, 3, 1, 2)
 
 

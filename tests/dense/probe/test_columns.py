@@ -1,9 +1,9 @@
 import pytest
 import torch
+from samples import levels_of
 
-from qd4v_dense.probe.columns import Columns, as_one, gathered
+from qd4v_dense.probe.columns import Columns, as_one
 from qd4v_dense.probe.fusion import JOINT_METHODS, Fuser, Fusion
-from qd4v_dense.probe.samples import STORAGE, Cells
 
 CHANNELS = (2, 3, 4, 5)
 
@@ -13,14 +13,17 @@ CHANNELS = (2, 3, 4, 5)
 @pytest.mark.parametrize("method", JOINT_METHODS)
 def test_each_heads_columns_are_the_maps_that_it_will_be_given(method, shared, baseline):
     fuser = Fuser(Fusion(method, baseline=baseline), ["member 0", "member 1", "baseline"], 2)
-    trunk = [torch.randn(1, width) for width in CHANNELS[:shared]]
-    pyramids = {i: trunk + [torch.randn(1, width) for width in CHANNELS[shared:]] for i in range(3)}
-    columns = Columns(CHANNELS, (0, 2, 3), shared, fuser)
+    trunk = [torch.randn(1, width, 2, 2) for width in CHANNELS[:shared]]
+    pyramids = {
+        i: trunk + [torch.randn(1, width, 2, 2) for width in CHANNELS[shared:]] for i in range(3)
+    }
+    levels = levels_of(CHANNELS, shared, 3)
+    columns = Columns(levels, (0, 2, 3), fuser)
     cell = torch.cat(columns.select(pyramids), dim=1)
     assert cell.shape[1] == columns.width
 
-    joined = fuser.join(pyramids, shared)
-    assert [x.shape[1] for x in joined] == fuser.joint_channels(CHANNELS, shared)
+    joined = fuser.join(pyramids, levels)
+    assert [x.shape[1] for x in joined] == fuser.joint_channels(levels)
     for head, maps in zip(columns.heads, [*pyramids.values(), joined], strict=True):
         read = [torch.stack([cell[:, part] for part in level]).mean(dim=0) for level in head]
         torch.testing.assert_close(read, [maps[0], maps[2], maps[3]])
@@ -31,13 +34,3 @@ def test_only_single_slices_that_touch_are_read_as_one():
     assert as_one([[a], [b], [c]]) == slice(2, 9)
     assert as_one([[a], [c]]) is None
     assert as_one([[a], [b, c]]) is None
-
-
-def test_a_heads_columns_are_gathered_only_where_they_fit_and_are_not_all():
-    cells = Cells(torch.randn(10, 9).to(STORAGE), torch.ones(10, 2), torch.arange(10))
-    head, samples = [[slice(0, 2)], [slice(6, 9)]], [cells[:7], cells[7:]]
-    own, found = gathered(head, samples, 100)
-    assert own == [[slice(0, 2)], [slice(2, 5)]]
-    assert torch.equal(torch.cat([x.features for x in found]), cells.features[:, [0, 1, 6, 7, 8]])
-    assert gathered(head, samples, 99)[1] is samples
-    assert gathered([[slice(0, 2)], [slice(2, 9)]], samples, 1e9)[1] is samples

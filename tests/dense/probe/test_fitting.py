@@ -1,10 +1,11 @@
 import pytest
 import torch
+from samples import levels_of
 from torch.nn import functional as F
 
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fitting import SolverSettings, fit_heads
-from qd4v_dense.probe.fusion import JOINT_METHODS, Fuser, Fusion
+from qd4v_dense.probe.fusion import Fuser, Fusion
 from qd4v_dense.probe.heads import LinearHead
 from qd4v_dense.probe.samples import STORAGE, Cells, bytes_per_cell
 from qd4v_dense.probe.solver import Solver
@@ -23,7 +24,7 @@ def cells(rows, noise, seed):
 
 def fit(train, held_out, **settings):
     heads, fuser = [LinearHead([30], 2) for _ in NAMES], Fuser(Fusion(balance=0), NAMES, 2)
-    columns = Columns([30], [0], 0, fuser)
+    columns = Columns(levels_of([30], 0, 2), [0], fuser)
     return (
         heads,
         fit_heads(heads, fuser, columns, train, held_out, SolverSettings(**settings)),
@@ -62,21 +63,10 @@ def test_each_refitted_head_is_the_one_that_a_solve_from_nothing_gives():
         torch.testing.assert_close(found.softmax(1), alone.softmax(1), atol=0.02, rtol=0)
 
 
-@pytest.mark.parametrize("method", ["simplex", *JOINT_METHODS])
-def test_spare_memory_changes_no_head(method):
-    found = []
-    for spare in (0, 1e9):
-        fuser = Fuser(Fusion(method), NAMES, 2)
-        widths = [[20, 20]] * 2 + [fuser.joint_channels([20, 20], 1)] * fuser.settings.joint
-        heads, columns = [LinearHead(x, 2) for x in widths], Columns([20, 20], [0, 1], 1, fuser)
-        samples = cells(200, 0.5, 0), cells(200, 0.5, 1)
-        fit_heads(heads, fuser, columns, *samples, SolverSettings(), spare_bytes=spare)
-        found.append([x.state_dict() for x in (*heads, fuser)])
-    torch.testing.assert_close(*found, atol=0, rtol=0)
-
-
 def test_the_budget_bounds_the_sample():
-    columns = Columns([256, 512, 1024, 2048], (1, 2, 3), 3, Fuser(Fusion(), "abcdef", 19))
+    columns = Columns(
+        levels_of([256, 512, 1024, 2048], 3, 6), (1, 2, 3), Fuser(Fusion(), "abcdef", 19)
+    )
 
     def total(gigabytes, weights=4 * 10**8):
         return sum(SolverSettings(gigabytes).capacities(columns, 19, weights))

@@ -12,7 +12,6 @@ from mmengine.runner.checkpoint import load_state_dict
 
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.accel.tiled_conv import kernel_bytes
 from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
 
 PICTURES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
@@ -40,11 +39,10 @@ def test_winograds_kernels_are_kept_only_where_they_fit(tmp_path):
     network, picture = QDBackbone(str(tmp_path / "wide.safetensors")), torch.randn(1, 3, 160, 160)
     found = []
     for spare in (1e8, 2e8):  # they take 0.17 GB
-        left = network.limit_memory(spare)
-        assert left == (spare if spare == 1e8 else spare - kernel_bytes(network))
+        network.extractor.limit_memory(spare)
         found.append(network(picture))
-        layers = (layer for part in network._folded for layer in part.modules())
-        assert any(getattr(layer, "tiled", None) for layer in layers) == (spare == 2e8)
+        layers = (layer for part in network.extractor._folded.values() for layer in part.modules())
+        assert any("transforms" in vars(layer) for layer in layers) == (spare == 2e8)
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
 
 
@@ -71,7 +69,7 @@ def test_a_stock_segmentor_is_not_given_several_outputs(backbone):
 @pytest.mark.parametrize("frozen", range(-1, 4))
 def test_only_the_stages_after_the_frozen_ones_move(backbone, frozen, norm_eval):
     model = QDBackbone(str(backbone), 0, frozen_stages=frozen, norm_eval=norm_eval)
-    start, before = copy.deepcopy(model), model(PICTURES)[-1]
+    start, before = copy.deepcopy(model), torch.no_grad()(model)(PICTURES)[-1]
     model.train()(PICTURES)[-1].sum().backward()
     torch.optim.SGD(model.parameters(), 1e-5).step()
 
@@ -85,7 +83,7 @@ def test_only_the_stages_after_the_frozen_ones_move(backbone, frozen, norm_eval)
     trains = [layer > frozen for layer in range(5)]
     assert moved(torch.nn.Module.parameters) == trains
     assert moved(torch.nn.Module.buffers) == [x and not norm_eval for x in trains]
-    after = model.eval()(PICTURES)[-1]
+    after = torch.no_grad()(model.eval())(PICTURES)[-1]
     assert not torch.equal(after, before)
     torch.testing.assert_close(
         after, model.branches[0](model.trunk(PICTURES)[-1]), atol=1e-4, rtol=1e-4

@@ -45,7 +45,7 @@ def test_no_frozen_weight_or_statistic_moves(pictures, objective, name, batch_no
 @pytest.mark.parametrize(("batch_size", "follows"), [(8, False), (16, True)])
 def test_automatic_batch_norm_is_frozen_at_small_batches(pictures, batch_size, follows):
     ensemble, _ = trained(pictures, batch_norm="auto", batch_size=batch_size, steps=1)
-    before, after = (next(branch.buffers()) for branch in ensemble.outputs[-2:])
+    before, after = (next(branch.buffers()) for branch in ensemble.branches[-2:])
     assert torch.equal(before, after) != follows
 
 
@@ -126,7 +126,7 @@ def test_the_default_targets_make_members_differ_in_opposite_ways(pictures):
     part = trainer.batches.prepare(unseen, [trainer.recipe.transforms.index("crop")])
     *members, baseline = (
         run_branch(output, part.shared, len(part), part.moves).features.mean().item()
-        for output in trainer.ensemble.outputs
+        for output in trainer.ensemble.branches
     )
     assert members[1] < baseline - 0.15
     assert min(members[0], members[2]) > baseline + 0.04

@@ -123,7 +123,7 @@ def test_a_tensor_of_any_shape_type_and_layout_comes_back(
     tensor = tensor.transpose(0, -1) if turned else tensor
     path = tmp_path_factory.getbasetemp() / "tensor.pth"
     write({LANDMARK: tensor, "flags": argparse.Namespace()}, path)
-    assert torch.equal(read_networks(path)[0].outputs[0][LANDMARK].to(dtype), tensor)
+    assert torch.equal(read_networks(path)[0].branches[0][LANDMARK].to(dtype), tensor)
 
 
 class Calls:
@@ -171,7 +171,7 @@ def test_pruned_weights_are_not_taken_for_damaged_ones(tmp_path):
     scattered[scattered.abs() < 2] = 0
     for tensor in (filters, scattered, torch.zeros_like(filters)):
         WRITERS["stream"]({LANDMARK: tensor}, tmp_path / "w.pth")
-        assert torch.equal(read_networks(tmp_path / "w.pth")[0].outputs[0][LANDMARK], tensor)
+        assert torch.equal(read_networks(tmp_path / "w.pth")[0].branches[0][LANDMARK], tensor)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="earlier, torch always wrote checksums")
@@ -181,7 +181,7 @@ def test_an_archive_that_was_written_without_checksums_is_read(tmp_path):
         torch.save({LANDMARK: torch.ones(9)}, tmp_path / "w.pth")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert read_networks(tmp_path / "w.pth")[0].outputs[0][LANDMARK].sum() == 9
+    assert read_networks(tmp_path / "w.pth")[0].branches[0][LANDMARK].sum() == 9
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -2,10 +2,27 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from samples import random_model
 from torch import nn
 from torch.nn import functional as F
 
+from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.accel.tiled_conv import TiledConv, can_tile, kernel_bytes, tiling_pays
+
+
+def tiled(weight, bias=None, dilation=1):
+    conv = TiledConv(weight.shape[1], len(weight), 3, 1, dilation, dilation)
+    conv.weight, conv.bias = (x if x is None else nn.Parameter(x, False) for x in (weight, bias))
+    return conv
+
+
+@torch.no_grad()
+def test_a_folded_block_agrees_with_its_original_whether_or_not_the_map_is_tiled():
+    block = random_model("resnet18").layer2[1]
+    fast = folded_copy(block)
+    for x, tiles in ((torch.randn(1, 128, 5, 5), False), (torch.randn(1, 128, 23, 30), True)):
+        torch.testing.assert_close(fast(x), block(x), atol=1e-4, rtol=1e-4)
+        assert ("transforms" in vars(fast.conv1)) == tiles
 
 
 @given(st.integers(1, 3), st.integers(1, 20), st.integers(1, 20), st.integers(1, 8), st.booleans())
@@ -13,7 +30,7 @@ from qd4v_pretrain.models.accel.tiled_conv import TiledConv, can_tile, kernel_by
 def test_tiles_give_torchs_own_convolution(batch, height, width, dilation, biased):
     x, weight = torch.randn(batch, 5, height, width), torch.randn(7, 5, 3, 3)
     bias, before = torch.randn(7) if biased else None, x.clone()
-    found = TiledConv(weight, bias, dilation)(x)
+    found = tiled(weight, bias, dilation).by_tiles(x)
     expected = F.conv2d(x, weight, bias, 1, dilation, dilation)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
     assert torch.equal(x, before)
@@ -22,8 +39,8 @@ def test_tiles_give_torchs_own_convolution(batch, height, width, dilation, biase
 def test_autocast_does_not_reach_the_transforms():
     x, weight = torch.randn(1, 4, 9, 9), torch.randn(4, 4, 3, 3)
     with torch.autocast("cpu", torch.bfloat16):
-        found = TiledConv(weight, None, 1)(x)
-    assert torch.equal(found, TiledConv(weight, None, 1)(x))
+        found = tiled(weight).by_tiles(x)
+    assert torch.equal(found, tiled(weight).by_tiles(x))
 
 
 @pytest.mark.parametrize(
@@ -32,6 +49,7 @@ def test_autocast_does_not_reach_the_transforms():
         {"stride": 2},
         {"groups": 2},
         {"padding": 0},
+        {"padding_mode": "reflect"},
         {"dilation": (1, 2), "padding": (1, 2)},
         {"kernel_size": 5},
         {"in_channels": 64},
@@ -53,4 +71,4 @@ def test_small_maps_are_not_tiled():
 
 def test_the_kernels_take_the_memory_that_is_counted():
     network = nn.Sequential(nn.Conv2d(3, 128, 3, 1, 1), nn.Conv2d(128, 160, 3, 1, 1))
-    assert kernel_bytes(network) == TiledConv(network[1].weight, None, 1).kernels.nbytes
+    assert kernel_bytes(network) == tiled(network[1].weight).transforms[1].nbytes

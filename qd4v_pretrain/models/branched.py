@@ -1,0 +1,75 @@
+"""A branched ensemble behind the feature interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from qd4v_pretrain.models.ensemble import Ensemble, Spec, branch_names
+from qd4v_pretrain.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
+
+
+class _Branches(FeatureExtractor):
+    """A trunk, and the stages of some branches. Segmenters and detectors store no more."""
+
+    def __init__(self, spec: Spec, info: list[Member], divisor: int, **parts: nn.Module) -> None:
+        super().__init__()
+        self.spec, self.feature_info, self.size_divisor = spec, info, divisor
+        self.inputs = {"image": Normalisation(spec.preprocessing.mean, spec.preprocessing.std)}
+        self._modules.update(parts)
+        self.train_only([])
+
+    def _own_stages(self) -> list[Any]:
+        return list(self.get_submodule("branches").children())
+
+    def stages(self) -> list[Stage]:
+        trunk: Any = self.trunk
+        found = {}
+        for member, own in zip(self.names, self._own_stages(), strict=True):
+            for depth, module in enumerate([trunk.stem, *trunk.stages, *own]):
+                name, source = (_name(self.spec, member, x) for x in (depth, depth - 1))
+                found[name] = Stage(name, source, depth, module, depth < self.spec.branch_stage)
+        return list(found.values())
+
+    def select(self, members: Sequence[int]) -> FeatureExtractor:
+        info, trunk = [self.feature_info[i] for i in members], self.get_submodule("trunk")
+        branches = nn.ModuleList(self._own_stages()[i] for i in members)
+        return _Branches(self.spec, info, self.size_divisor, trunk=trunk, branches=branches)
+
+
+class BranchedExtractor(_Branches):
+    """It takes over all of an ensemble's modules, under the names that they have there."""
+
+    def __init__(self, ensemble: Ensemble) -> None:
+        spec = ensemble.spec
+        sizes = list(enumerate(zip(ensemble.channels, ensemble.strides, strict=True), 1))
+        info = [
+            Member(name, tuple(Level(_name(spec, name, i), *x) for i, x in sizes), ensemble.width)
+            for name in branch_names(spec.num_members)
+        ]
+        super().__init__(spec, info, ensemble.size_divisor, **dict(ensemble.named_children()))
+
+    def _whole_branches(self) -> list[Any]:
+        return [*self.get_submodule("members").children(), self.baseline]
+
+    def _own_stages(self) -> list[Any]:
+        return [branch.stages for branch in self._whole_branches()]
+
+    def pool(self, member: int, last: Tensor) -> Tensor:
+        return self._whole_branches()[member].pool(last)
+
+
+def _name(spec: Spec, member: str, depth: int) -> str:
+    return f"{'trunk' if depth < spec.branch_stage else member}/{depth}" if depth >= 0 else "image"
+
+
+def dilate(branch: nn.Module, factor: float) -> None:
+    """Only where padding keeps a map's size, and never below 1."""
+    for layer in branch.modules():
+        if isinstance(layer, nn.Conv2d):
+            reach, before = layer.kernel_size[0] // 2, layer.dilation[0]
+            if layer.kernel_size[0] % 2 and layer.padding == (reach * before,) * 2 and reach:
+                after = max(1, int(before * factor))
+                layer.dilation, layer.padding = (after, after), (reach * after, reach * after)
