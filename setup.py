@@ -9,6 +9,8 @@ setup(
         "qd4v_tools.analysis",
         "qd4v_tools.checking",
         "qd4v_tools.readout",
+        "qd4v_tools.readout.data",
+        "qd4v_tools.readout.solvers",
         "qd4v_configs",
         "qd4v_configs._base_",
         "qd4v_configs.pretrain",

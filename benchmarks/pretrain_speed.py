@@ -48,7 +48,7 @@ def literal(name: str, pictures: Pictures, recipe: Recipe, device: torch.device)
     )
     for _ in range(int(recipe.epochs or 1)):
         for views, labels in loader:
-            yield trainer.step(views.to(device), labels.to(device), recipe.rate)
+            yield trainer.step(views.to(device), labels.to(device), recipe.lr)
 
 
 def ours(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) -> Steps:

@@ -47,7 +47,7 @@ COMMANDS = {
         "masks",
         "steps=12 size=32 batch_size=4 save_seconds=0 report_pictures=4",
     ),
-    "solver": ("train-seg", "masks", "train_cfg.max_cells=2000 train_cfg.l2=0.01"),
+    "solver": ("train-seg", "masks", "train_cfg.max_locations=2000 train_cfg.l2=0.01"),
     "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),
     "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
     "distill": ("distill --steps 8", "", ""),

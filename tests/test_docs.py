@@ -28,7 +28,7 @@ _NO_WORKERS = "{0}_dataloader.num_workers=0 {0}_dataloader.persistent_workers=Fa
 SHORTER = {
     "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_pictures=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
-    "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01",
+    "qd4v train-seg": "--cfg-options train_cfg.max_locations=500 train_cfg.l2=0.01",
     "python mmsegmentation/tools/train.py": (
         f"--cfg-options train_cfg.max_iters=1 {_CROPS} {_NO_WORKERS.format('train')} "
         f"{_NO_WORKERS.format('val')} train_dataloader.dataset.pipeline.2.scale=(96,64) "

@@ -59,7 +59,7 @@ def test_mocos_loss_falls_and_its_momentum_encoders_follow(data, most, tmp_path)
 def test_the_default_head_clearly_beats_the_published_one(
     data, published_floor, default_floor, tmp_path
 ):
-    root, options = tmp_path / "data", {"train_cfg.max_cells": 3000}
+    root, options = tmp_path / "data", {"train_cfg.max_locations": 3000}
     if data == "generated":
         write_scenes(root, {"train": 12, "val": 6}, (128, 96))
         options |= SCENES

@@ -17,7 +17,7 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import foreign_labels
-from qd4v_pretrain.data.roles import HELD_OUT, divide
+from qd4v_pretrain.data.roles import HELD_OUT, at_random, divide
 from qd4v_pretrain.data.selection import Division
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
@@ -63,7 +63,7 @@ def _of_boxes(tree: Tree, seed: int) -> Division | None:
 def _of_items(command: str, found: Mapping[str, Sequence[Any]], seed: int) -> Division:
     splits = {item.picture: split for split, items in found.items() for item in items}
     with suppress(InputError):  # too few to train on
-        parts = divide(found, HELD_OUT, seed, "")
+        parts = divide(found, at_random(HELD_OUT, seed), "")
         return Division(command, splits, [x.picture for x in parts.report], parts.report_split)
     return Division(command, splits, [], "")
 

@@ -27,6 +27,7 @@ def few_shot(
     ways: int | None = None,
     shots: int | None = None,
     episodes: int | None = None,
+    fraction: float | None = None,
     share: float | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     drawn_on: str | None = None,
@@ -36,10 +37,14 @@ def few_shot(
     resume: bool = False,
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Write a report to `work_dir`, and give the contents of ``metrics.json``."""
+    """Write a report to `work_dir`, and give the contents of ``metrics.json``.
+
+    `share` is another name for `fraction`.
+    """
     from qd4v_tools.readout.few_shot import run_few_shot
 
-    flags = {"ways": ways, "shots": shots, "episodes": episodes, "share": share, "seed": seed}
+    flags: dict[str, Any] = {"ways": ways, "shots": shots, "episodes": episodes, "seed": seed}
+    flags["fraction"] = share if fraction is None else fraction
     inputs = {"data": data, "backbone": backbone, "drawn_on": drawn_on, "bands": named_bands(bands)}
     settings = read_settings(config, cfg_options, {**flags, **inputs})
     return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
@@ -50,7 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--ways", type=int, help="classes in an episode; default: 5")
     parser.add_argument("--shots", type=int, help="pictures of each to learn from; default: 5")
     parser.add_argument("--episodes", type=int, help="default: 2000")
-    parser.add_argument("--share", type=float, help="for regression, of train; default: 0.05")
+    parser.add_argument(
+        "--fraction", "--share", type=float, help="for regression, of train; default: 0.05"
+    )
     add_drawn_on(parser)
     args = vars(parser.parse_args(argv))
     return run_command(

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from qd4v_pretrain.core.settings import validated
 from qd4v_tools.console import (
     BACKBONE_HELP,
     PathLike,
@@ -24,6 +25,7 @@ def invariance(
     data: PathLike,
     backbone: PathLike,
     work_dir: PathLike,
+    images: int | None = None,
     pictures: int = 128,
     size: int | None = None,
     transforms: Sequence[str] | None = None,
@@ -32,12 +34,18 @@ def invariance(
     overwrite: bool = False,
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``."""
+    """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``.
+
+    `pictures` is another name for `images`.
+    """
     from qd4v_pretrain.data.placement import require_apart
     from qd4v_pretrain.measure.invariance import Survey, survey_backbone
     from qd4v_tools.divisions import find_divisions
 
-    survey = Survey(pictures, size, transforms, seed, named_bands(bands))
+    given = {"images": pictures if images is None else images, "size": size, "seed": seed}
+    survey = validated(
+        Survey, {**given, "transforms": transforms, "bands": named_bands(bands)}, "--"
+    )
     require_apart(Path(work_dir), [data])
     return survey_backbone(
         Path(data),
@@ -58,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--backbone", metavar="NAME|FILE", required=True, help=BACKBONE_HELP)
     parser.add_argument("--work-dir", metavar="RUN", required=True, help="where results go")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
-    parser.add_argument("--pictures", type=int, help="how many to measure on; default: 128")
+    parser.add_argument(
+        "--images", "--pictures", type=int, help="how many to measure on; default: 128"
+    )
     parser.add_argument("--size", type=int, help="in pixels; default: the backbone's own")
     parser.add_argument(
         "--transforms",

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qd4v_pretrain.core.settings import validated
 from qd4v_tools.console import (
     PathLike,
     add_drawn_on,
@@ -53,15 +54,15 @@ def linear_eval(
 def read_settings(
     config: PathLike | None, options: Mapping[str, Any] | None, flags: Mapping[str, Any]
 ) -> Settings:
-    from dataclasses import replace
+    from dataclasses import asdict
 
     from qd4v_pretrain.core.setting_files import read_settings as read
     from qd4v_tools.readout.settings import Settings
 
     path = None if config is None else find_config(config, "readout")
     settings = read(Settings, path, options or {}, shipped_configs() / "readout")
-    given: dict[str, Any] = {k: str(x) if isinstance(x, Path) else x for k, x in flags.items()}
-    return replace(settings, **{key: value for key, value in given.items() if value is not None})
+    given = {key: value for key, value in flags.items() if value is not None}
+    return validated(Settings, {**asdict(settings), **given})
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,35 +13,41 @@ from qd4v_tools.tasks import model_kind, require_segmenter
 
 def predict(
     run: PathLike,
-    pictures: PathLike,
+    images: PathLike | None = None,
     *,
     out: PathLike,
     tile: int | None = None,
     map_back: bool = False,
     device: str = "auto",
     bands: Sequence[int] | None = None,
+    pictures: PathLike | None = None,
 ) -> list[Path]:
-    """Give the paths of ``out/<stem>.png`` for each picture, or of the one file of results."""
+    """Give the paths of ``out/<stem>.png`` for each picture, or of the one file of results.
+
+    `pictures` is another name for `images`.
+    """
+    if (source := pictures if images is None else images) is None:
+        raise TypeError("predict() needs `images`: an image, or a folder of them")
     if tile is not None or map_back:
         require_segmenter(Path(run), "--map-back" if map_back else "--tile")
     kind, bands = model_kind(Path(run)), named_bands(bands)
     if kind == "readout":
         from qd4v_tools.readout.prediction import predict_table
 
-        return predict_table(Path(run), Path(pictures), Path(out), device, bands)
+        return predict_table(Path(run), Path(source), Path(out), device, bands)
     if kind == "detector":
         from qd4v_dense.det.commands.prediction import predict_boxes
 
-        return predict_boxes(Path(run), Path(pictures), Path(out), device, bands)
+        return predict_boxes(Path(run), Path(source), Path(out), device, bands)
     from qd4v_dense.seg.commands.prediction import predict_masks
 
-    return predict_masks(Path(run), Path(pictures), Path(out), device, tile, map_back, bands)
+    return predict_masks(Path(run), Path(source), Path(out), device, tile, map_back, bands)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v predict", description=__doc__)
     parser.add_argument("run", metavar="RUN", help="a run of train-seg, train-det or linear-eval")
-    parser.add_argument("pictures", metavar="IMAGE|DIR", help="a picture, or a folder of them")
+    parser.add_argument("images", metavar="IMAGE|DIR", help="a picture, or a folder of them")
     parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
     parser.add_argument(
         "--tile", metavar="PIXELS", type=int, help="default: only large pictures are tiled"

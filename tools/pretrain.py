@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from qd4v_pretrain.core.settings import checked
 from qd4v_tools.console import (
     PathLike,
     find_config,
@@ -50,7 +51,7 @@ def pretrain(
         recipe,
         data=recipe.data if data is None else str(data),
         backbone=recipe.backbone if backbone is None else str(backbone),
-        seed=recipe.seed if seed is None else seed,
+        seed=recipe.seed if seed is None else checked("--seed", seed, int, ge=0),
         bands=named_bands(bands) or recipe.bands,
         precision="mixed" if amp else recipe.precision,
     )

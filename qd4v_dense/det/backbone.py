@@ -14,6 +14,7 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 
 from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.models.features import (
     ExtractorHost,
     FeatureExtractor,
@@ -25,6 +26,7 @@ from qd4v_pretrain.models.features import (
 from qd4v_pretrain.models.loading import load_extractor
 
 SPEC_PREFIX = "json:"  # a config would read bare JSON as a dict, and refuse it
+_KEY = "QD4V.BRANCHES (or QD4V.OUTPUTS)"
 _LEVELS = ("res2", "res3", "res4", "res5")
 
 
@@ -34,7 +36,8 @@ class QDBackbone(ExtractorHost, Backbone):
 
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name.
-        outputs: ``'all'``, ``'members'``, ``'baseline'``, or one member, as ``'member0'``.
+        branches, outputs: Two names for ``'all'``, ``'members'``, ``'baseline'``, or one member,
+            as ``'member0'``.
         pixel_mean, pixel_std, input_format: The meta-architecture's. What it does to a picture is
             undone, and the checkpoint's own preprocessing applied.
         freeze_at: As Detectron2's: 1 freezes the stem, and 5 everything. Batch norm is always
@@ -54,14 +57,15 @@ class QDBackbone(ExtractorHost, Backbone):
         freeze_at: int = 5,
         output_stride: int = 32,
         spec: Mapping[str, Any] | None = None,
+        branches: str | None = None,
     ) -> None:
         super().__init__()
-        require(freeze_at in range(6), "MODEL.BACKBONE.FREEZE_AT", freeze_at, "from 0 to 5")
-        require(input_format in ("RGB", "BGR"), "INPUT.FORMAT", input_format, "RGB or BGR")
+        freeze_at = checked("MODEL.BACKBONE.FREEZE_AT", freeze_at, int, ge=0, le=5)
+        checked("INPUT.FORMAT", input_format, str, choices=("RGB", "BGR"))
         if spec is None and not source:
             raise InputError("No backbone is named. Pass --backbone, or set QD4V.BACKBONE.")
         whole = load_extractor(source, spec, output_stride)
-        extractor = whole.select(_choose(outputs, whole))
+        extractor = whole.select(_choose(branches or outputs, whole))
         self.host(extractor.train_only(extractor.deeper_than(freeze_at - 1)))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -136,7 +140,7 @@ def _choose(outputs: str, extractor: FeatureExtractor) -> list[int]:
         for name, chosen in member_choices(extractor).items()
     }
     known = isinstance(outputs, str) and outputs in choices
-    require(known, "QD4V.OUTPUTS", outputs, f"one of {', '.join(choices)} for this backbone")
+    require(known, _KEY, outputs, f"one of {', '.join(choices)} for this backbone")
     return choices[outputs]
 
 
@@ -151,7 +155,7 @@ def build_qd_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> QDB
     described = cfg.QD4V.SPEC and (cfg.MODEL.WEIGHTS or not cfg.QD4V.BACKBONE)
     return QDBackbone(
         cfg.QD4V.BACKBONE,
-        cfg.QD4V.OUTPUTS,
+        cfg.QD4V.BRANCHES or cfg.QD4V.OUTPUTS,
         pixel_mean=cfg.MODEL.PIXEL_MEAN,
         pixel_std=cfg.MODEL.PIXEL_STD,
         input_format=cfg.INPUT.FORMAT,
@@ -181,5 +185,5 @@ def pyramid(cfg: CfgNode, bottom_up: Backbone, top: nn.Module) -> FPN:
 def _single(cfg: CfgNode) -> QDBackbone:
     backbone = build_qd_backbone(cfg)
     expected = "one output under an FPN, such as member0 or baseline. QDRCNN takes several"
-    require(len(backbone.levels) == 1, "QD4V.OUTPUTS", cfg.QD4V.OUTPUTS, expected)
+    require(len(backbone.levels) == 1, _KEY, cfg.QD4V.BRANCHES or cfg.QD4V.OUTPUTS, expected)
     return backbone

@@ -12,6 +12,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
         {
             "BACKBONE": "",
             "OUTPUTS": "all",
+            "BRANCHES": "",  # the usual name of OUTPUTS, which it overrides
             "SPEC": "",
             "FUSION": {
                 "METHOD": "simplex",

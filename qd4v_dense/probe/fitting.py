@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -14,39 +14,30 @@ from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.heads import LinearHead
 from qd4v_dense.probe.samples import Cells, bytes_per_cell
 from qd4v_dense.probe.solver import Solution, Solver
-from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.settings import setting, validated
 
 _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _L2_FIRST = _L2_PATH.index(1e-3)
 _HELD_OUT_SHARE = 0.2
 # Python, torch, mmsegmentation, and the activations of one picture of up to a megapixel.
 _ALLOWANCE_GB = 1.5
-_FEWEST_CELLS = 100
 
 
 @dataclass(frozen=True)
 class SolverSettings:
     """docs/segmentation.md explains each."""
 
-    memory_gb: float = 4.0
-    max_cells: int = 200_000
-    l2: float | str = "auto"
-    iterations: int = 40
+    memory_gb: float = setting(4.0, ge=0)
+    max_locations: int = setting(200_000, ge=100, was="max_cells")
+    l2: float | Literal["auto"] = setting("auto", gt=0)
+    iterations: int = setting(40, ge=1)
     refit: bool = True
 
-    def __post_init__(self) -> None:
-        for key, kind, least in (
-            ("memory_gb", int | float, 0),
-            ("max_cells", int, _FEWEST_CELLS),
-            ("iterations", int, 1),
-        ):
-            value = getattr(self, key)
-            valid = isinstance(value, kind) and least <= value < float("inf")
-            require(valid, f"train_cfg.{key}", value, f"a number, {least} or more")
-        valid = self.l2 == "auto" or (isinstance(self.l2, int | float) and self.l2 > 0)
-        require(valid, "train_cfg.l2", self.l2, "'auto', or above zero")
-        require(isinstance(self.refit, bool), "train_cfg.refit", self.refit, "True or False")
+    @classmethod
+    def of(cls, section: Mapping[str, Any]) -> SolverSettings:
+        return validated(cls, {k: x for k, x in section.items() if k != "type"}, "train_cfg.")
 
     def spare_bytes(self, weight_bytes: int) -> float:
         """What the backbone leaves of the budget. It is held twice, as stored and folded."""
@@ -56,8 +47,8 @@ class SolverSettings:
         """How many training and held-out cells fit the budget, whatever the data set's size."""
         spare = self.spare_bytes(weight_bytes)
         room = spare - solving_bytes(columns, num_classes, 0)
-        total = min(self.max_cells, int(room // bytes_per_cell(columns.width, num_classes)))
-        useful = min(self.max_cells, 10_000)
+        total = min(self.max_locations, int(room // bytes_per_cell(columns.width, num_classes)))
+        useful = min(self.max_locations, 10_000)
         if total < useful:
             lacking = solving_bytes(columns, num_classes, useful) - spare
             raise InputError(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from qd4v_dense.probe.grids import resize
 from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.settings import FRACTION, setting
 from qd4v_pretrain.core.stacking import METHODS
 from qd4v_pretrain.models.features import Level
 
@@ -25,22 +27,11 @@ Levels = Sequence[Sequence[Level]]  # which describe those maps
 class Fusion:
     """docs/segmentation.md explains each."""
 
-    method: str = "simplex"
-    shrinkage: float = 0.01
+    method: str = setting("simplex", choices=METHODS + JOINT_METHODS)
+    shrinkage: float = setting(0.01, ge=0)
     baseline: bool = True
     per_class: bool = True
-    balance: float | str = "auto"
-
-    def __post_init__(self) -> None:
-        key, methods = "model.fusion.", METHODS + JOINT_METHODS
-        require(self.method in methods, key + "method", self.method, f"one of {methods}")
-        number = isinstance(self.shrinkage, int | float) and 0 <= self.shrinkage < float("inf")
-        require(number, key + "shrinkage", self.shrinkage, "zero or more")
-        for name in ("baseline", "per_class"):
-            value = getattr(self, name)
-            require(isinstance(value, bool), key + name, value, "True or False")
-        share = isinstance(self.balance, int | float) and 0 <= self.balance <= 1
-        require(share or self.balance == "auto", key + "balance", self.balance, "'auto', or 0 to 1")
+    balance: float | Literal["auto"] = setting("auto", **FRACTION)
 
     @property
     def joint(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from mmengine.model import BaseModule
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qd4v_pretrain.core.devices import choose_dtype, has_bfloat16
 from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.models.ensemble import DILATIONS
 from qd4v_pretrain.models.features import (
     DEEPEST,
@@ -32,8 +33,8 @@ class QDBackbone(ExtractorHost, BaseModule):
 
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name.
-        outputs: ``'all'`` (the members, then the baseline), ``'members'``, ``'baseline'``, a
-            member's index, or a list of those.
+        branches, outputs: Two names for ``'all'`` (the members, then the baseline), ``'members'``,
+            ``'baseline'``, a member's index, or a list of those.
         output_stride: 32, or 16 or 8 by dilation.
         dilations: A factor for the dilation in each output's own stages. Below 1 it sees finer
             detail, and above 1 more context. Outputs beyond the list keep theirs. Left out, the
@@ -59,6 +60,7 @@ class QDBackbone(ExtractorHost, BaseModule):
         pretrained: str | None = None,
         init_cfg: None = None,
         dilations: Sequence[float] | None = None,
+        branches: Outputs | None = None,
         **others: Any,
     ) -> None:
         super().__init__()
@@ -68,19 +70,16 @@ class QDBackbone(ExtractorHost, BaseModule):
                 "backbone, add _delete_=True to it."
             )
         key = "model.backbone."
-        require(output_stride in (8, 16, 32), key + "output_stride", output_stride, "8, 16 or 32")
-        require(frozen_stages in range(-1, 5), key + "frozen_stages", frozen_stages, "-1 to 4")
-        require(isinstance(norm_eval, bool), key + "norm_eval", norm_eval, "True or False")
+        output_stride = checked(key + "output_stride", output_stride, Literal[8, 16, 32])
+        frozen_stages = checked(key + "frozen_stages", frozen_stages, int, ge=-1, le=DEEPEST)
+        norm_eval = checked(key + "norm_eval", norm_eval, bool)
+        amp = checked(key + "amp", amp, bool | Literal["auto"])
+        checked(key + "dilations", dilations or [], list[float], choices=DILATIONS)
         require(init_cfg is None, key + "init_cfg", init_cfg, "None: `source` names the weights")
-        require(amp in (True, False, "auto"), key + "amp", amp, "True, False or 'auto'")
-        valid = isinstance(dilations, list | tuple) and all(x in DILATIONS for x in dilations)
-        require(
-            valid or dilations is None, key + "dilations", dilations, f"a list from {DILATIONS}"
-        )
         if spec is None and source is None:
             raise InputError("No backbone is named. Pass --backbone, or set model.backbone.source.")
         whole = load_extractor(source, spec, output_stride, dilations)
-        self.chosen = _choose(outputs, whole)
+        self.chosen = _choose(outputs if branches is None else branches, whole)
         extractor = whole.select(self.chosen)
         self.host(extractor.train_only(extractor.deeper_than(frozen_stages), norm_eval))
         self._unread = source if spec is not None else None
@@ -104,7 +103,7 @@ class QDBackbone(ExtractorHost, BaseModule):
         if len(self.chosen) > 1:
             raise InputError(
                 f"QDBackbone has {len(self.chosen)} branches, and a stock segmentor reads one. "
-                "Set model.backbone.outputs to a member's index, or model.type to 'QDSegmentor'."
+                "Set model.backbone.branches to a member's index, or model.type to 'QDSegmentor'."
             )
         return tuple(self.pyramids(inputs)[0])
 
@@ -130,5 +129,10 @@ def _choose(outputs: Outputs, extractor: FeatureExtractor) -> list[int]:
     choices = member_choices(extractor)
     asked: list[Any] = list(outputs) if isinstance(outputs, list | tuple) else [outputs]
     known = bool(asked) and all(isinstance(x, str | int) and x in choices for x in asked)
-    require(known, "model.backbone.outputs", outputs, f"among {list(choices)} for this backbone")
+    require(
+        known,
+        "model.backbone.branches (or outputs)",
+        outputs,
+        f"among {list(choices)} for this backbone",
+    )
     return sorted({index for name in asked for index in choices[name]})

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qd4v_dense.probe.heads import LinearHead
 from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.settings import checked
 
 
 def require_stages(in_index: Any) -> list[int]:
@@ -40,8 +41,7 @@ class QDHead(BaseDecodeHead):
         norm_eval: bool = False,
         loss_decode: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        key = "model.decode_head.norm_eval"
-        require(isinstance(norm_eval, bool), key, norm_eval, "True or False")
+        norm_eval = checked("model.decode_head.norm_eval", norm_eval, bool)
         super().__init__(
             in_channels=list(in_channels),
             channels=1,

@@ -25,7 +25,7 @@ class QDSolverHook(Hook):
     """
 
     def __init__(self, **settings: Any) -> None:
-        self.settings = SolverSettings(**settings, refit=False)
+        self.settings = SolverSettings.of({**settings, "refit": False})
 
     def before_train(self, runner: Runner) -> None:
         if runner.iter or runner.cfg.get("load_from"):

@@ -26,7 +26,7 @@ class QDSolverLoop(BaseLoop):
 
     def __init__(self, runner: Runner, dataloader: Any, **settings: Any) -> None:
         super().__init__(runner, dataloader)
-        self.settings = SolverSettings(**settings)
+        self.settings = SolverSettings.of(settings)
         self._epoch = self._iter = 0
         if runner.val_loop is None:
             raise InputError("QDSolverLoop needs a val_dataloader of held-out pictures.")

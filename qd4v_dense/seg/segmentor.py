@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from mmengine.config import ConfigDict
@@ -12,6 +12,7 @@ from mmseg.models import BaseSegmentor
 from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from mmseg.utils import add_prefix
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from qd4v_dense.probe.fusion import Fuser, Fusion
@@ -20,6 +21,7 @@ from qd4v_dense.seg.decoders import build_decoder, decode, last_head
 from qd4v_dense.seg.samples import attach, mask_of, predict_by_tile, restore
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.core.settings import checked, validated
 from qd4v_pretrain.models.features import FeatureExtractor
 
 Settings = Mapping[str, Any]
@@ -50,7 +52,7 @@ class QDSegmentor(BaseSegmentor):
         pretrained: str | None = None,
     ) -> None:
         super().__init__()
-        settings = Fusion(**(fusion or {}))
+        settings = validated(Fusion, fusion or {}, "model.fusion.")
         require(neck is None or not settings.joint, "model.neck", neck, "None, to fuse features")
         self.test_cfg = _checked(test_cfg or {})
         self.tile: int | str | None = None
@@ -175,13 +177,10 @@ class QDSegmentor(BaseSegmentor):
 
 def _checked(test_cfg: Settings) -> ConfigDict:
     found = ConfigDict({"mode": "whole", **test_cfg})
-    require(found.mode in ("whole", "slide"), "model.test_cfg.mode", found.mode, "whole or slide")
-    if found.mode == "slide":
+    if checked("model.test_cfg.mode", found.mode, Literal["whole", "slide"]) == "slide":
         for key in ("crop_size", "stride"):
-            sides = found.get(key)
-            pair = isinstance(sides, list | tuple) and len(sides) == 2
-            valid = pair and all(isinstance(side, int) and side > 0 for side in sides)
-            require(valid, f"model.test_cfg.{key}", sides, "a height and a width, in pixels")
+            why, sides = ": it is a height and a width, in pixels", tuple[PositiveInt, PositiveInt]
+            found[key] = checked(f"model.test_cfg.{key}", found.get(key), sides, why)
         covers = all(a <= b for a, b in zip(found.stride, found.crop_size, strict=True))
         require(covers, "model.test_cfg.stride", found.stride, "no larger than crop_size")
     return found

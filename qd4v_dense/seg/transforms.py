@@ -11,13 +11,15 @@ from mmseg.registry import TRANSFORMS
 from PIL import Image
 
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.data.decoding.bands import Bands, require_bands
 from qd4v_pretrain.data.decoding.images import read_picture
 
+LOAD_IMAGE = ["QDLoadImage", "QDLoadPicture"]
 
-@TRANSFORMS.register_module()
-class QDLoadPicture(BaseTransform):
+
+@TRANSFORMS.register_module(name=LOAD_IMAGE)
+class QDLoadImage(BaseTransform):
     """In place of ``LoadImageFromFile``: upright, and BGR as mmsegmentation's transforms expect.
 
     Args:
@@ -51,8 +53,7 @@ class QDLimitSize(BaseTransform):
     """Shrinks a picture, and its mask if loaded, whose longer side is above `max_side`."""
 
     def __init__(self, max_side: int) -> None:
-        require(isinstance(max_side, int) and max_side > 0, "max_side", max_side, "above zero")
-        self.max_side = max_side
+        self.max_side = checked("max_side", max_side, int, gt=0)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         height, width = results["img"].shape[:2]

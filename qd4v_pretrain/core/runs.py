@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import logging
 import os
@@ -32,6 +31,7 @@ from qd4v_pretrain.core.ownership import make_folder as make_folder
 from qd4v_pretrain.core.ownership import write_bytes as write_bytes
 from qd4v_pretrain.core.ownership import write_text as write_text
 from qd4v_pretrain.core.progress import in_full, log, said_so_far
+from qd4v_pretrain.core.settings import both_spellings
 
 METRICS_FORMAT = 1
 RUN_FORMAT = 1
@@ -71,7 +71,7 @@ _NAMES = {
         "prune": _SEGMENTER,
         "distill": (*_SEGMENTER, _LAST),
         "train-det": (MODEL, D2_MODEL, RESAMPLED, "config.yaml", _LAST, f"{D2_EVENTS}/{METRICS}"),
-        "linear-eval": (MODEL, RESAMPLED, "config.yaml", _STATES[0]),
+        "linear-eval": (MODEL, RESAMPLED, "config.yaml", *_STATES),
         "few-shot": (RESAMPLED, "config.yaml"),
     }.items()
 }
@@ -84,7 +84,9 @@ _ALL = (*_RESULTS, *_LOGS, "config.yaml", "config.py")
 
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    record = {"format": METRICS_FORMAT, **metrics}
+    record = both_spellings({"format": METRICS_FORMAT, **metrics})
+    if "fit" in record:
+        record["fit"] = both_spellings(record["fit"])
     text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
     write_text(folder / METRICS, text + "\n")
     return record
@@ -98,14 +100,6 @@ def model_file(run: Path) -> Path:
             "or `linear-eval`."
         )
     return run / MODEL
-
-
-def fingerprint(paths: Sequence[Path]) -> str:
-    """Tells one set of files from another, wherever they lie."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def record_of(folder: Path) -> Record:
@@ -188,12 +182,6 @@ def evaluation(
     with recording(_stored(record_of(run))):
         make_folder(folder)
         yield folder
-
-
-def with_settings(digest: str, settings: Mapping[str, Any]) -> str:
-    """A digest of data that also tells apart the `settings` that it was read with."""
-    text = json.dumps([digest, settings], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest() if settings else digest
 
 
 def remove_checkpoints(run: Path, but: Sequence[str] = ()) -> None:

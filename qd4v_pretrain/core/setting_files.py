@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, cast, get_type_hints
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from qd4v_pretrain.core.errors import InputError, did_you_mean
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.settings import by_field, released_keys, validated
 
 T = TypeVar("T")
 _Layer = tuple[str, dict[Any, Any]]
@@ -24,33 +25,29 @@ def read_settings(
     text. A base is looked for beside the file, and then in `shipped`.
     """
     layers = [] if config is None else _read_layers(config, shipped, ())
-    known = {entry.name: str(entry.type) for entry in fields(cast(Any, kind))}
-    lists = [name for name, annotation in known.items() if annotation.startswith("list")]
-    given = {key: _from_text(key, value, key in lists) for key, value in options.items()}
-    merged = OmegaConf.structured(kind)
+    hints, given = get_type_hints(kind), {}
+    for key, value in by_field(kind, options, "--cfg-options").items():
+        given[key] = _from_text(key, value, str(hints[key]).startswith("list"))
+    merged = asdict(cast(Any, kind)())
     for place, layer in [*layers, ("--cfg-options", given)]:
-        for key in map(str, layer):
-            if key not in known:
-                raise InputError(f"{place}: unknown setting '{key}'.{did_you_mean(key, known)}")
-            unset = layer[key] is None and known[key].endswith("None")
-            if key in lists and not (unset or isinstance(layer[key], list | tuple)):
-                raise InputError(f"{place}: the setting {key} must be a list, as in [a, b].")
-        if "steps" in known and any(layer.get(key) is not None for key in ("steps", "epochs")):
+        layer = by_field(kind, layer, place)
+        if "steps" in hints and any(layer.get(key) is not None for key in ("steps", "epochs")):
             layer = {"steps": None, "epochs": None, **layer}  # the later length replaces the other
-        try:
-            merged = OmegaConf.merge(merged, layer)
-            OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            cause = str(error).partition("\n")[0]
-            raise InputError(f"{place}: the setting {error.full_key} is wrong. {cause}.") from None
-    return cast(T, OmegaConf.to_object(merged))
+        merged.update(layer)
+    try:  # a value may refer to another, as in ${size}
+        released = {was: f"${{{name}}}" for name, was in released_keys(kind).items()}
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(released | merged), resolve=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"The setting {error.full_key} is wrong. {cause}.") from None
+    return validated(kind, {name: resolved[name] for name in merged})
 
 
 def _from_text(key: str, value: Any, listed: bool) -> Any:
     if value in ("null", "None"):
         return None
     if not listed or not isinstance(value, str):
-        return value
+        return str(value) if isinstance(value, Path) else value
     try:
         return yaml.safe_load(value.replace(":", ": "))
     except (yaml.YAMLError, ValueError):

@@ -13,8 +13,8 @@ from qd4v_pretrain.data.decoding.texts import read_lines
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS, is_unlabelled
+from qd4v_pretrain.data.roles import CARVED
 from qd4v_pretrain.data.selection import (
-    CARVED,
     Division,
     FindDivisions,
     class_folders,

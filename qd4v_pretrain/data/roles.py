@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.splits import without_copies
 
 HELD_OUT = 0.15
+HELD_OUT_LIMITS: dict[str, Any] = {"gt": 0, "le": 0.4}
+CARVED = "part of train"  # what metrics.json calls a held-out split that is reported on
 
-
-class _HasPicture(Protocol):
-    @property
-    def picture(self) -> Path: ...
-
-
-T = TypeVar("T", bound=_HasPicture)
+T = TypeVar("T")
+# From the training split and a number of parts, to the rest of it and then those parts.
+Carve = Callable[[Sequence[T], int], list[list[T]]]
 
 
 @dataclass(frozen=True)
@@ -42,34 +41,66 @@ def require_splits(key: str, splits: object) -> None:
     require(known, key, splits, "train, with val or test or both")
 
 
-def require_share(key: str, held_out: object) -> None:
-    fraction = isinstance(held_out, float) and 0 < held_out <= 0.4
-    require(fraction, key, held_out, "above 0 and at most 0.4")
+def at_random(fraction: float, seed: int) -> Carve[Any]:
+    def carve(train: Sequence[T], parts: int) -> list[list[T]]:
+        order, size = list(range(len(train))), max(1, int(fraction * len(train)))
+        random.Random(seed).shuffle(order)
+        pieces = [order[parts * size :], *(order[i * size : (i + 1) * size] for i in range(parts))]
+        return [[train[index] for index in sorted(piece)] for piece in pieces]
+
+    return carve
 
 
-def divide(found: Mapping[str, Sequence[T]], share: float, seed: int, root: object) -> Parts[T]:
-    """The reported split is test, else val, else a seeded part of train.
+def divide(
+    found: Mapping[str, Sequence[T]],
+    carve: Carve[T],
+    root: object,
+    file_of: Callable[[T], Path | None] = attrgetter("picture"),
+) -> Parts[T]:
+    """The reported split is test, else val, else one that is carved from train.
 
-    Val is held out if there is also a test split. Otherwise a seeded part of train is. Copies of
+    Val is held out if there is also a test split. Otherwise that part is carved too. Copies of
     reported pictures are in neither of the other parts.
     """
     if "train" not in found:
         raise InputError(f"{root} has no train split. Add one, or pass another --data.")
     train, others = found["train"], [name for name in SPLITS[1:] if name in found]
     wanted = 2 - len(others)
-    if len(train) <= wanted:
+    fit, held_out, report = [*carve(train, wanted), *(list(found[name]) for name in others)]
+    if not (fit and report):
         raise InputError(
-            f"{root} has {len(train)} training pictures, too few to hold some out. "
-            f"Label at least {wanted + 1}."
+            f"{root} has {len(train)} training pictures, too few to hold some out. Label "
+            + (f"at least {wanted + 1}." if len(train) <= wanted else "more of each class.")
         )
-    order = list(range(len(train)))
-    random.Random(seed).shuffle(order)
-    size = max(1, int(share * len(train)))
-    pieces = [order[wanted * size :], *(order[i * size : (i + 1) * size] for i in range(wanted))]
-    fit, *carved = ([train[index] for index in sorted(piece)] for piece in pieces)
-    held_out, report = carved + [list(found[name]) for name in others]
-    reported = [item.picture for item in report]
-    fit, held_out = (
-        without_copies(x, reported, lambda item: item.picture) for x in (fit, held_out)
-    )
-    return Parts(fit, held_out, report, others[-1] if others else "part of train")
+    reported = list(filter(None, map(file_of, report)))
+    fit, held_out = (without_copies(x, reported, file_of) for x in (fit, held_out))
+    return Parts(fit, held_out, report, others[-1] if others else CARVED)
+
+
+def last_split(splits: Container[str]) -> str:
+    return next(name for name in SPLITS[::-1] if name in splits)
+
+
+@dataclass(frozen=True)
+class Scored(Generic[T]):
+    """What a stored run is scored on. `own` says that the run reported on the same."""
+
+    items: list[T]
+    split: str
+    fingerprint: str
+    own: bool
+
+
+def split_to_score(
+    found: Mapping[str, Sequence[T]],
+    carve: Carve[T],
+    fingerprint: Callable[[Sequence[T]], str],
+    record: Mapping[str, Any],
+) -> Scored[T]:
+    """Test, else val, else the split that the run of this `record` carved from train, else all."""
+    name, own = last_split(found), record["report_fingerprint"]
+    items = list(found[name])
+    if name == "train" and (carved := carve(items, 2)[-1]) and fingerprint(carved) == own:
+        return Scored(carved, CARVED, own, True)
+    digest = fingerprint(items)
+    return Scored(items, "all" if name == "train" else name, digest, digest == own)

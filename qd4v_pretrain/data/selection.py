@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,9 +14,9 @@ from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import bare, meaning
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import pair_files
+from qd4v_pretrain.data.roles import CARVED, at_random
 from qd4v_pretrain.data.splits import Assigned, assign_splits, without_copies
 
-CARVED = "part of train"
 _SHARE, _FEWEST, _MOST = 0.15, 4, 512  # of the pictures that are set aside for the report
 
 
@@ -104,8 +103,8 @@ def _assigned(tree: Tree, pictures: Sequence[File], again: bool) -> Assigned:
 def set_aside(train: Sequence[File], seed: int) -> tuple[list[File], list[File]]:
     """The rest, and a seeded part to report on, where the data has no other."""
     count = min(max(_FEWEST, min(int(_SHARE * len(train)), _MOST)), len(train) // 2)
-    chosen = set(random.Random(seed).sample(range(len(train)), count))
-    return [x for i, x in enumerate(train) if i not in chosen], [train[i] for i in sorted(chosen)]
+    rest, chosen = at_random((count + 0.5) / len(train), seed)(train, 1)
+    return rest, chosen
 
 
 def less_copies(train: Sequence[File], reported: Sequence[File]) -> list[File]:

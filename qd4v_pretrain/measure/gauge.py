@@ -13,9 +13,9 @@ from qd4v_pretrain.augment.views import CropReader, Crops, evenly_spaced, in_bat
 from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.measure.phenotypes import phenotypes
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.train.losses import phenotypes
 
 
 class Gauge:

@@ -15,10 +15,10 @@ from omegaconf import OmegaConf
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, Transform, read_transforms
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device, seed_torch
-from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import inline_png, report
-from qd4v_pretrain.data.decoding.bands import Bands, require_bands
+from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
+from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.survey import check_pictures
 from qd4v_pretrain.data.folders import PictureFolder, read_folder
 from qd4v_pretrain.data.selection import FindDivisions
@@ -36,16 +36,11 @@ _COLLAPSED = 0.05
 class Survey:
     """What to measure. Left as None, these come from the ensemble."""
 
-    pictures: int = 128
-    size: int | None = None
-    transforms: Sequence[str] | None = None
+    images: int = setting(128, ge=4, why=", to be centred", was="pictures")
+    size: int | None = setting(None, ge=32)
+    transforms: list[str] | None = None
     seed: int = 0
     bands: Bands | None = None
-
-    def __post_init__(self) -> None:
-        require(self.pictures >= 4, "pictures", self.pictures, "4 or more, to be centred")
-        require(self.size is None or self.size >= 32, "size", self.size, "32 or more")
-        require_bands("--bands", self.bands)
 
     def size_for(self, ensemble: Ensemble) -> int:
         """The backbone's own, at which it will be used, even if the members trained on less."""
@@ -80,7 +75,7 @@ def survey_backbone(
     runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=inputs)
     check_pictures(folder.report.paths, survey.bands)
     with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
-        config = {"data": str(data.resolve()), "backbone": backbone, **vars(survey)}
+        config = {"data": str(data.resolve()), "backbone": backbone, **as_stored(survey)}
         runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))
         return describe(ensemble, folder, survey, chosen_device, run, "invariance")
 
@@ -101,7 +96,7 @@ def describe(
     gauge = Gauge(ensemble, survey.size_for(ensemble), device)
     quality = gauge.quality(folder.report)
     transforms = survey.transforms_for(ensemble)
-    invariance = gauge.invariance(folder.report, transforms, survey.pictures, survey.seed)
+    invariance = gauge.invariance(folder.report, transforms, survey.images, survey.seed)
     centred = invariance["centred"]
     invariance["range"] = np.ptp(centred[:-1] or centred, axis=0).tolist()
 
@@ -120,14 +115,14 @@ def describe(
         "classes": folder.classes,
         "outputs": names,
         "agreement": quality["agreement"] or [None] * (len(names) + 1),
-        "invariance": invariance,
+        "invariance": both_spellings(invariance),
         "targets": _targets(ensemble),
         "warnings": warnings,
         "backbone": spec.origin,
         "ensemble": spec.label,
         "data": folder.name,
     }
-    record = {"format": INVARIANCE_FORMAT, "outputs": names, **invariance}
+    record = both_spellings({"format": INVARIANCE_FORMAT, "outputs": names, **invariance})
     runs.write_text(run / runs.INVARIANCE, json.dumps(record, indent=2) + "\n")
     radar = plots.radar(invariance, names)
     with runs.atomic_path(run / runs.RADAR) as partial:
@@ -153,7 +148,7 @@ def _collapses(centred: np.ndarray, spec: Spec) -> list[str]:
     return [
         f"{who}: their centred invariances are within {_COLLAPSED} on every transform. "
         + "In a segmenter they still differ, by their dilations. " * dilated
-        + f"To part them, pre-train with {remedy}more steps, rate or diversity_weight."
+        + f"To part them, pre-train with {remedy}more steps, or a higher lr or diversity_weight."
     ]
 
 

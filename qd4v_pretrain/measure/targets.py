@@ -12,14 +12,14 @@ from torch import Tensor
 from qd4v_pretrain.augment.transforms import Transform
 from qd4v_pretrain.core.errors import InputError, did_you_mean
 
-_DIRECTIONS = {"sensitive": -1.0, "blind": 1.0, "free": 0.0}
+_DIRECTIONS = {"sensitive": -1.0, "invariant": 1.0, "blind": 1.0, "free": 0.0}
 # Cheapest in quality first. A crop is enlarged, so it and blur are noticed by the same means.
 _FIRST_MEMBERS = (("colour",), ("detail", "crop"), (), ("position",))
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Both are (N, K). A direction is -1 for sensitive, +1 for blind, or 0. A value is a target
+    """Both are (N, K). A direction is -1 for sensitive, +1 for invariant, or 0. A value is a target
     given as a number, or NaN. With neither, the member is free on that transform.
     """
 
@@ -31,7 +31,7 @@ class Targets:
     ) -> Tensor:
         """Phenotypes (N, k) and (k,) on the `chosen` transforms, to (N,) mean distances.
 
-        Sensitive is `spread` below the baseline, and blind half way up to 1. The baseline's
+        Sensitive is `spread` below the baseline, and invariant half way up to 1. The baseline's
         phenotype is from the same views, which cancels the batch's luck.
         """
         directions, values = (

@@ -16,9 +16,9 @@ from qd4v_pretrain.augment.views import CropReader, Crops, Key
 from qd4v_pretrain.core.devices import choose_dtype, default_workers
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.measure.phenotypes import cell_agreement
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.ensemble import Branch, Ensemble
-from qd4v_pretrain.train.losses import cell_agreement
 from qd4v_pretrain.train.order import Order
 from qd4v_pretrain.train.recipe import Recipe
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qd4v_pretrain.core.optimisers import rate_factor
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.data.folders import Pictures
 from qd4v_pretrain.measure.targets import read_targets
@@ -73,7 +74,7 @@ class Trainer:
 
     def take_step(self, passes: Sequence[Pass]) -> dict[str, float]:
         recipe = self.recipe
-        rate = recipe.rate * optimisation.rate_factor(self.step, self.steps, recipe.warmup)
+        rate = recipe.lr * rate_factor(self.step, self.steps, recipe.warmup)
         self.optimiser.param_groups[0]["lr"] = rate
         self.optimiser.zero_grad()
         keys = [None if self.contrast is None else self.contrast.keys(part) for part in passes]
@@ -156,7 +157,7 @@ class Trainer:
             what = f"gradient became {size}" if math.isfinite(loss) else f"loss became {loss}"
             raise self.processes.mistake(
                 f"The {what} at step {self.step + 1}. Lower the setting rate (now "
-                f"{self.recipe.rate}), or diversity_weight (now {self.recipe.diversity_weight}). "
+                f"{self.recipe.lr}), or diversity_weight (now {self.recipe.diversity_weight}). "
                 "Then --resume goes on from the last good checkpoint, if there is one."
             )
         return {"loss": loss, **dict(zip(terms, values, strict=True))}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from qd4v_pretrain.measure.phenotypes import phenotypes as measure_phenotypes
 from qd4v_pretrain.measure.targets import Targets
 from qd4v_pretrain.train import losses
 from qd4v_pretrain.train.recipe import Recipe
@@ -57,7 +58,7 @@ def phenotype_term(
     def phenotypes(features: Tensor, centred: bool) -> Tensor:
         if recipe.phenotype == "dense":
             return features.mean(dim=(2, 3))
-        return losses.phenotypes(features, centred=centred)
+        return measure_phenotypes(features, centred=centred)
 
     if recipe.diversity == "pairwise":
         term = losses.pairwise_diversity(phenotypes(members, False))

@@ -1,8 +1,7 @@
-"""The optimiser, its schedule, and moving averages of weights."""
+"""The optimiser, and moving averages of weights."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from qd4v_pretrain.train.recipe import Recipe
 
 
 def make_optimiser(parameters: Sequence[Tensor], recipe: Recipe) -> torch.optim.Optimizer:
-    shared: dict[str, Any] = {"lr": recipe.rate, "weight_decay": recipe.weight_decay}
+    shared: dict[str, Any] = {"lr": recipe.lr, "weight_decay": recipe.weight_decay}
     if torch.__version__ >= "2.4":  # one pass over memory; earlier, only Adam on a GPU had it
         shared["fused"] = True
     if recipe.optimiser == "sgd":
@@ -34,14 +33,6 @@ def make_scaler(dtype: torch.dtype, device: torch.device) -> Any:
     return torch.cuda.amp.GradScaler(init_scale=2.0**10, enabled=enabled)  # before torch 2.3
 
 
-def rate_factor(step: int, steps: int, warmup: float) -> float:
-    """Linear warm-up from a hundredth of the rate, then cosine decay to zero."""
-    rising = int(warmup * steps)
-    if step < rising:
-        return 0.01 + 0.99 * step / rising
-    return (1 + math.cos(math.pi * (step - rising) / max(1, steps - rising))) / 2
-
-
 def average_decay(share: float, steps: int) -> float:
     """For an average that remembers `share` of a run. A quarter of the paper's gives 0.99998."""
     return max(0.0, 1 - 1 / (share * steps))
@@ -55,25 +46,3 @@ def follow(follower: nn.Module, leader: nn.Module, decay: float) -> None:
         for module in (follower, leader)
     )
     torch._foreach_lerp_(ours, theirs, 1 - decay)
-
-
-def optimiser_tensors(optimiser: torch.optim.Optimizer) -> dict[str, Tensor]:
-    return {
-        f"optimiser.{index}.{name}": tensor
-        for index, own in optimiser.state_dict()["state"].items()
-        for name, tensor in own.items()
-        if tensor is not None
-    }
-
-
-def load_optimiser(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor]) -> None:
-    """Takes what `optimiser_tensors` gave out of `tensors`."""
-    parameters = [parameter for group in optimiser.param_groups for parameter in group["params"]]
-    state: dict[int, dict[str, Tensor]] = {}
-    for key in [key for key in tensors if key.startswith("optimiser.")]:
-        _, index, name = key.split(".")
-        parameter, tensor = parameters[int(index)], tensors.pop(key)
-        if tensor.shape == parameter.shape:  # the fused optimisers assume the parameter's layout
-            tensor = torch.empty_like(parameter).copy_(tensor)
-        state.setdefault(int(index), {})[name] = tensor
-    optimiser.load_state_dict({**optimiser.state_dict(), "state": state})

@@ -11,6 +11,7 @@ from qd4v_pretrain.core.devices import seed_torch
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import is_ours
 from qd4v_pretrain.data.decoding.survey import check_pictures
 from qd4v_pretrain.data.folders import PictureFolder, read_folder
@@ -68,12 +69,12 @@ def prepare(
         seed=recipe.seed,
         find_divisions=find_divisions,
     )
-    stopped = resume and (run / resuming.STATE).exists()
+    stopped = resume and (run / STATE).exists()
     if stopped:
         folder = _as_it_began(run, Path(recipe.data), ensemble.spec.num_classes, folder)
     folder = folder.with_bands(recipe.bands)
     _require_terms(recipe, ensemble.spec, folder)
-    if recipe.check_pictures and not stopped:
+    if recipe.check_images and not stopped:
         paths = sorted({*folder.train.paths, *folder.report.paths})
         check_pictures(paths[processes.rank :: processes.count], recipe.bands)
     identity = resuming.identify(recipe, ensemble, folder.train)

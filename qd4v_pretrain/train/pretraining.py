@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,9 @@ import yaml
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.processes import Processes, join_processes
 from qd4v_pretrain.core.progress import in_full, log
+from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.core.stopping import stopping_cleanly
+from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
 from qd4v_pretrain.data.folders import PictureFolder
 from qd4v_pretrain.data.selection import FindDivisions
 from qd4v_pretrain.measure.invariance import Survey, describe
@@ -84,32 +85,27 @@ def _trainer(
         return None
     pictures = inputs.folder.train
     trainer = Trainer(inputs.ensemble, pictures, recipe, processes, inputs.momentum_encoder)
-    if resume and (run / resuming.STATE).exists():
+    if resume and (run / STATE).exists():
         resuming.load_state(trainer, inputs.identity, run)
     return trainer
 
 
 def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
     recipe, ensemble = trainer.recipe, inputs.ensemble
-    settings = asdict(recipe)
+    settings = as_stored(recipe)
     for name in _PATHS:
         if settings[name] and Path(settings[name]).exists():
             settings[name] = absolute_backbone(settings[name])
     runs.write_text(run / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
     _announce(trainer)
 
-    saved, untried = time.monotonic(), False
+    keeper = Keeper(run, inputs.identity)
     with step_log(run, trainer.step, trainer.steps) as write, stopping_cleanly() as stop:
         for record in trainer.run():
             write(record)
-            if untried:
-                resuming.accept_state(run)
-            untried = (
-                stop.poll(trainer.processes) or time.monotonic() - saved >= recipe.save_seconds
-            )
-            if untried:
-                resuming.save_state(trainer, inputs.identity, run)
-                saved = time.monotonic()
+            keeper.accept()
+            if stop.poll(trainer.processes) or keeper.is_due(recipe.save_seconds):
+                resuming.save_state(trainer, keeper)
         # A checkpoint gets passed around, so it carries no path of this machine.
         stored = {name: value for name, value in settings.items() if name not in _PATHS}
         ensemble.spec = replace(ensemble.spec, recipe=stored)
@@ -138,7 +134,7 @@ def _finish(
     ensemble: Ensemble, folder: PictureFolder, recipe: Recipe, device: torch.device, run: Path
 ) -> dict[str, Any]:
     runs.remove_checkpoints(run)
-    survey = Survey(recipe.report_pictures, seed=recipe.seed)
+    survey = Survey(recipe.report_images, seed=recipe.seed)
     metrics = describe(ensemble, folder, survey, device, run, "pretraining", read_steps(run))
     log.info(f"Ensemble: {run / runs.ENSEMBLE}")
     return metrics

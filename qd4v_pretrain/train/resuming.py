@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.ownership import rename
+from qd4v_pretrain.core.optimisers import load_optimiser, optimiser_tensors
+from qd4v_pretrain.core.settings import as_stored
+from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
 from qd4v_pretrain.core.storage.tensor_files import (
     checksum,
     load_strictly,
     read_tensors,
-    write_tensors,
 )
+from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.folders import Pictures
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.train.engine import Trainer
-from qd4v_pretrain.train.optimisation import load_optimiser, optimiser_tensors
 from qd4v_pretrain.train.recipe import Recipe
 
-STATE = Path(runs.CHECKPOINTS, "state.safetensors")
-_UNTRIED = STATE.with_name("untried.safetensors")
 _KIND = "pre-training state"
 _PICTURES = "the pictures' digest"
 # These say where things are or how to do the work. The result is the same, but for rounding.
@@ -39,17 +36,16 @@ def identify(recipe: Recipe, ensemble: Ensemble, pictures: Pictures) -> dict[str
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
     frozen = {k: v for k, v in ensemble.state_dict().items() if not k.startswith("members.")}
     return {
-        **{name: value for name, value in asdict(recipe).items() if name not in _FREE},
+        **{name: value for name, value in as_stored(recipe).items() if name not in _FREE},
         _PICTURES: digest_of(pictures),
         "the backbone's checksum": checksum(frozen, {}),
     }
 
 
 def digest_of(pictures: Pictures) -> str:
-    digest = hashlib.sha256(repr(pictures.labels).encode())
-    for path in pictures.paths:
-        digest.update(os.fsencode(f"{path.name}/{path.stat().st_size}/"))
-    return digest.hexdigest()[:16]
+    """Of names and sizes, since a set to pre-train on may be too large to read twice."""
+    files = (os.fsencode(f"{path.name}/{path.stat().st_size}/") for path in pictures.paths)
+    return fingerprint([repr(pictures.labels), *files])[:16]
 
 
 def stored_digest(run: Path) -> object:
@@ -61,17 +57,9 @@ def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) 
     runs.require_same(run, earlier, now, _RESCUES)
 
 
-def save_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:
-    """It is not resumed from before `accept_state`: the last step may have ruined the weights."""
+def save_state(trainer: Trainer, keeper: Keeper) -> None:
     tensors = {**trainer.state.state_dict(), **optimiser_tensors(trainer.optimiser)}
-    header = {"step": trainer.step, "identity": identity, "scaler": trainer.scaler.state_dict()}
-    runs.make_folder((run / STATE).parent)
-    write_tensors(run / _UNTRIED, _KIND, tensors, header)
-
-
-def accept_state(run: Path) -> None:
-    """Once a step has been taken from the saved state, with a finite loss."""
-    rename(run / _UNTRIED, run / STATE)
+    keeper.save_tensors(_KIND, tensors, step=trainer.step, scaler=trainer.scaler.state_dict())
 
 
 def load_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from qd4v_dense.data.boxes.records import Box, Labelled
+from qd4v_dense.data.masks.data import fingerprint_masks
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.seg.commands.evaluation import fingerprint
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.train_seg import train_seg
@@ -23,9 +23,9 @@ def test_fingerprints_are_those_that_the_first_release_stored(tmp_path):
     (image := tmp_path / "a.png").write_bytes(b"pixels")
     (labels := tmp_path / "a.json").write_bytes(b"labels")
     box = Box("café", (1.0, 1.0, 5.0, 4.0), outline=[[1, 1, 5, 1, 5, 4]])
-    assert fingerprint([Pair(image, labels)]).startswith("fcd95de677ec1ce7")
+    assert fingerprint_masks([Pair(image, labels)]).startswith("fcd95de677ec1ce7")
     outlined = Pair(image, labels, Labelled(image, labels, (8, 8), [box]))
-    assert fingerprint([outlined]).startswith("2eb4c03d2f37aa9e")
+    assert fingerprint_masks([outlined]).startswith("2eb4c03d2f37aa9e")
 
 
 def test_other_data_is_scored_whole_and_replaces_nothing(own_run, own_scenes, tmp_path):

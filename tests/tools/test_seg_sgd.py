@@ -108,7 +108,7 @@ def test_a_diverging_loss_stops_and_a_lower_rate_resumes(scenes, backbone, tmp_p
 def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):
     tuned = {**SMALL_CROPS, **TUNED, "train_cfg.max_iters": 3, "optim_wrapper.optimizer.lr": 0.003}
     cases = {
-        "solver": ("folder_qd.py", {"train_cfg.max_cells": 3000}),
+        "solver": ("folder_qd.py", {"train_cfg.max_locations": 3000}),
         "tuned": ("folder_qd_sgd.py", tuned),
         "joint": (
             "folder_qd_sgd.py",

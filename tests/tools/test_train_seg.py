@@ -190,7 +190,7 @@ def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
         for kind, image in zip(("images", "masks"), draw_scene(size, index)[:2], strict=True):
             image.save(tmp_path / kind / f"{index}.png")
     (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
-    options = {"train_dataloader.batch_size": 3, "train_cfg.max_cells": 500}
+    options = {"train_dataloader.batch_size": 3, "train_cfg.max_locations": 500}
     metrics = train_seg(
         data=tmp_path, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options
     )

@@ -27,7 +27,7 @@ from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import name_unread
-from qd4v_pretrain.data.roles import HELD_OUT, divide
+from qd4v_pretrain.data.roles import HELD_OUT, at_random, divide
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
@@ -102,7 +102,7 @@ def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) ->
     report_problems(f"These splits of {root} have no box to find. Add some:", empty)
     with _as_training_would():
         if "train" in checked.truths and not empty:
-            require_trainable(divide(checked.truths, HELD_OUT, 0, root), root)
+            require_trainable(divide(checked.truths, at_random(HELD_OUT, 0), root), root)
     palette = default_palette(len(names))
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Sequence
@@ -20,6 +19,7 @@ from qd4v_pretrain.core.storage.tensor_files import FORMATS, read_tensors, write
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, warn_about
 from qd4v_pretrain.data.finding.files import read_bytes
 from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.limits import DATA_SET_MB
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.readout.data.dataset import Data, Picture
@@ -28,19 +28,21 @@ from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.settings import Settings
 
 
-def fingerprint(pictures: Sequence[Picture]) -> str:
+def fingerprint_images(pictures: Sequence[Picture]) -> str:
     """Of their contents, so that a file changed in place has another, and a moved one the same."""
-    digest = hashlib.sha256()
-    for _, source, box, bands in progress(pictures, "Reading pictures"):
-        if isinstance(source, Path):
-            try:
-                content = read_bytes(source, DATA_SET_MB)
-            except InputError as error:
-                content = str(error).encode()  # decoding will name it, with all others like it
-        else:
-            content = str(source.shape).encode() + source.tobytes()
-        digest.update(f"{len(content)} {box}{list(bands) if bands else ''}".encode() + content)
-    return digest.hexdigest()
+    return fingerprint(map(_content, progress(pictures, "Reading pictures")))
+
+
+def _content(picture: Picture) -> bytes:
+    _, source, box, bands = picture
+    if not isinstance(source, Path):
+        content = str(source.shape).encode() + source.tobytes()
+    else:
+        try:
+            content = read_bytes(source, DATA_SET_MB)
+        except InputError as error:
+            content = str(error).encode()  # decoding will name it, with all others like it
+    return f"{len(content)} {box}{list(bands) if bands else ''}".encode() + content
 
 
 def files_of(pictures: Sequence[Picture]) -> list[Path]:
@@ -59,17 +61,16 @@ class FeatureCache:
         self.ensemble, self.view, self.device = ensemble, view, device
         self.batch_size, self.folder = settings.batch_size, _folder(settings.cache)
         self.dtype, self.bands = settings.dtype_on(device), settings.bands
-        spec, digest = ensemble.spec, hashlib.sha256()
-        for name, tensor in ensemble.state_dict().items():
-            digest.update(name.encode() + tensor.cpu().numpy().tobytes())
+        spec, tensors = ensemble.spec, ensemble.state_dict().items()
+        digest = fingerprint(x for name, own in tensors for x in (name, own.cpu().numpy()))
         made_by = [FORMATS["features"], spec.architecture, asdict(spec.preprocessing), asdict(view)]
         # A GPU's convolutions round to fewer bits.
-        self._key = json.dumps([*made_by, device.type, str(self.dtype), digest.hexdigest()])
+        self._key = json.dumps([*made_by, device.type, str(self.dtype), digest])
 
     def check(self, data: Data, parts: Sequence[Part]) -> dict[str, str]:
         """Decode every picture whose features are not kept. Gives each split's fingerprint."""
         splits = {x: data.take(data.rows(x)).pictures for x in SPLITS if x in data.splits}
-        prints = {split: fingerprint(pictures) for split, pictures in splits.items()}
+        prints = {split: fingerprint_images(pictures) for split, pictures in splits.items()}
         unknown = [
             (split, file)
             for split, pictures in splits.items()
@@ -128,7 +129,7 @@ class FeatureCache:
             self.folder = None
 
     def _path(self, digest: str, part: Part) -> Path | None:
-        name = hashlib.sha256(f"{self._key} {digest} {tuple(part)}".encode()).hexdigest()[:40]
+        name = fingerprint([f"{self._key} {digest} {tuple(part)}"])[:40]
         return self.folder and self.folder / f"{name}.safetensors"
 
 

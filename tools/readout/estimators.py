@@ -39,7 +39,8 @@ class _Stacked(BaseEstimator):
         fusion: ``'simplex'``, ``'least_squares'``, ``'equal'``, ``'concatenated_features'`` or
             ``'averaged_features'``. Left out, the first, or when published the second.
         fused: The blocks that are fused. Left out, all.
-        held_out_share: What `fit` holds out, unless it is told which samples.
+        held_out_fraction, held_out_share: Two names for what `fit` holds out, unless it is told
+            which samples.
         refit: Fit the heads again with the held-out samples.
 
     Attributes:
@@ -47,6 +48,8 @@ class _Stacked(BaseEstimator):
         weights_: Each block's fusion weight.
         penalties_: Each head's L2 weight: ``1 / C`` or ``alpha``. None if nothing was held out.
     """
+
+    held_out_fraction: float | None = None  # for estimators that were pickled without it
 
     def __init__(
         self,
@@ -59,10 +62,12 @@ class _Stacked(BaseEstimator):
         refit: bool = True,
         device: str = "cpu",
         random_state: Any = 0,
+        held_out_fraction: float | None = None,
     ) -> None:
         self.blocks, self.protocol, self.fusion, self.fused = blocks, protocol, fusion, fused
         self.held_out_share, self.refit = held_out_share, refit
         self.device, self.random_state = device, random_state
+        self.held_out_fraction = held_out_fraction
 
     def _sweep(self, train: _Pair, held_out: _Pair) -> Choice:
         raise NotImplementedError
@@ -75,10 +80,11 @@ class _Stacked(BaseEstimator):
 
     def _held_out(self, given: Any, strata: np.ndarray) -> np.ndarray:
         if given is None:
-            if not 0 < self.held_out_share < 1:
-                raise ValueError(f"held_out_share is {self.held_out_share}, not between 0 and 1.")
+            name = "held_out_share" if self.held_out_fraction is None else "held_out_fraction"
+            if not 0 < (fraction := getattr(self, name)) < 1:
+                raise ValueError(f"{name} is {fraction}, not between 0 and 1.")
             seed = check_random_state(self.random_state).randint(2**31)
-            return carve(strata, round(self.held_out_share * len(strata)), seed)
+            return carve(strata, round(fraction * len(strata)), seed)
         mask = np.asarray(given)
         if mask.dtype != bool or mask.shape != strata.shape or mask.all():
             raise ValueError("held_out must be a bool for each sample, and not True for all.")

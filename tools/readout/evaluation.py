@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,8 +15,11 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.resampling import draws, write_resampled
+from qd4v_pretrain.core.settings import both_spellings
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_tools.readout.cache import FeatureCache, fingerprint
+from qd4v_pretrain.data.fingerprints import fingerprint, with_settings
+from qd4v_pretrain.data.roles import split_to_score
+from qd4v_tools.readout.cache import FeatureCache, fingerprint_images
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.report import examples, write_report
@@ -47,32 +49,26 @@ def evaluate_readout(
     vars(settings).update(changed)
     source = own if data is None else Source.parse(data)
     whole, where = _read_like(source, settings, readout.kind), str(source.path)
-    split, wanted = whole.last_split, readout.record["report_fingerprint"]
-    report = whole.take(whole.rows(split))
-    if split == "train":
-        split, rest = "all", whole.rows("train")
-        part = whole.take(
-            whole.carve(rest, max(1, round(settings.held_out * len(rest))), settings.seed)[1]
-        )
-        if fingerprint(part.pictures) == wanted:
-            split, report = "part of train", part
-    digest, report = fingerprint(report.pictures), align(report, readout.kind, readout.names, where)
+
+    def identify(rows: Sequence[int]) -> str:
+        return fingerprint_images([whole.pictures[row] for row in rows])
+
+    carve = whole.by_class(settings.held_out, settings.seed)
+    chosen = split_to_score(whole.by_split(), carve, identify, readout.record)
+    report = align(whole.take(np.array(chosen.items)), readout.kind, readout.names, where)
     require_scorable(report, readout.metric, where)
-    shifted = (
-        read_shifted(settings, readout.kind, readout.names, readout.metric)
-        if digest == wanted
-        else {}
-    )
+    targets = (readout.kind, readout.names, readout.metric)
+    shifted = read_shifted(settings, *targets) if chosen.own else {}
 
     cache = FeatureCache(readout.ensemble, readout.view, settings, chosen_device)
     predictions = readout.predict(cache.of(report, readout.pooling.parts))
-    labels, same = labels_digest(report, shifted), digest == wanted
-    if not same:
+    labels = labels_digest(report, shifted)
+    if not chosen.own:
         predictions = among_present(predictions, report)
-    again = same and not changed and _has_own_labels(readout, labels, whole)
-    scored = (source.path, runs.with_settings(digest, {"labels": labels, **changed}), split)
-    with runs.evaluation(run, *scored, own=again) as folder:
-        place = ((own if again else source).name, split, folder)
+    again = chosen.own and not changed and _has_own_labels(readout, labels, whole)
+    digest = with_settings(chosen.fingerprint, {"labels": labels, **changed})
+    with runs.evaluation(run, source.path, digest, chosen.split, own=again) as folder:
+        place = ((own if again else source).name, chosen.split, folder)
         return score_and_report(readout, predictions, report, shifted, cache, *place)
 
 
@@ -83,13 +79,9 @@ def data_digest(data: Data, prints: Mapping[str, str]) -> int:
 
 def labels_digest(report: Data, shifted: Mapping[str, Data]) -> str:
     """Of all that the scores depend on, besides the model and the reported images."""
-    digest = hashlib.sha256()
-    for data in (report, *shifted.values()):
-        for values in (data.targets, data.units):
-            digest.update(b"" if values is None else np.asarray(values, float).tobytes())
-    for data in shifted.values():
-        digest.update(fingerprint(data.pictures).encode())
-    return digest.hexdigest()
+    values = (x for data in (report, *shifted.values()) for x in (data.targets, data.units))
+    images = (fingerprint_images(data.pictures) for data in shifted.values())
+    return fingerprint([*(np.asarray(x, float) for x in values if x is not None), *images])
 
 
 def _has_own_labels(readout: Readout, labels: str, whole: Data) -> bool:
@@ -97,7 +89,7 @@ def _has_own_labels(readout: Readout, labels: str, whole: Data) -> bool:
         return labels == readout.record["report_labels"]
     # The first release kept only a digest of the whole data set, so all of it has to be read.
     splits = (split for split in SPLITS if split in whole.splits)
-    prints = {split: fingerprint(whole.take(whole.rows(split)).pictures) for split in splits}
+    prints = {split: fingerprint_images(whole.take(whole.rows(split)).pictures) for split in splits}
     stored = readout.record["identity"][DATA_DIGEST]
     return whole.names == readout.names and data_digest(whole, prints) == stored
 
@@ -141,7 +133,8 @@ def score_and_report(
     shift = {}
     for other, data in shifted.items():
         found = among_present(readout.predict(cache.of(data, readout.pooling.parts)), data)
-        shift[other] = {**headline(score_all(found, data), metric), "pictures": len(data.pictures)}
+        scores = headline(score_all(found, data), metric)
+        shift[other] = both_spellings({**scores, "pictures": len(data.pictures)})
         log.info(
             f"{other}: fused {shift[other]['fused']:.1f}, baseline {shift[other]['baseline']:.1f}"
         )

@@ -60,8 +60,8 @@ def _episodes(
     with runs.own_run(run, "few-shot", **flags):
         features, penalty = cache(data, pooling.parts, prints), 1.0
         if not settings.published:
-            share = len(features) ** -0.5
-            features = {part: share * F.normalize(x, dim=2) for part, x in features.items()}
+            scale = len(features) ** -0.5
+            features = {part: scale * F.normalize(x, dim=2) for part, x in features.items()}
             penalty = _PENALTY_ON_UNIT_FEATURES
         blocks = pooling.blocks(features).to(inputs.device)
         used, stack = settings.fused(len(blocks)), fusion == "least_squares"
@@ -80,11 +80,11 @@ def _low_shot(
     settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
     roles = data.roles(settings.held_out, settings.seed, where)
     train = np.setdiff1d(data.rows("train"), roles.report)
-    count, report = round(settings.share * len(train)), data.take(roles.report)
+    count, report = round(settings.fraction * len(train)), data.take(roles.report)
     if count < _FEWEST_DRAWN:
         raise InputError(
-            f"A share of {settings.share} is {count} of the {len(train)} training pictures of "
-            f"{where}, and {_FEWEST_DRAWN} are needed. Raise --share."
+            f"A fraction of {settings.fraction} is {count} of the {len(train)} training pictures of "
+            f"{where}, and {_FEWEST_DRAWN} are needed. Raise --fraction."
         )
     require_learnable(data, train, where)
     require_scorable(report, inputs.metric, where)
@@ -105,7 +105,7 @@ def _low_shot(
             heads, _ = probe(pooling, features, data, rows, settings, inputs.device, inputs.metric)
             scores.append([x[inputs.metric] for x in score_all(heads(blocks), report).values()])
             weights.append(heads.weights)
-        fit = {"draws": settings.draws, "share": settings.share, "features": str(pooling)}
+        fit = {"draws": settings.draws, "share": settings.fraction, "features": str(pooling)}
         fit["fusion"] = settings.fusion_method
         head = {"task": "low-shot", "split": roles.report_split, "metric": inputs.metric}
         pictures = {"fit": count, "report": len(roles.report)}

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.optimisers import load_optimiser, optimiser_tensors
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.stacking import Stacker
-from qd4v_pretrain.core.storage.tensor_files import load_strictly, read_tensors, write_tensors
+from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
+from qd4v_pretrain.core.storage.tensor_files import load_strictly, read_tensors
 from qd4v_pretrain.models.features import FeatureExtractor
-from qd4v_pretrain.train.optimisation import load_optimiser, optimiser_tensors
 from qd4v_tools.readout.basis import Head
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.views import View, Viewed
@@ -29,7 +29,6 @@ from qd4v_tools.readout.features import POOLED, embed, extract
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
 
-STATE = Path(runs.CHECKPOINTS, "state.safetensors")
 KIND = "fine-tuning state"
 
 
@@ -76,7 +75,7 @@ class FineTuning:
         initial, used = copy.deepcopy(model.state_dict()), settings.fused(shape[0])
         model.to(self.device)
         record: dict[str, Any] = {"done": 0, "accuracy": -1, "chosen": None}
-        optimiser = _optimiser(model)
+        optimiser, keeper = _optimiser(model), Keeper(run, identity)
         if (run / STATE).is_file():
             tensors, header = read_tensors(run / STATE, KIND)
             load_optimiser(optimiser, tensors)
@@ -84,9 +83,9 @@ class FineTuning:
             record = header["record"]
             log.info(f"Resuming after {record['done']} epochs.")
 
-        while record["done"] < len(settings.rates) * settings.epochs:
+        while record["done"] < len(settings.lrs) * settings.epochs:
             turn, epoch = divmod(record["done"], settings.epochs)
-            rate = settings.rates[turn]
+            rate = settings.lrs[turn]
             if not epoch:
                 model.load_state_dict(initial)
                 optimiser = _optimiser(model)
@@ -102,11 +101,11 @@ class FineTuning:
             if accuracy > record["accuracy"]:
                 record.update(accuracy=accuracy, chosen={"rate": rate, "epoch": epoch + 1})
                 best.load_state_dict(model.state_dict())
-            runs.make_folder((run / STATE).parent)
             tensors = {**state.state_dict(), **optimiser_tensors(optimiser)}
-            write_tensors(run / STATE, KIND, tensors, {"record": record, "identity": identity})
+            keeper.save_tensors(KIND, tensors, record=record)
+            keeper.accept()  # these weights have just given finite predictions
         if record["chosen"] is None:
-            raise InputError("Fine-tuning diverged at every rate. Lower the setting `rates`.")
+            raise InputError("Fine-tuning diverged at every rate. Lower the setting `lrs`.")
 
         stacker = Stacker(shape[0])
         stacker.add(self._predict(best), F.one_hot(labels, shape[1]))

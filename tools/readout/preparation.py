@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,6 +12,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.setting_files import read_settings
+from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_pretrain.models.loading import absolute_backbone, load_extractor
@@ -42,8 +43,8 @@ def prepare(
     inputs = [backbone, backbone / runs.ENSEMBLE]
     runs.check_free(run, command, overwrite=overwrite, resume=resume, inputs=inputs)
     if resume and (run / "config.yaml").is_file():
-        earlier = asdict(read_settings(Settings, run / "config.yaml", {}, run))
-        now = {key: value for key, value in asdict(settings).items() if key not in _FREE}
+        earlier = as_stored(read_settings(Settings, run / "config.yaml", {}, run))
+        now = {key: value for key, value in as_stored(settings).items() if key not in _FREE}
         runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))
     require_apart(run, [source.path, *(Source.parse(x).path for x in settings.shift)], resume)
@@ -69,5 +70,5 @@ def prepare(
 
 
 def write_config(settings: Settings, run: Path) -> None:
-    text = yaml.safe_dump(asdict(settings), sort_keys=False, allow_unicode=True)
+    text = yaml.safe_dump(as_stored(settings), sort_keys=False, allow_unicode=True)
     runs.write_text(run / "config.yaml", text)

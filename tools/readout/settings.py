@@ -2,90 +2,65 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.settings import SEED, setting
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
+from qd4v_pretrain.data.roles import HELD_OUT_LIMITS
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
-
-GRIDS = range(1, 8)
-_CHOICES = {
-    "protocol": tuple(PROTOCOLS),
-    "task": ("auto", "classification", "regression"),
-    "metric": ("auto", "top1", "mean_per_class", "R2", "PCK"),
-    "drawn_on": DRAWN_ON,
-    "view": ("auto", "centre", "whole"),
-    "stages": ("auto", "last", "both"),
-    "precision": ("auto", "float32", "bfloat16"),
-    "fusion": ("auto", *FUSIONS),
-    "method": ("probe", "finetune", "lp_ft"),
-}
-_LEAST = {
-    **dict.fromkeys(("views", "batch_size", "epochs", "shots", "queries"), 1),
-    **dict.fromkeys(("ways", "episodes", "draws"), 2),
-}
 
 
 @dataclass
 class Settings:
     data: str | None = None
     backbone: str | None = None
-    seed: int = 0
-    protocol: str = "default"
+    seed: int = setting(0, **SEED)
+    protocol: str = setting("default", choices=PROTOCOLS)
 
-    task: str = "auto"
-    targets: list[str] = field(default_factory=list)
-    metric: str = "auto"
-    held_out: float = 0.2
-    drawn_on: str = "auto"
+    task: str = setting("auto", choices=("auto", "classification", "regression"))
+    targets: list[str] = setting([])
+    metric: str = setting("auto", choices=("auto", "top1", "mean_per_class", "R2", "PCK"))
+    held_out: float = setting(0.2, **HELD_OUT_LIMITS)
+    drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: list[int] | None = None
-    shift: list[str] = field(default_factory=list)
+    shift: list[str] = setting([])
 
-    size: int | None = None
-    view: str = "auto"
-    views: int = 1
-    stages: str = "auto"
-    grid: int | None = None
-    batch_size: int = 32
-    precision: str = "auto"
-    memory_gb: float = 4.0
+    size: int | None = setting(None, ge=32)
+    view: str = setting("auto", choices=("auto", "centre", "whole"))
+    views: int = setting(1, ge=1)
+    stages: str = setting("auto", choices=("auto", "last", "both"))
+    grid: int | None = setting(None, ge=1, le=7)
+    batch_size: int = setting(32, ge=1)
+    precision: str = setting("auto", choices=("auto", "float32", "bfloat16"))
+    memory_gb: float = setting(4.0, gt=0)
     cache: str | None = "auto"
 
-    fusion: str = "auto"
+    fusion: str = setting("auto", choices=("auto", *FUSIONS))
     fuse_baseline: bool = True
     refit: bool = True
 
-    method: str = "probe"
-    epochs: int = 5
-    rates: list[float] = field(default_factory=lambda: [3e-5, 3e-4])
+    method: str = setting("probe", choices=("probe", "finetune", "lp_ft"))
+    epochs: int = setting(5, ge=1)
+    lrs: list[float] = setting([3e-5, 3e-4], gt=0, was="rates")
 
-    ways: int = 5
-    shots: int = 5
-    queries: int = 15
-    episodes: int = 2000
-    share: float = 0.05
-    draws: int = 20
+    ways: int = setting(5, ge=2)
+    shots: int = setting(5, ge=1)
+    queries: int = setting(15, ge=1)
+    episodes: int = setting(2000, ge=2)
+    fraction: float = setting(0.05, gt=0, le=1, was="share")
+    draws: int = setting(20, ge=2)
 
     def __post_init__(self) -> None:
         def check(key: str, valid: bool, expected: str) -> None:
             require(valid, key, getattr(self, key), expected)
 
-        for key, choices in _CHOICES.items():
-            check(key, getattr(self, key) in choices, f"one of {', '.join(choices)}")
-        for key, least in _LEAST.items():
-            check(key, getattr(self, key) >= least, f"{least} or more")
-        check("seed", 0 <= self.seed < 2**32, "from 0 to 2^32 - 1")
         require_bands("bands", self.bands)
-        check("held_out", 0 < self.held_out <= 0.4, "above 0 and at most 0.4")
-        check("share", 0 < self.share <= 1, "above 0 and at most 1")
-        check("size", self.size is None or self.size >= 32, "32 or more")
-        check("grid", self.grid is None or self.grid in GRIDS, f"from 1 to {GRIDS[-1]}")
-        check("memory_gb", self.memory_gb > 0, "above zero")
-        check("rates", bool(self.rates) and min(self.rates) > 0, "a list of rates above zero")
+        check("lrs", bool(self.lrs), "a list of learning rates")
         if self.method != "probe":
             for key, allowed in (
                 ("stages", ("auto", "last")),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.settings import as_stored, keys_of, validated
 from qd4v_pretrain.core.storage.tensor_files import (
     damaged,
     load_strictly,
@@ -51,7 +52,7 @@ def save_readout(readout: Readout, run: Path) -> None:
         "view": asdict(readout.view),
         "pooling": readout.pooling._asdict(),
         "targets": {"kind": readout.kind, "names": readout.names, "metric": readout.metric},
-        "config": asdict(readout.settings),
+        "config": as_stored(readout.settings),
         "record": readout.record,
     }
     write_tensors(run / runs.MODEL, "readout", tensors, header)
@@ -68,8 +69,8 @@ def load_readout(run: Path) -> Readout:
         ensemble, targets = load_extractor(None, header["spec"]), header["targets"]
         heads = StackedHeads.from_tensors(under("heads."), targets["kind"] == "classes")
         # Where to cache is the business of this machine, not of the one that wrote the run.
-        known = {entry.name for entry in fields(Settings)} - {"cache"}
-        settings = Settings(**{k: x for k, x in header["config"].items() if k in known})
+        known = set(keys_of(Settings)) - {"cache"}
+        settings = validated(Settings, {k: x for k, x in header["config"].items() if k in known})
         settings.cache = None if header["config"]["cache"] is None else "auto"
         described = (View(**header["view"]), Pooling(**header["pooling"]), heads)
         readout = Readout(

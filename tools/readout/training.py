@@ -11,9 +11,10 @@ import numpy as np
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
 from qd4v_pretrain.data.decoding.survey import check_pictures
-from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint
+from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
 from qd4v_tools.readout.data.dataset import Roles
 from qd4v_tools.readout.evaluation import (
     DATA_DIGEST,
@@ -23,7 +24,7 @@ from qd4v_tools.readout.evaluation import (
     score_and_report,
 )
 from qd4v_tools.readout.features import POOLED
-from qd4v_tools.readout.finetuning import KIND, STATE, FineTuning
+from qd4v_tools.readout.finetuning import KIND, FineTuning
 from qd4v_tools.readout.preparation import Inputs, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe
 from qd4v_tools.readout.requirements import require_trainable
@@ -87,7 +88,7 @@ def fit_readout(
         record = {
             "fit": {**fit, "views": settings.views, "fine_tuned": settings.method != "probe"},
             "pictures": {"fit": len(roles.fit), "held_out": len(roles.held_out)},
-            "report_fingerprint": fingerprint(report.pictures),
+            "report_fingerprint": fingerprint_images(report.pictures),
             "report_labels": labels_digest(report, shifted),
             "identity": identity,
         }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ import numpy as np
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
 from qd4v_dense.data.boxes.objects import as_objects
 from qd4v_dense.data.boxes.records import Labelled, Truth
-from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.bands import Bands
@@ -21,6 +19,7 @@ from qd4v_pretrain.data.decoding.frames import find_frame
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.labels.unread import name_unread, no_labels
 from qd4v_pretrain.data.limits import require_classes
 from qd4v_pretrain.data.roles import Parts
@@ -111,12 +110,9 @@ def require_trainable(parts: Parts[Truth], root: object) -> None:
         require_boxes(truths, f"The {len(truths)} {role} pictures of {root}")
 
 
-def fingerprint(truths: Sequence[Truth]) -> str:
-    digest = hashlib.sha256(runs.fingerprint([truth.picture for truth in truths]).encode())
-    for truth in truths:
-        for values in (truth.corners, truth.classes, truth.difficult, truth.crowd):
-            digest.update(values.tobytes())
-    return digest.hexdigest()
+def fingerprint_boxes(truths: Sequence[Truth]) -> str:
+    labels = (x for own in truths for x in (own.corners, own.classes, own.difficult, own.crowd))
+    return fingerprint([fingerprint(truth.picture for truth in truths), *labels])
 
 
 def _check(

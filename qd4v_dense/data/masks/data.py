@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.census import BLURRED, Census, take_census
 from qd4v_dense.data.masks.class_lists import ClassList, find_class_list, read_class_list
 from qd4v_dense.data.masks.conventions import decide_labels, one_class
@@ -18,14 +18,16 @@ from qd4v_dense.data.masks.layouts import Found, Layout, Pair
 from qd4v_dense.data.masks.legends import Legend
 from qd4v_dense.data.masks.values import code_of, value_of
 from qd4v_pretrain.core.errors import InputError, report_problems, require, some
+from qd4v_pretrain.core.settings import keys_of, validated
+from qd4v_pretrain.data.fingerprints import Content, fingerprint
 
-SETTINGS = list(dict.fromkeys(entry.name for entry in (*fields(Layout), *fields(Labels))))
+SETTINGS = list(dict.fromkeys([*keys_of(Layout), *keys_of(Labels)]))
 
 
 def layout_of(settings: Mapping[str, Any]) -> Layout:
     if settings.get("root") is None:
         raise InputError("No data set is named. Pass --data, or set dataset.root.")
-    return Layout(**_among(settings, Layout))
+    return validated(Layout, _among(settings, Layout), "dataset.")
 
 
 def settled_labels(settings: Mapping[str, Any]) -> Labels | None:
@@ -82,7 +84,7 @@ def require_trainable(labels: Labels, census: Census) -> None:
 
 
 def _among(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
-    return {x.name: settings[x.name] for x in fields(kind) if settings.get(x.name) is not None}
+    return {key: x for key, x in settings.items() if key in keys_of(kind) and x is not None}
 
 
 def _class_list(found: Found, given: Mapping[str, Any]) -> ClassList | None:
@@ -123,3 +125,21 @@ def _report_strays(labels: Labels, census: Census) -> None:
             f"{labels.describe_strays(keys)}{hint}"
         )
     report_problems("These hold values that are neither a class nor ignored:", problems)
+
+
+def fingerprint_masks(pairs: Sequence[Pair]) -> str:
+    """One file may hold every picture's polygons, so those stand in for it."""
+    contents: list[Content] = []
+    for picture, mask, shapes in pairs:
+        if isinstance(shapes, Labelled):
+            contents += [picture, _as_stored(shapes.boxes)]
+        else:
+            contents += [picture, mask, "" if shapes is None else str(shapes.names)]
+    return fingerprint(contents)
+
+
+def _as_stored(boxes: Sequence[Box]) -> str:
+    """Stored runs hold the digest of this text, so it must not change as `Box` gains fields."""
+    keys = ("name", "corners", "difficult", "crowd", "outline")
+    each = (", ".join(f"{key}={getattr(box, key)!r}" for key in keys) for box in boxes)
+    return f"[{', '.join(f'Box({fields})' for fields in each)}]"

@@ -89,7 +89,7 @@ def recognise(tree: Tree) -> Known | None:
     for suffix in ("_gtFine_labelIds", "_gtFine_labelTrainIds"):
         if any(file.path.stem.endswith(suffix) for file in masks):
             classes = dict(enumerate(_CITYSCAPES.values())) if "Train" in suffix else _CITYSCAPES
-            layout = {"picture_suffix": "_leftImg8bit", "mask_suffix": suffix}
+            layout = {"image_suffix": "_leftImg8bit", "mask_suffix": suffix}
             return Known("Cityscapes", classes, "others", None, labelled, layout)
     if any(file.path.name.startswith(("ADE_train_", "ADE_val_")) for file in pictures):
         listed = next(map(_read_object_info, tree.named(r"objectInfo150\.txt")), None)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -17,8 +17,9 @@ from qd4v_dense.data.masks.legends import Legend, find_legends
 from qd4v_dense.data.masks.polygons import Painting, paint
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, require
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.settings import checked, setting
 from qd4v_pretrain.data.decoding.bands import Bands, require_bands
-from qd4v_pretrain.data.decoding.frames import require_drawn_on
+from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.finding.files import find_pictures, same_spelling
 from qd4v_pretrain.data.finding.places import File, Place
 from qd4v_pretrain.data.finding.tree import Tree
@@ -27,7 +28,14 @@ from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import name_unread, no_labels
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import Pairing, pair_files, split_pairs
-from qd4v_pretrain.data.roles import HELD_OUT, Parts, divide, require_share, require_splits
+from qd4v_pretrain.data.roles import (
+    HELD_OUT,
+    HELD_OUT_LIMITS,
+    Parts,
+    at_random,
+    divide,
+    require_splits,
+)
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
 
@@ -58,7 +66,9 @@ class Found:
 
     @cached_property
     def _parts(self) -> Parts[Pair]:
-        return divide(self.splits, self.layout.held_out, self.layout.seed, self.layout.root)
+        return divide(
+            self.splits, at_random(self.layout.held_out, self.layout.seed), self.layout.root
+        )
 
 
 @dataclass(frozen=True)
@@ -69,32 +79,23 @@ class Layout:
     """
 
     root: str
-    layout: str = "auto"
+    layout: str = setting("auto", choices=LAYOUTS)
     images: str | None = None
     masks: str | None = None
-    picture_suffix: str = ""
+    image_suffix: str = setting("", was="picture_suffix")
     mask_suffix: str = ""
     splits: Sequence[str] = SPLITS
-    split_names: Mapping[str, str] = field(default_factory=dict)
-    held_out: float = HELD_OUT
+    split_names: dict[str, str] = setting({})
+    held_out: float = setting(HELD_OUT, **HELD_OUT_LIMITS)
     seed: int = 0
-    drawn_on: str = "auto"
+    drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: Bands | None = None
 
     def __post_init__(self) -> None:
-        require(self.layout in LAYOUTS, "dataset.layout", self.layout, " or ".join(LAYOUTS))
         require_splits("dataset.splits", self.splits)
-        require_share("dataset.held_out", self.held_out)
-        require_drawn_on("dataset.drawn_on", self.drawn_on)
         require_bands("dataset.bands", self.bands)
-        names = self.split_names
-        named = isinstance(names, Mapping) and all(
-            split in SPLITS and isinstance(name, str) for split, name in names.items()
-        )
-        require(named, "dataset.split_names", names, "like dict(train='training')")
-        for key in ("root", "images", "masks", "picture_suffix", "mask_suffix"):
-            value = getattr(self, key)
-            require(isinstance(value, str | os.PathLike | None), f"dataset.{key}", value, "text")
+        for split in self.split_names:
+            checked("dataset.split_names", split, str, " in its keys", choices=SPLITS)
         together = (self.images is None) == (self.masks is None)
         require(together, "dataset.masks", self.masks, "given together with dataset.images")
 
@@ -133,7 +134,7 @@ class Layout:
         return pattern.replace("{split}", self.split_names.get(str(split), str(split)))
 
     def _pair(self, tree: Tree) -> Pairing:
-        suffixes = (self.picture_suffix, self.mask_suffix)
+        suffixes = (self.image_suffix, self.mask_suffix)
         if self.images is None and not self.mask_suffix:
             pictures, masks = tree.pictures_and_masks()
         else:
@@ -197,7 +198,7 @@ class Layout:
         if self.images is not None:
             others = ", ".join(self._fill("{split}", x) for x in self.splits if x != "train")
             expected = self._fill(
-                f"{self.images}{_named(self.picture_suffix)} beside "
+                f"{self.images}{_named(self.image_suffix)} beside "
                 f"{self.masks}{_named(self.mask_suffix)}"
             ) + f"; and likewise for {others}" * (bool(others) and "{split}" in self.images)
         return (
@@ -236,7 +237,7 @@ def _unpaired(pairing: Pairing) -> InputError:
     sure = any(file.place.role == "pictures" for file in pairing.pictures)
     return (InputError if sure else NoLabelsError)(
         f"No mask, such as {pairing.strays[0].path}, has the name of a picture{example}. Rename "
-        "them, or set dataset.picture_suffix and dataset.mask_suffix to the parts that differ."
+        "them, or set dataset.image_suffix and dataset.mask_suffix to the parts that differ."
     )
 
 

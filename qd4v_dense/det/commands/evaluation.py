@@ -8,7 +8,7 @@ from typing import Any
 
 from qd4v_dense.boxes import drawing
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
-from qd4v_dense.data.boxes.data import check_boxes, fingerprint, read_boxes, require_boxes
+from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes, require_boxes
 from qd4v_dense.data.boxes.records import Detections, Truth
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.crowding import warn_of_cap
@@ -25,7 +25,8 @@ from qd4v_pretrain.core.resampling import write_resampled
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import read_picture
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.roles import divide
+from qd4v_pretrain.data.fingerprints import with_settings
+from qd4v_pretrain.data.roles import at_random, last_split, split_to_score
 
 _EXAMPLES = 6
 
@@ -36,7 +37,7 @@ def evaluate_detector(
     """Scores on other data or settings than the run's own go under ``evaluations/``."""
     chosen_device = choose_device(device)
     detector = load_detector(run)
-    settings, own = detector.cfg.QD4V.DATA, detector.record["report_fingerprint"]
+    settings = detector.cfg.QD4V.DATA
     root, changed = data or Path(settings.ROOT), dict[str, object]()
     if drawn_on not in (None, settings.DRAWN_ON):
         changed["drawn_on"] = settings.DRAWN_ON = drawn_on
@@ -47,23 +48,17 @@ def evaluate_detector(
         found = read_boxes(root, *own_data)
         if not found.splits:
             raise InputError(f"{root} has no labelled pictures. Pass another --data.")
-        split = next(name for name in SPLITS[::-1] if name in found.splits)
+        split = last_split(found.splits)
         labelled = {split: found.splits[split]}
         checked = check_boxes(labelled, detector.classes, settings.DRAWN_ON, bands_of(detector.cfg))
-    truths = checked.truths[split]
-    if split == "train":
-        split = "all"
-        if len(truths) > 2:
-            parts = divide({"train": truths}, settings.HELD_OUT, detector.cfg.SEED, root)
-            if fingerprint(parts.report) == own:
-                truths, split = parts.report, parts.report_split
-    require_boxes(truths, f"The {split} pictures of {root}")
-    digest = fingerprint(truths)
-    rule, other = (settings.RULE, None) if digest == own else (found.rule, root)
-    scored = (root, runs.with_settings(digest, changed), split)
+    carve = at_random(settings.HELD_OUT, detector.cfg.SEED)
+    chosen = split_to_score(checked.truths, carve, fingerprint_boxes, detector.record)
+    require_boxes(chosen.items, f"The reported pictures of {root}")
+    rule, other = (settings.RULE, None) if chosen.own else (found.rule, root)
+    scored = (root, with_settings(chosen.fingerprint, changed), chosen.split)
     detector.model.to(chosen_device)
-    with runs.evaluation(run, *scored, own=digest == own and not changed) as folder:
-        return score_and_report(detector, truths, split, rule, folder, other)
+    with runs.evaluation(run, *scored, own=chosen.own and not changed) as folder:
+        return score_and_report(detector, chosen.items, chosen.split, rule, folder, other)
 
 
 def score_and_report(

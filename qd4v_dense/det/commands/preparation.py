@@ -14,7 +14,7 @@ from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from detectron2.utils.events import EventStorage
 
-from qd4v_dense.data.boxes.data import check_boxes, fingerprint, read_boxes, require_trainable
+from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes, require_trainable
 from qd4v_dense.data.boxes.records import Truth
 from qd4v_dense.det.commands.batches import Batches
 from qd4v_dense.det.commands.crowding import fit_cap
@@ -29,7 +29,7 @@ from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import checksum
 from qd4v_pretrain.data.decoding.survey import warn_about
-from qd4v_pretrain.data.roles import Parts, divide
+from qd4v_pretrain.data.roles import Parts, at_random, divide
 from qd4v_pretrain.models.loading import absolute_backbone
 
 # These say where things are, or what happens after training.
@@ -67,7 +67,7 @@ def prepare(
     with all_at_once():
         data = read_boxes(root, settings.SPLITS, settings.LAYOUT)
         with quietly():  # it is done again with the pictures that pass
-            listed = divide(data.splits, settings.HELD_OUT, cfg.SEED, root)
+            listed = divide(data.splits, at_random(settings.HELD_OUT, cfg.SEED), root)
         if choose_cap:
             fit_cap(cfg, listed.fit + listed.held_out)
         settings.CLASSES = settings.CLASSES or tuple(data.class_names())
@@ -84,7 +84,7 @@ def prepare(
     describe_backbone(cfg, model)
     cfg.QD4V.BACKBONE = cfg.QD4V.BACKBONE and absolute_backbone(cfg.QD4V.BACKBONE)
 
-    parts = divide(checked.truths, settings.HELD_OUT, cfg.SEED, root)
+    parts = divide(checked.truths, at_random(settings.HELD_OUT, cfg.SEED), root)
     roles = parts.by_role()
     looked_at = {x.path: x for split in checked.seen.values() for x in split}
     warn_about({role: [looked_at[x.picture] for x in truths] for role, truths in roles.items()})
@@ -115,7 +115,7 @@ def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth]) -> dict[str, Any]
     settings = json.loads(json.dumps(flatten(cfg)))  # YAML turns inner tuples into lists
     return {
         **{key: value for key, value in settings.items() if not key.startswith(_FREE)},
-        "the training pictures' digest": fingerprint(parts.fit)[:16],
+        "the training pictures' digest": fingerprint_boxes(parts.fit)[:16],
         "the backbone's checksum": checksum(model.backbone.state_dict(), {}),
     }
 

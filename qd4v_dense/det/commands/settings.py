@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,10 @@ from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.data.boxes.layouts import FORMATS
 from qd4v_dense.det.config import add_qd4v_config, bands_of
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
+from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.roles import require_share, require_splits
+from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, require_splits
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("QDRCNN",),
@@ -42,6 +42,12 @@ _POSITIVE = (
 _NOT_NEGATIVE = (
     *("QD4V.KEEP_GB", "QD4V.FUSION.SHRINKAGE", "SOLVER.WARMUP_ITERS", "DATALOADER.NUM_WORKERS"),
 )
+_LIMITS: dict[str, Any] = {
+    **{key: {"gt": 0} for key in _POSITIVE},
+    **{key: {"ge": 0} for key in _NOT_NEGATIVE},
+    "QD4V.FUSION.IOU_THRESH": {"gt": 0, "lt": 1},
+    "QD4V.DATA.HELD_OUT": HELD_OUT_LIMITS,
+}
 
 
 def default_config() -> CfgNode:
@@ -91,12 +97,9 @@ def check_config(cfg: CfgNode) -> None:
         require(condition, key, flat[key], expected)
 
     for key, choices in _CHOICES.items():
-        check(key, flat[key] in choices, " or ".join(map(str, choices)) + " for train-det")
-    for key in _POSITIVE:
-        check(key, 0 < flat[key] < math.inf, "above zero")
-    for key in _NOT_NEGATIVE:
-        check(key, 0 <= flat[key] < math.inf, "zero or more")
-    check("QD4V.FUSION.IOU_THRESH", 0 < cfg.QD4V.FUSION.IOU_THRESH < 1, "between 0 and 1")
+        checked(key, flat[key], str, " for train-det", choices=choices)
+    for key, limits in _LIMITS.items():
+        checked(key, flat[key], float, **limits)
     sizes, ranged = cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
     whole = bool(sizes) and all(type(size) is int and size > 0 for size in sizes)
     check("INPUT.MIN_SIZE_TRAIN", whole, "whole numbers above zero")
@@ -107,7 +110,6 @@ def check_config(cfg: CfgNode) -> None:
     check("QD4V.DATA.CLASSES", texts and len(set(classes)) == len(classes), "names, each once")
     require_bands("QD4V.DATA.BANDS", bands_of(cfg))
     require_splits("QD4V.DATA.SPLITS", cfg.QD4V.DATA.SPLITS)
-    require_share("QD4V.DATA.HELD_OUT", cfg.QD4V.DATA.HELD_OUT)
     if not cfg.QD4V.DATA.ROOT:
         raise InputError("No data is named. Pass --data, or set QD4V.DATA.ROOT.")
 

@@ -11,7 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
-from qd4v_dense.data.boxes.data import fingerprint
+from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import Truth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.crowding import CAP
@@ -134,7 +134,7 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Dete
     record = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
-        "report_fingerprint": fingerprint(parts.report),
+        "report_fingerprint": fingerprint_boxes(parts.report),
     }
     detector = Detector(model.eval(), cfg, record)
     save_detector(detector, run)

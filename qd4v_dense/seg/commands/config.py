@@ -1,42 +1,44 @@
-"""Reads a segmentation config, checks it, and fills in what the command line and data decide."""
+"""The one place where a segmentation config is read and completed.
+
+`resolve` settles a run's config, and nothing changes it afterwards. Whoever needs a variant gets a
+copy from here.
+"""
 
 from __future__ import annotations
 
 import copy
-import difflib
-import inspect
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.config import Config
-from mmengine.runner import Runner
-from mmseg import registry
 
 from qd4v_dense.data.masks.data import SETTINGS
+from qd4v_dense.data.masks.files import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Layout
-from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.probe.fusion import Fusion
-from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_dense.seg.head import QDHead
-from qd4v_dense.seg.segmentor import QDSegmentor
+from qd4v_dense.seg.commands.options import check_keys, check_option, uses_solver, value_at
+from qd4v_dense.seg.transforms import LOAD_IMAGE
 from qd4v_dense.seg.vetting import OWN_TYPES
-from qd4v_pretrain.core.errors import InputError, did_you_mean, require
+from qd4v_pretrain.core.devices import choose_dtype
+from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data.decoding.bands import Bands
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
-_OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline")
+_OF_THE_START = {"spec": None, "outputs": "all", "output_stride": 16, "dilations": None}
 _OWN_TYPES = {**OWN_TYPES, **{f"{name}.dataset": "QDSegDataset" for name in LOADERS}}
-_REGISTRIES = (
-    *("MODELS", "TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "TASK_UTILS", "HOOKS"),
-    *("LOOPS", "OPTIMIZERS", "OPTIM_WRAPPERS", "PARAM_SCHEDULERS", "VISUALIZERS", "VISBACKENDS"),
-)
 
 
-def read_config(path: Path, options: Mapping[str, Any]) -> Config:
-    """The file, with `options` (dotted keys, as for ``--cfg-options``) merged in and checked."""
+def read_config(
+    path: Path,
+    options: Mapping[str, Any],
+    amp_on: torch.device | None = None,
+    max_side: int | None = None,
+) -> Config:
+    """The file, with `options` (dotted keys, as for ``--cfg-options``) and two flags merged in."""
     if not path.is_file():
         raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
     try:
@@ -44,7 +46,7 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
     except Exception as error:  # a config is a program, and may raise anything
         raise InputError(f"The config {path} cannot be read: {error!r}. Correct it.") from None
     for section, kind in _OWN_TYPES.items():
-        if (_at(cfg, section) or {}).get("type") != kind:
+        if (value_at(cfg, section) or {}).get("type") != kind:
             raise InputError(
                 f"{path}: {section}.type must be '{kind}'. Start from configs/folder_qd.py."
             )
@@ -55,24 +57,32 @@ def read_config(path: Path, options: Mapping[str, Any]) -> Config:
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
     for key in options:  # only now, since a later option may change a section's type
-        _check_option(written, cfg, key)
+        check_option(written, cfg, key)
     require(not cfg.get("resume"), "resume", cfg.get("resume"), "left out: pass --resume")
     start = cfg.get("load_from")
     require(start is None or isinstance(start, str), "load_from", start, "a finished run's path")
     if cfg.model.backbone.get("source") is not None:
         cfg.model.backbone.pop("spec", None)  # that of a run's resolved config may be another's
-    for section, known in _own_sections(cfg).items():
-        found = _at(cfg, section) or {}
-        require(isinstance(found, Mapping), section, found, "a dict of settings")
-        for key in found:
-            if key not in known:
-                raise InputError(
-                    f"{path}: unknown setting {section}.{key}.{did_you_mean(key, known)}"
-                )
+    check_keys(path, cfg)
+    if "branches" in cfg.model.backbone:  # runs store the first released key
+        cfg.model.backbone.outputs = cfg.model.backbone.pop("branches")
+    cfg.setdefault("randomness", {}).setdefault("seed", 0)
+    if amp_on is not None:
+        _mix_precision(cfg, amp_on)
+    if max_side is not None:
+        _limit_size(cfg, max_side)
     return cfg
 
 
-def limit_size(cfg: Config, max_side: int) -> None:
+def _mix_precision(cfg: Config, device: torch.device) -> None:
+    """mmengine's wrapper, which covers the heads too, is only for GPUs."""
+    cfg.model.backbone.amp = True
+    if device.type == "cuda" and cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
+        dtype = str(choose_dtype("mixed", device)).removeprefix("torch.")
+        cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
+
+
+def _limit_size(cfg: Config, max_side: int) -> None:
     """For ``--max-side``."""
     require(max_side >= 32, "--max-side", max_side, "32 or more")
     pipelines = [*(cfg[name].dataset.pipeline for name in LOADERS), cfg.get("tta_pipeline") or []]
@@ -83,103 +93,89 @@ def limit_size(cfg: Config, max_side: int) -> None:
         step["max_side"] = max_side
 
 
-def bind_data(cfg: Config, layout: Layout, labels: Labels) -> None:
-    """Complete the ``dataset`` section, and hand it to the three data loaders and the heads."""
-    cfg.dataset = {**asdict(layout), **asdict(labels)}
+def resolve(
+    written: Config, run: Path, layout: Layout, labels: Labels, start: tuple[Path, Config] | None
+) -> Config:
+    """With what the data says, and the backbone of the run to `start` from."""
+    cfg = copy.deepcopy(written)
+    cfg.work_dir = str((run / "mmengine").resolve())
+    cfg.dataset = {**as_stored(layout), **asdict(labels)}
     for name, part in LOADERS.items():
         for key in cfg[name].dataset.keys() & SETTINGS:
             if cfg[name].dataset.get("part") is None:  # else this is a run's resolved config
                 raise InputError(f"{name}.dataset.{key} belongs in the section `dataset`. Move it.")
         cfg[name].dataset = {**cfg[name].dataset, **cfg.dataset, "part": part}
-    for head in heads_of(cfg):
+    for head in _heads_of(cfg):
         head.num_classes = len(labels.classes)
-    use_bands(cfg, layout.bands)
+    _use_bands(cfg, layout.bands)
+    if start is not None:
+        cfg.load_from, cfg.model.backbone.source = str(start[0].resolve()), None
+        for key, default in _OF_THE_START.items():
+            cfg.model.backbone[key] = start[1].model.backbone.get(key, default)
+    return cfg
 
 
-def use_bands(cfg: Config, bands: Bands | None) -> None:
+def on_trial(written: Config, layout: Layout) -> Config:
+    """With made-up classes, to find its mistakes before a long pass over the data."""
+    labels = Labels(["a", "b", "c"], default_palette(3), [0, 1, 2])
+    cfg = resolve(written, Path(), layout, labels, None)
+    for head in _heads_of(cfg):
+        head.pop("out_channels", None)  # it has to match the real classes
+    return cfg
+
+
+def for_training(resolved: Config, processes: int, fitted: bool, resumed: bool) -> Config:
+    cfg = copy.deepcopy(resolved)
+    cfg.setdefault("default_hooks", {})["checkpoint"] = None
+    if cfg.get("share_batch") and not uses_solver(cfg):
+        cfg.train_dataloader.batch_size //= processes
+    if fitted:
+        cfg.load_from = None
+    cfg.resume = resumed
+    return cfg
+
+
+def for_scoring(resolved: Config, work_dir: str, tta: bool) -> Config:
+    cfg = copy.deepcopy(resolved)
+    cfg.update(work_dir=work_dir, default_scope="mmseg", test_cfg={"type": "TestLoop"})
+    if tta:
+        cfg.test_dataloader.dataset.pipeline = cfg.tta_pipeline
+    return cfg
+
+
+def with_data(resolved: Config, dataset: Mapping[str, Any], part: str) -> Config:
+    """To report on this `part` of the data that a ``dataset`` section describes."""
+    cfg = with_bands(resolved, dataset.get("bands"))
+    cfg.dataset = dataset
+    cfg.test_dataloader.dataset = {**cfg.test_dataloader.dataset, **dataset, "part": part}
+    return cfg
+
+
+def with_branches(resolved: Config, branches: Sequence[str | int]) -> Config:
+    cfg = copy.deepcopy(resolved)
+    cfg.model.backbone.outputs = list(branches)
+    return cfg
+
+
+def with_bands(resolved: Config, bands: Bands | None) -> Config:
+    _use_bands(cfg := copy.deepcopy(resolved), bands)
+    return cfg
+
+
+def _use_bands(cfg: Config, bands: Bands | None) -> None:
     """In every pipeline, so that mmsegmentation's own tools read a run's images as it does."""
     if bands is None:
         return
     cfg.dataset.bands = list(bands)
-    pipelines = [_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS]
+    pipelines = [value_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS]
     for pipeline in filter(None, [*pipelines, cfg.get("test_pipeline"), cfg.get("tta_pipeline")]):
-        loading = [step for step in pipeline if step["type"] == "QDLoadPicture"]
+        loading = [step for step in pipeline if step["type"] in LOAD_IMAGE]
         if not loading and any(pipeline is own for own in pipelines):
-            raise InputError("Only QDLoadPicture takes bands. Begin each pipeline with it.")
+            raise InputError("Only QDLoadImage takes bands. Begin each pipeline with it.")
         for step in loading:
             step["bands"] = list(bands)
 
 
-def heads_of(cfg: Config) -> list[Any]:
+def _heads_of(cfg: Config) -> list[Any]:
     sections = (cfg.model.decode_head, cfg.model.get("auxiliary_head") or [])
     return [head for own in sections for head in (own if isinstance(own, list) else [own])]
-
-
-def uses_solver(cfg: Config) -> bool:
-    return (_at(cfg, "train_cfg") or {}).get("type") == "QDSolverLoop"
-
-
-def _own_sections(cfg: Config) -> dict[str, list[str]]:
-    sections = {
-        "dataset": SETTINGS,
-        "model": _arguments(QDSegmentor),
-        "model.backbone": _arguments(QDBackbone),
-        "model.fusion": [entry.name for entry in fields(Fusion)],
-    }
-    if _at(cfg, "model.decode_head.type") == "QDHead":
-        sections["model.decode_head"] = _arguments(QDHead)
-    if uses_solver(cfg):
-        sections["train_cfg"] = ["type", *(entry.name for entry in fields(SolverSettings))]
-    return sections
-
-
-def _arguments(built: Any) -> list[str]:
-    """What a section of this type may set. ``**kwargs`` are taken to go to the base classes."""
-    names = ["type"]
-    owners = [x for x in getattr(built, "__mro__", ())[:-1] if "__init__" in vars(x)]
-    for function in [owner.__init__ for owner in owners] or [built]:
-        parameters = inspect.signature(function).parameters.values()
-        names += [x.name for x in parameters if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)]
-        if all(x.kind != x.VAR_KEYWORD for x in parameters):
-            break
-    return [name for name in names if name != "self"]
-
-
-def _registered_arguments(kind: Any) -> list[str]:
-    """Several registries may have a type of one name."""
-    built = [kind]
-    if isinstance(kind, str):
-        built = [getattr(registry, name).get(kind) for name in _REGISTRIES]
-    return [name for each in built if callable(each) for name in _arguments(each)]
-
-
-def _check_option(written: Config, cfg: Config, key: str) -> None:
-    """mmengine would add a misspelt key in silence. `written` is `cfg` before any option."""
-    parts = key.split(".")
-    for depth, part in enumerate(parts):
-        section = ".".join(parts[:depth])
-        found, now = (_at(x, section) if depth else x for x in (written, cfg))
-        known = list(found) if isinstance(found, Mapping | Config) else []
-        if not isinstance(now, Mapping | Config) or part in (*known, "_delete_"):
-            continue
-        closed: Iterable[str] | None = _own_sections(cfg).get(section)
-        if not depth:
-            closed = [*inspect.signature(Runner.__init__).parameters, *_OTHER_KEYS]
-        if closed is None:
-            # A builder may take keys that the class does not, so only a near miss is surely wrong.
-            known += _registered_arguments(now.get("type"))
-            wrong = part not in known and bool(difflib.get_close_matches(part, known, cutoff=0.8))
-        else:
-            wrong = part not in closed
-        if wrong:
-            hint = did_you_mean(part, [*known, *(closed or [])])
-            raise InputError(f"The option {key} names an unknown setting, '{part}'.{hint}")
-
-
-def _at(cfg: Config, dotted: str) -> Any:
-    found: Any = cfg
-    for part in dotted.split("."):
-        if isinstance(found, list | tuple):
-            found = {str(index): item for index, item in enumerate(found)}
-        found = found.get(part) if isinstance(found, Mapping | Config) else None
-    return found

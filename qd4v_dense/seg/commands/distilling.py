@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import time
 from collections.abc import Mapping
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.seg.commands.evaluation import Pictures, choose_pictures, score_stored
-from qd4v_dense.seg.commands.pruning import keep_outputs, point_at
+from qd4v_dense.seg.commands.evaluation import Reported, choose_reported, score_stored
+from qd4v_dense.seg.commands.pruning import keep_outputs, reporting_on
 from qd4v_dense.seg.commands.student import Lessons, Schedule
 from qd4v_dense.seg.store import Segmenter, load_segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
@@ -19,11 +16,13 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import bar, log
+from qd4v_pretrain.core.settings import as_stored, both_spellings
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage import checkpoints
 from qd4v_pretrain.core.storage.checkpoints import Keeper
 from qd4v_pretrain.core.storage.tensor_files import checksum, load_strictly
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
+from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.folders import find_splits
 from qd4v_pretrain.data.placement import require_apart
 
@@ -51,14 +50,13 @@ def distill_segmenter(
     runs.check_free(work_dir, "distill", inputs=[run / runs.MODEL], **flags)
     require_apart(work_dir, [data or teacher.cfg.dataset.root, unlabelled], resume)
     student = keep_outputs(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))
-    reported = choose_pictures(student, data, {})
+    reported = choose_reported(student, data, {})
+    student = reporting_on(student, reported)
     pictures = _pictures(reported, unlabelled)
     identity = {
-        **{f"--{name}": value for name, value in asdict(schedule).items()},
+        **{f"--{name}": value for name, value in as_stored(schedule).items()},
         "the teacher's checksum": checksum(teacher.model.state_dict(), {}),
-        "the pictures' digest": hashlib.sha256(b"".join(x.digest for x in pictures)).hexdigest()[
-            :16
-        ],
+        "the pictures' digest": fingerprint(x.digest for x in pictures)[:16],
     }
     for model in (teacher.model, student.model):
         model.to(processes.device)
@@ -72,19 +70,18 @@ def distill_segmenter(
         )
         if done:
             log.info(f"Resuming after step {done}.")
-        point_at(student, reported)
         write_config(student, work_dir)
         if done < schedule.steps or checkpoints.last_checkpoint(work_dir):
             _teach(lessons, done, Keeper(work_dir, identity), processes)
         _describe(student, schedule, len(pictures), identity)
         save_segmenter(student, work_dir)
         runs.remove_checkpoints(work_dir)
-        return score_stored(student, reported, work_dir, processes.device)
+        return score_stored(student, reported.chosen, work_dir, processes.device)
 
 
-def _pictures(reported: Pictures, unlabelled: Path | None) -> list[Seen]:
+def _pictures(reported: Reported, unlabelled: Path | None) -> list[Seen]:
     """No label is read, and no reported picture is learnt from, under any name."""
-    scored = [pair.picture for pair in reported.pairs]
+    scored = [pair.picture for pair in reported.chosen.items]
     paths = [pair.picture for pairs in reported.found.splits.values() for pair in pairs]
     if unlabelled is not None:
         if not (more := [x for own in find_splits(unlabelled).values() for x in own]):
@@ -115,22 +112,20 @@ def _resume(work_dir: Path, lessons: Lessons, identity: Mapping[str, Any]) -> in
 
 
 def _teach(lessons: Lessons, done: int, keeper: Keeper, processes: Processes) -> None:
-    saved = time.monotonic()
     with stopping_cleanly() as stop, bar("Distilling", lessons.schedule.steps, done) as shown:
         for step, loss in enumerate(lessons.steps_from(done), done + 1):
             keeper.accept()
-            if stop.poll(processes) or time.monotonic() - saved >= _SAVE_SECONDS:
+            if stop.poll(processes) or keeper.is_due(_SAVE_SECONDS):
                 state = {"state_dict": lessons.updates.state_dict(), "step": step}
                 keeper.save(
                     f"step_{step}.pth", {**state, "optimizer": lessons.optimiser.state_dict()}
                 )
-                saved = time.monotonic()
             shown.set_postfix(loss=f"{loss:.3f}", refresh=False)
             shown.update()
 
 
 def _describe(student: Segmenter, schedule: Schedule, pictures: int, identity: object) -> None:
     fit = student.record["fit"]
-    taught = {"from": fit.pop("pruned_from"), "pictures": pictures, **asdict(schedule)}
-    fit.update(distilled=taught, subsets=[])
+    taught = {"from": fit.pop("pruned_from"), "pictures": pictures, **as_stored(schedule)}
+    fit.update(distilled=both_spellings(taught), subsets=[])
     student.record["identity"] = identity

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.runner import Runner
 
-from qd4v_dense.data.boxes.records import Box, Labelled
-from qd4v_dense.data.masks.data import examine, layout_of, require_labelled
+from qd4v_dense.data.masks.data import examine, fingerprint_masks, layout_of, require_labelled
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.scores import resampled_miou
-from qd4v_dense.seg.commands.config import use_bands
+from qd4v_dense.seg.commands.config import for_scoring, with_data
 from qd4v_dense.seg.commands.report import write_report
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.dataset import open_data
@@ -30,9 +28,8 @@ from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.resampling import draws, write_resampled
-from qd4v_pretrain.data.finding.files import read_bytes
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.limits import DATA_SET_MB
+from qd4v_pretrain.data.fingerprints import with_settings
+from qd4v_pretrain.data.roles import CARVED, Scored, at_random, split_to_score
 
 _ANY_LAYOUT: dict[str, Any] = {
     **dict.fromkeys(("images", "masks")),
@@ -42,15 +39,16 @@ _ANY_LAYOUT: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """Those to score: a `part` of the `dataset`, which the report calls `split`."""
+class Reported:
+    """What to score, which is a `part` of the data that the section `dataset` describes."""
 
     dataset: Any
     part: str
-    split: str
-    pairs: list[Pair]
-    fingerprint: str
+    chosen: Scored[Pair]
     found: Found
+
+    def given_to(self, segmenter: Segmenter) -> Segmenter:
+        return replace(segmenter, cfg=with_data(segmenter.cfg, self.dataset, self.part))
 
 
 def evaluate_segmenter(
@@ -61,22 +59,19 @@ def evaluate_segmenter(
     segmenter = load_segmenter(run)
     if tta and not segmenter.cfg.tta_pipeline:
         raise InputError(f"{run} was trained with no tta_pipeline in its config. Leave out --tta.")
-    pictures, stored = choose_pictures(segmenter, data, reading), segmenter.cfg.dataset
+    reported, stored = choose_reported(segmenter, data, reading), segmenter.cfg.dataset
     changed = {key: value for key, value in reading.items() if value != stored.get(key)}
-    use_bands(segmenter.cfg, reading.get("bands"))
-    own = pictures.fingerprint == segmenter.record["report_fingerprint"] and not (tta or changed)
-    scored = (Path(pictures.dataset.root), runs.with_settings(pictures.fingerprint, changed))
-    with runs.evaluation(run, *scored, pictures.split, own, "-tta" * tta) as folder:
-        return score_stored(segmenter, pictures, folder, chosen_device, tta)
+    chosen, root = reported.chosen, Path(reported.dataset.root)
+    digest, own = with_settings(chosen.fingerprint, changed), chosen.own and not (tta or changed)
+    name = Path(stored.root if chosen.own else root).name
+    with runs.evaluation(run, root, digest, chosen.split, own, "-tta" * tta) as folder:
+        return score_stored(reported.given_to(segmenter), chosen, folder, chosen_device, tta, name)
 
 
-def choose_pictures(
+def choose_reported(
     segmenter: Segmenter, data: Path | None, reading: Mapping[str, Any]
-) -> Pictures:
-    """The test split, else val, else the run's own part of train, else all. They are checked.
-
-    `reading` has keys of the ``dataset`` section that override the run's.
-    """
+) -> Reported:
+    """Checks them too. `reading` has keys of the ``dataset`` section that override the run's."""
     dataset = copy.deepcopy(segmenter.cfg.dataset)
     dataset.update(reading)
     if data is not None:  # other data may be laid out another way
@@ -88,33 +83,29 @@ def choose_pictures(
         found = open_data(dataset)
         if not found.splits:
             raise InputError(f"{dataset.root} has no {' or '.join(dataset.splits)} split. Add one.")
-        part = next(name for name in SPLITS[::-1] if name in found.splits)
-        pairs, split = found.splits[part], "all" if part == "train" else part
-        own = segmenter.record["report_fingerprint"]
-        if part == "train" and len(pairs) > 2 and fingerprint(found.parts().report) == own:
-            part, pairs, split = "report", found.parts().report, found.parts().report_split
-        require_labelled(*examine(found, {"reported": pairs}, dataset, pictures=True))
-    return Pictures(dataset, part, split, pairs, fingerprint(pairs), found)
+        carve = at_random(found.layout.held_out, found.layout.seed)
+        chosen = split_to_score(found.splits, carve, fingerprint_masks, segmenter.record)
+        require_labelled(*examine(found, {"reported": chosen.items}, dataset, pictures=True))
+    part = {CARVED: "report", "all": "train"}.get(chosen.split, chosen.split)
+    return Reported(dataset, part, chosen, found)
 
 
 def score_stored(
-    segmenter: Segmenter, pictures: Pictures, folder: Path, device: torch.device, tta: bool = False
+    segmenter: Segmenter,
+    chosen: Scored[Pair],
+    folder: Path,
+    device: torch.device,
+    tta: bool = False,
+    name: str | None = None,
 ) -> dict[str, Any]:
-    cfg, model = copy.deepcopy(segmenter.cfg), segmenter.model
-    for key in ("ignore_index", "drawn_on"):  # the report draws the labels as they were scored
-        segmenter.cfg.dataset[key] = pictures.dataset[key]
-    model.tile, loaded = "auto", cfg.test_dataloader.dataset
-    for key, value in {**pictures.dataset, "part": pictures.part}.items():
-        loaded[key] = value
-    if tta:
-        model, loaded.pipeline = QDTTAModel(model), cfg.tta_pipeline
+    """The segmenter's config must name the `chosen` pictures."""
+    segmenter.model.tile = "auto"
+    model = QDTTAModel(segmenter.model) if tta else segmenter.model
     with tempfile.TemporaryDirectory() as scratch:
-        cfg.update(work_dir=scratch, default_scope="mmseg", test_cfg={"type": "TestLoop"})
+        cfg = for_scoring(segmenter.cfg, scratch, tta)
         with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner:
             scored = score(runner)
-    own = pictures.fingerprint == segmenter.record["report_fingerprint"]
-    data = None if own else pictures.dataset.root
-    return write_results(segmenter, scored, pictures.pairs, pictures.split, folder, tta, data)
+    return write_results(segmenter, scored, chosen.items, chosen.split, folder, tta, name)
 
 
 def score(runner: Runner) -> QDMetric:
@@ -130,9 +121,8 @@ def write_results(
     split: str,
     folder: Path,
     tta: bool = False,
-    data: str | None = None,
+    data_name: str | None = None,
 ) -> dict[str, Any]:
-    """`data` is the folder of the pictures, if they are not the run's own."""
     model, classes = segmenter.model, list(segmenter.cfg.dataset.classes)
     *each, fused = scored.summaries
     outputs, times = dict(zip(model.fuser.names, each, strict=True)), draws(len(scored.tallies))
@@ -166,7 +156,7 @@ def write_results(
         "intervals": write_resampled(folder, resampled),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,
-        "data": Path(data or segmenter.cfg.dataset.root).name,
+        "data": data_name or Path(segmenter.cfg.dataset.root).name,
         "fit": {**fit, "fusion": model.fuser.settings.method},
         "tta": tta,
         "pictures": {**segmenter.record["pictures"], "report": len(pairs)},
@@ -174,22 +164,3 @@ def write_results(
     metrics = runs.write_metrics(folder, metrics)
     write_report(folder, segmenter, metrics, pairs)
     return metrics
-
-
-def fingerprint(pairs: Sequence[Pair]) -> str:
-    """One file may hold every picture's polygons, so those stand in for it."""
-    digest = hashlib.sha256()
-    for picture, mask, shapes in pairs:
-        for path in (picture, mask)[: 1 if isinstance(shapes, Labelled) else 2]:
-            digest.update(read_bytes(path, DATA_SET_MB))
-        if shapes is not None:
-            labels = _as_stored(shapes.boxes) if isinstance(shapes, Labelled) else shapes.names
-            digest.update(str(labels).encode())
-    return digest.hexdigest()
-
-
-def _as_stored(boxes: Sequence[Box]) -> str:
-    """Stored runs hold the digest of this text, so it must not change as `Box` gains fields."""
-    keys = ("name", "corners", "difficult", "crowd", "outline")
-    each = (", ".join(f"{key}={getattr(box, key)!r}" for key in keys) for box in boxes)
-    return f"[{', '.join(f'Box({fields})' for fields in each)}]"

@@ -19,13 +19,14 @@ from torch.nn import functional as F
 from qd4v_dense.onnx_files import require_onnx, run_graph, trace_graph
 from qd4v_dense.probe.grids import resize
 from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.seg.transforms import LOAD_IMAGE
 from qd4v_pretrain import __version__
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 
 FORMAT = 1
-_LOADING = ("QDLoadPicture", "LoadImageFromFile", "QDLoadMask", "LoadAnnotations", "PackSegInputs")
+_LOADING = (*LOAD_IMAGE, "LoadImageFromFile", "QDLoadMask", "LoadAnnotations", "PackSegInputs")
 _AXES = {
     "picture": {0: "batch", 1: "height", 2: "width"},
     "mask": {0: "batch", 1: "height", 2: "width"},

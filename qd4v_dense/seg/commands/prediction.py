@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from qd4v_dense.data.sources import (
     write_overlay,
 )
 from qd4v_dense.probe.tiles import MARGIN, STEP
-from qd4v_dense.seg.commands.config import use_bands
+from qd4v_dense.seg.commands.config import with_bands
 from qd4v_dense.seg.commands.mask_files import is_predicted_mask, write_mask, write_png
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_pretrain.core.devices import choose_device
@@ -64,7 +65,7 @@ def predict_masks(
     require(valid, "--tile", tile, f"a multiple of {STEP}, and {3 * MARGIN} or more")
     chosen_device = choose_device(device)
     segmenter = load_segmenter(run)
-    use_bands(segmenter.cfg, bands)
+    segmenter = replace(segmenter, cfg=with_bands(segmenter.cfg, bands))
     bands = segmenter.cfg.dataset.get("bands")
     names = {path: x.with_suffix(".png") for path, x in name_pictures(source, out).items()}
     outputs = _plan(names, out, map_back)

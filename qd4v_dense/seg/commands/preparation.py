@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,13 +16,18 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 
-from qd4v_dense.data.masks.data import class_pixels, examine, layout_of, require_trainable
-from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.data import (
+    class_pixels,
+    examine,
+    fingerprint_masks,
+    layout_of,
+    require_trainable,
+)
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.seg.commands.config import LOADERS, bind_data, heads_of, uses_solver
-from qd4v_dense.seg.commands.evaluation import fingerprint
+from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve
+from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.resuming import identify, resume_point
 from qd4v_dense.seg.dataset import open_data, with_named_classes
 from qd4v_dense.seg.fitting import plan
@@ -39,8 +42,9 @@ from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import describe_faults, find_faults, load_strictly
 from qd4v_pretrain.data.decoding.survey import warn_about
+from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.roles import Parts
+from qd4v_pretrain.data.roles import CARVED, Parts
 
 _SLOW_TO_CHECK = 1000  # pictures
 
@@ -51,6 +55,7 @@ class Inputs:
     and `identity` what either had to match.
     """
 
+    cfg: Config
     model: Any
     found: Found
     parts: Parts[Pair]
@@ -62,8 +67,8 @@ class Inputs:
 def prepare(
     cfg: Config, name: Path, run: Path, processes: Processes, *, overwrite: bool, resume: bool
 ) -> Inputs:
-    """Completes `cfg`, which was read from the file `name`."""
-    seed, checked = cfg.setdefault("randomness", {}).setdefault("seed", 0), None
+    """`cfg` is as it was read from the file `name`."""
+    seed, checked = cfg.randomness.seed, None
     with processes.together():
         seed_torch(seed)
         source = Path(str(cfg.get("load_from") or cfg.model.backbone.get("source")))
@@ -76,7 +81,8 @@ def prepare(
             found = open_data(settings)
             parts = found.parts()
             if len(parts.fit) > _SLOW_TO_CHECK and not cfg.get("load_from"):
-                _try_the_config(cfg, name, found, processes)
+                with quietly():
+                    _build(on_trial(cfg, found.layout), name, processes)
             if processes.main:
                 checked = _check_data(cfg, found, parts, with_named_classes(settings, found))
     decided = processes.collect(checked)[0]
@@ -84,12 +90,12 @@ def prepare(
     labels, digest = decided
 
     with processes.together():
-        bind_data(cfg, found.layout, labels)
-        start = _bind_start(cfg, parts) if cfg.get("load_from") else None
+        start, first_weights = _read_start(cfg, labels, parts)
+        cfg = resolve(cfg, run, found.layout, labels, start)
         seed_torch(seed)
         model = _build(cfg, name, processes)
         if start is not None:
-            _load_start(model, start, cfg.load_from)
+            _load_start(model, first_weights, cfg.load_from)
         identity, checkpoint, record = identify(cfg, model, digest), None, None
         if resume:
             checkpoint = resume_point(run, cfg, model, identity)
@@ -97,17 +103,7 @@ def prepare(
             tensors, _, record = read_segmenter(run / runs.MODEL)
             runs.require_same(run, record["identity"], identity, may_change=())
             load_strictly(model, tensors, run / runs.MODEL)
-    return Inputs(model, found, parts, identity, checkpoint, record)
-
-
-def _try_the_config(cfg: Config, name: Path, found: Found, processes: Processes) -> None:
-    """With made-up classes, so that a mistake in it does not wait for a long pass over the data."""
-    trial = copy.deepcopy(cfg)
-    bind_data(trial, found.layout, Labels(["a", "b", "c"], default_palette(3), [0, 1, 2]))
-    for head in heads_of(trial):
-        head.pop("out_channels", None)  # it has to match the real classes
-    with quietly():
-        _build(trial, name, processes)
+    return Inputs(cfg, model, found, parts, identity, checkpoint, record)
 
 
 def _build(cfg: Config, name: Path, processes: Processes) -> Any:
@@ -121,31 +117,27 @@ def _build(cfg: Config, name: Path, processes: Processes) -> Any:
     return model
 
 
-def _bind_start(cfg: Config, parts: Parts[Pair]) -> dict[str, torch.Tensor]:
-    """``load_from`` names a finished run. It gives the backbone, and these first weights."""
+def _read_start(
+    cfg: Config, labels: Labels, parts: Parts[Pair]
+) -> tuple[tuple[Path, Config] | None, dict[str, torch.Tensor]]:
+    """``load_from`` may name a finished run. Gives its file with its config, and its weights."""
+    if not cfg.get("load_from"):
+        return None, {}
     path = Path(cfg.load_from)
     path = path if path.is_file() else runs.model_file(path)
     tensors, earlier, record = read_segmenter(path)
-    if list(earlier.dataset.classes) != list(cfg.dataset.classes):
+    if list(earlier.dataset.classes) != list(labels.classes):
         raise InputError(f"{path} was fitted for other classes. Pass --backbone in its place.")
-    cfg.load_from, cfg.model.backbone.source = str(path.resolve()), None
-    for key, default in (
-        ("spec", None),
-        ("outputs", "all"),
-        ("output_stride", 16),
-        ("dilations", None),
-    ):
-        cfg.model.backbone[key] = earlier.model.backbone.get(key, default)
     log.info(f"The backbone and the heads start from {path}.")
-    carved = parts.report_split == "part of train"
-    if carved and record["report_fingerprint"] != fingerprint(parts.report):
+    carved = parts.report_split == CARVED
+    if carved and record["report_fingerprint"] != fingerprint_masks(parts.report):
         log.warning(f"{path} reported on other pictures, so it may have been fitted on these.")
     if record["fit"].get("refit") and not uses_solver(cfg):
         log.warning(
             "Its heads were refitted with the held-out pictures, so held-out scores will be a "
             "little high. The reported ones are not affected."
         )
-    return tensors
+    return (path, earlier), tensors
 
 
 def _load_start(model: Any, tensors: Mapping[str, torch.Tensor], path: str) -> None:
@@ -178,7 +170,7 @@ def _check_training(cfg: Config, name: Path, model: Any, processes: Processes) -
     if solver:
         stages, expected = model.backbone.frozen_stages, "4 for the solver: fine-tuning needs SGD"
         require(stages == 4, "model.backbone.frozen_stages", stages, expected)
-        plan(model, SolverSettings(**{k: v for k, v in cfg.train_cfg.items() if k != "type"}))
+        plan(model, SolverSettings.of(cfg.train_cfg))
         return
     if not any(isinstance(hook, QDFusionHook) for hook in hooks):
         raise InputError(f"{name}: SGD fits no fusion. Add QDFusionHook to custom_hooks.")
@@ -221,8 +213,7 @@ def _check_data(
                 f"{large} pictures, of up to {max(sides)} pixels on the longer side, are seen at "
                 f"{step['max_side']} and scored at full size. --max-side overrides this."
             )
-    digest = hashlib.sha256()
+    contents: list[Any] = []
     for role in ("training", "held-out"):
-        digest.update(b"".join(seen.digest for seen in census.seen[role]))
-        digest.update(class_pixels(labels, census, role).tobytes())
-    return labels, digest.hexdigest()[:16]
+        contents += [*(x.digest for x in census.seen[role]), class_pixels(labels, census, role)]
+    return labels, fingerprint(contents)[:16]

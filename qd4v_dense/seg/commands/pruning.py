@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from qd4v_dense.seg.commands.evaluation import Pictures, choose_pictures, score_stored
+from qd4v_dense.seg.commands.config import with_branches
+from qd4v_dense.seg.commands.evaluation import Reported, choose_reported, score_stored
 from qd4v_dense.seg.store import (
     Segmenter,
     build_model,
@@ -33,7 +34,7 @@ def prune_segmenter(
     if not subsets:
         raise InputError(
             f"{run} has one head, on one output or on several outputs' features, so none can be "
-            "dropped. Train again with fewer model.backbone.outputs."
+            "dropped. Train again with fewer model.backbone.branches."
         )
     best = next((row for row in subsets if len(row["outputs"]) == keep), None)
     if best is None:
@@ -42,32 +43,30 @@ def prune_segmenter(
     runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.dataset.root])
     pruned = keep_outputs(whole, best)
-    pictures = choose_pictures(pruned, data, {})
+    reported = choose_reported(pruned, data, {})
+    pruned = reporting_on(pruned, reported)
 
     with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
         log.info(f"Keeping {', '.join(best['outputs'])}: {best['mIoU']:.1f} mIoU held out.")
-        point_at(pruned, pictures)
         write_config(pruned, folder)
         save_segmenter(pruned, folder)
-        return score_stored(pruned, pictures, folder, chosen_device)
+        return score_stored(pruned, reported.chosen, folder, chosen_device)
 
 
-def point_at(segmenter: Segmenter, pictures: Pictures) -> None:
-    """Make these the pictures that a new run reports on."""
-    segmenter.cfg.dataset = pictures.dataset
-    segmenter.cfg.test_dataloader.dataset.update(pictures.dataset, part=pictures.part)
-    segmenter.record["report_fingerprint"] = pictures.fingerprint
+def reporting_on(segmenter: Segmenter, reported: Reported) -> Segmenter:
+    """For a new run, whose own these pictures become."""
+    record = {**segmenter.record, "report_fingerprint": reported.chosen.fingerprint}
+    return replace(reported.given_to(segmenter), record=record)
 
 
 def keep_outputs(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
     """Nothing is fitted again: each subset's weights were fitted with the run's."""
     old, names = whole.model, subset["outputs"]
     kept = [old.fuser.names.index(name) for name in names]
-    cfg = copy.deepcopy(whole.cfg)
-    cfg.model.backbone.outputs = [
-        "baseline" if name == "baseline" else old.backbone.chosen[index]
-        for name, index in zip(names, kept, strict=True)
-    ]
+    pairs = zip(names, kept, strict=True)
+    cfg = with_branches(
+        whole.cfg, [x if x == "baseline" else old.backbone.chosen[i] for x, i in pairs]
+    )
     model = build_model(cfg).eval()
     model.backbone.extractor.copy_weights(old.backbone.extractor)
     for position, index in enumerate(kept):

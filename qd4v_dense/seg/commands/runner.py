@@ -18,7 +18,7 @@ from mmengine.model import MMDistributedDataParallel
 from mmengine.runner import Runner
 from torch import nn
 
-from qd4v_dense.seg.commands.config import uses_solver
+from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.resuming import restore
 from qd4v_pretrain.core.ownership import claim, claiming_new
 from qd4v_pretrain.core.processes import Processes

@@ -16,9 +16,10 @@ from qd4v_dense.probe.grids import cell_grid, resize
 from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.store import Segmenter
-from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.optimisers import rate_factor
+from qd4v_pretrain.core.settings import SEED, setting
 from qd4v_pretrain.models.updates import Updates, input_whiteners
-from qd4v_pretrain.train.optimisation import rate_factor
 
 _BATCH = 2
 _WHITENING_VIEWS = 8
@@ -27,14 +28,9 @@ _LONGEST = 1024  # a view's side, in the pixels that the backbone sees
 
 @dataclass(frozen=True)
 class Schedule:
-    steps: int
-    rate: float
-    seed: int
-
-    def __post_init__(self) -> None:
-        require(self.steps > 0, "--steps", self.steps, "above zero")
-        require(0 < self.rate < math.inf, "--rate", self.rate, "above zero")
-        require(0 <= self.seed < 2**32, "--seed", self.seed, "from 0 to 2^32 - 1")
+    steps: int = setting(600, gt=0)
+    lr: float = setting(0.004, gt=0, was="rate")
+    seed: int = setting(0, **SEED)
 
 
 class Lessons:
@@ -79,10 +75,10 @@ class Lessons:
                 total += loss.item()
             if not math.isfinite(total):
                 raise InputError(
-                    f"The loss became {total} at step {step + 1}. Lower --rate. Then --resume goes "
+                    f"The loss became {total} at step {step + 1}. Lower --lr. Then --resume goes "
                     "on from the last good checkpoint, if there is one."
                 )
-            rate = schedule.rate * rate_factor(step, schedule.steps, 0.05)
+            rate = schedule.lr * rate_factor(step, schedule.steps, 0.05)
             self.optimiser.param_groups[0]["lr"] = rate
             self.updates.take_gradients()
             self.optimiser.step()

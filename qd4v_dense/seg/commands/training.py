@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import torch
-from mmengine.config import Config
 from mmengine.runner import Runner
 
-from qd4v_dense.seg.commands.config import limit_size, read_config, uses_solver
-from qd4v_dense.seg.commands.evaluation import fingerprint, score, write_results
+from qd4v_dense.data.masks.data import fingerprint_masks
+from qd4v_dense.seg.commands.config import for_training, read_config
+from qd4v_dense.seg.commands.evaluation import score, write_results
+from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.preparation import Inputs, prepare
 from qd4v_dense.seg.commands.resuming import Saver
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.fitting import FIT_RECORD
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.processes import Processes, join_processes
 from qd4v_pretrain.core.progress import in_full, log
 from qd4v_pretrain.core.stopping import stopping_cleanly
@@ -43,14 +41,9 @@ def train_segmenter(
     with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:
             with processes.together():
-                cfg = read_config(config, options)
-                if amp:
-                    _mix_precision(cfg, processes.device)
-                if max_side is not None:
-                    limit_size(cfg, max_side)
-            inputs = prepare(cfg, config, run, processes, overwrite=overwrite, resume=resume)
-            cfg.work_dir = str((run / "mmengine").resolve())
-            model, parts = inputs.model, inputs.parts
+                written = read_config(config, options, processes.device if amp else None, max_side)
+            inputs = prepare(written, config, run, processes, overwrite=overwrite, resume=resume)
+            cfg, model, parts = inputs.cfg, inputs.model, inputs.parts
             segmenter, model.tile = Segmenter(model, cfg, inputs.record or {}), "auto"
             with processes.together():
                 if processes.main:
@@ -58,14 +51,15 @@ def train_segmenter(
                         runs.own_run(run, "train-seg", overwrite=overwrite, resume=resume)
                     )
                     write_config(segmenter, run)
-            _announce(cfg, inputs, processes)
+            _announce(inputs, processes)
 
-            working = _for_the_runner(cfg, inputs, processes)
+            done = (inputs.record is not None, inputs.checkpoint is not None)
+            working = for_training(cfg, processes.count, *done)
             with open_runner(
                 working, model, processes, run / runs.LOG, inputs.checkpoint
             ) as runner:
                 if inputs.record is None:
-                    _train(runner, cfg, inputs, run, processes)
+                    _train(runner, inputs, run, processes)
                     with processes.together():
                         if processes.main:
                             fit = runner.message_hub.get_info(FIT_RECORD)
@@ -77,27 +71,8 @@ def train_segmenter(
         return write_results(segmenter, scored, parts.report, parts.report_split, run)
 
 
-def _mix_precision(cfg: Config, device: torch.device) -> None:
-    """mmengine's wrapper, which covers the heads too, is only for GPUs."""
-    cfg.model.backbone.amp = True
-    if device.type == "cuda" and cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
-        dtype = str(choose_dtype("mixed", device)).removeprefix("torch.")
-        cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
-
-
-def _for_the_runner(cfg: Config, inputs: Inputs, processes: Processes) -> Config:
-    working = copy.deepcopy(cfg)
-    working.setdefault("default_hooks", {})["checkpoint"] = None
-    if cfg.get("share_batch") and not uses_solver(cfg):
-        working.train_dataloader.batch_size //= processes.count
-    if inputs.record is not None:
-        working.load_from = None
-    working.resume = inputs.checkpoint is not None
-    return working
-
-
-def _train(runner: Runner, cfg: Config, inputs: Inputs, run: Path, processes: Processes) -> None:
-    if uses_solver(cfg):
+def _train(runner: Runner, inputs: Inputs, run: Path, processes: Processes) -> None:
+    if uses_solver(cfg := inputs.cfg):
         runner.train()
         return
     interval = ((cfg.get("default_hooks") or {}).get("checkpoint") or {}).get("interval", -1)
@@ -106,7 +81,8 @@ def _train(runner: Runner, cfg: Config, inputs: Inputs, run: Path, processes: Pr
         runner.train()
 
 
-def _announce(cfg: Config, inputs: Inputs, processes: Processes) -> None:
+def _announce(inputs: Inputs, processes: Processes) -> None:
+    cfg = inputs.cfg
     parts, backbone, where = inputs.parts, inputs.model.backbone, str(processes.device)
     if processes.count > 1:
         where = f"{processes.count} processes ({processes.device.type})"
@@ -130,6 +106,6 @@ def _describe_fit(fit: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
     return {
         "fit": {**fit, "fine_tuned": inputs.model.backbone.fine_tuned},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
-        "report_fingerprint": fingerprint(parts.report),
+        "report_fingerprint": fingerprint_masks(parts.report),
         "identity": inputs.identity,
     }

@@ -1,21 +1,27 @@
-"""The state that SGD resumes from: written whole or not at all, and read without running code."""
+"""The state that training resumes from: written whole or not at all, read without running code."""
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Mapping
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.storage.tensor_files import damaged
+from qd4v_pretrain.core.ownership import rename
+from qd4v_pretrain.core.storage.tensor_files import damaged, write_tensors
 from qd4v_pretrain.core.storage.torch_files import check_archive, container_of
 
 FORMAT = 1
+STATE = Path(runs.CHECKPOINTS, "state.safetensors")
+_UNTRIED = STATE.with_name("untried.safetensors")
 _LAST = Path(runs.CHECKPOINTS, "last_checkpoint")
 
 
@@ -64,16 +70,34 @@ class Keeper:
     """
 
     def __init__(self, run: Path, identity: Mapping[str, Any]) -> None:
-        self.run, self.header = run, {"format": FORMAT, "identity": dict(identity)}
+        self.run, self.identity = run, dict(identity)
         self.untried: str | None = None
+        self.saved_at = time.monotonic()
+
+    def is_due(self, seconds: float) -> bool:
+        return time.monotonic() - self.saved_at >= seconds
 
     def save(self, name: str, checkpoint: Mapping[str, Any]) -> None:
+        """As a ``.pth`` file, which the frameworks' own tools read."""
+        header = {"format": FORMAT, "identity": self.identity}
+        with self._saving(name) as path:
+            write_checkpoint(path, {**checkpoint, "qd4v": header})
+
+    def save_tensors(self, kind: str, tensors: Mapping[str, Tensor], **header: Any) -> None:
+        """Once accepted, they are the run's `STATE`."""
+        with self._saving(_UNTRIED.name) as path:
+            write_tensors(path, kind, tensors, {**header, "identity": self.identity})
+
+    @contextmanager
+    def _saving(self, name: str) -> Iterator[Path]:
         runs.make_folder(self.run / runs.CHECKPOINTS)
-        write_checkpoint(self.run / runs.CHECKPOINTS / name, {**checkpoint, "qd4v": self.header})
-        self.untried = name
+        yield self.run / runs.CHECKPOINTS / name
+        self.untried, self.saved_at = name, time.monotonic()
 
     def accept(self) -> None:
-        if self.untried is not None:
+        if self.untried == _UNTRIED.name:
+            rename(self.run / _UNTRIED, self.run / STATE)
+        elif self.untried is not None:
             runs.write_text(self.run / _LAST, self.untried)
             runs.remove_checkpoints(self.run, but=(_LAST.name, self.untried))
         self.untried = None

@@ -72,7 +72,7 @@ def test_the_budget_bounds_the_sample():
         return sum(SolverSettings(gigabytes).capacities(columns, 19, weights))
 
     assert (total(6) - total(4)) * bytes_per_cell(columns.width, 19) == pytest.approx(2e9, rel=1e-3)
-    assert total(400, 0) == SolverSettings().max_cells
+    assert total(400, 0) == SolverSettings().max_locations
     with pytest.raises(InputError, match="Raise it to") as refusal:
         total(2)
     assert total(float(str(refusal.value).split()[-3])) >= 10_000

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from qd4v_pretrain.augment.transforms import DRAWS, read_transforms
+from qd4v_pretrain.measure.phenotypes import cell_agreement, phenotypes
 from qd4v_pretrain.train import losses
 
 seeds = st.integers(0, 1000)
@@ -20,7 +21,7 @@ def noise(seed, *shape):
 @given(seeds, st.booleans())
 def test_phenotypes_are_mean_cosines(seed, centred):
     features = noise(seed, 2, 3, 4, 5) + 1
-    found = losses.phenotypes(features, centred=centred)
+    found = phenotypes(features, centred=centred)
     for member, k in itertools.product(range(2), range(2)):
         clean, changed = features[member, 0], features[member, k + 1]
         if centred:
@@ -31,8 +32,8 @@ def test_phenotypes_are_mean_cosines(seed, centred):
 
 def test_a_constant_games_the_raw_cosine_but_not_the_centred_one():
     features = noise(0, 1, 2, 16, 8)
-    assert losses.phenotypes(features + 20, centred=False) > 0.99
-    centred = [losses.phenotypes(x, centred=True) for x in (features, features + 20)]
+    assert phenotypes(features + 20, centred=False) > 0.99
+    centred = [phenotypes(x, centred=True) for x in (features, features + 20)]
     torch.testing.assert_close(*centred)
 
 
@@ -98,8 +99,8 @@ def test_a_map_that_follows_the_geometry_agrees_and_one_that_stays_does_not(name
     pictures = F.interpolate(torch.rand(6, 3, 4, 4), 64, mode="bicubic")
     (transform,), draws = read_transforms([name]), torch.rand(6, DRAWS)
     clean, seen = (F.avg_pool2d(x, 4) for x in (pictures, transform.apply(pictures, draws)))
-    assert losses.cell_agreement(clean, seen, lambda x: transform.move(x, draws)).min() > 0.85
-    assert losses.cell_agreement(clean, seen, lambda x: x).mean() < 0.75
+    assert cell_agreement(clean, seen, lambda x: transform.move(x, draws)).min() > 0.85
+    assert cell_agreement(clean, seen, lambda x: x).mean() < 0.75
 
 
 def test_the_dense_phenotype_is_the_literal_mean_over_matching_cells():
@@ -110,5 +111,5 @@ def test_the_dense_phenotype_is_the_literal_mean_over_matching_cells():
         for y in range(3)
         for x in range(3)
     ]
-    found = losses.cell_agreement(clean + 9, seen, lambda x: x.flip(-1))
+    found = cell_agreement(clean + 9, seen, lambda x: x.flip(-1))
     assert found.item() == pytest.approx(torch.stack(cosines).mean().item(), abs=1e-5)

@@ -1,6 +1,7 @@
 import pytest
 
-from qd4v_pretrain.train.optimisation import average_decay, rate_factor
+from qd4v_pretrain.core.optimisers import rate_factor
+from qd4v_pretrain.train.optimisation import average_decay
 
 
 def test_the_rate_warms_up_and_then_decays():

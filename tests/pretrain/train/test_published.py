@@ -42,7 +42,7 @@ def test_the_published_settings_are_in_the_configs():
     for recipe in (read_settings(Recipe, CONFIGS / f"{name}.yaml", {}) for name in PUBLISHED):
         assert (recipe.members, recipe.epochs, recipe.batch_size, recipe.size) == (5, 20, 128, 224)
         assert recipe.warmup * recipe.epochs == 5
-        assert recipe.rate == (0.03 if recipe.objective == "moco" else 0.5)
+        assert recipe.lr == (0.03 if recipe.objective == "moco" else 0.5)
         assert recipe.backbone is None or recipe.backbone in timm.list_pretrained()
 
 
@@ -59,5 +59,5 @@ def test_a_published_config_builds_and_takes_real_steps(name, imagenet, weights,
     start = [parameter.clone() for parameter in trainer.members[4].parameters()]
     record = next(trainer.run())
     assert math.isfinite(record["loss"])
-    assert record["rate"] == pytest.approx(0.01 * recipe.rate)
+    assert record["rate"] == pytest.approx(0.01 * recipe.lr)
     assert not any(map(torch.equal, start, trainer.members[4].parameters()))

@@ -17,7 +17,7 @@ def test_a_file_builds_on_its_base_and_a_later_length_replaces_an_earlier_one(tm
     (tmp_path / "r.yaml").write_text("base: resnet50.yaml\nmembers: 6\n")
     shipped = ROOT / "configs" / "pretrain"
     recipe = read_settings(Recipe, tmp_path / "r.yaml", {}, shipped)
-    assert (recipe.members, recipe.rate, recipe.epochs, recipe.steps) == (6, 0.5, 20, None)
+    assert (recipe.members, recipe.lr, recipe.epochs, recipe.steps) == (6, 0.5, 20, None)
     recipe = read_settings(Recipe, tmp_path / "r.yaml", {"steps": "2"}, shipped)
     assert (recipe.epochs, recipe.steps) == (None, 2)
 

@@ -8,6 +8,7 @@ import pytest
 from samples import DEVICES, assert_same_state, contents, tiny_trainer, trained
 
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.storage.checkpoints import Keeper
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_pretrain.train import optimisation, resuming
 from qd4v_pretrain.train.step_log import read_steps
@@ -30,8 +31,8 @@ def test_a_loaded_state_goes_on_bit_for_bit(pictures, changes, tmp_path):
     whole, records = trained(pictures, steps=7, **changes)
     first, second = (tiny_trainer(pictures, steps=7, **changes) for _ in range(2))
     next(record for record in first.run() if record["step"] == 4)
-    resuming.save_state(first, {}, tmp_path)
-    resuming.accept_state(tmp_path)
+    resuming.save_state(first, keeper := Keeper(tmp_path, {}))
+    keeper.accept()
     resuming.load_state(second, {}, tmp_path)
     assert list(second.run()) == records[4:]
     assert_same_state(second.ensemble.state_dict(), whole.state_dict())

@@ -10,12 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.bands import Bands, take_bands
 from qd4v_pretrain.data.decoding.images import read_picture
 from qd4v_pretrain.data.finding.files import tidy_name
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.splits import without_copies
+from qd4v_pretrain.data.roles import Carve, divide, last_split
 from qd4v_tools.readout.carving import carve
 
 METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
@@ -103,31 +102,26 @@ class Data:
 
     @property
     def last_split(self) -> str:
-        return next(split for split in SPLITS[::-1] if split in self.splits)
+        return last_split(self.splits)
 
-    def roles(self, share: float, seed: int, where: str) -> Roles:
-        """The reported split is test, else val, else a seeded part of train.
+    def by_split(self) -> dict[str, list[int]]:
+        return {split: self.rows(split).tolist() for split in SPLITS if split in self.splits}
 
-        Val is held out if there is also a test split. Otherwise a seeded part of train is. Copies
-        of reported pictures are in neither of the other parts.
-        """
-        fit, others = self.rows("train"), [x for x in SPLITS[1:] if x in self.splits]
-        if not len(fit):
-            raise InputError(f"{where} has no train split. Add one, or pass it as --shift.")
-        parts, count = [self.rows(split) for split in others], max(1, round(share * len(fit)))
-        while len(parts) < 2:
-            fit, carved = self.carve(fit, count, seed)
-            parts.insert(0, carved)
-        if not len(parts[1]) or not len(fit):
-            raise InputError(
-                f"{where} has too few pictures to set any aside for scoring. Add more."
-            )
-        reported = list(filter(None, map(self._whole_file, parts[1])))
-        fit, held_out = (
-            np.array(without_copies(rows.tolist(), reported, self._whole_file), dtype=rows.dtype)
-            for rows in (fit, parts[0])
-        )
-        return Roles(fit, held_out, parts[1], others[-1] if others else "part of train")
+    def by_class(self, fraction: float, seed: int) -> Carve[int]:
+        def carve(train: Sequence[int], parts: int) -> list[list[int]]:
+            rest, count = np.array(train, int), max(1, round(fraction * len(train)))
+            pieces: list[list[int]] = []
+            for _ in range(parts):
+                rest, carved = self.carve(rest, count, seed)
+                pieces.insert(0, carved.tolist())
+            return [rest.tolist(), *pieces]
+
+        return carve
+
+    def roles(self, fraction: float, seed: int, where: str) -> Roles:
+        parts = divide(self.by_split(), self.by_class(fraction, seed), where, self._whole_file)
+        fit, held_out, report = (np.array(rows, int) for rows in parts.by_role().values())
+        return Roles(fit, held_out, report, parts.report_split)
 
     def _whole_file(self, row: int) -> Path | None:
         _, source, box, _ = self.pictures[row]

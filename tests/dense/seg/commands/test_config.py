@@ -1,10 +1,14 @@
+import copy
+
 import pytest
 from samples import ROOT
 
+import qd4v
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Layout
-from qd4v_dense.seg.commands.config import bind_data, read_config
+from qd4v_dense.seg.commands import preparation
+from qd4v_dense.seg.commands.config import read_config, resolve
 from qd4v_pretrain.core.errors import InputError
 
 CONFIGS = ROOT / "configs"
@@ -83,7 +87,7 @@ def test_a_wrong_config_file_is_explained(tmp_path, line, cause):
     (tmp_path / "mine.py").write_text(f"_base_ = [{str(CONFIGS / 'camvid_qd.py')!r}]\n{line}\n")
     labels = Labels("ab", default_palette(2), (0, 1))
     with pytest.raises(InputError, match=cause):
-        bind_data(read_config(tmp_path / "mine.py", {}), Layout("data"), labels)
+        resolve(read_config(tmp_path / "mine.py", {}), tmp_path, Layout("data"), labels, None)
 
 
 @pytest.mark.parametrize("kind", ["", "_convnext"])
@@ -103,3 +107,16 @@ def test_the_published_configs_hold_the_published_settings(name, batch, kind):
         )
         assert (model.backbone.output_stride, model.decode_head.in_index) == (16, (3,))
         assert (model.fusion.method, model.fusion.baseline) == ("least_squares", False)
+
+
+def test_a_runs_config_is_resolved_once_and_never_changed(scenes, backbone, tmp_path, monkeypatch):
+    seen = []
+
+    def watched(written, *others):
+        before, cfg = copy.deepcopy(written.to_dict()), resolve(written, *others)
+        seen.extend([(written, before), (cfg, copy.deepcopy(cfg.to_dict()))])
+        return cfg
+
+    monkeypatch.setattr(preparation, "resolve", watched)
+    qd4v.train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, max_side=48)
+    assert [cfg.to_dict() == before for cfg, before in seen] == [True, True]
