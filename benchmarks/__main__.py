@@ -59,7 +59,7 @@ def measure(args: argparse.Namespace, checkout: Checkout, scratch: Path) -> list
             checkout.run(
                 *("-m", "qd4v_tools.cli", "pretrain", "pooled.yaml", "--device", device),
                 *("--data", args.data / "imagenet-mini", "--backbone", "resnet18.a1_in1k"),
-                *("--work-dir", ensemble, "--cfg-options", "steps=20", "report_pictures=16"),
+                *("--work-dir", ensemble, "--cfg-options", "steps=20", "report_images=16"),
             )
         script, *words = (
             word.format(data=args.data, ensemble=ensemble) for word in benchmark.command.split()

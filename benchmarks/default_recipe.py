@@ -19,7 +19,7 @@ import torch
 from machine import describe_machine
 
 from qd4v_pretrain.augment.transforms import PUBLISHED
-from qd4v_pretrain.data.finding.files import find_pictures
+from qd4v_pretrain.data.finding.files import find_images
 from qd4v_tools.console import split_options
 from qd4v_tools.invariance import invariance
 from qd4v_tools.pretrain import pretrain
@@ -28,7 +28,7 @@ _CLEAR = 0.05  # two members' order on a transform counts only if they are this 
 
 
 def link_half(data: Path, half: str, target: Path) -> int:
-    paths = find_pictures(data / "val")
+    paths = find_images(data / "val")
     order = torch.randperm(len(paths), generator=torch.Generator().manual_seed(0))
     chosen = order.chunk(2)[half == "test"].tolist()
     for path in (paths[index] for index in chosen):
@@ -71,9 +71,9 @@ def main() -> None:
         data, run, start = Path(scratch, "data"), Path(scratch, "run"), time.perf_counter()
         count = link_half(args.data, args.half, data)
         if args.ensemble:
-            metrics = invariance(data=data, backbone=args.ensemble, work_dir=run, pictures=count)
+            metrics = invariance(data=data, backbone=args.ensemble, work_dir=run, images=count)
         else:
-            options = {**split_options(args.cfg_options), "report_pictures": count}
+            options = {**split_options(args.cfg_options), "report_images": count}
             metrics = pretrain(data=data, backbone=args.backbone, work_dir=run, cfg_options=options)
     facts = {"machine": describe_machine(), "half": args.half, "pictures": count}
     print(json.dumps({**facts, "seconds": round(time.perf_counter() - start), **judge(metrics)}))

@@ -1,7 +1,7 @@
-"""Times training all of a frozen ensemble's detectors against one stock run for each output.
+"""Times training all of a frozen ensemble's detectors against one stock run for each branch.
 
 Stock is Detectron2's own ResNet, GeneralizedRCNN, loader and loop, with the same weights, config
-and optimiser. `--share` cuts the pictures and the iterations alike, so views recur as in a full run
+and optimiser. `--share` cuts the images and the iterations alike, so views recur as in a full run
 of the config.
 """
 
@@ -28,7 +28,7 @@ from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
 from machine import count_flops, describe_machine, matrix_rates
 
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.backbone import QDBackbone
 from qd4v_dense.det.commands.preparation import prepare
 from qd4v_dense.det.commands.settings import read_config
@@ -54,13 +54,13 @@ def stock_model(cfg: CfgNode, ours: QDBackbone, output: int) -> GeneralizedRCNN:
     return model.to(cfg.MODEL.DEVICE)
 
 
-def train_stock(cfg: CfgNode, model: GeneralizedRCNN, truths: Sequence[Truth]) -> None:
+def train_stock(cfg: CfgNode, model: GeneralizedRCNN, truths: Sequence[GroundTruth]) -> None:
     records = [
         {
-            "file_name": str(truth.picture),
+            "file_name": str(truth.image),
             "annotations": [
                 {"bbox": corners, "bbox_mode": BoxMode.XYXY_ABS, "category_id": number}
-                for corners, number in zip(truth.corners.tolist(), truth.classes, strict=True)
+                for corners, number in zip(truth.boxes.tolist(), truth.classes, strict=True)
             ],
         }
         for truth in truths

@@ -1,7 +1,7 @@
 """Achieved FLOP/s beside the machine's matrix-multiply rate, in plain torch, on a CPU or a GPU.
 
 A multiply-add is two FLOPs. They are counted on the plain network, so a faster algorithm counts as
-speed. Pictures and weights are generated, so nothing is downloaded.
+speed. Images and weights are generated, so nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from unittest import mock
 
 import timm
 import torch
-from generated import generate_pictures
+from generated import generate_images
 from machine import count_flops, describe_machine, matrix_rates, seconds
 
 from qd4v_pretrain.core.devices import choose_device, choose_dtype
 from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.branched import BranchedExtractor
 from qd4v_pretrain.models.ensemble import Ensemble
@@ -32,7 +32,7 @@ from qd4v_pretrain.models.loading import from_timm
 from qd4v_pretrain.train import members
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
-from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED, extract
 
@@ -46,8 +46,8 @@ def branched(name: str, output_stride: int = 32) -> Ensemble:
 
 
 @torch.no_grad()
-def all_maps(ensemble: Any, pictures: torch.Tensor) -> None:
-    shared = ensemble.trunk(pictures)[-1]
+def all_maps(ensemble: Any, images: torch.Tensor) -> None:
+    shared = ensemble.trunk(images)[-1]
     for output in ensemble.branches:
         x = shared
         for stage in output.stages:
@@ -57,25 +57,25 @@ def all_maps(ensemble: Any, pictures: torch.Tensor) -> None:
 def dense_maps(name: str, device: torch.device, dtype: torch.dtype) -> Work:
     """As a segmenter reads them: CamVid's frames on a CPU, and Cityscapes' on a GPU."""
     size, count = ((360, 480), 4) if device.type == "cpu" else ((1024, 2048), 20)
-    ensemble, picture = branched(name, 16).to(device), torch.randn(1, 3, *size, device=device)
-    flops = count_flops(partial(all_maps, ensemble, picture))
+    ensemble, image = branched(name, 16).to(device), torch.randn(1, 3, *size, device=device)
+    flops = count_flops(partial(all_maps, ensemble, image))
     fast = folded_copy(ensemble, dtype)
-    picture = picture.to(dtype, memory_format=torch.channels_last)
-    return lambda: [all_maps(fast, picture) for _ in range(count)], count * flops
+    image = image.to(dtype, memory_format=torch.channels_last)
+    return lambda: [all_maps(fast, image) for _ in range(count)], count * flops
 
 
-def pooled_features(name: str, files: Pictures, device: torch.device, dtype: torch.dtype) -> Work:
+def pooled_features(name: str, files: ImageFiles, device: torch.device, dtype: torch.dtype) -> Work:
     """As a readout does: from JPEG files, with the network's set-up."""
-    ensemble, pictures = branched(name), [Picture.of(path) for path in files.paths]
+    ensemble, images = branched(name), [ImageRef.of(path) for path in files.paths]
     flops = count_flops(partial(all_maps, ensemble, torch.randn(1, 3, 224, 224)))
     view = View(224, "centre")
     work = partial(
-        extract, BranchedExtractor(ensemble), pictures, view, [POOLED], device, dtype=dtype
+        extract, BranchedExtractor(ensemble), images, view, [POOLED], device, dtype=dtype
     )
-    return work, len(pictures) * flops
+    return work, len(images) * flops
 
 
-def pretraining(files: Pictures, device: torch.device, dtype: torch.dtype) -> Work:
+def pretraining(files: ImageFiles, device: torch.device, dtype: torch.dtype) -> Work:
     """Steps of the default recipe, from JPEG files. Each two take every transform."""
     recipe, pairs = replace(Recipe(), precision=str(dtype).removeprefix("torch.")), 1
     if device.type == "cuda":  # more steps than the workers can have read ahead
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     device, found = choose_device(parser.parse_args().device), {}
     with tempfile.TemporaryDirectory() as folder:
-        files = generate_pictures(Path(folder), 384 if device.type == "cpu" else 2048)
+        files = generate_images(Path(folder), 384 if device.type == "cpu" else 2048)
         for dtype in dict.fromkeys((torch.float32, choose_dtype("auto", device))):
             makers = {
                 "Maps of ResNet-18": partial(dense_maps, "resnet18"),

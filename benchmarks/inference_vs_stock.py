@@ -1,6 +1,6 @@
-"""One fused segmenter against its outputs run as separate stock segmenters, on a CPU or a GPU.
+"""One fused segmenter against its branches run as separate stock segmenters, on a CPU or a GPU.
 
-Both sides have the same generated weights and the published head, and go from a picture's bytes to
+Both sides have the same generated weights and the published head, and go from an image's bytes to
 a mask. The stock side is not charged for fusing. It is timed as mmsegmentation runs it, and again
 with its batch norms folded and its maps channels-last, as ours are.
 """
@@ -25,7 +25,7 @@ import qd4v_dense.seg  # noqa: F401
 from machine import describe_machine
 from mmengine.config import Config
 from mmseg.structures import SegDataSample
-from stock_probe import CLASSES, copy_output, probe_config
+from stock_probe import CLASSES, copy_branch, probe_config
 
 from qd4v_dense.seg.store import build_model
 from qd4v_pretrain.core.devices import choose_device, has_bfloat16
@@ -65,19 +65,19 @@ def stock(ensemble: Ensemble, output: int, fused: Any) -> Any:
     cfg = probe_config(ensemble, Path(), Path("unused"), 0, 1, 1)
     cfg.model.test_cfg = {"mode": "whole"}
     model, head = build_model(cfg).eval(), fused.decoders[output].decode_head.linear
-    copy_output(ensemble, output, model.backbone)
+    copy_branch(ensemble, output, model.backbone)
     weights = {"weight": head.levels[0].classify.weight, "bias": head.bias}
     model.decode_head.conv_seg.load_state_dict(weights)
     return model
 
 
 @torch.no_grad()
-def predict(models: list[Any], picture: torch.Tensor) -> list[SegDataSample]:
-    meta = {"ori_shape": tuple(picture.shape[1:]), "img_shape": tuple(picture.shape[1:])}
+def predict(models: list[Any], image: torch.Tensor) -> list[SegDataSample]:
+    meta = {"ori_shape": tuple(image.shape[1:]), "img_shape": tuple(image.shape[1:])}
     found = []
     for model in models:
         found += model.test_step(
-            {"inputs": [picture], "data_samples": [SegDataSample(metainfo=meta)]}
+            {"inputs": [image], "data_samples": [SegDataSample(metainfo=meta)]}
         )
         found[-1].pred_sem_seg.data.cpu()  # waits for a GPU
     return found
@@ -97,9 +97,9 @@ def main() -> None:
     if has_bfloat16(device):
         sides["ours, bfloat16"] = [half := ours(ensemble)]
         half.backbone.amp = True
-    picture = torch.randint(256, (3, *args.size), dtype=torch.uint8)
+    image = torch.randint(256, (3, *args.size), dtype=torch.uint8)
     work = {
-        name: partial(predict, [x.to(device) for x in own], picture) for name, own in sides.items()
+        name: partial(predict, [x.to(device) for x in own], image) for name, own in sides.items()
     }
 
     first = {name: run() for name, run in work.items()}  # also the warm-up

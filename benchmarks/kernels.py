@@ -25,7 +25,7 @@ WITHOUT = {
 COMMANDS = {
     "pretrain, float32": (
         "pretrain --data {data}/imagenet-mini --backbone resnet18.a1_in1k "
-        "--cfg-options precision=float32 steps={steps} report_pictures={images}",
+        "--cfg-options precision=float32 steps={steps} report_images={images}",
         ["Winograd in training"],
     ),
     "train-seg, float32": (

@@ -1,7 +1,7 @@
 """The engine against a literal implementation of the published pre-training, on a CPU or a GPU.
 
 Both sides train the published loss with batch statistics, SGD and a moving average, and read
-their pictures from JPEG files. Pictures and weights are generated, so nothing is downloaded.
+their images from JPEG files. Images and weights are generated, so nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ import numpy as np
 import timm
 import torch
 import yaml
-from generated import generate_pictures
+from generated import generate_images
 from literal_pretraining import LiteralEnsemble, LiteralTrainer, LiteralViews
 from machine import describe_machine, seconds
 from torch.utils.data import DataLoader
 
 from qd4v_pretrain.core.devices import choose_device, choose_dtype, default_workers
 from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.loading import from_timm
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
@@ -35,11 +35,11 @@ PUBLISHED = Path(__file__).parents[1] / "configs" / "pretrain" / "published.yaml
 Steps = Iterator[object]
 
 
-def literal(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) -> Steps:
+def literal(name: str, images: ImageFiles, recipe: Recipe, device: torch.device) -> Steps:
     ensemble = LiteralEnsemble(timm.create_model(name), recipe.members).to(device)
     trainer, workers = LiteralTrainer(ensemble, 0.99998), default_workers(device)
     loader = DataLoader(
-        LiteralViews(pictures.paths, pictures.labels or [], recipe.size),
+        LiteralViews(images.paths, images.labels or [], recipe.size),
         recipe.batch_size,
         shuffle=True,
         num_workers=workers,
@@ -51,22 +51,22 @@ def literal(name: str, pictures: Pictures, recipe: Recipe, device: torch.device)
             yield trainer.step(views.to(device), labels.to(device), recipe.lr)
 
 
-def ours(name: str, pictures: Pictures, recipe: Recipe, device: torch.device) -> Steps:
+def ours(name: str, images: ImageFiles, recipe: Recipe, device: torch.device) -> Steps:
     ensemble = from_timm(timm.create_model(name))
     ensemble.branch(recipe.members)
-    yield from Trainer(ensemble, pictures, recipe, Processes(device)).run()
+    yield from Trainer(ensemble, images, recipe, Processes(device)).run()
 
 
 def sides(
-    name: str, pictures: Pictures, recipe: Recipe, device: torch.device, compiled: bool
+    name: str, images: ImageFiles, recipe: Recipe, device: torch.device, compiled: bool
 ) -> dict[str, Steps]:
     recipes = {"float32": recipe}
     if choose_dtype("mixed", device) != torch.float32:
         recipes["mixed precision"] = replace(recipe, precision="mixed")
     if compiled:
         recipes["compiled"] = replace(recipe, precision="mixed", compile=True)
-    engines = {label: ours(name, pictures, each, device) for label, each in recipes.items()}
-    return {"literal": literal(name, pictures, recipe, device), **engines}
+    engines = {label: ours(name, images, each, device) for label, each in recipes.items()}
+    return {"literal": literal(name, images, recipe, device), **engines}
 
 
 def time_steps(runs: dict[str, Steps], count: int, device: torch.device) -> dict[str, list[float]]:
@@ -97,17 +97,17 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         if args.only != "run":
-            pictures = generate_pictures(Path(folder), batch * steps)
-            runs = sides("resnet50", pictures, replace(recipe, epochs=1), device, args.compile)
+            images = generate_images(Path(folder), batch * steps)
+            runs = sides("resnet50", images, replace(recipe, epochs=1), device, args.compile)
             times = time_steps(runs, steps, device)
             # A CPU warms up in one step. On a GPU, the workers' head start must be used up too.
             average, first = (statistics.median, 1) if device.type == "cpu" else (np.mean, 30)
             usual = {label: round(average(each[first:]), 3) for label, each in times.items()}
             spent["A step of ResNet-50 with five members"] = usual
         if args.only != "step":
-            pictures = generate_pictures(Path(folder), batch * epoch)
+            images = generate_images(Path(folder), batch * epoch)
             recipe = replace(recipe, members=3, epochs=args.epochs, reuse=args.epochs)
-            runs = sides("resnet18", pictures, recipe, device, compiled=False)
+            runs = sides("resnet18", images, recipe, device, compiled=False)
             times = time_steps(runs, args.epochs * epoch, device)
             totals = {label: round(sum(each), 2) for label, each in times.items()}
             spent[f"{args.epochs} epochs of ResNet-18 with three members"] = totals

@@ -3,7 +3,7 @@
 Every side gets the same float32 features, published penalties and train/val split. It chooses a
 penalty on val, fits again on both, and is scored on test. The peers run with scikit-learn's own
 tolerances, and with enough iterations to meet them. Ridge is timed on the joints' complete
-pictures, since RidgeCV cannot mask, and again on all, where the loop fits each joint by itself.
+images, since RidgeCV cannot mask, and again on all, where the loop fits each joint by itself.
 """
 
 from __future__ import annotations

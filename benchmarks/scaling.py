@@ -1,6 +1,6 @@
-"""Peak memory and wall time of a command on CamVid, and on ten times as many pictures.
+"""Peak memory and wall time of a command on CamVid, and on ten times as many images.
 
-The larger set links to each picture of every split ten times. Linux only.
+The larger set links to each image of every split ten times. Linux only.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
     parser.add_argument("--backbone", help="time train-seg with it; left out, time check")
     parser.add_argument("--times", type=int, default=10)
-    parser.add_argument("--every", type=int, default=1, help="start from every n-th picture")
+    parser.add_argument("--every", type=int, default=1, help="start from every n-th image")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         sets = [

@@ -1,12 +1,12 @@
-"""Times the fast path against stock mmsegmentation training one linear probe for each output.
+"""Times the fast path against stock mmsegmentation training one linear probe for each branch.
 
 Ours is `train_seg` with the published head, from the call until the model is saved: checking the
 data, the pass over train and val, choosing L2, solving and fusing. It is timed in float32 like
 the peer, and in bfloat16 where the hardware has it.
 
-The peer trains each output's probe until it is within 0.5 mIoU of ours for that output. It is
-given, free of charge, its best learning rate for that output, and a look at the test score every
-100 pictures to know when to stop. The rates race on kept features; the winner is then timed.
+The peer trains each branch's probe until it is within 0.5 mIoU of ours for that branch. It is
+given, free of charge, its best learning rate for that branch, and a look at the test score every
+100 images to know when to stop. The rates race on kept features; the winner is then timed.
 """
 
 from __future__ import annotations
@@ -34,27 +34,27 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from mmseg.registry import HOOKS
-from stock_probe import CLASSES, SGD, NormLinearHead, copy_output, probe_config
+from stock_probe import CLASSES, SGD, NormLinearHead, copy_branch, probe_config
 
 from qd4v_dense.data.masks.files import read_mask
 from qd4v_dense.probe.grids import resize
 from qd4v_dense.probe.scores import summarise, tally
 from qd4v_pretrain.core.devices import choose_device, has_bfloat16
 from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.data.decoding.images import read_picture
-from qd4v_pretrain.data.finding.files import find_pictures
+from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.data.finding.files import find_images
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.train_seg import train_seg
 
 MARGIN = 0.5
-PICTURES_BETWEEN_LOOKS = 100
+IMAGES_BETWEEN_LOOKS = 100
 
 
 @dataclass
 class Kept:
-    """One split's last maps (outputs, pictures, C, h, w) and masks (pictures, H, W)."""
+    """One split's last maps (branches, images, C, h, w) and masks (images, H, W)."""
 
     maps: Tensor
     masks: Tensor
@@ -74,8 +74,8 @@ class Kept:
 def keep(ensemble: Ensemble, data: Path, split: str, device: torch.device) -> Kept:
     network: Any = folded_copy(ensemble).to(device)
     maps, masks = [], []
-    for path in progress(find_pictures(data / split), f"Keeping {split} features"):
-        pixels = torch.from_numpy(np.array(read_picture(path))).to(device).permute(2, 0, 1)
+    for path in progress(find_images(data / split), f"Keeping {split} features"):
+        pixels = torch.from_numpy(np.array(read_image(path))).to(device).permute(2, 0, 1)
         maps.append(torch.cat(network(network.normalise(pixels[None] / 255))[1]))
         mask = read_mask(data / f"{split}annot" / f"{path.stem}.png", path).codes
         masks.append(torch.from_numpy(mask.astype(np.uint8)))
@@ -114,7 +114,7 @@ def best_rate(
         head.init_weights()
     order = iter(InfiniteSampler(train.masks, shuffle=True, seed=0))
     best = dict.fromkeys(heads, 0.0)
-    for pictures in range(args.batch_size, args.most_pictures + 1, args.batch_size):
+    for images in range(args.batch_size, args.most_images + 1, args.batch_size):
         chosen = list(islice(order, args.batch_size))
         features, masks = train.maps[output, chosen], train.masks[chosen].long()
         for rate, head in heads.items():
@@ -122,9 +122,9 @@ def best_rate(
             logits = resize(head([features]), masks.shape[1:])
             F.cross_entropy(logits, masks, ignore_index=CLASSES).backward()
             optimisers[rate].step()
-        if pictures % PICTURES_BETWEEN_LOOKS == 0:
+        if images % IMAGES_BETWEEN_LOOKS == 0:
             scores = {rate: round(test.score(head, output), 2) for rate, head in heads.items()}
-            print(f"output {output}, {pictures} pictures: {scores}", file=sys.stderr)
+            print(f"branch {output}, {images} images: {scores}", file=sys.stderr)
             best = {rate: max(best[rate], scores[rate]) for rate in heads}
             if max(best.values()) >= target:
                 break
@@ -137,7 +137,7 @@ class StopAtTarget(Hook):
         self.best = self.seconds_looking = 0.0
 
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
-        if (runner.iter + 1) * self.batch_size % PICTURES_BETWEEN_LOOKS == 0:
+        if (runner.iter + 1) * self.batch_size % IMAGES_BETWEEN_LOOKS == 0:
             start = time.perf_counter()
             self.best = max(self.best, self.test.score(runner.model.decode_head, self.output))
             runner.train_loop.stop_training = self.best >= self.target
@@ -148,11 +148,11 @@ def time_stock(
     args: argparse.Namespace, ensemble: Ensemble, stop: StopAtTarget, rate: float, run: Path
 ) -> dict[str, Any]:
     start = time.perf_counter()
-    iterations = args.most_pictures // args.batch_size
+    iterations = args.most_images // args.batch_size
     runner = Runner.from_cfg(
         probe_config(ensemble, args.data, run, rate, args.batch_size, iterations)
     )
-    copy_output(ensemble, stop.output, runner.model.backbone)
+    copy_branch(ensemble, stop.output, runner.model.backbone)
     runner.register_hook(stop)
     runner.train()
     return {
@@ -170,7 +170,7 @@ def main() -> None:
     parser.add_argument("--backbone", required=True)
     parser.add_argument("--rates", type=float, nargs="+", default=[0.01, 0.03, 0.1, 0.3])
     parser.add_argument("--batch-size", type=int, choices=[1, 2, 4, 5, 10, 20], default=4)
-    parser.add_argument("--most-pictures", type=int, default=2000, help="when the peer gives up")
+    parser.add_argument("--most-images", type=int, default=2000, help="when the peer gives up")
     parser.add_argument("--device", default="auto")
     args = parser.parse_args()
     device = choose_device(args.device)

@@ -53,7 +53,7 @@ class NormLinearHead(FCNHead):
 
 
 @torch.no_grad()
-def copy_output(ensemble: Ensemble, output: int, backbone: FrozenTimm) -> None:
+def copy_branch(ensemble: Ensemble, output: int, backbone: FrozenTimm) -> None:
     model = backbone.timm_model
     parts = dict(ensemble.trunk.stem.named_children())
     stages = [*ensemble.trunk.stages, *ensemble.branches[output].stages]

@@ -45,7 +45,7 @@ COMMANDS = {
     "pretrain": (
         "pretrain",
         "masks",
-        "steps=12 size=32 batch_size=4 save_seconds=0 report_pictures=4",
+        "steps=12 size=32 batch_size=4 save_seconds=0 report_images=4",
     ),
     "solver": ("train-seg", "masks", "train_cfg.max_locations=2000 train_cfg.l2=0.01"),
     "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),

@@ -1,6 +1,6 @@
 """A whole ``qd4v train-seg``, from its first import to its report, against its backbone passes.
 
-The passes are timed inside the same run: the median pass, times the number of pictures. So passes
+The passes are timed inside the same run: the median pass, times the number of images. So passes
 that the report adds count against the run.
 """
 
@@ -49,7 +49,7 @@ def main() -> None:
     for name, owner, attribute in (
         ("passes", backbone.QDBackbone, "pyramids"),
         ("checking", training, "prepare"),
-        ("reading cells, with passes", fitting, "sample_cells"),
+        ("reading locations, with passes", fitting, "sample_cells"),
         ("solving", fitting, "fit_heads"),
         ("scoring, with passes", training, "score"),
         ("reporting", training, "write_results"),

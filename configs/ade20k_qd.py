@@ -14,7 +14,7 @@ model = dict(
 )
 
 train_pipeline = [
-    dict(type="QDLoadPicture"),
+    dict(type="QDLoadImage"),
     dict(type="QDLoadMask"),
     dict(type="RandomResize", scale=(2048, 512), ratio_range=(0.5, 2.0), keep_ratio=True),
     dict(type="RandomCrop", crop_size=crop_size, cat_max_ratio=0.75),

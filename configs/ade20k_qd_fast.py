@@ -1,4 +1,4 @@
-# ADE20k with our default head and the solver: one pass over the pictures. The paper has no such
+# ADE20k with our default head and the solver: one pass over the images. The paper has no such
 # figure; its frozen one is ade20k_qd.py's. This config has met only a generated tree.
 _base_ = ["./_base_/frozen.py"]
 
@@ -17,10 +17,10 @@ dataset = dict(
 )
 
 model = dict(backbone=dict(source="resnet50.tv2_in1k"))
-train_cfg = dict(memory_gb=16.0, max_cells=500_000)
+train_cfg = dict(memory_gb=16.0, max_locations=500_000)
 
 test_pipeline = [
-    dict(type="QDLoadPicture"),
+    dict(type="QDLoadImage"),
     dict(type="Resize", scale=(2048, 512), keep_ratio=True),
     dict(type="QDLoadMask"),
     dict(type="PackSegInputs"),

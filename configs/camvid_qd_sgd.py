@@ -1,4 +1,4 @@
-# camvid_qd_published.py with SGD in place of the solver: 2,000 pictures, with no augmentation.
+# camvid_qd_published.py with SGD in place of the solver: 2,000 images, with no augmentation.
 # docs/results.md has the score that it reaches.
 _base_ = ["./camvid_qd_published.py"]
 

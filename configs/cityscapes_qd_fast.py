@@ -1,4 +1,4 @@
-# Cityscapes with our default head and the solver: one pass over the pictures. The paper has no such
+# Cityscapes with our default head and the solver: one pass over the images. The paper has no such
 # figure; its frozen one is cityscapes_qd.py's. This config has met only a generated tree.
 _base_ = ["./_base_/frozen.py"]
 
@@ -8,7 +8,7 @@ dataset = dict(
     root="data/cityscapes",
     images="leftImg8bit/{split}",
     masks="gtFine/{split}",
-    picture_suffix="_leftImg8bit",
+    image_suffix="_leftImg8bit",
     mask_suffix="_gtFine_labelIds",
     splits=("train", "val"),
     held_out=0.05,
@@ -18,7 +18,7 @@ dataset = dict(
 )
 
 model = dict(backbone=dict(source="resnet50.tv2_in1k"))
-train_cfg = dict(memory_gb=16.0, max_cells=500_000)
+train_cfg = dict(memory_gb=16.0, max_locations=500_000)
 train_dataloader = dict(num_workers=4)
 val_dataloader = train_dataloader
 test_dataloader = train_dataloader

@@ -1,15 +1,15 @@
-# Your own pictures, in any layout of docs/your-data.md, and the default when no config is named.
+# Your own images, in any layout of docs/your-data.md, and the default when no config is named.
 _base_ = ["./_base_/frozen.py"]
 
-# The mask is loaded after the picture is shrunk, so scores are at the original size.
+# The mask is loaded after the image is shrunk, so scores are at the original size.
 shrink = dict(type="QDLimitSize", max_side=1024)
 test_pipeline = [
-    dict(type="QDLoadPicture"),
+    dict(type="QDLoadImage"),
     shrink,
     dict(type="QDLoadMask"),
     dict(type="PackSegInputs"),
 ]
-tta_pipeline = [dict(type="QDLoadPicture"), shrink, _base_.tta_views]
+tta_pipeline = [dict(type="QDLoadImage"), shrink, _base_.tta_views]
 train_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 val_dataloader = train_dataloader
 test_dataloader = train_dataloader

@@ -1,4 +1,4 @@
-# Your own pictures: the solver first, then a short fine-tuning of the backbone and those heads.
+# Your own images: the solver first, then a short fine-tuning of the backbone and those heads.
 # With --load-from RUN, a finished run takes the solver's place.
 _base_ = ["./folder_qd_sgd.py"]
 

@@ -1,11 +1,11 @@
 # folder_qd.py with SGD on random crops in place of the solver. Start from this one to give each
-# output a stock decode head: docs/mmsegmentation.md shows how.
+# branch a stock decode head: docs/mmsegmentation.md shows how.
 _base_ = ["./folder_qd.py"]
 
 crop_size = (320, 320)
 model = dict(data_preprocessor=dict(size=crop_size))
 train_pipeline = [
-    dict(type="QDLoadPicture"),
+    dict(type="QDLoadImage"),
     dict(type="QDLoadMask"),
     _base_.shrink,
     dict(type="RandomCrop", crop_size=crop_size),

@@ -1,4 +1,4 @@
-"""Draws the README's picture from a finished demo: ``python docs/draw_demo.py runs/demo``."""
+"""Draws the README's image from a finished demo: ``python docs/draw_demo.py runs/demo``."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def draw(demo: Path, target: Path) -> None:
         labels = Image.open(demo / "scenes/masks/test" / f"{path.stem}.png")
         labels.putpalette(predicted.getpalette() or [])
         shown = {"generated scene": Image.open(path), "labels": labels, "prediction": predicted}
-        for title, picture in shown.items():
+        for title, image in shown.items():
             panel = next(panels)
-            panel.imshow(picture.convert("RGB"))
+            panel.imshow(image.convert("RGB"))
             panel.set_title(title, fontsize=9)
             panel.axis("off")
     figure.savefig(target)

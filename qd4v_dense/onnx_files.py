@@ -1,4 +1,4 @@
-"""Traces a module to ONNX so that it takes pictures of any size, and runs the result."""
+"""Traces a module to ONNX so that it takes images of any size, and runs the result."""
 
 from __future__ import annotations
 

@@ -8,20 +8,22 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
 
 
 def random_truth(generator, count=6, classes=3, difficult=0.0, crowd=0.0):
     starts = generator.integers(0, 60, (count, 2))
     corners = np.hstack([starts, starts + generator.integers(8, 40, (count, 2))]).astype(float)
     flags = (generator.random(count) < share for share in (difficult, crowd))
-    return Truth(Path("-"), (100, 100), corners, generator.integers(classes, size=count), *flags)
+    return GroundTruth(
+        Path("-"), (100, 100), corners, generator.integers(classes, size=count), *flags
+    )
 
 
 def noisy_detections(generator, truth, noise=2.0, copies=2):
     """Near the labelled boxes, some twice and some of another class. Corners are whole halves."""
     rows = generator.integers(len(truth.classes) or 1, size=copies * len(truth.classes))
-    moved = truth.corners[rows] + generator.normal(0, noise, (len(rows), 4))
+    moved = truth.boxes[rows] + generator.normal(0, noise, (len(rows), 4))
     corners = (2 * moved).round().clip(0, 198) / 2
     corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2] + 1)
     classes = np.where(generator.random(len(rows)) < 0.15, 0, truth.classes[rows])
@@ -35,10 +37,10 @@ def as_coco(truths, names, first_id=1, gap=1):
     for index, truth in enumerate(truths):
         width, height = truth.size
         images.append(
-            {"id": index, "file_name": truth.picture.name, "width": width, "height": height}
+            {"id": index, "file_name": truth.image.name, "width": width, "height": height}
         )
         for (x0, y0, x1, y1), number, crowd in zip(
-            truth.corners.tolist(), truth.classes, truth.crowd, strict=True
+            truth.boxes.tolist(), truth.classes, truth.crowd, strict=True
         ):
             entry = {"id": len(annotations) + 1, "image_id": index, "iscrowd": int(crowd)}
             entry.update(bbox=[x0, y0, x1 - x0, y1 - y0], area=(x1 - x0) * (y1 - y0))
@@ -60,7 +62,7 @@ def pycocotools_scores(dataset, results):
 
 def score_predictions(path, truths, names):
     """pycocotools on a ``detections.json``."""
-    ids = {truth.picture.name: index for index, truth in enumerate(truths)}
+    ids = {truth.image.name: index for index, truth in enumerate(truths)}
     results = [
         {**x, "image_id": ids[x["file_name"]], "category_id": names.index(x["category"]) + 1}
         for x in json.loads(path.read_text())

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from samples import QUICK_DETECTOR, tiny_ensemble, write_picture
+from samples import QUICK_DETECTOR, tiny_ensemble, write_image
 
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
@@ -37,17 +37,17 @@ def backbone(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def pictures(tmp_path_factory):
+def images(tmp_path_factory):
     root = tmp_path_factory.mktemp("pictures")
-    paths = [write_picture(root / f"{i}.png", seed=i) for i in range(24)]
-    return Pictures(paths, [i % 4 for i in range(24)])
+    paths = [write_image(root / f"{i}.png", seed=i) for i in range(24)]
+    return ImageFiles(paths, [i % 4 for i in range(24)])
 
 
 @pytest.fixture
 def labelled(tmp_path):
     for index in range(20):
         split = "val" if index > 15 else "train"
-        write_picture(tmp_path / "data" / split / f"c{index % 4}" / f"{index}.jpg", seed=index)
+        write_image(tmp_path / "data" / split / f"c{index % 4}" / f"{index}.jpg", seed=index)
     return tmp_path / "data"
 
 

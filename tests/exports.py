@@ -10,7 +10,7 @@ import io
 from xml.sax.saxutils import quoteattr
 
 import numpy as np
-from forms import ITEMS, NAMES, SIZE, SPLITS, put, ring, write_pictures
+from forms import ITEMS, NAMES, SIZE, SPLITS, put, ring, write_images
 
 
 def of_split(split):
@@ -61,12 +61,12 @@ def cvat_shapes(*kinds):
 
 
 def write_cvat_project(root, inside):
-    write_pictures(root, "images/{S}/{n}.png")
+    write_images(root, "images/{S}/{n}.png")
     return put(root / "annotations.xml", as_cvat(ITEMS, inside, subset=True)).parent
 
 
 def write_cvat_tasks(root, inside):
-    write_pictures(root, "{s}/images/{n}.png")
+    write_images(root, "{s}/images/{n}.png")
     for split, items in each_split():
         put(root / split / "annotations.xml", as_cvat(items, inside))
     return root
@@ -104,7 +104,7 @@ def as_via(items, kind="polygon", version=2, project=False):
 
 
 def write_by_split(root, name, convert, encoding="utf-8"):
-    write_pictures(root, "{short}/{n}.png")
+    write_images(root, "{short}/{n}.png")
     for split, items in each_split():
         put(root / split.replace("val", "valid") / name, convert(items), encoding)
     return root

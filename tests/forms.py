@@ -10,7 +10,7 @@ from pycocotools import mask as coco_masks
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.masks.data import examine, layout_of
 from qd4v_pretrain.core.errors import all_at_once
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 
 SIZE = (48, 32)
 NAMES = ["background", "café", "no", "wet floor"]
@@ -64,7 +64,7 @@ def place(root, pattern, item):
     return root / pattern.format(n=item.stem, S=item.split.title(), **words)
 
 
-def write_pictures(root, pattern):
+def write_images(root, pattern):
     for item in ITEMS:
         put(place(root, pattern, item), item.pixels, lossless=True)
 
@@ -76,8 +76,8 @@ def write_lists(root, pattern, line="{n}", end="\n", encoding="utf-8"):
         put(place(root, pattern, own[0]), lines, encoding)
 
 
-def write_masks(root, masks="masks/{s}/{n}.png", pictures="images/{s}/{n}.png", change=None):
-    write_pictures(root, pictures)
+def write_masks(root, masks="masks/{s}/{n}.png", images="images/{s}/{n}.png", change=None):
+    write_images(root, images)
     for item in ITEMS:
         put(place(root, masks, item), item.mask if change is None else change(item.mask))
     return root
@@ -152,15 +152,15 @@ def as_coco(items, name="{n}.png", first=1, gap=1, outline="polygon"):
     return {"images": images, "annotations": annotations, "categories": categories}
 
 
-def write_each(root, pattern, pictures, convert, encoding="utf-8"):
-    write_pictures(root, pictures)
+def write_each(root, pattern, images, convert, encoding="utf-8"):
+    write_images(root, images)
     for item in ITEMS:
         put(place(root, pattern, item), convert(item), encoding)
     return root
 
 
-def write_coco(root, pattern="{s}.json", pictures="images/{n}.png", encoding="utf-8", **options):
-    write_pictures(root, pictures)
+def write_coco(root, pattern="{s}.json", images="images/{n}.png", encoding="utf-8", **options):
+    write_images(root, images)
     for split in dict.fromkeys(SPLITS):
         own = [item for item in ITEMS if item.split == split]
         put(place(root, pattern, own[0]), as_coco(own, **options), encoding)
@@ -168,13 +168,13 @@ def write_coco(root, pattern="{s}.json", pictures="images/{n}.png", encoding="ut
 
 
 def read_segmentation(root, **settings):
-    """The labels, and each picture's split, pixels and mask."""
+    """The labels, and each image's split, pixels and mask."""
     settings["root"] = str(root)
     with all_at_once():
         found = layout_of(settings).read()
-        labels, _ = examine(found, found.splits, settings, pictures=True)
+        labels, _ = examine(found, found.splits, settings, images=True)
     return labels, [
-        (split, np.asarray(read_picture(pair.picture)).tolist(), labels.read(pair).tolist())
+        (split, np.asarray(read_image(pair.image)).tolist(), labels.read(pair).tolist())
         for split, pairs in found.splits.items()
         for pair in pairs
     ]
@@ -188,10 +188,10 @@ def read_detection(root, drawn_on="auto"):
     return [
         (
             split,
-            np.asarray(read_picture(truth.picture)).tolist(),
+            np.asarray(read_image(truth.image)).tolist(),
             [
                 (names[n], tuple(x))
-                for n, x in zip(truth.classes, truth.corners.tolist(), strict=True)
+                for n, x in zip(truth.classes, truth.boxes.tolist(), strict=True)
             ],
         )
         for split, truths in checked.truths.items()

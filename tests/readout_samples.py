@@ -1,4 +1,4 @@
-"""Generated pictures whose labels a tiny random network can read."""
+"""Generated images whose labels a tiny random network can read."""
 
 import json
 
@@ -21,17 +21,17 @@ def write_colours(root, counts=COUNTS, colours=COLOURS, seed=0):
 
 
 def write_dots(root):
-    """A dot in each picture, as COCO keypoints. The second point is seldom visible."""
+    """A dot in each image, as COCO keypoints. The second point is seldom visible."""
     chance = np.random.default_rng(0)
     for split, count in COUNTS.items():
         (root / split).mkdir(parents=True)
         images, entries = [], []
         for index in range(3 * count):
             x, y = chance.uniform((15, 15), (145, 65)).tolist()
-            picture = Image.new("RGB", (160, 80))
-            picture.putpixel((index, 0), (count, 0, len(split)))  # so that no two are the same
-            ImageDraw.Draw(picture).ellipse((x - 20, y - 14, x + 20, y + 14), "white")
-            picture.save(root / split / f"{index}.png")
+            image = Image.new("RGB", (160, 80))
+            image.putpixel((index, 0), (count, 0, len(split)))  # so that no two are the same
+            ImageDraw.Draw(image).ellipse((x - 20, y - 14, x + 20, y + 14), "white")
+            image.save(root / split / f"{index}.png")
             images.append({"id": index, "file_name": f"{index}.png"})
             points = [x, y, 2, *([x + 9, y, 2] if index % 2 else [-99, -99, 0])]
             entries.append({"image_id": index, "keypoints": points, "bbox": [0, 0, 160, 80]})

@@ -63,10 +63,10 @@ def tiny_ensemble(members=2, name="test_resnet", stage=4, num_classes=4):
     return ensemble
 
 
-def tiny_trainer(pictures, recipe=None, device="cpu", name="test_resnet", **changes):
+def tiny_trainer(images, recipe=None, device="cpu", name="test_resnet", **changes):
     recipe = replace(recipe or POOLED, **changes)
     ensemble = branch_backbone(tiny_ensemble(0, name), recipe)
-    return Trainer(ensemble, pictures, recipe, Processes(torch.device(device)))
+    return Trainer(ensemble, images, recipe, Processes(torch.device(device)))
 
 
 def trained(*arguments, **changes):
@@ -83,7 +83,7 @@ def assert_same_update(first, second, start, tolerance=1e-3):
     assert (a - b).norm() < tolerance * a.norm(), f"{(a - b).norm()} apart, {a.norm()} moved"
 
 
-def write_picture(path, size=(40, 32), seed=0, **options):
+def write_image(path, size=(40, 32), seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     Image.fromarray(blocks).resize(size, Image.Resampling.BILINEAR).save(path, **options)

@@ -85,7 +85,7 @@ def test_the_device_tests_and_benchmarks_import_with_five_packages():
 @torch.no_grad()
 def test_tiled_convolutions_count_as_plain_ones():
     trunk = tiny_ensemble(0, "resnet18").trunk
-    picture = torch.rand(1, 3, 160, 160).contiguous(memory_format=torch.channels_last)
+    image = torch.rand(1, 3, 160, 160).contiguous(memory_format=torch.channels_last)
     fast = folded_copy(trunk)
-    fast(picture)
-    assert count_flops(lambda: fast(picture)) == count_flops(lambda: trunk(picture)) > 0
+    fast(image)
+    assert count_flops(lambda: fast(image)) == count_flops(lambda: trunk(image)) > 0

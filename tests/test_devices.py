@@ -19,7 +19,7 @@ from samples import (
     levels_of,
     tiny_ensemble,
     tiny_trainer,
-    write_picture,
+    write_image,
 )
 from stand_in import META, StandIn
 
@@ -28,16 +28,16 @@ from qd4v_dense.data.boxes.records import Detections
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fitting import SolverSettings, fit_heads
 from qd4v_dense.probe.fusion import Fuser, Fusion
-from qd4v_dense.probe.grids import count_labels, read_cells
+from qd4v_dense.probe.grids import count_labels, read_locations
 from qd4v_dense.probe.heads import LinearHead
-from qd4v_dense.probe.samples import CellSampler
+from qd4v_dense.probe.samples import FeatureSampler
 from qd4v_dense.probe.scores import tally
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.branched import BranchedExtractor
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
-from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.solvers.episodes import draw_episodes, solve_episodes
@@ -53,11 +53,11 @@ RECIPES = {
 }
 
 
-def generated_pictures(case):
+def generated_images(case):
     folder = tempfile.TemporaryDirectory()
     case.addCleanup(folder.cleanup)
-    paths = [write_picture(Path(folder.name, f"{i}.png"), seed=i) for i in range(16)]
-    return Pictures(paths, [i % 4 for i in range(16)])
+    paths = [write_image(Path(folder.name, f"{i}.png"), seed=i) for i in range(16)]
+    return ImageFiles(paths, [i % 4 for i in range(16)])
 
 
 def generated_features(rows=60, outputs=3):
@@ -77,10 +77,10 @@ def solve_heads(device, classes=3):
     fuser = Fuser(Fusion(balance=0.5), ["member 0", "baseline"], classes).to(device)
     columns, samples = Columns(levels_of([8], 0, 2), [0], fuser), []
     for part in (range(8), range(8, 12)):
-        sampler = CellSampler(200, columns.width, classes, device)
+        sampler = FeatureSampler(200, columns.width, classes, device)
         for i in part:
             counts = count_labels(masks[i], (8, 8), classes).cpu()
-            sampler.offer(counts, lambda at, i=i: [read_cells(x, at, (8, 8)) for x in maps[i]])
+            sampler.offer(counts, lambda at, i=i: [read_locations(x, at, (8, 8)) for x in maps[i]])
         samples.append(sampler.finish())
     heads = [LinearHead([8], classes).to(device).eval() for _ in range(2)]
     fit_heads(heads, fuser, columns, *samples, SolverSettings(l2=0.01))
@@ -99,14 +99,14 @@ class Agreement:
             torch.testing.assert_close(ours, theirs, atol=self.tolerance, rtol=self.tolerance)
 
     def test_pretraining(self):
-        pictures = generated_pictures(self)
+        images = generated_images(self)
         for name, recipe in RECIPES.items():
             with self.subTest(name):
-                here = tiny_trainer(pictures, recipe, **SGD)
+                here = tiny_trainer(images, recipe, **SGD)
                 start = copy.deepcopy(here.members.state_dict())
                 list(here.run())
                 with self.context():
-                    there = tiny_trainer(pictures, recipe, self.device, **SGD)
+                    there = tiny_trainer(images, recipe, self.device, **SGD)
                     list(there.run())
                     self.assertEqual(next(there.members.parameters()).device.type, self.device.type)
                 ends = (trainer.members.state_dict() for trainer in (here, there))
@@ -129,8 +129,8 @@ class Agreement:
 
     def test_extracting_features(self):
         ensemble, parts = BranchedExtractor(tiny_ensemble()), [Part(3, 1), Part(2, 2)]
-        pictures = [Picture.of(path) for path in generated_pictures(self).paths]
-        self.agree(lambda x: extract(ensemble, pictures, View(48, "centre", 2), parts, x).values())
+        images = [ImageRef.of(path) for path in generated_images(self).paths]
+        self.agree(lambda x: extract(ensemble, images, View(48, "centre", 2), parts, x).values())
 
     def test_linear_readouts(self):
         blocks, labels = generated_features()
@@ -178,21 +178,19 @@ class Types(unittest.TestCase):
     def test_networks_and_heads_run_without_values(self):
         for name in ("test_resnet", "test_convnext"):
             ensemble = folded_copy(tiny_ensemble(name=name), torch.bfloat16).to(META)
-            pictures = torch.empty(2, 3, 64, 64, device=META, dtype=torch.bfloat16)
-            maps = ensemble.trunk(ensemble.normalise(pictures))
+            images = torch.empty(2, 3, 64, 64, device=META, dtype=torch.bfloat16)
+            maps = ensemble.trunk(ensemble.normalise(images))
             head = LinearHead(ensemble.channels[1:3], 5).to(META, torch.bfloat16)
             logits = head(maps[1:])
             self.assertEqual((logits.device, logits.dtype), (META, torch.bfloat16))
 
     def test_mixed_pretraining_keeps_float32_weights_and_follows_float32(self):
-        pictures = generated_pictures(self)
+        images = generated_images(self)
         for name, recipe in RECIPES.items():
             with self.subTest(name):
                 losses = []
                 for precision in ("float32", "bfloat16"):
-                    trainer = tiny_trainer(
-                        pictures, recipe, self.device, precision=precision, **SGD
-                    )
+                    trainer = tiny_trainer(images, recipe, self.device, precision=precision, **SGD)
                     losses.append(next(trainer.run())["maps"])
                     kinds = {x.dtype for p in trainer.parameters for x in (p, p.grad)}
                     self.assertEqual(kinds, {torch.float32})
@@ -206,10 +204,10 @@ class Types(unittest.TestCase):
         torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
 
     def test_half_precision_features_are_float32_and_near(self):
-        pictures = [Picture.of(path) for path in generated_pictures(self).paths]
+        images = [ImageRef.of(path) for path in generated_images(self).paths]
         inputs = (
             BranchedExtractor(tiny_ensemble()),
-            pictures,
+            images,
             View(48, "centre"),
             [Part(3, 1)],
             self.device,

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import ROOT, tiny_ensemble, write_picture, write_values
+from samples import ROOT, tiny_ensemble, write_image, write_values
 
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import COMMANDS, main
@@ -26,7 +26,7 @@ _CROPS = (
 _NO_WORKERS = "{0}_dataloader.num_workers=0 {0}_dataloader.persistent_workers=False"
 # What is added to a command that starts so. The first that fits is taken.
 SHORTER = {
-    "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_pictures=4",
+    "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_images=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
     "qd4v train-seg": "--cfg-options train_cfg.max_locations=500 train_cfg.l2=0.01",
     "python mmsegmentation/tools/train.py": (
@@ -76,13 +76,13 @@ def follow(page, patch):
 
 def write_stock_data():
     for index, split in enumerate(["train", "train", "val"]):
-        picture, mask, _ = draw_scene((96, 64), index)
+        image, mask, _ = draw_scene((96, 64), index)
         root, stem = Path("data/cityscapes"), f"{split}/a/a_{index}"
-        write_values(root / f"leftImg8bit/{stem}_leftImg8bit.png", picture)
+        write_values(root / f"leftImg8bit/{stem}_leftImg8bit.png", image)
         write_values(root / f"gtFine/{stem}_gtFine_labelTrainIds.png", mask)
     from detectron2.data.datasets.builtin_meta import COCO_CATEGORIES
 
-    write_picture(Path("datasets/coco/train2017/1.jpg"), (64, 64))
+    write_image(Path("datasets/coco/train2017/1.jpg"), (64, 64))
     box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [8, 8, 40, 40], "iscrowd": 0}
     coco = {
         "images": [{"id": 1, "file_name": "1.jpg", "width": 64, "height": 64}],
@@ -101,8 +101,8 @@ def after_the_readme(tmp_path_factory):
         ensemble = tiny_ensemble(0, "resnet18", num_classes=1000)
         save_ensemble(ensemble, folder / "random.safetensors")
         write_scenes(folder / "my_data", {"train": 4, "val": 2, "test": 2}, (48, 32))
-        write_picture(folder / "new_pictures" / "new.jpg")
-        write_picture(folder / "picture.jpg")
+        write_image(folder / "new_images" / "new.jpg")
+        write_image(folder / "image.jpg")
         write_stock_data()
         (folder / "configs").symlink_to(ROOT / "configs")
         follow(PAGES[0], patch)

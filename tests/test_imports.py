@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from samples import ROOT
@@ -19,20 +20,51 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+# Each folder of qd4v_pretrain, and those that it may import.
+LAYERS = {
+    "core": [],
+    "data": ["core"],
+    "models": ["core"],
+    "augment": ["core", "data", "models"],
+    "measure": ["core", "data", "models", "augment"],
+    "train": ["core", "data", "models", "augment", "measure"],
+}
+SOURCE = [
+    path.relative_to(ROOT)
+    for package in ("qd4v_pretrain", "qd4v_dense", "tools")
+    for path in (ROOT / package).rglob("*.py")
+]
+# Tasks reach a backbone through `features` and `loading`. These know how one is built.
+INSIDES = [f"qd4v_pretrain.models.{x}" for x in ("families", "ensemble.Ensemble", "branched")]
+
+
 def forbidden_in(path):
-    if path.parts[0] == "qd4v_pretrain":
-        return (*MM, "detectron2", "qd4v_dense", "qd4v_tools")
-    seg, det = (*MM, "qd4v_dense.seg"), ("detectron2", "qd4v_dense.det")
-    return ("qd4v_tools", *{"seg": det, "det": seg}.get(path.parts[1], seg + det))
+    package, folder = path.parts[:2]
+    seg, det = [*MM, "qd4v_dense.seg"], ["detectron2", "qd4v_dense.det"]
+    if package == "qd4v_pretrain":
+        later = [x for x in LAYERS if x not in (folder, *LAYERS.get(folder, []))]
+        own = [f"qd4v_pretrain.{x}" for x in later] + INSIDES[:1] * (folder != "models")
+        return [*seg, *det, "qd4v_dense", "qd4v_tools", *own]
+    tasks = ["qd4v_pretrain.train", "timm", *INSIDES]
+    if package == "tools":
+        return [*tasks, *seg, *det] if folder == "readout" else []
+    registered = [] if "commands" in path.parts else [f"qd4v_dense.{folder}.commands"]
+    return ["qd4v_tools", *tasks, *registered, *{"seg": det, "det": seg}.get(folder, seg + det)]
 
 
-@pytest.mark.parametrize("package", ["qd4v_pretrain", "qd4v_dense"])
-def test_imports_run_one_way_and_each_framework_stays_in_its_folder(package):
-    files = list((ROOT / package).rglob("*.py"))
-    assert files
-    for path in files:
-        banned = tuple(f"{name}." for name in forbidden_in(path.relative_to(ROOT)))
-        assert [name for name in imports_of(path) if f"{name}.".startswith(banned)] == [], path
+def test_imports_run_one_way_and_each_framework_stays_in_its_folder():
+    assert {path.parts[1] for path in SOURCE if path.parts[0] == "qd4v_pretrain"} == {
+        *LAYERS,
+        "__init__.py",
+    }
+    for path in SOURCE:
+        banned = tuple(f"{name}." for name in forbidden_in(path))
+        assert [x for x in imports_of(ROOT / path) if f"{x}.".startswith(banned)] == [], path
+
+
+def test_no_folder_but_that_of_the_scripts_has_more_than_18_files():
+    counts = Counter(path.parent for path in SOURCE)
+    assert [str(folder) for folder, count in counts.items() if count > 18] == ["tools"]
 
 
 def run_without(modules, *words):
@@ -76,9 +108,9 @@ def test_a_missing_framework_says_how_to_add_it(tmp_path, command, missing, reme
 
 
 def test_each_task_predicts_without_the_others_framework(seg_run, det_run, voc, tmp_path):
-    picture = voc / "JPEGImages" / "scene_0000.jpg"
+    image = voc / "JPEGImages" / "scene_0000.jpg"
     for run, missing in ((seg_run, ["detectron2"]), (det_run, MM)):
-        result = run_without(missing, "predict", run, picture, "--out", tmp_path)
+        result = run_without(missing, "predict", run, image, "--out", tmp_path)
         assert result.returncode == 0, result.stderr
 
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 import survival
 from PIL import Image
-from samples import ROOT, contents, slow, write_picture
+from samples import ROOT, contents, slow, write_image
 
 import qd4v
-from qd4v_pretrain.data.finding.files import find_pictures, subfolders
+from qd4v_pretrain.data.finding.files import find_images, subfolders
 from qd4v_tools.cli import main
 
 SHORT = {
@@ -163,7 +163,7 @@ def test_a_work_directory_among_the_data_is_refused(inputs, tmp_path, refused, n
 def test_a_work_directory_with_other_images_is_warned_of(labelled, tmp_path, backbone, caplog):
     run = shutil.copytree(labelled / "val", tmp_path / "elsewhere")
     before = contents(run)
-    qd4v.invariance(data=labelled, backbone=backbone, work_dir=run, pictures=4)
+    qd4v.invariance(data=labelled, backbone=backbone, work_dir=run, images=4)
     assert "a command that reads a folder above will skip them" in caplog.text
     assert before.items() <= contents(run).items()
 
@@ -178,20 +178,20 @@ def test_runs_and_results_inside_the_data_folder_never_become_data(
     seg_run, labelled, backbone, monkeypatch
 ):
     monkeypatch.chdir(labelled)
-    images, folders = find_pictures(Path()), subfolders(Path("train"))
-    qd4v.invariance(data=".", backbone=backbone, work_dir="runs/test", pictures=4)
+    images, folders = find_images(Path()), subfolders(Path("train"))
+    qd4v.invariance(data=".", backbone=backbone, work_dir="runs/test", images=4)
     for out in ("train/predicted", "runs/masks", "."):
         qd4v.predict(seg_run, "val/c0", out=out)
-    assert find_pictures(Path()) == images
+    assert find_images(Path()) == images
     assert subfolders(Path("train")) == folders
     assert subfolders(Path()) == [Path("train"), Path("val")]
-    assert find_pictures(Path("runs/masks")) == [Path("runs/masks/16.png")]
+    assert find_images(Path("runs/masks")) == [Path("runs/masks/16.png")]
 
 
 def test_masks_predicted_into_a_data_sets_labels_are_labels(seg_run, own_scenes):
     shutil.rmtree(own_scenes / "masks" / "val")
     masks = qd4v.predict(seg_run, own_scenes / "images" / "val", out=own_scenes / "masks" / "val")
-    assert [x for x in find_pictures(own_scenes) if "masks/val" in str(x)] == masks
+    assert [x for x in find_images(own_scenes) if "masks/val" in str(x)] == masks
 
 
 @pytest.mark.parametrize(
@@ -208,12 +208,12 @@ def test_masks_predicted_into_a_data_sets_labels_are_labels(seg_run, own_scenes)
 def test_predict_replaces_its_own_results_until_they_are_edited(
     request, tmp_path, refused, run, name
 ):
-    out, image = tmp_path / "out", write_picture(tmp_path / "in" / "a.jpg")
+    out, image = tmp_path / "out", write_image(tmp_path / "in" / "a.jpg")
     words = ["predict", str(request.getfixturevalue(run)), str(image), "--out", str(out)]
     words += ["--map-back"] * (run == "seg_run")
     assert main(words) == 0
     first = visible(out)
-    write_picture(image, seed=1)
+    write_image(image, seed=1)
     assert main(words) == 0
     assert visible(out) == first
 
@@ -226,9 +226,9 @@ def test_predict_replaces_its_own_results_until_they_are_edited(
 @pytest.mark.parametrize("run", ["seg_run", "det_run"])
 def test_predict_replaces_neither_a_users_overlay_nor_an_input(request, tmp_path, refused, run):
     run, out = request.getfixturevalue(run), tmp_path / "out"
-    write_picture(tmp_path / "in" / "a.jpg")
-    write_picture(out / "overlays" / "a.jpg", quality=90)
-    write_picture(out / "overlays" / "x" / "b.jpg")
+    write_image(tmp_path / "in" / "a.jpg")
+    write_image(out / "overlays" / "a.jpg", quality=90)
+    write_image(out / "overlays" / "x" / "b.jpg")
     (tmp_path / "linked").mkdir()
     (tmp_path / "linked" / "x").symlink_to(out / "overlays" / "x")
     before = contents(out)
@@ -251,8 +251,8 @@ def test_predict_works_again_over_results_of_the_first_release(first_release):
 
 @pytest.mark.parametrize("run", ["seg_run", "probe_run"])
 def test_predict_names_the_users_images_under_out_but_not_its_own(request, tmp_path, capsys, run):
-    write_picture(tmp_path / "a.jpg")
-    mine, run = write_picture(tmp_path / "out" / "b.jpg"), request.getfixturevalue(run)
+    write_image(tmp_path / "a.jpg")
+    mine, run = write_image(tmp_path / "out" / "b.jpg"), request.getfixturevalue(run)
     for _ in range(2):
         assert main(["predict", str(run), str(tmp_path), "--out", str(tmp_path / "out")]) == 0
         assert f"1 images that lie under --out: {mine}." in capsys.readouterr().out
@@ -262,7 +262,7 @@ def test_predict_names_the_users_images_under_out_but_not_its_own(request, tmp_p
 def test_predict_fails_on_a_full_disk_and_leaves_no_file_cut_off(request, tmp_path, refused, run):
     run, out = request.getfixturevalue(run), tmp_path / "out"
     for index in range(10):
-        write_picture(tmp_path / "in" / f"{index:0200}.jpg", (160, 120))
+        write_image(tmp_path / "in" / f"{index:0200}.jpg", (160, 120))
     with files_of_at_most(2048):
         assert "cannot be written" in refused("predict", run, tmp_path / "in", "--out", out)
     for path in out.glob("overlays/*"):

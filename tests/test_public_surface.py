@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import io
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import qd4v
@@ -19,6 +18,7 @@ from mmseg import registry
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.probe.fusion import Fusion
+from qd4v_pretrain.core.settings import keys_of as keys_of_fields
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.cli import COMMANDS, main
 from qd4v_tools.console import shipped_configs
@@ -37,7 +37,8 @@ def arguments_of(thing):
 def flags_of(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main([command, "--help"])
-    return re.findall(r"^  (--[a-z-]+)", text.getvalue(), flags=re.M)
+    options = re.findall(r"^  (--.*?)(?:  |$)", text.getvalue(), flags=re.M)
+    return re.findall(r"--[a-z-]+", " ".join(options))
 
 
 def keys_of(section, prefix=""):
@@ -57,7 +58,7 @@ def surface():
     registered = (*BACKBONE_REGISTRY, *META_ARCH_REGISTRY)
     found["detectron2"] = [name for name, _ in registered if "qd" in name.lower()]
     sections = {"pretrain": Recipe, "readout": Settings, "fusion": Fusion, "solver": SolverSettings}
-    found.update({f"{name} keys": [x.name for x in fields(own)] for name, own in sections.items()})
+    found.update({f"{name} keys": keys_of_fields(own) for name, own in sections.items()})
     found["dataset keys"] = SETTINGS
     qd4v_dense.det.add_qd4v_config(cfg := get_cfg())
     found["QD4V keys"] = list(keys_of(cfg.QD4V))

@@ -13,7 +13,7 @@ from seg_samples import SCENES
 
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.setting_files import read_settings
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import branch_backbone
@@ -41,7 +41,7 @@ def test_mocos_loss_falls_and_its_momentum_encoders_follow(data, most, tmp_path)
     recipe = read_settings(Recipe, ROOT / "configs" / "pretrain" / "moco_resnet50.yaml", options)
     torch.manual_seed(0)
     ensemble = branch_backbone(load_ensemble(BACKBONE), recipe)
-    trainer = Trainer(ensemble, Pictures(paths), recipe, Processes(torch.device("cpu")))
+    trainer = Trainer(ensemble, ImageFiles(paths), recipe, Processes(torch.device("cpu")))
     start = copy.deepcopy(trainer.contrast.encoders)
     quality = [record["quality"] for record in trainer.run()]
     assert mean(quality[-4:]) < most * mean(quality[:4])

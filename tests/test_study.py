@@ -15,6 +15,7 @@ from study.sharing import SharedMaps
 from study.tables import OURS, paired_gain, write_tables
 
 from qd4v_dense.seg.store import load_segmenter
+from qd4v_pretrain.core.settings import validated
 from qd4v_pretrain.models.branched import dilate
 from qd4v_pretrain.train.recipe import Recipe
 
@@ -71,19 +72,19 @@ def test_the_page_shows_the_committed_results_and_no_result_is_left_over(tmp_pat
 
 def test_the_default_recipe_is_the_one_that_the_study_scored():
     cells = read_plan(STUDY / "plan.yaml")
-    scored = Recipe(**next(x for x in cells if (x.stage, x.row) == ("final", OURS)).recipe)
-    beside = ("data", "precision", "report_pictures", "check_pictures")
+    scored = validated(Recipe, next(x for x in cells if (x.stage, x.row) == ("final", OURS)).recipe)
+    beside = ("data", "precision", "report_images", "check_images")
     assert replace(scored, **{key: getattr(Recipe(), key) for key in beside}) == Recipe()
 
 
 def test_shared_maps_change_no_result(seg_run):
-    shared, pictures = SharedMaps(1), torch.randn(2, 1, 3, 48, 64)
+    shared, images = SharedMaps(1), torch.randn(2, 1, 3, 48, 64)
 
     def predict(dilations):
         model = load_segmenter(seg_run).model
         dilate(model.backbone.branches[0], dilations)
         with torch.no_grad():
-            return torch.cat([model.fused(x) for x in pictures])
+            return torch.cat([model.fused(x) for x in images])
 
     alone = [predict(1), predict(2)]
     assert not torch.equal(*alone)

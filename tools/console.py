@@ -121,7 +121,7 @@ def add_drawn_on(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--drawn-on",
         choices=("upright", "stored"),
-        help="how pictures with an EXIF orientation were labelled, where sizes cannot tell",
+        help="how images with an EXIF orientation were labelled, where sizes cannot tell",
     )
 
 

@@ -1,4 +1,4 @@
-"""Turn foreign weights into an ensemble's checkpoint, or one output into a timm state dict."""
+"""Turn foreign weights into an ensemble's checkpoint, or one branch into a timm state dict."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def convert(
     from qd4v_pretrain.core import runs
     from qd4v_pretrain.core.storage.tensor_files import is_ours
     from qd4v_pretrain.models.convert import import_ensemble
-    from qd4v_pretrain.models.loading import load_ensemble, save_ensemble, save_output
+    from qd4v_pretrain.models.loading import load_ensemble, save_branch, save_ensemble
 
     source, target = Path(file), Path(out)
     endings = (".safetensors",) if member is None else (".safetensors", ".pth", ".pt", ".bin")
@@ -53,7 +53,7 @@ def convert(
         save_ensemble(ensemble, target)
         log.info(f"Ensemble: {target}")
     else:
-        save_output(ensemble, choices.index(str(member)), target)
+        save_branch(ensemble, choices.index(str(member)), target)
         log.info(
             f"Load it with timm.create_model({spec.architecture!r}, "
             f"num_classes={spec.num_classes}, checkpoint_path={str(target)!r})"
@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v convert", description=__doc__)
     parser.add_argument("file", metavar="FILE", help="weights, an ensemble, or a timm name")
     parser.add_argument("--out", metavar="FILE", required=True)
-    parser.add_argument("--member", metavar="N|baseline", help="write this output for timm")
+    parser.add_argument("--member", metavar="N|baseline", help="write this branch for timm")
     parser.add_argument(
         "--architecture", metavar="NAME", help="timm's name for it; default: found from the shapes"
     )

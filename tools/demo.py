@@ -20,7 +20,7 @@ from qd4v_tools.train_seg import train_seg
 
 _SCENES = {"train": 80, "val": 20, "test": 30}
 _SIZE = (256, 192)
-_RECIPE = {"steps": 60, "batch_size": 8, "size": 96, "report_pictures": 16}
+_RECIPE = {"steps": 60, "batch_size": 8, "size": 96, "report_images": 16}
 _SCHEDULE = {
     "SOLVER.MAX_ITER": 200,
     "INPUT.MIN_SIZE_TRAIN": (_SIZE[1],),

@@ -27,7 +27,7 @@ def distill(
     overwrite: bool = False,
     resume: bool = False,
 ) -> dict[str, Any]:
-    """Write a run with one output to `work_dir`, and give the contents of ``metrics.json``.
+    """Write a run with one branch to `work_dir`, and give the contents of ``metrics.json``.
 
     `rate` is another name for `lr`.
     """
@@ -49,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("run", metavar="RUN", help="a finished run of train-seg")
     parser.add_argument("--work-dir", metavar="NEW", required=True, help="where the new run goes")
     parser.add_argument("--data", metavar="DIR", help="default: where the run's data was")
-    parser.add_argument("--unlabelled", metavar="DIR", help="more pictures to learn from")
-    parser.add_argument("--steps", type=int, help="of two pictures each; default: 600")
+    parser.add_argument("--unlabelled", metavar="DIR", help="more images to learn from")
+    parser.add_argument("--steps", type=int, help="of two images each; default: 600")
     parser.add_argument(
         "--lr",
         "--rate",

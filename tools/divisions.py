@@ -1,6 +1,6 @@
 """How each training command would divide a data set, found by running that command's own reader.
 
-Pre-training keeps to these, so that it never learns from a picture that another command reports on.
+Pre-training keeps to these, so that it never learns from an image that another command reports on.
 """
 
 from __future__ import annotations
@@ -61,17 +61,17 @@ def _of_boxes(tree: Tree, seed: int) -> Division | None:
 
 
 def _of_items(command: str, found: Mapping[str, Sequence[Any]], seed: int) -> Division:
-    splits = {item.picture: split for split, items in found.items() for item in items}
+    splits = {item.image: split for split, items in found.items() for item in items}
     with suppress(InputError):  # too few to train on
         parts = divide(found, at_random(HELD_OUT, seed), "")
-        return Division(command, splits, [x.picture for x in parts.report], parts.report_split)
+        return Division(command, splits, [x.image for x in parts.report], parts.report_split)
     return Division(command, splits, [], "")
 
 
 def _of_readout(tree: Tree, seed: int) -> Division | None:
     has_files = bool(tree.in_format("table", "keypoints", "leeds", *TAGGED))
-    if not has_files and len({x.place.split for x in tree.pictures()} - {None}) > 1:
-        return None  # the folders say all, and there may be millions of pictures
+    if not has_files and len({x.place.split for x in tree.images()} - {None}) > 1:
+        return None  # the folders say all, and there may be millions of images
     try:
         data = Source(tree.root).read(tree=tree)
     except InputError:
@@ -79,10 +79,10 @@ def _of_readout(tree: Tree, seed: int) -> Division | None:
         if not (tables := find_tables(tree, unwrap(tree.root))):
             raise
         rows = read_rows(tree, tables).rows
-        data = Data.of_numbers(["any"], ((row.picture, 0, row.split) for row in rows))
+        data = Data.of_numbers(["any"], ((row.image, 0, row.split) for row in rows))
     if data.kind == "classes" and len(data.names) < 2:
         return None
-    paths = [Path(str(picture.source)) for picture in data.pictures]
+    paths = [Path(str(image.source)) for image in data.images]
     splits = dict(zip(paths, data.splits, strict=True))
     with suppress(InputError):
         roles = data.roles(Settings.held_out, seed, "")

@@ -1,4 +1,4 @@
-"""Write a segmenter as one ONNX file that takes RGB pictures of any size."""
+"""Write a segmenter as one ONNX file that takes RGB images of any size."""
 
 from __future__ import annotations
 

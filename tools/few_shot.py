@@ -53,7 +53,7 @@ def few_shot(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = training_parser("few-shot", __doc__, DATA_HELP)
     parser.add_argument("--ways", type=int, help="classes in an episode; default: 5")
-    parser.add_argument("--shots", type=int, help="pictures of each to learn from; default: 5")
+    parser.add_argument("--shots", type=int, help="images of each to learn from; default: 5")
     parser.add_argument("--episodes", type=int, help="default: 2000")
     parser.add_argument(
         "--fraction", "--share", type=float, help="for regression, of train; default: 0.05"

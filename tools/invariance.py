@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="qd4v invariance", description=__doc__, argument_default=argparse.SUPPRESS
     )
-    parser.add_argument("--data", metavar="DIR", required=True, help="any folder of pictures")
+    parser.add_argument("--data", metavar="DIR", required=True, help="any folder of images")
     parser.add_argument("--backbone", metavar="NAME|FILE", required=True, help=BACKBONE_HELP)
     parser.add_argument("--work-dir", metavar="RUN", required=True, help="where results go")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")

@@ -1,4 +1,4 @@
-"""Fit a linear classifier or regressor on each output of an ensemble, and fuse them."""
+"""Fit a linear classifier or regressor on each branch of an ensemble, and fuse them."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ def predict(
     bands: Sequence[int] | None = None,
     pictures: PathLike | None = None,
 ) -> list[Path]:
-    """Give the paths of ``out/<stem>.png`` for each picture, or of the one file of results.
+    """Give the paths of ``out/<stem>.png`` for each image, or of the one file of results.
 
     `pictures` is another name for `images`.
     """
@@ -47,10 +47,10 @@ def predict(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v predict", description=__doc__)
     parser.add_argument("run", metavar="RUN", help="a run of train-seg, train-det or linear-eval")
-    parser.add_argument("images", metavar="IMAGE|DIR", help="a picture, or a folder of them")
+    parser.add_argument("images", metavar="IMAGE|DIR", help="an image, or a folder of them")
     parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
     parser.add_argument(
-        "--tile", metavar="PIXELS", type=int, help="default: only large pictures are tiled"
+        "--tile", metavar="PIXELS", type=int, help="default: only large images are tiled"
     )
     parser.add_argument(
         "--map-back", action="store_true", help="also write masks in the data set's own values"

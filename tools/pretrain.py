@@ -62,7 +62,7 @@ def pretrain(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("pretrain", __doc__, "any folder of pictures")
+    parser = training_parser("pretrain", __doc__, "any folder of images")
     parser.add_argument("--amp", action="store_true", help="half precision, if the device has it")
     args = vars(parser.parse_args(argv))
     return run_command(

@@ -1,4 +1,4 @@
-"""Keep only the outputs of a segmenter that did best together on held-out pictures."""
+"""Keep only the branches of a segmenter that did best together on held-out images."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def prune(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="qd4v prune", description=__doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run of train-seg")
-    parser.add_argument("--keep", metavar="K", type=int, required=True, help="how many outputs")
+    parser.add_argument("--keep", metavar="K", type=int, required=True, help="how many branches")
     parser.add_argument("--work-dir", metavar="NEW", required=True, help="where the new run goes")
     parser.add_argument("--data", metavar="DIR", help="default: where the run's data was")
     parser.add_argument("--overwrite", action="store_true", help="replace the run in NEW")

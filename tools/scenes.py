@@ -19,19 +19,19 @@ Boxes = list[tuple[str, tuple[int, int, int, int]]]
 
 
 class _Canvas:
-    """Draws each shape in colour on the picture, as its class on the mask, and by its thing."""
+    """Draws each shape in colour on the image, as its class on the mask, and by its thing."""
 
     def __init__(self, size: tuple[int, int], chance: random.Random) -> None:
-        self.picture, self.mask = Image.new("RGB", size), Image.new("L", size)
+        self.image, self.mask = Image.new("RGB", size), Image.new("L", size)
         self.owners, self.chance = Image.new("L", size), chance
         self.things: list[str] = []
 
     def draw(self, shape: str, points: Sequence[float], name: str, colour: Sequence[float]) -> None:
-        """`points` are x, y, x, y... in shares of the size; `colour` is hue, saturation, value."""
-        pixels = [value * self.picture.size[i % 2] for i, value in enumerate(points)]
+        """`points` are x, y, x, y... from 0 to 1; `colour` is hue, saturation, value."""
+        pixels = [value * self.image.size[i % 2] for i, value in enumerate(points)]
         hue, saturation, value = (x + self.chance.uniform(-0.05, 0.05) for x in colour)
         fill = tuple(round(255 * x) for x in colorsys.hsv_to_rgb(hue % 1, saturation, value))
-        getattr(ImageDraw.Draw(self.picture), shape)(pixels, fill=fill)
+        getattr(ImageDraw.Draw(self.image), shape)(pixels, fill=fill)
         getattr(ImageDraw.Draw(self.mask), shape)(pixels, fill=CLASSES.index(name))
         getattr(ImageDraw.Draw(self.owners), shape)(pixels, fill=len(self.things))
 
@@ -74,7 +74,7 @@ def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Ima
             canvas.draw("ellipse", ball, name, (between(0, 1), 0.85, 0.9))
 
     grain = np.random.default_rng(seed).normal(0, 6, (size[1], size[0], 3))
-    pixels = np.asarray(canvas.picture) * between(0.75, 1.05) + grain
+    pixels = np.asarray(canvas.image) * between(0.75, 1.05) + grain
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), canvas.mask, canvas.boxes()
 
 
@@ -83,8 +83,8 @@ def scene_files(counts: Mapping[str, int], size: tuple[int, int]) -> dict[str, b
     files, seed = {}, 0
     for split, count in counts.items():
         for _ in range(count):
-            picture, mask, _ = draw_scene(size, seed)
-            files[f"images/{split}/scene_{seed:04}.jpg"] = encode_image(picture, "JPEG", quality=92)
+            image, mask, _ = draw_scene(size, seed)
+            files[f"images/{split}/scene_{seed:04}.jpg"] = encode_image(image, "JPEG", quality=92)
             files[f"masks/{split}/scene_{seed:04}.png"] = encode_image(mask, "PNG")
             seed += 1
     return {**files, "classes.txt": _as_lines(CLASSES)}
@@ -98,8 +98,8 @@ def voc_scene_files(
     for split, count in counts.items():
         names = [f"scene_{number:04}" for number in range(seed, seed + count)]
         for name in names:
-            picture, _, boxes = draw_scene(size, seed)
-            files[f"JPEGImages/{name}.jpg"] = encode_image(picture, "JPEG", quality=92)
+            image, _, boxes = draw_scene(size, seed)
+            files[f"JPEGImages/{name}.jpg"] = encode_image(image, "JPEG", quality=92)
             files[f"Annotations/{name}.xml"] = tostring(_as_xml(size, boxes))
             seed += 1
         files[f"ImageSets/Main/{split}.txt"] = _as_lines(names)

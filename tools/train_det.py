@@ -1,4 +1,4 @@
-"""Train a Faster R-CNN on each output of an ensemble, and fuse their boxes."""
+"""Train a Faster R-CNN on each branch of an ensemble, and fuse their boxes."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def train_det(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    data = "the folder of pictures and boxes, as VOC, COCO, YOLO or a labelling tool has them"
+    data = "the folder of images and boxes, as VOC, COCO, YOLO or a labelling tool has them"
     parser = training_parser("train-det", __doc__, data, needs_work_dir=False)
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
     add_drawn_on(parser)

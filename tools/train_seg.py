@@ -1,4 +1,4 @@
-"""Fit a segmentation head on each output of an ensemble, frozen or fine-tuned, and fuse them."""
+"""Fit a segmentation head on each branch of an ensemble, frozen or fine-tuned, and fuse them."""
 
 from __future__ import annotations
 
@@ -85,13 +85,13 @@ def train_seg(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("train-seg", __doc__, "the folder of pictures and masks", False)
+    parser = training_parser("train-seg", __doc__, "the folder of images and masks", False)
     parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
     parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
     add_ignore_index(parser)
     add_drawn_on(parser)
     parser.add_argument(
-        "--max-side", type=int, metavar="PIXELS", help="larger pictures are shrunk; default: 1024"
+        "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
     )
     parser.add_argument("--amp", action="store_true", help="mixed precision")
     parser.add_argument("--launcher", choices=LAUNCHERS, default="none", help="pytorch: torchrun")

@@ -1,6 +1,6 @@
 """What diversity is worth. Runs whatever the plan has no result for, and writes the docs' tables.
 
-`trials` are scored on val, and never see the test pictures. `final` and `ablations` are scored on
+`trials` are scored on val, and never see the test images. `final` and `ablations` are scored on
 test. Stop it at any time: the same command goes on.
 """
 

@@ -31,7 +31,7 @@ def write_tables(cells: Sequence[Cell], results: Path, page: Path) -> None:
 
 
 def paired_gain(ours: Sequence[Any], theirs: Sequence[Any]) -> tuple[float, float, float] | None:
-    """The mean over seeds, and its 95% interval over resampled pictures, the same for both."""
+    """The mean over seeds, and its 95% interval over resampled images, the same for both."""
     if not (ours and theirs) or None in (*ours, *theirs):
         return None
     draws = [np.mean([x["resampled"] for x in side], axis=0) for side in (ours, theirs)]

@@ -1,4 +1,4 @@
-# Detectron2's Faster R-CNN with an FPN, for each output of a frozen ensemble.
+# Detectron2's Faster R-CNN with an FPN, for each branch of a frozen ensemble.
 VERSION: 2
 SEED: 0
 MODEL:

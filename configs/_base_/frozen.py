@@ -1,4 +1,4 @@
-# A frozen ensemble with a linear head on each output, fitted by the solver. Every segmentation
+# A frozen ensemble with a linear head on each branch, fitted by the solver. Every segmentation
 # config starts from this one. docs/segmentation.md explains each key.
 custom_imports = dict(imports=["qd4v_dense.seg"])
 default_scope = "mmseg"
@@ -14,7 +14,7 @@ model = dict(
     test_cfg=dict(mode="whole"),
 )
 
-test_pipeline = [dict(type="QDLoadPicture"), dict(type="QDLoadMask"), dict(type="PackSegInputs")]
+test_pipeline = [dict(type="QDLoadImage"), dict(type="QDLoadMask"), dict(type="PackSegInputs")]
 tta_views = dict(
     type="TestTimeAug",
     transforms=[
@@ -24,7 +24,7 @@ tta_views = dict(
         [dict(type="PackSegInputs")],
     ],
 )
-tta_pipeline = [dict(type="QDLoadPicture"), tta_views]
+tta_pipeline = [dict(type="QDLoadImage"), tta_views]
 val_dataloader = dict(
     batch_size=1,
     num_workers=0,
@@ -36,7 +36,7 @@ test_dataloader = val_dataloader
 val_evaluator = dict(type="QDMetric")
 test_evaluator = val_evaluator
 
-train_cfg = dict(type="QDSolverLoop", memory_gb=4.0, max_cells=200_000, l2="auto", refit=True)
+train_cfg = dict(type="QDSolverLoop", memory_gb=4.0, max_locations=200_000, l2="auto", refit=True)
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
 

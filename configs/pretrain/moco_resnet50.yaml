@@ -8,6 +8,6 @@ min_crop: 0.6 # ours: the paper does not give its weak views. They are two such 
 # The paper's text says AdamW and its supplement 0.03, which is MoCo's rate for SGD and very high
 # for AdamW. The other reading is `--cfg-options optimiser=sgd`.
 optimiser: adamw
-rate: 0.03
+lr: 0.03
 weight_decay: 1.0e-4 # MoCo's
 average: 0

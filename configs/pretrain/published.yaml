@@ -5,7 +5,7 @@
 members: 5
 branch_stage: 4
 dilations: []
-batch_norm: auto # batch statistics, unless a pass has fewer than 16 pictures
+batch_norm: auto # batch statistics, unless a pass has fewer than 16 images
 train_classifier: true
 nudge: 0.002 # ours: identical members would stay identical
 
@@ -30,7 +30,7 @@ min_crop: 1
 reuse: 1
 
 optimiser: sgd
-rate: 0.5
+lr: 0.5
 momentum: 0.9
 beta2: 0.999
 weight_decay: 8.0e-5
@@ -42,4 +42,4 @@ pull_back: 0
 
 precision: float32
 save_seconds: 600
-report_pictures: 1000
+report_images: 1000

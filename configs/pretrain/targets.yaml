@@ -3,5 +3,5 @@ base: pooled.yaml
 members: 2
 transforms: [flip, grey, jitter, "rotation(-15, 15)"]
 targets:
-  - {colour: blind}
+  - {colour: invariant}
   - {flip: sensitive, rotation: 0.5}

@@ -1,4 +1,4 @@
-"""Draws boxes on pictures, and precision-recall curves."""
+"""Draws boxes on images, and precision-recall curves."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_pretrain.measure.plots import as_png
 
@@ -19,21 +19,21 @@ _MOST_PANELS = 24
 
 
 def draw_detections(
-    picture: Image.Image, found: Detections, names: Sequence[str], threshold: float
+    image: Image.Image, found: Detections, names: Sequence[str], threshold: float
 ) -> Image.Image:
     corners, scores, classes = (x.tolist() for x in found.select(found.scores >= threshold))
     texts = [f"{names[n]} {score:.2f}" for n, score in zip(classes, scores, strict=True)]
-    return _draw(picture, corners[::-1], classes[::-1], texts[::-1], len(names))
+    return _draw(image, corners[::-1], classes[::-1], texts[::-1], len(names))
 
 
-def draw_truth(picture: Image.Image, truth: Truth, names: Sequence[str]) -> Image.Image:
+def draw_truth(image: Image.Image, truth: GroundTruth, names: Sequence[str]) -> Image.Image:
     pairs = zip(truth.classes, truth.wanted, strict=True)
     texts = [names[n] if wanted else f"({names[n]})" for n, wanted in pairs]
-    return _draw(picture, truth.corners.tolist(), truth.classes.tolist(), texts, len(names))
+    return _draw(image, truth.boxes.tolist(), truth.classes.tolist(), texts, len(names))
 
 
 def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> bytes:
-    """A panel for each of the commonest classes, at an overlap of a half."""
+    """A panel for each of the commonest classes, at IoU 0.5."""
     recalls = np.linspace(0, 1, 101)
     curves = {name: ranking.curves(recalls=recalls)[:, 0] for name, ranking in rankings.items()}
     counts = rankings["fused"].wanted.sum(axis=0)
@@ -54,13 +54,13 @@ def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> b
 
 
 def _draw(
-    picture: Image.Image,
+    image: Image.Image,
     corners: Sequence[Sequence[float]],
     classes: Sequence[int],
     texts: Sequence[str],
     num_classes: int,
 ) -> Image.Image:
-    drawn, palette, side = picture.copy(), default_palette(num_classes), max(picture.size)
+    drawn, palette, side = image.copy(), default_palette(num_classes), max(image.size)
     pen, font = ImageDraw.Draw(drawn), _font(max(9, side // 48))
     for box, number, text in zip(corners, classes, texts, strict=True):
         colour = tuple(palette[number])

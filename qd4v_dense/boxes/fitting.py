@@ -1,4 +1,4 @@
-"""Fits a `BoxFusion` on held-out pictures: each detector's calibration, then the weights."""
+"""Fits a `BoxFusion` on held-out images: each detector's calibration, then the weights."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from scipy.special import expit
 from qd4v_dense.boxes.fusion import BoxFusion, fuse_boxes, logits_of
 from qd4v_dense.boxes.matching import match
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.stacking import Stacker
 
@@ -23,10 +23,10 @@ METHODS = ("simplex", "equal")
 
 @dataclass(frozen=True)
 class HeldOut:
-    """`found` has, for each picture, every detector's detections."""
+    """`found` has, for each image, every detector's detections."""
 
     found: Sequence[Sequence[Detections]]
-    truths: Sequence[Truth]
+    truths: Sequence[GroundTruth]
     num_classes: int
     rule: str
 
@@ -49,9 +49,9 @@ def fit_fusion(
     stacker = Stacker(len(fusion.weights))
     equal = stacker.solve("equal", used=used)
     for outputs, truth in zip(progress(data.found, "Fitting the fusion"), data.truths, strict=True):
-        clusters, shares = fuse_boxes(fusion.calibrated(outputs), equal, fusion.overlap)
-        right, wrong = (torch.from_numpy(x[:, :1]) for x in match(clusters, truth, data.rule))
-        stacker.add(shares[..., None], right, (right | wrong)[:, 0])
+        clusters, contributions = fuse_boxes(fusion.calibrated(outputs), equal, fusion.overlap)
+        tp, fp = (torch.from_numpy(x[:, :1]) for x in match(clusters, truth, data.rule))
+        stacker.add(contributions[..., None], tp, (tp | fp)[:, 0])
     fusion.weights.copy_(stacker.solve(method, shrinkage, used))
 
     fused = Ranking(list(map(fusion, data.found)), data.truths, data.num_classes, data.rule)
@@ -63,13 +63,13 @@ def fit_fusion(
 
 
 def fit_calibration(ranking: Ranking) -> tuple[float, float]:
-    """Platt's scaling, to the chance of being right at an overlap of a half.
+    """Platt's scaling, to the chance of being right at IoU 0.5.
 
     The slope stays positive, so no ranking changes. A weak pull towards no change keeps both
     finite where the detections are few, or all right.
     """
-    counted = (ranking.right | ranking.wrong)[:, 0]
-    x, y = logits_of(torch.from_numpy(ranking.scores[counted])).numpy(), ranking.right[counted, 0]
+    counted = (ranking.tp | ranking.fp)[:, 0]
+    x, y = logits_of(torch.from_numpy(ranking.scores[counted])).numpy(), ranking.tp[counted, 0]
     unchanged = np.array([1.0, 0.0])
 
     def loss(point: np.ndarray) -> tuple[float, np.ndarray]:

@@ -20,15 +20,15 @@ class BoxFusion(nn.Module):
 
     weights: Tensor
     calibration: Tensor
-    overlap: Tensor
+    overlap: Tensor  # the IoU threshold, under the name that runs store
 
-    def __init__(self, count: int, overlap: float = 0.55, most: int = 100) -> None:
+    def __init__(self, count: int, iou_threshold: float = 0.55, most: int = 100) -> None:
         super().__init__()
         self.most = most
         self.register_buffer("weights", torch.full((count,), 1 / count))
         # For each detector, the slope and the shift of its scores' logits.
         self.register_buffer("calibration", torch.tensor([[1.0, 0.0]]).repeat(count, 1))
-        self.register_buffer("overlap", torch.tensor(overlap, dtype=torch.float64))
+        self.register_buffer("overlap", torch.tensor(iou_threshold, dtype=torch.float64))
 
     def calibrated(self, outputs: Sequence[Detections]) -> list[Detections]:
         return [
@@ -46,9 +46,9 @@ def logits_of(scores: Tensor) -> Tensor:
 
 
 def fuse_boxes(
-    outputs: Sequence[Detections], weights: Tensor, overlap: Tensor | float
+    outputs: Sequence[Detections], weights: Tensor, iou_threshold: Tensor | float
 ) -> tuple[Detections, Tensor]:
-    """The clusters, and each detector's unweighted share (detectors, clusters) of their scores."""
+    """The clusters, and each detector's unweighted part (detectors, clusters) of their scores."""
     corners, scores, classes = (torch.cat(field) for field in zip(*outputs, strict=True))
     owners = torch.cat([torch.full_like(x.classes, i) for i, x in enumerate(outputs)])
     weights = weights.double() / weights.double().sum()
@@ -57,19 +57,19 @@ def fuse_boxes(
     order = order[votes[order] > 0]
     corners, scores, votes = corners[order].double(), scores[order].double(), votes[order]
 
-    firsts = _first_of_cluster(corners, votes, classes[order], overlap)
+    firsts = _first_of_cluster(corners, votes, classes[order], iou_threshold)
     firsts, cluster, sizes = firsts.unique(return_inverse=True, return_counts=True)
     inside = nn.functional.one_hot(cluster, max(1, len(firsts)))[:, : len(firsts)].double()
     means = inside.T @ (votes[:, None] * corners) / (inside.T @ votes)[:, None]
-    shares = nn.functional.one_hot(owners[order], len(outputs)).T * scores @ inside
+    contributions = nn.functional.one_hot(owners[order], len(outputs)).T * scores @ inside
     # A cluster with more boxes than there are detectors gains nothing by them.
-    shares = shares * ((weights > 0).sum() / sizes.double()).clamp(max=1)
-    fused = (weights @ shares).clamp(max=1)
-    return Detections(means.float(), fused.float(), classes[order][firsts]), shares
+    contributions = contributions * ((weights > 0).sum() / sizes.double()).clamp(max=1)
+    fused = (weights @ contributions).clamp(max=1)
+    return Detections(means.float(), fused.float(), classes[order][firsts]), contributions
 
 
 def _first_of_cluster(
-    corners: Tensor, votes: Tensor, classes: Tensor, overlap: Tensor | float
+    corners: Tensor, votes: Tensor, classes: Tensor, iou_threshold: Tensor | float
 ) -> Tensor:
     """For each of n ranked boxes, the first box of its cluster.
 
@@ -88,7 +88,7 @@ def _first_of_cluster(
         following = torch.where(together & earlier, place, len(place)).amin(dim=1)
         current = allowed & (place <= following[:, None])
         best, row = (box_iou(sums[:, :4] / sums[:, 4:], corners).nan_to_num() * current).max(dim=0)
-        chosen = torch.where(best > overlap, row, place)
+        chosen = torch.where(best > iou_threshold, row, place)
         for _ in range(len(votes).bit_length()):
             chosen = chosen[chosen]
         if torch.equal(chosen, firsts):

@@ -1,4 +1,4 @@
-"""Average precision over a set of pictures, and its bootstrap intervals. Scores are in percent."""
+"""Average precision over a set of images, and its bootstrap intervals. Scores are in percent."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_dense.boxes.matching import OVERLAPS, match
-from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.boxes.matching import IOU_THRESHOLDS, match
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.resampling import central, draws, with_gain
 
@@ -17,18 +17,22 @@ SCORES = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
 
 
 class Ranking:
-    """One detector's detections in all pictures, matched once and ranked by score."""
+    """One detector's detections in all images, matched once and ranked by score."""
 
     def __init__(
-        self, found: Sequence[Detections], truths: Sequence[Truth], num_classes: int, rule: str
+        self,
+        found: Sequence[Detections],
+        truths: Sequence[GroundTruth],
+        num_classes: int,
+        rule: str,
     ) -> None:
         self.rule = rule
         outcomes = [match(x, truth, rule) for x, truth in zip(found, truths, strict=True)]
         scores = np.concatenate([x.scores.numpy() for x in found])
         order = np.argsort(-scores, kind="stable")
         self.scores = scores[order]
-        self.right, self.wrong = (np.concatenate(x)[order] for x in zip(*outcomes, strict=True))
-        self.pictures = np.repeat(np.arange(len(found)), [len(x.scores) for x in found])[order]
+        self.tp, self.fp = (np.concatenate(x)[order] for x in zip(*outcomes, strict=True))
+        self.images = np.repeat(np.arange(len(found)), [len(x.scores) for x in found])[order]
         classes = np.concatenate([x.classes.numpy() for x in found])[order]
         self.rows = [np.flatnonzero(classes == number) for number in range(num_classes)]
         self.wanted = np.stack(
@@ -36,21 +40,21 @@ class Ranking:
         )
 
     def curves(self, times: np.ndarray | None = None, recalls: Any = None) -> np.ndarray:
-        """(classes, overlaps, recalls): the best precision at that recall or above.
+        """(classes, IoUs, recalls): the best precision at that recall or above.
 
-        Each picture counts so many `times`. A class with no box to find is NaN.
+        Each image counts so many `times`. A class with no box to find is NaN.
         """
         times = np.ones(len(self.wanted), dtype=np.int64) if times is None else times
         recalls = RECALLS[self.rule] if recalls is None else recalls
-        curves = np.full((len(self.rows), len(OVERLAPS), len(recalls)), np.nan)
+        curves = np.full((len(self.rows), len(IOU_THRESHOLDS), len(recalls)), np.nan)
         for curve, rows, total in zip(curves, self.rows, times @ self.wanted, strict=True):
             if total:
-                counts = times[self.pictures[rows]]
-                right, wrong = ((x[rows].T * counts).cumsum(1) for x in (self.right, self.wrong))
-                precision = np.zeros((len(right), len(rows) + 1))
-                precision[:, :-1] = right / np.maximum(right + wrong, 1)
+                counts = times[self.images[rows]]
+                tp, fp = ((x[rows].T * counts).cumsum(1) for x in (self.tp, self.fp))
+                precision = np.zeros((len(tp), len(rows) + 1))
+                precision[:, :-1] = tp / np.maximum(tp + fp, 1)
                 best = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
-                for level, reached in enumerate(right / total):
+                for level, reached in enumerate(tp / total):
                     curve[level] = best[level, np.searchsorted(reached, recalls)]
         return 100 * curves
 
@@ -71,15 +75,15 @@ class Ranking:
         }
 
     def best_threshold(self) -> float:
-        """The lowest score to keep for the best F1, over all classes at an overlap of a half."""
-        right, wrong = self.right[:, 0].cumsum(), self.wrong[:, 0].cumsum()
-        if not right.any():
+        """The lowest score to keep for the best F1, over all classes at IoU 0.5."""
+        tp, fp = self.tp[:, 0].cumsum(), self.fp[:, 0].cumsum()
+        if not tp.any():
             return 0.5
-        return float(self.scores[(right / (right + wrong + self.wanted.sum())).argmax()])
+        return float(self.scores[(tp / (tp + fp + self.wanted.sum())).argmax()])
 
 
 def resample(fused: Ranking, baseline: Ranking | None) -> dict[str, np.ndarray]:
-    """Each one's `SCORES` on the same draws of pictures, (draws, 3)."""
+    """Each one's `SCORES` on the same draws of images, (draws, 3)."""
     rankings = {"fused": fused} if baseline is None else {"fused": fused, "baseline": baseline}
     each = progress(draws(len(fused.wanted)), "Resampling")
     scores = np.array([[ranking.means(times) for ranking in rankings.values()] for times in each])

@@ -1,4 +1,4 @@
-"""The pictures that ``qd4v predict`` is given, and where what is made of each one goes."""
+"""The images that ``qd4v predict`` is given, and where what is made of each one goes."""
 
 from __future__ import annotations
 
@@ -12,51 +12,49 @@ from qd4v_pretrain.core.errors import InputError, raise_problems, some
 from qd4v_pretrain.core.ownership import encode_image, write_bytes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.images import open_image
-from qd4v_pretrain.data.finding.files import find_pictures
+from qd4v_pretrain.data.finding.files import find_images
 from qd4v_pretrain.data.finding.results import OVERLAYS
 
 _QUALITY = 90
 
 
-def name_pictures(source: Path, out: Path, one_file: bool = False) -> dict[Path, Path]:
-    """Each picture's path within `source`, which results mirror under another extension, unless
+def name_images(source: Path, out: Path, one_file: bool = False) -> dict[Path, Path]:
+    """Each image's path within `source`, which results mirror under another extension, unless
     they all go in `one_file`.
     """
     if not source.exists():
-        raise InputError(f"{source} does not exist. Pass a picture, or a folder of pictures.")
-    base, pictures = (
-        (source.parent, [source]) if source.is_file() else (source, find_pictures(source))
-    )
+        raise InputError(f"{source} does not exist. Pass an image, or a folder of images.")
+    base, images = (source.parent, [source]) if source.is_file() else (source, find_images(source))
     if not one_file and base.resolve() in (out.resolve(), (out / OVERLAYS).resolve()):
         raise InputError(
-            f"The results would be mixed with the pictures in {base}. Choose another --out."
+            f"The results would be mixed with the images in {base}. Choose another --out."
         )
     if base.resolve() in out.resolve().parents and source.is_dir():
-        pictures = _outside(out, pictures)
-    if not pictures:
-        raise InputError(f"{source} holds no pictures. Pass a picture, or a folder of pictures.")
+        images = _outside(out, images)
+    if not images:
+        raise InputError(f"{source} holds no images. Pass an image, or a folder of images.")
 
     claims = defaultdict(list)
-    for picture in () if one_file else pictures:
-        claims[picture.with_suffix("")].append(str(picture))
+    for image in () if one_file else images:
+        claims[image.with_suffix("")].append(str(image))
     clashes = [" and ".join(names) for names in claims.values() if len(names) > 1]
-    raise_problems("These pictures would share one result's file. Rename one of each:", clashes)
-    return {picture: picture.relative_to(base) for picture in pictures}
+    raise_problems("These images would share one result's file. Rename one of each:", clashes)
+    return {image: image.relative_to(base) for image in images}
 
 
-def _outside(out: Path, pictures: list[Path]) -> list[Path]:
-    """Recorded results are gone from `pictures` already, so those under `out` are the user's."""
+def _outside(out: Path, images: list[Path]) -> list[Path]:
+    """Recorded results are gone from `images` already, so those under `out` are the user's."""
     home = out.resolve()
-    under = {path for path in pictures if path.parent.resolve().is_relative_to(home)}
+    under = {path for path in images if path.parent.resolve().is_relative_to(home)}
     named = some([str(path) for path in sorted(under)], 5)
-    if under and len(under) == len(pictures):
+    if under and len(under) == len(images):
         raise InputError(f"Every image lies under --out: {named}. Choose another --out.")
     if under:
         log.warning(
             f"Left out {len(under)} images that lie under --out: {named}. "
             "To predict them too, choose another --out."
         )
-    return [path for path in pictures if path not in under]
+    return [path for path in images if path not in under]
 
 
 def overlay_name(name: Path) -> str:

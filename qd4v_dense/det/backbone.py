@@ -1,4 +1,4 @@
-"""An ensemble, or one of its outputs, as a Detectron2 backbone."""
+"""An ensemble, or one of its branches, as a Detectron2 backbone."""
 
 from __future__ import annotations
 
@@ -31,14 +31,14 @@ _LEVELS = ("res2", "res3", "res4", "res5")
 
 
 class QDBackbone(ExtractorHost, Backbone):
-    """With one output it gives ``res2`` to ``res5``, as a stock ResNet does. With several, the
+    """With one branch it gives ``res2`` to ``res5``, as a stock ResNet does. With several, the
     levels that are not shared are numbered: ``res5_0``, ``res5_1`` and so on.
 
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name.
         branches, outputs: Two names for ``'all'``, ``'members'``, ``'baseline'``, or one member,
             as ``'member0'``.
-        pixel_mean, pixel_std, input_format: The meta-architecture's. What it does to a picture is
+        pixel_mean, pixel_std, input_format: The meta-architecture's. What it does to an image is
             undone, and the checkpoint's own preprocessing applied.
         freeze_at: As Detectron2's: 1 freezes the stem, and 5 everything. Batch norm is always
             frozen.
@@ -130,8 +130,8 @@ class _ScaleGradient(torch.autograd.Function):
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, None]:
-        return pull * ctx.factor, None
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
+        return grad_output * ctx.factor, None
 
 
 def _choose(outputs: str, extractor: FeatureExtractor) -> list[int]:
@@ -184,6 +184,6 @@ def pyramid(cfg: CfgNode, bottom_up: Backbone, top: nn.Module) -> FPN:
 
 def _single(cfg: CfgNode) -> QDBackbone:
     backbone = build_qd_backbone(cfg)
-    expected = "one output under an FPN, such as member0 or baseline. QDRCNN takes several"
+    expected = "one branch under an FPN, such as member0 or baseline. QDRCNN takes several"
     require(len(backbone.levels) == 1, _KEY, cfg.QD4V.BRANCHES or cfg.QD4V.OUTPUTS, expected)
     return backbone

@@ -1,4 +1,4 @@
-"""The meta-architecture: one backbone pass, a Faster R-CNN on each output, and their fusion."""
+"""The meta-architecture: one backbone pass, a Faster R-CNN on each branch, and their fusion."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class _Detector(nn.Module):
 
 @META_ARCH_REGISTRY.register()
 class QDRCNN(nn.Module):
-    """Takes and gives what GeneralizedRCNN does. Losses are numbered by output, as ``loss_cls/0``.
+    """Takes and gives what GeneralizedRCNN does. Losses are numbered by branch, as ``loss_cls/0``.
     A prediction's ``instances`` are the fused boxes, and its ``outputs`` each detector's own.
     """
 

@@ -1,4 +1,4 @@
-"""What trained heads learn from held-out pictures: the fusion weights and the class balance."""
+"""What trained heads learn from held-out images: the fusion weights and the class balance."""
 
 from __future__ import annotations
 
@@ -19,24 +19,24 @@ _MOST_FOR_ALL_SUBSETS = 7
 
 
 class Calibration:
-    """Adjusts a `Fuser` on held-out cells: `counts` (cells, classes) are their pixels, and
-    `pictures` (cells,) say where each came from.
+    """Adjusts a `Fuser` on held-out locations: `counts` (locations, classes) are their pixels, and
+    `images` (locations,) say where each came from.
 
     The most probable class maximises pixel accuracy, but mIoU counts a rare class as much as a
-    common one. So each logit is lowered by `balance` times the log of its class's share of the
+    common one. So each logit is lowered by `balance` times the log of its class's fraction of the
     training pixels. ``'auto'`` takes the balance with the best mean held-out mIoU of the heads.
     """
 
-    def __init__(self, fuser: Fuser, counts: Tensor, pictures: Tensor) -> None:
+    def __init__(self, fuser: Fuser, counts: Tensor, images: Tensor) -> None:
         self.fuser, self.settings = fuser, fuser.settings
-        self.counts, self.pictures = counts, pictures
+        self.counts, self.images = counts, images
         self._true = counts.sum(dim=0, dtype=torch.float64)
         self._sizes = counts.sum(dim=1, dtype=torch.float64)
         balance = self.settings.balance
         self.balances = _BALANCES if balance == "auto" else (float(balance),)
 
     def score(self, logits: Tensor) -> float:
-        """The mIoU of one head's logits (cells, classes), at its best balance."""
+        """The mIoU of one head's logits (locations, classes), at its best balance."""
         return max(self._miou(logits + self._offsets(balance)) for balance in self.balances)
 
     @torch.no_grad()
@@ -51,7 +51,7 @@ class Calibration:
         if settings.joint:
             return record
 
-        moments = class_moments(logits, self.counts, self.pictures)
+        moments = class_moments(logits, self.counts, self.images)
         stacker = Stacker.from_moments(moments.sum(dim=(0, 1)))
         fuser.weights.copy_(self._solve(stacker, fuser.used)[:, None])
         if settings.per_class and settings.method != "equal" and len(fuser.used) > 1:
@@ -61,12 +61,12 @@ class Calibration:
         balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
         return {**record, "subsets": self._subsets(stacker, balanced)}
 
-    def _solve(self, stacker: Stacker, outputs: Sequence[int]) -> Tensor:
-        method = self.settings.method if len(outputs) > 1 else "equal"
-        return stacker.solve(method, self.settings.shrinkage, outputs)
+    def _solve(self, stacker: Stacker, branches: Sequence[int]) -> Tensor:
+        method = self.settings.method if len(branches) > 1 else "equal"
+        return stacker.solve(method, self.settings.shrinkage, branches)
 
     def _subsets(self, stacker: Stacker, probabilities: Sequence[Tensor]) -> list[dict[str, Any]]:
-        """Each subset of the fused outputs, with weights of its own: by size, and the best first.
+        """Each subset of the fused branches, with weights of its own: by size, and the best first.
 
         Where there are too many, those that grow from the best subset of the size before.
         """
@@ -81,8 +81,8 @@ class Calibration:
             for subset in subsets:
                 weights = self._solve(stacker, subset)[list(subset)].tolist()
                 fused = torch.zeros_like(probabilities[0])
-                for output, weight in zip(subset, weights, strict=True):
-                    fused.add_(probabilities[output], alpha=weight)
+                for branch, weight in zip(subset, weights, strict=True):
+                    fused.add_(probabilities[branch], alpha=weight)
                 scored.append((self._miou(fused), subset, weights))
             scored.sort(key=lambda entry: -entry[0])
             best = scored[0][1]
@@ -95,10 +95,10 @@ class Calibration:
     def _miou(self, scores: Tensor) -> float:
         guess = scores.max(dim=1).indices
         hits = self.counts.gather(1, guess[:, None])[:, 0].double()
-        right, predicted = (
+        tp, predicted = (
             torch.zeros_like(self._true).index_add_(0, guess, x) for x in (hits, self._sizes)
         )
-        return summarise(torch.stack([right, self._true, predicted]))["mIoU"]
+        return summarise(torch.stack([tp, self._true, predicted]))["mIoU"]
 
     def _offsets(self, balance: float) -> Tensor:
         pixels = self.fuser.class_pixels.float()

@@ -1,4 +1,4 @@
-"""Fusion weights of a class's own, where cross-validation over pictures says that they help."""
+"""Fusion weights of a class's own, where cross-validation over images says that they help."""
 
 from __future__ import annotations
 
@@ -14,19 +14,22 @@ _FEWEST_FOLDS = 3
 _STANDARD_ERRORS = 2
 
 
-def class_moments(logits: Sequence[Tensor], counts: Tensor, pictures: Tensor) -> Tensor:
+def class_moments(logits: Sequence[Tensor], counts: Tensor, images: Tensor) -> Tensor:
     """A `Stacker`'s moments for each fold and class: (folds, classes, heads + 1, heads + 1).
 
-    A fold is a run of neighbouring pictures, since frames of one video look alike.
+    A fold is a run of neighbouring images, since frames of one video look alike.
     """
-    folds = pictures * FOLDS // (pictures.max() + 1)
+    folds = images * FOLDS // (images.max() + 1)
     side = len(logits) + 1
     moments = counts.new_zeros(FOLDS, counts.shape[1], side, side, dtype=torch.float64)
     for fold in range(FOLDS):
         for rows in (folds == fold).nonzero()[:, 0].split(4096):
             pixels = counts[rows].double().sum(dim=1, keepdim=True)
-            shares = [own[rows].softmax(dim=1).double() for own in logits]
-            values = torch.stack([*shares, counts[rows] / pixels.clamp(min=1e-12)]) * pixels.sqrt()
+            probabilities = [own[rows].softmax(dim=1).double() for own in logits]
+            values = (
+                torch.stack([*probabilities, counts[rows] / pixels.clamp(min=1e-12)])
+                * pixels.sqrt()
+            )
             moments[fold] += torch.einsum("inc,jnc->cij", values, values)
     return moments.cpu()
 
@@ -53,8 +56,8 @@ def _own(moments: Tensor, label: int, solve: Callable[[Stacker], Tensor]) -> Ten
     """Half of the evidence is the class's own, and half that of all classes together."""
     pooled = moments.sum(dim=0)
     equal = torch.full((len(pooled) - 1,), 1 / (len(pooled) - 1))
-    share = _error(moments[label], equal) / _error(pooled, equal).clamp(min=1e-30)
-    return solve(Stacker.from_moments(moments[label] + share * pooled))
+    weight = _error(moments[label], equal) / _error(pooled, equal).clamp(min=1e-30)
+    return solve(Stacker.from_moments(moments[label] + weight * pooled))
 
 
 def _error(moments: Tensor, weights: Tensor) -> Tensor:

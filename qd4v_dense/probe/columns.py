@@ -1,4 +1,4 @@
-"""Where each head's features lie among the columns of a sample of cells."""
+"""Where each head's features lie among the columns of a sample of locations."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The fast path's arithmetic: from samples of cells to solved, calibrated heads."""
+"""The fast path's arithmetic: from samples of locations to solved, calibrated heads."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qd4v_dense.probe.calibration import Calibration
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.heads import LinearHead
-from qd4v_dense.probe.samples import Cells, bytes_per_cell
+from qd4v_dense.probe.samples import FeatureSamples, bytes_per_location
 from qd4v_dense.probe.solver import Solution, Solver
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import progress
@@ -20,8 +20,8 @@ from qd4v_pretrain.core.settings import setting, validated
 
 _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _L2_FIRST = _L2_PATH.index(1e-3)
-_HELD_OUT_SHARE = 0.2
-# Python, torch, mmsegmentation, and the activations of one picture of up to a megapixel.
+_HELD_OUT_FRACTION = 0.2
+# Python, torch, mmsegmentation, and the activations of one image of up to a megapixel.
 _ALLOWANCE_GB = 1.5
 
 
@@ -44,10 +44,10 @@ class SolverSettings:
         return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 2 * weight_bytes
 
     def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
-        """How many training and held-out cells fit the budget, whatever the data set's size."""
+        """How many training and held-out locations fit the budget, whatever the data set's size."""
         spare = self.spare_bytes(weight_bytes)
         room = spare - solving_bytes(columns, num_classes, 0)
-        total = min(self.max_locations, int(room // bytes_per_cell(columns.width, num_classes)))
+        total = min(self.max_locations, int(room // bytes_per_location(columns.width, num_classes)))
         useful = min(self.max_locations, 10_000)
         if total < useful:
             lacking = solving_bytes(columns, num_classes, useful) - spare
@@ -55,13 +55,13 @@ class SolverSettings:
                 f"train_cfg.memory_gb is {self.memory_gb}, too little for this backbone. "
                 f"Raise it to {self.memory_gb + lacking / 1e9 + 0.05:.1f} or more."
             )
-        held_out = int(_HELD_OUT_SHARE * total)
+        held_out = int(_HELD_OUT_FRACTION * total)
         return total - held_out, held_out
 
 
-def solving_bytes(columns: Columns, num_classes: int, cells: int) -> int:
+def solving_bytes(columns: Columns, num_classes: int, locations: int) -> int:
     """The sample, and the few square matrices that a solver holds."""
-    return cells * bytes_per_cell(columns.width, num_classes) + 48 * columns.widest**2
+    return locations * bytes_per_location(columns.width, num_classes) + 48 * columns.widest**2
 
 
 @torch.no_grad()
@@ -71,8 +71,8 @@ def fit_heads(
     heads: Sequence[LinearHead],
     fuser: Fuser,
     columns: Columns,
-    train: Cells,
-    held_out: Cells,
+    train: FeatureSamples,
+    held_out: FeatureSamples,
     settings: SolverSettings,
     half: bool = False,
 ) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def fit_heads(
     same change, since their channels correspond. A joint head chooses for itself.
     """
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
-    calibration = Calibration(fuser, held_out.counts, held_out.pictures)
+    calibration = Calibration(fuser, held_out.counts, held_out.images)
     last = len(fuser.names) - 1
     record: dict[str, Any] = {"refit": settings.refit, "passes": 0}
     l2, solved, refitted, logits = 0.0, dict[int, Solution](), dict[int, Solution](), {}
@@ -105,7 +105,7 @@ def fit_heads(
                 [train, held_out], l2, start, settings.iterations
             )
         heads[head].assign(solution.weight, solution.bias, solution.mean, solution.std)
-        record["passes"] += round(solver.cells_read / len(train))
+        record["passes"] += round(solver.rows_read / len(train))
 
     if settings.refit:
         fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
@@ -114,8 +114,8 @@ def fit_heads(
 
 def _choose_l2(
     solver: Solver,
-    train: Cells,
-    held_out: Cells,
+    train: FeatureSamples,
+    held_out: FeatureSamples,
     settings: SolverSettings,
     calibration: Calibration,
 ) -> tuple[float, Solution]:

@@ -1,4 +1,4 @@
-"""How the heads of an ensemble's outputs become one segmenter."""
+"""How the heads of an ensemble's branches become one segmenter."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from qd4v_pretrain.models.features import Level
 # The paper's rival decoders. They fuse features, not predictions, and train one *joint* head.
 JOINT_METHODS = ("concatenated_features", "averaged_features")
 
-# Each output's maps, one for each stage.
+# Each branch's maps, one for each stage.
 Pyramids = Mapping[int, Sequence[Tensor]]
 Levels = Sequence[Sequence[Level]]  # which describe those maps
 
@@ -62,8 +62,8 @@ class Fuser(nn.Module):
         self.register_buffer("offsets", torch.zeros(num_classes))
         self.register_buffer("class_pixels", torch.zeros(num_classes, dtype=torch.long))
 
-    def output_weights(self) -> list[float]:
-        """One for each output: the mean over classes, or its equal share of a joint head."""
+    def branch_weights(self) -> list[float]:
+        """One for each branch: the mean over classes, or its equal part of a joint head."""
         if self.settings.joint:
             return [(i in self.used) / len(self.used) for i in range(len(self.names))]
         return self.weights.double().mean(dim=1).tolist()
@@ -71,8 +71,8 @@ class Fuser(nn.Module):
     def forward(self, probabilities: Iterable[tuple[int, Tensor]]) -> Tensor:
         """Heads' numbers with their (..., classes, H, W), one at a time, to the fused logits."""
         total = None
-        for head, share in probabilities:
-            total = self.add(total, head, share)
+        for head, own in probabilities:
+            total = self.add(total, head, own)
         assert total is not None
         return self.finish(total)
 

@@ -1,6 +1,6 @@
 """Moves values between the pixel grid and the coarser grids of feature maps.
 
-As in mmsegmentation, a map is stretched over its picture (``align_corners=False``).
+As in mmsegmentation, a map is stretched over its image (``align_corners=False``).
 """
 
 from __future__ import annotations
@@ -37,37 +37,37 @@ def resize_part(
             tile = tile.narrow(axis, wanted.start - start, len(wanted))
             continue
         index = torch.arange(wanted.start, wanted.stop, device=tile.device)
-        neighbours, shares = _taps(index, coarse, fine)
+        neighbours, weights = _taps(index, coarse, fine)
         low, high = (tile.index_select(axis, x - start) for x in neighbours.T)
-        tile = low.lerp_(high, shares[:, 1:] if axis == 1 else shares[:, 1])
+        tile = low.lerp_(high, weights[:, 1:] if axis == 1 else weights[:, 1])
     return tile
 
 
-def cell_grid(finest: Tensor) -> tuple[int, int]:
+def sampling_grid(finest: Tensor) -> tuple[int, int]:
     """The grid on which heads are solved, twice as fine as the finest map that they read.
 
-    Predictions are upsampled, so cells between the map's own teach a head where edges fall.
+    Predictions are upsampled, so locations between the map's own teach a head where edges fall.
     A grid finer still only adds sampling noise.
     """
     return 2 * finest.shape[-2], 2 * finest.shape[-1]
 
 
-def read_cells(features: Tensor, cells: Tensor, size: Sequence[int]) -> Tensor:
+def read_locations(features: Tensor, locations: Tensor, size: Sequence[int]) -> Tensor:
     """What `resize` gives for (C, h, w) at some flat indices (n,), as (n, C), without the rest."""
     _, height, width = features.shape
     rows = features.permute(1, 2, 0).flatten(0, 1)
-    ys, y_weights = _taps(cells // size[1], height, size[0])
-    xs, x_weights = _taps(cells % size[1], width, size[1])
+    ys, y_weights = _taps(locations // size[1], height, size[0])
+    xs, x_weights = _taps(locations % size[1], width, size[1])
     corners = (ys[:, :, None] * width + xs[:, None]).flatten(1)
     weights = (y_weights[:, :, None] * x_weights[:, None]).flatten(1)
     return F.embedding_bag(corners, rows.contiguous(), per_sample_weights=weights, mode="sum")
 
 
 def count_labels(mask: Tensor, size: Sequence[int], num_classes: int) -> Tensor:
-    """(H, W) to (h * w, classes): each class's pixels in each cell. Higher values are ignored."""
+    """(H, W) to (h * w, classes): each class's pixels at each location, less higher values."""
     row, column = (
-        (2 * torch.arange(pixels, device=mask.device) + 1) * cells // (2 * pixels)
-        for pixels, cells in zip(mask.shape, size, strict=True)
+        (2 * torch.arange(pixels, device=mask.device) + 1) * locations // (2 * pixels)
+        for pixels, locations in zip(mask.shape, size, strict=True)
     )
     bins = (row[:, None] * size[1] + column) * (num_classes + 1) + mask.clamp(max=num_classes)
     counts = torch.bincount(bins.flatten(), minlength=size[0] * size[1] * (num_classes + 1))
@@ -77,6 +77,6 @@ def count_labels(mask: Tensor, size: Sequence[int], num_classes: int) -> Tensor:
 def _taps(index: Tensor, coarse: int, fine: int) -> tuple[Tensor, Tensor]:
     position = ((index + 0.5) * (coarse / fine) - 0.5).clamp(0, coarse - 1)
     low = position.long()
-    share = position - low
+    weight = position - low
     neighbours = torch.stack([low, (low + 1).clamp(max=coarse - 1)], dim=1)
-    return neighbours, torch.stack([1 - share, share], dim=1)
+    return neighbours, torch.stack([1 - weight, weight], dim=1)

@@ -44,7 +44,7 @@ class LinearHead(nn.Module):
 
     @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor, mean: Tensor, std: Tensor) -> None:
-        """Become ``weight @ ((cell - mean) / std) + bias``, with `weight` (classes, D)."""
+        """Become ``weight @ ((location - mean) / std) + bias``, with `weight` (classes, D)."""
         pieces = (x.split(self.channels, dim=-1) for x in (weight, mean, std))
         for level, part, centre, scale in zip(self.levels, *pieces, strict=True):
             variance = scale.square()

@@ -49,12 +49,12 @@ def minimise(
 
 
 def _direction(gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-    direction, shares = -gradient, []
+    direction, alphas = -gradient, []
     for step, change, curvature in reversed(history):
-        shares.append((step * direction).sum() / curvature)
-        direction = direction - shares[-1] * change
+        alphas.append((step * direction).sum() / curvature)
+        direction = direction - alphas[-1] * change
     _, change, curvature = history[-1]
     direction = direction * curvature / torch.sum(change * change)
-    for (step, change, curvature), share in zip(history, reversed(shares), strict=True):
-        direction = direction + (share - (change * direction).sum() / curvature) * step
+    for (step, change, curvature), alpha in zip(history, reversed(alphas), strict=True):
+        direction = direction + (alpha - (change * direction).sum() / curvature) * step
     return direction

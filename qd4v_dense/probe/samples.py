@@ -1,4 +1,4 @@
-"""A sample of cells, of a fixed size, drawn from a stream of pictures."""
+"""A sample of locations, of a fixed size, drawn from a stream of images."""
 
 from __future__ import annotations
 
@@ -13,35 +13,35 @@ STORAGE = torch.bfloat16
 
 
 @dataclass(frozen=True)
-class Cells:
-    """`features` is (n, D), and `pictures` (n,) the number of the picture that each came from.
+class FeatureSamples:
+    """`features` is (n, D), and `images` (n,) the number of the image that each came from.
 
-    `counts` is (n, classes): the pixels of each class that a cell stands for, its own and those
-    of the cells like it that were not kept. So sums over a sample estimate sums over all pixels.
+    `counts` is (n, classes): the pixels of each class that a location stands for, its own and those
+    of the locations like it that were not kept. So its sums estimate sums over all pixels.
     """
 
     features: Tensor
     counts: Tensor
-    pictures: Tensor
+    images: Tensor
 
     def __len__(self) -> int:
         return len(self.features)
 
-    def __getitem__(self, rows: slice) -> Cells:
-        return Cells(self.features[rows], self.counts[rows], self.pictures[rows])
+    def __getitem__(self, rows: slice) -> FeatureSamples:
+        return FeatureSamples(self.features[rows], self.counts[rows], self.images[rows])
 
 
-def bytes_per_cell(width: int, num_classes: int) -> int:
-    # Its features; its counts, and the solver's weighted copies of them; its key, stratum, picture.
+def bytes_per_location(width: int, num_classes: int) -> int:
+    # Its features; its counts, and the solver's weighted copies of them; its key, stratum, image.
     return 2 * width + 16 * num_classes + 32
 
 
-class CellSampler:
-    """Keeps at most `capacity` cells, shared as evenly between the classes as they allow.
+class FeatureSampler:
+    """Keeps at most `capacity` locations, shared as evenly between the classes as they allow.
 
-    A cell belongs to the stratum of its most over-represented class, and draws a uniform key. It
-    is kept while that key is below its stratum's threshold. Thresholds only fall, so every cell
-    of a stratum ends with the same chance, whenever it came; a rare class keeps all its cells.
+    A location belongs to the stratum of its most over-represented class, and draws a uniform key.
+    It is kept while that key is below its stratum's threshold. Thresholds only fall, so each one
+    of a stratum ends with the same chance, whenever it came; a rare class keeps all its locations.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class CellSampler:
         self._counts = torch.zeros(capacity, num_classes)
         self._keys = torch.full((capacity,), torch.inf)
         self._strata = torch.zeros(capacity, dtype=torch.long)
-        self._pictures, self._offered = torch.zeros(capacity, dtype=torch.long), 0
+        self._images, self._offered = torch.zeros(capacity, dtype=torch.long), 0
         self._thresholds = torch.ones(num_classes)
         self._seen = torch.zeros(num_classes, dtype=torch.float64)
         self._pixels = torch.zeros(num_classes, dtype=torch.float64)
@@ -69,12 +69,12 @@ class CellSampler:
         return int(self._seen.sum())
 
     def offer(self, counts: Tensor, read: Callable[[Tensor], Sequence[Tensor]] | None) -> None:
-        """Offer a picture's cells (n, classes). `read` gives the features of those chosen.
+        """Offer an image's locations (n, classes). `read` gives the features of those chosen.
 
         Without it they are zero. The choice rests on the counts alone, so processes that each
-        read some of the pictures make one choice, and their samples' features add up.
+        read some of the images make one choice, and their samples' features add up.
         """
-        picture, self._offered = self._offered, self._offered + 1
+        image, self._offered = self._offered, self._offered + 1
         counts = counts.cpu()
         labelled = counts.sum(dim=1).nonzero()[:, 0]
         counts = counts[labelled]
@@ -97,26 +97,28 @@ class CellSampler:
 
         slots, device = free[: len(chosen)], self._features.device
         self._keys[slots], self._strata[slots] = keys[chosen], strata[chosen]
-        self._counts[slots], self._pictures[slots] = counts[chosen], picture
+        self._counts[slots], self._images[slots] = counts[chosen], image
         if read is None:
             self._features[slots.to(device)] = 0
         else:
             blocks = [x.to(self._features.dtype) for x in read(labelled[chosen].to(device))]
             self._features.index_copy_(0, slots.to(device), torch.cat(blocks, dim=1))
 
-    def finish(self) -> Cells:
+    def finish(self) -> FeatureSamples:
         """The sample. It takes over the sampler's memory, so nothing more may be offered."""
         kept = self._keys < self._thresholds[self._strata]
         total, device = int(kept.sum()), self._features.device
         holes, late = (~kept[:total]).nonzero()[:, 0], kept[total:].nonzero()[:, 0] + total
         for to, source in zip(holes.split(4096), late.split(4096), strict=True):
             self._features[to.to(device)] = self._features[source.to(device)]
-            for column in (self._counts, self._strata, self._pictures):
+            for column in (self._counts, self._strata, self._images):
                 column[to] = column[source]
         strata = self._strata[:total]
         stands_for = self._seen / torch.bincount(strata, minlength=len(self._seen)).clamp(min=1)
         counts = self._counts[:total].mul_(stands_for.float()[strata, None])
-        return Cells(self._features[:total], counts.to(device), self._pictures[:total].to(device))
+        return FeatureSamples(
+            self._features[:total], counts.to(device), self._images[:total].to(device)
+        )
 
     def _quota(self) -> float:
         """The largest q with sum(min(seen, q)) within the capacity."""

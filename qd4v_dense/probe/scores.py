@@ -1,4 +1,4 @@
-"""Segmentation scores, from pixel tallies that add up over pictures."""
+"""Segmentation scores, from pixel tallies that add up over images."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def tally(prediction: Tensor, truth: Tensor, num_classes: int) -> Tensor:
-    """(3, classes): the pixels that are right, true and predicted. Other truths are ignored."""
+    """(3, classes): the true positive, true and predicted pixels. Other truths are ignored."""
     pairs = truth.flatten().clamp(max=num_classes).int() * num_classes + prediction.flatten()
     counts = torch.bincount(pairs, minlength=(num_classes + 1) * num_classes)
     confusion = counts.view(num_classes + 1, num_classes)[:-1]
@@ -19,20 +19,20 @@ def tally(prediction: Tensor, truth: Tensor, num_classes: int) -> Tensor:
 
 def summarise(tallies: Tensor) -> dict[str, Any]:
     """In percent. A class with no true pixel scores None, and is left out of the means."""
-    right, true, predicted = tallies.double()
+    tp, true, predicted = tallies.double()
     present = true > 0
-    iou = 100 * right / (true + predicted - right)
+    iou = 100 * tp / (true + predicted - tp)
     return {
         "mIoU": iou[present].mean().item(),
-        "aAcc": (100 * right.sum() / true.sum()).item(),
-        "mAcc": (100 * right / true)[present].mean().item(),
+        "aAcc": (100 * tp.sum() / true.sum()).item(),
+        "mAcc": (100 * tp / true)[present].mean().item(),
         "IoU": [v if kept else None for v, kept in zip(iou.tolist(), present, strict=True)],
     }
 
 
 def resampled_miou(tallies: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """Each picture's tally (n, 3, classes), and how often each draw counts it, to (draws,)."""
-    right, true, predicted = np.tensordot(times.astype(float), tallies, 1).swapaxes(0, 1)
-    iou = np.where(true > 0, 100 * right / np.maximum(true + predicted - right, 1), 0)
+    """Each image's tally (n, 3, classes), and how often each draw counts it, to (draws,)."""
+    tp, true, predicted = np.tensordot(times.astype(float), tallies, 1).swapaxes(0, 1)
+    iou = np.where(true > 0, 100 * tp / np.maximum(true + predicted - tp, 1), 0)
     with np.errstate(invalid="ignore"):
         return iou.sum(axis=1) / (true > 0).sum(axis=1)

@@ -1,4 +1,4 @@
-"""Multinomial logistic regression on a sample of cells, by preconditioned L-BFGS.
+"""Multinomial logistic regression on a sample of locations, by preconditioned L-BFGS.
 
 With Z the standardised features (D, n) and T the label counts (classes, n) scaled to sum to 1,
 the objective is ``-sum(T * log_softmax(weight @ Z + bias)) + l2 / 2 * |weight|^2``. Classes come
@@ -15,20 +15,20 @@ from torch import Tensor
 
 from qd4v_dense.probe.columns import LevelColumns, as_one
 from qd4v_dense.probe.lbfgs import minimise
-from qd4v_dense.probe.samples import Cells
+from qd4v_dense.probe.samples import FeatureSamples
 
 _STATISTICS_ROWS = 16384
-# Added to each channel's variance, as a share of its level's mean variance. Without it, a channel
-# that almost never fires would be blown up to unit variance.
+# Added to each channel's variance, as a fraction of its level's mean variance. Without it, a
+# channel that almost never fires would be blown up to unit variance.
 _VARIANCE_FLOOR = 0.1
-# A trained head's curvature lies in its few unsure cells, so in some directions it is several times
-# the estimate. A full first step would overshoot, and cost a pass.
+# A trained head's curvature lies in its few unsure locations, so in some directions it is several
+# times the estimate. A full first step would overshoot, and cost a pass.
 _WARM_FIRST_STEP = 0.2
 
 
 @dataclass(frozen=True)
 class Solution:
-    """A cell's logits are ``weight @ ((features - mean) / std) + bias``."""
+    """A location's logits are ``weight @ ((features - mean) / std) + bias``."""
 
     weight: Tensor
     bias: Tensor
@@ -47,21 +47,23 @@ class Solution:
 
 
 class Solver:
-    """Solves for one head, which reads `columns` of the cells' features.
+    """Solves for one head, which reads `columns` of the locations' features.
 
     The Hessian is near ``diag(curvature of each class) (x) covariance + l2``. L-BFGS works in the
     coordinates that make that the identity, where it needs tens of steps, not hundreds. The
     change of coordinates is applied to the weights, so the features are never copied.
 
     With `half`, the two products of a pass over a large sample are in bfloat16, as the features are
-    stored. Their rounding differs from cell to cell, and so averages out.
+    stored. Their rounding differs from location to location, and so averages out.
     """
 
-    def __init__(self, cells: Cells, columns: Sequence[LevelColumns], half: bool = False) -> None:
+    def __init__(
+        self, sample: FeatureSamples, columns: Sequence[LevelColumns], half: bool = False
+    ) -> None:
         self.columns, self.half = columns, half
         self.widths = [level[0].stop - level[0].start for level in columns]
-        self.cells_read = 0
-        few = _few(cells)
+        self.rows_read = 0
+        few = _few(sample)
         self.mean = torch.stack([x.sum(dim=0) for _, x in self._chunks(few)]).sum(dim=0) / len(few)
         covariance = self.mean.new_zeros(len(self.mean), len(self.mean))
         for _, x in self._chunks(few):
@@ -75,15 +77,15 @@ class Solver:
 
     def solve(
         self,
-        samples: Sequence[Cells],
+        samples: Sequence[FeatureSamples],
         l2: float,
         start: Solution | None = None,
         iterations: int = 40,
         tolerance: float = 2e-4,
     ) -> Solution:
         """Stops after `iterations`, or when steps gain less than `tolerance`."""
-        pixels = torch.stack([cells.counts.sum(dim=0) for cells in samples]).sum(dim=0)
-        targets = [(cells.counts / pixels.sum()).T.contiguous() for cells in samples]
+        pixels = torch.stack([sample.counts.sum(dim=0) for sample in samples]).sum(dim=0)
+        targets = [(sample.counts / pixels.sum()).T.contiguous() for sample in samples]
         if start is None and len(samples[0]) > 2 * _STATISTICS_ROWS:
             # Far from the answer, a small part of the sample points the way as well as all of it.
             start = self.solve([_few(samples[0])], max(l2, 3e-3), None, iterations, 10 * tolerance)
@@ -108,19 +110,23 @@ class Solver:
         origin = pixels.new_zeros(len(pixels), len(self.mean) + 1)
         return moved(minimise(evaluate, origin, iterations, tolerance, first_step))
 
-    def logits(self, cells: Cells, solution: Solution) -> Tensor:
+    def logits(self, sample: FeatureSamples, solution: Solution) -> Tensor:
         """(n, classes)."""
         weight, bias = solution.raw()
-        return torch.cat([x @ weight.T for _, x in self._chunks(cells)]).add_(bias.T)
+        return torch.cat([x @ weight.T for _, x in self._chunks(sample)]).add_(bias.T)
 
-    def _curvature(self, cells: Cells, solution: Solution) -> Tensor:
-        p, mass = self.logits(cells, solution).softmax(dim=1), cells.counts.sum(dim=1)
+    def _curvature(self, sample: FeatureSamples, solution: Solution) -> Tensor:
+        p, mass = self.logits(sample, solution).softmax(dim=1), sample.counts.sum(dim=1)
         return mass @ (p * (1 - p)) / mass.sum()
 
     def _objective(
-        self, samples: Sequence[Cells], targets: Sequence[Tensor], solution: Solution, l2: float
+        self,
+        samples: Sequence[FeatureSamples],
+        targets: Sequence[Tensor],
+        solution: Solution,
+        l2: float,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        self.cells_read += sum(len(cells) for cells in samples)
+        self.rows_read += sum(len(sample) for sample in samples)
         large = sum(map(len, samples)) > 2 * _STATISTICS_ROWS
         dtype = torch.bfloat16 if self.half and large else torch.float32
         weight = (solution.weight / self.std).to(dtype)
@@ -128,8 +134,8 @@ class Solver:
         bias = (solution.bias - weight.float() @ self.mean)[:, None]
         loss = (l2 / 2 * solution.weight.square().sum()).double()
         d_weight, d_bias = torch.zeros_like(solution.weight), torch.zeros_like(solution.bias)
-        for cells, target in zip(samples, targets, strict=True):
-            for rows, x in self._chunks(cells, dtype):
+        for sample, target in zip(samples, targets, strict=True):
+            for rows, x in self._chunks(sample, dtype):
                 logits = (x @ weight.T).T if dtype == torch.float32 else weight @ x.T
                 log_p, t = (logits.contiguous() + bias).log_softmax(dim=0), target[:, rows]
                 loss -= (t * log_p).sum()
@@ -141,18 +147,18 @@ class Solver:
         return loss, d_weight + l2 * solution.weight, d_bias
 
     def _chunks(
-        self, cells: Cells, dtype: torch.dtype = torch.float32
+        self, sample: FeatureSamples, dtype: torch.dtype = torch.float32
     ) -> Iterator[tuple[slice, Tensor]]:
         """The head's columns, a few rows at a time. Each overwrites the one before."""
-        features, width = cells.features, sum(self.widths)
+        features, width = sample.features, sum(self.widths)
         # On a CPU, a chunk stays in the cache between the forward and the backward product.
         room = 2**21 if features.device.type == "cpu" else 2**26
-        rows = min(len(cells), max(256, room // width))
+        rows = min(len(sample), max(256, room // width))
         buffer = features.new_empty(rows, width, dtype=dtype)
         whole = as_one(self.columns)
         widths, levels = (self.widths, self.columns) if whole is None else ([width], [[whole]])
-        for start in range(0, len(cells), rows):
-            span, chunk = slice(start, start + rows), buffer[: len(cells) - start]
+        for start in range(0, len(sample), rows):
+            span, chunk = slice(start, start + rows), buffer[: len(sample) - start]
             for part, level in zip(chunk.split(widths, dim=1), levels, strict=True):
                 part.copy_(features[span, level[0]])
                 for number, columns in enumerate(level[1:], 2):
@@ -160,6 +166,6 @@ class Solver:
             yield span, chunk
 
 
-def _few(cells: Cells) -> Cells:
-    step = -(-len(cells) // _STATISTICS_ROWS)
-    return cells[::step]
+def _few(sample: FeatureSamples) -> FeatureSamples:
+    step = -(-len(sample) // _STATISTICS_ROWS)
+    return sample[::step]

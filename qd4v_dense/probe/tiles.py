@@ -1,4 +1,4 @@
-"""Segments a picture of any size in bounded memory, and slides windows as mmsegmentation does."""
+"""Segments an image of any size in bounded memory, and slides windows as mmsegmentation does."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from qd4v_dense.probe.grids import resize_part
 from qd4v_pretrain.core.progress import progress
 
 MARGIN = 128
-STEP = 32  # tiles start on the coarsest map's grid, so that each sees what the whole picture would
-# A Cityscapes frame, and ADE20k's widest picture with its 150 classes, are within both limits.
+STEP = 32  # tiles start on the coarsest map's grid, so that each sees what the whole image would
+# A Cityscapes frame, and ADE20k's widest image with its 150 classes, are within both limits.
 _MOST_PIXELS = 2_200_000
 _MOST_VALUES = 160_000_000
 _TILE_VALUES = 60_000_000
@@ -23,7 +23,7 @@ Window = tuple[slice, slice]
 
 
 def is_large(size: Sequence[int], mask_size: Sequence[int], num_classes: int) -> bool:
-    """`size` is what the network sees, and `mask_size` the picture's own."""
+    """`size` is what the network sees, and `mask_size` the image's own."""
     pixels = size[0] * size[1]
     values = num_classes * max(pixels, mask_size[0] * mask_size[1])
     return pixels > _MOST_PIXELS or values > _MOST_VALUES
@@ -76,7 +76,7 @@ def _spans(length: int, mask_length: int, side: int) -> Iterator[tuple[slice, ra
 def sliding_windows(
     size: Sequence[int], crop: Sequence[int], stride: Sequence[int]
 ) -> Iterator[Window]:
-    """The last window of a row or column is moved back to end at the picture's edge."""
+    """The last window of a row or column is moved back to end at the image's edge."""
 
     def along(length: int, side: int, step: int) -> list[slice]:
         last = max(0, length - side)

@@ -29,15 +29,15 @@ Outputs = str | int | Sequence[str | int]
 
 @MODELS.register_module()
 class QDBackbone(ExtractorHost, BaseModule):
-    """With one output it gives the four maps of a stock ResNet. `QDSegmentor` reads several.
+    """With one branch it gives the four maps of a stock ResNet. `QDSegmentor` reads several.
 
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name.
         branches, outputs: Two names for ``'all'`` (the members, then the baseline), ``'members'``,
             ``'baseline'``, a member's index, or a list of those.
         output_stride: 32, or 16 or 8 by dilation.
-        dilations: A factor for the dilation in each output's own stages. Below 1 it sees finer
-            detail, and above 1 more context. Outputs beyond the list keep theirs. Left out, the
+        dilations: A factor for the dilation in each branch's own stages. Below 1 it sees finer
+            detail, and above 1 more context. Branches beyond the list keep theirs. Left out, the
             ensemble's own.
         frozen_stages: As in mmsegmentation's ResNet: 4 freezes everything, 0 the stem, -1 nothing.
         norm_eval: Keep the batch-norm statistics of the stages that train.
@@ -110,7 +110,7 @@ class QDBackbone(ExtractorHost, BaseModule):
     def pyramids(
         self, inputs: Tensor, outputs: Iterable[int] | None = None
     ) -> dict[int, list[Tensor]]:
-        """The four maps of each output, by its position. The trunk runs once."""
+        """The four maps of each branch, by its position. The trunk runs once."""
         given, dtype = self.extractor.normalisation, self.dtype_on(inputs.device)
         return {i: _four(maps) for i, maps in self.extractor(inputs, outputs, given, dtype).items()}
 

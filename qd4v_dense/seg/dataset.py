@@ -1,4 +1,4 @@
-"""Pictures and masks as an mmsegmentation data set, read through QD4V's own readers."""
+"""Images and masks as an mmsegmentation data set, read through QD4V's own readers."""
 
 from __future__ import annotations
 
@@ -102,8 +102,8 @@ class QDSegDataset(BaseDataset):
             found.splits[self.part] if self.part in SPLITS else getattr(found.parts(), self.part)
         )
         return [
-            {"img_path": str(picture), "seg_map_path": str(mask), "shapes": shapes}
-            for picture, mask, shapes in pairs
+            {"img_path": str(image), "seg_map_path": str(mask), "shapes": shapes}
+            for image, mask, shapes in pairs
         ]
 
     def prepare_data(self, idx: int | tuple[int, int]) -> Any:

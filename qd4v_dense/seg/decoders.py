@@ -16,7 +16,7 @@ from qd4v_dense.seg.head import QDHead, require_stages
 
 
 def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: bool = False) -> Any:
-    """It is given a backbone's maps in place of pictures.
+    """It is given a backbone's maps in place of images.
 
     A head that names no ``in_channels`` gets those of the maps, and with `fit` every head does.
     """

@@ -10,20 +10,20 @@ from torch import Tensor
 from qd4v_dense.probe.calibration import Calibration
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fitting import SolverSettings, fit_heads, solving_bytes
-from qd4v_dense.probe.grids import cell_grid
-from qd4v_dense.probe.samples import CellSampler
+from qd4v_dense.probe.grids import sampling_grid
+from qd4v_dense.probe.samples import FeatureSampler
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDHead
-from qd4v_dense.seg.passes import sample_cells
+from qd4v_dense.seg.passes import sample_features
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 
 FIT_RECORD = "qd4v_fit"
-_FUSION_CELLS = 100_000
+_FUSION_LOCATIONS = 100_000
 
 
 def plan(model: Any, settings: SolverSettings) -> tuple[Columns, tuple[int, int]]:
-    """The sample's columns, and how many training and held-out cells the budget allows."""
+    """The sample's columns, and how many training and held-out locations the budget allows."""
     head, backbone = model.decode_head, model.backbone
     if not isinstance(head, QDHead) or model.decoders[0].with_neck:
         raise InputError(
@@ -49,20 +49,20 @@ def solve_heads(
 
     def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
         maps = columns.select(model.backbone.pyramids(inputs))
-        return maps, cell_grid(maps[0])
+        return maps, sampling_grid(maps[0])
 
     samples = []
     loaders = {"training": training, "held-out": held_out}
     for (part, loader), capacity in zip(loaders.items(), capacities, strict=True):
-        sampler = CellSampler(capacity, columns.width, model.num_classes, device, seed)
-        samples.append(sample_cells(model, loader, read, sampler, part))
+        sampler = FeatureSampler(capacity, columns.width, model.num_classes, device, seed)
+        samples.append(sample_features(model, loader, read, sampler, part))
     heads = [decoder.decode_head.linear for decoder in model.decoders]
     half = device.type == "cpu" and model.backbone.dtype_on(device) == torch.bfloat16
     record = fit_heads(heads, model.fuser, columns, samples[0], samples[1], settings, half)
     model.backbone.extractor.limit_memory(spare)
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):
-        Processes.current(device).follow_first(part.state_dict().values())
+        Processes.current(device).broadcast(part.state_dict().values())
     return record
 
 
@@ -72,17 +72,17 @@ def fit_fusion(model: Any, held_out: Any, seed: int) -> dict[str, Any]:
 
     def read(inputs: Tensor) -> tuple[list[Tensor], tuple[int, int]]:
         pyramids = model.extract_feat(inputs)
-        grid = cell_grid(pyramids[0][1])
+        grid = sampling_grid(pyramids[0][1])
         return [decode(model.decoders[i], maps, grid) for i, maps in pyramids.items()], grid
 
     width = len(model.decoders) * classes
-    sampler = CellSampler(_FUSION_CELLS, width, classes, device, seed, torch.float32)
-    cells = sample_cells(model, held_out, read, sampler, "held-out")
-    if not cells.features.isfinite().all():
+    sampler = FeatureSampler(_FUSION_LOCATIONS, width, classes, device, seed, torch.float32)
+    sample = sample_features(model, held_out, read, sampler, "held-out")
+    if not sample.features.isfinite().all():
         raise Processes.current(device).mistake(
             "The trained heads give values that are not finite. Lower optim_wrapper.optimizer.lr."
         )
-    calibration = Calibration(model.fuser, cells.counts, cells.pictures)
-    record = calibration.apply(cells.features.split(classes, dim=1))
-    Processes.current(device).follow_first(model.fuser.state_dict().values())
+    calibration = Calibration(model.fuser, sample.counts, sample.images)
+    record = calibration.apply(sample.features.split(classes, dim=1))
+    Processes.current(device).broadcast(model.fuser.state_dict().values())
     return record

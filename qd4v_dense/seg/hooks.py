@@ -20,8 +20,8 @@ from qd4v_dense.seg.passes import unwrapped
 class QDSolverHook(Hook):
     """Solves the heads before the first iteration, unless weights have been loaded.
 
-    It takes the fields of `SolverSettings`, and reads the training pictures as ``val_dataloader``
-    reads its own. It never refits, since the fusion needs pictures that the heads have not seen.
+    It takes the fields of `SolverSettings`, and reads the training images as ``val_dataloader``
+    reads its own. It never refits, since the fusion needs images that the heads have not seen.
     """
 
     def __init__(self, **settings: Any) -> None:
@@ -44,7 +44,7 @@ class QDFusionHook(Hook):
     """Fits the fusion and the class balance as SGD ends, in time for the last checkpoint.
 
     Args:
-        dataloader: Held-out pictures. Left out, ``val_dataloader``'s.
+        dataloader: Held-out images. Left out, ``val_dataloader``'s.
     """
 
     def __init__(self, dataloader: Mapping[str, Any] | None = None) -> None:
@@ -54,8 +54,8 @@ class QDFusionHook(Hook):
         cfg = runner.cfg
         if self.dataloader is None and cfg.get("val_dataloader") == cfg.get("test_dataloader"):
             runner.logger.warning(
-                "The fusion will be fitted on the pictures that it is tested on, which flatters "
-                "it. Give QDFusionHook a `dataloader` of pictures held out from training."
+                "The fusion will be fitted on the images that it is tested on, which flatters "
+                "it. Give QDFusionHook a `dataloader` of images held out from training."
             )
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:

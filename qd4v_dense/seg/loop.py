@@ -1,4 +1,4 @@
-"""The fast path as an mmengine training loop: one pass over the pictures, then a solver."""
+"""The fast path as an mmengine training loop: one pass over the images, then a solver."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from qd4v_pretrain.core.errors import InputError
 
 @LOOPS.register_module()
 class QDSolverLoop(BaseLoop):
-    """Fits a `QDSegmentor`'s heads on the training pictures, and all else on ``val_dataloader``.
+    """Fits a `QDSegmentor`'s heads on the training images, and all else on ``val_dataloader``.
 
     It takes the fields of `SolverSettings`. To hooks it is one epoch of one iteration, with no
     batch, so the iteration hooks are not called.
@@ -29,7 +29,7 @@ class QDSolverLoop(BaseLoop):
         self.settings = SolverSettings.of(settings)
         self._epoch = self._iter = 0
         if runner.val_loop is None:
-            raise InputError("QDSolverLoop needs a val_dataloader of held-out pictures.")
+            raise InputError("QDSolverLoop needs a val_dataloader of held-out images.")
 
     @property
     def epoch(self) -> int:

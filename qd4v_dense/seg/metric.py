@@ -14,10 +14,10 @@ from qd4v_dense.probe.scores import summarise, tally
 
 @METRICS.register_module()
 class QDMetric(BaseMetric):
-    """Gives the fusion's ``mIoU``, ``aAcc`` and ``mAcc``, and ``output_<i>/mIoU`` for each output.
+    """Gives the fusion's ``mIoU``, ``aAcc`` and ``mAcc``, and ``output_<i>/mIoU`` for each branch.
 
-    After an evaluation, `summaries` holds every score of each output and then of the fusion,
-    and `tallies` each picture's, (pictures, outputs + 1, 3, classes).
+    After an evaluation, `summaries` holds every score of each branch and then of the fusion,
+    and `tallies` each image's, (images, branches + 1, 3, classes).
     """
 
     def __init__(self, prefix: str = "") -> None:
@@ -42,8 +42,8 @@ class QDMetric(BaseMetric):
         rows = min(map(len, results))
         self.tallies = torch.tensor([own[-rows:] for own in results])
         self.summaries = [summarise(total) for total in self.tallies.sum(dim=0)]
-        *outputs, fused = self.summaries
+        *branches, fused = self.summaries
         return {
             **{key: fused[key] for key in ("mIoU", "aAcc", "mAcc")},
-            **{f"output_{index}/mIoU": scores["mIoU"] for index, scores in enumerate(outputs)},
+            **{f"output_{index}/mIoU": scores["mIoU"] for index, scores in enumerate(branches)},
         }

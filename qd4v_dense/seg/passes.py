@@ -1,4 +1,4 @@
-"""One pass over a data loader's pictures, shared between the processes, to a sample of cells."""
+"""One pass over a data loader's images, shared between the processes, to a sample of locations."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qd4v_dense.data.masks.files import IGNORE
-from qd4v_dense.probe.grids import count_labels, read_cells
-from qd4v_dense.probe.samples import Cells, CellSampler
+from qd4v_dense.probe.grids import count_labels, read_locations
+from qd4v_dense.probe.samples import FeatureSampler, FeatureSamples
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, progress
 
-# From one preprocessed picture to the maps (1, C, h, w) to sample, and the grid of its cells.
+# From one preprocessed image to the maps (1, C, h, w) to sample, and the grid of its locations.
 Reader = Callable[[Tensor], tuple[Sequence[Tensor], tuple[int, int]]]
 
 
@@ -30,48 +30,48 @@ def unwrapped(model: Any) -> Any:
 def require_finite(dataloader: Any) -> None:
     if isinstance(dataloader.sampler, InfiniteSampler):
         name = type(dataloader.sampler).__name__
-        raise InputError(f"One pass over the pictures needs a DefaultSampler, not {name}.")
+        raise InputError(f"One pass over the images needs a DefaultSampler, not {name}.")
 
 
-def sample_cells(
-    model: Any, dataloader: Any, read: Reader, sampler: CellSampler, part: str
-) -> Cells:
-    """Each process reads its own pictures, and all end with the sample that one alone would."""
+def sample_features(
+    model: Any, dataloader: Any, read: Reader, sampler: FeatureSampler, part: str
+) -> FeatureSamples:
+    """Each process reads its own images, and all end with the sample that one alone would."""
     require_finite(dataloader)
     processes = Processes.current(model.fuser.weights.device)
-    total, own = len(dataloader.dataset), _pictures(model, dataloader, read)
-    for first in progress(range(0, total, processes.count), f"Reading {part} pictures"):
-        # The sampler deals pictures out in turn, and may repeat some to fill the last round.
+    total, own = len(dataloader.dataset), _images(model, dataloader, read)
+    for first in progress(range(0, total, processes.count), f"Reading {part} images"):
+        # The sampler deals images out in turn, and may repeat some to fill the last round.
         counts, reader = next(own) if first + processes.rank < total else (None, None)
         for rank, offered in enumerate(processes.collect(counts)):
             if offered is not None:
                 sampler.offer(offered, reader if rank == processes.rank else None)
-    cells = sampler.finish()
-    for rows in cells.features.split(4096):  # one process has each row, and the others zeros
-        processes.add_up(rows.view(torch.uint8))
-    if not len(cells):
-        raise processes.mistake(f"Every pixel of the {part} pictures is ignored. Check the masks.")
-    log.info(f"Kept {len(cells):,} of {sampler.seen:,} {part} cells.")
-    return cells
+    sampled = sampler.finish()
+    for rows in sampled.features.split(4096):  # one process has each row, and the others zeros
+        processes.all_reduce(rows.view(torch.uint8))
+    if not len(sampled):
+        raise processes.mistake(f"Every pixel of the {part} images is ignored. Check the masks.")
+    log.info(f"Kept {len(sampled):,} of {sampler.seen:,} {part} locations.")
+    return sampled
 
 
-def _pictures(model: Any, dataloader: Any, read: Reader) -> Iterator[tuple[Tensor, Any]]:
+def _images(model: Any, dataloader: Any, read: Reader) -> Iterator[tuple[Tensor, Any]]:
     for batch in dataloader:
-        for picture, sample in zip(batch["inputs"], batch["data_samples"], strict=True):
-            data = model.data_preprocessor({"inputs": [picture], "data_samples": [sample]}, False)
+        for image, sample in zip(batch["inputs"], batch["data_samples"], strict=True):
+            data = model.data_preprocessor({"inputs": [image], "data_samples": [sample]}, False)
             inputs, sample = data["inputs"], data["data_samples"][0]
             maps, grid = read(inputs)
-            mask = _on_input(sample, picture.shape[-2:], inputs.shape[-2:])
+            mask = _on_input(sample, image.shape[-2:], inputs.shape[-2:])
             yield count_labels(mask, grid, model.num_classes).cpu(), partial(_read, maps, grid)
 
 
 def _on_input(sample: Any, size: torch.Size, padded: torch.Size) -> Tensor:
-    """A test pipeline resizes and pads the picture, but leaves its mask as it was."""
+    """A test pipeline resizes and pads the image, but leaves its mask as it was."""
     mask = sample.gt_sem_seg.data[0]
     if mask.shape != size:
         mask = F.interpolate(mask[None, None].float(), size, mode="nearest-exact")[0, 0].long()
     return F.pad(mask, (0, padded[1] - size[1], 0, padded[0] - size[0]), value=IGNORE)
 
 
-def _read(maps: Sequence[Tensor], grid: tuple[int, int], cells: Tensor) -> list[Tensor]:
-    return [read_cells(level[0], cells, grid) for level in maps]
+def _read(maps: Sequence[Tensor], grid: tuple[int, int], sampled: Tensor) -> list[Tensor]:
+    return [read_locations(level[0], sampled, grid) for level in maps]

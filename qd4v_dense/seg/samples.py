@@ -29,7 +29,7 @@ def restore(logits: Tensor, meta: Mapping[str, Any], align_corners: bool) -> Ten
 
 
 def attach(sample: SegDataSample, masks: Tensor, logits: Tensor | None = None) -> SegDataSample:
-    """`masks` is the fusion's (1, H, W), or each output's and then the fusion's."""
+    """`masks` is the fusion's (1, H, W), or each branch's and then the fusion's."""
     sample.pred_sem_seg = PixelData(data=masks[-1:])
     if len(masks) > 1:
         sample.pred_outputs = PixelData(data=masks)
@@ -38,18 +38,18 @@ def attach(sample: SegDataSample, masks: Tensor, logits: Tensor | None = None) -
     return sample
 
 
-def predict_by_tile(model: Any, picture: Tensor, sample: SegDataSample, side: int) -> SegDataSample:
-    """`picture` is still in bytes, so that only a tile at a time is held as floats."""
+def predict_by_tile(model: Any, image: Tensor, sample: SegDataSample, side: int) -> SegDataSample:
+    """`image` is still in bytes, so that only a tile at a time is held as floats."""
 
     def segment(window: Window) -> Iterator[Tensor]:
-        tile = picture[:, window[0], window[1]]
+        tile = image[:, window[0], window[1]]
         data = {"inputs": [tile], "data_samples": [SegDataSample()]}
         inputs = model.data_preprocessor(data, False)["inputs"]
         for logits in model.all_logits(inputs) if "gt_sem_seg" in sample else [model.fused(inputs)]:
             yield logits[0, :, : tile.shape[1], : tile.shape[2]]
 
     with torch.no_grad():
-        masks = masks_by_tile(segment, picture.shape[1:], sample.ori_shape, side)
+        masks = masks_by_tile(segment, image.shape[1:], sample.ori_shape, side)
     return attach(sample, _unflipped(masks, sample.metainfo))
 
 

@@ -1,4 +1,4 @@
-"""A segmentor with a decoder for each output of an ensemble, on one pass of the trunk."""
+"""A segmentor with a decoder for each branch of an ensemble, on one pass of the trunk."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ Settings = Mapping[str, Any]
 class QDSegmentor(BaseSegmentor):
     """Takes `EncoderDecoder`'s arguments, with a `QDBackbone`, and the fields of `Fusion`.
 
-    The neck and heads are repeated for each output. A list of decode heads is a cascade. The
+    The neck and heads are repeated for each branch. A list of decode heads is a cascade. The
     preprocessor's statistics come from the backbone, so one config fits any checkpoint.
 
-    `tile` is a side in pixels, or ``'auto'`` to tile only large pictures. A tiled prediction has
+    `tile` is a side in pixels, or ``'auto'`` to tile only large images. A tiled prediction has
     no ``seg_logits``, so only QD4V's own commands set it.
     """
 
@@ -73,7 +73,7 @@ class QDSegmentor(BaseSegmentor):
 
     @property
     def decode_head(self) -> nn.Module:
-        """The first output's, for tools that ask a segmentor about its head."""
+        """The first branch's, for tools that ask a segmentor about its head."""
         return last_head(self.decoders[0])
 
     def extract_feat(
@@ -81,8 +81,8 @@ class QDSegmentor(BaseSegmentor):
     ) -> dict[int, list[Tensor]]:
         """The maps that each decoder reads, or each of `heads`."""
         heads, joint = heads or range(len(self.decoders)), len(self.fuser.names)
-        outputs = {i for head in heads for i in (self.fuser.used if head == joint else [head])}
-        maps = self.backbone.pyramids(inputs, sorted(outputs))
+        branches = {i for head in heads for i in (self.fuser.used if head == joint else [head])}
+        maps = self.backbone.pyramids(inputs, sorted(branches))
         if joint in heads:
             maps[joint] = self.fuser.join(maps, self.backbone.levels)
         return {head: maps[head] for head in heads}
@@ -91,7 +91,7 @@ class QDSegmentor(BaseSegmentor):
         """Each decoder has its own loss, and so trains as it would alone."""
         labels = torch.cat([sample.gt_sem_seg.data.flatten() for sample in data_samples])
         pixels = labels.bincount(minlength=self.num_classes)[: self.num_classes]
-        Processes.current(pixels.device).add_up(pixels)
+        Processes.current(pixels.device).all_reduce(pixels)
         self.fuser.class_pixels += pixels
         losses, names = {}, [*self.fuser.names, "joint"]
         for head, maps in self.extract_feat(inputs).items():
@@ -125,12 +125,12 @@ class QDSegmentor(BaseSegmentor):
             yield head, logits.add_(self.fuser.offsets[:, None, None])
 
     def fused(self, inputs: Tensor, heads: Sequence[int] | None = None) -> Tensor:
-        """The logits of the fusion. An output that it leaves out is not computed."""
+        """The logits of the fusion. A branch that it leaves out is not computed."""
         each = self.logits(inputs, heads or self.fuser.sources)
         return self.fuser((head, logits.softmax(dim=1)) for head, logits in each)
 
     def all_logits(self, inputs: Tensor) -> Iterator[Tensor]:
-        """Each output's, and then the fusion's."""
+        """Each branch's, and then the fusion's."""
         total = None
         for head, logits in self.logits(inputs):
             total = self.fuser.add(total, head, logits.softmax(dim=1))
@@ -147,7 +147,7 @@ class QDSegmentor(BaseSegmentor):
     def predict(
         self, inputs: Tensor, data_samples: list[SegDataSample] | None = None
     ) -> list[SegDataSample]:
-        """A sample with labels is there to be scored, so it gets each output's mask too."""
+        """A sample with labels is there to be scored, so it gets each branch's mask too."""
         samples = data_samples or [SegDataSample() for _ in inputs]
         scored = any("gt_sem_seg" in sample for sample in samples)
         masks: list[list[Tensor]] = [[] for _ in samples]
@@ -165,11 +165,11 @@ class QDSegmentor(BaseSegmentor):
             return super().test_step(data)
         side = self.tile if isinstance(self.tile, int) else tile_side(self.num_classes)
         found = []
-        for picture, sample in zip(data["inputs"], data["data_samples"], strict=True):
-            if self.tile == side or is_large(picture.shape[1:], sample.ori_shape, self.num_classes):
-                found.append(predict_by_tile(self, picture, sample, side))
+        for image, sample in zip(data["inputs"], data["data_samples"], strict=True):
+            if self.tile == side or is_large(image.shape[1:], sample.ori_shape, self.num_classes):
+                found.append(predict_by_tile(self, image, sample, side))
             else:
-                found += super().test_step({"inputs": [picture], "data_samples": [sample]})
+                found += super().test_step({"inputs": [image], "data_samples": [sample]})
         return found
 
     val_step = test_step

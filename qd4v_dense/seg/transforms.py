@@ -1,4 +1,4 @@
-"""Pipeline steps that read pictures and masks through QD4V's own readers."""
+"""Pipeline steps that read images and masks through QD4V's own readers."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from PIL import Image
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.data.decoding.bands import Bands, require_bands
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 
 LOAD_IMAGE = ["QDLoadImage", "QDLoadPicture"]
 
@@ -31,15 +31,15 @@ class QDLoadImage(BaseTransform):
         self.bands = bands
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        picture = read_picture(results["img_path"], self.bands)
-        shape = (picture.height, picture.width)
-        pixels = np.frombuffer(bytearray(picture.tobytes("raw", "BGR")), np.uint8)
+        image = read_image(results["img_path"], self.bands)
+        shape = (image.height, image.width)
+        pixels = np.frombuffer(bytearray(image.tobytes("raw", "BGR")), np.uint8)
         return {**results, "img": pixels.reshape(*shape, 3), "img_shape": shape, "ori_shape": shape}
 
 
 @TRANSFORMS.register_module()
 class QDLoadMask(BaseTransform):
-    """In place of ``LoadAnnotations``, for a `QDSegDataset`. Passes on a picture with no mask."""
+    """In place of ``LoadAnnotations``, for a `QDSegDataset`. Passes on an image with no mask."""
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         if "seg_map_path" not in results:
@@ -50,7 +50,7 @@ class QDLoadMask(BaseTransform):
 
 @TRANSFORMS.register_module()
 class QDLimitSize(BaseTransform):
-    """Shrinks a picture, and its mask if loaded, whose longer side is above `max_side`."""
+    """Shrinks an image, and its mask if loaded, whose longer side is above `max_side`."""
 
     def __init__(self, max_side: int) -> None:
         self.max_side = checked("max_side", max_side, int, gt=0)

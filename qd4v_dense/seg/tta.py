@@ -1,4 +1,4 @@
-"""Test-time augmentation that keeps each output's own prediction."""
+"""Test-time augmentation that keeps each branch's own prediction."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ class QDTTAModel(SegTTAModel):
             data = model.data_preprocessor({"inputs": [view], "data_samples": [sample]}, False)
             meta = data["data_samples"][0].metainfo
             for head, logits in model.logits(data["inputs"]):
-                share = restore(logits[0], meta, model.align_corners).softmax(dim=0) / len(views)
-                means[head] = means[head].add_(share) if head in means else share
+                own = restore(logits[0], meta, model.align_corners).softmax(dim=0) / len(views)
+                means[head] = means[head].add_(own) if head in means else own
         fused = model.fuser(means.items())
         each = [means[head] for head in range(len(model.fuser.names))]
         return attach(samples[0], torch.stack([mask_of(x) for x in (*each, fused)]), fused)

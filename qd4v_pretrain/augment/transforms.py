@@ -18,12 +18,12 @@ from qd4v_pretrain.core.errors import InputError, did_you_mean
 
 PUBLISHED = ("crop", "flip", "jitter", "grey", "blur")
 RADAR = ("blur", "brightness", "grey", "contrast", "crop", "flip", "rotation", "scale")
-DRAWS = 22  # as many uniform numbers as a crop needs for one picture
+DRAWS = 22  # as many uniform numbers as a crop needs for one image
 
 
 @dataclass(frozen=True)
 class Transform:
-    """`apply` takes pictures (B, 3, S, S) and uniform numbers (B, DRAWS), its only randomness.
+    """`apply` takes images (B, 3, S, S) and uniform numbers (B, DRAWS), its only randomness.
 
     It always applies, or it would measure half an invariance.
     """
@@ -38,7 +38,7 @@ class Transform:
 
 
 def crop_boxes(draws: Tensor, low: float, high: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """As RandomResizedCrop: the first of ten tries that fits, or else the whole picture."""
+    """As RandomResizedCrop: the first of ten tries that fits, or else the whole image."""
     area = _between(draws[:, :10], low, high)
     ratio = _between(draws[:, 10:20], math.log(3 / 4), math.log(4 / 3)).exp()
     sides = torch.stack([area * ratio, area / ratio]).sqrt()
@@ -149,9 +149,9 @@ def _read(text: str) -> Transform:
         probe = torch.linspace(0, 1, 3 * 65 * 65).view(1, 3, 65, 65)
         shape = apply(probe, torch.zeros(1, DRAWS)).shape
     except Exception as error:  # any of torchvision's classes, with any values
-        raise wrong(f"fails on a float picture: {error}") from None
+        raise wrong(f"fails on a float image: {error}") from None
     if shape != probe.shape:
-        raise wrong("changes a picture's shape. Use one that keeps it.")
+        raise wrong("changes an image's shape. Use one that keeps it.")
     return Transform(name, "other", apply)
 
 
@@ -159,10 +159,10 @@ def _falls(values: Sequence[float]) -> bool:
     return len(values) == 2 and values[0] > values[1]
 
 
-def _one_by_one(change: Callable[[Tensor], Tensor], pictures: Tensor, draws: Tensor) -> Tensor:
+def _one_by_one(change: Callable[[Tensor], Tensor], images: Tensor, draws: Tensor) -> Tensor:
     changed = []
     with torch.random.fork_rng(devices=[]):
-        for picture, draw in zip(pictures.cpu(), draws[:, 0].tolist(), strict=True):
+        for image, draw in zip(images.cpu(), draws[:, 0].tolist(), strict=True):
             torch.default_generator.manual_seed(int(draw * 2**31))
-            changed.append(change(picture.clone()))
-    return torch.stack(changed).to(pictures)
+            changed.append(change(image.clone()))
+    return torch.stack(changed).to(images)

@@ -1,4 +1,4 @@
-"""Workers read and crop pictures. The transformed views are made from those, on the device."""
+"""Workers read and crop images. The transformed views are made from those, on the device."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from torchvision.transforms import InterpolationMode, v2
 
 from qd4v_pretrain.augment.transforms import DRAWS, Transform
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_picture
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.ensemble import Preprocessing
 
-Key = tuple[int, int]  # a picture's index, and the seed of all that is random about its views
+Key = tuple[int, int]  # an image's index, and the seed of all that is random about its views
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,19 @@ class Crops:
 class CropReader(Dataset[Any]):
     """The clean view is the centre crop, or with `min_crop` below 1 a random crop of at least that
     share of the area. A seed travels with each index, so nothing depends on which worker, process
-    or batch a picture falls to.
+    or batch an image falls to.
     """
 
     def __init__(
         self,
-        pictures: Pictures,
+        images: ImageFiles,
         preprocessing: Preprocessing,
         size: int,
         transforms: Sequence[Transform] = (),
         min_crop: float = 1.0,
         crops: int = 1,
     ) -> None:
-        self.pictures, self.crops = pictures, crops
+        self.images, self.crops = images, crops
         # By name, so that a transform draws the same numbers in any company.
         self.streams = [zlib.crc32(transform.name.encode()) for transform in transforms]
         mode = InterpolationMode(preprocessing.interpolation)
@@ -68,14 +68,14 @@ class CropReader(Dataset[Any]):
     def __getitem__(self, key: Key) -> tuple[Tensor, Tensor, int, int] | InputError:
         index, seed = key
         try:
-            picture = read_picture(self.pictures.paths[index], self.pictures.bands)
+            image = read_image(self.images.paths[index], self.images.bands)
         except InputError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            crops = [v2.functional.pil_to_tensor(self.crop(picture)) for _ in range(self.crops)]
+            crops = [v2.functional.pil_to_tensor(self.crop(image)) for _ in range(self.crops)]
         draws = [np.random.default_rng([seed, stream]).random(DRAWS) for stream in self.streams]
-        labels = self.pictures.labels
+        labels = self.images.labels
         numbers = torch.tensor(np.array(draws), dtype=torch.float32).view(-1, DRAWS)
         return torch.stack(crops), numbers, -1 if labels is None else labels[index], index
 

@@ -47,7 +47,7 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def default_workers(device: torch.device) -> int:
-    """Processes that read pictures. On a CPU they would only take its cores from the network."""
+    """Processes that read images. On a CPU they would only take its cores from the network."""
     if device.type == "cpu":
         return 0
     return min(12, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))

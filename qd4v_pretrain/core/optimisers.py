@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 
-def rate_factor(step: int, steps: int, warmup: float) -> float:
-    """Linear warm-up from a hundredth of the rate, then cosine decay to zero."""
+def lr_factor(step: int, steps: int, warmup: float) -> float:
+    """Linear warm-up from a hundredth of the learning rate, then cosine decay to zero."""
     rising = int(warmup * steps)
     if step < rising:
         return 0.01 + 0.99 * step / rising

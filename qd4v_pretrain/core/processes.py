@@ -46,7 +46,7 @@ class Processes:
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part.view(tensor.shape))
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         """In place."""
         if self.count > 1:
             dist.all_reduce(tensor)
@@ -58,7 +58,7 @@ class Processes:
         dist.all_reduce(shared, dist.ReduceOp.MAX)
         return int(shared)
 
-    def follow_first(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every process the first one's values."""
         for tensor in tensors if self.count > 1 else ():
             dist.broadcast(tensor, 0)

@@ -1,4 +1,4 @@
-"""Shows results: as a table on the console, as CSV, and as a page with its pictures inside."""
+"""Shows results: as a table on the console, as CSV, and as a page with its images inside."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from qd4v_pretrain import __version__
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.runs import REPORT, write_text
 
+CARVED = "part of train"  # what metrics.json calls a held-out split that is reported on
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -29,8 +30,8 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
     return file.getvalue().replace("\r\n", "\n")
 
 
-def inline_picture(picture: Image.Image, longest: int = 480) -> str:
-    small, encoded = picture.copy(), io.BytesIO()
+def inline_image(image: Image.Image, longest: int = 480) -> str:
+    small, encoded = image.copy(), io.BytesIO()
     small.thumbnail((longest, longest))
     small.save(encoded, format="JPEG", quality=85)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
@@ -57,7 +58,7 @@ def render(package: str, page: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["score"] = _shown
+    environment.filters.update(score=_shown, split=split_title)
     return environment.get_template(f"{page}.html").render(version=__version__, **values)
 
 
@@ -74,7 +75,7 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
     def others(name: str) -> list[str]:
         return [_shown(metrics["scores"][name][key]) for key in more]
 
-    rows = [[metrics["split"], metrics["metric"], *more, *columns]]
+    rows = [[split_title(metrics["split"]), metrics["metric"], *more, *columns]]
     for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
         rows.append([name, _shown(score), *others(name), *extra])
     if metrics["fused"] is None:  # there are no labels
@@ -86,6 +87,10 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
 def as_table(rows: Sequence[Sequence[str]]) -> str:
     first, *widths = (2 + max(map(len, column)) for column in zip_longest(*rows, fillvalue=""))
     return "\n".join(row[0].ljust(first) + "".join(map(str.rjust, row[1:], widths)) for row in rows)
+
+
+def split_title(split: str) -> str:
+    return "held-out split" if split == CARVED else split
 
 
 def _shown(score: float | None) -> str:

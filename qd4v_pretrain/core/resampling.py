@@ -1,4 +1,4 @@
-"""Says how far a score could move on other pictures, by resampling those that were scored."""
+"""Says how far a score could move on other images, by resampling those that were scored."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from qd4v_pretrain.core import runs
 FORMAT = 1
 
 
-def draws(pictures: int) -> np.ndarray:
-    """(draws, pictures): how often each counts. Always the same, so two runs' scores are paired."""
+def draws(images: int) -> np.ndarray:
+    """(draws, images): how often each counts. Always the same, so two runs' scores are paired."""
     generator = np.random.default_rng(0)
     return np.array(
         [
-            np.bincount(generator.integers(pictures, size=pictures), minlength=pictures)
-            for _ in range(1000 if pictures <= 1000 else 200)
+            np.bincount(generator.integers(images, size=images), minlength=images)
+            for _ in range(1000 if images <= 1000 else 200)
         ]
     )
 

@@ -273,8 +273,8 @@ def require_same(
     run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any], may_change: Sequence[str]
 ) -> None:
     """For resuming: a run must go on as it began, but for the settings that `may_change`."""
-    changes = {
-        name: f"{name} was {earlier[name]!r} and is now {now[name]!r}"
+    changes = {  # the names are stored, so some are in the first release's words
+        name: f"{name.replace('picture', 'image')} was {earlier[name]!r} and is now {now[name]!r}"
         for name in now
         if name in earlier and earlier[name] != now[name]
     }

@@ -18,9 +18,9 @@ class Stacker:
     It keeps only the normal equations, so its memory does not grow with the data.
     """
 
-    def __init__(self, num_outputs: int) -> None:
-        # Second moments of the outputs and, in the last row and column, the target.
-        self.moments = torch.zeros(num_outputs + 1, num_outputs + 1, dtype=torch.float64)
+    def __init__(self, num_branches: int) -> None:
+        # Second moments of the branches and, in the last row and column, the target.
+        self.moments = torch.zeros(num_branches + 1, num_branches + 1, dtype=torch.float64)
 
     @classmethod
     def from_moments(cls, moments: Tensor) -> Stacker:
@@ -29,7 +29,7 @@ class Stacker:
         return stacker
 
     def add(self, predictions: Tensor, targets: Tensor, weights: Tensor | None = None) -> None:
-        """`predictions` is (outputs, n, C), `targets` (n, C) and `weights` (n,)."""
+        """`predictions` is (branches, n, C), `targets` (n, C) and `weights` (n,)."""
         # Float64, since near copies differ only in the last digits of their moments.
         rows = torch.cat([predictions.double(), targets.double()[None]])
         if weights is not None:
@@ -40,11 +40,11 @@ class Stacker:
     def solve(
         self, method: str = "simplex", shrinkage: float = 0.01, used: Sequence[int] | None = None
     ) -> Tensor:
-        """One weight for each output. Those not in `used` get zero.
+        """One weight for each branch. Those not in `used` get zero.
 
         ``least_squares`` is the published form, and gives huge weights of both signs to near
         copies. ``simplex`` keeps the weights non-negative with sum 1, and adds
-        ``shrinkage * mean error * |w - equal|^2``: where the outputs' errors differ little, the
+        ``shrinkage * mean error * |w - equal|^2``: where the branches' errors differ little, the
         weights differ little.
         """
         if method not in METHODS:

@@ -1,4 +1,4 @@
-"""Finds the pictures to pre-train on, and their labels if they have any."""
+"""Finds the images to pre-train on, and their labels if they have any."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.texts import read_lines
 from qd4v_pretrain.data.finding.places import File
@@ -24,29 +25,29 @@ from qd4v_pretrain.data.selection import (
 )
 from qd4v_pretrain.data.splits import leave_out
 
-_Owners = dict[Path, str]  # each picture's class folder, or "" if it is in none
+_Owners = dict[Path, str]  # each image's class folder, or "" if it is in none
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageFiles:
     paths: list[Path]
     labels: list[int] | None = None
     bands: Bands | None = None
 
 
 @dataclass(frozen=True)
-class PictureFolder:
+class ImageFolder:
     """`report` is the split named `report_split`. `why_unlabelled` says why it has no labels."""
 
-    train: Pictures
-    report: Pictures
+    train: ImageFiles
+    report: ImageFiles
     report_split: str
     classes: list[str]
     why_unlabelled: str | None
     name: str
     why_train_unlabelled: str | None = None
 
-    def with_bands(self, bands: Bands | None) -> PictureFolder:
+    def with_bands(self, bands: Bands | None) -> ImageFolder:
         train, report = (replace(own, bands=bands) for own in (self.train, self.report))
         return replace(self, train=train, report=report)
 
@@ -61,11 +62,11 @@ def read_folder(
     need_labels: bool = False,
     seed: int = 0,
     find_divisions: FindDivisions | None = None,
-) -> PictureFolder:
+) -> ImageFolder:
     """Labels are kept only if they are those of a classifier with `num_classes` classes.
 
     `class_list` names the only class folders to read, and `classes` is how many there must be.
-    With `need_labels`, the pictures of a folder such as ``unlabelled/`` are left out.
+    With `need_labels`, the images of a folder such as ``unlabelled/`` are left out.
     """
     tree = Tree(root)
     divisions = () if find_divisions is None else find_divisions(tree)
@@ -86,7 +87,7 @@ def read_folder(
             for k, own in others.items()
         }
     if unsplit and not need_labels:
-        log.info(f"{len(unsplit)} pictures in no split are trained on too, as {min(unsplit)}.")
+        log.info(f"{len(unsplit)} images in no split are trained on too, as {min(unsplit)}.")
 
     reported = _reported(others, owners, divisions)
     if need_train:
@@ -98,14 +99,14 @@ def read_folder(
     for name, own in (("train", train), (reported or "train", report))[not need_train :]:
         if len(own) < 2:
             raise InputError(
-                f"{root} holds {len(own)} pictures for {name}. "
+                f"{root} holds {len(own)} images for {name}. "
                 "Pass a folder with at least two as --data."
             )
     if reported is None and need_train:
-        log.warning(f"{root} has too few pictures to set any aside, so the report is on train.")
+        log.warning(f"{root} has too few images to set any aside, so the report is on train.")
     sizes = {"train": train, **others}
-    counts = ", ".join(f"{len(own)} for {name}" for name, own in sizes.items() if own)
-    log.info(f"Pictures in {root}: {counts}.")
+    counts = ", ".join(f"{len(own)} for {split_title(name)}" for name, own in sizes.items() if own)
+    log.info(f"Images in {root}: {counts}.")
     return _with_labels(root, num_classes, owners, train, report, reported or "train", spare)
 
 
@@ -114,7 +115,7 @@ def _reported(
 ) -> str | None:
     """The split that the other commands report on, or else test, or else val."""
     usable = [name for name in ("test", "val", CARVED) if len(others.get(name, ())) >= 2]
-    # ImageNet's test pictures come without labels, so beside val they are passed over.
+    # ImageNet's test images come without labels, so beside val they are passed over.
     in_classes = any(owners.values()) and not divisions
     labelled = [name for name in usable if all(owners[x.path] for x in others[name])]
     first = [*labelled, "val"] if in_classes else [own.report_split for own in divisions]
@@ -129,7 +130,7 @@ def _with_labels(
     report: Sequence[File],
     report_split: str,
     spare: Collection[Path],
-) -> PictureFolder:
+) -> ImageFolder:
     """Each part keeps its labels if all of it has them, whatever the other has."""
     found = {owners[file.path] for file in train or report if file.path not in spare}
     names = class_names(root, found, num_classes)
@@ -138,11 +139,11 @@ def _with_labels(
     for files in (train, report):
         own = {file.path: owners[file.path] for file in files}
         whys.append(why := _why_unlabelled(root, own, index, num_classes))
-        parts.append(Pictures(list(own), None if why else [index[x] for x in own.values()]))
+        parts.append(ImageFiles(list(own), None if why else [index[x] for x in own.values()]))
     if whys[1] and not whys[0] and train:
         log.warning(f"{report_split} has no labels, so no top-1 is reported: {whys[1]}.")
     why = whys[1] and (whys[0] or whys[1])
-    return PictureFolder(
+    return ImageFolder(
         parts[0],
         parts[1],
         report_split,
@@ -154,7 +155,7 @@ def _with_labels(
 
 
 def find_splits(root: Path) -> dict[str, list[Path]]:
-    """Every picture that is no mask or preview, by the split that its folders or lists give it."""
+    """Every image that is no mask or preview, by the split that its folders or lists give it."""
     train, others, _ = select(Tree(root))
     found = {"train": train, **others}
     return {name: [file.path for file in found.get(name, [])] for name in SPLITS}
@@ -170,7 +171,7 @@ def _subset(found: list[str], root: Path, count: int | None, class_list: Path | 
         listed = set(_listed(class_list, set(found)))
         if absent := sorted(listed - set(found)):
             raise InputError(
-                f"{class_list} names {len(absent)} classes that have no training pictures in "
+                f"{class_list} names {len(absent)} classes that have no training images in "
                 f"{root}, such as {absent[0]}. Correct the list or the folder."
             )
         found = sorted(listed)

@@ -1,4 +1,4 @@
-"""Finds split lists: such as ``train.txt``, with a picture on each line, or ``splits.json``."""
+"""Finds split lists: such as ``train.txt``, with an image on each line, or ``splits.json``."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.texts import read_json, read_lines, read_yaml
-from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLIT_FILES, SPLITS, meaning, split_named
@@ -22,7 +22,7 @@ _ELSEWHERE = len(_FOLDERS) + 1
 class Lists(NamedTuple):
     """Each of `files` lists the split beside it or, beside None, all of them.
 
-    Lists that are `certain` were meant for these pictures. If one has `rivals`, nothing says which
+    Lists that are `certain` were meant for these images. If one has `rivals`, nothing says which
     of them is meant.
     """
 
@@ -40,15 +40,15 @@ class Lists(NamedTuple):
 
 
 def find_lists(tree: Tree, masks: bool = False) -> dict[Path, Lists]:
-    """By the folder whose pictures they divide. With `masks`, VOC's lists for those come first."""
+    """By the folder whose images they divide. With `masks`, VOC's lists for those come first."""
     order = [_FOLDERS[1], *_FOLDERS] if masks else list(_FOLDERS)
     paths = [
         path
         for path in tree.named(rf".*(train|val|test).*\.txt|{SPLIT_FILES}")
         if _is_for_all(path) or (meaning(path.stem).split and meaning(path.stem).role != "labels")
     ]
-    folders = {file.path.parent for file in tree.files(*PICTURES)} if paths else set()
-    above_pictures = {above for folder in folders for above in (folder, *folder.parents)}
+    folders = {file.path.parent for file in tree.files(*IMAGES)} if paths else set()
+    above_images = {above for folder in folders for above in (folder, *folder.parents)}
     found: dict[Path, dict[tuple[int, bool], list[Path]]] = {}
     for path in paths:
         inside = path.parent.relative_to(tree.root).as_posix().lower()
@@ -56,7 +56,7 @@ def find_lists(tree: Tree, masks: bool = False) -> dict[Path, Lists]:
             x for x in enumerate(order) if x[1] == "." or f"/{inside}".endswith(f"/{x[1]}")
         )
         top = path.parents[len(Path(folder).parts)]
-        while top not in above_pictures and top != tree.root:  # as in meta/train.txt
+        while top not in above_images and top != tree.root:  # as in meta/train.txt
             top, rank = top.parent, _ELSEWHERE
         found.setdefault(top, {}).setdefault((rank, _is_for_all(path)), []).append(path)
     return {
@@ -105,7 +105,7 @@ def _all_splits(path: Path, finder: Finder) -> Mapping[str, list[str]]:
                 found.setdefault(split, []).extend(map(str, names))
     if not found:
         raise InputError(
-            f"{path} does not say which pictures are train, val and test. Write a list of file "
+            f"{path} does not say which images are train, val and test. Write a list of file "
             "names under each of those keys, or a column called split, or rename the file."
         )
     return found

@@ -1,4 +1,4 @@
-"""Pairs each picture with its own file of labels, and gives the pairs their splits."""
+"""Pairs each image with its own file of labels, and gives the pairs their splits."""
 
 from __future__ import annotations
 
@@ -21,21 +21,21 @@ _Key = Callable[[File], object]
 
 
 class Paired(NamedTuple):
-    picture: Path
+    image: Path
     labels: Path | None
 
 
 @dataclass(frozen=True)
 class Pairing:
-    """`labels` is by picture. `strays` are label files with no picture, and `clashes` sentences."""
+    """`labels` is by image. `strays` are label files with no image, and `clashes` sentences."""
 
-    pictures: Sequence[File]
+    images: Sequence[File]
     labels: dict[Path, File]
     strays: list[File]
     clashes: list[str]
 
     def labelled_homes(self) -> set[Path]:
-        return {file.place.home for file in self.pictures if file.path in self.labels}
+        return {file.place.home for file in self.images if file.path in self.labels}
 
     def accounted_for(self) -> set[Path]:
         """The label files that are read, or else reported as problems."""
@@ -43,10 +43,10 @@ class Pairing:
 
 
 def pair_files(
-    pictures: Sequence[File], labels: Sequence[File], suffixes: tuple[str, str] = ("", "")
+    images: Sequence[File], labels: Sequence[File], suffixes: tuple[str, str] = ("", "")
 ) -> Pairing:
     """By their names and subfolders, and more loosely only where that pairs more of them."""
-    by_split = all(any(file.place.split for file in side) for side in (pictures, labels))
+    by_split = all(any(file.place.split for file in side) for side in (images, labels))
 
     def key(name: Callable[[str], str], suffix: str, flat: bool) -> _Key:
         def of(file: File) -> object:
@@ -66,7 +66,7 @@ def pair_files(
     ]
     for ours, theirs, flat in ways:
         keys = key(ours, suffixes[0], flat), key(theirs, suffixes[1], flat)
-        found = _pair(pictures, labels, *keys)
+        found = _pair(images, labels, *keys)
         if best is None or len(found.strays) < len(best.strays):
             best = found
         if not best.strays:
@@ -75,13 +75,13 @@ def pair_files(
     return best
 
 
-def _pair(pictures: Sequence[File], labels: Sequence[File], ours: _Key, theirs: _Key) -> Pairing:
+def _pair(images: Sequence[File], labels: Sequence[File], ours: _Key, theirs: _Key) -> Pairing:
     by_key: dict[object, list[File]] = {}
     for file in labels:
         by_key.setdefault(theirs(file), []).append(file)
     owners: dict[object, Path] = {}
     paired, clashes = {}, []
-    for file in pictures:
+    for file in images:
         if own := by_key.get(key := ours(file)):
             paired[file.path] = own[0]
             if owners.setdefault(key, file.path) != file.path:
@@ -89,7 +89,7 @@ def _pair(pictures: Sequence[File], labels: Sequence[File], ours: _Key, theirs: 
             elif len(own) > 1:
                 clashes.append(f"{file.path}: its labels could be {own[0].path} or {own[1].path}")
     strays = [file for key, files in by_key.items() if key not in owners for file in files]
-    return Pairing(pictures, paired, strays, clashes)
+    return Pairing(images, paired, strays, clashes)
 
 
 def split_pairs(
@@ -102,20 +102,20 @@ def split_pairs(
 ) -> dict[str, list[Paired]]:
     """A folder or a split with no labels is left out.
 
-    `what` is a label file, in words. If they are `optional`, a picture may be without one.
+    `what` is a label file, in words. If they are `optional`, an image may be without one.
     """
     labels, homes = pairing.labels, pairing.labelled_homes()
-    pictures = [
+    images = [
         file.in_split(file.place.split or labels.get(file.path, file).place.split)
-        for file in pairing.pictures
+        for file in pairing.images
         if file.place.home in homes
     ]
-    unlabelled = [file for file in pairing.pictures if file.place.home not in homes]
+    unlabelled = [file for file in pairing.images if file.place.home not in homes]
     leave_out([x.path for x in unlabelled if (x.place.split or "train") in wanted], f"no {what}")
     # A list may name those of a test folder, whose labels are not public.
-    assigned = assign_splits(root, pictures + [x for x in unlabelled if x.place.split], lists)
-    assigned = {file.path: assigned[file.path] for file in pictures if file.path in assigned}
-    # A loose picture with no labels is a problem, and not one to leave out.
+    assigned = assign_splits(root, images + [x for x in unlabelled if x.place.split], lists)
+    assigned = {file.path: assigned[file.path] for file in images if file.path in assigned}
+    # A loose image with no labels is a problem, and not one to leave out.
     lacking = [] if optional else [x for x, own in assigned.items() if not own and x not in labels]
     splits = settle({x: own for x, own in assigned.items() if own or optional or x in labels})
     splits.update(dict.fromkeys(lacking, "train"))
@@ -123,7 +123,7 @@ def split_pairs(
     found: dict[str, list[Paired]] = {}
     problems = [*pairing.clashes]
     for split in (name for name in SPLITS if name in wanted):
-        paths = [file.path for file in pictures if splits.get(file.path) == split]
+        paths = [file.path for file in images if splits.get(file.path) == split]
         if not any(path in labels for path in paths):
             leave_out(paths, f"no {what}")
             continue
@@ -133,8 +133,8 @@ def split_pairs(
             for path in paths
             if optional or path in labels
         ]
-    problems += [f"{file.path}: no picture" for file in _real_strays(pairing, wanted)]
-    report_problems(f"Each picture needs one {what} of its name. Add, rename or remove:", problems)
+    problems += [f"{file.path}: no image" for file in _real_strays(pairing, wanted)]
+    report_problems(f"Each image needs one {what} of its name. Add, rename or remove:", problems)
     return found
 
 

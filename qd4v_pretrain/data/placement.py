@@ -9,7 +9,7 @@ from pathlib import Path
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.runs import MARKER
-from qd4v_pretrain.data.finding.files import PICTURES, walk
+from qd4v_pretrain.data.finding.files import IMAGES, walk
 from qd4v_pretrain.data.finding.words import Meaning, meaning
 
 _LABELS = (".xml", ".json", ".txt", ".csv", ".tsv", ".mat")
@@ -42,7 +42,7 @@ def require_apart(run: Path, data: Iterable[Path | str | None], resume: bool = F
 
 def _data_in(here: Path, roots: list[Path]) -> str | None:
     named = meaning(here.name)
-    if here.parent in roots and (named.split or named.role == "pictures"):
+    if here.parent in roots and (named.split or named.role == "images"):
         return "has the name of a part of the data"
     # A project's folder may hold both the data and the run, but a data set's folder may not.
     below = [x for x in roots if here in x.parents]
@@ -53,7 +53,7 @@ def _data_in(here: Path, roots: list[Path]) -> str | None:
         return list(islice((x / name for x, names in folders for name in names), _A_COLLECTION))
 
     inside = any(map(here.is_relative_to, roots))
-    if len(images := first(PICTURES)) >= (1 if inside else _A_COLLECTION):
+    if len(images := first(IMAGES)) >= (1 if inside else _A_COLLECTION):
         return f"holds images, such as {images[0].relative_to(here)}"
     if inside and len(labels := first(_LABELS)) >= (_A_COLLECTION if named == Meaning() else 1):
         return f"holds what may be labels, such as {labels[0].relative_to(here)}"

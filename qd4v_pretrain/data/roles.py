@@ -1,4 +1,4 @@
-"""Gives a data set's splits their roles, so that nothing is chosen on the reported pictures."""
+"""Gives a data set's splits their roles, so that nothing is chosen on the reported images."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.reports import CARVED as CARVED
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.splits import without_copies
 
 HELD_OUT = 0.15
 HELD_OUT_LIMITS: dict[str, Any] = {"gt": 0, "le": 0.4}
-CARVED = "part of train"  # what metrics.json calls a held-out split that is reported on
 
 T = TypeVar("T")
 # From the training split and a number of parts, to the rest of it and then those parts.
@@ -55,12 +55,12 @@ def divide(
     found: Mapping[str, Sequence[T]],
     carve: Carve[T],
     root: object,
-    file_of: Callable[[T], Path | None] = attrgetter("picture"),
+    file_of: Callable[[T], Path | None] = attrgetter("image"),
 ) -> Parts[T]:
     """The reported split is test, else val, else one that is carved from train.
 
     Val is held out if there is also a test split. Otherwise that part is carved too. Copies of
-    reported pictures are in neither of the other parts.
+    reported images are in neither of the other parts.
     """
     if "train" not in found:
         raise InputError(f"{root} has no train split. Add one, or pass another --data.")
@@ -69,7 +69,7 @@ def divide(
     fit, held_out, report = [*carve(train, wanted), *(list(found[name]) for name in others)]
     if not (fit and report):
         raise InputError(
-            f"{root} has {len(train)} training pictures, too few to hold some out. Label "
+            f"{root} has {len(train)} training images, too few to hold some out. Label "
             + (f"at least {wanted + 1}." if len(train) <= wanted else "more of each class.")
         )
     reported = list(filter(None, map(file_of, report)))

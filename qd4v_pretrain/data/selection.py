@@ -1,4 +1,4 @@
-"""Chooses the pictures that pre-training may learn from: none that a command reports on."""
+"""Chooses the images that pre-training may learn from: none that a command reports on."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.roles import CARVED, at_random
 from qd4v_pretrain.data.splits import Assigned, assign_splits, without_copies
 
-_SHARE, _FEWEST, _MOST = 0.15, 4, 512  # of the pictures that are set aside for the report
+_FRACTION, _FEWEST, _MOST = 0.15, 4, 512  # of the images that are set aside for the report
 
 
 class Division(NamedTuple):
-    """How a training `command` divides the pictures that it has labels for."""
+    """How a training `command` divides the images that it has labels for."""
 
     command: str
     splits: Mapping[Path, str]
@@ -33,33 +33,33 @@ FindDivisions = Callable[[Tree], Sequence[Division]]
 
 
 class Selection(NamedTuple):
-    """`others` has the pictures of val and test, and those of train that a command reports on."""
+    """`others` has the images of val and test, and those of train that a command reports on."""
 
     train: list[File]
     others: dict[str, list[File]]
     unsplit: set[Path]  # those of train that lie beside the splits, and not in one
 
 
-def plain_pictures(tree: Tree) -> list[File]:
+def plain_images(tree: Tree) -> list[File]:
     """Less masks and previews. A folder that is only called ``mask`` may be a class."""
-    pictures, masks, _ = tree.sides
+    images, masks, _ = tree.sides
     if not masks:
-        return pictures
+        return images
     top = len(tree.root.parts)
-    among_pictures = any(meaning(x).role == "pictures" for x in masks[0].path.parts[top:-1])
-    apart_from_them = any(x.place.role == "pictures" for x in pictures) and not among_pictures
-    if apart_from_them or pair_files(pictures, masks).labels:
+    among_images = any(meaning(x).role == "images" for x in masks[0].path.parts[top:-1])
+    apart_from_them = any(x.place.role == "images" for x in images) and not among_images
+    if apart_from_them or pair_files(images, masks).labels:
         log.info(f"Left out the masks in {tree.root}, such as {masks[0].path}.")
-        return pictures
-    return sorted(pictures + masks, key=lambda file: file.path.parts)
+        return images
+    return sorted(images + masks, key=lambda file: file.path.parts)
 
 
 def select(tree: Tree, divisions: Sequence[Division] = ()) -> Selection:
-    """Where `divisions` disagree, as VOC's do, none's reported picture is trained on."""
-    pictures = plain_pictures(tree)
+    """Where `divisions` disagree, as VOC's do, none's reported image is trained on."""
+    images = plain_images(tree)
     if derived := tree.sides.derived:
         log.info(f"Left out {len(derived)} previews or the like, such as {derived[0].path}.")
-    assigned = _assigned(tree, pictures, bool(divisions))
+    assigned = _assigned(tree, images, bool(divisions))
     for division in divisions:
         assigned.update(division.splits)
     assigned.update((x, k) for own in divisions for x, k in own.splits.items() if k == "train")
@@ -68,10 +68,10 @@ def select(tree: Tree, divisions: Sequence[Division] = ()) -> Selection:
         if division.report_split == CARVED:
             log.info(
                 f"With this seed {division.command} reports on {len(division.reported)} of the "
-                "training pictures, so they are not trained on."
+                "training images, so they are not trained on."
             )
     train, others = list[File](), dict[str, list[File]]()
-    for file in (x for x in pictures if x.path in assigned):
+    for file in (x for x in images if x.path in assigned):
         split = assigned[file.path] or "train"
         (train if split == "train" else others.setdefault(split, [])).append(file)
     has_train = "train" in assigned.values()
@@ -79,21 +79,21 @@ def select(tree: Tree, divisions: Sequence[Division] = ()) -> Selection:
     return Selection(train, others, unsplit)
 
 
-def _assigned(tree: Tree, pictures: Sequence[File], again: bool) -> Assigned:
-    """A picture in no list is left out only if it was passed over: if it lies among listed ones,
+def _assigned(tree: Tree, images: Sequence[File], again: bool) -> Assigned:
+    """An image in no list is left out only if it was passed over: if it lies among listed ones,
     and has a label file as they do.
     """
     if again:  # each command's own reading counts, and has said what there is to say
         with quietly(), apart() as problems:
-            assigned = assign_splits(tree.root, pictures, find_lists(tree))
+            assigned = assign_splits(tree.root, images, find_lists(tree))
             problems.clear()
     else:
-        assigned = assign_splits(tree.root, pictures, find_lists(tree))
-    if len(assigned) < len(pictures):
+        assigned = assign_splits(tree.root, images, find_lists(tree))
+    if len(assigned) < len(images):
         listed = {path.parent for path in assigned}
         labels = {bare(file.path.stem) for file in (*tree.sides.masks, *tree.label_files)}
         by_files = any(bare(path.stem) in labels for path in assigned)
-        for path, place in pictures:
+        for path, place in images:
             unlabelled = by_files and bare(path.stem) not in labels
             if path not in assigned and (unlabelled or path.parent not in listed):
                 assigned[path] = place.split
@@ -102,7 +102,7 @@ def _assigned(tree: Tree, pictures: Sequence[File], again: bool) -> Assigned:
 
 def set_aside(train: Sequence[File], seed: int) -> tuple[list[File], list[File]]:
     """The rest, and a seeded part to report on, where the data has no other."""
-    count = min(max(_FEWEST, min(int(_SHARE * len(train)), _MOST)), len(train) // 2)
+    count = min(max(_FEWEST, min(int(_FRACTION * len(train)), _MOST)), len(train) // 2)
     rest, chosen = at_random((count + 0.5) / len(train), seed)(train, 1)
     return rest, chosen
 
@@ -112,7 +112,7 @@ def less_copies(train: Sequence[File], reported: Sequence[File]) -> list[File]:
 
 
 def class_folders(root: Path, files: Sequence[File]) -> dict[Path, str]:
-    """Each picture's class folder, or "" if it is in none."""
+    """Each image's class folder, or "" if it is in none."""
     splits = Counter(file.place.split for file in files)
     # A lone `train` or `test` among other folders, with none inside, is a class of that name.
     lone = (

@@ -1,6 +1,6 @@
-"""The one place where pictures get their splits, for every kind of labels and every command.
+"""The one place where images get their splits, for every kind of labels and every command.
 
-What a label file states of a picture comes first, then split lists, and then folders.
+What a label file states of an image comes first, then split lists, and then folders.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from qd4v_pretrain.core.errors import InputError, report_problems, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.words import bare
@@ -28,13 +28,13 @@ Assigned = dict[Path, str | None]
 
 def assign_splits(
     root: Path,
-    pictures: Sequence[File],
+    images: Sequence[File],
     lists: Mapping[Path, Lists],
     stated: Mapping[Path, str] | None = None,
 ) -> Assigned:
-    """None for a picture of which nothing says. One that its split's list omits is left out.
+    """None for an image of which nothing says. One that its split's list omits is left out.
 
-    A picture answers to the lists that are nearest above it.
+    An image answers to the lists that are nearest above it.
     """
 
     @cache
@@ -42,7 +42,7 @@ def assign_splits(
         return next((x for x in (folder, *folder.parents) if x in lists), None)
 
     owned: dict[Path | None, list[File]] = {}
-    for file in pictures:
+    for file in images:
         owned.setdefault(top_of(file.path.parent), []).append(file)
     found: Assigned = {}
     for top, files in owned.items():
@@ -51,11 +51,11 @@ def assign_splits(
         else:
             found.update(_by_lists(root, top, files, lists[top]))
     found.update(stated or {})
-    return {file.path: found[file.path] for file in pictures if file.path in found}
+    return {file.path: found[file.path] for file in images if file.path in found}
 
 
 def settle(assigned: Assigned, keep_loose: bool = False) -> dict[Path, str]:
-    """Pictures with no split are train, unless there is a train split without them."""
+    """Images with no split are train, unless there is a train split without them."""
     loose = [path for path, split in assigned.items() if split is None]
     if loose and not keep_loose and "train" in assigned.values():
         leave_out(loose, "no split")
@@ -65,7 +65,7 @@ def settle(assigned: Assigned, keep_loose: bool = False) -> dict[Path, str]:
 
 def leave_out(paths: Sequence[Path], cause: str) -> None:
     if paths:
-        log.warning(f"Left out {len(paths)} pictures that have {cause}, such as {paths[0]}.")
+        log.warning(f"Left out {len(paths)} images that have {cause}, such as {paths[0]}.")
 
 
 def without_copies(
@@ -89,14 +89,14 @@ def without_copies(
         return list(items)
     what = f"copies of reported ones, such as {path_of(items[copies.index(True)])}"
     if 2 * sum(copies) > len(items):
-        log.warning(f"Most of the training pictures are {what}, so the score means little.")
+        log.warning(f"Most of the training images are {what}, so the score means little.")
         return list(items)
-    log.warning(f"Not training on {sum(copies)} pictures that are {what}.")
+    log.warning(f"Not training on {sum(copies)} images that are {what}.")
     return [item for item, copy in zip(items, copies, strict=True) if not copy]
 
 
 def _size(path: Path) -> int:
-    with suppress(OSError):  # which is reported when the pictures are checked
+    with suppress(OSError):  # which is reported when the images are checked
         return path.stat().st_size
     return 0
 
@@ -119,7 +119,7 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
         log.warning(f"{clash}, so no list is used. Move one away.")
 
     listed, complete, problems = _follow(Finder(top, files), lists, in_folders)
-    heading = f"The split lists of {root} do not fit its pictures."
+    heading = f"The split lists of {root} do not fit its images."
     if binding:
         report_problems(f"{heading} Correct them:", problems)
     elif problems:
@@ -132,9 +132,9 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
     }
     if listed:
         names = ", ".join(path.relative_to(root).as_posix() for path, _ in lists.files)
-        rest = f" The {len(files) - len(found)} pictures in none of them are left out."
+        rest = f" The {len(files) - len(found)} images in none of them are left out."
         moved = sum(place.split not in (None, found.get(x, place.split)) for x, place in files)
-        overrule = f" For {moved} pictures they overrule the folder." * (moved > 0)
+        overrule = f" For {moved} images they overrule the folder." * (moved > 0)
         log.info(f"The splits are those of {names}.{overrule}{rest * (len(files) > len(found))}")
     return found
 
@@ -142,28 +142,28 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
 def _follow(
     finder: Finder, lists: Lists, in_folders: bool
 ) -> tuple[dict[Path, str], dict[str, bool], list[str]]:
-    """The listed pictures' splits, whether all of each split's lines were found, and problems."""
+    """The listed images' splits, whether all of each split's lines were found, and problems."""
     listed: dict[Path, str] = {}
     complete: dict[str, bool] = {}
     problems: list[str] = []
     entries = list(lists.read(finder))
     if not all(finder.knows(_name_in(x, finder)) for _, _, lines in entries for x in lines):
-        # Lists often hold only what a picture's name has in common with its mask's.
+        # Lists often hold only what an image's name has in common with its mask's.
         cuts = (bare, lambda stem: stem.rpartition("_")[0])
         for cut in cuts:
             finder.answer_to((cut(file.path.stem), file) for file in finder.files.values())
     for path, split, lines in entries:
         if not lines and not in_folders:
-            log.warning(f"{path} lists no pictures, so there is no {split} split.")
+            log.warning(f"{path} lists no images, so there is no {split} split.")
         for name in (_name_in(line, finder) for line in lines):
-            picture = finder(name, split) if in_folders else finder(name)
-            if picture is None and in_folders:  # it may lie in another split's folder
+            image = finder(name, split) if in_folders else finder(name)
+            if image is None and in_folders:  # it may lie in another split's folder
                 finder.problems.pop()
-                picture = finder(name)
-            if picture is not None:
-                if listed.get(picture, split) != split:
-                    problems.append(f"{picture}: in {listed[picture]} and again in {split}")
-                listed[picture] = split
+                image = finder(name)
+            if image is not None:
+                if listed.get(image, split) != split:
+                    problems.append(f"{image}: in {listed[image]} and again in {split}")
+                listed[image] = split
         complete[split] = complete.get(split, True) and bool(lines) and not finder.problems
         problems += [f"{path.name}: {problem}" for problem in finder.problems]
         finder.problems.clear()
@@ -171,10 +171,10 @@ def _follow(
 
 
 def _name_in(line: str, finder: Finder) -> str:
-    """A line may name the annotation in the picture's place, or go on to its mask or class."""
+    """A line may name the annotation in the image's place, or go on to its mask or class."""
     first = re.split(r"[\s,;]", line)[0]
     names = [line, re.sub(r"\.\w{1,4}$", "", line), *line.rsplit(None, 1)[:1], first]
-    # In "images/a.jpg masks/a.png" the last name may be a picture's too, but the first is meant.
-    if first.lower().endswith(PICTURES):
+    # In "images/a.jpg masks/a.png" the last name may be an image's too, but the first is meant.
+    if first.lower().endswith(IMAGES):
         names.insert(0, first)
     return next((name for name in names if finder.knows(name)), line)

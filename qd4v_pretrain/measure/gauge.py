@@ -1,4 +1,4 @@
-"""Measures each output of an ensemble: how invariant it is, and how good."""
+"""Measures each branch of an ensemble: how invariant it is, and how good."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from qd4v_pretrain.augment.transforms import Transform
 from qd4v_pretrain.augment.views import CropReader, Crops, evenly_spaced, in_batches
 from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.measure.phenotypes import phenotypes
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.ensemble import Ensemble
@@ -27,12 +27,12 @@ class Gauge:
 
     @torch.no_grad()
     def invariance(
-        self, pictures: Pictures, transforms: Sequence[Transform], most: int, seed: int = 0
+        self, images: ImageFiles, transforms: Sequence[Transform], most: int, seed: int = 0
     ) -> dict[str, Any]:
-        """Raw and centred phenotypes, a row for each output, on evenly spaced pictures."""
-        chosen = evenly_spaced(len(pictures.paths), most)
+        """Raw and centred phenotypes, a row for each branch, on evenly spaced images."""
+        chosen = evenly_spaced(len(images.paths), most)
         parts = []
-        for crops in self._read(pictures, chosen, transforms, seed, "Measuring invariance"):
+        for crops in self._read(images, chosen, transforms, seed, "Measuring invariance"):
             views = self._input(crops.views(transforms, range(len(transforms))))
             parts.append(torch.stack([self.network.embed(view).cpu() for view in views], dim=1))
         features = torch.cat(parts, dim=2)
@@ -45,42 +45,42 @@ class Gauge:
         }
 
     @torch.no_grad()
-    def quality(self, pictures: Pictures, most: int = 500) -> dict[str, Any]:
-        """In percent, for each output and then for their mean. Both are None with no classifier.
+    def quality(self, images: ImageFiles, most: int = 500) -> dict[str, Any]:
+        """In percent, for each branch and then for their mean. Both are None with no classifier.
 
         ``top1`` is None without labels. ``agreement`` is with the baseline's class; it alone is no
-        reason to read a large folder, so without labels `most` evenly spaced pictures are used.
+        reason to read a large folder, so without labels `most` evenly spaced images are used.
         """
         if not self.network.spec.num_classes:
             return {"top1": None, "agreement": None}
-        count = len(pictures.paths)
-        chosen = evenly_spaced(count, count if pictures.labels else most)
+        count = len(images.paths)
+        chosen = evenly_spaced(count, count if images.labels else most)
         guesses, truth = [], []
-        for crops in self._read(pictures, chosen, (), 0, "Measuring quality"):
+        for crops in self._read(images, chosen, (), 0, "Measuring quality"):
             probabilities = self.network.classify(self._input(crops.clean())).softmax(dim=-1)
             both = torch.cat([probabilities, probabilities.mean(dim=0, keepdim=True)])
             guesses.append(both.argmax(dim=-1))
             truth.append(crops.labels)
         guess = torch.cat(guesses, dim=1)
 
-        def share(target: Tensor) -> list[float]:
+        def percent_equal(target: Tensor) -> list[float]:
             return (100 * (guess == target).double().mean(dim=1)).tolist()
 
-        top1 = share(torch.cat(truth)) if pictures.labels else None
-        return {"top1": top1, "agreement": share(guess[-2])}
+        top1 = percent_equal(torch.cat(truth)) if images.labels else None
+        return {"top1": top1, "agreement": percent_equal(guess[-2])}
 
     def _input(self, views: Tensor) -> Tensor:
         return self.network.normalise(views).movedim(-3, -1).contiguous().movedim(-1, -3)
 
     def _read(
         self,
-        pictures: Pictures,
+        images: ImageFiles,
         chosen: Sequence[int],
         transforms: Sequence[Transform],
         seed: int,
         label: str,
     ) -> Iterable[Crops]:
-        reader = CropReader(pictures, self.network.spec.preprocessing, self.size, transforms)
+        reader = CropReader(images, self.network.spec.preprocessing, self.size, transforms)
         work = in_batches(chosen, 8 if self.device.type == "cpu" else 32, seed)
         loaded = reader.read(work, self.device, default_workers(self.device))
         return progress(loaded, label, len(work))

@@ -19,8 +19,8 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import inline_png, report
 from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.survey import check_pictures
-from qd4v_pretrain.data.folders import PictureFolder, read_folder
+from qd4v_pretrain.data.decoding.survey import check_images
+from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.data.selection import FindDivisions
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
@@ -73,7 +73,7 @@ def survey_backbone(
     folder = read_folder(data, ensemble.spec.num_classes, **reading).with_bands(survey.bands)
     inputs = [Path(backbone), Path(backbone, runs.ENSEMBLE)]
     runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=inputs)
-    check_pictures(folder.report.paths, survey.bands)
+    check_images(folder.report.paths, survey.bands)
     with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
         config = {"data": str(data.resolve()), "backbone": backbone, **as_stored(survey)}
         runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))
@@ -82,7 +82,7 @@ def survey_backbone(
 
 def describe(
     ensemble: Ensemble,
-    folder: PictureFolder,
+    folder: ImageFolder,
     survey: Survey,
     device: torch.device,
     run: Path,

@@ -1,4 +1,4 @@
-"""How invariant features are. N members, K transforms, B pictures, D features."""
+"""How invariant features are. N members, K transforms, B images, D features."""
 
 from __future__ import annotations
 
@@ -13,17 +13,17 @@ def phenotypes(features: Tensor, *, centred: bool) -> Tensor:
     """(N, 1 + K, B, D), clean view first, to (N, K): the mean cosine of clean and transformed.
 
     A member can raise its raw cosine just by adding a constant to its features. The centred
-    cosine removes each view's mean over the pictures first, and cannot be gamed that way.
+    cosine removes each view's mean over the images first, and cannot be gamed that way.
     """
     if centred:
         features = features - features.mean(dim=2, keepdim=True)
     return F.cosine_similarity(features[:, :1], features[:, 1:], dim=-1).mean(dim=-1)
 
 
-def cell_agreement(clean: Tensor, transformed: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
-    """The dense phenotype. Two views' maps (B, D, h, w) to (B,): the mean cosine of matching cells.
+def dense_agreement(clean: Tensor, transformed: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """Two views' maps (B, D, h, w) to (B,): the mean cosine of matching locations.
 
-    `move` does to a map what the transform did to the picture's geometry. Cells that it leaves
+    `move` does to a map what the transform did to the image's geometry. Locations that it leaves
     empty do not count. Each map's mean is removed, so a map that is flat gains nothing.
     """
     inside = move(torch.ones_like(clean[:, :1])) > 0.5

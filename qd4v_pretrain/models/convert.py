@@ -1,4 +1,4 @@
-"""Makes an ensemble of foreign weights, and a plain timm model of one of its outputs."""
+"""Makes an ensemble of foreign weights, and a plain timm model of one of its branches."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def import_momentum_encoder(path: Path, like: Spec) -> Branch | None:
     return ensemble.baseline if ensemble.spec.projector == like.projector else None
 
 
-def export_output(ensemble: Ensemble, index: int) -> dict[str, Tensor]:
+def export_branch(ensemble: Ensemble, index: int) -> dict[str, Tensor]:
     """The state dict of ``timm.create_model(architecture, num_classes=num_classes)``."""
     model = blank_model(ensemble.spec)
     shell = Ensemble(replace(ensemble.spec, num_members=0), model)  # shares the model's modules

@@ -83,9 +83,9 @@ class Trunk(nn.Module):
         self.stem = stem
         self.stages = nn.ModuleList(stages)
 
-    def forward(self, pictures: Tensor) -> list[Tensor]:
+    def forward(self, images: Tensor) -> list[Tensor]:
         """(B, 3, H, W) to the map of each shared stage."""
-        maps = [self.stem(pictures)]
+        maps = [self.stem(images)]
         for stage in self.stages:
             maps.append(stage(maps[-1]))
         return maps[1:]
@@ -105,7 +105,7 @@ class Branch(nn.Module):
 
 
 class Ensemble(nn.Module):
-    """Its *outputs* are the members and then the baseline, in that order everywhere.
+    """Its *branches* are the members and then the baseline, in that order everywhere.
 
     Only the members' parameters can train. Batch-norm statistics stay frozen, whatever
     ``train()`` is told.
@@ -161,26 +161,26 @@ class Ensemble(nn.Module):
         self.training = mode
         return self
 
-    def normalise(self, pictures: Tensor) -> Tensor:
+    def normalise(self, images: Tensor) -> Tensor:
         """(..., 3, H, W) RGB in [0, 1] to what the trunk expects."""
         steps = self.spec.preprocessing
-        mean, std = (pictures.new_tensor(v).view(3, 1, 1) for v in (steps.mean, steps.std))
-        return (pictures - mean) / std
+        mean, std = (images.new_tensor(v).view(3, 1, 1) for v in (steps.mean, steps.std))
+        return (images - mean) / std
 
-    def forward(self, pictures: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        """The trunk's maps, and each output's last map. The trunk runs once."""
-        shared = self.trunk(pictures)
-        return shared, [output(shared[-1]) for output in self.branches]
+    def forward(self, images: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """The trunk's maps, and each branch's last map. The trunk runs once."""
+        shared = self.trunk(images)
+        return shared, [branch(shared[-1]) for branch in self.branches]
 
-    def embed(self, pictures: Tensor) -> Tensor:
-        """(B, 3, H, W) to pooled features (outputs, B, D)."""
-        _, maps = self(pictures)
+    def embed(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) to pooled features (branches, B, D)."""
+        _, maps = self(images)
         return torch.stack([out.pool(m) for out, m in zip(self.branches, maps, strict=True)])
 
-    def classify(self, pictures: Tensor) -> Tensor:
-        """(B, 3, H, W) to logits (outputs, B, classes)."""
-        pairs = zip(self.branches, self.embed(pictures), strict=True)
-        return torch.stack([output.classifier(features) for output, features in pairs])
+    def classify(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) to logits (branches, B, classes)."""
+        pairs = zip(self.branches, self.embed(images), strict=True)
+        return torch.stack([branch.classifier(features) for branch, features in pairs])
 
 
 def blank_model(spec: Spec, output_stride: int = 32) -> nn.Module:

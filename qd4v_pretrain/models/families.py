@@ -15,7 +15,7 @@ from qd4v_pretrain.core.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
-class Parts:
+class ModelParts:
     """A classifier as ``classifier(pool(stages[-1](...stages[0](stem(x)))))``."""
 
     stem: nn.Module
@@ -42,7 +42,7 @@ class Family:
     def create(self, name: str, output_stride: int, **arguments: Any) -> nn.Module:
         return timm.create_model(name, output_stride=output_stride, **arguments)
 
-    def split(self, model: Any) -> Parts:
+    def split(self, model: Any) -> ModelParts:
         """The parts are the model's own modules, not copies."""
         modules, levels = dict(model.named_modules()), model.feature_info[-4:]
 
@@ -50,7 +50,7 @@ class Family:
             named = ((name.rpartition(".")[2], modules[name]) for name in names if name in modules)
             return nn.Sequential(OrderedDict(named))
 
-        return Parts(
+        return ModelParts(
             stem=chain(self.stem),
             stages=[model.get_submodule(level["module"]) for level in levels],
             pool=chain(self.pool),

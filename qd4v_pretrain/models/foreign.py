@@ -27,7 +27,7 @@ _SMALLEST_HOLE = 16384  # bytes
 
 @dataclass(frozen=True)
 class Network:
-    """The tensors below `prefix`, by timm's names: a whole model for each output, baseline last.
+    """The tensors below `prefix`, by timm's names: a whole model for each branch, baseline last.
 
     One that is `maybe_caffe` comes from a program whose ResNets are usually of Caffe's style.
     """
@@ -53,10 +53,10 @@ def read_networks(path: Path) -> list[Network]:
         for name in tensors:
             if f".{name}".endswith(f".{naming.landmark}"):
                 prefix = name.removesuffix(naming.landmark)
-                outputs = [*map(naming.to_timm, _outputs(tensors, prefix))]
+                branches = [*map(naming.to_timm, _outputs(tensors, prefix))]
                 # A bare backbone under these names was converted from torchvision's.
                 maybe_caffe = naming is DETECTRON2 and "backbone." in prefix
-                networks.append(Network(prefix, naming.family, outputs, maybe_caffe))
+                networks.append(Network(prefix, naming.family, branches, maybe_caffe))
     if not networks:
         seen = f"its first tensor is {next(iter(tensors))}" if tensors else "it holds no tensors"
         raise InputError(
@@ -122,7 +122,7 @@ def _refuse_holes(network: Network, path: Path) -> None:
     """For formats with no checksum. A failed disk or download leaves one long run of zeros that
     starts or ends inside a filter. Pruning leaves whole filters, or zeros all over the tensor.
     """
-    for name, tensor in (item for output in network.branches for item in output.items()):
+    for name, tensor in (item for branch in network.branches for item in branch.items()):
         zero = tensor.flatten() == 0
         count = int(zero.sum())
         if tensor.ndim < 2 or count * tensor.element_size() < _SMALLEST_HOLE:

@@ -21,7 +21,7 @@ from qd4v_pretrain.core.storage.tensor_files import (
     write_tensors,
 )
 from qd4v_pretrain.models.branched import BranchedExtractor, dilate
-from qd4v_pretrain.models.convert import export_output, import_ensemble
+from qd4v_pretrain.models.convert import export_branch, import_ensemble
 from qd4v_pretrain.models.ensemble import Ensemble, Preprocessing, Spec
 from qd4v_pretrain.models.families import family_of, supported_names
 from qd4v_pretrain.models.features import FeatureExtractor
@@ -33,9 +33,9 @@ def save_ensemble(ensemble: Ensemble, path: Path | str) -> None:
     write_tensors(Path(path), "ensemble", ensemble.state_dict(), {"spec": asdict(ensemble.spec)})
 
 
-def save_output(ensemble: Ensemble, index: int, path: Path) -> None:
+def save_branch(ensemble: Ensemble, index: int, path: Path) -> None:
     """As a plain timm state dict, in the format that the file's name asks for."""
-    tensors = export_output(ensemble, index)
+    tensors = export_branch(ensemble, index)
     with atomic_path(path) as partial, partial.open("wb") as file:
         if path.suffix == ".safetensors":
             file.write(save(tensors))

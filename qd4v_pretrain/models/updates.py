@@ -13,7 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-# Added to the eigenvalues, as a share of their mean, so that silent directions stay bounded.
+# Added to the eigenvalues, as a fraction of their mean, so that silent directions stay bounded.
 _DAMPING = 0.3
 
 

@@ -1,4 +1,4 @@
-"""Takes each step's pictures through all that is frozen, and keeps what will be needed again."""
+"""Takes each step's images through all that is frozen, and keeps what will be needed again."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.augment.views import CropReader, Crops, Key
 from qd4v_pretrain.core.devices import choose_dtype, default_workers
 from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.data.folders import Pictures
-from qd4v_pretrain.measure.phenotypes import cell_agreement
+from qd4v_pretrain.data.folders import ImageFiles
+from qd4v_pretrain.measure.phenotypes import dense_agreement
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.ensemble import Branch, Ensemble
 from qd4v_pretrain.train.order import Order
@@ -40,22 +40,20 @@ class Outputs(NamedTuple):
     logits: Tensor
 
 
-def run_branch(
-    branch: Branch, shared: Tensor, pictures: int, moves: Sequence[Move] = ()
-) -> Outputs:
+def run_branch(branch: Branch, shared: Tensor, images: int, moves: Sequence[Move] = ()) -> Outputs:
     last = branch(shared)
-    features = branch.pool(last).unflatten(0, (-1, pictures))
-    clean, logits = last[:pictures].float(), branch.classifier(features[0]).float()
+    features = branch.pool(last).unflatten(0, (-1, images))
+    clean, logits = last[:images].float(), branch.classifier(features[0]).float()
     if moves:
         with torch.autocast(last.device.type, enabled=False):
-            views = zip(last[pictures:].float().split(pictures), moves, strict=True)
-            features = torch.stack([cell_agreement(clean, *view) for view in views])[..., None]
+            views = zip(last[images:].float().split(images), moves, strict=True)
+            features = torch.stack([dense_agreement(clean, *view) for view in views])[..., None]
     return Outputs(clean, features.float(), logits)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """The pictures that go through the members at once. A step is `accumulate` of these.
+    """The images that go through the members at once. A step is `accumulate` of these.
 
     `shared` is the trunk's last map for the clean view and then each of `transforms`, view by
     view. `second` is the same for MoCo's other weak view, and `second_baseline` its projection.
@@ -82,14 +80,14 @@ class Pass:
 
 class Batches:
     def __init__(
-        self, ensemble: Ensemble, pictures: Pictures, recipe: Recipe, processes: Processes
+        self, ensemble: Ensemble, images: ImageFiles, recipe: Recipe, processes: Processes
     ) -> None:
         self.recipe, self.processes, self.normalise = recipe, processes, ensemble.normalise
-        self.order = Order(len(pictures.paths), recipe)
+        self.order = Order(len(images.paths), recipe)
         self.transforms = read_transforms(recipe.transforms)
         self.pass_size = recipe.batch_size // (processes.count * recipe.accumulate)
         self.reader = CropReader(
-            pictures,
+            images,
             ensemble.spec.preprocessing,
             recipe.size,
             self.transforms,
@@ -136,8 +134,8 @@ class Batches:
         if order.distinct == order.steps:
             return 0
         (crops,) = self.reader.read([order.keys(0)[:1]], self.processes.device)
-        pictures = self.pass_size * self.recipe.accumulate
-        size = self.prepare(crops, order.transforms(0)).bytes * pictures
+        images = self.pass_size * self.recipe.accumulate
+        size = self.prepare(crops, order.transforms(0)).bytes * images
         return min(order.distinct, int(self.recipe.keep_gb * 1e9 / size))
 
     def read(self, batches: Iterable[Sequence[Key]]) -> Iterator[Crops]:
@@ -169,10 +167,10 @@ class Batches:
         return Pass(shared, transforms, baseline, labels, indices, second, projected, moves)
 
     def _shared(self, views: Tensor) -> Tensor:
-        pictures = self.normalise(views).to(dtype=self.dtype, memory_format=torch.channels_last)
-        if pictures.device.type != "cpu":
-            return self.trunk(pictures)[-1]
-        parts = pictures.split(max(1, _CPU_PIXELS // self.recipe.size**2))
+        images = self.normalise(views).to(dtype=self.dtype, memory_format=torch.channels_last)
+        if images.device.type != "cpu":
+            return self.trunk(images)[-1]
+        parts = images.split(max(1, _CPU_PIXELS // self.recipe.size**2))
         return torch.cat([self.trunk(part)[-1] for part in parts])
 
     def _divide(self, keys: Sequence[Key]) -> list[Sequence[Key]]:

@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.core.optimisers import rate_factor
+from qd4v_pretrain.core.optimisers import lr_factor
 from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.measure.targets import read_targets
 from qd4v_pretrain.models.ensemble import Branch, Ensemble
 from qd4v_pretrain.train import optimisation
 from qd4v_pretrain.train.batches import Batches, Outputs, Pass, run_branch
 from qd4v_pretrain.train.members import start_members, start_updates, statistics, statistics_kept
 from qd4v_pretrain.train.moco import Contrast
-from qd4v_pretrain.train.objectives import phenotype_term, picture_terms
+from qd4v_pretrain.train.objectives import image_terms, phenotype_term
 from qd4v_pretrain.train.recipe import Recipe
 
 
@@ -32,14 +32,14 @@ class Trainer:
     def __init__(
         self,
         ensemble: Ensemble,
-        pictures: Pictures,
+        images: ImageFiles,
         recipe: Recipe,
         processes: Processes,
         momentum_encoder: Branch | None = None,
     ) -> None:
         device = processes.device
         self.ensemble, self.recipe, self.processes = ensemble.to(device), recipe, processes
-        self.batches = Batches(ensemble, pictures, recipe, processes)
+        self.batches = Batches(ensemble, images, recipe, processes)
         self.targets = read_targets(recipe.targets, self.batches.transforms, recipe.members)
         self.step, self.steps = 0, self.batches.order.steps
 
@@ -69,13 +69,13 @@ class Trainer:
             yield self.take_step(passes)
         final = self.members if self.average is None else self.average
         self.ensemble.members.load_state_dict(final.state_dict())
-        for member, share in zip(self.ensemble.members, self.recipe.each_closeness, strict=True):
-            optimisation.follow(member, self.ensemble.baseline, 1 - share * self.recipe.pull_back)
+        for member, weight in zip(self.ensemble.members, self.recipe.each_closeness, strict=True):
+            optimisation.follow(member, self.ensemble.baseline, 1 - weight * self.recipe.pull_back)
 
     def take_step(self, passes: Sequence[Pass]) -> dict[str, float]:
         recipe = self.recipe
-        rate = recipe.lr * rate_factor(self.step, self.steps, recipe.warmup)
-        self.optimiser.param_groups[0]["lr"] = rate
+        lr = recipe.lr * lr_factor(self.step, self.steps, recipe.warmup)
+        self.optimiser.param_groups[0]["lr"] = lr
         self.optimiser.zero_grad()
         keys = [None if self.contrast is None else self.contrast.keys(part) for part in passes]
         terms = self._backward(passes, keys)
@@ -96,25 +96,25 @@ class Trainer:
             joined = torch.cat([part for part in keys if part is not None], dim=1)
             self.contrast.advance(self.members, joined, torch.cat([p.indices for p in passes]))
         self.step += 1
-        return {"step": self.step, "rate": rate, **record}
+        return {"step": self.step, "rate": lr, "lr": lr, **record}
 
     def _backward(self, passes: Sequence[Pass], keys: Sequence[Tensor | None]) -> dict[str, Tensor]:
         """Leaves gradients, and gives terms, whose means over the processes are the batch's."""
         totals: dict[str, Tensor] = {}
         only = self._forward(passes[0]) if len(passes) == 1 else None
-        pulls: Sequence[Tensor | None] = [None] * len(passes)
+        grad_outputs: Sequence[Tensor | None] = [None] * len(passes)
         if self.recipe.needs_phenotypes:
             # Phenotypes belong to the whole batch, so its features must all be known first.
             with torch.no_grad(), statistics_kept(self.members):
                 features = [_features(only or self._forward(part)) for part in passes]
-            totals["diversity"], pulls = self._phenotype_pulls(features, passes)
+            totals["diversity"], grad_outputs = self._phenotype_pulls(features, passes)
 
-        for part, key, pull in zip(passes, keys, pulls, strict=True):
+        for part, key, grad_output in zip(passes, keys, grad_outputs, strict=True):
             outputs = only or self._forward(part)
-            terms = self._picture_terms(outputs, part, key)
+            terms = self._image_terms(outputs, part, key)
             loss = sum(terms.values(), part.shared.new_zeros((), dtype=torch.float32)) / len(passes)
-            if pull is not None:
-                loss = loss + (_features(outputs) * pull).sum()
+            if grad_output is not None:
+                loss = loss + (_features(outputs) * grad_output).sum()
             self.scaler.scale(loss).backward()
             for name, term in terms.items():
                 totals[name] = totals.get(name, 0) + term.detach() / len(passes)
@@ -137,7 +137,7 @@ class Trainer:
         mine = gradient.chunk(processes.count, dim=2)[processes.rank] * processes.count
         return term.detach().clone(), mine.chunk(len(passes), dim=2)
 
-    def _picture_terms(
+    def _image_terms(
         self, members: Sequence[Outputs], part: Pass, keys: Tensor | None
     ) -> dict[str, Tensor]:
         outputs = [*members, part.baseline]
@@ -145,7 +145,7 @@ class Trainer:
         logits = stacked if self.ensemble.spec.num_classes else None
         if self.contrast is not None and keys is not None:
             logits = self.contrast.logits(stacked, keys, part.indices)
-        return picture_terms(self.recipe, logits, [output.maps for output in outputs], part.labels)
+        return image_terms(self.recipe, logits, [output.maps for output in outputs], part.labels)
 
     def _check(self, terms: Mapping[str, Tensor], gradients: list[Tensor]) -> dict[str, float]:
         """Stops before a bad step is taken. This is the step's one wait for the device."""
@@ -156,7 +156,7 @@ class Trainer:
         if not math.isfinite(loss) or not (math.isfinite(size) or self.scaler.is_enabled()):
             what = f"gradient became {size}" if math.isfinite(loss) else f"loss became {loss}"
             raise self.processes.mistake(
-                f"The {what} at step {self.step + 1}. Lower the setting rate (now "
+                f"The {what} at step {self.step + 1}. Lower the setting lr (now "
                 f"{self.recipe.lr}), or diversity_weight (now {self.recipe.diversity_weight}). "
                 "Then --resume goes on from the last good checkpoint, if there is one."
             )

@@ -1,4 +1,4 @@
-"""The terms of the loss. N members, K transforms, B pictures, D features."""
+"""The terms of the loss. N members, K transforms, B images, D features."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def pairwise_diversity(phenotype: Tensor) -> Tensor:
 
 
 def prediction_divergence(logits: Tensor, temperature: float) -> Tensor:
-    """(N, B, classes) to the members' symmetrised KL, averaged over pairs and pictures.
+    """(N, B, classes) to the members' symmetrised KL, averaged over pairs and images.
 
     The mean of (p_i - p_j)(log p_i - log p_j) over pairs is a covariance over the members.
     """
@@ -29,7 +29,7 @@ def contrastive_logits(
     """InfoNCE's logits (N, B, 1 + Q), the positive first.
 
     `queries` and unit `keys` are (N, B, D), and `queue` is (N, Q, D). `own` (B, Q) marks queued
-    keys of the query's own picture, which are no negatives.
+    keys of the query's own image, which are no negatives.
     """
     queries = F.normalize(queries, dim=-1) / temperature
     negatives = (queries @ queue.mT).masked_fill(own, -1e4)
@@ -46,7 +46,7 @@ def logit_distillation(members: Tensor, baseline: Tensor, temperature: float) ->
 def map_distillation(members: Tensor, baseline: Tensor) -> Tensor:
     """(N, B, D, h, w) and (B, D, h, w) to (N,): squared error over the baseline's mean square.
 
-    The ratio is taken for each picture, so that it does not matter how a batch is divided.
+    The ratio is taken for each image, so that it does not matter how a batch is divided.
     """
     energy = baseline.square().mean(dim=(1, 2, 3)).clamp(min=1e-12)
     return ((members - baseline).square().mean(dim=(2, 3, 4)) / energy).mean(dim=1)

@@ -15,8 +15,8 @@ from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.models.updates import Updates, input_whiteners, size_of
 from qd4v_pretrain.train.batches import Batches, run_branch
 
-_WHITENING_PICTURES = 48
-_ENOUGH_FOR_STATISTICS = 16  # pictures in a pass
+_WHITENING_IMAGES = 48
+_ENOUGH_FOR_STATISTICS = 16  # images in a pass
 
 
 def start_members(ensemble: Ensemble, batches: Batches) -> nn.ModuleList:
@@ -45,7 +45,7 @@ def start_updates(ensemble: Ensemble, members: nn.ModuleList, batches: Batches) 
         return None
 
     def run_baseline() -> None:
-        chosen = evenly_spaced(batches.order.pictures, _WHITENING_PICTURES)
+        chosen = evenly_spaced(batches.order.images, _WHITENING_IMAGES)
         work = batches.reader.read(in_batches(chosen, 4, recipe.seed), batches.processes.device)
         for number, crops in enumerate(work):
             part = batches.prepare(crops, batches.order.transforms(number))

@@ -1,7 +1,7 @@
-"""MoCo's state: a momentum encoder for each member, and a queue of keys for each output.
+"""MoCo's state: a momentum encoder for each member, and a queue of keys for each branch.
 
 The momentum encoders normalise by running statistics, which follow the members' as their weights
-do. A key then depends on its own picture alone, which is what shuffled batch norm is for. They
+do. A key then depends on its own image alone, which is what shuffled batch norm is for. They
 share the trunk, since a moving average of frozen weights is those weights.
 """
 
@@ -22,8 +22,8 @@ from qd4v_pretrain.train.optimisation import follow
 
 
 class Contrast(nn.Module):
-    queue: Tensor  # (outputs, Q, D); a slot is of the same picture for every output
-    owners: Tensor  # (Q,) which picture that is
+    queue: Tensor  # (branches, Q, D); a slot is of the same image for every branch
+    owners: Tensor  # (Q,) which image that is
     position: Tensor
 
     def __init__(self, start: Branch, width: int, batches: Batches) -> None:
@@ -33,7 +33,7 @@ class Contrast(nn.Module):
         self.encoders = nn.ModuleList(copy.deepcopy(start) for _ in range(members))
         self.encoders.requires_grad_(False).eval()
         self.encoders.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        length = min(self.recipe.moco_queue, batches.order.pictures)
+        length = min(self.recipe.moco_queue, batches.order.images)
         self.register_buffer("queue", torch.zeros(members + 1, length, width))
         self.register_buffer("owners", torch.zeros(length, dtype=torch.long))
         self.register_buffer("position", torch.zeros((), dtype=torch.long))
@@ -41,9 +41,9 @@ class Contrast(nn.Module):
     def fill(self) -> None:
         """With real keys. Against MoCo's random first queue the loss would start low and rise."""
         batches, processes = self.batches, self.batches.processes
-        chosen = evenly_spaced(batches.order.pictures, len(self.owners))
-        share = -(-len(chosen) // processes.count)
-        mine = (chosen * processes.count)[processes.rank * share :][:share]
+        chosen = evenly_spaced(batches.order.images, len(self.owners))
+        each = -(-len(chosen) // processes.count)
+        mine = (chosen * processes.count)[processes.rank * each :][:each]
         work = in_batches(mine, batches.pass_size, self.recipe.seed)
         crops = progress(batches.read(work), "Filling the queue", len(work))
         passes = (batches.prepare(part, []) for part in crops)
@@ -53,7 +53,7 @@ class Contrast(nn.Module):
 
     @torch.no_grad()
     def keys(self, part: Pass) -> Tensor:
-        """(outputs, B, D). The frozen baseline is its own momentum encoder."""
+        """(branches, B, D). The frozen baseline is its own momentum encoder."""
         assert part.second is not None and part.second_baseline is not None
         branches = (encoder for encoder in self.encoders if isinstance(encoder, Branch))
         with self.batches.autocast():

@@ -14,13 +14,13 @@ from qd4v_pretrain.train import losses
 from qd4v_pretrain.train.recipe import Recipe
 
 
-def picture_terms(
+def image_terms(
     recipe: Recipe, logits: Tensor | None, maps: Sequence[Tensor], labels: Tensor
 ) -> dict[str, Tensor]:
-    """The terms that are means over pictures, so that a batch can be taken in parts.
+    """The terms that are means over images, so that a batch can be taken in parts.
 
-    `logits` is (outputs, B, classes): MoCo's, the classifiers', or None if there are none. `maps`
-    has (B, D, h, w) for each output. Both are of the clean view, with the baseline last.
+    `logits` is (branches, B, classes): MoCo's, the classifiers', or None if there are none. `maps`
+    has (B, D, h, w) for each branch. Both are of the clean view, with the baseline last.
     """
     terms = {}
     if logits is not None:

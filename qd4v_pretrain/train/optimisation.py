@@ -33,9 +33,9 @@ def make_scaler(dtype: torch.dtype, device: torch.device) -> Any:
     return torch.cuda.amp.GradScaler(init_scale=2.0**10, enabled=enabled)  # before torch 2.3
 
 
-def average_decay(share: float, steps: int) -> float:
-    """For an average that remembers `share` of a run. A quarter of the paper's gives 0.99998."""
-    return max(0.0, 1 - 1 / (share * steps))
+def average_decay(fraction: float, steps: int) -> float:
+    """For an average that remembers `fraction` of a run. A quarter of the paper's gives 0.99998."""
+    return max(0.0, 1 - 1 / (fraction * steps))
 
 
 @torch.no_grad()

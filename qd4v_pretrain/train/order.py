@@ -1,4 +1,4 @@
-"""Which pictures and seeds each step takes: a function of the step, so resuming replays nothing."""
+"""Which images and seeds each step takes: a function of the step, so resuming replays nothing."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ class Order:
     and all, in a new order, so that what the frozen layers made of them can be kept.
     """
 
-    def __init__(self, pictures: int, recipe: Recipe) -> None:
-        self.pictures, self.recipe = pictures, recipe
-        self.per_epoch = max(1, pictures // recipe.batch_size)
+    def __init__(self, images: int, recipe: Recipe) -> None:
+        self.images, self.recipe = images, recipe
+        self.per_epoch = max(1, images // recipe.batch_size)
         self.steps = recipe.steps or max(1, round((recipe.epochs or 0) * self.per_epoch))
         self.fresh_epochs = math.ceil(self.steps / self.per_epoch / recipe.reuse)
         self.distinct = min(self.steps, self.fresh_epochs * self.per_epoch)
@@ -32,7 +32,7 @@ class Order:
     def keys(self, batch: int) -> list[Key]:
         size, seed = self.recipe.batch_size, self.recipe.seed
         epoch, place = divmod(batch, self.per_epoch)
-        shuffled = _shuffled(self.pictures, seed, 0, epoch)
+        shuffled = _shuffled(self.images, seed, 0, epoch)
         indices = shuffled.take(range(place * size, (place + 1) * size), mode="wrap")
         seeds = np.random.default_rng([seed, 2, batch]).integers(2**32, size=size)
         return list(zip(indices.tolist(), seeds.tolist(), strict=True))

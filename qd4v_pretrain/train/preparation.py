@@ -13,8 +13,8 @@ from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import is_ours
-from qd4v_pretrain.data.decoding.survey import check_pictures
-from qd4v_pretrain.data.folders import PictureFolder, read_folder
+from qd4v_pretrain.data.decoding.survey import check_images
+from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.selection import FindDivisions
 from qd4v_pretrain.models.convert import import_momentum_encoder
@@ -28,10 +28,10 @@ _MOCO_WIDTH = 128
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PretrainingSetup:
     ensemble: Ensemble
     momentum_encoder: Branch | None
-    folder: PictureFolder
+    folder: ImageFolder
     identity: dict[str, Any]
 
 
@@ -43,7 +43,7 @@ def prepare(
     overwrite: bool,
     resume: bool,
     find_divisions: FindDivisions | None = None,
-) -> Inputs:
+) -> PretrainingSetup:
     if recipe.data is None or recipe.backbone is None:
         missing = "data" if recipe.data is None else "backbone"
         raise InputError(f"No {missing} is named. Pass --{missing}, or set it in the config.")
@@ -76,19 +76,19 @@ def prepare(
     _require_terms(recipe, ensemble.spec, folder)
     if recipe.check_images and not stopped:
         paths = sorted({*folder.train.paths, *folder.report.paths})
-        check_pictures(paths[processes.rank :: processes.count], recipe.bands)
+        check_images(paths[processes.rank :: processes.count], recipe.bands)
     identity = resuming.identify(recipe, ensemble, folder.train)
-    return Inputs(ensemble, momentum_encoder, folder, identity)
+    return PretrainingSetup(ensemble, momentum_encoder, folder, identity)
 
 
-def _as_it_began(run: Path, root: Path, num_classes: int, folder: PictureFolder) -> PictureFolder:
-    """A run goes on with its own pictures, although they would now be chosen another way."""
+def _as_it_began(run: Path, root: Path, num_classes: int, folder: ImageFolder) -> ImageFolder:
+    """A run goes on with its own images, although they would now be chosen another way."""
     stored = resuming.stored_digest(run)
     if stored != resuming.digest_of(folder.train):
         for earlier in earlier_choices(root, num_classes, folder):
             if resuming.digest_of(earlier) == stored:
                 log.warning(
-                    f"{run} goes on with the {len(earlier.paths)} pictures that it began with. "
+                    f"{run} goes on with the {len(earlier.paths)} images that it began with. "
                     "They may include reported ones, which a new run would leave out."
                 )
                 return replace(folder, train=earlier)
@@ -106,7 +106,7 @@ def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
     return ensemble
 
 
-def _require_terms(recipe: Recipe, spec: Spec, folder: PictureFolder) -> None:
+def _require_terms(recipe: Recipe, spec: Spec, folder: ImageFolder) -> None:
     if recipe.objective == "supervised" and folder.train.labels is None:
         raise InputError(
             f"The supervised objective needs labels of the backbone's classes, but "

@@ -16,7 +16,7 @@ from qd4v_pretrain.core.progress import in_full, log
 from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
-from qd4v_pretrain.data.folders import PictureFolder
+from qd4v_pretrain.data.folders import ImageFolder
 from qd4v_pretrain.data.selection import FindDivisions
 from qd4v_pretrain.measure.invariance import Survey, describe
 from qd4v_pretrain.models.ensemble import Ensemble
@@ -24,7 +24,7 @@ from qd4v_pretrain.models.loading import absolute_backbone, load_ensemble, save_
 from qd4v_pretrain.train import resuming
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.members import statistics
-from qd4v_pretrain.train.preparation import Inputs, prepare
+from qd4v_pretrain.train.preparation import PretrainingSetup, prepare
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_pretrain.train.step_log import read_steps, step_log
 
@@ -42,14 +42,14 @@ def pretrain_ensemble(
 ) -> dict[str, Any]:
     """Under torchrun, the first process owns the run, and the others give an empty result.
 
-    `find_divisions` tells how the other commands divide the data, whose reported pictures are not
+    `find_divisions` tells how the other commands divide the data, whose reported images are not
     trained on.
     """
     # The run outlives the processes, whose end puts back the log's level as they found it.
     with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:
             with processes.together():
-                inputs = prepare(
+                setup = prepare(
                     recipe,
                     run,
                     processes,
@@ -58,7 +58,7 @@ def pretrain_ensemble(
                     find_divisions=find_divisions,
                 )
             with processes.together():
-                trainer = _trainer(inputs, recipe, run, processes, resume)
+                trainer = _trainer(setup, recipe, run, processes, resume)
             with processes.together():
                 if processes.main:
                     owned.enter_context(
@@ -70,28 +70,28 @@ def pretrain_ensemble(
                         stop.poll(processes)
                 return {}
             if trainer is not None:
-                _train(trainer, inputs, run)
+                _train(trainer, setup, run)
         del trainer  # and with it the kept batches
-        return _finish(load_ensemble(run), inputs.folder, recipe, processes.device, run)
+        return _finish(load_ensemble(run), setup.folder, recipe, processes.device, run)
 
 
 def _trainer(
-    inputs: Inputs, recipe: Recipe, run: Path, processes: Processes, resume: bool
+    setup: PretrainingSetup, recipe: Recipe, run: Path, processes: Processes, resume: bool
 ) -> Trainer | None:
     """None if all that is left to resume is the report."""
     if resume and (run / runs.ENSEMBLE).exists():
-        resuming.require_same(run, load_ensemble(run).spec.recipe, inputs.identity)
+        resuming.require_same(run, load_ensemble(run).spec.recipe, setup.identity)
         log.info(f"{run} has finished training already.")
         return None
-    pictures = inputs.folder.train
-    trainer = Trainer(inputs.ensemble, pictures, recipe, processes, inputs.momentum_encoder)
+    images = setup.folder.train
+    trainer = Trainer(setup.ensemble, images, recipe, processes, setup.momentum_encoder)
     if resume and (run / STATE).exists():
-        resuming.load_state(trainer, inputs.identity, run)
+        resuming.load_state(trainer, setup.identity, run)
     return trainer
 
 
-def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
-    recipe, ensemble = trainer.recipe, inputs.ensemble
+def _train(trainer: Trainer, setup: PretrainingSetup, run: Path) -> None:
+    recipe, ensemble = trainer.recipe, setup.ensemble
     settings = as_stored(recipe)
     for name in _PATHS:
         if settings[name] and Path(settings[name]).exists():
@@ -99,7 +99,7 @@ def _train(trainer: Trainer, inputs: Inputs, run: Path) -> None:
     runs.write_text(run / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
     _announce(trainer)
 
-    keeper = Keeper(run, inputs.identity)
+    keeper = Keeper(run, setup.identity)
     with step_log(run, trainer.step, trainer.steps) as write, stopping_cleanly() as stop:
         for record in trainer.run():
             write(record)
@@ -120,7 +120,7 @@ def _announce(trainer: Trainer) -> None:
     log.info(
         f"Training {recipe.members} members of {trainer.ensemble.spec.origin} from stage "
         f"{recipe.branch_stage}, on {where} in {str(batches.dtype).removeprefix('torch.')}: "
-        f"{recipe.objective} objective, {order.pictures} pictures, {order.steps} steps of "
+        f"{recipe.objective} objective, {order.images} images, {order.steps} steps of "
         f"{recipe.batch_size} at {recipe.size} px. Batch-norm statistics "
         f"{'follow the batches' if statistics(trainer.members) else 'are frozen'}."
     )
@@ -131,7 +131,7 @@ def _announce(trainer: Trainer) -> None:
 
 
 def _finish(
-    ensemble: Ensemble, folder: PictureFolder, recipe: Recipe, device: torch.device, run: Path
+    ensemble: Ensemble, folder: ImageFolder, recipe: Recipe, device: torch.device, run: Path
 ) -> dict[str, Any]:
     runs.remove_checkpoints(run)
     survey = Survey(recipe.report_images, seed=recipe.seed)

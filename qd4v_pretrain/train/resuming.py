@@ -17,13 +17,13 @@ from qd4v_pretrain.core.storage.tensor_files import (
     read_tensors,
 )
 from qd4v_pretrain.data.fingerprints import fingerprint
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
 
 _KIND = "pre-training state"
-_PICTURES = "the pictures' digest"
+_IMAGES = "the pictures' digest"
 # These say where things are or how to do the work. The result is the same, but for rounding.
 _FREE = (
     *("data", "backbone", "class_list", "check_pictures", "accumulate", "compile", "workers"),
@@ -32,25 +32,25 @@ _FREE = (
 _RESCUES = ("rate", "diversity_weight", "precision")  # what one changes after a NaN
 
 
-def identify(recipe: Recipe, ensemble: Ensemble, pictures: Pictures) -> dict[str, Any]:
+def identify(recipe: Recipe, ensemble: Ensemble, images: ImageFiles) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
     frozen = {k: v for k, v in ensemble.state_dict().items() if not k.startswith("members.")}
     return {
         **{name: value for name, value in as_stored(recipe).items() if name not in _FREE},
-        _PICTURES: digest_of(pictures),
+        _IMAGES: digest_of(images),
         "the backbone's checksum": checksum(frozen, {}),
     }
 
 
-def digest_of(pictures: Pictures) -> str:
+def digest_of(images: ImageFiles) -> str:
     """Of names and sizes, since a set to pre-train on may be too large to read twice."""
-    files = (os.fsencode(f"{path.name}/{path.stat().st_size}/") for path in pictures.paths)
-    return fingerprint([repr(pictures.labels), *files])[:16]
+    files = (os.fsencode(f"{path.name}/{path.stat().st_size}/") for path in images.paths)
+    return fingerprint([repr(images.labels), *files])[:16]
 
 
 def stored_digest(run: Path) -> object:
-    """Of the pictures that the stopped run there trains on."""
-    return read_tensors(run / STATE, _KIND)[1]["identity"].get(_PICTURES)
+    """Of the images that the stopped run there trains on."""
+    return read_tensors(run / STATE, _KIND)[1]["identity"].get(_IMAGES)
 
 
 def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -93,7 +93,7 @@ def test_a_runs_config_gives_its_bands_to_mmsegmentations_own_tools(tmp_path, sc
     qd4v.train_seg(data=many, backbone=backbone, work_dir=tmp_path / "run", bands=BANDS)
     cfg = Config.fromfile(tmp_path / "run" / "config.py")
     for pipeline in (cfg.test_pipeline, cfg.tta_pipeline, cfg.test_dataloader.dataset.pipeline):
-        assert pipeline[0] == {"type": "QDLoadPicture", "bands": BANDS}
+        assert pipeline[0] == {"type": "QDLoadImage", "bands": BANDS}
 
 
 @pytest.mark.parametrize("bands", [[1, 2], [0, 1, 2], "432"])
@@ -103,13 +103,13 @@ def test_bands_are_three_numbers_from_one(scenes, tmp_path, bands):
 
 
 def test_an_undeclared_fourth_band_is_alpha_only_if_it_is_opaque(tmp_path):
-    from qd4v_pretrain.data.decoding.images import read_picture
+    from qd4v_pretrain.data.decoding.images import read_image
 
     values = np.full((4, 4, 4), 255, np.uint8)
     options = {"photometric": "rgb", "extrasamples": ["unspecified"]}
     tifffile.imwrite(tmp_path / "a.tif", values, **options)
-    assert read_picture(tmp_path / "a.tif").size == (4, 4)
+    assert read_image(tmp_path / "a.tif").size == (4, 4)
     values[0, 0, 3] = 9
     tifffile.imwrite(tmp_path / "a.tif", values, **options)
     with pytest.raises(qd4v.InputError, match="has 4 bands"):
-        read_picture(tmp_path / "a.tif")
+        read_image(tmp_path / "a.tif")

@@ -20,15 +20,15 @@ from forms import (
     put,
     write_coco,
     write_each,
+    write_images,
     write_masks,
-    write_pictures,
 )
 from PIL import Image, ImageFilter
 from samples import turned
 
 FIRST = ITEMS[0]
 N = FIRST.stem
-PICTURE, MASK = f"images/train/{N}.png", f"masks/train/{N}.png"
+IMAGE, MASK = f"images/train/{N}.png", f"masks/train/{N}.png"
 XML, TEXT = f"labels/train/{N}.xml", f"labels/train/{N}.txt"
 TRAIN = [item for item in ITEMS if item.split == "train"]
 
@@ -45,8 +45,8 @@ START = {
         lambda x: write_each(x, "labels/{s}/{n}.txt", "images/{s}/{n}.png", as_yolo),
     ),
     "labelme": ("train-seg", lambda x: write_each(x, "{s}/{n}.json", "{s}/{n}.png", as_labelme)),
-    "table": ("linear-eval", lambda x: write_pictures(x, "images/{n}.png")),
-    "pictures": ("pretrain", lambda x: write_pictures(x, "images/{s}/{n}.png")),
+    "table": ("linear-eval", lambda x: write_images(x, "images/{n}.png")),
+    "pictures": ("pretrain", lambda x: write_images(x, "images/{s}/{n}.png")),
 }
 
 
@@ -92,15 +92,15 @@ def stack(path):
     page.save(path, "TIFF", save_all=True, append_images=[page])
 
 
-TURNED = {PICTURE: lambda path: put(path, FIRST.pixels, exif=turned(3))}
+TURNED = {IMAGE: lambda path: put(path, FIRST.pixels, exif=turned(3))}
 LAUGHS = '<!DOCTYPE a [<!ENTITY b "c"><!ENTITY d "&b;&b;">]><annotation>&d;</annotation>'
 ROWS = "".join(f"{item.stem}.png,{index % 2}\n" for index, item in enumerate(ITEMS))
 MANY = [{"id": n, "name": str(n)} for n in range(10_001)]
 
 # The data set, what is done to its files, and the file, the cause and the remedy in the message.
 CASES = [
-    ("pictures", {PICTURE: b""}, N, "is empty", "Replace or remove"),
-    ("pictures", {PICTURE: huge_png()}, N, "175 megapixels", "Cut it into tiles"),
+    ("pictures", {IMAGE: b""}, N, "is empty", "Replace or remove"),
+    ("pictures", {IMAGE: huge_png()}, N, "175 megapixels", "Cut it into tiles"),
     (
         "pictures",
         {"images/train/a.HEIC": b"\0\0\0\x18ftypheic" + bytes(40)},
@@ -108,18 +108,18 @@ CASES = [
         "HEIC",
         "to JPEG",
     ),
-    ("pictures", {PICTURE: "version https://git-lfs"}, N, "LFS pointer", "git lfs pull"),
-    ("pictures", {PICTURE: "%!PS-Adobe-3.0 EPSF-3.0"}, N, "no picture", "Save it as"),
-    ("pictures", {PICTURE: link_to_nothing}, N, "leads nowhere", "Replace or remove"),
+    ("pictures", {IMAGE: "version https://git-lfs"}, N, "LFS pointer", "git lfs pull"),
+    ("pictures", {IMAGE: "%!PS-Adobe-3.0 EPSF-3.0"}, N, "no image", "Save it as"),
+    ("pictures", {IMAGE: link_to_nothing}, N, "leads nowhere", "Replace or remove"),
     ("pictures", {"images/train/a.png": os.mkfifo}, "a.png", "not an ordinary file", "remove"),
-    ("pictures", {PICTURE: stack}, N, "stack of pages", "a file of its own"),
-    ("masks", {PICTURE: cut_off}, N, "truncated", "Replace or remove"),
-    ("masks", {MASK: os.unlink}, PICTURE, "no mask", "Add, rename or remove"),
-    ("masks", {PICTURE: os.unlink}, MASK, "no picture", "Add, rename or remove"),
-    ("masks", {"images/val": shutil.rmtree}, "masks/val", "no picture", "Add, rename"),
+    ("pictures", {IMAGE: stack}, N, "stack of pages", "a file of its own"),
+    ("masks", {IMAGE: cut_off}, N, "truncated", "Replace or remove"),
+    ("masks", {MASK: os.unlink}, IMAGE, "no mask", "Add, rename or remove"),
+    ("masks", {IMAGE: os.unlink}, MASK, "no image", "Add, rename or remove"),
+    ("masks", {"images/val": shutil.rmtree}, "masks/val", "no image", "Add, rename"),
     ("masks", {f"images/train/{N}.bmp": FIRST.pixels}, N, "the same name", "rename"),
     ("masks", {f"labels/train/{N}.png": FIRST.mask}, MASK, "could be", "remove"),
-    ("masks", {MASK: FIRST.mask[:9]}, MASK, "48x9, but", "at the picture's size"),
+    ("masks", {MASK: FIRST.mask[:9]}, MASK, "48x9, but", "at the image's size"),
     ("masks", {MASK: os.unlink, MASK[:-3] + "jpg": FIRST.mask}, N, "JPEG", "as PNG"),
     ("masks", TURNED, N, "either way up", "--drawn-on"),
     ("masks", {MASK: os.unlink, MASK[:-3] + "tif": FIRST.mask / np.float32(3)}, N, "whole", "Save"),
@@ -237,7 +237,7 @@ CASES = [
         {"train.json": coco_with("images", width=96)},
         "train.json",
         "96x32",
-        "picture's size",
+        "image's size",
     ),
     (
         "coco",
@@ -271,7 +271,7 @@ CASES = [
     ("voc", {XML: LAUGHS.encode("utf-16")}, XML, "entities", "Write them out"),
     ("voc", {XML: "<a>" * 10**6}, XML, "cut off", "Correct"),
     ("voc", {XML: sparse(33)}, XML, "32 MB", "the right file"),
-    ("voc", {XML: os.unlink}, PICTURE, "no XML file", "Add"),
+    ("voc", {XML: os.unlink}, IMAGE, "no XML file", "Add"),
     ("yolo", {TEXT: "0 20 20 8 8"}, TEXT, "not shares", "Correct"),
     ("yolo", {TEXT: "0 .5 .5 .1"}, TEXT, "fewer than five", "Correct"),
     ("yolo", {TEXT: "cat .5 .5 .1 .1"}, TEXT, "'cat'", "Correct"),

@@ -1,4 +1,4 @@
-"""One data set, in every supported layout and form, gives the same pictures and labels."""
+"""One data set, in every supported layout and form, gives the same images and labels."""
 
 import unicodedata
 from functools import partial
@@ -22,14 +22,14 @@ from forms import (
     with_palette,
     write_coco,
     write_each,
+    write_images,
     write_lists,
     write_masks,
-    write_pictures,
 )
 from PIL import Image, ImageOps
 from samples import turned
 
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.folders import read_folder
 from qd4v_tools.divisions import find_divisions
 from qd4v_tools.readout.data.sources import Source
@@ -42,21 +42,21 @@ def litter(root):
     for folder in [root, *(path for path in root.rglob("*") if path.is_dir())]:
         for name in (".DS_Store", "._n0.png", "Thumbs.db", ".cache/a.png", "@eaDir/a.png/T.jpg"):
             put(folder / name, b"\0\5\x16\7")
-    put(root / "README.txt", "12 pictures, 3 classes")
+    put(root / "README.txt", "12 images, 3 classes")
     put(root / "old" / ".qd4v-run", "{}")
     put(root / "old" / "invariance.png", ITEMS[0].pixels)
 
 
-def assert_pretraining_sees_the_pictures(root):
+def assert_pretraining_sees_the_images(root):
     found = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
     for split, own in (("train", found.train), ("test", found.report)):
         labelled = [path for path in own.paths if path.stem != "only for boxes"]
-        pictures = [np.asarray(read_picture(path)).tolist() for path in labelled]
-        assert sorted(pictures) == sorted(x for name, x, _ in MASKS if name == split)
+        images = [np.asarray(read_image(path)).tolist() for path in labelled]
+        assert sorted(images) == sorted(x for name, x, _ in MASKS if name == split)
 
 
 @pytest.mark.parametrize(
-    ("pictures", "masks", "lists"),
+    ("images", "masks", "lists"),
     [
         ("images/{s}/{n}.png", "masks/{s}/{n}.png", None),
         ("{s}/images/{n}.BMP", "{s}/labels/{n}.PNG", None),
@@ -86,18 +86,18 @@ def assert_pretraining_sees_the_pictures(root):
         ),
     ],
 )
-def test_layouts_of_masks(tmp_path, pictures, masks, lists):
-    write_masks(tmp_path, masks, pictures)
+def test_layouts_of_masks(tmp_path, images, masks, lists):
+    write_masks(tmp_path, masks, images)
     put(tmp_path / "classes.txt", LISTED)
     if lists:
         write_lists(tmp_path, *lists)
-    if "JPEG" in pictures:
-        write_pictures(tmp_path, masks.replace("Class", "Object"))
-        put(place(tmp_path, pictures, ITEMS[0]).with_name("only for boxes.png"), ITEMS[0].pixels)
+    if "JPEG" in images:
+        write_images(tmp_path, masks.replace("Class", "Object"))
+        put(place(tmp_path, images, ITEMS[0]).with_name("only for boxes.png"), ITEMS[0].pixels)
     litter(tmp_path)
     labels, found = read_segmentation(tmp_path)
     assert (labels.classes, found) == (NAMES, MASKS)
-    assert_pretraining_sees_the_pictures(tmp_path)
+    assert_pretraining_sees_the_images(tmp_path)
 
 
 def test_names_that_another_system_spelt_another_way(tmp_path):
@@ -186,28 +186,28 @@ def test_windows_text(tmp_path, encoding):
     assert (labels.classes, found) == (NAMES, MASKS)
 
 
-def yolo(root, labels, pictures, file="data.yaml", text=YAML, convert=as_yolo):
+def yolo(root, labels, images, file="data.yaml", text=YAML, convert=as_yolo):
     put(root / file, text)
-    return write_each(root, labels, pictures, partial(convert, polygons=True))
+    return write_each(root, labels, images, partial(convert, polygons=True))
 
 
 def coco_and_lists(root):
-    write_pictures(root, "images/{n}.png")
+    write_images(root, "images/{n}.png")
     write_lists(root, "{s}.txt")
     put(root / "annotations" / "instances_default.json", as_coco(ITEMS))
 
 
 OUTLINED = [
-    partial(write_coco, pattern="annotations/instances_{s}2017.json", pictures="{s}2017/{n}.png"),
+    partial(write_coco, pattern="annotations/instances_{s}2017.json", images="{s}2017/{n}.png"),
     partial(
-        write_coco, pattern="{short}/_annotations.coco.json", pictures="{short}/{n}.png", first=0
+        write_coco, pattern="{short}/_annotations.coco.json", images="{short}/{n}.png", first=0
     ),
     partial(write_coco, first=7, gap=5, outline="runs", encoding="utf-8-sig"),
     partial(write_coco, name="D:\\work\\images\\{n}.PNG", outline="packed", encoding="utf-16"),
-    partial(write_coco, pattern="x/{s}.json", pictures="x/images/{s}/{n}.png", name="{s}/{n}.png"),
+    partial(write_coco, pattern="x/{s}.json", images="x/images/{s}/{n}.png", name="{s}/{n}.png"),
     coco_and_lists,
-    partial(write_each, pattern="{s}/{n}.json", pictures="{s}/{n}.png", convert=as_labelme),
-    partial(yolo, labels="labels/{s}/{n}.txt", pictures="images/{s}/{n}.png"),
+    partial(write_each, pattern="{s}/{n}.json", images="{s}/{n}.png", convert=as_labelme),
+    partial(yolo, labels="labels/{s}/{n}.txt", images="images/{s}/{n}.png"),
 ]
 
 
@@ -218,7 +218,7 @@ def test_outlines_give_the_masks_and_the_boxes(tmp_path, write):
     labels, found = read_segmentation(tmp_path)
     assert (labels.classes, found) == (NAMES, MASKS)
     assert read_detection(tmp_path) == BOXES
-    assert_pretraining_sees_the_pictures(tmp_path)
+    assert_pretraining_sees_the_images(tmp_path)
 
 
 def declared(encoding):
@@ -228,7 +228,7 @@ def declared(encoding):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "labels", "convert", "extra"),
+    ("images", "labels", "convert", "extra"),
     [
         ("JPEGImages/{n}.png", "Annotations/{n}.xml", as_xml, ("ImageSets/Main/{s}.txt",)),
         ("{n}.png", "{n}.XML", as_xml, ("{s}.txt", "{n}.xml", "\r\n")),
@@ -264,18 +264,18 @@ def declared(encoding):
         ),
     ],
 )
-def test_layouts_of_boxes(tmp_path, pictures, labels, convert, extra):
-    write_each(tmp_path, labels, pictures, convert)
+def test_layouts_of_boxes(tmp_path, images, labels, convert, extra):
+    write_each(tmp_path, labels, images, convert)
     if isinstance(extra, tuple):
         write_lists(tmp_path, *extra)
     for name, text in extra.items() if isinstance(extra, dict) else ():
         put(tmp_path / name, text)
     litter(tmp_path)
     assert read_detection(tmp_path) == BOXES
-    assert_pretraining_sees_the_pictures(tmp_path)
+    assert_pretraining_sees_the_images(tmp_path)
 
 
-def test_in_yolo_a_picture_with_no_file_is_background(tmp_path):
+def test_in_yolo_an_image_with_no_file_is_background(tmp_path):
     yolo(tmp_path, "labels/{s}/{n}.txt", "images/{s}/{n}.png")
     place(tmp_path, "labels/{s}/{n}.txt", ITEMS[0]).unlink()
     put(place(tmp_path, "labels/{s}/{n}.txt", ITEMS[1]), "")
@@ -285,13 +285,13 @@ def test_in_yolo_a_picture_with_no_file_is_background(tmp_path):
 @pytest.mark.parametrize("ending", ["png", "tif"])
 @pytest.mark.parametrize("drawn_on", ["upright", "stored"])
 @pytest.mark.parametrize("orientation", range(2, 9))
-def test_all_labels_stay_on_their_objects_in_a_turned_picture(
+def test_all_labels_stay_on_their_objects_in_a_turned_image(
     tmp_path, orientation, drawn_on, ending
 ):
     def upright(values):
-        image = Image.fromarray(values)
-        image.getexif()[0x0112] = orientation
-        return np.asarray(ImageOps.exif_transpose(image))
+        tagged = Image.fromarray(values)
+        tagged.getexif()[0x0112] = orientation
+        return np.asarray(ImageOps.exif_transpose(tagged))
 
     item = ITEMS[0]
     shown = item._replace(pixels=upright(item.pixels), mask=upright(item.mask))
@@ -305,8 +305,8 @@ def test_all_labels_stay_on_their_objects_in_a_turned_picture(
     files = {"masks/masks/n0 é.v2.png": drawn.mask, "coco/a.json": document, "pose/a.json": posed}
     for name, content in files.items():
         put(tmp_path / name, content)
-        picture = tmp_path / name.split("/")[0] / "images" / f"{item.stem}.{ending}"
-        put(picture, item.pixels, exif=turned(orientation))
+        image = tmp_path / name.split("/")[0] / "images" / f"{item.stem}.{ending}"
+        put(image, item.pixels, exif=turned(orientation))
 
     told = drawn_on if orientation < 5 else "auto"  # otherwise the sizes tell
     expected = [("train", shown.pixels.tolist(), shown.mask.tolist())]
@@ -332,7 +332,7 @@ def in_classes(pattern):
 
 def in_table(name, line, head, encoding="utf-8"):
     def write(root):
-        write_pictures(root, "photos/{n}.png")
+        write_images(root, "photos/{n}.png")
         rows = (line.format(n=x.stem, s=x.split, c=CLASS_OF[x.stem]) for x in ITEMS)
         put(root / name, "\r\n".join([head, *rows]), encoding)
 
@@ -358,7 +358,7 @@ def test_layouts_of_classes(tmp_path, write):
     write(tmp_path)
     litter(tmp_path)
     data = Source(tmp_path).read()
-    rows = zip(data.splits, data.pictures, data.targets, strict=True)
+    rows = zip(data.splits, data.images, data.targets, strict=True)
     found = [(split, np.asarray(x.read()).tolist(), data.names[label]) for split, x, label in rows]
     assert sorted(found) == sorted((x.split, x.pixels.tolist(), CLASS_OF[x.stem]) for x in ITEMS)
-    assert_pretraining_sees_the_pictures(tmp_path)
+    assert_pretraining_sees_the_images(tmp_path)

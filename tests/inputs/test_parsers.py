@@ -59,15 +59,15 @@ def leeds():
 def readout(root):
     with all_at_once():
         data = Source(root).read()
-    for picture in data.pictures:
-        picture.read()
+    for image in data.images:
+        image.read()
 
 
 def pretraining(root):
     read_folder(root, 0, find_divisions=lambda tree: find_divisions(tree, 0))
 
 
-def one_picture(root):
+def one_image(root):
     look_at(root / "images" / "a.png")
 
 
@@ -124,7 +124,7 @@ FILES = {
     "keypoints": ("poses.json", POSED, {}, [readout]),
     "leeds": ("joints.mat", leeds(), {"train.txt": "1", "images/1.png": A.pixels}, [readout]),
     **{
-        kind: ("images/a.png", encoded(PHOTO, kind, exif=turned(6)), {}, [one_picture])
+        kind: ("images/a.png", encoded(PHOTO, kind, exif=turned(6)), {}, [one_image])
         for kind in ("JPEG", "PNG", "TIFF", "WEBP", "BMP")
     },
 }

@@ -1,4 +1,4 @@
-"""Every command finds the same splits, none trains on a reported picture, and training accepts
+"""Every command finds the same splits, none trains on a reported image, and training accepts
 what `qd4v check` passes.
 """
 
@@ -23,18 +23,18 @@ from forms import (
     read_segmentation,
     write_coco,
     write_each,
+    write_images,
     write_lists,
     write_masks,
-    write_pictures,
 )
-from samples import QUICK_DETECTOR, write_picture
+from samples import QUICK_DETECTOR, write_image
 
 import qd4v
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_pretrain.augment import views
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.finding import finder
-from qd4v_pretrain.data.folders import Pictures
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train import preparation
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_tools.cli import main
@@ -48,14 +48,14 @@ QUICK = {"members": 1, "size": 32, "batch_size": 4, "reuse": 1, "workers": 0, "r
 
 @pytest.fixture
 def pretrained_on(monkeypatch, backbone, tmp_path):
-    """Runs `qd4v.pretrain`, and gives the pictures that its batches were drawn from."""
+    """Runs `qd4v.pretrain`, and gives the images that its batches were drawn from."""
 
     def run(data, **options):
         drawn_from, start = [], views.CropReader.__init__
 
-        def spy(self, pictures, *arguments, **keywords):
-            drawn_from.append(pictures.paths)
-            start(self, pictures, *arguments, **keywords)
+        def spy(self, images, *arguments, **keywords):
+            drawn_from.append(images.paths)
+            start(self, images, *arguments, **keywords)
 
         monkeypatch.setattr(views.CropReader, "__init__", spy)
         settings = {**QUICK, "steps": 1, **options.pop("cfg_options", {})}
@@ -67,8 +67,8 @@ def pretrained_on(monkeypatch, backbone, tmp_path):
     return run
 
 
-def yolo(root, pictures, settings):
-    write_each(root, pictures.replace("images", "labels")[:-3] + "txt", pictures, as_yolo)
+def yolo(root, images, settings):
+    write_each(root, images.replace("images", "labels")[:-3] + "txt", images, as_yolo)
     put(root / "data.yaml", YAML + settings)
 
 
@@ -79,12 +79,12 @@ def yolo_with_lists(root):
 
 
 def in_one_table(root):
-    write_pictures(root, "images/{n}.png")
+    write_images(root, "images/{n}.png")
     put(root / "boxes.csv", as_box_table(ITEMS, "filename,split,class,x1,y1,x2,y2"))
 
 
 def in_cvat_subsets(root):
-    write_pictures(root, "{n}.png")
+    write_images(root, "{n}.png")
     put(root / "annotations.xml", as_cvat(ITEMS, cvat_shapes("box", "box", "box"), subset=True))
 
 
@@ -96,9 +96,9 @@ def voc_and(name, content):
     return write
 
 
-def voc_with_lists(pictures, lists):
+def voc_with_lists(images, lists):
     def write(root):
-        write_each(root, pictures[:-3] + "xml", pictures, as_xml)
+        write_each(root, images[:-3] + "xml", images, as_xml)
         write_lists(root, lists)
 
     return write
@@ -153,7 +153,7 @@ def test_yolos_split_may_be_several_lists(tmp_path):
     assert read_detection(tmp_path) == BOXES
 
 
-def test_lists_may_hold_what_a_picture_and_its_mask_have_in_common(tmp_path):
+def test_lists_may_hold_what_an_image_and_its_mask_have_in_common(tmp_path):
     write_masks(tmp_path, "gts/{n}_gt.png", "imgs/{n}_img.png")
     write_lists(tmp_path, "splits/{s}.txt")
     assert read_segmentation(tmp_path)[1] == MASKS
@@ -167,37 +167,35 @@ def test_a_stale_list_beside_split_folders_is_warned_of(tmp_path, caplog):
 
 @pytest.mark.parametrize("name", ["{n}.png", "{n}", "images/{s}/{n}.png"])
 def test_a_table_with_no_split_column_takes_the_folders(tmp_path, pretrained_on, name):
-    write_pictures(data := tmp_path / "data", "images/{s}/{n}.png")
+    write_images(data := tmp_path / "data", "images/{s}/{n}.png")
     rows = [(name.format(n=x.stem, s=x.split), index / 2) for index, x in enumerate(ITEMS)]
     put(data / "labels.csv", as_csv([("file", "mass"), *rows]))
     assert Source(data).read().splits.tolist() == [item.split for item in ITEMS]
 
 
 def test_pretraining_keeps_to_a_tables_splits_whatever_its_targets(tmp_path, pretrained_on):
-    write_pictures(data := tmp_path / "data", "{n}.png")
+    write_images(data := tmp_path / "data", "{n}.png")
     rows = [(f"{x.stem}.png", x.split, "a word", "another") for x in ITEMS]
     put(data / "labels.csv", as_csv([("file", "split", "kind", "note"), *rows]))
     assert {path.stem for path in pretrained_on(data)} == STEMS["train"]
 
 
 def test_one_file_of_keypoints_takes_the_folders(tmp_path):
-    write_pictures(tmp_path, "images/{s}/{n}.png")
+    write_images(tmp_path, "images/{s}/{n}.png")
     document = as_coco(ITEMS[::-1])
     document["annotations"] = [{"image_id": i, "keypoints": [i, 2, 2]} for i in range(len(ITEMS))]
     put(tmp_path / "poses.json", document)
     assert Source(tmp_path).read().splits.tolist() == [item.split for item in ITEMS]
 
 
-@pytest.mark.parametrize("pictures", ["images/{s}/{n}.png", "images/{n}.png"])
-def test_pretraining_takes_unlabelled_pictures_and_nothing_derived(
-    tmp_path, pretrained_on, pictures
-):
-    write_masks(data := tmp_path / "data", pictures.replace("images", "masks"), pictures)
+@pytest.mark.parametrize("images", ["images/{s}/{n}.png", "images/{n}.png"])
+def test_pretraining_takes_unlabelled_images_and_nothing_derived(tmp_path, pretrained_on, images):
+    write_masks(data := tmp_path / "data", images.replace("images", "masks"), images)
     write_lists(data, "{s}.txt")
     for folder in ("depth", "overlays"):
-        write_masks(data, pictures.replace("images", folder), pictures)
-    write_picture(data / "unlabelled" / "new.png")
-    shutil.copy(place(data, pictures, ITEMS[-1]), data / "unlabelled" / "a test picture.png")
+        write_masks(data, images.replace("images", folder), images)
+    write_image(data / "unlabelled" / "new.png")
+    shutil.copy(place(data, images, ITEMS[-1]), data / "unlabelled" / "a test image.png")
     found = pretrained_on(data)
     assert {path.stem for path in found} == {*STEMS["train"], "new"}
     assert {path.relative_to(data).parts[0] for path in found} == {"images", "unlabelled"}
@@ -208,36 +206,34 @@ def test_with_no_splits_pretraining_leaves_out_what_each_command_reports(
     tmp_path, pretrained_on, seed
 ):
     write_scenes(masks := tmp_path / "masks", {"train": 14}, (40, 32))
-    reported = {x.picture for x in Layout(str(masks), seed=seed).read().parts().report}
+    reported = {x.image for x in Layout(str(masks), seed=seed).read().parts().report}
     found = set(pretrained_on(masks, seed=seed))
     assert (len(reported), len(found), found & reported) == (2, 12, set())
 
     for index in range(15):
-        write_picture(
+        write_image(
             tmp_path / "classes" / ("a", "b", "train")[index % 3] / f"{index}.png", seed=index
         )
     data = Source(tmp_path / "classes").read()
-    reported = {data.pictures[row].source for row in data.roles(0.2, seed, "").report}
+    reported = {data.images[row].source for row in data.roles(0.2, seed, "").report}
     found = set(pretrained_on(tmp_path / "classes", seed=seed))
     assert (len(reported), len(found), found & reported) == (3, 12, set())
 
 
-def test_pretraining_reports_on_pictures_that_it_has_not_seen(tmp_path, pretrained_on):
+def test_pretraining_reports_on_images_that_it_has_not_seen(tmp_path, pretrained_on):
     for index in range(12):
-        write_picture(tmp_path / "data" / f"{index}.png", seed=index)
+        write_image(tmp_path / "data" / f"{index}.png", seed=index)
     assert len(pretrained_on(tmp_path / "data")) == 8
     assert pretrained_on.metrics["split"] == "part of train"
 
 
 @pytest.mark.parametrize("folders", ["", "a b"], ids=["flat", "class folders"])
-def test_a_run_stopped_by_the_first_release_goes_on_with_its_own_pictures(
+def test_a_run_stopped_by_the_first_release_goes_on_with_its_own_images(
     tmp_path, backbone, monkeypatch, folders
 ):
-    """That release set no pictures aside."""
+    """That release set no images aside."""
     owners = (folders.split() or [""]) * 12
-    paths = [
-        write_picture(tmp_path / "data" / owners[i] / f"{i:02}.png", seed=i) for i in range(12)
-    ]
+    paths = [write_image(tmp_path / "data" / owners[i] / f"{i:02}.png", seed=i) for i in range(12)]
     read, step = preparation.read_folder, Trainer.take_step
 
     def stop(trainer, *arguments):
@@ -248,7 +244,7 @@ def test_a_run_stopped_by_the_first_release_goes_on_with_its_own_pictures(
     words = ["pretrain", "--work-dir", str(tmp_path / "run"), "--device", "cpu"]
     settings = [f"{key}={value}" for key, value in {**QUICK, "steps": 5}.items()]
     with monkeypatch.context() as patch:
-        everything = {"train": Pictures(sorted(paths))}
+        everything = {"train": ImageFiles(sorted(paths))}
         patch.setattr(
             preparation, "read_folder", lambda *x, **y: replace(read(*x, **y), **everything)
         )
@@ -256,21 +252,19 @@ def test_a_run_stopped_by_the_first_release_goes_on_with_its_own_pictures(
         flags = ["--data", str(tmp_path / "data"), "--backbone", str(backbone)]
         assert main([*words, *flags, "--cfg-options", *settings]) == 128 + signal.SIGTERM
     assert main([*words, "--resume"]) == 0
-    assert (
-        "goes on with the 12 pictures that it began with" in (tmp_path / "run/log.txt").read_text()
-    )
+    assert "goes on with the 12 images that it began with" in (tmp_path / "run/log.txt").read_text()
 
 
 def test_supervised_pretraining_needs_no_labels_in_val(labelled, pretrained_on, caplog):
     for path in list(labelled.glob("val/*/*")):
         path.rename(labelled / "val" / path.name)
-    write_picture(labelled / "unlabelled" / "a.png", seed=99)
+    write_image(labelled / "unlabelled" / "a.png", seed=99)
     assert len(pretrained_on(labelled, cfg_options={"objective": "supervised"})) == 16
     assert (pretrained_on.metrics["split"], pretrained_on.metrics["fused"]) == ("val", None)
     assert "val has no labels" in caplog.text
 
 
-def test_a_copy_of_a_reported_picture_is_not_fitted_on(tmp_path, caplog):
+def test_a_copy_of_a_reported_image_is_not_fitted_on(tmp_path, caplog):
     write_masks(tmp_path)
     first, last = (place(tmp_path, "images/{s}/{n}.png", x) for x in (ITEMS[0], ITEMS[-1]))
     shutil.copy(last, first)
@@ -284,10 +278,10 @@ def few_masks(root, count):
 
 def one_class(root):
     for index in range(8):
-        write_picture(root / "cat" / f"{index}.png", seed=index)
+        write_image(root / "cat" / f"{index}.png", seed=index)
 
 
-def boxes_in_one_picture(root):
+def boxes_in_one_image(root):
     for item in ITEMS:
         put(root / f"{item.stem}.png", item.pixels)
         put(
@@ -295,14 +289,14 @@ def boxes_in_one_picture(root):
         )
 
 
-def class_in_one_picture(root):
+def class_in_one_image(root):
     masks = iter([np.sign(ITEMS[4].mask) * (item is ITEMS[4]) for item in ITEMS])
     write_masks(root, "masks/{n}.png", "images/{n}.png", lambda _: next(masks))
 
 
 def targets(*values):
     def write(root):
-        paths = [write_picture(root / f"{i}.png", seed=i) for i in range(len(values))]
+        paths = [write_image(root / f"{i}.png", seed=i) for i in range(len(values))]
         rows = zip((path.name for path in paths), values, strict=True)
         put(root / "labels.csv", as_csv([("file", "mass"), *rows]))
 
@@ -314,13 +308,13 @@ def targets(*values):
     [
         ("train-seg", lambda root: few_masks(root, 1), "at least 3"),
         ("train-seg", lambda root: few_masks(root, 2), "at least 3"),
-        ("train-seg", class_in_one_picture, "one class only"),
+        ("train-seg", class_in_one_image, "one class only"),
         ("train-det", lambda root: write_voc_scenes(root, {"train": 2}, (64, 48)), "at least 3"),
-        ("train-det", boxes_in_one_picture, "no box to find"),
+        ("train-det", boxes_in_one_image, "no box to find"),
         ("linear-eval", one_class, "all of one class"),
-        ("linear-eval", targets(0, 1.5, 3), "too few training pictures"),
+        ("linear-eval", targets(0, 1.5, 3), "too few training images"),
         ("linear-eval", targets(*[2.5] * 9), "No target"),
-        ("pretrain", lambda root: write_picture(root / "a.png"), "at least two"),
+        ("pretrain", lambda root: write_image(root / "a.png"), "at least two"),
     ],
 )
 def test_check_refuses_what_training_refuses(tmp_path, backbone, refused, command, write, cause):
@@ -330,7 +324,7 @@ def test_check_refuses_what_training_refuses(tmp_path, backbone, refused, comman
     assert cause in refused("check", data, "--out", tmp_path / "out")
 
 
-def test_the_fewest_pictures_that_check_passes_are_trained_on(tmp_path, backbone):
+def test_the_fewest_images_that_check_passes_are_trained_on(tmp_path, backbone):
     few_masks(tmp_path / "masks", 3)
     write_voc_scenes(tmp_path / "boxes", {"train": 3}, (96, 96))
     targets(0, 1.5, 3, 4, 5.5, 7, 8, 9)(tmp_path / "numbers")
@@ -364,7 +358,7 @@ def test_finding_namesakes_takes_work_in_proportion_to_their_number(tmp_path, mo
         rows = [(f"case{index}/image.png", index % 2) for index in range(count)]
         put(root / "labels.csv", as_csv([("image", "label"), *rows]))
         monkeypatch.setattr(finder, "same_spelling", lambda name: calls.append(0) or name)
-        assert len(Source(root).read().pictures) == count
+        assert len(Source(root).read().images) == count
         return len(calls)
 
     assert work(200) < 4.5 * work(50)

@@ -38,8 +38,8 @@ from forms import (
     ring,
     write_coco,
     write_each,
+    write_images,
     write_lists,
-    write_pictures,
 )
 from PIL import Image
 
@@ -51,10 +51,10 @@ FIRST = ITEMS[0]
 MIXED, RECTANGLES = cvat_shapes("box", "polygon", "mask"), cvat_shapes("box", "box", "box")
 
 
-def one_file(name, content, pictures="images/{s}/{n}.png", encoding="utf-8"):
+def one_file(name, content, images="images/{s}/{n}.png", encoding="utf-8"):
     def write(root):
-        write_pictures(root, pictures)
-        if "{s}" not in pictures and "split" not in str(content)[:80]:
+        write_images(root, images)
+        if "{s}" not in images and "split" not in str(content)[:80]:
             write_lists(root, "{s}.txt")
         put(root / name, content, encoding)
 
@@ -139,19 +139,19 @@ def test_rectangles_give_the_boxes_and_are_not_taken_for_masks_or_classes(tmp_pa
     ("name", "content"),
     [("a.xml", as_cvat(ITEMS, MIXED)), ("a.json", as_via(ITEMS)), ("a.csv", as_box_table(ITEMS))],
 )
-def test_one_file_may_be_named_and_its_pictures_keep_their_splits(tmp_path, name, content):
+def test_one_file_may_be_named_and_its_images_keep_their_splits(tmp_path, name, content):
     one_file(name, content)(tmp_path / "data")
     assert read_detection(tmp_path / "data" / name) == BOXES
 
 
-def test_batches_whose_pictures_have_the_same_names_are_joined(tmp_path):
+def test_batches_whose_images_have_the_same_names_are_joined(tmp_path):
     for batch, item in (("monday", ITEMS[0]), ("tuesday", ITEMS[1])):
         put(tmp_path / batch / "images" / "a.png", item.pixels)
         put(tmp_path / batch / "annotations" / "instances_default.json", as_coco([item], "a.png"))
     assert read_detection(tmp_path) == BOXES[:2]
 
 
-def one_picture(root, name, content):
+def one_image(root, name, content):
     put(root / f"{FIRST.stem}.png", FIRST.pixels)
     put(root / name, content)
     return root
@@ -167,25 +167,25 @@ def mask_in(root):
 
 
 def in_cvat(root, *elements):
-    return one_picture(root, "annotations.xml", as_cvat([FIRST], lambda _: "".join(elements)))
+    return one_image(root, "annotations.xml", as_cvat([FIRST], lambda _: "".join(elements)))
 
 
 def in_via(root, *shapes, attributes=None):
     regions = [{"shape_attributes": x, "region_attributes": attributes or {}} for x in shapes]
-    return one_picture(root, "a.json", {"a": {"filename": f"{FIRST.stem}.png", "regions": regions}})
+    return one_image(root, "a.json", {"a": {"filename": f"{FIRST.stem}.png", "regions": regions}})
 
 
 def in_studio(root, *values):
-    return one_picture(root, "a.json", [studio_task(FIRST, values)])
+    return one_image(root, "a.json", [studio_task(FIRST, values)])
 
 
 def in_labelme(root, *shapes):
-    return one_picture(root, f"{FIRST.stem}.json", {**as_labelme(FIRST), "shapes": list(shapes)})
+    return one_image(root, f"{FIRST.stem}.json", {**as_labelme(FIRST), "shapes": list(shapes)})
 
 
 def in_coco(root, *annotations):
     entries = [{"image_id": 0, "category_id": 1, **entry} for entry in annotations]
-    return one_picture(root, "a.json", {**as_coco([FIRST]), "annotations": entries})
+    return one_image(root, "a.json", {**as_coco([FIRST]), "annotations": entries})
 
 
 def drawn(label, corners, **more):
@@ -207,7 +207,7 @@ TURNED = {
     "CVAT's COCO": lambda x: in_coco(
         x, {"bbox": [16, 14, 16, 4], "segmentation": [], "attributes": {"rotation": 90.0}}
     ),
-    "CVAT's VOC": lambda x: one_picture(
+    "CVAT's VOC": lambda x: one_image(
         x,
         f"{FIRST.stem}.xml",
         as_xml(FIRST._replace(boxes=[("a", (16, 14, 32, 18))])).replace(
@@ -283,7 +283,7 @@ def test_label_studios_shape_and_label_may_be_two_results(tmp_path):
     for result, kind in zip(task["annotations"][0]["result"], ("rectangle", "labels"), strict=True):
         result.update(id="same", type=kind, value={k: value[k] for k in list(value)[:-1]})
     result["value"]["labels"] = ["a"]
-    assert corners_in(one_picture(tmp_path, "a.json", [task])) == [("a", [6, 8, 12, 16])]
+    assert corners_in(one_image(tmp_path, "a.json", [task])) == [("a", [6, 8, 12, 16])]
 
 
 def test_labelmes_reserved_names_are_no_classes(tmp_path):
@@ -322,9 +322,9 @@ def test_labelmes_masks_lines_and_points_are_painted_as_it_paints_them(tmp_path)
     assert corners_in(root) == [("a", [2, 1, 5, 3])]
 
 
-def test_a_labelme_file_under_another_name_says_which_picture_it_is_for(tmp_path):
+def test_a_labelme_file_under_another_name_says_which_image_it_is_for(tmp_path):
     document = {**as_labelme(FIRST), "imagePath": f"..\\{FIRST.stem}.png"}
-    assert read_detection(one_picture(tmp_path, "saved/first.json", document)) == BOXES[:1]
+    assert read_detection(one_image(tmp_path, "saved/first.json", document)) == BOXES[:1]
 
 
 def test_labelmes_rectangles_alone_are_checked_as_boxes(tmp_path):
@@ -353,7 +353,7 @@ def test_cocos_run_lengths_stand_in_for_an_empty_bbox(tmp_path, outline):
     document = as_coco([FIRST], outline=outline)
     for entry, empty in zip(document["annotations"], ([], [0, 0, 0, 0], None), strict=True):
         entry["bbox"] = empty
-    assert read_detection(one_picture(tmp_path, "a.json", document)) == BOXES[:1]
+    assert read_detection(one_image(tmp_path, "a.json", document)) == BOXES[:1]
 
 
 def test_a_class_of_nothing_but_crowds_is_warned_of_and_not_counted(tmp_path):
@@ -456,7 +456,7 @@ TAGGED = {
         "a.json", [studio_task(item, [{"choices": [class_of(item)]}]) for item in ITEMS]
     ),
     "LabelMe's flags": partial(
-        write_each, pattern="{s}/{n}.json", pictures="{s}/{n}.png", convert=flags
+        write_each, pattern="{s}/{n}.json", images="{s}/{n}.png", convert=flags
     ),
     "VIA's file attributes": one_file(
         "a.json",
@@ -476,8 +476,8 @@ TAGGED = {
 def test_tags_give_the_classes(tmp_path, form):
     TAGGED[form](tmp_path / "data")
     data = Source(tmp_path / "data").read()
-    rows = zip(data.pictures, data.splits, data.targets, strict=True)
-    found = {picture.source.stem: (split, data.names[label]) for picture, split, label in rows}
+    rows = zip(data.images, data.splits, data.targets, strict=True)
+    found = {image.source.stem: (split, data.names[label]) for image, split, label in rows}
     assert found == {item.stem: (item.split, class_of(item)) for item in ITEMS}
     assert checked(tmp_path / "data")["task"] == "classification"
 
@@ -494,7 +494,7 @@ def test_whole_numbers_may_be_written_with_a_point(tmp_path):
     assert read_detection(tmp_path) == BOXES
 
 
-def test_several_classes_for_a_picture_are_refused_or_predicted_as_numbers(tmp_path):
+def test_several_classes_for_an_image_are_refused_or_predicted_as_numbers(tmp_path):
     write_by_split(tmp_path, "_classes.csv", lambda items: one_hot(items).replace(" 0", " 1", 1))
     with pytest.raises(InputError, match=r"more than one class.*task=regression"):
         Source(tmp_path).read()
@@ -513,11 +513,11 @@ def test_several_classes_for_a_picture_are_refused_or_predicted_as_numbers(tmp_p
 )
 def test_a_wrong_table_of_boxes_is_explained(tmp_path, rows, cause):
     with pytest.raises(InputError, match=cause):
-        read_detection(one_picture(tmp_path, "a.csv", rows.format(n=f"{FIRST.stem}.png")))
+        read_detection(one_image(tmp_path, "a.csv", rows.format(n=f"{FIRST.stem}.png")))
 
 
 def test_in_a_table_of_boxes_an_empty_row_is_background_and_no_row_is_no_label(tmp_path, caplog):
     rows = as_box_table(ITEMS[:1], "(filename,x1,y1,x2,y2,class)") + f"{ITEMS[1].stem}.png,,,,,\n"
     one_file("a.csv", rows)(tmp_path)
     assert read_detection(tmp_path) == [BOXES[0], (*BOXES[1][:2], [])]
-    assert "Left out 6 pictures that have no entry" in caplog.text
+    assert "Left out 6 images that have no entry" in caplog.text

@@ -18,8 +18,8 @@ from forms import (
     with_palette,
     write_coco,
     write_each,
+    write_images,
     write_masks,
-    write_pictures,
 )
 from PIL import Image
 
@@ -28,20 +28,20 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.cli import main
 
 N = ITEMS[0].stem
-PICTURE = f"{N}.png"
-PANOPTIC = {**as_coco(ITEMS), "annotations": [{"file_name": PICTURE, "segments_info": []}]}
+IMAGE = f"{N}.png"
+PANOPTIC = {**as_coco(ITEMS), "annotations": [{"file_name": IMAGE, "segments_info": []}]}
 SUPERVISELY = {
     "description": "",
     "tags": [],
     "size": {"height": 32, "width": 48},
     "objects": [{"classTitle": "a", "geometryType": "rectangle", "points": {"exterior": []}}],
 }
-VOTT = {"asset": {"name": PICTURE}, "regions": [{"tags": ["a"], "boundingBox": {"left": 1}}]}
-CREATE_ML = [{"image": PICTURE, "annotations": [{"label": "a", "coordinates": {"x": 9}}]}]
+VOTT = {"asset": {"name": IMAGE}, "regions": [{"tags": ["a"], "boundingBox": {"left": 1}}]}
+CREATE_ML = [{"image": IMAGE, "annotations": [{"label": "a", "coordinates": {"x": 9}}]}]
 KITTI = "Car 0.00 0 -1.58 5.0 7.3 14.1 20.1 1.6 1.6 3.6 -0.6 1.7 46.7 -1.5"
 TRACKS = '<annotations><meta/><track id="0" label="a"><box frame="0"/></track></annotations>'
 
-# The format's name in the message, and its files: `{n}` is each picture's name.
+# The format's name in the message, and its files: `{n}` is each image's name.
 FOREIGN = [
     ("Supervisely", {"ann/{n}.png.json": SUPERVISELY, "meta.json": {"projectType": "images"}}),
     (
@@ -72,9 +72,9 @@ FOREIGN = [
         },
     ),
     ("CVAT's XML for video", {"annotations.xml": TRACKS}),
-    ("VIA 3", {"a.json": {"project": {"vid_list": ["1"]}, "file": {"1": {"fname": PICTURE}}}}),
-    ("VIA's CSV", {"a.csv": as_csv([["filename", "region_shape_attributes"], [PICTURE, "{}"]])}),
-    ("run lengths", {"train.csv": as_csv([["ImageId", "EncodedPixels"], [PICTURE, "1 3"]])}),
+    ("VIA 3", {"a.json": {"project": {"vid_list": ["1"]}, "file": {"1": {"fname": IMAGE}}}}),
+    ("VIA's CSV", {"a.csv": as_csv([["filename", "region_shape_attributes"], [IMAGE, "{}"]])}),
+    ("run lengths", {"train.csv": as_csv([["ImageId", "EncodedPixels"], [IMAGE, "1 3"]])}),
     ("Keras-YOLO", {"_annotations.txt": "a.png 1,2,9,9,0 3,3,8,8,1"}),
     ("WIDER FACE", {"boxes.txt": "0--Parade/a.jpg\n1\n4 3 12 14 0 0 0 0 0 0\n"}),
     ("a list of images", {"all.txt": "img/b.png 3\n", "img/b.png": ITEMS[0].mask}),
@@ -105,20 +105,20 @@ def yolo(root):
 
 
 def photos(root):
-    write_pictures(root, "images/{s}/{n}.png")
+    write_images(root, "images/{s}/{n}.png")
 
 
 @pytest.mark.parametrize(
     ("write", "name", "content"),
     [
         (write_masks, f"boxes/{N}.xml", as_xml(ITEMS[0])),
-        (write_masks, "grades.csv", f"file,grade\n{PICTURE},3"),
+        (write_masks, "grades.csv", f"file,grade\n{IMAGE},3"),
         (write_masks, f"depth/train/{N}.png", ITEMS[0].mask),
         (write_coco, "second batch.json", as_coco(ITEMS[:1])),
         (write_coco, "more.json", VOTT),
         (yolo, f"labels/train/{N}.json", SUPERVISELY),
         (yolo, "old labels/gone.json", {"shapes": []}),
-        (photos, "mine.json", {PICTURE: [[1, 2, 3, 4]]}),
+        (photos, "mine.json", {IMAGE: [[1, 2, 3, 4]]}),
         (photos, f"images/train/{N}.xml", "<roi/>"),
     ],
 )
@@ -153,10 +153,10 @@ def test_notes_and_settings_are_not_taken_for_labels(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "masks"), [("{s}/image_2", "{s}/semantic"), ("shots/{s}/a", "drawn/{s}/a")]
+    ("images", "masks"), [("{s}/image_2", "{s}/semantic"), ("shots/{s}/a", "drawn/{s}/a")]
 )
-def test_masks_in_a_folder_of_any_name_are_known_by_their_looks(tmp_path, pictures, masks):
-    write_masks(tmp_path, masks + "/{n}.png", pictures + "/{n}.png")
+def test_masks_in_a_folder_of_any_name_are_known_by_their_looks(tmp_path, images, masks):
+    write_masks(tmp_path, masks + "/{n}.png", images + "/{n}.png")
     assert read_segmentation(tmp_path)[1] == MASKS
 
 
@@ -170,7 +170,7 @@ def test_of_two_such_folders_neither_is_guessed(tmp_path):
 def test_previews_beside_masks_are_not_masks(tmp_path):
     write_masks(tmp_path)
     for pattern in ("masks/{s}/{n}_color.png", "masks/{s}/{n}_vis.png", "masks_viz/{s}/{n}.jpg"):
-        write_pictures(tmp_path, pattern)
+        write_images(tmp_path, pattern)
     assert read_segmentation(tmp_path)[1] == MASKS
 
 

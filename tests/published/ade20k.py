@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from published.files import write_image, write_lines
+from published.files import save_image, write_lines
 from qd4v_tools.scenes import draw_scene
 
 SIZE = (64, 64)
@@ -50,9 +50,9 @@ def write_ade20k(parent, counts=(6, 2), release_test=False):
             values[:2, :24], values[-3:] = _OF_SCENE.repeat(4), 0
             if len(scenes) == 1:  # a few of the real images are grey
                 image = image.convert("L")
-            path = write_image(truth.root / "images" / folder / f"{stem}.jpg", image)
+            path = save_image(truth.root / "images" / folder / f"{stem}.jpg", image)
             truth.images.setdefault(split, []).append(path)
-            truth.masks[path] = write_image(truth.root / f"annotations/{folder}/{stem}.png", values)
+            truth.masks[path] = save_image(truth.root / f"annotations/{folder}/{stem}.png", values)
             scenes.append(f"{stem} {('airport_terminal', 'bathroom')[index % 2]}")
     write_lines(truth.root / "sceneCategories.txt", scenes)
     rows = (
@@ -63,7 +63,7 @@ def write_ade20k(parent, counts=(6, 2), release_test=False):
     if release_test:
         folder, names = parent / "release_test", [f"ADE_test_{i:08}.jpg" for i in (1, 2)]
         truth.images["test"] = [
-            write_image(folder / "testing" / name, draw_scene(SIZE, 100 + index)[0])
+            save_image(folder / "testing" / name, draw_scene(SIZE, 100 + index)[0])
             for index, name in enumerate(names)
         ]
         write_lines(folder / "list.txt", names)

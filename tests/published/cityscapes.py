@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from published.files import write_image, write_lines, write_unread
+from published.files import save_image, write_lines, write_unread
 from qd4v_tools.scenes import draw_scene
 
 # By id: the name, the train id and the colour. The last three have no train id, so are ignored.
@@ -60,7 +60,7 @@ def write_cityscapes(parent, counts=(6, 2, 2), train_ids=False, coarse=False):
         city = _CITIES[split][2 * index // sizes[split]]
         stem = f"{split}/{city}/{city}_{index:06}_000019"
         image, scene, _ = draw_scene(SIZE, seed)
-        path = write_image(truth.root / f"leftImg8bit/{stem}_leftImg8bit.png", image)
+        path = save_image(truth.root / f"leftImg8bit/{stem}_leftImg8bit.png", image)
         truth.images.setdefault(split, []).append(path)
         ids = _OF_SCENE[np.asarray(scene)]
         ids[:2, :24] = _OF_SCENE.repeat(4)
@@ -90,9 +90,9 @@ def _write_labels(root, kind, stem, ids, train_ids):
             objects.append({"label": name, "polygon": polygon})
     document = {"imgHeight": SIZE[1], "imgWidth": SIZE[0], "objects": objects}
     write_lines(named("polygons.json"), [json.dumps(document, indent=4)])
-    write_image(named("color.png"), colours[ids])
+    save_image(named("color.png"), colours[ids])
     # An instance is 1000 times its class's id, plus its number.
-    write_image(named("instanceIds.png"), np.where(ids == 26, 26000, ids.astype(np.uint16)))
+    save_image(named("instanceIds.png"), np.where(ids == 26, 26000, ids.astype(np.uint16)))
     if train_ids:
-        write_image(named("labelTrainIds.png"), trained[ids])
-    return write_image(named("labelIds.png"), ids)
+        save_image(named("labelTrainIds.png"), trained[ids])
+    return save_image(named("labelIds.png"), ids)

@@ -4,7 +4,7 @@ import json
 import pickle
 
 import numpy as np
-from samples import write_picture
+from samples import write_image
 
 from published.files import Download, structs, write_bytes, write_lines, write_mat, write_unread
 from published.imagenet import write_imagenet
@@ -173,7 +173,7 @@ def write_flowers102(parent, torchvision=False):
     for split, numbers in zip(SPLITS, ids.values(), strict=True):
         for number in numbers:
             truth.add(truth.root / f"jpg/image_{number:05}.jpg", f"{labels[number - 1]:03}", split)
-    write_picture(truth.root / "segmim/segmim_00001.jpg")
+    write_image(truth.root / "segmim/segmim_00001.jpg")
     write_mat(truth.root / "imagelabels.mat", {"labels": np.array(labels, np.uint8)})
     write_mat(truth.root / "setid.mat", {key: np.array(x, np.uint16) for key, x in ids.items()})
     return truth
@@ -225,7 +225,7 @@ def write_domainnet(parent, domain, lists="official"):
                 if kept := name in ("airplane", "truck"):
                     truth.add(truth.root / file, name, split)
                 else:
-                    write_picture(truth.root / file)
+                    write_image(truth.root / file)
                 lines += [f"{file} {number}"] * (kept or lists == "official")
         name = f"{domain}_{split}.txt" if lists == "official" else f"txt/{domain}_{split}_mini.txt"
         write_lines(truth.root / name, lines)

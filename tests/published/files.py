@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
-from samples import write_picture
+from samples import write_image
 from scipy.io import savemat
 
 
@@ -25,7 +25,7 @@ class Download:
 
     def add(self, path, labels, split=None, size=(40, 32)):
         """Writes an image that is unlike the others."""
-        self.rows.append((write_picture(path, size, seed=len(self.rows)), labels, split))
+        self.rows.append((write_image(path, size, seed=len(self.rows)), labels, split))
         return path
 
 
@@ -49,7 +49,7 @@ def write_unread(folder, names):
         write_lines(folder / name, [f"This generated file stands in for the real {name}"])
 
 
-def write_image(path, image):
+def save_image(path, image):
     (image if isinstance(image, Image.Image) else Image.fromarray(image)).save(_made(path))
     return path
 

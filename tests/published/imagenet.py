@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from samples import write_picture
+from samples import write_image
 
 from published.files import structs, write_lines, write_mat, write_unread, write_xml
 
@@ -61,7 +61,7 @@ def write_imagenet(parent, form="archives", counts=(4, 2, 1), devkit=True, wnids
             )
             inside = wnid if split == "train" or (split, form) == ("val", "sorted") else ""
             path = truth.data / split / inside / f"{name}.JPEG"
-            write_picture(path, SIZE, seed=sum(map(len, truth.images.values())))
+            write_image(path, SIZE, seed=sum(map(len, truth.images.values())))
             truth.images.setdefault(split, []).append(path)
             if split != "test":
                 truth.classes[path] = wnid

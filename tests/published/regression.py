@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from samples import write_picture
+from samples import write_image
 
 from published.files import Download, structs, write_lines, write_mat, write_unread
 
@@ -39,7 +39,7 @@ def write_leeds(parent):
         joints[:2, :, index], joints[2, index, index] = points.T, 1
         points[index] = np.nan
         truth.add(truth.root / "images" / name, points)
-        write_picture(truth.root / "visualized" / name, seed=100 + index)
+        write_image(truth.root / "visualized" / name, seed=100 + index)
     write_mat(truth.root / "joints.mat", {"joints": joints})
     write_unread(truth.root, ["README.txt"])
     return truth
@@ -92,8 +92,8 @@ def write_aloi(parent, collections=("illumination", "viewpoint"), truth_of="illu
         for collection in (*collections, "others"):
             for ending, labels in endings[collection].items():
                 path = truth.root / str(number) / f"{number}_{ending}.png"
-                truth.add(path, labels) if collection == truth_of else write_picture(path)
-        write_picture(parent / "mask4" / str(number) / f"{number}_r0.png")
+                truth.add(path, labels) if collection == truth_of else write_image(path)
+        write_image(parent / "mask4" / str(number) / f"{number}_r0.png")
     return truth
 
 
@@ -119,7 +119,7 @@ def write_animal_pose(parent):
     truth, images, entries = Download(parent / "animal-pose"), {}, []
     for number in range(1, 9):
         path = truth.root / "images" / f"2007_{number:06}.jpg"
-        images[number] = write_picture(path, (80, 32), seed=number).name
+        images[number] = write_image(path, (80, 32), seed=number).name
         for left in (0, 40)[: 1 + number % 2]:
             points = _points(20, len(entries)) + np.array([left, 0])
             keypoints = [[*point, 1] for point in points.tolist()]
@@ -158,9 +158,7 @@ def write_mpii(parent, together=False):
 
     place = {"scale": 0.16, "objpos": {"x": 20, "y": 16}}
     for number in range(8):
-        path = write_picture(
-            truth.root / "images" / f"{15601864 + number:09}.jpg", (80, 32), number
-        )
+        path = write_image(truth.root / "images" / f"{15601864 + number:09}.jpg", (80, 32), number)
         poses = [_points(16, len(truth.rows) + x) + np.array([x, 0]) for x in (0, 40)]
         for points in poses[: 1 + number % 2]:
             points[number] = np.nan
@@ -171,7 +169,7 @@ def write_mpii(parent, together=False):
         truth.absent.append(truth.root / "images" / name)
         annotate(name, [person(_points(16, 0))])
     for name, people in (("037454012.jpg", [place, place]), ("095071431.jpg", [])):
-        annotate(write_picture(truth.root / "images" / name, seed=50 + len(people)).name, people)
+        annotate(write_image(truth.root / "images" / name, seed=50 + len(people)).name, people)
     release = {"annolist": structs(entries), "img_train": np.array([1] * 10 + [0] * 2, np.uint8)}
     release |= {"version": "12", "video_list": np.array(["generated"], object)}
     folder = truth.root if together else truth.root / "mpii_human_pose_v1_u12_2"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from published.files import write_image, write_lines, write_unread, write_xml
+from published.files import save_image, write_lines, write_unread, write_xml
 from qd4v_tools.scenes import draw_scene
 
 CLASSES = (
@@ -155,7 +155,7 @@ def _write_image(truth, folder, stem, names):
         boxes.append((name, (left + 1, top + 1, left + 16, top + 32), False))
     if len(names) == 5 and seed % 2:
         boxes.append((names[0], (80, 67, 94, 72), True))
-    path = write_image(folder / "JPEGImages" / f"{stem}.jpg", image)
+    path = save_image(folder / "JPEGImages" / f"{stem}.jpg", image)
     truth.boxes[path] = boxes
     return path, boxes
 
@@ -215,7 +215,7 @@ def _write_masks(folder, stem, boxes):
     for kind, mask in (("Class", classes), ("Object", objects)):
         image = Image.fromarray(mask)
         image.putpalette([channel for value in range(256) for channel in _colour(value)])
-        write_image(folder / f"Segmentation{kind}" / f"{stem}.png", image)
+        save_image(folder / f"Segmentation{kind}" / f"{stem}.png", image)
 
 
 def _colour(value):

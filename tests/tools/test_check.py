@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from forms import ITEMS, NAMES, as_xml, place, put, write_each, write_masks, write_pictures
+from forms import ITEMS, NAMES, as_xml, place, put, write_each, write_images, write_masks
 from PIL import Image
 from readout_samples import write_colours, write_dots
 
@@ -33,7 +33,7 @@ def test_it_counts_and_draws_a_segmentation_set_and_changes_nothing(tmp_path):
         (lambda root: write_each(root, "{n}.xml", "{n}.png", as_xml), "detection", [8, 8, 8]),
         (write_colours, "classification", [8, 8, 8]),
         (write_dots, "regression", [72, 72, 36, 36]),
-        (lambda root: write_pictures(root, "photos/{n}.png"), "pretraining", None),
+        (lambda root: write_images(root, "photos/{n}.png"), "pretraining", None),
     ],
 )
 def test_it_finds_the_task(tmp_path, write, task, count):
@@ -46,13 +46,13 @@ def test_it_finds_the_task(tmp_path, write, task, count):
 def test_every_problem_is_named_at_once_and_the_page_is_still_written(tmp_path, refused):
     data = write_masks(tmp_path / "data")
     put(data / "classes.txt", "\n".join(NAMES))
-    picture, mask = "images/{s}/{n}.png", "masks/{s}/{n}.png"
+    image, mask = "images/{s}/{n}.png", "masks/{s}/{n}.png"
     place(data, mask, ITEMS[0]).unlink()
-    put(place(data, picture, ITEMS[1]), b"")
+    put(place(data, image, ITEMS[1]), b"")
     put(place(data, mask, ITEMS[4]), ITEMS[4].mask.T)
     put(place(data, mask, ITEMS[5]), ITEMS[5].mask * 9)
-    put(place(data, picture, ITEMS[7]).with_suffix(".bmp"), ITEMS[2].pixels)
-    place(data, picture, ITEMS[7]).unlink()
+    put(place(data, image, ITEMS[7]).with_suffix(".bmp"), ITEMS[2].pixels)
+    place(data, image, ITEMS[7]).unlink()
     message = refused("check", data, "--out", tmp_path)
     for cause in ("no mask", "is empty", "32x48", "the classes are", "(test) is"):
         assert cause in message

@@ -22,7 +22,7 @@ from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.cli import main
 from qd4v_tools.convert import convert
 
-PICTURES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
 
 def prefixed(prefix, module):
@@ -51,9 +51,7 @@ def test_torchvisions_weights_compute_what_they_do_in_torchvision(name, tmp_path
     torch.save(old, tmp_path / "w.pth")
     ensemble = load_ensemble(tmp_path / "w.pth")
     assert (ensemble.spec.architecture, ensemble.spec.origin) == (name, "w.pth")
-    torch.testing.assert_close(
-        ensemble.classify(PICTURES)[0], model(PICTURES), atol=1e-4, rtol=1e-4
-    )
+    torch.testing.assert_close(ensemble.classify(IMAGES)[0], model(IMAGES), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +71,7 @@ def test_torchvisions_weights_compute_what_they_do_in_torchvision(name, tmp_path
 @pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
 def test_wrappers_and_prefixes_are_seen_through(name, wrap, tmp_path):
     model = random_model(name)
-    assert torch.equal(converted(wrap(model), tmp_path).classify(PICTURES)[0], model(PICTURES))
+    assert torch.equal(converted(wrap(model), tmp_path).classify(IMAGES)[0], model(IMAGES))
 
 
 def test_a_timm_folder_and_a_tag_give_the_architecture_and_preprocessing(tmp_path):
@@ -136,7 +134,7 @@ def test_moco_gives_its_query_encoder_and_pretraining_its_momentum_one(version, 
     state = {**prefixed("module.encoder_k.", key), **prefixed("module.encoder_q.", query)}
     ensemble = converted({"state_dict": {**state, "module.queue": torch.ones(128, 9)}}, tmp_path)
     assert (ensemble.spec.num_classes, ensemble.spec.projector[-1]) == (0, 128)
-    assert torch.equal(ensemble.classify(PICTURES)[0], query(PICTURES))
+    assert torch.equal(ensemble.classify(IMAGES)[0], query(IMAGES))
 
     recipe = Recipe(data=str(labelled), backbone=str(tmp_path / "in.pth.tar"), objective="moco")
     processes = Processes(torch.device("cpu"))
@@ -168,8 +166,8 @@ def test_the_papers_checkpoint_gives_its_members_and_its_last_branch_as_baseline
         (both, "model_ema", sets[1]),
         ({"model_ema": averaged}, None, sets[1]),
     ]:
-        found = converted(contents, tmp_path, part=part).classify(PICTURES)
-        assert torch.equal(found, torch.stack([branch(PICTURES) for branch in branches]))
+        found = converted(contents, tmp_path, part=part).classify(IMAGES)
+        assert torch.equal(found, torch.stack([branch(IMAGES) for branch in branches]))
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
@@ -184,7 +182,7 @@ def test_an_output_goes_back_out_as_a_plain_timm_model(name, member, index, endi
     words = ["convert", tmp_path / "e.safetensors", "--member", member, "--out", out]
     assert main([str(word) for word in words]) == 0
     model = timm.create_model(name, num_classes=4, checkpoint_path=str(out)).eval()
-    assert torch.equal(model(PICTURES), ensemble.classify(PICTURES)[index])
+    assert torch.equal(model(IMAGES), ensemble.classify(IMAGES)[index])
 
 
 class MakesAFolder:

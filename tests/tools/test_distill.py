@@ -24,7 +24,7 @@ def teacher(tmp_path_factory, scenes, backbone):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_student_comes_nearer_to_the_fusion_on_pictures_that_it_never_saw(
+def test_the_student_comes_nearer_to_the_fusion_on_images_that_it_never_saw(
     teacher, scenes, tmp_path, device
 ):
     metrics = distill(teacher, work_dir=tmp_path / "student", steps=60, rate=0.001, device=device)
@@ -52,7 +52,7 @@ def test_the_student_comes_nearer_to_the_fusion_on_pictures_that_it_never_saw(
     assert_same_state(*trunks)
 
 
-def test_more_pictures_are_used_but_never_the_reported_ones(teacher, scenes, tmp_path):
+def test_more_images_are_used_but_never_the_reported_ones(teacher, scenes, tmp_path):
     write_scenes(tmp_path / "more", {"train": 3}, (70, 50))
     shutil.copytree(scenes / "images" / "test", tmp_path / "more" / "images" / "train" / "copies")
     metrics = distill(teacher, work_dir=tmp_path / "run", unlabelled=tmp_path / "more", steps=1)
@@ -62,7 +62,7 @@ def test_more_pictures_are_used_but_never_the_reported_ones(teacher, scenes, tmp
 def test_mistakes_are_named(teacher, tmp_path, refused):
     command = ["distill", teacher, "--work-dir", tmp_path / "run"]
     assert "--steps" in refused(*command, "--steps", 0)
-    assert "holds no pictures" in refused(*command, "--unlabelled", tmp_path)
+    assert "holds no images" in refused(*command, "--unlabelled", tmp_path)
     assert "is an input" in refused("distill", teacher, "--work-dir", teacher, "--overwrite")
     assert "Lower --rate" in refused(*command, "--rate", 1e30)
     prune(teacher, keep=1, work_dir=tmp_path / "one")

@@ -21,12 +21,12 @@ def assert_agrees(run, folder, sizes, share=0.999):
     segmenter.model.backbone.amp = False
     predictor, seen = Predictor(segmenter), set()
     for size in sizes:
-        pictures = [draw_scene(size, seed)[0] for seed in range(2)]
-        masks, probabilities = session.run(None, {"picture": np.stack(pictures)})
+        images = [draw_scene(size, seed)[0] for seed in range(2)]
+        masks, probabilities = session.run(None, {"picture": np.stack(images)})
         assert probabilities.shape == (2, len(CLASSES), *size[::-1])
         np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
-        for picture, mask in zip(pictures, masks, strict=True):
-            picture.save(folder / "a.png")
+        for image, mask in zip(images, masks, strict=True):
+            image.save(folder / "a.png")
             assert (mask == predictor(folder / "a.png")).mean() >= share, size
             seen |= set(np.unique(mask))
     assert len(seen) > 1

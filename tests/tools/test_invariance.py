@@ -52,6 +52,9 @@ def test_a_mistake_leaves_the_earlier_run_alone(backbone, labelled, tmp_path, re
     command = ["invariance", "--data", labelled, "--backbone", backbone, "--work-dir", run]
     assert "already holds a run" in refused(*command)
     assert "holds a run of invariance" in refused("pretrain", *command[1:], "--resume")
-    for flags, cause in [(["--transforms", "spin"], "unknown"), (["--pictures", "1"], "4 or more")]:
+    for flags, cause in [
+        (["--transforms", "spin"], "unknown"),
+        (["--pictures", "1"], "to be centred"),
+    ]:
         assert cause in refused(*command, "--overwrite", *flags)
     assert contents(run) == before

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from readout_samples import COLOURS, write_colours, write_dots
-from samples import DEVICES, assert_same_state, contents, slow, tiny_ensemble, write_picture
+from samples import DEVICES, assert_same_state, contents, slow, tiny_ensemble, write_image
 from torch.nn import functional as F
 from torchvision import transforms as T
 
@@ -21,7 +21,7 @@ from qd4v_tools.evaluate import evaluate
 from qd4v_tools.few_shot import few_shot
 from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.predict import predict
-from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED, Part, extract
 from qd4v_tools.readout.store import load_readout
@@ -58,17 +58,17 @@ def rows_of(path):
 @pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
 def test_features_are_the_ensembles_own_and_metta_is_their_mean(tmp_path, name, device):
     ensemble, view = tiny_ensemble(2, name), View(64, "centre", 3)
-    pictures = [Picture.of(write_picture(tmp_path / f"{i}.png", (90, 70), i)) for i in range(5)]
+    images = [ImageRef.of(write_image(tmp_path / f"{i}.png", (90, 70), i)) for i in range(5)]
     found = extract(
-        BranchedExtractor(ensemble), pictures, view, [POOLED, Part(2, 2)], torch.device(device)
+        BranchedExtractor(ensemble), images, view, [POOLED, Part(2, 2)], torch.device(device)
     )
     literal = T.Compose(
         [T.Resize(64, T.InterpolationMode.BICUBIC), T.CenterCrop(64), T.PILToTensor()]
     )
     close = {"atol": 1e-4 if device == "cpu" else 0.02, "rtol": 1e-3}
-    for index, picture in enumerate(pictures):
-        views = view(picture.read())
-        assert torch.equal(views[0], literal(picture.read()))
+    for index, image in enumerate(images):
+        views = view(image.read())
+        assert torch.equal(views[0], literal(image.read()))
         inputs = ensemble.normalise(views / 255)
         trunk = F.adaptive_avg_pool2d(ensemble.trunk(inputs)[2], 2).flatten(1).mean(dim=0)
         torch.testing.assert_close(
@@ -120,7 +120,7 @@ def test_the_published_config_pools_the_last_stage_and_fuses_the_members(fit):
 
 
 def test_features_are_kept_and_never_stale(fit, colours, tmp_path, caplog):
-    def pictures_read(options=(), **flags):
+    def images_read(options=(), **flags):
         seen = []
         with torch.nn.modules.module.register_module_forward_hook(
             lambda module, x, _: seen.append(len(x[0])) if isinstance(module, Trunk) else None
@@ -128,21 +128,21 @@ def test_features_are_kept_and_never_stale(fit, colours, tmp_path, caplog):
             fit(cfg_options={"cache": str(tmp_path / "cache"), **dict(options)}, **flags)
         return sum(seen)
 
-    assert (pictures_read(), pictures_read(seed=1), pictures_read({"grid": 2})) == (42, 0, 0)
+    assert (images_read(), images_read(seed=1), images_read({"grid": 2})) == (42, 0, 0)
     changed = colours / "val/blue/2.png"
     before = changed.stat()
-    write_picture(changed)
+    write_image(changed)
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert pictures_read() == 9
-    assert pictures_read({"size": 40}) == pictures_read({"view": "whole"}) == 42
+    assert images_read() == 9
+    assert images_read({"size": 40}) == images_read({"view": "whole"}) == 42
     other = tiny_ensemble()
     next(other.members[1].parameters()).data[0] += 1e-3
     save_ensemble(other, tmp_path / "other.safetensors")
-    assert pictures_read(backbone=tmp_path / "other.safetensors") == 42
+    assert images_read(backbone=tmp_path / "other.safetensors") == 42
     for path in (tmp_path / "cache").iterdir():
         path.write_bytes(path.read_bytes()[:-4] + b"\1\2\3\4")
-    assert pictures_read() == 42
-    assert pictures_read({"cache": str(changed)}) == 42
+    assert images_read() == 42
+    assert images_read({"cache": str(changed)}) == 42
     assert caplog.text.count("not being kept") == 1
 
 
@@ -155,10 +155,10 @@ def test_rare_and_missing_classes_get_a_right_answer(fit, colours, caplog):
     each = dict(zip(metrics["classes"], metrics["scores"]["fused"]["each"], strict=True))
     assert each == {"<b>green": 100, "=red": 100, "black": 0, "blue": None, "white": 100}
     assert metrics["scores"]["fused"]["mean_per_class"] == 75
-    assert "no training picture shows them: black" in caplog.text
+    assert "no training image shows them: black" in caplog.text
 
 
-def test_unsplit_pictures_are_scored_again_on_the_same_part(fit, colours, tmp_path):
+def test_unsplit_images_are_scored_again_on_the_same_part(fit, colours, tmp_path):
     metrics = fit(data=colours / "train")
     assert metrics["pictures"] == {"fit": 14, "held_out": 5, "report": 5}
     assert evaluate(tmp_path / "run", device="cpu") == metrics
@@ -202,7 +202,7 @@ def test_a_target_that_never_varies_is_left_out_or_refused(
 def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
     fit, backbone, tmp_path, method, device
 ):
-    # These "red" pictures are green with a little red, but green is not among the answers.
+    # These "red" images are green with a little red, but green is not among the answers.
     shifted = {"=red": (110, 200, 30), "blue": (20, 60, 160), "unknown": (9, 9, 9)}
     other = write_colours(tmp_path / "dim", {"test": 12}, shifted, seed=1)
     options = {"epochs": 8, "rates": [1e-3, 1e-2], "batch_size": 8}
@@ -305,6 +305,6 @@ def test_resuming_a_finished_readout_changes_nothing(fit, colours, backbone, tmp
     assert linear_eval(work_dir=tmp_path / "run", resume=True, **flags)["fused"] == metrics["fused"]
     with pytest.raises(InputError, match="size"):
         linear_eval(work_dir=tmp_path / "run", resume=True, cfg_options={"size": 96}, **flags)
-    write_picture(colours / "train" / "blue" / "new.png")
-    with pytest.raises(InputError, match="digest of the pictures"):
+    write_image(colours / "train" / "blue" / "new.png")
+    with pytest.raises(InputError, match="digest of the images"):
         linear_eval(work_dir=tmp_path / "run", resume=True, **flags)

@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from samples import contents, turned, write_picture
+from samples import contents, turned, write_image
 from sklearn.metrics import jaccard_score
 
 from qd4v_tools.predict import predict
@@ -29,38 +29,38 @@ def test_a_moved_run_writes_masks_that_give_its_reported_score(scenes, backbone,
     assert len(list((tmp_path / "out" / "overlays").iterdir())) == 5
 
 
-def test_a_mask_has_a_palette_and_the_upright_pictures_size(seg_run, tmp_path):
-    picture = write_picture(tmp_path / "à b.v2.JPG", (60, 31), exif=turned(6))
-    assert predict(seg_run, picture, out=tmp_path / "out") == [tmp_path / "out" / "à b.v2.png"]
+def test_a_mask_has_a_palette_and_the_upright_images_size(seg_run, tmp_path):
+    image = write_image(tmp_path / "à b.v2.JPG", (60, 31), exif=turned(6))
+    assert predict(seg_run, image, out=tmp_path / "out") == [tmp_path / "out" / "à b.v2.png"]
     with Image.open(tmp_path / "out" / "à b.v2.png") as mask:
         assert (mask.mode, mask.size) == ("P", (31, 60))
 
 
 def test_subfolders_are_mirrored_and_earlier_output_is_not_input(seg_run, tmp_path):
     for name in ("a/1.jpg", "b/1.jpg"):
-        write_picture(tmp_path / name)
+        write_image(tmp_path / name)
     for _ in range(2):
         masks = predict(seg_run, tmp_path, out=tmp_path / "out")
         assert masks == [tmp_path / "out/a/1.png", tmp_path / "out/b/1.png"]
 
 
 def test_nothing_of_the_users_is_written_over(seg_run, own_scenes, refused):
-    pictures, before = own_scenes / "images" / "test", contents(own_scenes)
+    images, before = own_scenes / "images" / "test", contents(own_scenes)
     assert "would be lost" in refused(
-        "predict", seg_run, pictures, "--out", own_scenes / "masks/test"
+        "predict", seg_run, images, "--out", own_scenes / "masks/test"
     )
-    assert "mixed with" in refused("predict", seg_run, pictures, "--out", pictures)
+    assert "mixed with" in refused("predict", seg_run, images, "--out", images)
     assert contents(own_scenes) == before
 
 
 def test_mistakes_are_named_before_any_mask_is_written(own_run, tmp_path, refused):
-    folder, out = write_picture(tmp_path / "in" / "a.jpg").parent, ["--out", tmp_path / "out"]
+    folder, out = write_image(tmp_path / "in" / "a.jpg").parent, ["--out", tmp_path / "out"]
     assert "does not exist" in refused("predict", own_run, tmp_path / "nowhere", *out)
     assert "holds no model.safetensors" in refused("predict", folder, folder, *out)
     assert "multiple of 32" in refused("predict", own_run, folder, *out, "--tile", 500)
     (folder / "b.jpg").touch()
     assert "b.jpg" in refused("predict", own_run, folder, *out)
-    write_picture(folder / "a.png")
+    write_image(folder / "a.png")
     assert "share one result" in refused("predict", own_run, folder, *out)
     (own_run / "model.safetensors").write_bytes(b"cut")
     assert "cut off" in refused("predict", own_run, folder, *out)

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 from PIL import Image
-from samples import ROOT, contents, slow, tiny_ensemble, write_picture
+from samples import ROOT, contents, slow, tiny_ensemble, write_image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.transforms import v2
 
@@ -18,11 +18,9 @@ from qd4v_tools.train_seg import train_seg
 QUICK = {"steps": 2, "batch_size": 4, "size": 32}
 
 
-def test_any_folder_of_pictures_gives_an_ensemble_that_carries_its_recipe(
-    backbone, tmp_path, caplog
-):
+def test_any_folder_of_images_gives_an_ensemble_that_carries_its_recipe(backbone, tmp_path, caplog):
     for index in range(3):
-        write_picture(tmp_path / "loose" / f"{index}.png", seed=index)
+        write_image(tmp_path / "loose" / f"{index}.png", seed=index)
     run, options = tmp_path / "run", {**QUICK, "members": 4, "rate": 1e-6}
     metrics = pretrain(
         data=tmp_path / "loose", backbone=backbone, work_dir=run, cfg_options=options, seed=5
@@ -46,8 +44,8 @@ def test_any_folder_of_pictures_gives_an_ensemble_that_carries_its_recipe(
     assert [event.step for event in events.Scalars("diversity")] == [1, 2]
 
 
-def test_labelled_pictures_give_each_outputs_top1(labelled, tmp_path):
-    paths = [write_picture(tmp_path / f"{index}.png", (70, 60), index) for index in range(60)]
+def test_labelled_images_give_each_outputs_top1(labelled, tmp_path):
+    paths = [write_image(tmp_path / f"{index}.png", (70, 60), index) for index in range(60)]
     crop = v2.Compose([v2.Resize(50), v2.CenterCrop(48), v2.ToImage()])
     images = torch.stack([crop(Image.open(path)) for path in paths]) / 255
     # A random classifier picks one class for everything, until its features are centred.
@@ -95,7 +93,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(backbone, labelled, scenes, tmp_
         (["--data", scenes, "--cfg-options", "objective=supervised"], "objective=distill"),
         (["--cfg-options", "step=1"], "Did you mean 'steps'"),
         (["--cfg-options", "steps"], "KEY=VALUE"),
-        (["--data", tmp_path / "empty"], "holds 0 pictures"),
+        (["--data", tmp_path / "empty"], "holds 0 images"),
         (["--data", labelled, "--cfg-options", "accumulate=3"], "multiple of 3"),
         (["--cfg-options", "classes=3", "objective=supervised"], "the backbone has 4"),
         (["--cfg-options", "map_weight=0", "logit_weight=0"], "Nothing would keep"),

@@ -67,7 +67,7 @@ def test_each_output_trains_as_it_would_alone(scenes, backbone, tmp_path):
 
 
 @pytest.mark.parametrize("by_epoch", [False, True])
-def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_picture_again(
+def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_image_again(
     scenes, backbone, tmp_path, monkeypatch, by_epoch
 ):
     options = {**TUNED, "model.decode_head": FCN, "optim_wrapper.accumulative_counts": 2}
@@ -76,7 +76,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_picture_again(
 
     def train(folder, rounds, changes=(), **more):
         own = {**SMALL_CROPS, **options, "train_cfg.max_iters": 4 * rounds, **dict(changes)}
-        if by_epoch:  # whose views are not seeded, so these are whole pictures
+        if by_epoch:  # whose views are not seeded, so these are whole images
             del own["train_cfg.max_iters"]
             own["train_cfg"] = {"_delete_": True, "by_epoch": True, "max_epochs": rounds}
             own.update({**WHOLE_SCENES, "train_dataloader.sampler.type": "DefaultSampler"})

@@ -12,13 +12,13 @@ import torch
 from box_samples import score_predictions
 from detectron2.config import get_cfg
 from detectron2.engine import DefaultPredictor
-from forms import ITEMS, as_coco, put, write_pictures
+from forms import ITEMS, as_coco, put, write_images
 from PIL import Image
 from safetensors.torch import load_file
 from samples import QUICK_DETECTOR, ROOT, assert_same_state, assert_same_update, contents, slow
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det import add_qd4v_config
 from qd4v_dense.det.commands import batches, trainer
 from qd4v_dense.det.commands.settings import read_config
@@ -90,9 +90,9 @@ def test_default_predictor_gives_the_fused_boxes_without_the_backbones_file(det_
     add_qd4v_config(cfg)
     cfg.merge_from_file(str(det_run / "config.yaml"))
     cfg.MODEL.WEIGHTS, cfg.QD4V.BACKBONE = str(det_run / "model_final.pth"), str(tmp_path / "gone")
-    picture = voc / "JPEGImages" / "scene_0012.jpg"
-    found = DefaultPredictor(cfg)(np.array(Image.open(picture))[..., ::-1])["instances"]
-    written = json.loads(predict(det_run, picture, out=tmp_path)[0].read_text())
+    image = voc / "JPEGImages" / "scene_0012.jpg"
+    found = DefaultPredictor(cfg)(np.array(Image.open(image))[..., ::-1])["instances"]
+    written = json.loads(predict(det_run, image, out=tmp_path)[0].read_text())
     assert written
     assert found.scores.tolist() == pytest.approx([x["score"] for x in written], abs=1e-5)
     corners = np.array([x["bbox"][:2] for x in written])
@@ -203,7 +203,7 @@ def test_a_diverging_loss_stops_and_resumes_from_the_last_good_checkpoint(
     assert "Resuming after iteration 1" in (tmp_path / "log.txt").read_text()
 
 
-def test_empty_pictures_train_and_names_stay_text(own_voc, backbone, tmp_path):
+def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
     name = "<b>=é$^$</b>"
     for index, path in enumerate(sorted((own_voc / "Annotations").iterdir())):
         text = path.read_text().replace("tree", name.replace("<", "&lt;"))
@@ -242,7 +242,7 @@ def test_a_split_with_no_box_and_another_commands_run_are_refused(
     assert "run of train-seg" in refused(*command(own_voc, backbone, seg_run, "--resume"))
     for index in range(8, 11):
         (own_voc / "Annotations" / f"scene_{index:04}.xml").write_text("<annotation/>")
-    assert "3 held-out pictures" in refused(*command(own_voc, backbone, tmp_path / "run"))
+    assert "3 held-out images" in refused(*command(own_voc, backbone, tmp_path / "run"))
     assert not (tmp_path / "run").exists()
 
 
@@ -251,11 +251,11 @@ def test_predict_does_not_replace_a_users_file(det_run, voc, tmp_path, refused):
     assert "would be lost" in refused("predict", det_run, voc / "JPEGImages", "--out", tmp_path)
 
 
-def test_the_default_size_grows_for_small_boxes_in_large_pictures(caplog):
+def test_the_default_size_grows_for_small_boxes_in_large_images(caplog):
     def fitted(size, side):
         cfg = read_config(ROOT / "configs" / "boxes_qd.yaml", {"MODEL.DEVICE": "cpu"})
         corners = np.array([[0.0, 0, side, side]])
-        fit_size(cfg, [Truth(Path("-"), size, corners, *np.zeros((3, 1)))])
+        fit_size(cfg, [GroundTruth(Path("-"), size, corners, *np.zeros((3, 1)))])
         return cfg.INPUT.MIN_SIZE_TRAIN[0], cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
 
     assert fitted((4000, 3000), 400) == fitted((128, 96), 3) == (288, 288, 512)
@@ -266,8 +266,8 @@ def test_the_default_size_grows_for_small_boxes_in_large_pictures(caplog):
 
 
 @pytest.mark.slow
-def test_unsplit_pictures_are_scored_again_on_the_same_part(backbone, tmp_path):
-    write_pictures(tmp_path / "data", "images/{n}.png")
+def test_unsplit_images_are_scored_again_on_the_same_part(backbone, tmp_path):
+    write_images(tmp_path / "data", "images/{n}.png")
     put(tmp_path / "data" / "all.json", as_coco(ITEMS))
     assert main(command(tmp_path / "data" / "all.json", backbone, tmp_path / "run")) == 0
     stored = metrics_of(tmp_path / "run")

@@ -57,7 +57,7 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
     )
 
 
-def test_the_solver_runs_the_trunk_once_for_each_picture(scenes, backbone, tmp_path):
+def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path):
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: calls.append(1) if isinstance(module, Trunk) else None
@@ -146,8 +146,8 @@ def test_colours_give_the_same_result_and_are_mapped_back(own_scenes, backbone, 
     assert metrics["scores"] == metrics_of(seg_run)["scores"]
     assert metrics["mask_values"][1:3] == ["#090909", "#0000ff"]
 
-    picture = next((own_scenes / "images" / "test").iterdir())
-    (mask,) = predict(tmp_path / "run", picture, out=tmp_path / "out", map_back=True)
+    image = next((own_scenes / "images" / "test").iterdir())
+    (mask,) = predict(tmp_path / "run", image, out=tmp_path / "out", map_back=True)
     with Image.open(mask) as ours, Image.open(tmp_path / "out/mapped_back" / mask.name) as theirs:
         assert np.array_equal(colours[np.asarray(ours)], theirs)
 
@@ -183,7 +183,7 @@ def test_polygons_train_as_their_masks_do(backbone, tmp_path):
     )
 
 
-def test_unsplit_pictures_of_mixed_sizes_work(backbone, tmp_path):
+def test_unsplit_images_of_mixed_sizes_work(backbone, tmp_path):
     for kind in ("images", "masks"):
         (tmp_path / kind).mkdir()
     for index, size in enumerate([(1300, 60), (9, 7), *[(64 + i, 48) for i in range(10)]]):
@@ -262,7 +262,7 @@ def test_on_a_large_data_set_only_a_wrong_config_is_refused_before_the_masks_are
 ):
     monkeypatch.setattr(preparation, "_SLOW_TO_CHECK", 0)
     for kind in ("images", "masks"):
-        (own_scenes / kind / "train" / "broken.png").write_text("no picture")
+        (own_scenes / kind / "train" / "broken.png").write_text("no image")
     head = {"_delete_": True, "in_channels": 96, "in_index": 3, **head}
     with pytest.raises(InputError, match=first_fault):
         train_seg(

@@ -48,9 +48,7 @@ def read_result(text: str) -> Result:
     metrics = read_json(file, runs.METRICS_FORMAT)
     try:
         if metrics["fused"] is None:
-            raise InputError(
-                f"{file} has no score, since its pictures had no labels. Leave it out."
-            )
+            raise InputError(f"{file} has no score, since its images had no labels. Leave it out.")
         fit, single = metrics.get("fit") or {}, None
         # A baseline on a trunk that moved with the members is not the single backbone.
         if metrics["members"] and metrics["baseline"] is not None and not fit.get("fine_tuned"):

@@ -61,7 +61,7 @@ def check_data(
         try:
             with held_back(NoLabelsError) as records, all_at_once():
                 found = _read(data, attempt, tasks, options, drawn_on, bands)
-                heading = "These pictures are in two splits. Remove one of each:"
+                heading = "These images are in two splits. Remove one of each:"
                 report_problems(heading, in_two_splits(found.seen))
                 alike = _remark_on(found)
         except NoLabelsError:
@@ -126,15 +126,15 @@ def _read(
         require(isinstance(targets, list), "targets", targets, "a list of columns")
         return contents.of_readout(data, [str(name) for name in targets], kind, drawn_on, bands)
     if len(tried) > 1 and (foreign := foreign_labels(Tree(Path(data)))):
-        raise NoLabelsError(f"{foreign}\nTo check only its pictures, pass --task pretraining.")
-    return contents.of_pictures(Path(data), bands, asked=len(tried) == 1)
+        raise NoLabelsError(f"{foreign}\nTo check only its images, pass --task pretraining.")
+    return contents.of_images(Path(data), bands, asked=len(tried) == 1)
 
 
 def _remark_on(found: Contents) -> list[str]:
     """Gives the look-alikes."""
     splits = list(found.seen)
     if not found.classes:
-        log.info("These pictures are checked for pre-training, which needs no labels.")
+        log.info("These images are checked for pre-training, which needs no labels.")
     if "train" not in splits:
         log.warning("There is no train split, so this serves only for `qd4v evaluate`.")
     elif len(splits) < 3 and found.classes:
@@ -145,7 +145,7 @@ def _remark_on(found: Contents) -> list[str]:
     warn_of_darkness([seen for split in found.seen.values() for seen in split])
     if alike := look_alikes(found.seen):
         log.warning(
-            f"{len(alike)} pictures look like one in another split, which flatters the score: "
+            f"{len(alike)} images look like one in another split, which flatters the score: "
             f"{alike[0]}."
         )
     return alike

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainable
-from qd4v_dense.data.boxes.records import RECTANGLES, Labelled, Truth
+from qd4v_dense.data.boxes.records import RECTANGLES, GroundTruth, Labelled
 from qd4v_dense.data.masks import data as masks
 from qd4v_dense.data.masks.files import Palette, default_palette, overlay
 from qd4v_dense.data.masks.labels import Labels
@@ -22,7 +22,7 @@ from qd4v_dense.data.masks.layouts import Pair
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, report_problems
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -62,7 +62,7 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
     kinds = {box.drawn for x in drawn_in if isinstance(x, Labelled) for box in x.boxes}
     if or_boxes and kinds & {*RECTANGLES} and kinds <= {*RECTANGLES, "stroke"}:
         raise NoLabelsError
-    labels, census = masks.examine(found, found.splits, settings, pictures=True)
+    labels, census = masks.examine(found, found.splits, settings, images=True)
     pixels = {split: masks.class_pixels(labels, census, split)[:-1] for split in census.passed}
     with _as_training_would():
         if "train" in found.splits:
@@ -71,7 +71,7 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
             masks.require_labelled(labels, census)
     examples = {
         split: [
-            (pair.picture.name, partial(_draw_mask, pair, labels, found.layout.bands))
+            (pair.image.name, partial(_draw_mask, pair, labels, found.layout.bands))
             for pair in _some(pairs)
         ]
         for split, pairs in census.passed.items()
@@ -82,9 +82,9 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
 
 
 def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
-    picture = _small(read_picture(pair.picture, bands))
-    mask = Image.fromarray(labels.read(pair)).resize(picture.size, Image.Resampling.NEAREST)
-    return overlay(picture, np.asarray(mask), labels.palette)
+    image = _small(read_image(pair.image, bands))
+    mask = Image.fromarray(labels.read(pair)).resize(image.size, Image.Resampling.NEAREST)
+    return overlay(image, np.asarray(mask), labels.palette)
 
 
 def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) -> Contents:
@@ -96,7 +96,7 @@ def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) ->
         classes = np.concatenate([truth.classes[~truth.crowd] for truth in truths])
         counts[split] = np.bincount(classes, minlength=len(names)).tolist()
         examples[split] = [
-            (x.picture.name, partial(_draw_boxes, x, names, bands)) for x in _some(truths)
+            (x.image.name, partial(_draw_boxes, x, names, bands)) for x in _some(truths)
         ]
     empty = [name for name, own in checked.truths.items() if not any(x.wanted.any() for x in own)]
     report_problems(f"These splits of {root} have no box to find. Add some:", empty)
@@ -107,12 +107,12 @@ def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) ->
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
 
 
-def _draw_boxes(truth: Truth, names: Sequence[str], bands: Bands | None) -> Image.Image:
+def _draw_boxes(truth: GroundTruth, names: Sequence[str], bands: Bands | None) -> Image.Image:
     from qd4v_dense.boxes.drawing import draw_truth
 
-    picture = _small(read_picture(truth.picture, bands))
-    scale = np.tile(np.divide(picture.size, truth.size), 2)
-    return draw_truth(picture, replace(truth, corners=truth.corners * scale), names)
+    image = _small(read_image(truth.image, bands))
+    scale = np.tile(np.divide(image.size, truth.size), 2)
+    return draw_truth(image, replace(truth, boxes=truth.boxes * scale), names)
 
 
 def of_readout(
@@ -134,14 +134,14 @@ def of_readout(
             requirements.require_trainable(data, roles, data.metric or metric, where)
     if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
         log.info("These keypoints are for linear-eval. --task detection checks their boxes.")
-    seen = _look_at({split: files_of(part.pictures) for split, part in parts.items()}, bands)
+    seen = _look_at({split: files_of(part.images) for split, part in parts.items()}, bands)
     counts, examples = {}, {}
     for split, part in parts.items():
         if data.kind == "classes":
             counts[split] = np.bincount(part.targets, minlength=len(data.names)).tolist()
         else:
             counts[split] = np.isfinite(part.targets).sum(axis=0).tolist()
-        examples[split] = [draw_labels(part, row) for row in _some(range(len(part.pictures)))]
+        examples[split] = [draw_labels(part, row) for row in _some(range(len(part.images)))]
     task = "classification" if data.kind == "classes" else "regression"
     unit = "pictures" if data.kind == "classes" else "values"
     return Contents(task, seen, examples, data.names, counts, unit)
@@ -151,19 +151,19 @@ def _is_leeds(path: Path) -> bool:
     return path.suffix == ".mat" or any(path.glob("joints.mat")) or any(path.glob("*/joints.mat"))
 
 
-def of_pictures(root: Path, bands: Bands | None, asked: bool) -> Contents:
+def of_images(root: Path, bands: Bands | None, asked: bool) -> Contents:
     """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
     from qd4v_pretrain.data.folders import read_folder
     from qd4v_tools.divisions import find_divisions
 
-    if not (tree := Tree(root)).pictures():
-        raise InputError(f"{root} holds no pictures. Pass the folder that holds the data.")
+    if not (tree := Tree(root)).images():
+        raise InputError(f"{root} holds no images. Pass the folder that holds the data.")
     if not asked:
         name_unread(tree, ())
     folder = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
     splits = {"train": folder.train.paths, folder.report_split: folder.report.paths}
     examples = {
-        split: [(path.name, partial(read_picture, path, bands)) for path in _some(paths)]
+        split: [(path.name, partial(read_image, path, bands)) for path in _some(paths)]
         for split, paths in splits.items()
     }
     return Contents("pretraining", _look_at(splits, bands), examples)
@@ -172,7 +172,7 @@ def of_pictures(root: Path, bands: Bands | None, asked: bool) -> Contents:
 def _look_at(splits: Mapping[str, Sequence[Path]], bands: Bands | None) -> dict[str, list[Seen]]:
     items = [(split, path) for split, paths in splits.items() for path in paths]
     found = defaultdict(list)
-    for (split, _), seen in check_each(items, lambda x: look_at(x[1], bands), "Checking pictures"):
+    for (split, _), seen in check_each(items, lambda x: look_at(x[1], bands), "Checking images"):
         found[split].append(seen)
     return dict(found)
 
@@ -182,6 +182,6 @@ def _some(items: Sequence[Any], count: int = 8) -> list[Any]:
     return [items[spot] for spot in spots]
 
 
-def _small(picture: Image.Image) -> Image.Image:
-    picture.thumbnail((SIDE, SIDE))
-    return picture
+def _small(image: Image.Image) -> Image.Image:
+    image.thumbnail((SIDE, SIDE))
+    return image

@@ -1,4 +1,4 @@
-"""Shows what a check found: on the console, as ``check.json``, and as a page of pictures."""
+"""Shows what a check found: on the console, as ``check.json``, and as a page of images."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from typing import Any
 from qd4v_pretrain.core.errors import InputError, Section
 from qd4v_pretrain.core.ownership import Outputs, write_text
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import as_table, inline_picture, render
+from qd4v_pretrain.core.reports import as_table, inline_image, render
+from qd4v_pretrain.core.settings import both_spellings
 from qd4v_tools.checking.contents import SIDE, Contents
 
 FORMAT = 1
@@ -39,7 +40,7 @@ def write_report(
     result = {
         "format": FORMAT,
         "task": found.task,
-        "pictures": {split: len(own) for split, own in found.seen.items()},
+        **both_spellings({"pictures": {split: len(own) for split, own in found.seen.items()}}),
         "smallest": sizes[0] if sizes else None,
         "largest": sizes[-1] if sizes else None,
         "classes": list(found.classes),
@@ -54,13 +55,13 @@ def write_report(
     rows = _rows(found)
     more = f"\n... and {len(rows) - _MOST_ROWS} more" * (len(rows) > _MOST_ROWS)
     spread = " to ".join(dict.fromkeys(f"{w}x{h}" for w, h in sizes[:1] + sizes[-1:]))
-    log.info(f"\n{as_table(rows[:_MOST_ROWS])}{more}\n\nThe pictures are {spread or 'unreadable'}.")
+    log.info(f"\n{as_table(rows[:_MOST_ROWS])}{more}\n\nThe images are {spread or 'unreadable'}.")
 
     sheet: dict[str, list[dict[str, str]]] = {}
     for split, examples in found.examples.items():
         for caption, draw in examples:
             with suppress(InputError):  # it is among the problems
-                shown = {"caption": caption, "src": inline_picture(draw(), SIDE)}
+                shown = {"caption": caption, "src": inline_image(draw(), SIDE)}
                 sheet.setdefault(split, []).append(shown)
     values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "palette": found.palette}
     out = outputs.record.folder
@@ -75,7 +76,7 @@ def _rows(found: Contents) -> list[list[str]]:
     splits = list(found.counts or found.seen)
     rows = [
         [found.task, *splits],
-        ["pictures", *(f"{len(found.seen.get(x, ())):,}" for x in splits)],
+        ["images", *(f"{len(found.seen.get(x, ())):,}" for x in splits)],
     ]
     totals = {split: max(1, sum(counts)) for split, counts in found.counts.items()}
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-_ROUNDING = 1e-13  # an eigenvalue below this share of the largest is rounding error
+_ROUNDING = 1e-13  # an eigenvalue below this fraction of the largest is rounding error
 
 
 class Head(NamedTuple):

@@ -22,19 +22,19 @@ from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.limits import DATA_SET_MB
 from qd4v_pretrain.models.features import FeatureExtractor
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.settings import Settings
 
 
-def fingerprint_images(pictures: Sequence[Picture]) -> str:
+def fingerprint_images(images: Sequence[ImageRef]) -> str:
     """Of their contents, so that a file changed in place has another, and a moved one the same."""
-    return fingerprint(map(_content, progress(pictures, "Reading pictures")))
+    return fingerprint(map(_content, progress(images, "Reading images")))
 
 
-def _content(picture: Picture) -> bytes:
-    _, source, box, bands = picture
+def _content(image: ImageRef) -> bytes:
+    _, source, box, bands = image
     if not isinstance(source, Path):
         content = str(source.shape).encode() + source.tobytes()
     else:
@@ -45,8 +45,8 @@ def _content(picture: Picture) -> bytes:
     return f"{len(content)} {box}{list(bands) if bands else ''}".encode() + content
 
 
-def files_of(pictures: Sequence[Picture]) -> list[Path]:
-    return list(dict.fromkeys(x.source for x in pictures if isinstance(x.source, Path)))
+def files_of(images: Sequence[ImageRef]) -> list[Path]:
+    return list(dict.fromkeys(x.source for x in images if isinstance(x.source, Path)))
 
 
 class FeatureCache:
@@ -68,17 +68,17 @@ class FeatureCache:
         self._key = json.dumps([*made_by, device.type, str(self.dtype), digest])
 
     def check(self, data: Data, parts: Sequence[Part]) -> dict[str, str]:
-        """Decode every picture whose features are not kept. Gives each split's fingerprint."""
-        splits = {x: data.take(data.rows(x)).pictures for x in SPLITS if x in data.splits}
-        prints = {split: fingerprint_images(pictures) for split, pictures in splits.items()}
+        """Decode every image whose features are not kept. Gives each split's fingerprint."""
+        splits = {x: data.take(data.rows(x)).images for x in SPLITS if x in data.splits}
+        prints = {split: fingerprint_images(images) for split, images in splits.items()}
         unknown = [
             (split, file)
-            for split, pictures in splits.items()
+            for split, images in splits.items()
             if not all((x := self._path(prints[split], part)) and x.is_file() for part in parts)
-            for file in files_of(pictures)
+            for file in files_of(images)
         ]
         seen: dict[str, list[Seen]] = {split: [] for split in splits}
-        looked = check_each(unknown, lambda x: look_at(x[1], self.bands), "Checking pictures")
+        looked = check_each(unknown, lambda x: look_at(x[1], self.bands), "Checking images")
         for (split, _), own in looked:
             seen[split].append(own)
         warn_about(seen)
@@ -91,7 +91,7 @@ class FeatureCache:
         self, data: Data, parts: Sequence[Part], prints: dict[str, str]
     ) -> dict[Part, Tensor]:
         shapes = {
-            x: (x.copies(self.ensemble), len(data.pictures), x.width(self.ensemble)) for x in parts
+            x: (x.copies(self.ensemble), len(data.images), x.width(self.ensemble)) for x in parts
         }
         found = {part: torch.empty(shape) for part, shape in shapes.items()}
         for split, digest in prints.items():
@@ -111,9 +111,9 @@ class FeatureCache:
                 except InputError:
                     log.warning(f"{path} is damaged, and will be made again.")
         if missing := [part for part in parts if part not in found]:
-            pictures = data.take(rows).pictures
+            images = data.take(rows).images
             machine = (self.device, self.batch_size, self.dtype)
-            found.update(extract(self.ensemble, pictures, self.view, missing, *machine))
+            found.update(extract(self.ensemble, images, self.view, missing, *machine))
             for part in missing:
                 self._keep(paths[part], found[part])
         return found

@@ -1,4 +1,4 @@
-"""Seeded parts of a set of samples, in which each class has its share."""
+"""Seeded parts of a set of samples, in which each class is in proportion."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ _Pair = tuple[Tensor, Tensor]
 
 
 class _Stacked(BaseEstimator):
-    """The columns of X are `blocks` equal blocks: one output's features after another's.
+    """The columns of X are `blocks` equal blocks: one branch's features after another's.
 
     Each head's penalty and the fusion are chosen on held-out samples, and the heads are then
     fitted again on all of them.

@@ -51,7 +51,7 @@ def evaluate_readout(
     whole, where = _read_like(source, settings, readout.kind), str(source.path)
 
     def identify(rows: Sequence[int]) -> str:
-        return fingerprint_images([whole.pictures[row] for row in rows])
+        return fingerprint_images([whole.images[row] for row in rows])
 
     carve = whole.by_class(settings.held_out, settings.seed)
     chosen = split_to_score(whole.by_split(), carve, identify, readout.record)
@@ -80,7 +80,7 @@ def data_digest(data: Data, prints: Mapping[str, str]) -> int:
 def labels_digest(report: Data, shifted: Mapping[str, Data]) -> str:
     """Of all that the scores depend on, besides the model and the reported images."""
     values = (x for data in (report, *shifted.values()) for x in (data.targets, data.units))
-    images = (fingerprint_images(data.pictures) for data in shifted.values())
+    images = (fingerprint_images(data.images) for data in shifted.values())
     return fingerprint([*(np.asarray(x, float) for x in values if x is not None), *images])
 
 
@@ -89,7 +89,7 @@ def _has_own_labels(readout: Readout, labels: str, whole: Data) -> bool:
         return labels == readout.record["report_labels"]
     # The first release kept only a digest of the whole data set, so all of it has to be read.
     splits = (split for split in SPLITS if split in whole.splits)
-    prints = {split: fingerprint_images(whole.take(whole.rows(split)).pictures) for split in splits}
+    prints = {split: fingerprint_images(whole.take(whole.rows(split)).images) for split in splits}
     stored = readout.record["identity"][DATA_DIGEST]
     return whole.names == readout.names and data_digest(whole, prints) == stored
 
@@ -128,17 +128,17 @@ def score_and_report(
     scored, metric = score_all(predictions, report), readout.metric
     pairs = zip(readout.names, scored["fused"]["each"], strict=True)
     if absent := [target for target, score in pairs if score is None]:
-        cause = "no reported picture shows them" if report.kind == "classes" else "they do not vary"
+        cause = "no reported image shows them" if report.kind == "classes" else "they do not vary"
         log.warning(f"Left out of the means, as {cause}: {some(absent)}.")
     shift = {}
     for other, data in shifted.items():
         found = among_present(readout.predict(cache.of(data, readout.pooling.parts)), data)
         scores = headline(score_all(found, data), metric)
-        shift[other] = both_spellings({**scores, "pictures": len(data.pictures)})
+        shift[other] = both_spellings({**scores, "pictures": len(data.images)})
         log.info(
             f"{other}: fused {shift[other]['fused']:.1f}, baseline {shift[other]['baseline']:.1f}"
         )
-    times = draws(len(report.pictures))
+    times = draws(len(report.images))
     rows = {"fused": predictions[-1], "baseline": predictions[-2]}
     by_draw = {output: resampled(own, report, metric, times) for output, own in rows.items()}
     metrics = {
@@ -155,7 +155,7 @@ def score_and_report(
         "intervals": write_resampled(folder, by_draw),
         "shift": shift,
         "fit": readout.record["fit"],
-        "pictures": {**readout.record["pictures"], "report": len(report.pictures)},
+        "pictures": {**readout.record["pictures"], "report": len(report.images)},
     }
     metrics = runs.write_metrics(folder, metrics)
     write_report(folder, metrics, examples(report, predictions[-1]))

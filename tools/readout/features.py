@@ -1,4 +1,4 @@
-"""Every output's features, from one pass over the pictures."""
+"""Every branch's features, from one pass over the images."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.models.features import DEEPEST, FeatureExtractor, Level, Maps
-from qd4v_tools.readout.data.dataset import Picture
+from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View, Viewed
 
 
@@ -56,7 +56,7 @@ class Pooling(NamedTuple):
         return [Part(stage, self.grid) for stage in ((2, 3) if self.stages == "both" else (3,))]
 
     def blocks(self, features: Features, rows: object = slice(None)) -> Tensor:
-        """(outputs, rows, d)."""
+        """(branches, rows, d)."""
         parts = [features[part][:, rows] for part in self.parts]  # type: ignore[index]
         return torch.cat([x.expand(len(parts[-1]), -1, -1) for x in parts], dim=2)
 
@@ -70,7 +70,7 @@ class Pooling(NamedTuple):
 @torch.no_grad()
 def extract(
     backbone: FeatureExtractor,
-    pictures: Sequence[Picture],
+    images: Sequence[ImageRef],
     view: View,
     parts: Sequence[Part],
     device: torch.device,
@@ -79,11 +79,11 @@ def extract(
 ) -> dict[Part, Tensor]:
     """The convolutions work in `dtype`. The features are float32, and on the CPU."""
     network = copy.deepcopy(backbone).eval().to(device)
-    found = {x: torch.zeros(x.copies(network), len(pictures), x.width(network)) for x in parts}
+    found = {x: torch.zeros(x.copies(network), len(images), x.width(network)) for x in parts}
     wanted = {level.name for part in parts for level in part.levels(network)}
     size = max(1, batch_size // view.count)
-    workers = min(default_workers(device), len(pictures) // 64)
-    loader = DataLoader(Viewed(pictures, view), size, num_workers=workers)
+    workers = min(default_workers(device), len(images) // 64)
+    loader = DataLoader(Viewed(images, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
         maps = _run(network, batch.flatten(0, 1).to(device), wanted, dtype)
         for part, values in found.items():

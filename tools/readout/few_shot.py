@@ -16,7 +16,7 @@ from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.features import Pooling
-from qd4v_tools.readout.preparation import Inputs, prepare, write_config
+from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import probe
 from qd4v_tools.readout.report import write_report
 from qd4v_tools.readout.requirements import require_learnable
@@ -34,25 +34,25 @@ def run_few_shot(
     require(settings.method == "probe", "method", settings.method, "probe for few-shot")
     require(not settings.shift, "shift", settings.shift, "empty for few-shot")
     flags = {"overwrite": overwrite, "resume": resume}
-    inputs = prepare(settings, run, "few-shot", device, **flags)
+    setup = prepare(settings, run, "few-shot", device, **flags)
     # There is no val to choose on, and positions need a grid.
-    spatial = inputs.data.kind == "keypoints" and not settings.published
+    spatial = setup.data.kind == "keypoints" and not settings.published
     stages = settings.stages if settings.stages != "auto" else "both" if spatial else "last"
     pooling = Pooling(stages, settings.grid or (4 if spatial else 1))
-    cache = FeatureCache(inputs.ensemble, inputs.view, settings, inputs.device)
-    experiment = _episodes if inputs.data.kind == "classes" else _low_shot
-    return experiment(inputs, pooling, cache, run, flags)
+    cache = FeatureCache(setup.ensemble, setup.view, settings, setup.device)
+    experiment = _episodes if setup.data.kind == "classes" else _low_shot
+    return experiment(setup, pooling, cache, run, flags)
 
 
 def _episodes(
-    inputs: Inputs, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
+    setup: ReadoutSetup, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
-    settings, split = inputs.settings, inputs.data.last_split
+    settings, split = setup.settings, setup.data.last_split
     fusion = (
         "equal" if settings.fusion == "auto" and not settings.published else settings.fusion_method
     )
     require(fusion in ("equal", "least_squares"), "fusion", fusion, "equal or least_squares here")
-    data = inputs.data.take(inputs.data.rows(split))
+    data = setup.data.take(setup.data.rows(split))
     shape = (settings.episodes, settings.ways, settings.shots, settings.queries)
     rows = torch.tensor(draw_episodes(data.targets, data.names, shape, settings.seed))
     prints = cache.check(data, pooling.parts)
@@ -63,31 +63,29 @@ def _episodes(
             scale = len(features) ** -0.5
             features = {part: scale * F.normalize(x, dim=2) for part, x in features.items()}
             penalty = _PENALTY_ON_UNIT_FEATURES
-        blocks = pooling.blocks(features).to(inputs.device)
+        blocks = pooling.blocks(features).to(setup.device)
         used, stack = settings.fused(len(blocks)), fusion == "least_squares"
         scores, weights = solve_episodes(blocks, rows, settings.shots, penalty, used, stack)
         fit = {key: getattr(settings, key) for key in ("episodes", "ways", "shots")}
         fit.update(queries=rows.shape[2] - settings.shots, fusion=fusion, features=str(pooling))
         head = {"task": "few-shot", "split": "all" if split == "train" else split, "metric": "top1"}
-        return _finish(
-            inputs, head, 100 * scores, weights, fit, {"report": len(data.pictures)}, run
-        )
+        return _finish(setup, head, 100 * scores, weights, fit, {"report": len(data.images)}, run)
 
 
 def _low_shot(
-    inputs: Inputs, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
+    setup: ReadoutSetup, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
-    settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
+    settings, data, where = setup.settings, setup.data, str(setup.source.path)
     roles = data.roles(settings.held_out, settings.seed, where)
     train = np.setdiff1d(data.rows("train"), roles.report)
     count, report = round(settings.fraction * len(train)), data.take(roles.report)
     if count < _FEWEST_DRAWN:
         raise InputError(
-            f"A fraction of {settings.fraction} is {count} of the {len(train)} training pictures of "
+            f"A fraction of {settings.fraction} is {count} of the {len(train)} training images of "
             f"{where}, and {_FEWEST_DRAWN} are needed. Raise --fraction."
         )
     require_learnable(data, train, where)
-    require_scorable(report, inputs.metric, where)
+    require_scorable(report, setup.metric, where)
     prints = cache.check(data, pooling.parts)
 
     with runs.own_run(run, "few-shot", **flags):
@@ -102,28 +100,28 @@ def _low_shot(
                 max(2, round(settings.held_out * count)),
             )
             rows = (drawn[held:], drawn[:held])  # the budget of labels includes those held out
-            heads, _ = probe(pooling, features, data, rows, settings, inputs.device, inputs.metric)
-            scores.append([x[inputs.metric] for x in score_all(heads(blocks), report).values()])
+            heads, _ = probe(pooling, features, data, rows, settings, setup.device, setup.metric)
+            scores.append([x[setup.metric] for x in score_all(heads(blocks), report).values()])
             weights.append(heads.weights)
         fit = {"draws": settings.draws, "share": settings.fraction, "features": str(pooling)}
         fit["fusion"] = settings.fusion_method
-        head = {"task": "low-shot", "split": roles.report_split, "metric": inputs.metric}
-        pictures = {"fit": count, "report": len(roles.report)}
+        head = {"task": "low-shot", "split": roles.report_split, "metric": setup.metric}
+        images = {"fit": count, "report": len(roles.report)}
         table = torch.tensor(scores, dtype=torch.float64)
-        return _finish(inputs, head, table, torch.stack(weights), fit, pictures, run)
+        return _finish(setup, head, table, torch.stack(weights), fit, images, run)
 
 
 def _finish(
-    inputs: Inputs,
+    setup: ReadoutSetup,
     head: dict[str, Any],
     scores: Tensor,
     weights: Tensor,
     fit: dict[str, Any],
-    pictures: dict[str, int],
+    images: dict[str, int],
     run: Path,
 ) -> dict[str, Any]:
-    """`scores` is (draws, outputs + 1), and `weights` (draws, outputs)."""
-    described, means = about(inputs.ensemble), scores.mean(dim=0).tolist()
+    """`scores` is (draws, branches + 1), and `weights` (draws, branches)."""
+    described, means = about(setup.ensemble), scores.mean(dim=0).tolist()
     names = [*described["outputs"], "fused"]
     intervals = {name: interval(own) for name, own in zip(names, scores.T, strict=True)}
     metrics = {
@@ -132,17 +130,17 @@ def _finish(
         "baseline": means[-2],
         "members": means[:-2],
         "weights": weights.mean(dim=0).tolist(),
-        "classes": inputs.data.names,
+        "classes": setup.data.names,
         **described,
-        "data": inputs.source.name,
+        "data": setup.source.name,
         "scores": {name: {head["metric"]: mean} for name, mean in zip(names, means, strict=True)},
         "intervals": {**intervals, "gain": interval(scores[:, -1] - scores[:, -2])},
-        "fit": {**fit, "protocol": inputs.settings.protocol, "views": inputs.settings.views},
-        "pictures": pictures,
+        "fit": {**fit, "protocol": setup.settings.protocol, "views": setup.settings.views},
+        "pictures": images,
     }
     by_draw = draws(len(scores)) @ scores.cpu().numpy() / len(scores)
     write_resampled(run, {"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
-    write_config(inputs.settings, run)
+    write_config(setup.settings, run)
     metrics = runs.write_metrics(run, metrics)
     log.info(f"Fused: {means[-1]:.2f} ± {intervals['fused'][1] - means[-1]:.2f} (95%).")
     write_report(run, metrics)

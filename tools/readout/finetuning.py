@@ -45,7 +45,7 @@ class _Tuned(nn.Module):
 
 
 class FineTuning:
-    """Keeps the rate and epoch with the best held-out accuracy, and fits the fusion there.
+    """Keeps the learning rate and epoch with the best held-out accuracy, and fits the fusion there.
 
     Its state is saved after each epoch, with the `identity` that a resumed run must share.
     """
@@ -85,27 +85,31 @@ class FineTuning:
 
         while record["done"] < len(settings.lrs) * settings.epochs:
             turn, epoch = divmod(record["done"], settings.epochs)
-            rate = settings.lrs[turn]
+            lr = settings.lrs[turn]
             if not epoch:
                 model.load_state_dict(initial)
                 optimiser = _optimiser(model)
-            self._epoch(model, optimiser, rate, epoch)
+            self._epoch(model, optimiser, lr, epoch)
             predictions = self._predict(model)
             if not predictions.isfinite().all():
-                log.warning(f"At the rate {rate:g} the loss stopped being finite.")
+                log.warning(f"At the learning rate {lr:g} the loss stopped being finite.")
                 record["done"] = (turn + 1) * settings.epochs
                 continue
             accuracy = (predictions[used].argmax(dim=2) == labels).double().mean().item()
-            log.info(f"Rate {rate:g}, epoch {epoch + 1}: {100 * accuracy:.1f} top-1 held out.")
+            log.info(
+                f"Learning rate {lr:g}, epoch {epoch + 1}: {100 * accuracy:.1f} top-1 held out."
+            )
             record["done"] += 1
             if accuracy > record["accuracy"]:
-                record.update(accuracy=accuracy, chosen={"rate": rate, "epoch": epoch + 1})
+                record.update(accuracy=accuracy, chosen={"rate": lr, "epoch": epoch + 1})
                 best.load_state_dict(model.state_dict())
             tensors = {**state.state_dict(), **optimiser_tensors(optimiser)}
             keeper.save_tensors(KIND, tensors, record=record)
             keeper.accept()  # these weights have just given finite predictions
         if record["chosen"] is None:
-            raise InputError("Fine-tuning diverged at every rate. Lower the setting `lrs`.")
+            raise InputError(
+                "Fine-tuning diverged at every learning rate. Lower the setting `lrs`."
+            )
 
         stacker = Stacker(shape[0])
         stacker.add(self._predict(best), F.one_hot(labels, shape[1]))
@@ -114,15 +118,15 @@ class FineTuning:
         return best.ensemble.cpu(), heads, record["chosen"]
 
     def _predict(self, model: _Tuned) -> Tensor:
-        pictures, size = self.held_out.pictures, self.settings.batch_size
-        features = extract(model.ensemble, pictures, self.view, [POOLED], self.device, size)
+        images, size = self.held_out.images, self.settings.batch_size
+        features = extract(model.ensemble, images, self.view, [POOLED], self.device, size)
         return model.head(features[POOLED]).softmax(dim=2)
 
-    def _epoch(self, model: _Tuned, optimiser: Any, rate: float, epoch: int) -> None:
-        """With a cosine decay. Each output has its own loss. Batch norm stays frozen."""
+    def _epoch(self, model: _Tuned, optimiser: Any, lr: float, epoch: int) -> None:
+        """With a cosine decay. Each branch has its own loss. Batch norm stays frozen."""
         fit, settings, ensemble = self.fit, self.settings, model.ensemble
-        order = np.random.default_rng([settings.seed, epoch]).permutation(len(fit.pictures))
-        views = Viewed(fit.take(order).pictures, self.view, settings.seed * settings.epochs + epoch)
+        order = np.random.default_rng([settings.seed, epoch]).permutation(len(fit.images))
+        views = Viewed(fit.take(order).images, self.view, settings.seed * settings.epochs + epoch)
         workers = min(default_workers(self.device), len(order) // 64)
         loader = DataLoader(views, settings.batch_size, num_workers=workers)
         answers = torch.tensor(fit.targets[order]).to(self.device).split(settings.batch_size)
@@ -130,7 +134,7 @@ class FineTuning:
             decay = (1 + math.cos(math.pi * (epoch + step / len(loader)) / settings.epochs)) / 2
             # The heads may have all to learn, and the backbone little.
             for group, factor in zip(optimiser.param_groups, (1, 10), strict=True):
-                group["lr"] = factor * rate * decay
+                group["lr"] = factor * lr * decay
             features = embed(ensemble, batch.to(self.device) / 255)
             logits = Head(model.weight, model.bias)(features)
             F.cross_entropy(logits.flatten(0, 1), answers[step].repeat(len(logits))).backward()

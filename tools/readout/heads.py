@@ -16,9 +16,9 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class StackedHeads:
-    """`own` has a head for each output, and `weights` fuse their predictions.
+    """`own` has a head for each branch, and `weights` fuse their predictions.
 
-    A `joint` head takes the fusion's place. It has a weight for each output, and one bias.
+    A `joint` head takes the fusion's place. It has a weight for each branch, and one bias.
     """
 
     own: Head
@@ -27,7 +27,7 @@ class StackedHeads:
     classifies: bool
 
     def __call__(self, blocks: Tensor) -> Tensor:
-        """From (outputs, n, d) to each output's answer, then the fusion's: (outputs + 1, n, K)."""
+        """(branches, n, d) to each branch's answer, then the fusion's: (branches + 1, n, K)."""
         each = self._finish(self.own(blocks))
         if self.joint is not None:
             weight, bias = self.joint

@@ -26,7 +26,7 @@ _FREE = ("data", "backbone", "shift", "cache")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ReadoutSetup:
     settings: Settings
     device: torch.device
     source: Source
@@ -38,7 +38,7 @@ class Inputs:
 
 def prepare(
     settings: Settings, run: Path, command: str, device: str, *, overwrite: bool, resume: bool
-) -> Inputs:
+) -> ReadoutSetup:
     chosen_device, backbone = choose_device(device), Path(settings.named("backbone"))
     inputs = [backbone, backbone / runs.ENSEMBLE]
     runs.check_free(run, command, overwrite=overwrite, resume=resume, inputs=inputs)
@@ -66,7 +66,7 @@ def prepare(
         backbone=absolute_backbone(settings.named("backbone")),
     )
     view = View(size, frame, settings.views)
-    return Inputs(resolved, chosen_device, source, data, metric, ensemble, view)
+    return ReadoutSetup(resolved, chosen_device, source, data, metric, ensemble, view)
 
 
 def write_config(settings: Settings, run: Path) -> None:

@@ -23,7 +23,7 @@ _GRIDS = (1, 2, 4)
 _LARGEST_DECOMPOSITION = 6000
 
 
-def candidates(settings: Settings, ensemble: FeatureExtractor, pictures: int) -> list[Pooling]:
+def candidates(settings: Settings, ensemble: FeatureExtractor, images: int) -> list[Pooling]:
     """The poolings that the settings leave open and the memory allows, the smallest first."""
     plain = settings.published or settings.method != "probe"
     stages = [settings.stages] if settings.stages != "auto" else ["last", "both"][: 2 - plain]
@@ -35,11 +35,9 @@ def candidates(settings: Settings, ensemble: FeatureExtractor, pictures: int) ->
         parts = {part for each in (*found, pooling) for part in each.parts}
         kept = sum(part.copies(ensemble) * part.width(ensemble) for part in parts)
         width = sum(part.width(ensemble) for part in pooling.parts)
-        # All parts in float32, two copies of what the heads read, and one output's in float64.
-        needed = pictures * (4 * kept + (8 * len(ensemble.names) + 16) * width)
-        small = (
-            needed <= settings.memory_gb * 1e9 and min(pictures, width) <= _LARGEST_DECOMPOSITION
-        )
+        # All parts in float32, two copies of what the heads read, and one branch's in float64.
+        needed = images * (4 * kept + (8 * len(ensemble.names) + 16) * width)
+        small = needed <= settings.memory_gb * 1e9 and min(images, width) <= _LARGEST_DECOMPOSITION
         if small or not found:
             found.append(pooling)
     return found

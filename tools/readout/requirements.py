@@ -16,7 +16,7 @@ def require_trainable(data: Data, roles: Roles, metric: str, where: str) -> None
         known = data.targets[np.concatenate([roles.fit, roles.held_out])]
         lacking = np.isnan(known).all(axis=0) & ~np.isnan(data.targets[roles.report]).all(axis=0)
         if empty := [name for name, lacks in zip(data.names, lacking, strict=True) if lacks]:
-            raise InputError(f"No training picture of {where} has {some(empty)}. Label some.")
+            raise InputError(f"No training image of {where} has {some(empty)}. Label some.")
 
 
 def require_learnable(data: Data, rows: np.ndarray, where: str) -> None:
@@ -24,13 +24,13 @@ def require_learnable(data: Data, rows: np.ndarray, where: str) -> None:
         return
     if _varies(data, train := data.rows("train")):
         raise InputError(
-            f"{where} has too few training pictures. Some of the {len(train)} are set aside to "
+            f"{where} has too few training images. Some of the {len(train)} are set aside to "
             f"choose and to report on, and the {len(rows)} left do not differ in their labels. "
             "Label more."
         )
     if data.kind == "classes":
         raise InputError(
-            f"The training pictures of {where} are all of one class, "
+            f"The training images of {where} are all of one class, "
             f"'{data.names[data.targets[rows[0]]]}'. Pass the folder above the classes' folders."
         )
     raise InputError(f"No target of {where} varies, so there is nothing to learn. Check them.")

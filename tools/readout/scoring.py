@@ -20,7 +20,7 @@ from qd4v_tools.readout.solvers import scores
 
 
 def score_all(predictions: Tensor, data: Data) -> dict[str, dict[str, Any]]:
-    """In percent, for each output and then the fusion. `each` is by class or by target."""
+    """In percent, for each branch and then the fusion. `each` is by class or by target."""
     names = [*branch_names(len(predictions) - 2), "fused"]
     return {name: _score(own, data) for name, own in zip(names, predictions, strict=True)}
 
@@ -42,15 +42,15 @@ def _score(predictions: Tensor, data: Data) -> dict[str, Any]:
 
 
 def resampled(predictions: Tensor, data: Data, metric: str, times: np.ndarray) -> np.ndarray:
-    """One output's score on each draw. `times` (draws, n) is how often each picture counts."""
+    """One branch's score on each draw. `times` (draws, n) is how often each image counts."""
     guess, truth, times = predictions.numpy(), data.targets, times.astype(float)
     with np.errstate(invalid="ignore", divide="ignore"), warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # a draw may have no score
         if data.kind == "classes":
-            right = guess.argmax(axis=1) == truth
+            correct = guess.argmax(axis=1) == truth
             groups = truth if metric == "mean_per_class" else np.zeros_like(truth)
             each = np.array(
-                [np.bincount(groups, x * right) / np.bincount(groups, x) for x in times]
+                [np.bincount(groups, x * correct) / np.bincount(groups, x) for x in times]
             )
         elif metric == "PCK":
             assert data.units is not None
@@ -68,8 +68,8 @@ def resampled(predictions: Tensor, data: Data, metric: str, times: np.ndarray) -
         return 100 * np.nanmean(each, axis=1)
 
 
-def _percent(share: float) -> float | None:
-    return None if np.isnan(share) else 100 * share
+def _percent(fraction: float) -> float | None:
+    return None if np.isnan(fraction) else 100 * fraction
 
 
 def headline(scored: dict[str, dict[str, Any]], metric: str) -> dict[str, Any]:
@@ -89,8 +89,8 @@ def about(ensemble: FeatureExtractor) -> dict[str, Any]:
 def require_scorable(data: Data, metric: str, where: str) -> None:
     if metric == "R2" and not scores.varies(torch.tensor(data.targets)).any():
         raise InputError(
-            f"No target varies over the {len(data.pictures)} pictures of {where} that would be "
-            "scored, so there is no R². Add pictures."
+            f"No target varies over the {len(data.images)} images of {where} that would be "
+            "scored, so there is no R². Add images."
         )
 
 
@@ -107,7 +107,7 @@ def align(data: Data, kind: str, names: Sequence[str], where: str) -> Data:
     if kind == "classes":
         labels = np.array([names.index(x) if x in shared else -1 for x in data.names])[data.targets]
         return replace(data, names=list(names), targets=labels).take(np.flatnonzero(labels >= 0))
-    targets = np.full((len(data.pictures), len(names)), np.nan)
+    targets = np.full((len(data.images), len(names)), np.nan)
     for name in shared:
         targets[:, names.index(name)] = data.targets[:, data.names.index(name)]
     return replace(data, names=list(names), targets=targets)

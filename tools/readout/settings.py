@@ -85,9 +85,9 @@ class Settings:
         exact = self.precision == "auto" and (self.published or self.method != "probe")
         return choose_dtype("float32" if exact else self.precision, device)
 
-    def fused(self, outputs: int) -> list[int]:
+    def fused(self, branches: int) -> list[int]:
         """Alone, the baseline is used regardless."""
-        return list(range(outputs - (not self.fuse_baseline))) or [0]
+        return list(range(branches - (not self.fuse_baseline))) or [0]
 
     def named(self, key: str) -> str:
         if getattr(self, key) is None:

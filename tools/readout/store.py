@@ -1,4 +1,4 @@
-"""A readout's ``model.safetensors``: the ensemble, the heads, and how pictures reach them."""
+"""A readout's ``model.safetensors``: the ensemble, the heads, and how images reach them."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Readout:
     record: dict[str, Any]
 
     def predict(self, features: Features, rows: object = slice(None)) -> Tensor:
-        """Each output's predictions and then the fusion's, (outputs + 1, rows, K)."""
+        """Each branch's predictions and then the fusion's, (branches + 1, rows, K)."""
         return self.heads(self.pooling.blocks(features, rows))
 
 

@@ -11,9 +11,10 @@ import numpy as np
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
-from qd4v_pretrain.data.decoding.survey import check_pictures
+from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
 from qd4v_tools.readout.data.dataset import Roles
 from qd4v_tools.readout.evaluation import (
@@ -25,7 +26,7 @@ from qd4v_tools.readout.evaluation import (
 )
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, FineTuning
-from qd4v_tools.readout.preparation import Inputs, prepare, write_config
+from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe
 from qd4v_tools.readout.requirements import require_trainable
 from qd4v_tools.readout.settings import Settings
@@ -38,20 +39,20 @@ def fit_readout(
     """A probe resumes from the cache of features, and fine-tuning from its last whole epoch."""
     flags = {"overwrite": overwrite, "resume": resume}
     with all_at_once():
-        inputs = prepare(settings, run, "linear-eval", device, **flags)
-        settings, data, where = inputs.settings, inputs.data, str(inputs.source.path)
+        setup = prepare(settings, run, "linear-eval", device, **flags)
+        settings, data, where = setup.settings, setup.data, str(setup.source.path)
         roles = data.roles(settings.held_out, settings.seed, where)
-        _check_roles(inputs, roles)
-        shifted = read_shifted(settings, data.kind, data.names, inputs.metric)
-        poolings = candidates(settings, inputs.ensemble, len(data.pictures))
+        _check_roles(setup, roles)
+        shifted = read_shifted(settings, data.kind, data.names, setup.metric)
+        poolings = candidates(settings, setup.ensemble, len(data.images))
         parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
-        cache = FeatureCache(inputs.ensemble, inputs.view, settings, inputs.device)
+        cache = FeatureCache(setup.ensemble, setup.view, settings, setup.device)
         prints = cache.check(data, parts)
-        others = [x for other in shifted.values() for x in files_of(other.pictures)]
-        check_pictures(others, settings.bands)
+        others = [x for other in shifted.values() for x in files_of(other.images)]
+        check_images(others, settings.bands)
     identity = {
         DATA_DIGEST: data_digest(data, prints),
-        "the backbone's checksum": checksum(inputs.ensemble.state_dict(), {}),
+        "the backbone's checksum": checksum(setup.ensemble.state_dict(), {}),
     }
     if resume and (run / STATE).is_file():
         runs.require_same(run, read_tensors(run / STATE, KIND)[1]["identity"], identity, ())
@@ -60,27 +61,25 @@ def fit_readout(
 
     with runs.own_run(run, "linear-eval", **flags):
         write_config(settings, run)
-        _announce(inputs, roles)
-        ensemble, rows = inputs.ensemble, (roles.fit, roles.held_out)
+        _announce(setup, roles)
+        ensemble, rows = setup.ensemble, (roles.fit, roles.held_out)
         pooling, heads, features = poolings[0], None, {}
         fit: dict[str, Any] = {"method": settings.method, "tried": {}, "refit": False}
         if settings.method != "finetune":
             features = cache(data, parts, prints)
-            pooling, fit["tried"] = choose_pooling(poolings, features, data, rows, inputs.device)
+            pooling, fit["tried"] = choose_pooling(poolings, features, data, rows, setup.device)
             log.info(f"The heads read {pooling}.")
             heads, probed = probe(
-                pooling, features, data, rows, settings, inputs.device, inputs.metric
+                pooling, features, data, rows, settings, setup.device, setup.metric
             )
             fit.update(probed)
         report, reported_rows = data.take(roles.report), roles.report
         if settings.method != "probe":
             sides = (data.take(roles.fit), data.take(roles.held_out))
-            tuning = FineTuning(*sides, inputs.view, settings, inputs.device)
+            tuning = FineTuning(*sides, setup.view, settings, setup.device)
             ensemble, heads, tuned = tuning.run(ensemble, heads, run, identity)
             fit.update(tuned)
-            cache = FeatureCache(
-                ensemble, inputs.view, replace(settings, cache=None), inputs.device
-            )
+            cache = FeatureCache(ensemble, setup.view, replace(settings, cache=None), setup.device)
             features, reported_rows = cache.of(report, [POOLED]), np.arange(len(roles.report))
         assert heads is not None
 
@@ -88,39 +87,39 @@ def fit_readout(
         record = {
             "fit": {**fit, "views": settings.views, "fine_tuned": settings.method != "probe"},
             "pictures": {"fit": len(roles.fit), "held_out": len(roles.held_out)},
-            "report_fingerprint": fingerprint_images(report.pictures),
+            "report_fingerprint": fingerprint_images(report.images),
             "report_labels": labels_digest(report, shifted),
             "identity": identity,
         }
-        targets = (data.kind, data.names, inputs.metric)
-        readout = Readout(ensemble, inputs.view, pooling, heads, *targets, settings, record)
+        targets = (data.kind, data.names, setup.metric)
+        readout = Readout(ensemble, setup.view, pooling, heads, *targets, settings, record)
         save_readout(readout, run)
         predictions = readout.predict(features, reported_rows)
-        place = (inputs.source.name, roles.report_split, run)
+        place = (setup.source.name, roles.report_split, run)
         metrics = score_and_report(readout, predictions, report, shifted, cache, *place)
         runs.remove_checkpoints(run)
         return metrics
 
 
-def _check_roles(inputs: Inputs, roles: Roles) -> None:
-    data, where, method = inputs.data, str(inputs.source.path), inputs.settings.method
-    require_trainable(data, roles, inputs.metric, where)
+def _check_roles(setup: ReadoutSetup, roles: Roles) -> None:
+    data, where, method = setup.data, str(setup.source.path), setup.settings.method
+    require_trainable(data, roles, setup.metric, where)
     if method != "probe":
         require(data.kind == "classes", "method", method, f"probe for {data.kind}")
         if not len(roles.held_out):
-            raise InputError(f"{where} has too few pictures to hold any out. Use method=probe.")
+            raise InputError(f"{where} has too few images to hold any out. Use method=probe.")
     known = data.targets[np.concatenate([roles.fit, roles.held_out])]
     classes = data.names if data.kind == "classes" else []
     if unseen := [name for label, name in enumerate(classes) if label not in known]:
-        log.warning(f"Never predicted, as no training picture shows them: {some(unseen)}.")
+        log.warning(f"Never predicted, as no training image shows them: {some(unseen)}.")
 
 
-def _announce(inputs: Inputs, roles: Roles) -> None:
-    data, view = inputs.data, inputs.view
+def _announce(setup: ReadoutSetup, roles: Roles) -> None:
+    data, view = setup.data, setup.view
     count = len(data.names) // (2 if data.kind == "keypoints" else 1)
-    frame = "the centre of each picture" if view.frame == "centre" else "whole pictures"
+    frame = "the centre of each image" if view.frame == "centre" else "whole images"
     log.info(
-        f"{count} {data.kind}. Pictures: {len(roles.fit)} to fit, {len(roles.held_out)} held out, "
-        f"{len(roles.report)} to report on ({roles.report_split}). The backbone sees {frame} at "
-        f"{view.size} px, on {inputs.device}."
+        f"{count} {data.kind}. Images: {len(roles.fit)} to fit, {len(roles.held_out)} held out, "
+        f"{len(roles.report)} to report on ({split_title(roles.report_split)}). "
+        f"The backbone sees {frame} at {view.size} px, on {setup.device}."
     )

@@ -1,4 +1,4 @@
-"""Opens a detection data set in any supported layout, and checks its boxes against its pictures."""
+"""Opens a detection data set in any supported layout, and checks its boxes against its images."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
 from qd4v_dense.data.boxes.objects import as_objects
-from qd4v_dense.data.boxes.records import Labelled, Truth
+from qd4v_dense.data.boxes.records import GroundTruth, Labelled
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.bands import Bands
@@ -29,7 +29,7 @@ _CLIPPED = "Boxes clipped at the edge"
 
 @dataclass(frozen=True)
 class Checked:
-    truths: dict[str, list[Truth]]
+    truths: dict[str, list[GroundTruth]]
     seen: dict[str, list[Seen]]
 
 
@@ -68,7 +68,7 @@ def check_boxes(
     drawn_on: str = "auto",
     bands: Bands | None = None,
 ) -> Checked:
-    """Decodes every picture. Boxes are turned upright and clipped, and empty ones are dropped."""
+    """Decodes every image. Boxes are turned upright and clipped, and empty ones are dropped."""
     items = [(name, item) for name, split in splits.items() for item in split]
     numbers = {name: number for number, name in enumerate(classes)}
     strangers = {b.name: x.source for _, x in items for b in x.boxes if b.name not in numbers}
@@ -77,18 +77,18 @@ def check_boxes(
         [f"{path}: '{name}'.{did_you_mean(name, classes)}" for name, path in strangers.items()],
     )
 
-    def check(entry: tuple[str, Labelled]) -> tuple[Seen, Truth, Counter[str]]:
-        seen = look_at(entry[1].picture, bands)
+    def check(entry: tuple[str, Labelled]) -> tuple[Seen, GroundTruth, Counter[str]]:
+        seen = look_at(entry[1].image, bands)
         return seen, *_check(entry[1], seen.size, numbers, drawn_on)
 
     checked = Checked(defaultdict(list), defaultdict(list))
     totals: Counter[str] = Counter()
     first: dict[str, str] = {}
-    for (name, item), (seen, truth, counts) in check_each(items, check, "Checking pictures"):
+    for (name, item), (seen, truth, counts) in check_each(items, check, "Checking images"):
         checked.truths[name].append(truth)
         checked.seen[name].append(seen)
         totals += counts
-        first = {**dict.fromkeys(counts, item.picture.name), **first}
+        first = {**dict.fromkeys(counts, item.image.name), **first}
     for what in sorted(totals):
         log.info(f"{what}: {totals[what]}, such as in {first[what]}.")
     if totals[_CLIPPED] > max(10, sum(len(item.boxes) for _, item in items) / 3):
@@ -99,29 +99,29 @@ def check_boxes(
     return Checked(dict(checked.truths), dict(checked.seen))
 
 
-def require_boxes(truths: Sequence[Truth], which: str) -> None:
+def require_boxes(truths: Sequence[GroundTruth], which: str) -> None:
     if not any(truth.wanted.any() for truth in truths):
-        raise InputError(f"{which} have no box to find. Add pictures that have some.")
+        raise InputError(f"{which} have no box to find. Add images that have some.")
 
 
-def require_trainable(parts: Parts[Truth], root: object) -> None:
+def require_trainable(parts: Parts[GroundTruth], root: object) -> None:
     """All that training asks of the parts, so `qd4v check` asks it too."""
     for role, truths in parts.by_role().items():
-        require_boxes(truths, f"The {len(truths)} {role} pictures of {root}")
+        require_boxes(truths, f"The {len(truths)} {role} images of {root}")
 
 
-def fingerprint_boxes(truths: Sequence[Truth]) -> str:
-    labels = (x for own in truths for x in (own.corners, own.classes, own.difficult, own.crowd))
-    return fingerprint([fingerprint(truth.picture for truth in truths), *labels])
+def fingerprint_boxes(truths: Sequence[GroundTruth]) -> str:
+    labels = (x for own in truths for x in (own.boxes, own.classes, own.difficult, own.crowd))
+    return fingerprint([fingerprint(truth.image for truth in truths), *labels])
 
 
 def _check(
     item: Labelled, size: tuple[int, int], numbers: Mapping[str, int], drawn_on: str
-) -> tuple[Truth, Counter[str]]:
+) -> tuple[GroundTruth, Counter[str]]:
     known = [box for box in item.boxes if box.name in numbers]
     corners = np.array([box.corners for box in known], dtype=np.float64).reshape(-1, 4)
     if not (np.abs(corners) < 1e9).all():
-        raise InputError(f"{item.source}: a box of {item.picture.name} is not finite. Correct it.")
+        raise InputError(f"{item.source}: a box of {item.image.name} is not finite. Correct it.")
     if len(corners):
         corners = _upright(corners, item, drawn_on)
     inside = corners.clip(0, size * 2)
@@ -130,11 +130,11 @@ def _check(
         "Boxes dropped for having no area": int((~kept).sum()),
         # A pixel's worth is only a tool that counts from 0, or its rounding.
         _CLIPPED: int((np.abs(inside - corners)[kept] > 1).any(axis=1).sum()),
-        "Pictures with no box": int(not kept.any()),
+        "Images with no box": int(not kept.any()),
     }
     boxes = [box for box, keep in zip(known, kept, strict=True) if keep]
-    truth = Truth(
-        item.picture,
+    truth = GroundTruth(
+        item.image,
         size,
         inside[kept],
         np.array([numbers[box.name] for box in boxes], dtype=np.int64),
@@ -145,13 +145,13 @@ def _check(
 
 
 def _upright(corners: np.ndarray, item: Labelled, drawn_on: str) -> np.ndarray:
-    frame = find_frame(item.picture, item.source, item.size, drawn_on)
+    frame = find_frame(item.image, item.source, item.size, drawn_on)
     if item.relative:  # such files keep about six digits
         corners = (corners * (frame.size * 2)).round(2)
     elif corners.max() <= 1 and (corners % 1).any():
         raise InputError(
-            f"{item.source}: the boxes of {item.picture.name} lie within one pixel, so they may be "
-            "shares of its size. Write them in pixels."
+            f"{item.source}: the boxes of {item.image.name} lie within one pixel, so they may be "
+            "fractions of its size. Write them in pixels."
         )
     ends = frame.points(corners.reshape(-1, 2, 2))
     # A turn exchanges a box's ends. One that had no area must not gain some.

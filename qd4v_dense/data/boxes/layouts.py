@@ -59,7 +59,7 @@ def read_annotations(
 ) -> BoxData | None:
     """In the first format of `keys` that is there. `source` is the tree's root, or one file.
 
-    Without `parse`, only the splits are wanted, and files for single pictures are not opened.
+    Without `parse`, only the splits are wanted, and files for single images are not opened.
     """
     for key in [_format_of(source, keys)] if source.is_file() else keys:
         if (reading := _read(tree, source, key, wanted, parse)) is not None:
@@ -99,5 +99,5 @@ def _warn_of_unused(items: Sequence[Labelled]) -> None:
         counted = some([f"{kind} ({count})" for kind, count in kinds.items()])
         log.warning(
             f"Left out the shapes that enclose no area or are not read: {counted}, such as in "
-            f"{first.picture.name}."
+            f"{first.image.name}."
         )

@@ -26,7 +26,7 @@ def as_objects(data: BoxData) -> BoxData:
     def convert(item: Labelled) -> Labelled:
         boxes, own = _objects(item.boxes)
         counts.update(own)
-        first.update({what: item.picture for what in own if what not in first})
+        first.update({what: item.image for what in own if what not in first})
         return replace(item, boxes=boxes)
 
     data = replace(data, splits={k: list(map(convert, own)) for k, own in data.splits.items()})

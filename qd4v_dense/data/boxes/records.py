@@ -47,7 +47,7 @@ def class_name(written: object) -> str:
 
 
 def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
-    """Tools that do not know a picture's size leave it out, or write 0."""
+    """Tools that do not know an image's size leave it out, or write 0."""
     size = round(float(width or 0)), round(float(height or 0))
     return size if all(size) else None
 
@@ -70,11 +70,11 @@ def corners_around(points: Any) -> tuple[float, ...]:
 @dataclass(frozen=True)
 class Labelled:
     """As the file `source` has it. `size` is the width and height that it states, if any, and
-    `relative` coordinates are shares of those. `tags` are classes of the whole picture, and
+    `relative` coordinates are fractions of those. `tags` are classes of the whole image, and
     `unused` names the kind of each shape that cannot be a box or an area.
     """
 
-    picture: Path
+    image: Path
     source: Path
     size: tuple[int, int] | None
     boxes: list[Box]
@@ -91,12 +91,12 @@ class Reading(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Truth:
-    """Checked against its picture. `size` and `corners` (n, 4) are those of the upright one."""
+class GroundTruth:
+    """Checked against its image. `size` and `boxes` (n, 4) are those of the upright one."""
 
-    picture: Path
+    image: Path
     size: tuple[int, int]
-    corners: np.ndarray
+    boxes: np.ndarray
     classes: np.ndarray
     difficult: np.ndarray
     crowd: np.ndarray
@@ -107,9 +107,9 @@ class Truth:
 
 
 class Detections(NamedTuple):
-    """One picture's: (n, 4), (n,) and (n,)."""
+    """One image's: (n, 4), (n,) and (n,)."""
 
-    corners: Tensor
+    boxes: Tensor
     scores: Tensor
     classes: Tensor
 

@@ -12,7 +12,7 @@ from qd4v_pretrain.data.decoding.frames import Size
 
 
 class Bitmap(NamedTuple):
-    """A patch of a picture. Its `counts` run along the rows, and begin outside the object."""
+    """A patch of an image. Its `counts` run along the rows, and begin outside the object."""
 
     left: int
     top: int
@@ -39,7 +39,7 @@ class Bitmap(NamedTuple):
         return _expand(self.counts, (self.width, self.height)).reshape(self.height, self.width)
 
     def on(self, size: Size) -> np.ndarray:
-        """(H, W). What passes the picture's edge is cut off."""
+        """(H, W). What passes the image's edge is cut off."""
         whole, (left, top) = np.zeros(size[::-1], bool), (max(0, self.left), max(0, self.top))
         patch = self.patch()[top - self.top :, left - self.left :]
         target = whole[top : top + patch.shape[0], left : left + patch.shape[1]]
@@ -53,7 +53,7 @@ def from_coco(encoded: Any, size: Size) -> np.ndarray:
     if isinstance(counts, str | bytes):
         counts = _unpacked(counts.encode() if isinstance(counts, str) else counts)
     if list(encoded["size"]) != [*size[::-1]]:
-        raise ValueError("its run lengths do not add up to the picture")
+        raise ValueError("its run lengths do not add up to the image")
     return _expand(counts, size).reshape(size).T
 
 
@@ -72,7 +72,7 @@ def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
     total, value_width = take(32), take(5) + 1
     length_widths = [take(4) + 1 for _ in range(4)]
     if total != 4 * size[0] * size[1] or total > 4e6 * limits.MEGAPIXELS or value_width > 8:
-        raise ValueError("a brush's run lengths do not add up to the picture")
+        raise ValueError("a brush's run lengths do not add up to the image")
     canvas, done = np.zeros(total, np.uint8), 0
     while done < total:
         repeated, length = take(1), take(length_widths[take(2)]) + 1
@@ -86,7 +86,7 @@ def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
 def _expand(counts: Sequence[int], size: Size) -> np.ndarray:
     whole = all(type(count) is int and count >= 0 for count in counts)
     if not whole or min(size) < 0 or sum(counts) != size[0] * size[1]:
-        raise ValueError("its run lengths do not add up to the picture")
+        raise ValueError("its run lengths do not add up to the image")
     if size[0] * size[1] > 1e6 * limits.MEGAPIXELS:
         raise ValueError(f"a mask has more than {limits.MEGAPIXELS} megapixels")
     return np.repeat(np.arange(len(counts)) % 2 == 1, np.array(counts, dtype=np.int64))

@@ -38,7 +38,7 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
     with parsing(path, "Export it again as COCO"):
         entries = _entries(document)
     if not entries:
-        raise InputError(f"{path} lists no pictures. Add some, or remove the file.")
+        raise InputError(f"{path} lists no images. Add some, or remove the file.")
     return entries
 
 

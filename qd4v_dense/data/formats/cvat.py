@@ -29,7 +29,7 @@ def _entry(image: Element, finder: Finder) -> Entry:
     name, subset = image.attrib["name"], image.get("subset", "")
     nodes = [node for node in image if node.get("outside") != "1"]
     nodes.sort(key=lambda node: float(node.get("z_order") or 0))
-    # A project's export keeps each subset's pictures in a folder of that name.
+    # A project's export keeps each subset's images in a folder of that name.
     inside = f"{subset}/{name}" if subset and finder.has_folder(subset) else name
     return Entry(
         inside,

@@ -1,4 +1,4 @@
-"""What the formats share that label many pictures in one file: finding those, and their splits."""
+"""What the formats share that label many images in one file: finding those, and their splits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from qd4v_dense.data.boxes.records import Box, Labelled, Reading
 from qd4v_pretrain.core.errors import InputError, report_problems
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
@@ -19,7 +19,7 @@ from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
 
 
 class Entry(NamedTuple):
-    """A picture as a file names it, with its `split` if the file states one. See `Labelled`."""
+    """An image as a file names it, with its `split` if the file states one. See `Labelled`."""
 
     name: str
     size: tuple[int, int] | None
@@ -36,13 +36,13 @@ Parse = Callable[[Path, Finder], Iterable[Entry]]
 def read_documents(
     tree: Tree, files: Sequence[File], parse: Parse, wanted: Sequence[str], alone: bool = False
 ) -> Reading:
-    """Files that label different pictures are joined. One that the user named, `alone`, is all
+    """Files that label different images are joined. One that the user named, `alone`, is all
     train unless it has a train split and another.
     """
     named = {file: split_in(file.path.stem) or file.place.split for file in files}
     if "train" in named.values():  # so that a file of all the labels does not add to it
         named = {file: split for file, split in named.items() if split}
-    finder = Finder(tree.root, tree.files(*PICTURES))
+    finder = Finder(tree.root, tree.files(*IMAGES))
     items: dict[Path, Labelled] = {}
     hints: dict[Path, str | None] = {}
     stated: dict[Path, str] = {}
@@ -52,30 +52,30 @@ def read_documents(
             continue
         for entry in parse(path, finder):
             split = entry.split or hint
-            if (picture := finder(entry.name, split, path.parent)) is None:
+            if (image := finder(entry.name, split, path.parent)) is None:
                 continue
-            if (rival := items.get(picture)) is not None:
-                if rival.source != path and hints[picture] == split:
+            if (rival := items.get(image)) is not None:
+                if rival.source != path and hints[image] == split:
                     raise InputError(
                         f"{rival.source} and {path} could both be the {split or 'train'} split. "
                         "Move one away, or put train, val and test in the files' names."
                     )
-                roles = (hints[picture] or "train", split or "train")
-                repeats.append(f"{picture}: in {roles[0]} and again in {roles[1]}")
-            items[picture] = Labelled(picture, path, entry.size, entry.boxes, *entry[4:])
-            hints[picture] = split
+                roles = (hints[image] or "train", split or "train")
+                repeats.append(f"{image}: in {roles[0]} and again in {roles[1]}")
+            items[image] = Labelled(image, path, entry.size, entry.boxes, *entry[4:])
+            hints[image] = split
             if split and (entry.split or split != place.split):
-                stated[picture] = split
-        heading = f"{path} lists pictures that cannot be found. Add or unlist:"
+                stated[image] = split
+        heading = f"{path} lists images that cannot be found. Add or unlist:"
         report_problems(heading, list(dict.fromkeys(finder.problems)))
         finder.problems = []
-    report_problems("A picture may be listed only once. Remove one listing of each:", repeats)
+    report_problems("An image may be listed only once. Remove one listing of each:", repeats)
 
-    candidates = {file.path: file for file in tree.pictures()} | {x: finder.files[x] for x in items}
-    pictures = [x.in_split(hints.get(x.path) or x.place.split) for x in candidates.values()]
+    candidates = {file.path: file for file in tree.images()} | {x: finder.files[x] for x in items}
+    images = [x.in_split(hints.get(x.path) or x.place.split) for x in candidates.values()]
     everything_stated = len(stated) == len(items)
     lists = {} if everything_stated else find_lists(tree)
-    assigned = assign_splits(tree.root, pictures, lists, stated)
+    assigned = assign_splits(tree.root, images, lists, stated)
     splits = settle({x: own for x, own in assigned.items() if x in items}, keep_loose=True)
     if alone and "train" not in splits.values():
         splits = dict.fromkeys(items, "train")
@@ -83,7 +83,7 @@ def read_documents(
         lacking = [x for x, own in assigned.items() if x not in items and own in (None, *wanted)]
         leave_out(lacking, f"no entry in {files[0].path.name}{' or the like' * (len(named) > 1)}")
     if alone and len(set(splits.values())) > 1:
-        log.info(f"The pictures of {files[0].path} keep their splits.")
+        log.info(f"The images of {files[0].path} keep their splits.")
     found = {name: [items[x] for x in sorted(splits) if splits[x] == name] for name in SPLITS}
     kept = {name: own for name, own in found.items() if own and (name in wanted or alone)}
     return Reading(kept, {file.path for file in named})

@@ -16,7 +16,7 @@ from qd4v_dense.data.formats.documents import Entry
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.frames import Size
 from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.files import PICTURES, same_spelling
+from qd4v_pretrain.data.finding.files import IMAGES, same_spelling
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.words import split_named
 
@@ -37,33 +37,33 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
             if isinstance(task.get("task"), dict):  # one annotation, as a storage holds them
                 task = {**task["task"], "annotations": [task]}
             data = task["data"] if isinstance(task.get("data"), dict) else task
-            name, split = _picture(data, finder), split_named(str(data.get("split", "")))
+            name, split = _image(data, finder), split_named(str(data.get("split", "")))
             own = _of_task(task) if data is not task else [_of_row(task)]
             versions.setdefault(name, []).extend(_entry(name, split, *x) for x in own)
     if waiting := [name for name, own in versions.items() if not own]:
         log.info(f"{path}: {len(waiting)} tasks were skipped or not yet done, as {waiting[0]}.")
     if several := [name for name, own in versions.items() if len(own) > 1]:
         log.warning(
-            f"{path}: {len(several)} pictures were annotated more than once, such as {several[0]}. "
+            f"{path}: {len(several)} images were annotated more than once, such as {several[0]}. "
             "The annotation marked as ground truth is read, or else the last."
         )
     return [own[-1] for own in versions.values() if own]
 
 
-def _picture(data: Any, finder: Finder) -> str:
-    """The value that is a picture's address, as the path that is found here."""
+def _image(data: Any, finder: Finder) -> str:
+    """The value that is an image's address, as the path that is found here."""
     addresses = []
     for value in (x for x in data.values() if isinstance(x, str)):
         url = urlsplit(value)
         addresses += parse_qs(url.query).get("d") or [value, unquote(url.path)]
-    pictures = [x for x in addresses if x.lower().endswith(PICTURES)]
-    if not pictures:
+    images = [x for x in addresses if x.lower().endswith(IMAGES)]
+    if not images:
         raise ValueError("a task names no image file")
-    originals = [_UPLOADED.sub("", x.rpartition("/")[2]) for x in pictures]
-    return next((x for x in pictures + originals if finder.knows(x)), pictures[0])
+    originals = [_UPLOADED.sub("", x.rpartition("/")[2]) for x in images]
+    return next((x for x in images + originals if finder.knows(x)), images[0])
 
 
-_Annotation = tuple[list[Any], list[Any]]  # its regions, and the choices for the whole picture
+_Annotation = tuple[list[Any], list[Any]]  # its regions, and the choices for the whole image
 
 
 def _of_task(task: Any) -> list[_Annotation]:

@@ -1,4 +1,4 @@
-"""Reads LabelMe's JSON, which has a file for each picture."""
+"""Reads LabelMe's JSON, which has a file for each image."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
         return None
     pairing = _by_image_path(tree, pair_format(tree, "labelme", ".json"))
     if not pairing.labels:
-        if not pairing.pictures:
+        if not pairing.images:
             raise InputError(
                 f"{files[0].path} is LabelMe's JSON, but no image file is there. A copy inside "
                 "the JSON is not read: put the images beside their files."
@@ -47,22 +47,22 @@ def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
 
 
 def _by_image_path(tree: Tree, pairing: Pairing) -> Pairing:
-    """A file that was saved under another name than its picture's still says which that is."""
+    """A file that was saved under another name than its image's still says which that is."""
     strays = [file for file in pairing.strays if tree.label_files.get(file) == "labelme"]
-    waiting = [file for file in pairing.pictures if file.path not in pairing.labels]
+    waiting = [file for file in pairing.images if file.path not in pairing.labels]
     if not (strays and waiting):
         return pairing
     finder, labels = Finder(tree.root, waiting), dict(pairing.labels)
     for file in strays:
         with suppress(InputError, LookupError, TypeError):  # it stays a stray
             name = str(read_json(file.path)["imagePath"])
-            if picture := finder(name, file.place.split, file.path.parent):
-                labels.setdefault(picture, file)
+            if image := finder(name, file.place.split, file.path.parent):
+                labels.setdefault(image, file)
     paired = set(labels.values())
     return replace(pairing, labels=labels, strays=[x for x in pairing.strays if x not in paired])
 
 
-def read_shapes(path: Path, picture: Path) -> Labelled:
+def read_shapes(path: Path, image: Path) -> Labelled:
     document = read_json(path)
     with parsing(path, "Correct it in LabelMe"):
         size = stated_size(document.get("imageWidth"), document.get("imageHeight"))
@@ -70,7 +70,7 @@ def read_shapes(path: Path, picture: Path) -> Labelled:
         boxes = [_box(x)._replace(group=_group(x)) for x in drawn if not _is_unused(x)]
         tags = [class_name(flag) for flag, on in (document.get("flags") or {}).items() if on]
         unused = [str(shape["shape_type"]) for shape in drawn if _is_unused(shape)]
-    return Labelled(picture, path, size, boxes, tags=tags, unused=unused)
+    return Labelled(image, path, size, boxes, tags=tags, unused=unused)
 
 
 def _is_unused(shape: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What the formats share that give each picture a file of its own."""
+"""What the formats share that give each image a file of its own."""
 
 from __future__ import annotations
 
@@ -13,28 +13,26 @@ from qd4v_pretrain.data.pairing import Paired, Pairing, pair_files
 
 
 class Sidecars(NamedTuple):
-    """Paired and split, but not yet parsed. `read` takes a file and its picture."""
+    """Paired and split, but not yet parsed. `read` takes a file and its image."""
 
     splits: Mapping[str, Sequence[Paired]]
     pairing: Pairing
     read: Callable[[Path, Path], Labelled]
 
     def unparsed(self) -> Reading:
-        """As if no picture had a box, for those who need only the splits."""
+        """As if no image had a box, for those who need only the splits."""
         splits = {
-            split: [Labelled(picture, file or picture, None, []) for picture, file in pairs]
+            split: [Labelled(image, file or image, None, []) for image, file in pairs]
             for split, pairs in self.splits.items()
         }
         return Reading(splits, self.pairing.accounted_for())
 
     def parsed(self) -> Reading:
-        """A picture with no file has no boxes."""
+        """An image with no file has no boxes."""
 
         def one(item: tuple[str, Paired]) -> Labelled:
-            picture, file = item[1]
-            return (
-                Labelled(picture, picture, None, []) if file is None else self.read(file, picture)
-            )
+            image, file = item[1]
+            return Labelled(image, image, None, []) if file is None else self.read(file, image)
 
         found: dict[str, list[Labelled]] = {}
         items = [(split, pair) for split, pairs in self.splits.items() for pair in pairs]
@@ -46,8 +44,8 @@ class Sidecars(NamedTuple):
 def pair_format(tree: Tree, key: str, suffix: str) -> Pairing:
     """With the files in that format, and those that may be such files, damaged or empty."""
     if not tree.in_format(key):
-        return pair_files(tree.pictures(), [])
+        return pair_files(tree.images(), [])
     files = [
         file for file in tree.files(suffix) if tree.label_files.get(file, key) in (key, "unknown")
     ]
-    return pair_files(tree.pictures(), files)
+    return pair_files(tree.images(), files)

@@ -34,7 +34,7 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
         entries = [_entry(*both, key, of_files) for both in zip(images, regions, strict=True)]
     if any(regions) and (empty := [x.name for x in entries if not (x.boxes or x.unused)]):
         log.warning(
-            f"{path} has {len(empty)} pictures with no region, such as {empty[0]}. They count as "
+            f"{path} has {len(empty)} images with no region, such as {empty[0]}. They count as "
             "background, so remove those that are only unlabelled."
         )
     return entries

@@ -1,4 +1,4 @@
-"""Reads Pascal VOC's XML: in a ``VOCdevkit``, in any folder made like one, or beside pictures."""
+"""Reads Pascal VOC's XML: in a ``VOCdevkit``, in any folder made like one, or beside images."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
     pairing = pair_format(tree, "voc", ".xml")
     if not pairing.labels:
         return None
-    # A picture with no file may be empty, or may not have been labelled yet.
+    # An image with no file may be empty, or may not have been labelled yet.
     splits = split_pairs(tree.root, pairing, _lists(tree), wanted, "XML file")
     return Sidecars(splits, pairing, read_xml)
 
@@ -38,13 +38,13 @@ def _lists(tree: Tree) -> dict[Path, Lists]:
     return lists
 
 
-def read_xml(path: Path, picture: Path) -> Labelled:
+def read_xml(path: Path, image: Path) -> Labelled:
     root = texts.read_xml(path)
     with parsing(path, "Correct it"):
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         size = stated_size(_number(root, "size/width", 0), _number(root, "size/height", 0))
-        return Labelled(picture, path, size, [_box(node) for node in root.findall("object")])
+        return Labelled(image, path, size, [_box(node) for node in root.findall("object")])
 
 
 def _box(node: ElementTree.Element) -> Box:

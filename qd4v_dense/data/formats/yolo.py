@@ -1,4 +1,4 @@
-"""Reads YOLO's labels, which are a text file for each picture."""
+"""Reads YOLO's labels, which are a text file for each image."""
 
 from __future__ import annotations
 
@@ -31,21 +31,21 @@ def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
         return None
     files = [file.path for file in pairing.labels.values()]
     settings = read_settings(tree, {path.parent for path in files})
-    pairing = replace(pairing, pictures=[settings.placed(file) for file in pairing.pictures])
+    pairing = replace(pairing, images=[settings.placed(file) for file in pairing.images])
     lists = settings.lists or find_lists(tree)
     splits = split_pairs(tree.root, pairing, lists, wanted, "text file", optional=True)
     posed = settings.posed or _have_keypoints(files[:: 1 + len(files) // _SAMPLED])
     if posed:
         log.info("Each row is a box and then keypoints, and only the box is read.")
 
-    def read(path: Path, picture: Path) -> Labelled:
-        return read_labels(path, picture, settings.names[path.parent], posed)
+    def read(path: Path, image: Path) -> Labelled:
+        return read_labels(path, image, settings.names[path.parent], posed)
 
     return Sidecars(splits, pairing, read)
 
 
 def read_labels(
-    path: Path, picture: Path, names: Mapping[int, str] | None, posed: bool = False
+    path: Path, image: Path, names: Mapping[int, str] | None, posed: bool = False
 ) -> Labelled:
     """A line is a class's number, and then a box's centre and size, or a polygon's corners."""
     boxes = []
@@ -54,7 +54,7 @@ def read_labels(
             boxes.append(_box(_numbers(line)[: 5 if posed else None], names))
         except (ValueError, OverflowError) as error:
             raise InputError(f"{path}: in `{line:.60}`, {error}. Correct it.") from None
-    return Labelled(picture, path, None, boxes, relative=True)
+    return Labelled(image, path, None, boxes, relative=True)
 
 
 def _numbers(line: str) -> list[float]:
@@ -80,8 +80,8 @@ def _have_keypoints(paths: Sequence[Path]) -> bool:
     inside = (np.abs(points - centres) <= 0.55 * sizes).all(axis=2) | ~points.any(axis=2)
     # In a polygon the second pair is a corner, which lies where the others do.
     second_apart = (np.abs(sizes - centres) > 0.55 * sizes).any(axis=2)
-    within_picture = np.abs(centres - 0.5) + sizes / 2 <= 0.51
-    return bool(inside.mean() > 0.95 and within_picture.all() and second_apart.mean() > 0.5)
+    within_image = np.abs(centres - 0.5) + sizes / 2 <= 0.51
+    return bool(inside.mean() > 0.95 and within_image.all() and second_apart.mean() > 0.5)
 
 
 def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:
@@ -93,7 +93,7 @@ def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:
     if len(values) < 4:
         raise ValueError("there are fewer than five numbers")
     if max(values) > 2:
-        raise ValueError("the coordinates are not shares of the picture's size, from 0 to 1")
+        raise ValueError("the coordinates are not fractions of the image's size, from 0 to 1")
     name = str(int(label)) if names is None else names[int(label)]
     if len(values) < 6:  # a fifth is a model's confidence
         x, y, width, height = values[:4]

@@ -25,8 +25,8 @@ _NAME_FILES = r"(_?classes|labels|obj)\.txt|.*\.names|_darknet\.labels"
 Names = dict[int, str]
 
 
-class Settings(NamedTuple):
-    """`names` is by the folder of labels, and `folders` has the splits of those of pictures."""
+class YoloSettings(NamedTuple):
+    """`names` is by the folder of labels, and `folders` has the splits of those of images."""
 
     names: dict[Path, Names | None]
     folders: dict[Path, str]
@@ -38,7 +38,7 @@ class Settings(NamedTuple):
         return file.in_split(next(named, file.place.split)) if self.folders else file
 
 
-def read_settings(tree: Tree, label_folders: Collection[Path]) -> Settings:
+def read_settings(tree: Tree, label_folders: Collection[Path]) -> YoloSettings:
     """Each YAML file, and each list of names, is for the labels that lie nearest to it."""
     yamls = Nearest(path for path in tree.named(r".*\.ya?ml") if mentions(path, "names"))
     plain = Nearest(tree.named(_NAME_FILES))
@@ -70,7 +70,7 @@ def read_settings(tree: Tree, label_folders: Collection[Path]) -> Settings:
         folders |= own
         if files:
             lists[path.parent if len(documents) > 1 else tree.root] = Lists(files)
-    return Settings(names, folders, lists, any("kpt_shape" in x for x in documents.values()))
+    return YoloSettings(names, folders, lists, any("kpt_shape" in x for x in documents.values()))
 
 
 def _one_yaml(paths: list[Path]) -> Path | None:

@@ -1,4 +1,4 @@
-"""One pass over a data set's pictures and masks, which counts what the masks hold."""
+"""One pass over a data set's images and masks, which counts what the masks hold."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Tally:
         self.one_beside_255 = False
 
     def add(self, part: str, pair: Pair, pixels: Mapping[Any, int], solid: set[Any]) -> None:
-        path, self.each[pair.picture] = pair.mask, pixels
+        path, self.each[pair.image] = pair.mask, pixels
         self.pixels[part].update(pixels)
         self.masks.update(pixels.keys())
         self.solid |= solid
@@ -82,7 +82,7 @@ class Census:
         pixels, solid, colours, smooth, remarks = count
         self.smooth += [pair.mask] * smooth
         for remark, times in remarks.items():
-            self.remarks[remark] += [pair.picture] * times
+            self.remarks[remark] += [pair.image] * times
         self.numbers.add(part, pair, pixels, solid)
         if colours is not None:
             self.has_palettes, shown = True, Counter[Any]()
@@ -100,29 +100,29 @@ class Census:
         other = copy.copy(self)
         other.numbers, other.colours = copy.copy(self.numbers), copy.copy(self.colours)
         other.passed = {
-            part: [pair for pair in pairs if pair.picture in self.numbers.each]
+            part: [pair for pair in pairs if pair.image in self.numbers.each]
             for part, pairs in parts.items()
         }
         for tally in (other.numbers, other.colours):
             tally.pixels = defaultdict(Counter)
             for part, pairs in other.passed.items():
                 for pair in pairs:
-                    tally.pixels[part].update(tally.each[pair.picture])
+                    tally.pixels[part].update(tally.each[pair.image])
         other.passed = {part: pairs for part, pairs in other.passed.items() if pairs}
         return other
 
 
-def take_census(parts: Mapping[str, Sequence[Pair]], layout: Layout, pictures: bool) -> Census:
-    """With `pictures`, those are decoded too. All the files that fail are reported together."""
+def take_census(parts: Mapping[str, Sequence[Pair]], layout: Layout, images: bool) -> Census:
+    """With `images`, those are decoded too. All the files that fail are reported together."""
 
     def examine(item: tuple[str, Pair]) -> tuple[Seen | None, Count]:
-        seen = look_at(item[1].picture, layout.bands) if pictures else None
-        with within_memory(item[1].picture):
+        seen = look_at(item[1].image, layout.bands) if images else None
+        with within_memory(item[1].image):
             return seen, _count(item[1], layout.drawn_on)
 
     census = Census()
     items = [(part, pair) for part, pairs in parts.items() for pair in pairs]
-    for (part, pair), (seen, count) in check_each(items, examine, "Checking pictures and masks"):
+    for (part, pair), (seen, count) in check_each(items, examine, "Checking images and masks"):
         census.add(part, pair, count)
         if seen is not None:
             census.seen[part].append(seen)
@@ -135,7 +135,7 @@ def _count(pair: Pair, drawn_on: str) -> Count:
         for index, number in _histogram(painted).items():
             pixels[names[index]] += number
         return Count(pixels, set(pixels), None, remarks=remarks)
-    codes, colours = read_mask(pair.mask, pair.picture, drawn_on)
+    codes, colours = read_mask(pair.mask, pair.image, drawn_on)
     counts = _histogram(codes)
     if len(counts) > _MOST_VALUES:
         raise InputError(f"{pair.mask}: has {len(counts)} values or colours. {BLURRED}")

@@ -66,7 +66,7 @@ def find_class_list(tree: Tree) -> ClassList | None:
 
 
 def list_files(tree: Tree) -> list[Path]:
-    labels = {file.path for file in tree.label_files}  # as a _classes.csv of pictures is
+    labels = {file.path for file in tree.label_files}  # as a _classes.csv of images is
     return [path for path in tree.named(CLASS_LISTS) if path not in labels]
 
 

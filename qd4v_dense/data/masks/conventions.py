@@ -46,9 +46,9 @@ def decide_labels(
     tally = census.numbers
     if census.painted:
         choice = _of_polygons(tally, listed)
-        for remark, pictures in census.remarks.items():
+        for remark, images in census.remarks.items():
             level = logging.WARNING if remark == HIDDEN else logging.INFO
-            log.log(level, f"{remark}: {len(pictures)}, such as in {pictures[0].name}.")
+            log.log(level, f"{remark}: {len(images)}, such as in {images[0].name}.")
     elif listed is None and known is not None and known.fits(set(tally.masks)):
         ignore = known.ignore_index if ignore is None else ignore
         choice = Choice(dict(known.classes), ignored_codes(ignore), f"as in {known.name}")

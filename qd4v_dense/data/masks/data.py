@@ -40,18 +40,18 @@ def settled_labels(settings: Mapping[str, Any]) -> Labels | None:
 
 
 def examine(
-    found: Found, parts: Mapping[str, Sequence[Pair]], settings: Mapping[str, Any], pictures: bool
+    found: Found, parts: Mapping[str, Sequence[Pair]], settings: Mapping[str, Any], images: bool
 ) -> tuple[Labels, Census]:
-    """Decodes every mask, and with `pictures` those too. Call it inside `all_at_once`."""
+    """Decodes every mask, and with `images` those too. Call it inside `all_at_once`."""
     given = _among(settings, Labels)
     for key in ("palette", "mask_values"):
         value = given.get(key, [])
         require(isinstance(value, list | tuple), f"dataset.{key}", value, "a list")
     labels = settled_labels(settings)
     listed = None if labels else _class_list(found, given)
-    census = take_census(parts, found.layout, pictures)
+    census = take_census(parts, found.layout, images)
     if not census.passed:
-        raise InputError(f"No picture of {found.layout.root} can be used.")
+        raise InputError(f"No image of {found.layout.root} can be used.")
     labels = labels or decide_labels(census, listed, found.known, given)
     _report_strays(labels, census)
     return labels, census
@@ -70,7 +70,7 @@ def require_labelled(labels: Labels, census: Census) -> None:
     for part, pairs in census.passed.items():
         if not class_pixels(labels, census, part)[:-1].any():
             raise InputError(
-                f"Every pixel of the {part} pictures is ignored, as in {pairs[0].mask}. "
+                f"Every pixel of the {part} images is ignored, as in {pairs[0].mask}. "
                 "Check --ignore-index and the classes."
             )
 
@@ -128,13 +128,13 @@ def _report_strays(labels: Labels, census: Census) -> None:
 
 
 def fingerprint_masks(pairs: Sequence[Pair]) -> str:
-    """One file may hold every picture's polygons, so those stand in for it."""
+    """One file may hold every image's polygons, so those stand in for it."""
     contents: list[Content] = []
-    for picture, mask, shapes in pairs:
+    for image, mask, shapes in pairs:
         if isinstance(shapes, Labelled):
-            contents += [picture, _as_stored(shapes.boxes)]
+            contents += [image, _as_stored(shapes.boxes)]
         else:
-            contents += [picture, mask, "" if shapes is None else str(shapes.names)]
+            contents += [image, mask, "" if shapes is None else str(shapes.names)]
     return fingerprint(contents)
 
 

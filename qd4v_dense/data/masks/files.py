@@ -27,15 +27,15 @@ class Mask(NamedTuple):
     colours: np.ndarray | None = None
 
 
-def read_mask(path: Path | str, picture: Path | str, drawn_on: str = "auto") -> Mask:
-    """Turned to lie on its upright picture."""
+def read_mask(path: Path | str, image: Path | str, drawn_on: str = "auto") -> Mask:
+    """Turned to lie on its upright image."""
     with open_image(path) as file:
         if file.format in ("JPEG", "MPO"):
             raise InputError(f"{path}: JPEG changes a mask's values. Export the masks as PNG.")
         tagged = orientation(file) != 1
-        image = decode_upright(file)
-        frame = find_frame(picture, path, image.size, "upright" if tagged else drawn_on)
-        mask = _decode(path, image)
+        upright = decode_upright(file)
+        frame = find_frame(image, path, upright.size, "upright" if tagged else drawn_on)
+        mask = _decode(path, upright)
     return mask._replace(codes=frame.pixels(mask.codes))
 
 
@@ -67,9 +67,9 @@ def _decode(path: Path | str, image: Image.Image) -> Mask:
     return Mask(codes)
 
 
-def overlay(picture: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
-    """The picture under its classes' colours. Ignored pixels are darkened."""
-    return Image.blend(picture, _with_palette(mask, palette).convert("RGB"), 0.55)
+def overlay(image: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
+    """The image under its classes' colours. Ignored pixels are darkened."""
+    return Image.blend(image, _with_palette(mask, palette).convert("RGB"), 0.55)
 
 
 def default_palette(count: int) -> list[list[int]]:

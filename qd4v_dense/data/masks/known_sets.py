@@ -84,14 +84,14 @@ class Known:
 
 
 def recognise(tree: Tree) -> Known | None:
-    pictures, masks = tree.pictures_and_masks()
+    images, masks = tree.images_and_masks()
     labelled = ("train", "val")  # their test splits' labels are not public
     for suffix in ("_gtFine_labelIds", "_gtFine_labelTrainIds"):
         if any(file.path.stem.endswith(suffix) for file in masks):
             classes = dict(enumerate(_CITYSCAPES.values())) if "Train" in suffix else _CITYSCAPES
             layout = {"image_suffix": "_leftImg8bit", "mask_suffix": suffix}
             return Known("Cityscapes", classes, "others", None, labelled, layout)
-    if any(file.path.name.startswith(("ADE_train_", "ADE_val_")) for file in pictures):
+    if any(file.path.name.startswith(("ADE_train_", "ADE_val_")) for file in images):
         listed = next(map(_read_object_info, tree.named(r"objectInfo150\.txt")), None)
         classes = listed or dict(enumerate(_ADE20K, 1))
         return Known("ADE20k", classes, 0, None, labelled, certain=bool(listed))

@@ -84,7 +84,7 @@ class Labels:
         if pair.shapes is not None:
             indices, keys, _ = pair.by_name(self.drawn_on)
         else:
-            indices, colours = read_mask(pair.mask, pair.picture, self.drawn_on)
+            indices, colours = read_mask(pair.mask, pair.image, self.drawn_on)
             if colours is not None and self.by_colour:
                 keys = colours.tolist()
             elif indices.dtype == np.uint8:

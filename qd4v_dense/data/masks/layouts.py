@@ -1,4 +1,4 @@
-"""Pairs a segmentation data set's pictures with their masks or polygons, split by split."""
+"""Pairs a segmentation data set's images with their masks or polygons, split by split."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
 from qd4v_pretrain.data.decoding.bands import Bands, require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.finding.files import find_pictures, same_spelling
+from qd4v_pretrain.data.finding.files import find_images, same_spelling
 from qd4v_pretrain.data.finding.places import File, Place
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -43,13 +43,13 @@ LAYOUTS = ("auto", "masks", *OUTLINED)
 class Pair(NamedTuple):
     """With `shapes`, classes go by name: those of the shapes in the file `mask`, or a legend's."""
 
-    picture: Path
+    image: Path
     mask: Path
     shapes: Labelled | Legend | None = None
 
     def by_name(self, drawn_on: str) -> Painting:
         if isinstance(self.shapes, Legend):
-            return Painting(*self.shapes.read(self.mask, self.picture, drawn_on), Counter())
+            return Painting(*self.shapes.read(self.mask, self.image, drawn_on), Counter())
         assert self.shapes is not None
         return paint(self.shapes, drawn_on)
 
@@ -136,34 +136,34 @@ class Layout:
     def _pair(self, tree: Tree) -> Pairing:
         suffixes = (self.image_suffix, self.mask_suffix)
         if self.images is None and not self.mask_suffix:
-            pictures, masks = tree.pictures_and_masks()
+            images, masks = tree.images_and_masks()
         else:
-            pictures, masks = (self._files(tree, side, suffixes[side]) for side in (0, 1))
+            images, masks = (self._files(tree, side, suffixes[side]) for side in (0, 1))
             taken = {file.path for file in masks}
-            pictures = [file for file in pictures if file.path not in taken]
-        return pair_files(pictures, masks, suffixes)
+            images = [file for file in images if file.path not in taken]
+        return pair_files(images, masks, suffixes)
 
     def _files(self, tree: Tree, side: int, suffix: str) -> list[File]:
         if self.images is None:
-            sides = tree.sides if suffix else tree.pictures_and_masks()
+            sides = tree.sides if suffix else tree.images_and_masks()
             files = [file for own in sides for file in own]
             return sorted(file for file in files if file.path.stem.endswith(suffix))
         by_split = "{split}" in str((self.images, self.masks)[side])
         folders = {
             pair[side]: split if by_split else None for split, pair in self.folders().items()
         }
-        role = ("pictures", "labels")[side]
+        role = ("images", "labels")[side]
         return [
             File(path, Place(home, same_spelling(str(path.parent.relative_to(home))), split, role))
             for home, split in folders.items()
-            for path in find_pictures(home)
+            for path in find_images(home)
             if path.stem.endswith(suffix)
         ]
 
     def _read_masks(self, tree: Tree, pairing: Pairing) -> dict[str, list[Pair]]:
-        picture, mask = next(iter(pairing.labels.items()))
-        shown = [os.path.relpath(path, tree.root) for path in (picture, mask.path)]
-        log.info(f"Reading {tree.root} as pictures and masks, such as {shown[0]} and {shown[1]}.")
+        image, mask = next(iter(pairing.labels.items()))
+        shown = [os.path.relpath(path, tree.root) for path in (image, mask.path)]
+        log.info(f"Reading {tree.root} as images and masks, such as {shown[0]} and {shown[1]}.")
         found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
         if self.images is None:
             name_unread(tree, pairing.accounted_for())
@@ -185,7 +185,7 @@ class Layout:
         _require_outlines(data)
         if source.is_dir():
             name_unread(tree, data.files)
-        return {k: [Pair(x.picture, x.source, x) for x in own] for k, own in data.splits.items()}
+        return {k: [Pair(x.image, x.source, x) for x in own] for k, own in data.splits.items()}
 
     def _not_found(self) -> str:
         root = Path(self.root)
@@ -232,11 +232,11 @@ def _require_outlines(data: BoxData) -> None:
 
 
 def _unpaired(pairing: Pairing) -> InputError:
-    example = f", such as {pairing.pictures[0].path}" if pairing.pictures else ""
-    # Beside no folder of pictures, ``mask/`` is more likely a class.
-    sure = any(file.place.role == "pictures" for file in pairing.pictures)
+    example = f", such as {pairing.images[0].path}" if pairing.images else ""
+    # Beside no folder of images, ``mask/`` is more likely a class.
+    sure = any(file.place.role == "images" for file in pairing.images)
     return (InputError if sure else NoLabelsError)(
-        f"No mask, such as {pairing.strays[0].path}, has the name of a picture{example}. Rename "
+        f"No mask, such as {pairing.strays[0].path}, has the name of an image{example}. Rename "
         "them, or set dataset.image_suffix and dataset.mask_suffix to the parts that differ."
     )
 

@@ -25,9 +25,9 @@ class Legend(NamedTuple):
     source: Path
     names: tuple[str, ...]
 
-    def read(self, mask: Path, picture: Path, drawn_on: str) -> tuple[np.ndarray, list[str]]:
+    def read(self, mask: Path, image: Path, drawn_on: str) -> tuple[np.ndarray, list[str]]:
         """As positions in the names that come with it."""
-        codes, count = read_mask(mask, picture, drawn_on).codes.astype(np.int32), len(self.names)
+        codes, count = read_mask(mask, image, drawn_on).codes.astype(np.int32), len(self.names)
         blank = (codes == IGNORE) | (codes < 0)
         if (codes[~blank] >= count).any():
             raise InputError(

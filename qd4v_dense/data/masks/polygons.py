@@ -32,7 +32,7 @@ def class_of(name: str) -> str:
 
 def paint(item: Labelled, drawn_on: str) -> Painting:
     """Later shapes lie on top, but for a small one that a larger one would hide."""
-    frame, boxes = find_frame(item.picture, item.source, item.size, drawn_on), item.boxes
+    frame, boxes = find_frame(item.image, item.source, item.size, drawn_on), item.boxes
     names = list(dict.fromkeys([BACKGROUND, *(class_of(box.name) for box in boxes)]))
     classes = np.array([0, *(names.index(class_of(box.name)) for box in boxes)], np.int32)
     shapes, areas = np.zeros(frame.size[::-1], np.int32), np.zeros(len(classes), np.int64)
@@ -66,7 +66,7 @@ def _inside(item: Labelled, box: Box, size: Size) -> np.ndarray:
         return _from_polygons(box.outline, size, item.relative)
     except (ValueError, TypeError, KeyError, OverflowError) as error:
         raise InputError(
-            f"{item.source}: a '{box.name}' of {item.picture.name} cannot be painted "
+            f"{item.source}: a '{box.name}' of {item.image.name} cannot be painted "
             f"({error}). Correct or remove it."
         ) from None
 
@@ -76,7 +76,7 @@ def _from_polygons(polygons: Any, size: Size, relative: bool) -> np.ndarray:
         polygons = [polygons]
     rings = [np.array(x, dtype=float).reshape(-1, 2) * (size if relative else 1) for x in polygons]
     if not all((np.abs(ring) < 10 * max(size)).all() for ring in rings):
-        raise ValueError("a corner is far outside the picture, or not a number")
+        raise ValueError("a corner is far outside the image, or not a number")
     # Fewer than three corners enclose nothing.
     flat = [ring.round(2).ravel().tolist() for ring in rings if len(ring) > 2]
     if not flat:

@@ -10,19 +10,19 @@ from detectron2.config import CfgNode
 from detectron2.data.transforms import ResizeShortestEdge
 from detectron2.utils import comm
 
-from qd4v_dense.data.boxes.records import Truth
-from qd4v_dense.det.commands.views import Input, Schedule, View, ViewReader
+from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.det.commands.views import Input, View, ViewReader, ViewSchedule
 from qd4v_dense.det.rcnn import QDRCNN
 
 _WORTH_KEEPING = 1.5  # times that a process will see each view
 
 
 class Batches:
-    """The first `room` pictures' views are kept. The rest are made again, with the same result."""
+    """The first `room` images' views are kept. The rest are made again, with the same result."""
 
-    def __init__(self, cfg: CfgNode, model: QDRCNN, truths: Sequence[Truth]) -> None:
+    def __init__(self, cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:
         self.cfg, self.model, self.first = cfg, model, 0
-        self.schedule, self.reader = Schedule(cfg, truths), ViewReader(cfg, truths)
+        self.schedule, self.reader = ViewSchedule(cfg, truths), ViewReader(cfg, truths)
         recurs = self.schedule.repeats / comm.get_world_size() >= _WORTH_KEEPING
         self.keeps = recurs and cfg.MODEL.BACKBONE.FREEZE_AT >= 4
         self.room = self._room() if self.keeps else 0
@@ -37,7 +37,7 @@ class Batches:
             for view in (view for batch in self._views() for view in batch):
                 if view not in kept:
                     yield view
-                if view.picture < self.room:
+                if view.image < self.room:
                     kept.add(view)
 
         workers = 0 if self.model.device.type == "cpu" else self.cfg.DATALOADER.NUM_WORKERS
@@ -52,7 +52,7 @@ class Batches:
     def _prepare(self, view: View, entry: Input) -> Input:
         if self.keeps:
             entry["maps"] = self.model.frozen_maps(entry)
-        if view.picture < self.room:
+        if view.image < self.room:
             self.kept[view] = entry
         return entry
 

@@ -15,21 +15,21 @@ from qd4v_dense.det.rcnn import QDRCNN
 
 
 class _Arithmetic(nn.Module):
-    """The trunk and the first output's detector, given as many proposals as it can have."""
+    """The trunk and the first branch's detector, given as many proposals as it can have."""
 
     def __init__(self, model: QDRCNN, proposals: int) -> None:
         super().__init__()
         self.extractor = model.backbone.extractor
         self.detector, self.reads, self.proposals = model.detectors[0], model.reads[0], proposals
 
-    def forward(self, pictures: Tensor) -> list[Tensor]:
-        maps = self.extractor.compute(self.extractor.prepare(pictures), self.reads.values())
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = self.extractor.compute(self.extractor.prepare(images), self.reads.values())
         detector = self.detector
         features = detector.backbone({level: maps[name] for level, name in self.reads.items()})
         rpn, heads = detector.proposal_generator, detector.roi_heads
         logits, deltas = rpn.rpn_head([features[name] for name in rpn.in_features])
         channels = next(iter(features.values())).shape[1]
-        pooled = pictures.new_zeros(self.proposals, channels, *heads.box_pooler.output_size)
+        pooled = images.new_zeros(self.proposals, channels, *heads.box_pooler.output_size)
         results = [*logits, *deltas]
         stages = (_listed(heads.box_head), _listed(heads.box_predictor))
         for head, predictor in zip(*stages, strict=True):
@@ -44,7 +44,7 @@ def _listed(module: nn.Module) -> list[Any]:
 
 @torch.no_grad()
 def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str, Any]:
-    """For a picture of this width and height. As in fvcore, a multiply-add is one FLOP."""
+    """For an image of this width and height. As in fvcore, a multiply-add is one FLOP."""
     sides = (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
     shape = ResizeShortestEdge.get_output_shape(*size[::-1], *sides)
     height, width = (max(1, -(-side // model.size_divisor)) * model.size_divisor for side in shape)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from detectron2.config import CfgNode
 
 from qd4v_dense.boxes.matching import COCO_MOST
-from qd4v_dense.data.boxes.records import Labelled, Truth
+from qd4v_dense.data.boxes.records import GroundTruth, Labelled
 from qd4v_pretrain.core.progress import log
 
 CAP = "TEST.DETECTIONS_PER_IMAGE"
@@ -29,11 +29,11 @@ def fit_cap(cfg: CfgNode, items: Sequence[Labelled]) -> None:
         )
 
 
-def warn_of_cap(cfg: CfgNode, truths: Sequence[Truth]) -> None:
+def warn_of_cap(cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
     cap = cfg.TEST.DETECTIONS_PER_IMAGE
     if crowded := [truth for truth in truths if truth.wanted.sum() > cap]:
         log.warning(
-            f"{len(crowded)} images, such as {crowded[0].picture.name}, have more boxes than the "
+            f"{len(crowded)} images, such as {crowded[0].image.name}, have more boxes than the "
             f"{cap} that the detector gives for one, which lowers its AP. Train with a higher "
             f"{CAP}, or cut the images into tiles."
         )

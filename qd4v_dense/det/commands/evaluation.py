@@ -9,7 +9,7 @@ from typing import Any
 from qd4v_dense.boxes import drawing
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
 from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes, require_boxes
-from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.crowding import warn_of_cap
 from qd4v_dense.det.commands.inference import detect_all
@@ -20,10 +20,10 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import inline_picture, inline_png, report
+from qd4v_pretrain.core.reports import inline_image, inline_png, report
 from qd4v_pretrain.core.resampling import write_resampled
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import with_settings
 from qd4v_pretrain.data.roles import at_random, last_split, split_to_score
@@ -47,13 +47,13 @@ def evaluate_detector(
         own_data = (settings.SPLITS, settings.LAYOUT) if data is None else (SPLITS, "auto")
         found = read_boxes(root, *own_data)
         if not found.splits:
-            raise InputError(f"{root} has no labelled pictures. Pass another --data.")
+            raise InputError(f"{root} has no labelled images. Pass another --data.")
         split = last_split(found.splits)
         labelled = {split: found.splits[split]}
         checked = check_boxes(labelled, detector.classes, settings.DRAWN_ON, bands_of(detector.cfg))
     carve = at_random(settings.HELD_OUT, detector.cfg.SEED)
     chosen = split_to_score(checked.truths, carve, fingerprint_boxes, detector.record)
-    require_boxes(chosen.items, f"The reported pictures of {root}")
+    require_boxes(chosen.items, f"The reported images of {root}")
     rule, other = (settings.RULE, None) if chosen.own else (found.rule, root)
     scored = (root, with_settings(chosen.fingerprint, changed), chosen.split)
     detector.model.to(chosen_device)
@@ -63,16 +63,16 @@ def evaluate_detector(
 
 def score_and_report(
     detector: Detector,
-    truths: Sequence[Truth],
+    truths: Sequence[GroundTruth],
     split: str,
     rule: str,
     folder: Path,
     data: Path | None = None,
 ) -> dict[str, Any]:
-    """`data` is the folder of the pictures, if they are not the run's own."""
+    """`data` is the folder of the images, if they are not the run's own."""
     model, classes = detector.model, detector.classes
     warn_of_cap(detector.cfg, truths)
-    fused, outputs = detect_all(model, detector.cfg, [truth.picture for truth in truths])
+    fused, outputs = detect_all(model, detector.cfg, [truth.image for truth in truths])
     names = model.backbone.branch_names
     found = {**dict(zip(names, zip(*outputs, strict=True), strict=True)), "fused": fused}
     rankings = {name: Ranking(each, truths, len(classes), rule) for name, each in found.items()}
@@ -80,7 +80,7 @@ def score_and_report(
     counts = rankings["fused"].wanted.sum(axis=0).tolist()
     absent = [name for name, count in zip(classes, counts, strict=True) if not count]
     if absent:
-        log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
+        log.warning(f"Left out of the means, as no reported image shows them: {some(absent)}.")
     resampled = resample(rankings["fused"], rankings.get("baseline"))
     write_resampled(folder, {name: own[:, 0] for name, own in resampled.items()})
     metrics = {
@@ -117,11 +117,11 @@ def score_and_report(
 
 
 def _example(
-    truth: Truth, fused: Detections, metrics: Mapping[str, Any], bands: Bands | None
+    truth: GroundTruth, fused: Detections, metrics: Mapping[str, Any], bands: Bands | None
 ) -> dict[str, Any]:
-    picture, names = read_picture(truth.picture, bands), metrics["classes"]
+    image, names = read_image(truth.image, bands), metrics["classes"]
     panels = [
-        drawing.draw_truth(picture, truth, names),
-        drawing.draw_detections(picture, fused, names, metrics["fit"]["threshold"]),
+        drawing.draw_truth(image, truth, names),
+        drawing.draw_detections(image, fused, names, metrics["fit"]["threshold"]),
     ]
-    return {"name": truth.picture.name, "panels": [inline_picture(x, 640) for x in panels]}
+    return {"name": truth.image.name, "panels": [inline_image(x, 640) for x in panels]}

@@ -1,4 +1,4 @@
-"""Runs a QDRCNN over picture files."""
+"""Runs a QDRCNN over image files."""
 
 from __future__ import annotations
 
@@ -16,15 +16,13 @@ from qd4v_dense.det.commands.views import model_input
 from qd4v_dense.det.config import bands_of
 from qd4v_dense.det.rcnn import QDRCNN, as_detections
 from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 
 
 @torch.no_grad()
-def detect(
-    model: QDRCNN, cfg: CfgNode, picture: Image.Image
-) -> tuple[Detections, list[Detections]]:
-    """The fused boxes and each output's, on the CPU."""
-    entry = model_input(picture, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, cfg.INPUT.FORMAT)
+def detect(model: QDRCNN, cfg: CfgNode, image: Image.Image) -> tuple[Detections, list[Detections]]:
+    """The fused boxes and each branch's, on the CPU."""
+    entry = model_input(image, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST, cfg.INPUT.FORMAT)
     with inference_context(model), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.meshgrid")
         (result,) = model([entry])
@@ -33,8 +31,8 @@ def detect(
 
 
 def detect_all(
-    model: QDRCNN, cfg: CfgNode, pictures: Sequence[Path]
+    model: QDRCNN, cfg: CfgNode, images: Sequence[Path]
 ) -> tuple[list[Detections], list[list[Detections]]]:
-    read = (read_picture(path, bands_of(cfg)) for path in progress(pictures, "Detecting"))
-    results = [detect(model, cfg, picture) for picture in read]
+    read = (read_image(path, bands_of(cfg)) for path in progress(images, "Detecting"))
+    results = [detect(model, cfg, image) for image in read]
     return [fused for fused, _ in results], [outputs for _, outputs in results]

@@ -9,7 +9,7 @@ from pathlib import Path
 from qd4v_dense.boxes.drawing import draw_detections
 from qd4v_dense.data.sources import (
     is_encoded_as_overlay,
-    name_pictures,
+    name_images,
     overlay_name,
     write_overlay,
 )
@@ -21,8 +21,8 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.ownership import Outputs, write_text
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import open_image, read_picture
-from qd4v_pretrain.data.decoding.survey import check_pictures
+from qd4v_pretrain.data.decoding.images import open_image, read_image
+from qd4v_pretrain.data.decoding.survey import check_images
 
 DETECTIONS = "detections.json"
 _KEYS = {"file_name", "category", "bbox", "score"}
@@ -33,28 +33,28 @@ def predict_boxes(
 ) -> list[Path]:
     chosen_device = choose_device(device)
     detector = load_detector(run)
-    names, target = name_pictures(source, out), out / DETECTIONS
+    names, target = name_images(source, out), out / DETECTIONS
     outputs = _plan(names, out)
-    check_pictures(list(names), bands := bands or bands_of(detector.cfg))
+    check_images(list(names), bands := bands or bands_of(detector.cfg))
 
     model, classes = detector.model.to(chosen_device), detector.classes
     threshold, lines = detector.record["fit"]["threshold"], []
     cap, full = detector.cfg.TEST.DETECTIONS_PER_IMAGE, []
     with outputs:
         for path, name in progress(names.items(), "Predicting"):
-            picture = read_picture(path, bands)
-            fused, _ = detect(model, detector.cfg, picture)
+            image = read_image(path, bands)
+            fused, _ = detect(model, detector.cfg, image)
             for (x0, y0, x1, y1), score, number in zip(*(x.tolist() for x in fused), strict=True):
                 entry = {"file_name": name.as_posix(), "category": classes[number]}
                 box = [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)]
                 # Nine digits bring a float32 back exactly.
                 lines.append(json.dumps({**entry, "bbox": box, "score": float(f"{score:.9g}")}))
             full += [name] * (int((fused.scores >= threshold).sum()) >= cap)
-            drawn = draw_detections(picture, fused, classes, threshold)
+            drawn = draw_detections(image, fused, classes, threshold)
             write_overlay(out / overlay_name(name), drawn)
         write_text(target, "[\n" + ",\n".join(lines) + "\n]\n")
     log.info(
-        f"Wrote {len(lines)} boxes in {len(names)} pictures to {target}. The overlays in "
+        f"Wrote {len(lines)} boxes in {len(names)} images to {target}. The overlays in "
         f"{out / 'overlays'} show those with a score of {threshold:.2f} or more."
     )
     if full:

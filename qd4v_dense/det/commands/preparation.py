@@ -15,7 +15,7 @@ from detectron2.solver import build_lr_scheduler
 from detectron2.utils.events import EventStorage
 
 from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes, require_trainable
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.batches import Batches
 from qd4v_dense.det.commands.crowding import fit_cap
 from qd4v_dense.det.commands.inference import detect_all
@@ -61,18 +61,18 @@ MAY_CHANGE = (
 
 def prepare(
     cfg: CfgNode, config: Path, choose_size: bool, choose_cap: bool = False
-) -> tuple[QDRCNN, Parts[Truth]]:
+) -> tuple[QDRCNN, Parts[GroundTruth]]:
     """Completes `cfg` with what the data and the backbone say."""
     settings, root = cfg.QD4V.DATA, Path(cfg.QD4V.DATA.ROOT)
     with all_at_once():
         data = read_boxes(root, settings.SPLITS, settings.LAYOUT)
-        with quietly():  # it is done again with the pictures that pass
+        with quietly():  # it is done again with the images that pass
             listed = divide(data.splits, at_random(settings.HELD_OUT, cfg.SEED), root)
         if choose_cap:
             fit_cap(cfg, listed.fit + listed.held_out)
         settings.CLASSES = settings.CLASSES or tuple(data.class_names())
         if not settings.CLASSES:
-            raise InputError(f"No picture in {root} has a box. Add pictures that have some.")
+            raise InputError(f"No image in {root} has a box. Add images that have some.")
         settings.ROOT = str(root.resolve())
         settings.RULE = data.rule if settings.RULE == "auto" else settings.RULE
         cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(settings.CLASSES)
@@ -87,11 +87,11 @@ def prepare(
     parts = divide(checked.truths, at_random(settings.HELD_OUT, cfg.SEED), root)
     roles = parts.by_role()
     looked_at = {x.path: x for split in checked.seen.values() for x in split}
-    warn_about({role: [looked_at[x.picture] for x in truths] for role, truths in roles.items()})
+    warn_about({role: [looked_at[x.image] for x in truths] for role, truths in roles.items()})
     require_trainable(parts, root)
     seen = {number for truth in parts.fit for number in truth.classes[~truth.crowd].tolist()}
     if unseen := [name for number, name in enumerate(settings.CLASSES) if number not in seen]:
-        log.warning(f"No training picture shows {some(unseen)}.")
+        log.warning(f"No training image shows {some(unseen)}.")
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         parts.fit[:] = [truth for truth in parts.fit if not truth.crowd.all()]
     if choose_size:
@@ -99,7 +99,7 @@ def prepare(
     return model, parts
 
 
-def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[Truth]) -> None:
+def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:
     """Detectron2 finds most mistakes in a config only when it runs."""
     with _as_mistake(config), EventStorage(), torch.no_grad():
         build_lr_scheduler(cfg, build_optimiser(cfg, model))
@@ -107,10 +107,10 @@ def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[Truth
         state = {name: x.clone() for name, x in model.detectors.named_buffers()}
         model.train()(list(batches.reader.read(batches.schedule.views(0)[:1], 0)))
         model.detectors.load_state_dict(state, strict=False)
-        detect_all(model, cfg, [truths[0].picture])
+        detect_all(model, cfg, [truths[0].image])
 
 
-def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth]) -> dict[str, Any]:
+def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth]) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
     settings = json.loads(json.dumps(flatten(cfg)))  # YAML turns inner tuples into lists
     return {

@@ -1,4 +1,4 @@
-"""Picks the size at which the default detectors see pictures, from the size of their boxes."""
+"""Picks the size at which the default detectors see images, from the size of their boxes."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 from detectron2.config import CfgNode
 
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_pretrain.core.progress import log
 
 _LARGEST_ON_A_CPU, _LARGEST = 800, 1344
 
 
-def fit_size(cfg: CfgNode, truths: Sequence[Truth]) -> None:
+def fit_size(cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
     """Enlarges the config's sizes until three boxes in four reach its smallest anchor."""
     sizes, anchor = cfg.INPUT, np.min(cfg.MODEL.ANCHOR_GENERATOR.SIZES)
     sides = np.concatenate(
         [
-            np.sqrt((x.corners[:, 2:] - x.corners[:, :2]).prod(axis=1))
+            np.sqrt((x.boxes[:, 2:] - x.boxes[:, :2]).prod(axis=1))
             * min(sizes.MIN_SIZE_TEST / min(x.size), sizes.MAX_SIZE_TEST / max(x.size))
             for x in truths
         ]
@@ -32,8 +32,8 @@ def fit_size(cfg: CfgNode, truths: Sequence[Truth]) -> None:
     for key in ("MIN_SIZE_TEST", "MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):
         sizes[key] = round(factor * sizes[key])
     log.info(
-        f"Pictures are seen at {sizes.MIN_SIZE_TEST} pixels on the shorter side, where a quarter "
+        f"Images are seen at {sizes.MIN_SIZE_TEST} pixels on the shorter side, where a quarter "
         f"of the boxes are under {factor * small:.0f}. The four INPUT sizes override this."
     )
     if factor * small < anchor / 2 and own > sizes.MIN_SIZE_TEST:
-        log.warning("Boxes that small are hard to find. Cut the pictures into tiles.")
+        log.warning("Boxes that small are hard to find. Cut the images into tiles.")

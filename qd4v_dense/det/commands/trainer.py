@@ -19,7 +19,7 @@ from detectron2.utils.events import CommonMetricPrinter, JSONWriter, Tensorboard
 from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_dense.boxes.precision import SCORES, Ranking
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.batches import Batches
 from qd4v_dense.det.commands.checkpoints import CheckpointHook, load_weights, read_checkpoint
 from qd4v_dense.det.commands.inference import detect_all
@@ -37,8 +37,8 @@ class Job:
     """All that a training process is told. `resume` is the checkpoint to go on from."""
 
     cfg: CfgNode
-    fit: Sequence[Truth]
-    held_out: Sequence[Truth]
+    fit: Sequence[GroundTruth]
+    held_out: Sequence[GroundTruth]
     run: Path
     identity: dict[str, Any]
     resume: Path | None
@@ -74,7 +74,7 @@ def train(job: Job, model: QDRCNN) -> None:
     if job.resume is not None:
         batches.first = _resume(job.resume, trainer, model, scheduler)
     if batches.keeps:
-        log.info(f"Keeping the backbone's maps for {batches.room} of {len(job.fit)} pictures.")
+        log.info(f"Keeping the backbone's maps for {batches.room} of {len(job.fit)} images.")
 
     trainer.register_hooks([_Seeds(cfg.SEED), hooks.IterationTimer()])
     # Without its state, so that a resumed run takes the schedule that its config now gives.
@@ -103,27 +103,27 @@ def _resume(path: Path, trainer: Any, model: QDRCNN, scheduler: Any) -> int:
     if isinstance(trainer, AMPTrainer):
         state.setdefault("grad_scaler", trainer.grad_scaler.state_dict())
     trainer.load_state_dict(state)
-    _set_rate(scheduler, first)
+    _set_lr(scheduler, first)
     return first
 
 
 def _advance(trainer: Any, scheduler: Any) -> None:
     trainer.storage.put_scalar("lr", trainer.optimizer.param_groups[0]["lr"], smoothing_hint=False)
     if trainer.iter + 1 < trainer.max_iter:
-        _set_rate(scheduler, trainer.iter + 1)
+        _set_lr(scheduler, trainer.iter + 1)
 
 
-def _set_rate(scheduler: Any, iteration: int) -> None:
+def _set_lr(scheduler: Any, iteration: int) -> None:
     scheduler.last_epoch = iteration
-    for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_lr(), strict=True):
-        group["lr"] = rate
+    for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_lr(), strict=True):
+        group["lr"] = lr
 
 
 def _watch(trainer: Any, job: Job, model: QDRCNN) -> None:
-    """On the held-out pictures, never the reported ones."""
+    """On the held-out images, never the reported ones."""
     cfg, done = job.cfg, trainer.iter + 1
     if cfg.TEST.EVAL_PERIOD > 0 and done % cfg.TEST.EVAL_PERIOD == 0:
-        fused, _ = detect_all(model, cfg, [truth.picture for truth in job.held_out])
+        fused, _ = detect_all(model, cfg, [truth.image for truth in job.held_out])
         ranking = Ranking(fused, job.held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE)
         scores = dict(zip(SCORES, ranking.means().tolist(), strict=True))
         for name, score in scores.items():

@@ -12,7 +12,7 @@ from detectron2.engine import DefaultTrainer
 
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.data.boxes.data import fingerprint_boxes
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.evaluation import score_and_report
@@ -26,6 +26,7 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.core.stopping import Stopped
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
@@ -99,19 +100,21 @@ def _iterations_done(job: Job) -> int:
     return done
 
 
-def _announce(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], how: Launch, done: int) -> None:
+def _announce(
+    cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], how: Launch, done: int
+) -> None:
     where = cfg.MODEL.DEVICE if how.processes == 1 else f"{how.processes} processes"
     log.info(
-        f"{len(cfg.QD4V.DATA.CLASSES)} classes. Pictures: {len(parts.fit)} to fit, "
+        f"{len(cfg.QD4V.DATA.CLASSES)} classes. Images: {len(parts.fit)} to fit, "
         f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-        f"({parts.report_split}). Outputs: {', '.join(model.backbone.branch_names)}. "
+        f"({split_title(parts.report_split)}). Branches: {', '.join(model.backbone.branch_names)}. "
         f"Training for {cfg.SOLVER.MAX_ITER} iterations of {cfg.SOLVER.IMS_PER_BATCH} on {where}."
     )
     if done:
         log.info(f"Resuming after iteration {done}.")
 
 
-def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Detector:
+def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], run: Path) -> Detector:
     """The final weights get their fusion, and are stored for us and for Detectron2."""
     path = checkpoints.last_checkpoint(run)
     checkpoint = checkpoints.read_checkpoint(path) if path else {"iteration": -1}
@@ -120,7 +123,7 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[Truth], run: Path) -> Dete
     checkpoints.load_weights(model, checkpoint, path)
     settings, names = cfg.QD4V.FUSION, model.backbone.branch_names
     used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]
-    _, found = detect_all(model, cfg, [truth.picture for truth in parts.held_out])
+    _, found = detect_all(model, cfg, [truth.image for truth in parts.held_out])
     model.fusion.overlap.fill_(settings.IOU_THRESH)
     fit = fit_fusion(
         model.fusion.cpu(),

@@ -14,10 +14,10 @@ from detectron2.structures import Boxes, Instances
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from qd4v_dense.data.boxes.records import Truth
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import bands_of
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 
 Input = dict[str, Any]
 
@@ -25,17 +25,17 @@ Input = dict[str, Any]
 class View(NamedTuple):
     """`crop` is left, top, width and height. It is what gets resized to `short_side`."""
 
-    picture: int
+    image: int
     short_side: int
     mirrored: bool = False
     upside_down: bool = False
     crop: tuple[int, ...] | None = None
 
 
-class Schedule:
+class ViewSchedule:
     """Draws as Detectron2's sampler and augmentations do, but can start at any iteration."""
 
-    def __init__(self, cfg: CfgNode, truths: Sequence[Truth]) -> None:
+    def __init__(self, cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
         self.cfg, self.truths, self.batch_size = cfg, truths, cfg.SOLVER.IMS_PER_BATCH
         sides, flip = cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.RANDOM_FLIP
         ranged = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
@@ -78,35 +78,35 @@ class Schedule:
         return View(index, side, mirrored, upside_down, (cut.x0, cut.y0, cut.w, cut.h))
 
 
-def model_input(picture: Image.Image, short_side: int, longest: int, channels: str) -> Input:
-    """Resized as DefaultPredictor does. Predictions come back at the picture's own size."""
-    shape = transforms.ResizeShortestEdge.get_output_shape(*picture.size[::-1], short_side, longest)
+def model_input(image: Image.Image, short_side: int, longest: int, channels: str) -> Input:
+    """Resized as DefaultPredictor does. Predictions come back at the image's own size."""
+    shape = transforms.ResizeShortestEdge.get_output_shape(*image.size[::-1], short_side, longest)
     size = max(1, shape[1]), max(1, shape[0])
-    pixels = np.array(picture.resize(size, Image.Resampling.BILINEAR))
-    image = torch.from_numpy(pixels).permute(2, 0, 1)
-    image = image.flip(0) if channels == "BGR" else image
-    return {"image": image, "height": picture.height, "width": picture.width}
+    pixels = np.array(image.resize(size, Image.Resampling.BILINEAR))
+    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
+    tensor = tensor.flip(0) if channels == "BGR" else tensor
+    return {"image": tensor, "height": image.height, "width": image.width}
 
 
 class ViewReader(Dataset[Any]):
-    def __init__(self, cfg: CfgNode, truths: Sequence[Truth]) -> None:
+    def __init__(self, cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
         self.truths, self.longest = truths, cfg.INPUT.MAX_SIZE_TRAIN
         self.channels, self.bands = cfg.INPUT.FORMAT, bands_of(cfg)
 
     def __getitem__(self, view: View) -> Input | InputError:
-        truth = self.truths[view.picture]
+        truth = self.truths[view.image]
         try:
-            picture = read_picture(truth.picture, self.bands)
+            image = read_image(truth.image, self.bands)
         except InputError as error:
             return error  # raised in a worker, it would come back wrapped in a traceback
-        corners = truth.corners[~truth.crowd]
+        corners = truth.boxes[~truth.crowd]
         if view.crop is not None:
             left, top, width, height = view.crop
-            picture = picture.crop((left, top, left + width, top + height))
-            corners = (corners - (left, top) * 2).clip(0, picture.size * 2)
-        entry = model_input(picture, view.short_side, self.longest, self.channels)
+            image = image.crop((left, top, left + width, top + height))
+            corners = (corners - (left, top) * 2).clip(0, image.size * 2)
+        entry = model_input(image, view.short_side, self.longest, self.channels)
         _, height, width = entry["image"].shape
-        corners = corners * ((width / picture.width, height / picture.height) * 2)
+        corners = corners * ((width / image.width, height / image.height) * 2)
         for axis, side, flipped in ((0, width, view.mirrored), (1, height, view.upside_down)):
             if flipped:
                 entry["image"] = entry["image"].flip(2 - axis)

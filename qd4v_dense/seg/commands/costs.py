@@ -1,4 +1,4 @@
-"""What each subset of a segmenter's outputs costs: multiply-adds by fvcore, and latency."""
+"""What each subset of a segmenter's branches costs: multiply-adds by fvcore, and latency."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from qd4v_dense.probe.tiles import is_large, tile_side
 FORMAT = 1
 
 
-class _FirstOutput(nn.Module):
+class _FirstBranch(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -32,7 +32,7 @@ def cost_subsets(
 ) -> dict[str, Any]:
     """The contents of ``subsets.json``, for an input of this height and width, or one tile of it.
 
-    Every output costs the same. So one is timed, and all, and the other sizes lie evenly between.
+    Every branch costs the same. So one is timed, and all, and the other sizes lie evenly between.
     """
     if is_large(size, size, model.num_classes):
         size = [min(side, tile_side(model.num_classes)) for side in size]
@@ -55,8 +55,8 @@ def cost_subsets(
 
 
 def _count(model: Any, inputs: Tensor) -> tuple[int, int]:
-    """The trunk's, and one output's with its decoder. As in fvcore, a multiply-add is one FLOP."""
-    analysis = FlopCountAnalysis(first := _FirstOutput(model), inputs)
+    """The trunk's, and one branch's with its decoder. As in fvcore, a multiply-add is one FLOP."""
+    analysis = FlopCountAnalysis(first := _FirstBranch(model), inputs)
     analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -85,7 +85,7 @@ def choose_reported(
             raise InputError(f"{dataset.root} has no {' or '.join(dataset.splits)} split. Add one.")
         carve = at_random(found.layout.held_out, found.layout.seed)
         chosen = split_to_score(found.splits, carve, fingerprint_masks, segmenter.record)
-        require_labelled(*examine(found, {"reported": chosen.items}, dataset, pictures=True))
+        require_labelled(*examine(found, {"reported": chosen.items}, dataset, images=True))
     part = {CARVED: "report", "all": "train"}.get(chosen.split, chosen.split)
     return Reported(dataset, part, chosen, found)
 
@@ -98,7 +98,7 @@ def score_stored(
     tta: bool = False,
     name: str | None = None,
 ) -> dict[str, Any]:
-    """The segmenter's config must name the `chosen` pictures."""
+    """The segmenter's config must name the `chosen` images."""
     segmenter.model.tile = "auto"
     model = QDTTAModel(segmenter.model) if tta else segmenter.model
     with tempfile.TemporaryDirectory() as scratch:
@@ -125,15 +125,15 @@ def write_results(
 ) -> dict[str, Any]:
     model, classes = segmenter.model, list(segmenter.cfg.dataset.classes)
     *each, fused = scored.summaries
-    outputs, times = dict(zip(model.fuser.names, each, strict=True)), draws(len(scored.tallies))
+    branches, times = dict(zip(model.fuser.names, each, strict=True)), draws(len(scored.tallies))
     resampled = {
         name: resampled_miou(scored.tallies[:, row].numpy(), times)
-        for name, row in (("fused", -1), ("baseline", -2))[: 1 + ("baseline" in outputs)]
+        for name, row in (("fused", -1), ("baseline", -2))[: 1 + ("baseline" in branches)]
     }
     absent = [name for name, iou in zip(classes, fused["IoU"], strict=True) if iou is None]
     if absent:
-        log.warning(f"Left out of the means, as no reported picture shows them: {some(absent)}.")
-    if model.backbone.fine_tuned and "baseline" in outputs and len(outputs) > 1:
+        log.warning(f"Left out of the means, as no reported image shows them: {some(absent)}.")
+    if model.backbone.fine_tuned and "baseline" in branches and len(branches) > 1:
         log.info("This baseline was fine-tuned with the members. One backbone is a run of its own.")
     fit = {key: value for key, value in segmenter.record["fit"].items() if key != "subsets"}
     metrics = {
@@ -141,9 +141,9 @@ def write_results(
         "split": split,
         "metric": "mIoU",
         "fused": fused["mIoU"],
-        "baseline": outputs["baseline"]["mIoU"] if "baseline" in outputs else None,
-        "members": [scores["mIoU"] for name, scores in outputs.items() if name != "baseline"],
-        "weights": model.fuser.output_weights(),
+        "baseline": branches["baseline"]["mIoU"] if "baseline" in branches else None,
+        "members": [scores["mIoU"] for name, scores in branches.items() if name != "baseline"],
+        "weights": model.fuser.branch_weights(),
         "class_weights": {
             classes[label]: model.fuser.weights[:, label].tolist()
             for label in fit.pop("own_weights")
@@ -151,8 +151,8 @@ def write_results(
         "classes": classes,
         "mask_values": list(segmenter.cfg.dataset.mask_values),
         "absent_classes": absent,
-        "outputs": list(outputs),
-        "scores": {**outputs, "fused": fused},
+        "outputs": list(branches),
+        "scores": {**branches, "fused": fused},
         "intervals": write_resampled(folder, resampled),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,

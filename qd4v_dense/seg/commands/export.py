@@ -44,8 +44,8 @@ class _Whole(nn.Module):
         super().__init__()
         self.model, self.resizing = model, resizing
 
-    def forward(self, picture: Any) -> tuple[Tensor, Tensor]:
-        x, size = picture.permute(0, 3, 1, 2).float(), picture.shape[1:3]
+    def forward(self, image: Any) -> tuple[Tensor, Tensor]:
+        x, size = image.permute(0, 3, 1, 2).float(), image.shape[1:3]
         if self.resizing is not None:
             sides = _working_size(torch.stack(list(size)).double(), self.resizing).long()
             x = resize(x, [sides[0], sides[1]]).round()
@@ -78,7 +78,7 @@ def export_segmenter(run: Path, out: Path, overwrite: bool) -> Path:
     _require_exportable(run, model, steps)
     runs.make_folder(out.parent)
     if model.test_cfg.mode != "whole":
-        log.warning("The run slides windows, but the exported model reads pictures whole.")
+        log.warning("The run slides windows, but the exported model reads images whole.")
     model.test_cfg.mode, model.backbone.amp = "whole", False
 
     log.info("Tracing the model.")
@@ -94,9 +94,9 @@ def export_segmenter(run: Path, out: Path, overwrite: bool) -> Path:
         },
     )
     log.info("Checking it in ONNX Runtime, at two other sizes.")
-    pictures = [_generated(*size) for size in ((64, 96), (171, 133))]
-    for picture, (_, found) in zip(pictures, run_graph(graph, pictures), strict=True):
-        expected = _probabilities(model, steps, picture[0])
+    images = [_generated(*size) for size in ((64, 96), (171, 133))]
+    for image, (_, found) in zip(images, run_graph(graph, images), strict=True):
+        expected = _probabilities(model, steps, image[0])
         if found[0].shape != expected.shape or np.abs(found[0] - expected).mean() > _TOLERANCE:
             raise InputError(
                 f"{run} gives other results in ONNX Runtime: its {type(model.decode_head).__name__}"
@@ -114,7 +114,7 @@ def _require_exportable(run: Path, model: Any, steps: Sequence[Any]) -> None:
 
     if len(steps) > 1 or not all(map(known, steps)) or model.data_preprocessor.test_cfg:
         raise InputError(
-            f"{run} prepares pictures in a way that cannot be exported. Train with no padding at "
+            f"{run} prepares images in a way that cannot be exported. Train with no padding at "
             "test time, and at most one QDLimitSize or Resize (to a `scale`) in the test pipeline."
         )
 
@@ -125,9 +125,9 @@ def _generated(height: int, width: int) -> np.ndarray:
 
 
 @torch.no_grad()
-def _probabilities(model: Any, steps: Sequence[Any], picture: np.ndarray) -> np.ndarray:
+def _probabilities(model: Any, steps: Sequence[Any], image: np.ndarray) -> np.ndarray:
     with DefaultScope.overwrite_default_scope("mmseg"):
         pipeline = Compose([{"type": "LoadImageFromNDArray"}, *steps, {"type": "PackSegInputs"}])
-    packed = pipeline({"img": picture[..., ::-1].copy()})
+    packed = pipeline({"img": image[..., ::-1].copy()})
     (sample,) = model.test_step({key: [value] for key, value in packed.items()})
     return sample.seg_logits.data.softmax(dim=0).numpy()

@@ -15,7 +15,7 @@ from mmengine.registry import DefaultScope
 from qd4v_dense.data.masks.files import overlay
 from qd4v_dense.data.sources import (
     is_encoded_as_overlay,
-    name_pictures,
+    name_images,
     overlay_name,
     write_overlay,
 )
@@ -28,14 +28,14 @@ from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.ownership import Outputs
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import open_image, read_picture
-from qd4v_pretrain.data.decoding.survey import check_pictures
+from qd4v_pretrain.data.decoding.images import open_image, read_image
+from qd4v_pretrain.data.decoding.survey import check_images
 
 _MAPPED_BACK = "mapped_back"
 
 
 class Predictor:
-    """Gives a picture's fused mask, through the same pipeline that scored the run."""
+    """Gives an image's fused mask, through the same pipeline that scored the run."""
 
     def __init__(self, segmenter: Segmenter, tile: int | None = None) -> None:
         self.model = segmenter.model.eval()
@@ -43,12 +43,12 @@ class Predictor:
         with DefaultScope.overwrite_default_scope("mmseg"):
             self.pipeline = Compose(segmenter.cfg.test_dataloader.dataset.pipeline)
 
-    def pack(self, picture: Path) -> dict[str, list[Any]]:
-        return {key: [value] for key, value in self.pipeline({"img_path": str(picture)}).items()}
+    def pack(self, image: Path) -> dict[str, list[Any]]:
+        return {key: [value] for key, value in self.pipeline({"img_path": str(image)}).items()}
 
     @torch.no_grad()
-    def __call__(self, picture: Path) -> np.ndarray:
-        (sample,) = self.model.test_step(self.pack(picture))
+    def __call__(self, image: Path) -> np.ndarray:
+        (sample,) = self.model.test_step(self.pack(image))
         return sample.pred_sem_seg.data[0].byte().cpu().numpy()
 
 
@@ -67,19 +67,19 @@ def predict_masks(
     segmenter = load_segmenter(run)
     segmenter = replace(segmenter, cfg=with_bands(segmenter.cfg, bands))
     bands = segmenter.cfg.dataset.get("bands")
-    names = {path: x.with_suffix(".png") for path, x in name_pictures(source, out).items()}
+    names = {path: x.with_suffix(".png") for path, x in name_images(source, out).items()}
     outputs = _plan(names, out, map_back)
-    check_pictures(list(names), bands)
+    check_images(list(names), bands)
 
     segmenter.model.to(chosen_device)
     predictor, palette = Predictor(segmenter, tile), segmenter.cfg.dataset.palette
     with outputs:
-        for picture, name in progress(names.items(), "Predicting"):
-            mask = predictor(picture)
+        for image, name in progress(names.items(), "Predicting"):
+            mask = predictor(image)
             write_mask(out / name, mask, palette)
             if map_back:
                 write_png(out / _MAPPED_BACK / name, segmenter.labels.as_stored(mask))
-            drawn = overlay(read_picture(picture, bands), mask, palette)
+            drawn = overlay(read_image(image, bands), mask, palette)
             write_overlay(out / overlay_name(name), drawn)
     log.info(f"Wrote {len(names)} masks to {out}, and overlays to {out / 'overlays'}.")
     return [out / name for name in names.values()]

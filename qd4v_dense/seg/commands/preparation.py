@@ -46,11 +46,11 @@ from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import CARVED, Parts
 
-_SLOW_TO_CHECK = 1000  # pictures
+_SLOW_TO_CHECK = 1000  # images
 
 
 @dataclass(frozen=True)
-class Inputs:
+class SegmenterSetup:
     """`checkpoint` is the state to resume from, `record` that of a model which is fitted already,
     and `identity` what either had to match.
     """
@@ -66,7 +66,7 @@ class Inputs:
 
 def prepare(
     cfg: Config, name: Path, run: Path, processes: Processes, *, overwrite: bool, resume: bool
-) -> Inputs:
+) -> SegmenterSetup:
     """`cfg` is as it was read from the file `name`."""
     seed, checked = cfg.randomness.seed, None
     with processes.together():
@@ -103,7 +103,7 @@ def prepare(
             tensors, _, record = read_segmenter(run / runs.MODEL)
             runs.require_same(run, record["identity"], identity, may_change=())
             load_strictly(model, tensors, run / runs.MODEL)
-    return Inputs(cfg, model, found, parts, identity, checkpoint, record)
+    return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record)
 
 
 def _build(cfg: Config, name: Path, processes: Processes) -> Any:
@@ -131,10 +131,10 @@ def _read_start(
     log.info(f"The backbone and the heads start from {path}.")
     carved = parts.report_split == CARVED
     if carved and record["report_fingerprint"] != fingerprint_masks(parts.report):
-        log.warning(f"{path} reported on other pictures, so it may have been fitted on these.")
+        log.warning(f"{path} reported on other images, so it may have been fitted on these.")
     if record["fit"].get("refit") and not uses_solver(cfg):
         log.warning(
-            "Its heads were refitted with the held-out pictures, so held-out scores will be a "
+            "Its heads were refitted with the held-out images, so held-out scores will be a "
             "little high. The reported ones are not affected."
         )
     return (path, earlier), tensors
@@ -198,19 +198,19 @@ def _check_data(
     cfg: Config, found: Found, parts: Parts[Pair], settings: Mapping[str, Any]
 ) -> tuple[Labels, str]:
     """The labels, and a digest of what is trained on."""
-    labels, census = examine(found, parts.by_role(), settings, pictures=True)
+    labels, census = examine(found, parts.by_role(), settings, images=True)
     require_trainable(labels, census)
     pixels = class_pixels(labels, census, "training")
     unseen = [name for name, count in zip(labels.classes, pixels, strict=False) if not count]
     if unseen:
-        log.warning(f"No training picture shows {some(unseen)}.")
+        log.warning(f"No training image shows {some(unseen)}.")
     warn_about(census.seen)
 
     sides = [max(seen.size) for own in census.seen.values() for seen in own]
     for step in cfg.test_dataloader.dataset.pipeline:
         if step["type"] == "QDLimitSize" and (large := sum(x > step["max_side"] for x in sides)):
             log.info(
-                f"{large} pictures, of up to {max(sides)} pixels on the longer side, are seen at "
+                f"{large} images, of up to {max(sides)} pixels on the longer side, are seen at "
                 f"{step['max_side']} and scored at full size. --max-side overrides this."
             )
     contents: list[Any] = []

@@ -1,4 +1,4 @@
-"""``qd4v prune``: a new run with only the outputs that did best together on held-out pictures."""
+"""``qd4v prune``: a new run with only the branches that did best together on held-out images."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def prune_segmenter(
     subsets = whole.record["fit"]["subsets"]
     if not subsets:
         raise InputError(
-            f"{run} has one head, on one output or on several outputs' features, so none can be "
+            f"{run} has one head, on one branch or on several branches' features, so none can be "
             "dropped. Train again with fewer model.backbone.branches."
         )
     best = next((row for row in subsets if len(row["outputs"]) == keep), None)
@@ -42,7 +42,7 @@ def prune_segmenter(
         raise InputError(f"--keep is {keep}, but {run} fuses {most}. Pass from 1 to {most}.")
     runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.dataset.root])
-    pruned = keep_outputs(whole, best)
+    pruned = keep_branches(whole, best)
     reported = choose_reported(pruned, data, {})
     pruned = reporting_on(pruned, reported)
 
@@ -54,12 +54,12 @@ def prune_segmenter(
 
 
 def reporting_on(segmenter: Segmenter, reported: Reported) -> Segmenter:
-    """For a new run, whose own these pictures become."""
+    """For a new run, whose own these images become."""
     record = {**segmenter.record, "report_fingerprint": reported.chosen.fingerprint}
     return replace(reported.given_to(segmenter), record=record)
 
 
-def keep_outputs(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
+def keep_branches(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
     """Nothing is fitted again: each subset's weights were fitted with the run's."""
     old, names = whole.model, subset["outputs"]
     kept = [old.fuser.names.index(name) for name in names]

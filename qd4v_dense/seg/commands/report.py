@@ -16,8 +16,8 @@ from qd4v_dense.seg.commands.costs import cost_subsets
 from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.reports import inline_picture, inline_png, report
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.core.reports import inline_image, inline_png, report
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.measure.plots import as_png
 
 _EXAMPLES = 6
@@ -31,10 +31,10 @@ def write_report(
     examples = []
     for index in np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs))).round().astype(int):
         pair = pairs[index]
-        picture = read_picture(pair.picture, segmenter.cfg.dataset.get("bands"))
-        masks = (labels.read(pair), predictor(pair.picture))
-        panels = [picture, *(overlay(picture, mask, labels.palette) for mask in masks)]
-        examples.append({"name": pair.picture.name, "panels": list(map(inline_picture, panels))})
+        image = read_image(pair.image, segmenter.cfg.dataset.get("bands"))
+        masks = (labels.read(pair), predictor(pair.image))
+        panels = [image, *(overlay(image, mask, labels.palette) for mask in masks)]
+        examples.append({"name": pair.image.name, "panels": list(map(inline_image, panels))})
 
     values: dict[str, Any] = {
         "palette": labels.palette,
@@ -43,7 +43,7 @@ def write_report(
         "plot": None,
     }
     if subsets := segmenter.record["fit"]["subsets"]:
-        size = predictor.pack(pairs[0].picture)["inputs"][0].shape[1:]
+        size = predictor.pack(pairs[0].image)["inputs"][0].shape[1:]
         values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
         runs.write_text(folder / runs.SUBSETS, json.dumps(costs, indent=2) + "\n")
         if len(subsets) > 1:

@@ -78,7 +78,7 @@ def resume_point(run: Path, cfg: Config, model: Any, identity: Mapping[str, Any]
 
 
 def restore(runner: Runner, stored: dict[str, Any]) -> None:
-    """The rates are the config's as it is now, so lowering one cures a run that diverged."""
+    """The learning rates are the config's as it is now, so lowering one cures a divergence."""
     loop, wrapper = runner.train_loop, runner.optim_wrapper
     runner.call_hook("after_load_checkpoint", checkpoint=stored)
     unwrapped(runner.model).load_state_dict(stored["state_dict"])

@@ -46,7 +46,7 @@ def open_runner(
                 built,
                 device_ids=[device] if device.type == "cuda" else None,
                 broadcast_buffers=False,
-                # No loss reaches an output that a joint head leaves out.
+                # No loss reaches a branch that a joint head leaves out.
                 find_unused_parameters=cfg.get("find_unused_parameters")
                 or built.fuser.settings.joint,
             )
@@ -111,7 +111,7 @@ class _Watch(Hook):
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
         loss = outputs["loss"].detach().clone()
-        self.processes.add_up(loss)
+        self.processes.all_reduce(loss)
         if not loss.isfinite():
             raise self.processes.mistake(
                 f"The loss became {loss.item()} at iteration {runner.iter + 1}. "
@@ -121,7 +121,7 @@ class _Watch(Hook):
         self._advance("Training", runner.iter, runner.max_iters)
 
     def after_val_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
-        self._advance("Scoring held-out pictures", batch_idx, len(runner.val_dataloader))
+        self._advance("Scoring held-out images", batch_idx, len(runner.val_dataloader))
 
     def after_test_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         self._advance("Scoring", batch_idx, len(runner.test_dataloader))

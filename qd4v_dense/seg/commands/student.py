@@ -1,4 +1,4 @@
-"""Trains a segmenter with one output on the fused probabilities of one with several."""
+"""Trains a segmenter with one branch on the fused probabilities of one with several."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_dense.probe.grids import cell_grid, resize
+from qd4v_dense.probe.grids import resize, sampling_grid
 from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.optimisers import rate_factor
+from qd4v_pretrain.core.optimisers import lr_factor
 from qd4v_pretrain.core.settings import SEED, setting
 from qd4v_pretrain.models.updates import Updates, input_whiteners
 
@@ -33,21 +33,21 @@ class Schedule:
     seed: int = setting(0, **SEED)
 
 
-class Lessons:
+class Distiller:
     """Only the student's own stages and its decoder train, so the teacher's trunk serves both.
 
     A step's views depend on its number alone, so resuming is exact.
     """
 
     def __init__(
-        self, teacher: Segmenter, student: Any, pictures: Sequence[Path], schedule: Schedule
+        self, teacher: Segmenter, student: Any, images: Sequence[Path], schedule: Schedule
     ) -> None:
         self.predictor, self.teacher, self.student = (
             Predictor(teacher),
             teacher.model,
             student.eval(),
         )
-        self.pictures, self.schedule = pictures, schedule
+        self.images, self.schedule = images, schedule
         self.extractor = student.backbone.extractor
         own = [stage for stage in self.extractor.stages() if not stage.in_trunk]
         self.extractor.train_only(own).train()
@@ -78,8 +78,8 @@ class Lessons:
                     f"The loss became {total} at step {step + 1}. Lower --lr. Then --resume goes "
                     "on from the last good checkpoint, if there is one."
                 )
-            rate = schedule.lr * rate_factor(step, schedule.steps, 0.05)
-            self.optimiser.param_groups[0]["lr"] = rate
+            lr = schedule.lr * lr_factor(step, schedule.steps, 0.05)
+            self.optimiser.param_groups[0]["lr"] = lr
             self.updates.take_gradients()
             self.optimiser.step()
             self.optimiser.zero_grad()
@@ -88,28 +88,28 @@ class Lessons:
         self.extractor.train_only([]).eval()
 
     def _view(self, turn: int) -> Tensor:
-        seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.pictures))
-        index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.pictures))[place]
+        seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.images))
+        index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.images))[place]
         chance, packed = (
             np.random.default_rng([seed, 1, turn]),
-            self.predictor.pack(self.pictures[index]),
+            self.predictor.pack(self.images[index]),
         )
-        picture = packed["inputs"][0]
-        # A head is fitted to maps of the pictures' own size, whose borders dilation reaches.
-        size = [min(side, _LONGEST) for side in picture.shape[1:]]
-        for axis, (side, wanted) in enumerate(zip(picture.shape[1:], size, strict=True), 1):
+        image = packed["inputs"][0]
+        # A head is fitted to maps of the images' own size, whose borders dilation reaches.
+        size = [min(side, _LONGEST) for side in image.shape[1:]]
+        for axis, (side, wanted) in enumerate(zip(image.shape[1:], size, strict=True), 1):
             length = wanted - int(chance.integers(wanted // 16 + 1))
-            picture = picture.narrow(axis, int(chance.integers(side - length + 1)), length)
-        picture = resize(picture[None].float(), size)[0]
-        packed["inputs"] = [picture.flip(2) if chance.integers(2) else picture]
+            image = image.narrow(axis, int(chance.integers(side - length + 1)), length)
+        image = resize(image[None].float(), size)[0]
+        packed["inputs"] = [image.flip(2) if chance.integers(2) else image]
         return self.teacher.data_preprocessor(packed, False)["inputs"]
 
     def _loss(self, inputs: Tensor) -> Tensor:
-        """KL(teacher || student), on the grid of cells."""
+        """KL(teacher || student), on the grid of locations."""
         teacher, offsets = self.teacher, self.teacher.fuser.offsets[:, None, None]
         with torch.no_grad():
             pyramids = teacher.extract_feat(inputs, teacher.fuser.sources)
-            grid = cell_grid(next(iter(pyramids.values()))[1])
+            grid = sampling_grid(next(iter(pyramids.values()))[1])
             wanted = teacher.fuser(
                 (head, (decode(teacher.decoders[head], own, grid) + offsets).softmax(dim=1))
                 for head, own in pyramids.items()

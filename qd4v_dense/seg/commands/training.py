@@ -13,7 +13,7 @@ from qd4v_dense.data.masks.data import fingerprint_masks
 from qd4v_dense.seg.commands.config import for_training, read_config
 from qd4v_dense.seg.commands.evaluation import score, write_results
 from qd4v_dense.seg.commands.options import uses_solver
-from qd4v_dense.seg.commands.preparation import Inputs, prepare
+from qd4v_dense.seg.commands.preparation import SegmenterSetup, prepare
 from qd4v_dense.seg.commands.resuming import Saver
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.fitting import FIT_RECORD
@@ -21,6 +21,7 @@ from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.processes import Processes, join_processes
 from qd4v_pretrain.core.progress import in_full, log
+from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import Keeper
 
@@ -42,28 +43,26 @@ def train_segmenter(
         with join_processes(device) as processes:
             with processes.together():
                 written = read_config(config, options, processes.device if amp else None, max_side)
-            inputs = prepare(written, config, run, processes, overwrite=overwrite, resume=resume)
-            cfg, model, parts = inputs.cfg, inputs.model, inputs.parts
-            segmenter, model.tile = Segmenter(model, cfg, inputs.record or {}), "auto"
+            setup = prepare(written, config, run, processes, overwrite=overwrite, resume=resume)
+            cfg, model, parts = setup.cfg, setup.model, setup.parts
+            segmenter, model.tile = Segmenter(model, cfg, setup.record or {}), "auto"
             with processes.together():
                 if processes.main:
                     owned.enter_context(
                         runs.own_run(run, "train-seg", overwrite=overwrite, resume=resume)
                     )
                     write_config(segmenter, run)
-            _announce(inputs, processes)
+            _announce(setup, processes)
 
-            done = (inputs.record is not None, inputs.checkpoint is not None)
+            done = (setup.record is not None, setup.checkpoint is not None)
             working = for_training(cfg, processes.count, *done)
-            with open_runner(
-                working, model, processes, run / runs.LOG, inputs.checkpoint
-            ) as runner:
-                if inputs.record is None:
-                    _train(runner, inputs, run, processes)
+            with open_runner(working, model, processes, run / runs.LOG, setup.checkpoint) as runner:
+                if setup.record is None:
+                    _train(runner, setup, run, processes)
                     with processes.together():
                         if processes.main:
                             fit = runner.message_hub.get_info(FIT_RECORD)
-                            segmenter.record.update(_describe_fit(fit, inputs))
+                            segmenter.record.update(_describe_fit(fit, setup))
                             save_segmenter(segmenter, run)
                 scored = score(runner)
         if not processes.main:
@@ -71,19 +70,19 @@ def train_segmenter(
         return write_results(segmenter, scored, parts.report, parts.report_split, run)
 
 
-def _train(runner: Runner, inputs: Inputs, run: Path, processes: Processes) -> None:
-    if uses_solver(cfg := inputs.cfg):
+def _train(runner: Runner, setup: SegmenterSetup, run: Path, processes: Processes) -> None:
+    if uses_solver(cfg := setup.cfg):
         runner.train()
         return
     interval = ((cfg.get("default_hooks") or {}).get("checkpoint") or {}).get("interval", -1)
     with stopping_cleanly() as stop:
-        runner.register_hook(Saver(Keeper(run, inputs.identity), interval, processes, stop))
+        runner.register_hook(Saver(Keeper(run, setup.identity), interval, processes, stop))
         runner.train()
 
 
-def _announce(inputs: Inputs, processes: Processes) -> None:
-    cfg = inputs.cfg
-    parts, backbone, where = inputs.parts, inputs.model.backbone, str(processes.device)
+def _announce(setup: SegmenterSetup, processes: Processes) -> None:
+    cfg = setup.cfg
+    parts, backbone, where = setup.parts, setup.model.backbone, str(processes.device)
     if processes.count > 1:
         where = f"{processes.count} processes ({processes.device.type})"
     how = "Fitting by the solver"
@@ -91,21 +90,22 @@ def _announce(inputs: Inputs, processes: Processes) -> None:
         batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
         how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"
     log.info(
-        f"{len(cfg.dataset.classes)} classes. Pictures: {len(parts.fit)} to fit, "
+        f"{len(cfg.dataset.classes)} classes. Images: {len(parts.fit)} to fit, "
         f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-        f"({parts.report_split}). Outputs: {', '.join(backbone.branch_names)}. {how} on {where}."
+        f"({split_title(parts.report_split)}). Branches: {', '.join(backbone.branch_names)}. "
+        f"{how} on {where}."
     )
-    if inputs.checkpoint is not None:
-        log.info(f"Resuming after iteration {inputs.checkpoint['meta']['iter']}.")
-    elif inputs.record is not None:
+    if setup.checkpoint is not None:
+        log.info(f"Resuming after iteration {setup.checkpoint['meta']['iter']}.")
+    elif setup.record is not None:
         log.info("This run is fitted already, so it is only scored.")
 
 
-def _describe_fit(fit: Mapping[str, Any], inputs: Inputs) -> dict[str, Any]:
-    parts = inputs.parts
+def _describe_fit(fit: Mapping[str, Any], setup: SegmenterSetup) -> dict[str, Any]:
+    parts = setup.parts
     return {
-        "fit": {**fit, "fine_tuned": inputs.model.backbone.fine_tuned},
+        "fit": {**fit, "fine_tuned": setup.model.backbone.fine_tuned},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
         "report_fingerprint": fingerprint_masks(parts.report),
-        "identity": inputs.identity,
+        "identity": setup.identity,
     }

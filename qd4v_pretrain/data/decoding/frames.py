@@ -1,4 +1,4 @@
-"""Tells which way up a picture's labels were drawn: masks, boxes, polygons and keypoints alike."""
+"""Tells which way up an image's labels were drawn: masks, boxes, polygons and keypoints alike."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ Size = tuple[int, int]
 
 
 class Frame(NamedTuple):
-    """Labels were drawn on a picture of `size`, and EXIF's `turn` takes them to the upright one."""
+    """Labels were drawn on an image of `size`, and EXIF's `turn` takes them to the upright one."""
 
     size: Size
     turn: int = 1
@@ -44,23 +44,23 @@ def require_drawn_on(key: str, value: object) -> None:
     require(value in DRAWN_ON, key, value, "auto, upright or stored")
 
 
-def find_frame(picture: Path | str, source: object, size: Size | None, drawn_on: str) -> Frame:
-    """`size` is the picture's as the labels in `source` give it. `drawn_on` settles a tie."""
-    with open_image(picture) as header:
+def find_frame(image: Path | str, source: object, size: Size | None, drawn_on: str) -> Frame:
+    """`size` is the image's as the labels in `source` give it. `drawn_on` settles a tie."""
+    with open_image(image) as header:
         stored = Frame(header.size, orientation(header))
     frames = {"upright": Frame(stored.upright), "stored": stored}
     fitting = {name: frame for name, frame in frames.items() if size in (None, frame.size)}
     if not fitting:
         assert size is not None
         raise InputError(
-            f"{source}: labels a picture of {size[0]}x{size[1]}, but {Path(picture).name} is "
-            f"{stored.upright[0]}x{stored.upright[1]}. Export the labels at the picture's size."
+            f"{source}: labels an image of {size[0]}x{size[1]}, but {Path(image).name} is "
+            f"{stored.upright[0]}x{stored.upright[1]}. Export the labels at the image's size."
         )
     if len(set(fitting.values())) == 1:
         return next(iter(fitting.values()))
     if drawn_on == "auto":
         raise InputError(
-            f"{picture}: its EXIF orientation is {stored.turn}, and {Path(str(source)).name} could "
+            f"{image}: its EXIF orientation is {stored.turn}, and {Path(str(source)).name} could "
             "have been drawn either way up. Pass --drawn-on upright if the labelling tool showed "
             "it as a photo viewer does, and otherwise --drawn-on stored."
         )

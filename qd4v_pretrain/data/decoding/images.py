@@ -1,4 +1,4 @@
-"""Opens pictures."""
+"""Opens images."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _TURNS = {
 
 @contextmanager
 def open_image(path: Path | str) -> Iterator[Image.Image | Tiff]:
-    """Open a picture or a mask as stored. A failure to decode it becomes an InputError."""
+    """Open an image or a mask as stored. A failure to decode it becomes an InputError."""
     with open_file(path) as file:
         try:
             image = _read_header(path, file)
@@ -79,8 +79,8 @@ def _what_it_is(start: bytes) -> str:
     if start[4:8] == b"ftyp":
         return "is HEIC, AVIF or a video, which cannot be read here. Convert it to JPEG"
     if start.startswith(b"version https://git-lfs"):
-        return "is a Git LFS pointer, not the picture. Run `git lfs pull`"
-    return "is damaged, or no picture that can be read. Save it as PNG or JPEG, or remove it"
+        return "is a Git LFS pointer, not the image. Run `git lfs pull`"
+    return "is damaged, or no image that can be read. Save it as PNG or JPEG, or remove it"
 
 
 def orientation(image: Image.Image | Tiff) -> int:
@@ -106,14 +106,14 @@ def _turn(pixels: Image.Image, header: Image.Image | Tiff) -> Image.Image:
     return pixels if (turn := orientation(header)) == 1 else pixels.transpose(_TURNS[turn])
 
 
-def read_picture(path: Path | str, bands: Bands | None = None) -> Image.Image:
-    """A picture as upright, 8-bit RGB. Alpha is dropped, unless `bands` names it."""
+def read_image(path: Path | str, bands: Bands | None = None) -> Image.Image:
+    """An image as upright, 8-bit RGB. Alpha is dropped, unless `bands` names it."""
     with open_image(path) as stored:
         if not isinstance(stored, Image.Image) and not stored.needs_pillow:
             return _turn(stored.colours(bands), stored).convert("RGB")
         image = decode_upright(stored)
         if image.mode == "F" or image.mode.startswith("I"):
-            # Pillow's own conversion clips at 255, which would turn a 16-bit picture white.
+            # Pillow's own conversion clips at 255, which would turn a 16-bit image white.
             white = 1 if image.mode == "F" else 65535
             image = Image.fromarray(to_eight_bits(path, np.asarray(image), white))
         if image.mode == "P":

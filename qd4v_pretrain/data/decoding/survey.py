@@ -1,4 +1,4 @@
-"""Decodes every picture before work starts, and finds those that two splits share."""
+"""Decodes every image before work starts, and finds those that two splits share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from PIL import Image
 from qd4v_pretrain.core.errors import InputError, report_problems
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import open_image, read_picture
+from qd4v_pretrain.data.decoding.images import open_image, read_image
 
 if TYPE_CHECKING:
     from qd4v_pretrain.data.decoding.tiffs import Tiff
@@ -45,9 +45,9 @@ class Seen(NamedTuple):
     deep: bool = False
 
 
-def within_memory(picture: Path) -> AbstractContextManager[object]:
-    """For threads that decode it, or its mask: large pictures take turns."""
-    with open_image(picture) as header:
+def within_memory(image: Path) -> AbstractContextManager[object]:
+    """For threads that decode it, or its mask: large images take turns."""
+    with open_image(image) as header:
         return _turn_for(header)
 
 
@@ -60,11 +60,11 @@ def look_at(path: Path, bands: Bands | None = None) -> Seen:
     with open_image(path) as header:
         deep = header.mode.startswith("I") if isinstance(header, Image.Image) else header.bits > 8
     with _turn_for(header):
-        picture = read_picture(path, bands)
-        digest = hashlib.sha256(str(picture.size).encode())
-        digest.update(picture.tobytes())
-        thumbnail = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
-        return Seen(path, picture.size, digest.digest()[:16], thumbnail.tobytes(), deep)
+        image = read_image(path, bands)
+        digest = hashlib.sha256(str(image.size).encode())
+        digest.update(image.tobytes())
+        thumbnail = image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=8)
+        return Seen(path, image.size, digest.digest()[:16], thumbnail.tobytes(), deep)
 
 
 def check_each(items: Sequence[T], check: Callable[[T], R], label: str) -> Iterator[tuple[T, R]]:
@@ -90,8 +90,8 @@ def check_each(items: Sequence[T], check: Callable[[T], R], label: str) -> Itera
     report_problems(f"{len(problems)} of {len(items)} cannot be used:", problems)
 
 
-def check_pictures(paths: Sequence[Path], bands: Bands | None = None) -> None:
-    checked = check_each(paths, lambda path: look_at(path, bands), "Checking pictures")
+def check_images(paths: Sequence[Path], bands: Bands | None = None) -> None:
+    checked = check_each(paths, lambda path: look_at(path, bands), "Checking images")
     _warn_of_dark([path for path, seen in checked if _is_dark(seen)], len(paths))
 
 
@@ -100,20 +100,20 @@ def warn_about(splits: Mapping[str, Sequence[Seen]]) -> None:
     warn_of_darkness([seen for split in splits.values() for seen in split])
     if twice := in_two_splits(splits):
         log.warning(
-            f"{len(twice)} pictures are in two splits, which flatters the score: {twice[0]}. "
+            f"{len(twice)} images are in two splits, which flatters the score: {twice[0]}. "
             "`qd4v check` lists them."
         )
 
 
-def warn_of_darkness(pictures: Sequence[Seen]) -> None:
-    _warn_of_dark([seen.path for seen in pictures if _is_dark(seen)], len(pictures))
+def warn_of_darkness(images: Sequence[Seen]) -> None:
+    _warn_of_dark([seen.path for seen in images if _is_dark(seen)], len(images))
 
 
 def in_two_splits(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
     first: dict[bytes, tuple[str, Path]] = {}
     found = []
-    for split, pictures in splits.items():
-        for seen in pictures:
+    for split, images in splits.items():
+        for seen in images:
             other, path = first.setdefault(seen.digest, (split, seen.path))
             if other != split:
                 found.append(f"{seen.path} ({split}) is {path} ({other})")
@@ -121,11 +121,11 @@ def in_two_splits(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
 
 
 def look_alikes(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
-    """Pictures of two splits that are not the same, but could be one resized or saved again."""
+    """Images of two splits that are not the same, but could be one resized or saved again."""
     from scipy.spatial import KDTree
 
-    def coarse(pictures: Sequence[Seen]) -> np.ndarray:
-        blocks = (_pixels(seen).reshape(3, _SIDE // 3, 3, _SIDE // 3, 3) for seen in pictures)
+    def coarse(images: Sequence[Seen]) -> np.ndarray:
+        blocks = (_pixels(seen).reshape(3, _SIDE // 3, 3, _SIDE // 3, 3) for seen in images)
         return np.array([block.mean(axis=(1, 3)).ravel() for block in blocks])
 
     found = []
@@ -151,7 +151,7 @@ def _is_dark(seen: Seen) -> bool:
 def _warn_of_dark(dark: Sequence[Path], total: int) -> None:
     if 2 * len(dark) > total:
         log.warning(
-            f"{len(dark)} of {total} pictures are nearly black, such as {dark[0]}. In a 16-bit "
+            f"{len(dark)} of {total} images are nearly black, such as {dark[0]}. In a 16-bit "
             "file white is 65535, so scale up those that use fewer bits, all alike. For "
             "reflectances: `gdal_translate -ot Byte -scale 0 3000 0 255 in.tif out.tif`."
         )

@@ -14,8 +14,8 @@ from qd4v_pretrain.core.ownership import OUTPUTS
 from qd4v_pretrain.core.runs import MARKER
 from qd4v_pretrain.data.finding.results import holds_only_results, results_at_root, results_in
 
-# HEIC is listed so that a phone's pictures get a message, and are not passed over.
-PICTURES = (
+# HEIC is listed so that a phone's images get a message, and are not passed over.
+IMAGES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
     *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
 )
@@ -43,8 +43,8 @@ def tidy_name(name: str) -> str:
     )
 
 
-def find_pictures(folder: Path) -> list[Path]:
-    return find_files(folder, PICTURES)
+def find_images(folder: Path) -> list[Path]:
+    return find_files(folder, IMAGES)
 
 
 def find_files(folder: Path, extensions: tuple[str, ...]) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Finds the pictures that a list, a table or an annotation file names."""
+"""Finds the images that a list, a table or an annotation file names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote
 
-from qd4v_pretrain.data.finding.files import PICTURES, same_spelling
+from qd4v_pretrain.data.finding.files import IMAGES, same_spelling
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
 
@@ -40,7 +40,7 @@ class Finder:
     def __init__(self, root: Path, files: Iterable[File] | None = None) -> None:
         self.root = root
         self.problems: list[str] = []
-        self.files = {x.path: x for x in (Tree(root).files(*PICTURES) if files is None else files)}
+        self.files = {x.path: x for x in (Tree(root).files(*IMAGES) if files is None else files)}
         self._by_name: dict[str, _Namesakes] = defaultdict(_Namesakes)
         for file in self.files.values():
             for name in (file.path.name, file.path.stem):
@@ -49,13 +49,13 @@ class Finder:
         self._splits = {file.place.split for file in self.files.values()}
 
     def answer_to(self, aliases: Iterable[tuple[str, File]]) -> None:
-        """Further names for its files, which count where no picture has that name of its own."""
+        """Further names for its files, which count where no image has that name of its own."""
         keyed = ((_key(name), file) for name, file in aliases)
         for alias, file in [x for x in keyed if x[0] and x[0] not in self._by_name]:
             self._by_name[alias].files.append(file)
 
     def has_folder(self, name: str) -> bool:
-        """Whether pictures lie in a folder of that name."""
+        """Whether images lie in a folder of that name."""
         return same_spelling(name) in self._folders
 
     def knows(self, name: str) -> bool:
@@ -64,7 +64,7 @@ class Finder:
     def __call__(
         self, name: str, split: str | None = None, near: Path | None = None
     ) -> Path | None:
-        """A name that fits no picture, or several, goes to `problems`.
+        """A name that fits no image, or several, goes to `problems`.
 
         Of several, those in the folders of `split` come first, and then the one that lies beside
         the folder `near`, where the file that names it is.
@@ -89,7 +89,7 @@ class Finder:
             if (fewer := fitting.within(folder, shared, top)) is None:
                 break
             fitting, shared = fewer, shared + 1
-        # A namesake must not stand in for a picture that is missing from its own folder.
+        # A namesake must not stand in for an image that is missing from its own folder.
         elsewhere = bool(folders) and folders[-1] in self._folders
         if (last, split, elsewhere) not in fitting.chosen:
             fits = {}
@@ -98,7 +98,7 @@ class Finder:
                 other_split = split in self._splits and place.split not in (None, split)
                 if shared or not ((elsewhere and depth) or (other_split and split is not None)):
                     exact = last in (same_spelling(path.name), same_spelling(path.stem))
-                    kind = (place.role != "labels", place.role == "pictures")
+                    kind = (place.role != "labels", place.role == "images")
                     own_split = split is not None and place.split == split
                     fits[path] = (own_split, *kind, exact, shared == depth)
             most = max(fits.values(), default=None)

@@ -53,4 +53,4 @@ def holds_only_results(folder: Path, known: set[Path], is_hidden: Callable[[str]
 def _among_labels(folder: Path) -> bool:
     """As ``masks/`` and ``masks/train/`` are, if there is an ``images/`` beside them."""
     homes = (x.parent for x in (folder, folder.parent) if meaning(x.name).role == "labels")
-    return any(meaning(x.name).role == "pictures" for home in homes for x in home.glob("*"))
+    return any(meaning(x.name).role == "images" for home in homes for x in home.glob("*"))

@@ -1,4 +1,4 @@
-"""Sorts a data set's image files into pictures, masks, and what was derived from either."""
+"""Sorts a data set's image files into images, masks, and what was derived from either."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.places import File
 
 _MASK_NAME = re.compile(r"(^|[-_. ])(mask|label|gt|seg|segmentation)$|^(mask|label|gt)[-_]", re.I)
@@ -29,32 +29,32 @@ _LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif")
 
 class Sides(NamedTuple):
     """`masks` may be masks, by their folders or names. `derived` are previews, depth maps and the
-    like: named after a picture, but neither one to train on nor its mask.
+    like: named after an image, but neither one to train on nor its mask.
     """
 
-    pictures: list[File]
+    images: list[File]
     masks: list[File]
     derived: list[File]
 
 
-def sort_images(root: Path, images: Sequence[File]) -> Sides:
-    derived = _in_derived_folders(root, images) | _beside_originals(images)
-    pictures, named = by_name([file for file in images if file.path not in derived])
-    flat, others = _folders_of_flat_twins(pictures)
+def sort_images(root: Path, files: Sequence[File]) -> Sides:
+    derived = _in_derived_folders(root, files) | _beside_originals(files)
+    images, named = by_name([file for file in files if file.path not in derived])
+    flat, others = _folders_of_flat_twins(images)
     if flat:
         top = len(root.parts)
-        drawn = [x for x in pictures if flat.intersection(x.path.parts[top:-1])]
-        pictures = [x for x in pictures if not flat.intersection(x.path.parts[top:-1])]
+        drawn = [x for x in images if flat.intersection(x.path.parts[top:-1])]
+        images = [x for x in images if not flat.intersection(x.path.parts[top:-1])]
         if len(flat) == 1 and not named:
-            pictures = [_as(x, "pictures", others) for x in pictures]
+            images = [_as(x, "images", others) for x in images]
             named = [_as(x, "labels", flat) for x in drawn]
         else:
             derived.update(file.path for file in drawn)
-    return Sides(pictures, named, [file for file in images if file.path in derived])
+    return Sides(images, named, [file for file in files if file.path in derived])
 
 
 def by_name(images: Sequence[File]) -> tuple[list[File], list[File]]:
-    """The pictures, and what lies in a folder of labels or else has a name like ``a_mask.png``."""
+    """The images, and what lies in a folder of labels or else has a name like ``a_mask.png``."""
     masks = [file.place.role == "labels" for file in images]
     if all(masks) or not any(masks):
         masks = [bool(_MASK_NAME.search(file.path.stem)) for file in images]
@@ -73,7 +73,7 @@ def _core(stem: str) -> str:
 
 
 def _in_derived_folders(root: Path, images: Sequence[File]) -> set[Path]:
-    """A folder's name is not enough, as ``depth`` may be a class, or the very pictures."""
+    """A folder's name is not enough, as ``depth`` may be a class, or the very images."""
 
     @cache
     def says_so(folder: Path) -> bool:
@@ -101,12 +101,12 @@ def _beside_originals(images: Sequence[File]) -> set[Path]:
     }
 
 
-def _folders_of_flat_twins(pictures: Sequence[File]) -> tuple[set[str], set[str]]:
+def _folders_of_flat_twins(images: Sequence[File]) -> tuple[set[str], set[str]]:
     """Where folders hold the same file names, those whose files are painted in flat colours, as
     masks are, and the others.
     """
     by_name: dict[object, list[Path]] = defaultdict(list)
-    for path, place in pictures:
+    for path, place in images:
         by_name[place.split, path.stem].append(path)
     twins: dict[tuple[str, ...], list[list[Path]]] = defaultdict(list)
     for paths in (own for own in by_name.values() if 2 <= len(own) <= 4):
@@ -123,8 +123,8 @@ def _folders_of_flat_twins(pictures: Sequence[File]) -> tuple[set[str], set[str]
         if all(path.suffix.lower() in _LOSSY for path in paths):
             return set(), set()
         try:
-            arrays = [np.asarray(read_picture(path)) for path in paths]
-        except InputError:  # which is reported when the pictures are checked
+            arrays = [np.asarray(read_image(path)) for path in paths]
+        except InputError:  # which is reported when the images are checked
             return set(), set()
         if len({array.shape for array in arrays}) == 1:
             flat.update(name for name, x in zip(folders, arrays, strict=True) if _is_flat(x))

@@ -6,7 +6,7 @@ import re
 from functools import cached_property
 from pathlib import Path
 
-from qd4v_pretrain.data.finding.files import PICTURES, require_folder, subfolders, walk
+from qd4v_pretrain.data.finding.files import IMAGES, require_folder, subfolders, walk
 from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
 from qd4v_pretrain.data.finding.sides import Sides, sort_images
 from qd4v_pretrain.data.finding.words import Meaning, meaning
@@ -22,12 +22,12 @@ class Tree:
         self.root = root
         self._images: list[File] = []
         self._documents: list[File] = []
-        listing = dict(walk(root, PICTURES + _DOCUMENTS))
+        listing = dict(walk(root, IMAGES + _DOCUMENTS))
         self._renamed = find_split_folders(listing)
         for folder, names in listing.items():
             place = self.place_of(folder)
             for name in names:
-                own = self._images if name.lower().endswith(PICTURES) else self._documents
+                own = self._images if name.lower().endswith(IMAGES) else self._documents
                 own.append(File(folder / name, place))
         for own in (self._images, self._documents):
             own.sort(key=lambda file: file.path.parts)
@@ -49,12 +49,12 @@ class Tree:
         return (own.meaning if own else meaning(folder.name)).split
 
     def files(self, *extensions: str) -> list[File]:
-        """Of pictures or of other files, in the order of their paths."""
-        own = self._images if extensions[0] in PICTURES else self._documents
+        """Of images or of other files, in the order of their paths."""
+        own = self._images if extensions[0] in IMAGES else self._documents
         return [file for file in own if file.path.name.lower().endswith(extensions)]
 
     def named(self, pattern: str) -> list[Path]:
-        """The files other than pictures with such a name, the nearest to the root first."""
+        """The files other than images with such a name, the nearest to the root first."""
         paths = (x.path for x in self._documents if re.fullmatch(pattern, x.path.name, re.I))
         return sorted(paths, key=lambda path: (len(path.parts), path))
 
@@ -64,26 +64,26 @@ class Tree:
 
     @cached_property
     def label_files(self) -> dict[File, str]:
-        """All but pictures that look like labels, each with its key in `formats.FORMATS`."""
+        """All but images that look like labels, each with its key in `formats.FORMATS`."""
         return identify_all(self._documents, self._images)
 
     def in_format(self, *keys: str) -> list[File]:
         return [file for file, key in self.label_files.items() if key in keys]
 
-    def pictures(self) -> list[File]:
+    def images(self) -> list[File]:
         """Less previews and the like, and those in a folder of labels if there are any others."""
-        pictures, masks, _ = self.sides
-        images = sorted(pictures + masks, key=lambda file: file.path.parts) if masks else pictures
-        return [file for file in images if file.place.role != "labels"] or images
+        images, masks, _ = self.sides
+        files = sorted(images + masks, key=lambda file: file.path.parts) if masks else images
+        return [file for file in files if file.place.role != "labels"] or files
 
-    def pictures_and_masks(self) -> tuple[list[File], list[File]]:
-        return self.sides.pictures, self.sides.masks
+    def images_and_masks(self) -> tuple[list[File], list[File]]:
+        return self.sides.images, self.sides.masks
 
 
 def unwrap(root: Path) -> Path:
     """The folder inside, where an archive was unpacked into one of its own name."""
     while len(inside := subfolders(root)) == 1 and meaning(inside[0].name) == Meaning():
-        if next(walk(root, PICTURES))[1] or not subfolders(inside[0]):
+        if next(walk(root, IMAGES))[1] or not subfolders(inside[0]):
             break
         if inside[0].resolve() in (root.resolve(), *root.resolve().parents):
             break

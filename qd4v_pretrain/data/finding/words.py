@@ -1,4 +1,4 @@
-"""What the names of folders and files say: which split, and whether pictures or labels."""
+"""What the names of folders and files say: which split, and whether images or labels."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_PICTURES = re.compile("images?|imgs?|pictures?|photos?|frames?|originals?|rgb|stills|leftimg8bit")
+_IMAGES = re.compile("images?|imgs?|pictures?|photos?|frames?|originals?|rgb|stills|leftimg8bit")
 _LABELS = re.compile(
     "masks?|labell?ed|labels?|annotations?|annots?|anns?|groundtruths?|ground|truths?|gtfine"
     "|gtcoarse|gts?|segmentationclass|segmentations?|segs?|trimaps?|xmls?"
 )
 _OTHER = "dir|data|set|full|raw|approved|obj|jpe?g|png|list|ids|files|split"
 _ANY = re.compile(
-    "|".join([*sorted(_SPLITS, key=len, reverse=True), _PICTURES.pattern, _LABELS.pattern, _OTHER])
+    "|".join([*sorted(_SPLITS, key=len, reverse=True), _IMAGES.pattern, _LABELS.pattern, _OTHER])
 )
 _LETTER = re.compile(r"[^\W\d_]")
 _AFFIXES = "masks?|labels?|gt|seg|segmentation|annot|annotation|image|img"
@@ -34,7 +34,7 @@ _AFFIX = re.compile(
 
 
 class Meaning(NamedTuple):
-    """`role` is ``pictures`` or ``labels``."""
+    """`role` is ``images`` or ``labels``."""
 
     split: str | None = None
     role: str | None = None
@@ -46,7 +46,7 @@ def meaning(name: str) -> Meaning:
         return Meaning()
     words = _ANY.findall(name.lower())
     splits = {_SPLITS[word] for word in words if word in _SPLITS}
-    roles = {"labels": _LABELS, "pictures": _PICTURES}
+    roles = {"labels": _LABELS, "images": _IMAGES}
     role = next((name for name, own in roles.items() if any(map(own.fullmatch, words))), None)
     return Meaning(splits.pop() if len(splits) == 1 else None, role)
 

@@ -44,7 +44,7 @@ def plain(title: str) -> str:
 
 def find_box_columns(header: Sequence[str]) -> BoxColumns | None:
     titles = [plain(title) for title in header]
-    # Beside ``bbox_width``, a plain ``width`` is the picture's.
+    # Beside ``bbox_width``, a plain ``width`` is the image's.
     order = sorted(range(len(titles)), key=lambda index: "box" not in titles[index])
     names = {index: re.sub("^b?box(?=.)", "", titles[index]) for index in order}
     if "x3" in titles or {"x0", "x2"} <= set(titles):  # keypoints

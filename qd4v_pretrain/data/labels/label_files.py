@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.finding.files import PICTURES, open_file, same_spelling
+from qd4v_pretrain.data.finding.files import IMAGES, open_file, same_spelling
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.words import (
     CLASS_LISTS,
@@ -29,9 +29,9 @@ from qd4v_pretrain.data.labels.formats import ARRAYS, FORMATS, SHEETS
 _WINDOW = 1 << 18
 _SAMPLES = 8
 _YOLO_ROW = re.compile(r"\A\s*\S+([ \t,]+[-+\d.][-+\d.e]*){4}")
-_PICTURE_NAME = re.compile(f"(?i)[^\\s*]({'|'.join(map(re.escape, PICTURES))})\\b")
+_IMAGE_NAME = re.compile(f"(?i)[^\\s*]({'|'.join(map(re.escape, IMAGES))})\\b")
 _LABEL_WORD = re.compile("label|annot|anno|mask|truth|target|(^|[-_])gt", re.I)
-# Notes, settings, splits, what map software puts beside a picture, and QD4V's own results.
+# Notes, settings, splits, what map software puts beside an image, and QD4V's own results.
 _NEVER = re.compile(
     r"(readme|licen[cs]e|changelog|citation|notes|requirements|predictions)\b.*|.*\.aux\.xml"
     rf"|.*\.(ya?ml|names|labels)|(check|detections|image_info\w*)\.json|{SPLIT_FILES}",
@@ -40,7 +40,7 @@ _NEVER = re.compile(
 
 
 def identify_all(documents: Sequence[File], images: Sequence[File]) -> dict[File, str]:
-    """Files that are named after pictures are judged by a few of those in their folder."""
+    """Files that are named after images are judged by a few of those in their folder."""
     if not (documents := [x for x in documents if not _NEVER.fullmatch(x.path.name)]):
         return {}
     stems = {same_spelling(file.path.stem).casefold() for file in images}
@@ -88,23 +88,23 @@ def _on_its_own(file: File, stems: Collection[str], with_xml: bool) -> str | Non
         named = among_labels or _LABEL_WORD.search(name)
         return ("arrays" if name.endswith(ARRAYS) else "sheet") if named else None
     text = _excerpt(path)
-    if re.fullmatch(CLASS_LISTS, name) and not _PICTURE_NAME.search(text):
+    if re.fullmatch(CLASS_LISTS, name) and not _IMAGE_NAME.search(text):
         return None
     key = _by_signs(path, text)
     if key == "yolo":
-        is_list = meaning(path.stem) != Meaning() or _names_pictures(text, stems)
+        is_list = meaning(path.stem) != Meaning() or _names_images(text, stems)
         key = None if is_list or not (among_labels or file.place.role or file.place.split) else key
     if key:
         return key
     if name.endswith(".json") and split_in(path.stem) and re.search(r'\A\s*\Z|"images"', text):
         return "coco"
     if name.endswith((".csv", ".tsv")):
-        return "table" if _PICTURE_NAME.search(text) or _names_pictures(text, stems) else None
+        return "table" if _IMAGE_NAME.search(text) or _names_images(text, stems) else None
     if name.endswith(".txt"):
         # VOC's lists for each class only repeat its XML.
         repeats = with_xml and any(part.lower() == "imagesets" for part in path.parts[-3:-1])
-        return "listed" if not repeats and _labels_pictures(text, stems) else None
-    mentioned = _PICTURE_NAME.search(text) or (_LABEL_WORD.search(name) and text.strip())
+        return "listed" if not repeats and _labels_images(text, stems) else None
+    mentioned = _IMAGE_NAME.search(text) or (_LABEL_WORD.search(name) and text.strip())
     return "unknown" if mentioned or among_labels else None
 
 
@@ -112,7 +112,7 @@ def _stem_of(word: str) -> str:
     # The excerpt is not decoded, as all that it is searched for is ASCII, or a file's own name.
     name = same_spelling(os.fsdecode(word.strip(" \"'").encode("latin-1"))).casefold()
     name = re.split(r"[\\/]", name)[-1]
-    return name.rpartition(".")[0] if name.endswith(PICTURES) else name
+    return name.rpartition(".")[0] if name.endswith(IMAGES) else name
 
 
 def _most(lines: Iterable[bool]) -> bool:
@@ -124,13 +124,13 @@ def _first_lines(text: str) -> list[str]:
     return [line.strip() for line in re.split("[\r\n]", text[:8192]) if line.strip(" ,;\t")][:40]
 
 
-def _names_pictures(text: str, stems: Collection[str]) -> bool:
+def _names_images(text: str, stems: Collection[str]) -> bool:
     cells = (re.split("[,;\t]", line) for line in _first_lines(text))
     return _most(any(_stem_of(cell) in stems for cell in row) for row in cells)
 
 
-def _labels_pictures(text: str, stems: Collection[str]) -> bool:
-    """Whether its lines are a picture's name and then more, which is not its mask's name."""
+def _labels_images(text: str, stems: Collection[str]) -> bool:
+    """Whether its lines are an image's name and then more, which is not its mask's name."""
 
     def labels_one(line: str) -> bool:
         name, *more = re.split(r"[\s,;]+", line)
@@ -138,7 +138,7 @@ def _labels_pictures(text: str, stems: Collection[str]) -> bool:
         return (
             bool(more and more[0])
             and _stem_of(name) in stems
-            and not (whole_line_is_a_name or _PICTURE_NAME.search(" ".join(more)))
+            and not (whole_line_is_a_name or _IMAGE_NAME.search(" ".join(more)))
         )
 
     return _most(map(labels_one, _first_lines(text)))

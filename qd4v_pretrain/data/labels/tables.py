@@ -1,4 +1,4 @@
-"""CSV files with a row for each picture or object, as spreadsheets and other tools write them."""
+"""CSV files with a row for each image or object, as spreadsheets and other tools write them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.texts import read_text
-from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.words import split_named
 from qd4v_pretrain.data.labels.formats import SHEETS
@@ -21,7 +21,7 @@ _SPLIT_COLUMNS = ("split", "subset", "set", "partition", "phase", "usage", "data
 
 
 class Table(NamedTuple):
-    """`key` is the column that names pictures, and `split_at` the one that gives their splits."""
+    """`key` is the column that names images, and `split_at` the one that gives their splits."""
 
     header: list[str]
     rows: list[list[str]]
@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 
 def read_table(path: Path, finder: Finder) -> Table:
-    """The rows start with the first that names a picture. The header is the row before, so a title
+    """The rows start with the first that names an image. The header is the row before, so a title
     above it does no harm, and the delimiter is the one that makes the most rows as wide as it.
     """
     if path.suffix.lower() in SHEETS:
@@ -55,9 +55,9 @@ def read_table(path: Path, finder: Finder) -> Table:
             width = len(lines[max(0, first - 1)])
             tables.append(((width > 1, sum(len(x) == width for x in lines[first:])), lines, first))
     if not tables:
-        raise InputError(f"No row of {path} names a picture below {finder.root}. Check the names.")
+        raise InputError(f"No row of {path} names an image below {finder.root}. Check the names.")
     _, lines, first = max(tables, key=lambda table: table[0])
-    # A header may have a picture's name without its extension, as ``image`` above ``a/image.png``.
+    # A header may have an image's name without its extension, as ``image`` above ``a/image.png``.
     if first + 1 < len(lines) and _has_file(lines[first + 1]) and not _has_file(lines[first]):
         first += not any(NUMBER.fullmatch(cell) for cell in lines[first][:1])
     # A row of the header's shape that names a missing file must not be taken for the header.
@@ -71,11 +71,11 @@ def read_table(path: Path, finder: Finder) -> Table:
         )
     rows = [cells + [""] * (len(header) - len(cells)) for cells in lines[first:]]
 
-    def pictures_named(index: int) -> tuple[bool, int]:
+    def images_named(index: int) -> tuple[bool, int]:
         names = {row[index] for row in rows if finder.knows(row[index])}
-        return _has_file(list(names)), len(names)  # a box's corner may be a picture's number
+        return _has_file(list(names)), len(names)  # a box's corner may be an image's number
 
-    key = max(range(len(header)), key=pictures_named)
+    key = max(range(len(header)), key=images_named)
     return Table(header, rows, key, _split_column(header, rows))
 
 
@@ -95,7 +95,7 @@ def _is_one_more_row(lines: list[list[str]], at: int) -> bool:
 
 
 def _has_file(cells: list[str]) -> bool:
-    return any(cell.lower().endswith(PICTURES) for cell in cells)
+    return any(cell.lower().endswith(IMAGES) for cell in cells)
 
 
 def _split_column(header: list[str], rows: list[list[str]]) -> int | None:

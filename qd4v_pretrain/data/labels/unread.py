@@ -20,7 +20,7 @@ _MOST_NAMES = 5
 def name_unread(tree: Tree, read: Iterable[Path], masks: bool = True) -> None:
     """Warns of all that looks like labels and is not in `read`. Every reader ends with this.
 
-    Without `masks`, the reader has taken what might be masks for pictures.
+    Without `masks`, the reader has taken what might be masks for images.
     """
     for own, paths in _unread(tree, set(read), masks).items():
         log.warning(f"Not read: {_describe(tree, own, paths)}", extra={"unread": paths})

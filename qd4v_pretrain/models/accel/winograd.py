@@ -65,13 +65,13 @@ class _Products(torch.autograd.Function):
         return products
 
     @staticmethod
-    def backward(ctx: Any, pull: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor, None]:
         tiles, taps, spread = ctx.saved_tensors
         by_tiles, by_taps = torch.empty_like(tiles), torch.zeros_like(taps)
-        groups = (x.split(6) for x in (spread, tiles, pull, by_tiles))
-        for rows, part, part_pull, out in zip(*groups, strict=True):
-            torch.bmm(part_pull, torch.tensordot(rows, taps, 1), out=out)
-            by_taps.view(9, -1).addmm_(rows.T, torch.bmm(part_pull.mT, part).flatten(1))
+        groups = (x.split(6) for x in (spread, tiles, grad_output, by_tiles))
+        for rows, part, part_grad, out in zip(*groups, strict=True):
+            torch.bmm(part_grad, torch.tensordot(rows, taps, 1), out=out)
+            by_taps.view(9, -1).addmm_(rows.T, torch.bmm(part_grad.mT, part).flatten(1))
         return by_tiles, by_taps, None
 
 

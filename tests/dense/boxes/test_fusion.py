@@ -37,7 +37,7 @@ def test_fusion_agrees_with_the_ensemble_boxes_package(device, seed, count, over
     fused = fuse_boxes(moved, torch.tensor(weights, device=device), overlap)[0].ranked().cpu()
     assert fused.scores.tolist() == pytest.approx(expected[1].clip(max=1), abs=1e-5)
     distinct = expected[1] < 1
-    assert fused.corners.numpy()[distinct] == pytest.approx(100 * expected[0][distinct], abs=1e-2)
+    assert fused.boxes.numpy()[distinct] == pytest.approx(100 * expected[0][distinct], abs=1e-2)
     assert fused.classes[distinct].tolist() == expected[2][distinct].tolist()
 
 

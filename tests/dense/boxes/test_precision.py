@@ -19,13 +19,13 @@ from qd4v_tools.scenes import write_voc_scenes
 NAMES = ["ball", "house", "tree"]
 
 
-def scene(seed, pictures=6, **flags):
+def scene(seed, images=6, **flags):
     generator = np.random.default_rng(seed)
     truths = [
-        random_truth(generator, index % 7 + 3 * bool(index), **flags) for index in range(pictures)
+        random_truth(generator, index % 7 + 3 * bool(index), **flags) for index in range(images)
     ]
     found = [noisy_detections(generator, truth) for truth in truths]
-    found[0] = noisy_detections(generator, truths[1])  # in the picture that shows nothing
+    found[0] = noisy_detections(generator, truths[1])  # in the image that shows nothing
     return found, truths
 
 
@@ -61,7 +61,7 @@ def test_the_voc_rule_agrees_with_detectron2(tmp_path, monkeypatch):
     for truth, (corners, values, classes) in zip(truths, found, strict=True):
         fields = {"pred_boxes": Boxes(corners.clone()), "scores": values, "pred_classes": classes}
         outputs = [{"instances": Instances((96, 128), **fields)}]
-        evaluator.process([{"image_id": truth.picture.stem}], outputs)
+        evaluator.process([{"image_id": truth.image.stem}], outputs)
     expected = list(evaluator.evaluate()["bbox"].values())
     assert 10 < expected[0] < 90
     assert Ranking(found, truths, 3, "voc07").means() == pytest.approx(expected, abs=1e-6)
@@ -71,14 +71,14 @@ def test_the_voc_rule_agrees_with_detectron2(tmp_path, monkeypatch):
 def test_a_difficult_box_is_neither_wanted_nor_held_against_a_detector(rule):
     corners = np.array([[0.0, 0, 10, 10], [50, 50, 70, 70]])
     truth = random_truth(np.random.default_rng(0), 2, classes=1)
-    truth = replace(truth, corners=corners, difficult=np.array([True, False]))
+    truth = replace(truth, boxes=corners, difficult=np.array([True, False]))
     both = Detections(torch.tensor(corners), torch.tensor([0.9, 0.8]), torch.zeros(2).long())
     for found, score in [(both, 100), (both.select(slice(1, 2)), 100), (both.select(slice(1)), 0)]:
         assert Ranking([found], [truth], 1, rule).means().tolist() == [score] * 3
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_counting_a_picture_twice_is_the_same_as_listing_it_twice(rule):
+def test_counting_an_image_twice_is_the_same_as_listing_it_twice(rule):
     (found, truths), times = scene(1, difficult=0.2), np.array([2, 0, 1, 3, 0, 1])
     picks = np.repeat(range(6), times)
     literal = Ranking([found[i] for i in picks], [truths[i] for i in picks], 3, rule)
@@ -86,7 +86,7 @@ def test_counting_a_picture_twice_is_the_same_as_listing_it_twice(rule):
 
 
 def test_an_interval_holds_the_score_and_the_gain_is_paired():
-    ranking = Ranking(*scene(2, pictures=20), 4, "coco")
+    ranking = Ranking(*scene(2, images=20), 4, "coco")
     found = intervals(resample(ranking, ranking))
     low, high = found["fused"]["AP"]
     assert low < ranking.means()[0] < high

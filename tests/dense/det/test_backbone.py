@@ -17,9 +17,9 @@ ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"
 CAFFE = {"pixel_mean": [103.5, 116.3, 123.7], "pixel_std": [1.0, 2.0, 3.0], "input_format": "BGR"}
 
 
-def as_caffe(pictures):
+def as_caffe(images):
     mean, std = (torch.tensor(CAFFE[key]).view(3, 1, 1) for key in ("pixel_mean", "pixel_std"))
-    return (255 * pictures.flip(1) - mean) / std
+    return (255 * images.flip(1) - mean) / std
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -32,15 +32,15 @@ def test_maps_and_gradients_are_the_ensembles(tmp_path, name, stage, freeze_at, 
         weight.data += 0.02 * torch.randn_like(weight)
     save_ensemble(ensemble, path := tmp_path / "ensemble.safetensors")
     backbone = QDBackbone(path, freeze_at=freeze_at, **CAFFE).train().to(device)
-    pictures, tolerance = torch.rand(2, 3, 64, 96), 1e-3 if device == "cpu" else 0.05
-    maps = backbone(as_caffe(pictures).to(device))
+    images, tolerance = torch.rand(2, 3, 64, 96), 1e-3 if device == "cpu" else 0.05
+    maps = backbone(as_caffe(images).to(device))
     shapes = {
         k: (2, s.channels, 64 // s.stride, 96 // s.stride)
         for k, s in backbone.output_shape().items()
     }
     assert {key: x.shape for key, x in maps.items()} == shapes
 
-    shared, last = ensemble.requires_grad_()(ensemble.normalise(pictures))
+    shared, last = ensemble.requires_grad_()(ensemble.normalise(images))
     ours = [maps["res2"], *(maps[f"res5_{i}"] for i in range(3))]
     close = {"atol": tolerance, "rtol": tolerance, "check_device": False}
     torch.testing.assert_close(ours, [shared[0], *last], **close)

@@ -81,27 +81,27 @@ def test_kept_maps_give_the_losses_of_the_plain_pass_within_the_budget(backbone,
 
 @pytest.mark.parametrize("view", [View(2, 80, True), View(3, 120, False, True, (9, 20, 70, 60))])
 def test_a_view_is_what_detectron2s_mapper_gives(backbone, truths, view):
-    truth, cfg = truths[view.picture], config(backbone, {"INPUT.FORMAT": "BGR"})
+    truth, cfg = truths[view.image], config(backbone, {"INPUT.FORMAT": "BGR"})
     steps = [T.CropTransform(*view.crop)] if view.crop else []
     steps += [T.ResizeShortestEdge(view.short_side)]
     steps += [T.RandomFlip(1, horizontal=view.mirrored, vertical=view.upside_down)]
     boxes = [
         {"bbox": corners, "bbox_mode": BoxMode.XYXY_ABS, "category_id": number}
-        for corners, number in zip(truth.corners.tolist(), truth.classes, strict=True)
+        for corners, number in zip(truth.boxes.tolist(), truth.classes, strict=True)
     ]
     mapper = DatasetMapper(True, augmentations=steps, image_format="BGR")
-    theirs = mapper({"file_name": str(truth.picture), "annotations": boxes})
+    theirs = mapper({"file_name": str(truth.image), "annotations": boxes})
     ours = ViewReader(cfg, truths)[view]
     assert torch.equal(ours["image"], theirs["image"])
     fields = [(x["instances"].gt_boxes.tensor, x["instances"].gt_classes) for x in (ours, theirs)]
     torch.testing.assert_close(*fields)
 
 
-def test_each_epoch_shows_every_picture_and_crops_are_never_kept(backbone, truths):
+def test_each_epoch_shows_every_image_and_crops_are_never_kept(backbone, truths):
     options = {"INPUT.CROP.ENABLED": True, "QD4V.VERTICAL_FLIP": True, "SOLVER.MAX_ITER": 999}
     schedule = Schedule(config(backbone, options), truths)
     epochs = [[v for i in range(4 * n, 4 * n + 4) for v in schedule.views(i)] for n in range(5)]
-    assert all(sorted(view.picture for view in epoch) == list(range(8)) for epoch in epochs)
+    assert all(sorted(view.image for view in epoch) == list(range(8)) for epoch in epochs)
     assert len({view[2:4] for epoch in epochs for view in epoch}) == 4
     np.random.seed(5)
     assert (schedule.views(0), schedule.repeats) == (epochs[0][:2], 0)

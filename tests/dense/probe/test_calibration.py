@@ -43,9 +43,9 @@ def test_the_published_fusion_is_least_squares_on_the_members_unless_there_are_n
     published = {"method": "least_squares", "baseline": False, "per_class": False}
     design = torch.stack([own.softmax(dim=1).flatten() for own in logits[:2]], dim=1)
     literal = np.linalg.lstsq(design.numpy(), counts.flatten().numpy(), rcond=None)[0]
-    found = calibrated(logits, counts, **published)[0].output_weights()
+    found = calibrated(logits, counts, **published)[0].branch_weights()
     assert found == pytest.approx([*literal, 0], abs=1e-4)
-    assert calibrated(logits[:1], counts, **published)[0].output_weights() == [1]
+    assert calibrated(logits[:1], counts, **published)[0].branch_weights() == [1]
 
 
 @pytest.mark.parametrize("device", DEVICES)

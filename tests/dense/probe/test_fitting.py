@@ -7,7 +7,7 @@ from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fitting import SolverSettings, fit_heads
 from qd4v_dense.probe.fusion import Fuser, Fusion
 from qd4v_dense.probe.heads import LinearHead
-from qd4v_dense.probe.samples import STORAGE, Cells, bytes_per_cell
+from qd4v_dense.probe.samples import STORAGE, FeatureSamples, bytes_per_location
 from qd4v_dense.probe.solver import Solver
 from qd4v_pretrain.core.errors import InputError
 
@@ -19,7 +19,7 @@ def cells(rows, noise, seed):
     torch.manual_seed(seed)
     labels, features = torch.randint(2, (rows,)), torch.randn(rows, 60)
     features[:, 30] = labels + noise * features[:, 30]
-    return Cells(features.to(STORAGE), F.one_hot(labels).float(), torch.arange(rows))
+    return FeatureSamples(features.to(STORAGE), F.one_hot(labels).float(), torch.arange(rows))
 
 
 def fit(train, held_out, **settings):
@@ -44,7 +44,7 @@ def test_l2_is_strong_on_scarce_noisy_data_and_weak_where_the_signal_is_faint():
 
 
 def test_the_useful_output_gets_the_weight():
-    assert fit(cells(500, 0.3, 0), cells(500, 0.3, 1))[2].output_weights()[1] > 0.9
+    assert fit(cells(500, 0.3, 0), cells(500, 0.3, 1))[2].branch_weights()[1] > 0.9
 
 
 def test_refitting_changes_the_heads_but_keeps_the_weights():
@@ -71,7 +71,9 @@ def test_the_budget_bounds_the_sample():
     def total(gigabytes, weights=4 * 10**8):
         return sum(SolverSettings(gigabytes).capacities(columns, 19, weights))
 
-    assert (total(6) - total(4)) * bytes_per_cell(columns.width, 19) == pytest.approx(2e9, rel=1e-3)
+    assert (total(6) - total(4)) * bytes_per_location(columns.width, 19) == pytest.approx(
+        2e9, rel=1e-3
+    )
     assert total(400, 0) == SolverSettings().max_locations
     with pytest.raises(InputError, match="Raise it to") as refusal:
         total(2)

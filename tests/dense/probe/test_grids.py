@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from qd4v_dense.probe.grids import count_labels, read_cells
+from qd4v_dense.probe.grids import count_labels, read_locations
 
 sides = st.integers(1, 9)
 
@@ -14,7 +14,7 @@ def test_reading_cells_equals_upsampling_the_whole_map(height, width, rows, colu
     features, cells = torch.randn(3, height, width), torch.randperm(rows * columns)[:7]
     whole = F.interpolate(features[None], (rows, columns), mode="bilinear", align_corners=False)
     literal = whole[0].flatten(1).T[cells]
-    torch.testing.assert_close(read_cells(features, cells, (rows, columns)), literal)
+    torch.testing.assert_close(read_locations(features, cells, (rows, columns)), literal)
 
 
 @given(sides, sides, st.integers(1, 4))

@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
-from qd4v_dense.probe.samples import CellSampler
+from qd4v_dense.probe.samples import FeatureSampler
 
 
-def sample(pictures, capacity, seed=0, read=lambda number: True):
-    """Each cell's features are its class and the number of its picture. Class 3 is ignored."""
-    sampler = CellSampler(capacity, 2, 3, torch.device("cpu"), seed)
-    for number, labels in enumerate(pictures):
+def sample(images, capacity, seed=0, read=lambda number: True):
+    """Each cell's features are its class and the number of its image. Class 3 is ignored."""
+    sampler = FeatureSampler(capacity, 2, 3, torch.device("cpu"), seed)
+    for number, labels in enumerate(images):
         features = torch.stack([labels, torch.full_like(labels, number)], dim=1).float()
         reader = (lambda cells, x=features: [x[cells]]) if read(number) else None
         sampler.offer(4.0 * F.one_hot(labels, 4)[:, :3], reader)
@@ -21,14 +21,14 @@ def sample(pictures, capacity, seed=0, read=lambda number: True):
     st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=60), min_size=1, max_size=8),
     st.integers(20, 200),
 )
-def test_a_sample_is_bounded_and_its_features_stay_with_their_labels(pictures, capacity):
-    cells = sample(map(torch.tensor, pictures), capacity)
-    labelled = sum(label < 3 for picture in pictures for label in picture)
+def test_a_sample_is_bounded_and_its_features_stay_with_their_labels(images, capacity):
+    cells = sample(map(torch.tensor, images), capacity)
+    labelled = sum(label < 3 for image in images for label in image)
     assert len(cells) == labelled if labelled <= capacity else 0 < len(cells) <= capacity
     assert torch.equal(cells.counts.argmax(dim=1), cells.features[:, 0].long())
-    assert torch.equal(cells.pictures, cells.features[:, 1].long())
+    assert torch.equal(cells.images, cells.features[:, 1].long())
     even, odd = (
-        sample(map(torch.tensor, pictures), capacity, read=lambda n, rank=rank: n % 2 == rank)
+        sample(map(torch.tensor, images), capacity, read=lambda n, rank=rank: n % 2 == rank)
         for rank in (0, 1)
     )
     assert torch.equal(even.features + odd.features, cells.features)
@@ -47,7 +47,7 @@ def test_a_rare_class_keeps_every_cell_and_the_counts_stand_for_all_pixels():
     assert cells.counts.sum(dim=0).tolist() == pytest.approx([360000, 39600, 400], rel=1e-4)
 
 
-def test_early_and_late_pictures_have_the_same_chance():
+def test_early_and_late_images_have_the_same_chance():
     numbers = torch.cat([sample(skewed(100), 2000, seed).features[:, 1] for seed in range(3)])
     shares = torch.bincount(numbers.long() // 25) / len(numbers)
     assert shares.tolist() == pytest.approx([0.25] * 4, abs=0.03)

@@ -24,7 +24,7 @@ def test_scores_are_those_of_counting_pixels_one_by_one(pixels):
     assert found["aAcc"] == pytest.approx(100 * sum(a == b for a, b in scored) / len(scored))
 
 
-def test_a_resampled_score_is_that_of_the_drawn_pictures():
+def test_a_resampled_score_is_that_of_the_drawn_images():
     masks = torch.randint(4, (2, 5, 3, 2), generator=torch.Generator().manual_seed(0))
     tallies = torch.stack([tally(guess, truth, 4) for guess, truth in zip(*masks, strict=True)])
     times = draws(5)[:40]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from samples import DEVICES
 from sklearn.linear_model import LogisticRegression
 
-from qd4v_dense.probe.samples import STORAGE, Cells
+from qd4v_dense.probe.samples import STORAGE, FeatureSamples
 from qd4v_dense.probe.solver import Solution, Solver
 
 
@@ -15,7 +15,9 @@ def problem(seed, rows=600, width=12):
     hidden = torch.randn(rows, width)
     features = (hidden + 3 * torch.randn(rows, 1) + 5) * torch.logspace(-1, 1, width)
     labels = (hidden @ torch.randn(width, 3) / width**0.5 * 3 + torch.tensor([3, 0, -2])).softmax(1)
-    return Cells(features.to(STORAGE), labels * torch.rand(rows, 1) * 64, torch.arange(rows))
+    return FeatureSamples(
+        features.to(STORAGE), labels * torch.rand(rows, 1) * 64, torch.arange(rows)
+    )
 
 
 def objective(cells, solution, l2):
@@ -30,7 +32,7 @@ def objective(cells, solution, l2):
 @given(seed=st.integers(0, 1000), l2=st.sampled_from([1e-1, 1e-3]))
 def test_the_solver_agrees_with_scikit_learn(device, seed, l2):
     cells = problem(seed)
-    moved = Cells(cells.features.to(device), cells.counts.to(device), cells.pictures)
+    moved = FeatureSamples(cells.features.to(device), cells.counts.to(device), cells.images)
     solver = Solver(moved, [[slice(0, 3)], [slice(6, 12)]])
     solution = solver.solve([moved], l2, iterations=200, tolerance=1e-10)
 
@@ -47,7 +49,7 @@ def test_an_ill_conditioned_problem_in_several_chunks_takes_few_passes():
     cells = problem(0, rows=12000, width=200)
     solver = Solver(cells, [[slice(0, 200)]])
     quick = solver.solve([cells], 1e-4)
-    assert solver.cells_read <= 25 * len(cells)
+    assert solver.rows_read <= 25 * len(cells)
     exact = solver.solve([cells], 1e-4, quick, iterations=300, tolerance=1e-10)
     assert objective(cells, quick, 1e-4) - objective(cells, exact, 1e-4) < 1e-3
 
@@ -73,7 +75,7 @@ def test_constant_features_and_an_unseen_class_give_finite_weights():
 def test_a_level_of_several_slices_is_their_mean():
     cells = problem(3)
     mean = cells.features.float().view(-1, 3, 4).mean(dim=1)
-    literal = Cells(mean, cells.counts, cells.pictures)
+    literal = FeatureSamples(mean, cells.counts, cells.images)
     found = Solver(cells, [[slice(0, 4), slice(4, 8), slice(8, 12)]]).solve([cells], 1e-2)
     expected = Solver(literal, [[slice(0, 4)]]).solve([literal], 1e-2)
     torch.testing.assert_close(found.raw(), expected.raw(), atol=1e-3, rtol=1e-3)
@@ -83,7 +85,7 @@ def test_half_precision_products_reach_the_same_objective_in_as_few_passes():
     cells, found = problem(4, rows=40000, width=24), []
     for half in (False, True):
         solver = Solver(cells, [[slice(0, 8)], [slice(8, 24)]], half)
-        found.append((objective(cells, solver.solve([cells], 1e-4), 1e-4), solver.cells_read))
+        found.append((objective(cells, solver.solve([cells], 1e-4), 1e-4), solver.rows_read))
     (full, full_reads), (half, half_reads) = found
     assert 0 < abs(half - full) < 2e-4
     assert half_reads <= 1.25 * full_reads

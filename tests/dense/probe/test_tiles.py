@@ -27,7 +27,7 @@ def test_tiles_of_a_map_give_the_mask_of_the_whole_map_resized(size, mask_size, 
 
 
 @given(SIZES, st.integers(50, 600), st.integers(25, 50))
-def test_sliding_windows_cover_the_picture_at_one_size(size, crop, stride):
+def test_sliding_windows_cover_the_image_at_one_size(size, crop, stride):
     visits = torch.zeros(size)
     for window in sliding_windows(size, (crop, crop), (stride, stride)):
         visits[window] += 1

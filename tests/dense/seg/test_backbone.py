@@ -14,7 +14,7 @@ from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
 
-PICTURES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
+IMAGES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize(
@@ -28,19 +28,19 @@ PICTURES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
     ],
 )
 def test_each_chosen_output_has_the_trunks_maps_and_its_own(backbone, outputs, chosen):
-    shared, last = load_ensemble(backbone, 16)(PICTURES)
-    found = QDBackbone(str(backbone), outputs).pyramids(PICTURES)
+    shared, last = load_ensemble(backbone, 16)(IMAGES)
+    found = QDBackbone(str(backbone), outputs).pyramids(IMAGES)
     expected = {position: [*shared, last[i]] for position, i in enumerate(chosen)}
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_winograds_kernels_are_kept_only_where_they_fit(tmp_path):
     save_ensemble(tiny_ensemble(0, "resnet18"), tmp_path / "wide.safetensors")
-    network, picture = QDBackbone(str(tmp_path / "wide.safetensors")), torch.randn(1, 3, 160, 160)
+    network, image = QDBackbone(str(tmp_path / "wide.safetensors")), torch.randn(1, 3, 160, 160)
     found = []
     for spare in (1e8, 2e8):  # they take 0.17 GB
         network.extractor.limit_memory(spare)
-        found.append(network(picture))
+        found.append(network(image))
         layers = (layer for part in network.extractor._folded.values() for layer in part.modules())
         assert any("transforms" in vars(layer) for layer in layers) == (spare == 2e8)
     torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
@@ -48,10 +48,10 @@ def test_winograds_kernels_are_kept_only_where_they_fit(tmp_path):
 
 def test_after_an_early_branch_point_each_output_has_its_own_early_maps(tmp_path):
     save_ensemble(tiny_ensemble(stage=3), tmp_path / "early.safetensors")
-    together = QDBackbone(str(tmp_path / "early.safetensors")).pyramids(PICTURES)
+    together = QDBackbone(str(tmp_path / "early.safetensors")).pyramids(IMAGES)
     assert not torch.equal(together[0][2], together[1][2])
     for member in (0, 1):
-        alone = QDBackbone(str(tmp_path / "early.safetensors"), member)(PICTURES)
+        alone = QDBackbone(str(tmp_path / "early.safetensors"), member)(IMAGES)
         torch.testing.assert_close(together[member], list(alone))
 
 
@@ -62,15 +62,15 @@ def test_the_keys_of_a_replaced_backbone_are_explained(backbone):
 
 def test_a_stock_segmentor_is_not_given_several_outputs(backbone):
     with pytest.raises(InputError, match="QDSegmentor"):
-        QDBackbone(str(backbone))(PICTURES)
+        QDBackbone(str(backbone))(IMAGES)
 
 
 @pytest.mark.parametrize("norm_eval", [True, False])
 @pytest.mark.parametrize("frozen", range(-1, 4))
 def test_only_the_stages_after_the_frozen_ones_move(backbone, frozen, norm_eval):
     model = QDBackbone(str(backbone), 0, frozen_stages=frozen, norm_eval=norm_eval)
-    start, before = copy.deepcopy(model), torch.no_grad()(model)(PICTURES)[-1]
-    model.train()(PICTURES)[-1].sum().backward()
+    start, before = copy.deepcopy(model), torch.no_grad()(model)(IMAGES)[-1]
+    model.train()(IMAGES)[-1].sum().backward()
     torch.optim.SGD(model.parameters(), 1e-5).step()
 
     def moved(kind):
@@ -83,10 +83,10 @@ def test_only_the_stages_after_the_frozen_ones_move(backbone, frozen, norm_eval)
     trains = [layer > frozen for layer in range(5)]
     assert moved(torch.nn.Module.parameters) == trains
     assert moved(torch.nn.Module.buffers) == [x and not norm_eval for x in trains]
-    after = torch.no_grad()(model.eval())(PICTURES)[-1]
+    after = torch.no_grad()(model.eval())(IMAGES)[-1]
     assert not torch.equal(after, before)
     torch.testing.assert_close(
-        after, model.branches[0](model.trunk(PICTURES)[-1]), atol=1e-4, rtol=1e-4
+        after, model.branches[0](model.trunk(IMAGES)[-1]), atol=1e-4, rtol=1e-4
     )
 
 
@@ -94,9 +94,9 @@ def test_with_a_spec_the_source_is_read_only_to_initialise(backbone):
     loaded = QDBackbone(str(backbone), 1)
     QDBackbone("nowhere.safetensors", 1, spec=asdict(loaded.spec))
     late = QDBackbone(str(backbone), 1, spec=asdict(loaded.spec))
-    late(PICTURES)
+    late(IMAGES)
     late.init_weights()
-    torch.testing.assert_close(late(PICTURES), loaded(PICTURES))
+    torch.testing.assert_close(late(IMAGES), loaded(IMAGES))
 
 
 def test_a_member_that_does_not_exist_is_refused(backbone):
@@ -105,7 +105,7 @@ def test_a_member_that_does_not_exist_is_refused(backbone):
 
 
 def test_mixed_precision_stays_close(backbone):
-    exact, mixed = (QDBackbone(str(backbone), 0, amp=amp)(PICTURES)[-1] for amp in (False, True))
+    exact, mixed = (QDBackbone(str(backbone), 0, amp=amp)(IMAGES)[-1] for amp in (False, True))
     assert mixed.dtype == torch.float32
     assert 0 < (mixed - exact).norm() / exact.norm() < 0.05
 
@@ -113,15 +113,15 @@ def test_mixed_precision_stays_close(backbone):
 @pytest.mark.parametrize("load", [torch.nn.Module.load_state_dict, load_state_dict])
 def test_weights_loaded_after_a_pass_take_effect(backbone, load):
     first, second = (QDBackbone(str(backbone), member) for member in (0, 1))
-    assert not torch.equal(first(PICTURES)[-1], second(PICTURES)[-1])
+    assert not torch.equal(first(IMAGES)[-1], second(IMAGES)[-1])
     load(first, second.state_dict())
-    assert torch.equal(first(PICTURES)[-1], second(PICTURES)[-1])
+    assert torch.equal(first(IMAGES)[-1], second(IMAGES)[-1])
 
 
 def test_it_can_be_copied_after_a_pass(backbone):
     original = QDBackbone(str(backbone), 0)
-    maps = original(PICTURES)
-    torch.testing.assert_close(copy.deepcopy(original)(PICTURES), maps)
+    maps = original(IMAGES)
+    torch.testing.assert_close(copy.deepcopy(original)(IMAGES), maps)
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
@@ -135,6 +135,6 @@ def test_dilations_come_from_the_ensemble_or_the_config_and_keep_the_maps_size(t
         return max(x.dilation[0] for x in branch.modules() if isinstance(x, torch.nn.Conv2d))
 
     assert [[widest(x) for x in own.branches] for own in (stored, plain)] == [[1, 6, 2], [2, 2, 2]]
-    ours, theirs = (own.pyramids(PICTURES) for own in (stored, plain))
+    ours, theirs = (own.pyramids(IMAGES) for own in (stored, plain))
     assert [torch.equal(ours[i][3], theirs[i][3]) for i in range(3)] == [False, False, True]
     assert ours[0][3].shape == ours[1][3].shape == theirs[0][3].shape

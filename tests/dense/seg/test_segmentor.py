@@ -3,7 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from samples import DEVICES, write_picture
+from samples import DEVICES, write_image
 
 import qd4v_dense.seg  # noqa: F401
 
@@ -20,7 +20,7 @@ from qd4v_dense.seg.commands.prediction import Predictor
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import build_model, load_segmenter
 from qd4v_dense.seg.tta import QDTTAModel
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.scenes import draw_scene
 
@@ -37,7 +37,7 @@ def batches(segmenter):
 
 def test_the_backbone_sees_rgb_with_the_checkpoints_statistics(segmenter, backbone):
     data = segmenter.model.data_preprocessor(next(iter(batches(segmenter))), False)
-    pixels = torch.tensor(np.array(read_picture(data["data_samples"][0].img_path)))
+    pixels = torch.tensor(np.array(read_image(data["data_samples"][0].img_path)))
     literal = load_ensemble(backbone).normalise(pixels.permute(2, 0, 1) / 255)
     torch.testing.assert_close(data["inputs"][0], literal)
 
@@ -95,7 +95,7 @@ def test_augmentation_at_test_time_is_the_stock_one_for_each_output(segmenter):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("size", [(704, 448), (2048, 512)])  # the second is shrunk first
-def test_tiles_give_the_mask_of_the_whole_picture(segmenter, tmp_path, size, device):
+def test_tiles_give_the_mask_of_the_whole_image(segmenter, tmp_path, size, device):
     segmenter.model.to(device)
     draw_scene(size, 0)[0].save(tmp_path / "a.png")
     whole, tiled = (Predictor(segmenter, tile)(tmp_path / "a.png") for tile in (None, 384))
@@ -104,7 +104,7 @@ def test_tiles_give_the_mask_of_the_whole_picture(segmenter, tmp_path, size, dev
 
 
 @torch.no_grad()
-def test_a_tiled_picture_is_scored_like_a_whole_one(segmenter):
+def test_a_tiled_image_is_scored_like_a_whole_one(segmenter):
     batch = next(iter(batches(segmenter)))
     (whole,) = segmenter.model.test_step(copy.deepcopy(batch))
     segmenter.model.tile = 384
@@ -141,8 +141,8 @@ def test_each_score_is_that_of_mmsegmentations_metric_on_that_output_alone(segme
 
 
 @pytest.mark.parametrize("size", [(1, 1), (5, 3), (97, 33), (1500, 40)])
-def test_any_size_of_picture_gets_a_mask_of_that_size(segmenter, tmp_path, size):
-    assert Predictor(segmenter)(write_picture(tmp_path / "a.png", size)).shape == size[::-1]
+def test_any_size_of_image_gets_a_mask_of_that_size(segmenter, tmp_path, size):
+    assert Predictor(segmenter)(write_image(tmp_path / "a.png", size)).shape == size[::-1]
 
 
 @torch.no_grad()

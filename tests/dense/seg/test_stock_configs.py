@@ -41,8 +41,8 @@ def resnet18(tmp_path_factory):
 def converted_cityscapes(tmp_path_factory):
     root = tmp_path_factory.mktemp("cityscapes")
     for index, split in enumerate(["train", "train", "val"]):
-        picture, mask, _ = draw_scene((96, 64), index)
-        write_values(root / f"leftImg8bit/{split}/a/a_{index}_leftImg8bit.png", picture)
+        image, mask, _ = draw_scene((96, 64), index)
+        write_values(root / f"leftImg8bit/{split}/a/a_{index}_leftImg8bit.png", image)
         write_values(root / f"gtFine/{split}/a/a_{index}_gtFine_labelTrainIds.png", mask)
     return str(root)
 
@@ -100,7 +100,7 @@ def test_a_stock_config_is_fused_and_its_last_checkpoint_has_the_fusion(
     name = "pspnet/pspnet_r18-d8_4xb2-80k_cityscapes-512x1024.py"
     model = stock_runner(name, lines, converted_cityscapes, tmp_path).train()
     assert len({x.auxiliary_head.conv_seg.bias[0].item() for x in model.decoders}) == 3
-    assert len(set(model.fuser.output_weights())) > 1
+    assert len(set(model.fuser.branch_weights())) > 1
     loaded = init_model(str(tmp_path / "mine.py"), str(tmp_path / "iter_2.pth"), "cpu")
     assert_same_state(loaded.state_dict(), model.state_dict())
 
@@ -136,22 +136,20 @@ def test_stock_heads_are_repeated_trained_and_fused(backbone, name, method):
     settings = {"type": "QDSegmentor", "backbone": {"type": "QDBackbone", "source": str(backbone)}}
     settings.update(DECODERS[name], fusion={"method": method})
     model = build_model(Config({"model": settings}))
-    pictures, samples = torch.randn(2, 3, 40, 56), [SegDataSample() for _ in range(2)]
+    images, samples = torch.randn(2, 3, 40, 56), [SegDataSample() for _ in range(2)]
     for sample, mask in zip(samples, torch.randint(2, (2, 1, 40, 56)), strict=True):
         sample.gt_sem_seg = PixelData(data=mask)
     if name.startswith("FCN"):
         for decoder in model.decoders:
             decoder.decode_head.loss_decode = mmseg.models.CrossEntropyLoss(use_sigmoid=True)
-    model.parse_losses(model.train().loss(pictures, samples))[0].backward()
+    model.parse_losses(model.train().loss(images, samples))[0].backward()
     assert all(x.grad is not None for x in model.decoders.parameters())
 
     with torch.no_grad():
-        found = model.eval().predict(pictures, samples)[0]
+        found = model.eval().predict(images, samples)[0]
         first = model.decoders[0]
         metas = [{"img_shape": (40, 56)}]
-        stock = first.postprocess_result(
-            first.encode_decode(model.extract_feat(pictures)[0], metas)
-        )
+        stock = first.postprocess_result(first.encode_decode(model.extract_feat(images)[0], metas))
     assert (found.pred_outputs.data[0] == stock[0].pred_sem_seg.data).float().mean() > 0.999
     torch.testing.assert_close(found.seg_logits.data.exp().sum(dim=0), torch.ones(40, 56))
 
@@ -173,8 +171,8 @@ def test_the_inference_functions_and_the_visualiser_read_a_moved_run(own_run, sc
     path = shutil.copy(scenes / "images" / "test" / "scene_0021.jpg", tmp_path)
     expected = np.asarray(Image.open(predict(own_run, path, out=tmp_path / "out", device="cpu")[0]))
     pixels = np.asarray(Image.open(path))
-    for picture in (path, pixels[..., ::-1].copy()):
-        result = inference_model(model, picture)
+    for image in (path, pixels[..., ::-1].copy()):
+        result = inference_model(model, image)
         assert np.array_equal(result.pred_sem_seg.data[0], expected)
     drawn = show_result_pyplot(model, path, result, opacity=1, show=False, with_labels=False)
     colours = np.array(model.dataset_meta["palette"])[expected]

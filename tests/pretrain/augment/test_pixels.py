@@ -17,13 +17,13 @@ def sample(seed):
     return (torch.rand(3, 3, 16, 16) * 6).round() / 6
 
 
-def each(change, pictures, *columns):
-    rows = zip(pictures, *(column.tolist() for column in columns), strict=True)
+def each(change, images, *columns):
+    rows = zip(images, *(column.tolist() for column in columns), strict=True)
     return torch.stack([change(*row) for row in rows])
 
 
-def affine(picture, angle=0.0, translate=(0, 0), scale=1.0):
-    return tv.affine(picture, angle, list(translate), scale, [0.0], InterpolationMode.BILINEAR)
+def affine(image, angle=0.0, translate=(0, 0), scale=1.0):
+    return tv.affine(image, angle, list(translate), scale, [0.0], InterpolationMode.BILINEAR)
 
 
 @pytest.mark.parametrize(
@@ -46,30 +46,30 @@ def affine(picture, angle=0.0, translate=(0, 0), scale=1.0):
     ],
 )
 @given(seed=seeds)
-def test_each_picture_of_a_batch_gets_what_torchvision_gives_it(ours, theirs, low, high, seed):
-    pictures, amounts = sample(seed), torch.empty(3).uniform_(low, high)
-    expected = each(theirs, pictures, amounts)
-    torch.testing.assert_close(ours(pictures, amounts), expected, atol=1e-4, rtol=0)
+def test_each_image_of_a_batch_gets_what_torchvision_gives_it(ours, theirs, low, high, seed):
+    images, amounts = sample(seed), torch.empty(3).uniform_(low, high)
+    expected = each(theirs, images, amounts)
+    torch.testing.assert_close(ours(images, amounts), expected, atol=1e-4, rtol=0)
 
 
 @given(seeds)
-def test_jitter_applies_the_four_changes_in_each_pictures_own_order(seed):
-    def literal(picture, amounts, order):
+def test_jitter_applies_the_four_changes_in_each_images_own_order(seed):
+    def literal(image, amounts, order):
         for kind in order:
-            picture = COLOURS[kind](picture, amounts[kind])
-        return picture
+            image = COLOURS[kind](image, amounts[kind])
+        return image
 
-    pictures, order = sample(seed), torch.rand(3, 4).argsort(dim=1)
+    images, order = sample(seed), torch.rand(3, 4).argsort(dim=1)
     amounts = torch.rand(3, 4) + torch.tensor([0.5, 0.5, 0.5, -0.5])
-    expected = each(literal, pictures, amounts, order)
-    torch.testing.assert_close(pixels.jitter(pictures, amounts, order), expected, atol=1e-4, rtol=0)
+    expected = each(literal, images, amounts, order)
+    torch.testing.assert_close(pixels.jitter(images, amounts, order), expected, atol=1e-4, rtol=0)
 
 
 @given(seeds)
 def test_a_crop_is_torchvisions_but_for_the_rim_where_it_reads_past_the_box(seed):
-    def literal(picture, left, top, width, height):
-        return tv.resized_crop(picture, top, left, height, width, [16, 16], antialias=False)
+    def literal(image, left, top, width, height):
+        return tv.resized_crop(image, top, left, height, width, [16, 16], antialias=False)
 
-    pictures, box = sample(seed), [*torch.randint(5, (2, 3)), *torch.randint(6, 13, (2, 3))]
-    found, expected = pixels.crop(pictures, *(x / 16 for x in box)), each(literal, pictures, *box)
+    images, box = sample(seed), [*torch.randint(5, (2, 3)), *torch.randint(6, 13, (2, 3))]
+    found, expected = pixels.crop(images, *(x / 16 for x in box)), each(literal, images, *box)
     torch.testing.assert_close(*(x[..., 1:-1, 1:-1] for x in (found, expected)), atol=1e-4, rtol=0)

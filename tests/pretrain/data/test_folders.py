@@ -1,5 +1,5 @@
 import pytest
-from samples import write_picture
+from samples import write_image
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.folders import read_folder
@@ -7,7 +7,7 @@ from qd4v_pretrain.data.folders import read_folder
 
 def tree(root, *names):
     for name in names:
-        write_picture(root / name)
+        write_image(root / name)
     return root
 
 
@@ -42,7 +42,7 @@ def test_labels_that_do_not_fit_the_backbone_are_dropped_with_a_reason(tmp_path,
 
 
 @pytest.mark.parametrize("layout", ["{kind}/{split}", "{split}/{kind}"])
-def test_a_segmentation_sets_masks_and_test_pictures_are_not_trained_on(tmp_path, layout):
+def test_a_segmentation_sets_masks_and_test_images_are_not_trained_on(tmp_path, layout):
     for kind in ("images", "masks"):
         for split in ("train", "test"):
             tree(tmp_path / layout.format(kind=kind, split=split), "1.png", "2.png")
@@ -50,8 +50,8 @@ def test_a_segmentation_sets_masks_and_test_pictures_are_not_trained_on(tmp_path
     assert found == {tmp_path / layout.format(kind="images", split="train")}
 
 
-def test_a_folder_with_no_pictures_is_refused(tmp_path):
-    with pytest.raises(InputError, match="holds 0 pictures"):
+def test_a_folder_with_no_images_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds 0 images"):
         read_folder(tmp_path, 2)
 
 
@@ -61,7 +61,7 @@ def test_part_of_imagenet_keeps_imagenets_numbers(tmp_path):
     assert read_folder(tmp_path, 2).train.labels == [0, 1]
 
 
-def test_unlabelled_test_pictures_do_not_cost_a_labelled_folder_its_labels(tmp_path):
+def test_unlabelled_test_images_do_not_cost_a_labelled_folder_its_labels(tmp_path):
     tree(tmp_path, *(f"{s}/{c}/1.jpg" for s in ("train", "val") for c in "ab"), "test/1.jpg")
     folder = read_folder(tmp_path, 2)
     assert (folder.report_split, folder.report.labels) == ("val", [0, 1])

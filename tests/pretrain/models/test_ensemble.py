@@ -22,13 +22,13 @@ def test_the_baseline_equals_timms_model_after_a_round_trip(name, stride, tmp_pa
     ensemble.branch(1)
     save_ensemble(ensemble, tmp_path / "e.safetensors")
     loaded = load_ensemble(tmp_path / "e.safetensors", stride)
-    model, pictures = random_model(name, output_stride=stride), torch.randn(2, 3, 64, 96)
+    model, images = random_model(name, output_stride=stride), torch.randn(2, 3, 64, 96)
 
-    shared, last = loaded(pictures)
+    shared, last = loaded(images)
     assert last[-1].shape[-2:] == (64 // stride, 96 // stride)
     assert tuple(x.shape[1] for x in (*shared, last[-1])) == loaded.channels
-    assert torch.equal(last[-1], model.forward_features(pictures))
-    assert torch.equal(loaded.classify(pictures)[-1], model(pictures))
+    assert torch.equal(last[-1], model.forward_features(images))
+    assert torch.equal(loaded.classify(images)[-1], model(images))
 
 
 @pytest.mark.slow
@@ -49,12 +49,12 @@ def test_every_timm_resnet_and_convnext_comes_apart_into_all_of_its_tensors():
 )
 @pytest.mark.parametrize("stage", [2, 3, 4])
 def test_the_branch_point_changes_what_is_shared_and_not_what_is_computed(name, options, stage):
-    ensemble, pictures = from_timm(random_model(name, **options)), torch.randn(2, 3, 64, 64)
+    ensemble, images = from_timm(random_model(name, **options)), torch.randn(2, 3, 64, 64)
     ensemble.branch(1, 2)
     ensemble.branch(2, stage)
     assert (len(ensemble.trunk.stages), len(ensemble.members[1].stages)) == (stage - 1, 5 - stage)
-    expected = random_model(name, **options)(pictures)
-    assert torch.equal(ensemble.classify(pictures), expected.expand(3, -1, -1))
+    expected = random_model(name, **options)(images)
+    assert torch.equal(ensemble.classify(images), expected.expand(3, -1, -1))
 
 
 def test_a_checkpoint_keeps_its_branch_point_and_projector(tmp_path):
@@ -70,8 +70,8 @@ def test_a_checkpoint_keeps_its_branch_point_and_projector(tmp_path):
 def test_a_timm_name_is_the_pretrained_baseline_alone():
     ensemble = load_ensemble("resnet18.a1_in1k")
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    pictures = torch.randn(1, 3, 64, 64)
-    assert torch.equal(ensemble.classify(pictures), model(pictures)[None])
+    images = torch.randn(1, 3, 64, 64)
+    assert torch.equal(ensemble.classify(images), model(images)[None])
     assert ensemble.spec.preprocessing.mean == model.pretrained_cfg["mean"]
     assert ensemble.spec.origin == "resnet18.a1_in1k"
 
@@ -92,10 +92,10 @@ def test_train_mode_updates_no_statistic():
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_folded_copy_agrees_with_its_original(name):
-    ensemble, pictures = from_timm(random_model(name, output_stride=16)), torch.randn(2, 3, 64, 64)
+    ensemble, images = from_timm(random_model(name, output_stride=16)), torch.randn(2, 3, 64, 64)
     folded = folded_copy(ensemble)
     assert sum(isinstance(layer, torch.nn.BatchNorm2d) for layer in folded.modules()) <= 1
-    torch.testing.assert_close(folded(pictures), ensemble(pictures), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(folded(images), ensemble(images), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ def first_weight(branch):
 @pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
 @pytest.mark.parametrize("objective", ["distill", "supervised", "moco"])
 @pytest.mark.parametrize("batch_norm", ["frozen", "batch"])
-def test_no_frozen_weight_or_statistic_moves(pictures, objective, name, batch_norm, device):
+def test_no_frozen_weight_or_statistic_moves(images, objective, name, batch_norm, device):
     changes = {"objective": objective, "batch_norm": batch_norm, "nudge": 0}
-    trainer = tiny_trainer(pictures, device=device, name=name, **changes)
+    trainer = tiny_trainer(images, device=device, name=name, **changes)
     start = copy.deepcopy(trainer.ensemble)
     list(trainer.run())
     assert_same_state(trainer.ensemble.trunk.state_dict(), start.trunk.state_dict())
@@ -43,16 +43,15 @@ def test_no_frozen_weight_or_statistic_moves(pictures, objective, name, batch_no
 
 
 @pytest.mark.parametrize(("batch_size", "follows"), [(8, False), (16, True)])
-def test_automatic_batch_norm_is_frozen_at_small_batches(pictures, batch_size, follows):
-    ensemble, _ = trained(pictures, batch_norm="auto", batch_size=batch_size, steps=1)
+def test_automatic_batch_norm_is_frozen_at_small_batches(images, batch_size, follows):
+    ensemble, _ = trained(images, batch_norm="auto", batch_size=batch_size, steps=1)
     before, after = (next(branch.buffers()) for branch in ensemble.branches[-2:])
     assert torch.equal(before, after) != follows
 
 
-def test_a_seed_fixes_the_result_whatever_the_workers(pictures):
+def test_a_seed_fixes_the_result_whatever_the_workers(images):
     first, again, other = (
-        trained(pictures, **changes)[0].state_dict()
-        for changes in ({}, {"workers": 1}, {"seed": 1})
+        trained(images, **changes)[0].state_dict() for changes in ({}, {"workers": 1}, {"seed": 1})
     )
     assert_same_state(first, again)
     assert any(not torch.equal(first[name], other[name]) for name in first)
@@ -62,39 +61,39 @@ def test_a_seed_fixes_the_result_whatever_the_workers(pictures):
 @pytest.mark.parametrize(
     "changes", [{}, {"diversity": "pairwise"}, {"diversity": "predictions"}, {"objective": "moco"}]
 )
-def test_accumulating_gives_the_whole_batchs_update(pictures, changes, device):
-    start = copy.deepcopy(tiny_trainer(pictures, nudge=0.05, **changes).members.state_dict())
+def test_accumulating_gives_the_whole_batchs_update(images, changes, device):
+    start = copy.deepcopy(tiny_trainer(images, nudge=0.05, **changes).members.state_dict())
     (whole, records), (parts, again) = (
-        trained(pictures, device=device, accumulate=n, nudge=0.05, **SGD, **changes) for n in (1, 4)
+        trained(images, device=device, accumulate=n, nudge=0.05, **SGD, **changes) for n in (1, 4)
     )
     tolerance = 1e-3 if device == "cpu" else 0.05  # a GPU's convolutions round to 10 bits
     assert_same_update(whole.members.state_dict(), parts.members.state_dict(), start, tolerance)
     assert again[-1] == pytest.approx(records[-1], rel=tolerance, abs=1e-5)
 
 
-def test_pulling_back_undoes_its_share_of_each_members_change(pictures):
-    free, pulled = (trained(pictures, pull_back=share)[0] for share in (0, 0.25))
+def test_pulling_back_undoes_its_share_of_each_members_change(images):
+    free, pulled = (trained(images, pull_back=share)[0] for share in (0, 0.25))
     for before, after in zip(free.members, pulled.members, strict=True):
         for name, start in free.baseline.named_parameters():
             expected = 0.75 * before.get_parameter(name) + 0.25 * start
             torch.testing.assert_close(after.get_parameter(name), expected)
 
 
-def test_the_extra_pass_of_accumulation_leaves_the_statistics_alone(pictures):
-    ensemble, _ = trained(pictures, accumulate=2, batch_norm="batch", steps=1)
+def test_the_extra_pass_of_accumulation_leaves_the_statistics_alone(images):
+    ensemble, _ = trained(images, accumulate=2, batch_norm="batch", steps=1)
     assert ensemble.members[0].stages[0][0].bn1.num_batches_tracked == 2
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("objective", ["distill", "moco"])
-def test_half_precision_follows_float32(pictures, precision, objective, device):
+def test_half_precision_follows_float32(images, precision, objective, device):
     if (precision, device) == ("float16", "cpu") and torch.__version__ < "2.3":
         pytest.skip("this torch has float16 on GPUs only")
     changes = {**SGD, "objective": objective, "steps": 2, "diversity": "pairwise", "nudge": 0.1}
-    start = copy.deepcopy(tiny_trainer(pictures, **changes).members.state_dict())
+    start = copy.deepcopy(tiny_trainer(images, **changes).members.state_dict())
     full, half = (
-        trained(pictures, device=device, precision=name, **changes)[0].members.state_dict()
+        trained(images, device=device, precision=name, **changes)[0].members.state_dict()
         for name in ("float32", precision)
     )
     assert_same_update(full, half, start, 0.5)
@@ -105,22 +104,22 @@ def test_half_precision_follows_float32(pictures, precision, objective, device):
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="needs a recent torch.compile")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.slow
-def test_a_compiled_step_is_the_eager_one(pictures, device):
+def test_a_compiled_step_is_the_eager_one(images, device):
     changes = {**SGD, "steps": 2, "members": 1, "name": "test_resnet", "device": device}
-    start = copy.deepcopy(tiny_trainer(pictures, **changes).members.cpu().state_dict())
-    eager, compiled = (trained(pictures, compile=on, **changes)[0].members for on in (False, True))
+    start = copy.deepcopy(tiny_trainer(images, **changes).members.cpu().state_dict())
+    eager, compiled = (trained(images, compile=on, **changes)[0].members for on in (False, True))
     assert_same_update(eager.state_dict(), compiled.state_dict(), start, 0.05)
 
 
 @pytest.mark.parametrize(("nudge", "identical"), [(0, True), (0.002, False)])
-def test_without_targets_only_the_nudge_parts_the_members(pictures, nudge, identical):
-    members = trained(pictures, diversity="pairwise", nudge=nudge, rank=0)[0].members
+def test_without_targets_only_the_nudge_parts_the_members(images, nudge, identical):
+    members = trained(images, diversity="pairwise", nudge=nudge, rank=0)[0].members
     assert torch.equal(*map(first_weight, members)) == identical
 
 
-def test_the_default_targets_make_members_differ_in_opposite_ways(pictures):
+def test_the_default_targets_make_members_differ_in_opposite_ways(images):
     changes = {"steps": 24, "batch_size": 8, "size": 96, "rate": 0.03, "precision": "float32"}
-    trainer = tiny_trainer(pictures, Recipe(), **changes)
+    trainer = tiny_trainer(images, Recipe(), **changes)
     list(trainer.run())
     (unseen,) = trainer.batches.read([[(index, 1000 + index) for index in range(24)]])
     part = trainer.batches.prepare(unseen, [trainer.recipe.transforms.index("crop")])
@@ -132,11 +131,11 @@ def test_the_default_targets_make_members_differ_in_opposite_ways(pictures):
     assert min(members[0], members[2]) > baseline + 0.04
 
 
-def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(pictures):
+def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(images):
     def gaps(**changes):
-        ensemble, _ = trained(pictures, steps=40, rate=0.03, transforms=names, **changes)
+        ensemble, _ = trained(images, steps=40, rate=0.03, transforms=names, **changes)
         gauge = Gauge(ensemble, 32, torch.device("cpu"))
-        first, second, _ = gauge.invariance(pictures, read_transforms(names), 24)["centred"]
+        first, second, _ = gauge.invariance(images, read_transforms(names), 24)["centred"]
         return [a - b for a, b in zip(first, second, strict=True)]
 
     names = ["flip", "grey"]
@@ -147,25 +146,25 @@ def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(pi
     assert max(map(abs, gaps(diversity="none"))) < 0.05
 
 
-def test_weight_decay_pulls_relative_updates_back_to_the_baseline(pictures):
+def test_weight_decay_pulls_relative_updates_back_to_the_baseline(images):
     def moved(decay):
-        member = trained(pictures, steps=12, rate=0.02, weight_decay=decay)[0].members[0]
+        member = trained(images, steps=12, rate=0.02, weight_decay=decay)[0].members[0]
         return (first_weight(member) - first_weight(tiny_ensemble().baseline)).norm()
 
     assert moved(40) < 0.6 * moved(0)
 
 
-def test_a_diverging_loss_says_what_to_lower(pictures):
+def test_a_diverging_loss_says_what_to_lower(images):
     with pytest.raises(InputError, match="Lower the setting rate"):
-        trained(pictures, rate=1e30)
+        trained(images, rate=1e30)
 
 
-def test_the_dense_phenotype_moves_members_alike_however_the_batch_is_divided(pictures):
+def test_the_dense_phenotype_moves_members_alike_however_the_batch_is_divided(images):
     options = {"phenotype": "dense", "transforms": ["crop", "context"], "size": 64}
     options.update(optimiser="sgd", updates="plain", rate=1e-4)
-    start = trained(pictures, **{**options, "rate": 1e-20})[0].members.state_dict()
+    start = trained(images, **{**options, "rate": 1e-20})[0].members.state_dict()
     whole, parts, pooled = (
-        trained(pictures, **{**options, **changes})[0].members.state_dict()
+        trained(images, **{**options, **changes})[0].members.state_dict()
         for changes in ({}, {"accumulate": 2}, {"phenotype": "pooled"})
     )
     assert_same_update(whole, parts, start, tolerance=0.01)
@@ -173,8 +172,8 @@ def test_the_dense_phenotype_moves_members_alike_however_the_batch_is_divided(pi
         assert_same_update(whole, pooled, start, tolerance=0.1)
 
 
-def test_a_member_with_less_closeness_strays_further_and_the_others_are_unmoved(pictures):
-    usual, loose = (trained(pictures, steps=8, closeness=x)[0] for x in ([], [1, 0]))
+def test_a_member_with_less_closeness_strays_further_and_the_others_are_unmoved(images):
+    usual, loose = (trained(images, steps=8, closeness=x)[0] for x in ([], [1, 0]))
     assert_same_state(*(x.members[0].state_dict() for x in (usual, loose)))
 
     def strayed(ensemble):
@@ -187,10 +186,10 @@ def test_a_member_with_less_closeness_strays_further_and_the_others_are_unmoved(
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="needs the fused optimisers")
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
 def test_after_a_first_step_that_overflows_a_fused_optimiser_goes_on_as_an_unfused_one(
-    pictures, optimiser, monkeypatch
+    images, optimiser, monkeypatch
 ):
     def train(fused):
-        trainer = tiny_trainer(pictures, precision="float16", **{**SGD, "optimiser": optimiser})
+        trainer = tiny_trainer(images, precision="float16", **{**SGD, "optimiser": optimiser})
         start = copy.deepcopy(trainer.members.state_dict())
         if not fused:
             settings = {**trainer.optimiser.defaults, "fused": None}

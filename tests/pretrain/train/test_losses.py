@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from qd4v_pretrain.augment.transforms import DRAWS, read_transforms
-from qd4v_pretrain.measure.phenotypes import cell_agreement, phenotypes
+from qd4v_pretrain.measure.phenotypes import dense_agreement, phenotypes
 from qd4v_pretrain.train import losses
 
 seeds = st.integers(0, 1000)
@@ -62,7 +62,7 @@ def test_map_distillation_is_relative_to_the_baselines_energy():
 
 
 @given(seeds)
-def test_map_distillation_is_a_mean_over_pictures(seed):
+def test_map_distillation_is_a_mean_over_images(seed):
     *members, baseline = maps = noise(seed, 3, 4, 2, 3, 3)
     for value, member in zip(losses.map_distillation(maps[:-1], baseline), members, strict=True):
         ratios = [
@@ -81,26 +81,26 @@ def test_prediction_divergence_is_the_mean_symmetrised_kl_of_pairs(seed, members
 
 
 @given(seeds)
-def test_contrastive_logits_give_infonce_without_a_pictures_own_old_keys(seed):
+def test_contrastive_logits_give_infonce_without_an_images_own_old_keys(seed):
     queries, keys, queue = noise(seed, 2, 3, 5), noise(seed + 1, 2, 3, 5), noise(seed + 2, 2, 4, 5)
     keys, queue = (x / x.norm(dim=-1, keepdim=True) for x in (keys, queue))
     own = torch.arange(3)[:, None] == torch.tensor([0, 7, 2, 2])
     found = -losses.contrastive_logits(queries, keys, queue, own, 0.2).log_softmax(-1)[..., 0]
-    for member, picture in itertools.product(range(2), range(3)):
-        query = queries[member, picture] / queries[member, picture].norm()
-        positive = math.exp(query @ keys[member, picture] / 0.2)
-        negatives = sum(math.exp(query @ key / 0.2) for key in queue[member][~own[picture]])
-        assert found[member, picture].item() == pytest.approx(math.log(1 + negatives / positive))
+    for member, image in itertools.product(range(2), range(3)):
+        query = queries[member, image] / queries[member, image].norm()
+        positive = math.exp(query @ keys[member, image] / 0.2)
+        negatives = sum(math.exp(query @ key / 0.2) for key in queue[member][~own[image]])
+        assert found[member, image].item() == pytest.approx(math.log(1 + negatives / positive))
 
 
 @pytest.mark.parametrize("name", ["flip", "vflip", "crop", "scale", "shift", "rotation", "context"])
 def test_a_map_that_follows_the_geometry_agrees_and_one_that_stays_does_not(name):
     torch.manual_seed(0)
-    pictures = F.interpolate(torch.rand(6, 3, 4, 4), 64, mode="bicubic")
+    images = F.interpolate(torch.rand(6, 3, 4, 4), 64, mode="bicubic")
     (transform,), draws = read_transforms([name]), torch.rand(6, DRAWS)
-    clean, seen = (F.avg_pool2d(x, 4) for x in (pictures, transform.apply(pictures, draws)))
-    assert cell_agreement(clean, seen, lambda x: transform.move(x, draws)).min() > 0.85
-    assert cell_agreement(clean, seen, lambda x: x).mean() < 0.75
+    clean, seen = (F.avg_pool2d(x, 4) for x in (images, transform.apply(images, draws)))
+    assert dense_agreement(clean, seen, lambda x: transform.move(x, draws)).min() > 0.85
+    assert dense_agreement(clean, seen, lambda x: x).mean() < 0.75
 
 
 def test_the_dense_phenotype_is_the_literal_mean_over_matching_cells():
@@ -111,5 +111,5 @@ def test_the_dense_phenotype_is_the_literal_mean_over_matching_cells():
         for y in range(3)
         for x in range(3)
     ]
-    found = cell_agreement(clean + 9, seen, lambda x: x.flip(-1))
+    found = dense_agreement(clean + 9, seen, lambda x: x.flip(-1))
     assert found.item() == pytest.approx(torch.stack(cosines).mean().item(), abs=1e-5)

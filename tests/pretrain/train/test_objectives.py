@@ -28,9 +28,9 @@ def batch_of(trainer, step):
 
 
 @pytest.mark.parametrize("batch_norm", ["frozen", "batch"])
-def test_the_published_recipe_trains_as_its_literal_implementation_does(pictures, batch_norm):
+def test_the_published_recipe_trains_as_its_literal_implementation_does(images, batch_norm):
     recipe = published("resnet50", batch_norm=batch_norm, rate=0.02, warmup=0.5, average=0.75)
-    trainer = tiny_trainer(pictures, recipe, size=64, nudge=0.05)
+    trainer = tiny_trainer(images, recipe, size=64, nudge=0.05)
     twin = LiteralEnsemble(random_model(), 3, batch_statistics=batch_norm == "batch")
 
     def as_twins(members):
@@ -47,9 +47,9 @@ def test_the_published_recipe_trains_as_its_literal_implementation_does(pictures
     assert_same_update(literal.average, as_twins(trainer.ensemble.members), start, 0.01)
 
 
-def first_step(pictures, recipe=None, **changes):
+def first_step(images, recipe=None, **changes):
     """The ensemble as it starts, the first batch, and that step's record."""
-    trainer = tiny_trainer(pictures, recipe, nudge=0.2, **changes)
+    trainer = tiny_trainer(images, recipe, nudge=0.2, **changes)
     ensemble = copy.deepcopy(trainer.ensemble)
     ensemble.members.load_state_dict(trainer.members.state_dict())
     return ensemble, *batch_of(trainer, 0), next(trainer.run())
@@ -60,9 +60,9 @@ def kl(p, q, temperature):
     return (p * (p / q).log()).sum(dim=1).mean().item()
 
 
-def test_the_rivals_losses_are_quality_alone_and_quality_less_disagreement(pictures):
-    ensemble, views, crops, multihead = first_step(pictures, published("multihead_resnet50"))
-    *_, diverse = first_step(pictures, published("diverse_resnet50"))
+def test_the_rivals_losses_are_quality_alone_and_quality_less_disagreement(images):
+    ensemble, views, crops, multihead = first_step(images, published("multihead_resnet50"))
+    *_, diverse = first_step(images, published("diverse_resnet50"))
     assert views.shape[1] == 1  # neither pays for transformed views
     logits = ensemble.classify(views[:, 0])[:-1]
     error = sum(F.cross_entropy(x, crops.labels, label_smoothing=0.1).item() for x in logits) / 3
@@ -71,11 +71,11 @@ def test_the_rivals_losses_are_quality_alone_and_quality_less_disagreement(pictu
     assert diverse["diversity"] == pytest.approx(-0.5 * apart, rel=0.01)
 
 
-def test_the_pooled_loss_is_distillation_and_the_distance_to_the_targets(pictures):
+def test_the_pooled_loss_is_distillation_and_the_distance_to_the_targets(images):
     targets = [{"flip": "sensitive", "grey": "blind"}, {"grey": 0.25}]
     weights = {"logit_weight": 0.3, "map_weight": 4, "diversity_weight": 30, "spread": 0.3}
     ensemble, views, _, record = first_step(
-        pictures, transforms=["flip", "grey"], transforms_per_step=0, targets=targets, **weights
+        images, transforms=["flip", "grey"], transforms_per_step=0, targets=targets, **weights
     )
     clean, flipped, grey = (ensemble.embed(view) for view in views.unbind(dim=1))
     flip, grey = (
@@ -104,10 +104,10 @@ def literal_dense_phenotype(clean, seen, transform, draws):
 
 
 def test_the_default_loss_is_distillation_and_the_dense_phenotypes_distance_to_the_targets(
-    pictures,
+    images,
 ):
     trainer = tiny_trainer(
-        pictures, Recipe(), batch_size=4, nudge=0.2, rate=1e-12, precision="float32"
+        images, Recipe(), batch_size=4, nudge=0.2, rate=1e-12, precision="float32"
     )
     ensemble = copy.deepcopy(trainer.ensemble).requires_grad_(False)
     ensemble.members.load_state_dict(trainer.members.state_dict())
@@ -140,8 +140,8 @@ def test_the_default_loss_is_distillation_and_the_dense_phenotypes_distance_to_t
     assert tried == {"crop", "context", "jitter", "scale"}
 
 
-def test_mocos_loss_is_infonce_against_each_members_own_encoder_and_queue(pictures):
-    trainer = tiny_trainer(pictures, published("moco_resnet50", rate=0.001, moco_momentum=0.5))
+def test_mocos_loss_is_infonce_against_each_members_own_encoder_and_queue(images):
+    trainer = tiny_trainer(images, published("moco_resnet50", rate=0.001, moco_momentum=0.5))
     steps = trainer.run()
     next(steps)
     queries, keys = copy.deepcopy(trainer.ensemble), copy.deepcopy(trainer.ensemble)
@@ -153,9 +153,9 @@ def test_mocos_loss_is_infonce_against_each_members_own_encoder_and_queue(pictur
     q = F.normalize(queries.classify(views[:, 0]), dim=2)
     k = F.normalize(keys.classify(keys.normalise(crops.clean(1))), dim=2)
     error = divergence = 0
-    for member, (picture, index) in itertools.product(range(3), enumerate(crops.indices)):
+    for member, (image, index) in itertools.product(range(3), enumerate(crops.indices)):
         logits = [
-            torch.cat([k[i, [picture]], queue[i, owners != index]]) @ q[i, picture] / 0.2
+            torch.cat([k[i, [image]], queue[i, owners != index]]) @ q[i, image] / 0.2
             for i in (member, 3)
         ]
         error -= logits[0].log_softmax(0)[0].item() / 24
@@ -171,16 +171,16 @@ def test_mocos_loss_is_infonce_against_each_members_own_encoder_and_queue(pictur
         torch.testing.assert_close(now, (before + member) / 2)
 
 
-def test_mocos_keys_do_not_depend_on_the_rest_of_the_batch(pictures):
-    trainer = tiny_trainer(pictures, published("moco_resnet50", batch_norm="batch"))
+def test_mocos_keys_do_not_depend_on_the_rest_of_the_batch(images):
+    trainer = tiny_trainer(images, published("moco_resnet50", batch_norm="batch"))
     keys = trainer.batches.order.keys(0)
     whole, part = (trainer.batches.prepare(c, []) for c in trainer.batches.read([keys, keys[:2]]))
     torch.testing.assert_close(trainer.contrast.keys(whole)[:, :2], trainer.contrast.keys(part))
 
 
-def test_the_supervised_objective_learns_the_labels(pictures):
+def test_the_supervised_objective_learns_the_labels(images):
     alone = {"diversity": "none", "map_weight": 0, "logit_weight": 0, "min_crop": 1}
-    ensemble, steps = trained(pictures, objective="supervised", steps=40, rate=0.1, **alone)
+    ensemble, steps = trained(images, objective="supervised", steps=40, rate=0.1, **alone)
     assert sum(s["quality"] for s in steps[-6:]) < 0.9 * sum(s["quality"] for s in steps[:6])
     assert torch.equal(
         ensemble.members[0].classifier.bias, tiny_ensemble().baseline.classifier.bias

@@ -1,11 +1,11 @@
 import pytest
 
-from qd4v_pretrain.core.optimisers import rate_factor
+from qd4v_pretrain.core.optimisers import lr_factor
 from qd4v_pretrain.train.optimisation import average_decay
 
 
 def test_the_rate_warms_up_and_then_decays():
-    factors = [rate_factor(step, 100, 0.2) for step in (0, 10, 20, 60, 100)]
+    factors = [lr_factor(step, 100, 0.2) for step in (0, 10, 20, 60, 100)]
     assert factors == pytest.approx([0.01, 0.505, 1, 0.5, 0])
 
 

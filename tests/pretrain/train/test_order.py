@@ -9,7 +9,7 @@ from qd4v_pretrain.train.recipe import Recipe
 
 
 @given(st.integers(2, 40), st.integers(1, 6), st.integers(1, 4))
-def test_an_epoch_sees_a_picture_once_and_a_batch_is_used_at_most_reuse_times(count, epochs, reuse):
+def test_an_epoch_sees_an_image_once_and_a_batch_is_used_at_most_reuse_times(count, epochs, reuse):
     order = Order(count, Recipe(steps=None, epochs=epochs, batch_size=4, reuse=reuse))
     batches = [order.batch_at(step) for step in range(order.steps)]
     assert len(batches) == epochs * max(1, count // 4)

@@ -3,7 +3,7 @@ import math
 import pytest
 import timm
 import torch
-from samples import ROOT, random_model, slow, write_picture
+from samples import ROOT, random_model, slow, write_image
 
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.setting_files import read_settings
@@ -21,11 +21,11 @@ ONE_OF_EACH = ("resnet50", "moco_resnet50_in100", "convnext_tiny_in100")
 
 @pytest.fixture(scope="module")
 def imagenet(tmp_path_factory):
-    """120 of ImageNet's class folders, with a generated picture for each split."""
+    """120 of ImageNet's class folders, with a generated image for each split."""
     root = tmp_path_factory.mktemp("imagenet")
     for index, name in enumerate(timm.data.ImageNetInfo().label_names()[:120]):
-        write_picture(root / "train" / name / "1.jpg", seed=index)
-        write_picture(root / "val" / name / "1.jpg", seed=index + 120)
+        write_image(root / "train" / name / "1.jpg", seed=index)
+        write_image(root / "val" / name / "1.jpg", seed=index + 120)
     return root
 
 

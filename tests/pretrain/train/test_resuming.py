@@ -27,9 +27,9 @@ PLAIN = {"updates": "plain", "rank": 0, "rate": 0.001, "batch_norm": "batch", "a
         {**PLAIN, "objective": "moco", "moco_queue": 10, "moco_momentum": 0.5},
     ],
 )
-def test_a_loaded_state_goes_on_bit_for_bit(pictures, changes, tmp_path):
-    whole, records = trained(pictures, steps=7, **changes)
-    first, second = (tiny_trainer(pictures, steps=7, **changes) for _ in range(2))
+def test_a_loaded_state_goes_on_bit_for_bit(images, changes, tmp_path):
+    whole, records = trained(images, steps=7, **changes)
+    first, second = (tiny_trainer(images, steps=7, **changes) for _ in range(2))
     next(record for record in first.run() if record["step"] == 4)
     resuming.save_state(first, keeper := Keeper(tmp_path, {}))
     keeper.accept()
@@ -61,7 +61,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     )
     extra = labelled / "train" / "c0" / "extra.jpg"
     extra.write_bytes((labelled / "train" / "c0" / "0.jpg").read_bytes())
-    assert "pictures' digest" in refused(*command, "--resume")
+    assert "images' digest" in refused(*command, "--resume")
     extra.unlink()
     assert contents(run) == before
 
@@ -92,7 +92,7 @@ def test_a_nan_leaves_a_checkpoint_from_before_the_step_that_caused_it(
     flags = {"data": labelled, "backbone": backbone, "cfg_options": options, "device": "cpu"}
     run, whole = tmp_path / "run", tmp_path / "whole"
     with monkeypatch.context() as patch, pytest.raises(InputError, match="at step 6"):
-        usual = optimisation.rate_factor
+        usual = optimisation.lr_factor
         patch.setattr(optimisation, "rate_factor", lambda i, *a: 1e35 if i == 4 else usual(i, *a))
         pretrain(work_dir=run, **flags)
     lowered = shutil.copytree(run, tmp_path / "lowered")

@@ -119,8 +119,8 @@ def read_named(name: str, root: Path) -> Data:
     try:
         require_folder(root)
         data = entry.read(root)
-        if not data.pictures:
-            raise ValueError("it has no pictures there")
+        if not data.images:
+            raise ValueError("it has no images there")
     except (InputError, OSError, RuntimeError, ValueError, LookupError, TypeError) as error:
         cause = str(error).replace("You can use download=True to download it", "").strip(". ")
         packed = [str(path.relative_to(root)) for path in archives_in(root)]
@@ -128,28 +128,28 @@ def read_named(name: str, root: Path) -> Data:
             f"{root} cannot be read as {name}: {cause}. It should hold {entry.layout}."
             + f" Unpack {some(packed, 3)} if you have not." * bool(packed)
         ) from None
-    if isinstance(example := data.pictures[0].source, Path):
+    if isinstance(example := data.images[0].source, Path):
         log.info(f"Reading {root} as {name}, with images such as {example}.")
     if entry.sizes is not None:
         data = _with_sizes(data, entry.sizes)
         if (found := tuple(len(data.rows(split)) for split in SPLITS)) != entry.sizes:
-            log.warning(f"{name} has splits of {found} pictures. The paper's are {entry.sizes}.")
+            log.warning(f"{name} has splits of {found} images. The paper's are {entry.sizes}.")
     return replace(data, metric=entry.metric)
 
 
 def _with_sizes(data: Data, sizes: tuple[int, int, int]) -> Data:
-    """Carve the splits that are not distributed out of train, always alike. Pictures beyond the
+    """Carve the splits that are not distributed out of train, always alike. Images beyond the
     published number are dropped, and a smaller set keeps the proportions.
     """
     wanted = {x: n for x, n in zip(SPLITS[1:], sizes[1:], strict=True) if x not in data.splits}
     train, splits, total = data.rows("train"), data.splits.copy(), sizes[0] + sum(wanted.values())
     if not wanted:
         return data
-    share = min(1, len(train) / total)
+    fraction = min(1, len(train) / total)
     train, surplus = _carve(data, train, max(0, len(train) - total))
     splits[surplus] = "unused"
     for split, count in wanted.items():
-        train, carved = _carve(data, train, round(share * count))
+        train, carved = _carve(data, train, round(fraction * count))
         splits[carved] = split
     return replace(data, splits=splits).take(np.flatnonzero(splits != "unused"))
 
@@ -158,7 +158,7 @@ def _carve(data: Data, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
     """The rest of `rows`, and `count` of them. The people or animals of an image stay together."""
     images: dict[str, list[int]] = {}
     for row in rows if data.kind == "keypoints" else ():
-        images.setdefault(str(data.pictures[row].source), []).append(row)
+        images.setdefault(str(data.images[row].source), []).append(row)
     if len(images) in (0, len(rows)):
         return data.carve(rows, count, 0)
     groups, chosen = list(images.values()), list[int]()

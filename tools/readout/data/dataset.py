@@ -1,4 +1,4 @@
-"""A readout's data set, whatever its layout, and the roles of its pictures."""
+"""A readout's data set, whatever its layout, and the roles of its images."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from qd4v_pretrain.data.decoding.bands import Bands, take_bands
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.files import tidy_name
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.roles import Carve, divide, last_split
@@ -20,7 +20,7 @@ from qd4v_tools.readout.carving import carve
 METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
 
 
-class Picture(NamedTuple):
+class ImageRef(NamedTuple):
     """A file or RGB bytes (H, W, 3), or the `box` in one: left, top, right, bottom."""
 
     name: str
@@ -29,13 +29,13 @@ class Picture(NamedTuple):
     bands: Bands | None = None
 
     @classmethod
-    def of(cls, path: Path | str) -> Picture:
+    def of(cls, path: Path | str) -> ImageRef:
         return cls(Path(path).name, Path(path))
 
     def read(self) -> Image.Image:
         source = self.source
         if isinstance(source, Path):
-            whole = read_picture(source, self.bands)
+            whole = read_image(source, self.bands)
         else:
             whole = Image.fromarray(take_bands(self.name, source, self.bands or (1, 2, 3)))
         return whole if self.box is None else whole.crop(self.box)
@@ -54,31 +54,31 @@ class Roles(NamedTuple):
 
 @dataclass(frozen=True)
 class Data:
-    """`kind` is a key of `METRICS`, and `splits` (n,) names each picture's split.
+    """`kind` is a key of `METRICS`, and `splits` (n,) names each image's split.
 
     For classes, `targets` (n,) are positions in `names`. Otherwise they are (n, names), with NaN
-    where missing. Keypoints are x, y, x, y... as shares of the picture, and `units` (n, 2) is its
+    where missing. Keypoints are x, y, x, y... as fractions of the image, and `units` (n, 2) is its
     size over the longer side of the object's box.
     """
 
     kind: str
     names: list[str]
-    pictures: list[Picture]
+    images: list[ImageRef]
     targets: np.ndarray
     splits: np.ndarray
     units: np.ndarray | None = None
     metric: str | None = None
 
     @classmethod
-    def of_classes(cls, rows: Iterable[tuple[Picture, str, str]]) -> Data:
-        """From each picture, its class's name and its split. Classes are numbered by name."""
+    def of_classes(cls, rows: Iterable[tuple[ImageRef, str, str]]) -> Data:
+        """From each image, its class's name and its split. Classes are numbered by name."""
         listed = list(rows)
         names, labels = np.unique([tidy_name(row[1]) for row in listed], return_inverse=True)
         splits = np.array([row[2] for row in listed], dtype=object)
         return cls("classes", names.tolist(), [row[0] for row in listed], labels, splits)
 
     @classmethod
-    def of_numbers(cls, names: Sequence[str], rows: Iterable[tuple[Picture, object, str]]) -> Data:
+    def of_numbers(cls, names: Sequence[str], rows: Iterable[tuple[ImageRef, object, str]]) -> Data:
         listed = list(rows)
         targets = np.array([row[1] for row in listed], dtype=float).reshape(-1, len(names))
         splits = np.array([row[2] for row in listed], dtype=object)
@@ -88,14 +88,12 @@ class Data:
         return np.flatnonzero(self.splits == split)
 
     def take(self, rows: np.ndarray) -> Data:
-        pictures, units = [self.pictures[row] for row in rows], self.units
+        images, units = [self.images[row] for row in rows], self.units
         parts = {"targets": self.targets[rows], "splits": self.splits[rows]}
-        return replace(
-            self, pictures=pictures, units=None if units is None else units[rows], **parts
-        )
+        return replace(self, images=images, units=None if units is None else units[rows], **parts)
 
     def carve(self, rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        """The rest of `rows`, and `count` of them. Every class keeps a picture in the rest."""
+        """The rest of `rows`, and `count` of them. Every class keeps an image in the rest."""
         strata = self.targets[rows] if self.kind == "classes" else np.zeros(len(rows))
         chosen = carve(strata, count, seed)
         return rows[~chosen], rows[chosen]
@@ -124,5 +122,5 @@ class Data:
         return Roles(fit, held_out, report, parts.report_split)
 
     def _whole_file(self, row: int) -> Path | None:
-        _, source, box, _ = self.pictures[row]
+        _, source, box, _ = self.images[row]
         return source if isinstance(source, Path) and box is None else None

@@ -7,28 +7,28 @@ from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import PICTURES, find_pictures, subfolders, walk
+from qd4v_pretrain.data.finding.files import IMAGES, find_images, subfolders, walk
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import is_unlabelled, meaning, split_named
 from qd4v_pretrain.data.labels.unread import foreign_labels, no_labels
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 
-_Row = tuple[Picture, str, str]
+_Row = tuple[ImageRef, str, str]
 
 
 def read_class_folders(tree: Tree) -> Data:
     """``<class>/...``, with a level of split folders above or below, or with split lists."""
     root = tree.root
-    if masks := pair_files(*tree.pictures_and_masks()).labels:
+    if masks := pair_files(*tree.images_and_masks()).labels:
         raise InputError(
-            f"{root} holds pictures and masks, such as {next(iter(masks.values())).path}. Use "
+            f"{root} holds images and masks, such as {next(iter(masks.values())).path}. Use "
             "train-seg, or if that is a class's folder, give it another name."
         )
     derived = {file.path for file in tree.sides.derived}
-    files = {file.path: file for file in tree.files(*PICTURES) if file.path not in derived}
+    files = {file.path: file for file in tree.files(*IMAGES) if file.path not in derived}
     inside, paths = _classes_in(tree, root), list(files)
     splits = [(x, split) for x in subfolders(inside) if (split := tree.split_of(x))]
     # One among other folders, with no classes inside, is a class itself: a train.
@@ -40,7 +40,7 @@ def read_class_folders(tree: Tree) -> Data:
         leave_out([path for folder in others for path in _below(folder, paths)], "no split")
     else:
         rows = list(in_classes(inside, "", paths))
-        if all(below := [split_named(picture.name.split("/")[1]) for picture, _, _ in rows]):
+        if all(below := [split_named(image.name.split("/")[1]) for image, _, _ in rows]):
             rows = [(x, name, str(split)) for (x, name, _), split in zip(rows, below, strict=True)]
     leave_out([Path(str(x.source)) for x, name, _ in rows if is_unlabelled(name)], "no class")
     rows = [row for row in rows if not is_unlabelled(row[1])]
@@ -52,7 +52,7 @@ def read_class_folders(tree: Tree) -> Data:
     if len({name for _, name, _ in rows}) < 2 and all(meaning(x).role for _, x, _ in rows):
         raise no_labels(
             tree,
-            f"{root} holds no labelled pictures. Expected a folder for each class, a CSV file of "
+            f"{root} holds no labelled images. Expected a folder for each class, a CSV file of "
             "file names and labels, tags from a labelling tool, COCO keypoints, or joints.mat.",
         )
     log.info(f"Reading {inside} as a folder for each class.")
@@ -68,9 +68,9 @@ def _are_batches(rows: Sequence[_Row]) -> bool:
 
 def _classes_in(tree: Tree, folder: Path) -> Path:
     """Below a lone ``images/``, or a lone folder of its parent's name, as archives leave."""
-    inner = [x for x in subfolders(folder) if any(names for _, names in walk(x, PICTURES))]
+    inner = [x for x in subfolders(folder) if any(names for _, names in walk(x, IMAGES))]
     lone = inner[0] if len(inner) == 1 and subfolders(inner[0]) else None
-    if lone and (lone.name == folder.name or meaning(lone.name).role == "pictures"):
+    if lone and (lone.name == folder.name or meaning(lone.name).role == "images"):
         return _classes_in(tree, lone)
     # Within a split, a lone folder may be its only class.
     if tree.split_of(folder) or (inside := unwrap(folder)) == folder:
@@ -83,13 +83,13 @@ def _below(folder: Path, paths: Sequence[Path]) -> list[Path]:
 
 
 def in_classes(folder: Path, split: str, among: Sequence[Path] | None = None) -> Iterator[_Row]:
-    """`among` has the folder's pictures and others, if they have been listed already."""
+    """`among` has the folder's images and others, if they have been listed already."""
     loose = 0
-    for path in find_pictures(folder) if among is None else _below(folder, among):
+    for path in find_images(folder) if among is None else _below(folder, among):
         parts = path.parts[len(folder.parts) :]
         if len(parts) > 1:
-            yield Picture("/".join(parts), path), parts[0], split
+            yield ImageRef("/".join(parts), path), parts[0], split
         else:
             loose += 1
     if loose:
-        log.warning(f"Left out {loose} pictures in {folder} that are in no class's folder.")
+        log.warning(f"Left out {loose} images in {folder} that are in no class's folder.")

@@ -20,13 +20,13 @@ from qd4v_pretrain.core.errors import InputError, report_problems
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.frames import find_frame
 from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import split_in
 from qd4v_pretrain.data.lists import Lists, find_lists
 from qd4v_pretrain.data.splits import assign_splits, settle
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 
 _LEEDS = (
     *("right ankle", "right knee", "right hip", "left hip", "left knee", "left ankle"),
@@ -38,10 +38,10 @@ _CROP = 1.25
 
 class Pose(NamedTuple):
     """`points` (J, 2) are pixels, NaN where not visible. The object's `box` is left, top, right,
-    bottom: left out, that of its points. `size` is the picture's, as it was labelled.
+    bottom: left out, that of its points. `size` is the image's, as it was labelled.
     """
 
-    picture: Picture
+    image: ImageRef
     points: np.ndarray
     split: str
     box: Sequence[float] | None = None
@@ -50,15 +50,15 @@ class Pose(NamedTuple):
 
 
 def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto") -> Data:
-    """If any picture has several objects, each object is cut out around its box."""
+    """If any image has several objects, each object is cut out around its box."""
     listed = [pose for pose in poses if np.isfinite(pose.points).any()]
-    cut = max(Counter(str(pose.picture.source) for pose in listed).values(), default=0) > 1
+    cut = max(Counter(str(pose.image.source) for pose in listed).values(), default=0) > 1
     if cut:
-        log.info("Some pictures have several objects, so each is cut out around its box.")
+        log.info("Some images have several objects, so each is cut out around its box.")
     rows, units, problems = [], [], []
-    for picture, points, split, box, size, source in listed:
+    for image, points, split, box, size, source in listed:
         try:
-            drawn = find_frame(str(picture.source), source, size, drawn_on)
+            drawn = find_frame(str(image.source), source, size, drawn_on)
         except InputError as error:
             problems.append(str(error))
             continue
@@ -70,10 +70,10 @@ def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto
             frame = np.minimum(np.ceil(_CROP * np.maximum(high - low, extent / 4)), 2 * frame)
             origin = np.floor((low + high - frame) / 2)
             (left, top), (right, bottom) = map(int, origin), map(int, origin + frame)
-            picture = picture._replace(box=(left, top, right, bottom))
-        rows.append((picture, ((points - origin) / frame).ravel(), split))
+            image = image._replace(box=(left, top, right, bottom))
+        rows.append((image, ((points - origin) / frame).ravel(), split))
         units.append(frame / extent)
-    report_problems("These pictures cannot be used:", list(dict.fromkeys(problems)))
+    report_problems("These images cannot be used:", list(dict.fromkeys(problems)))
     data = Data.of_numbers([f"{joint} {axis}" for joint in joints for axis in "xy"], rows)
     return replace(data, kind="keypoints", units=np.array(units))
 
@@ -90,7 +90,7 @@ def read_mat(path: Path, name: str) -> Any:
 
 
 def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
-    """``joints`` is 14 x 3 x N or 3 x 14 x N, and picture k is the one numbered k + 1."""
+    """``joints`` is 14 x 3 x N or 3 x 14 x N, and image k is the one numbered k + 1."""
     path = root / "joints.mat"
     joints = np.asarray(read_mat(path, "joints"))
     if joints.ndim != 3 or sorted(joints.shape[:2]) != [3, 14] or joints.dtype.kind not in "fiu":
@@ -101,14 +101,14 @@ def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
     points = np.where(flags == (flags.mean() > 0.5), joints[..., :2], np.nan)
 
     tree, folder = Tree(root), root / "images" if (root / "images").is_dir() else root
-    pictures = [file for file in tree.pictures() if folder in file.path.parents]
+    images = [file for file in tree.images() if folder in file.path.parents]
     lists = find_lists(tree)
-    splits = settle(assign_splits(root, pictures, lists))
+    splits = settle(assign_splits(root, images, lists))
     poses, problems = [], []
-    for file in _as_listed(splits, lists, Finder(root, pictures)):
+    for file in _as_listed(splits, lists, Finder(root, images)):
         number = int(["0", *re.findall("[0-9]+", file.stem)][-1])
         if 1 <= number <= len(points):
-            poses.append(Pose(Picture.of(file), points[number - 1], splits[file], source=path))
+            poses.append(Pose(ImageRef.of(file), points[number - 1], splits[file], source=path))
         else:
             problems.append(f"{file.name}: its number is not from 1 to {len(points)}")
     report_problems(f"These do not fit {path}. Correct or remove them:", problems)
@@ -132,7 +132,7 @@ def read_coco(
     tree: Tree | None = None,
 ) -> Data:
     tree = tree or Tree(root)
-    finder, poses = Finder(root, tree.files(*PICTURES)), []
+    finder, poses = Finder(root, tree.files(*IMAGES)), []
     joints: list[str] = []
     for path in paths:
         named_in = (split_in(path.stem), tree.place_of(path.parent).split)
@@ -148,14 +148,14 @@ def read_coco(
             raise InputError(
                 f"{path} cannot be read ({error!r}). Export it again as COCO."
             ) from None
-        report_problems(f"{path} names pictures that cannot be found:", finder.problems)
-    if unstated := {pose.picture.source for pose in poses if not pose.split}:
+        report_problems(f"{path} names images that cannot be found:", finder.problems)
+    if unstated := {pose.image.source for pose in poses if not pose.split}:
         assigned = assign_splits(root, list(finder.files.values()), find_lists(tree))
         splits = settle({x: own for x, own in assigned.items() if x in unstated}, keep_loose=True)
         if "train" not in splits.values() and len(paths) == 1:
             splits = dict.fromkeys(splits, "train")
         placed = (
-            x._replace(split=x.split or splits.get(Path(str(x.picture.source)), "")) for x in poses
+            x._replace(split=x.split or splits.get(Path(str(x.image.source)), "")) for x in poses
         )
         poses = [pose for pose in placed if pose.split]
     counts = sorted({len(pose.points) for pose in poses})
@@ -186,5 +186,5 @@ def _coco_poses(document: Any, finder: Finder, split: str) -> list[Pose]:
             raise ValueError(f"a number of {image['file_name']} is not finite")
         size = (int(image["width"]), int(image["height"])) if image.get("width") else None
         if file := finder(str(image["file_name"]), split or None):
-            poses.append(Pose(Picture(str(image["file_name"]), file), points, split, box, size))
+            poses.append(Pose(ImageRef(str(image["file_name"]), file), points, split, box, size))
     return poses

@@ -10,7 +10,7 @@ import numpy as np
 
 from qd4v_pretrain.data.decoding.texts import read_lines
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate, present
 from qd4v_tools.readout.data.folders import in_classes
 from qd4v_tools.readout.data.keypoints import read_mat
@@ -50,8 +50,8 @@ def cifar(root: Path, classes: int) -> Data:
 def fc100(root: Path) -> Data:
     """Its classes' images of both splits, as a test split."""
     data = cifar(root, 100)
-    pairs = zip(data.pictures, (data.names[label] for label in data.targets), strict=True)
-    return Data.of_classes((picture, name, "test") for picture, name in pairs if name in _FC100)
+    pairs = zip(data.images, (data.names[label] for label in data.targets), strict=True)
+    return Data.of_classes((image, name, "test") for image, name in pairs if name in _FC100)
 
 
 def stl10(root: Path) -> Data:
@@ -69,13 +69,13 @@ def stl10(root: Path) -> Data:
 
 def _in_memory(
     images: Iterable[np.ndarray], names: Sequence[str], split: str
-) -> list[tuple[Picture, str, str]]:
+) -> list[tuple[ImageRef, str, str]]:
     pairs = enumerate(zip(images, names, strict=True))
-    return [(Picture(f"{split} {index}", image), name, split) for index, (image, name) in pairs]
+    return [(ImageRef(f"{split} {index}", image), name, split) for index, (image, name) in pairs]
 
 
 def _of_files(rows: Iterable[tuple[Path, str, str]]) -> Data:
-    return Data.of_classes(present((Picture.of(path), name, split) for path, name, split in rows))
+    return Data.of_classes(present((ImageRef.of(path), name, split) for path, name, split in rows))
 
 
 def cars(root: Path) -> Data:
@@ -124,7 +124,7 @@ def aircraft(root: Path) -> Data:
 
 
 def caltech101(root: Path) -> Data:
-    """25 pictures of each class train and 5 are val. The published sizes include the background."""
+    """25 images of each class train and 5 are val. The published sizes include the background."""
     data = Data.of_classes(in_classes(locate(root, "101_ObjectCategories"), "test"))
     splits, chance = data.splits.copy(), np.random.default_rng(0)
     for label in range(len(data.names)):
@@ -154,7 +154,7 @@ def cub(root: Path) -> Data:
     splits = {key: "train" if flag == "1" else "test" for key, flag in trains.items()}
     return Data.of_classes(
         present(
-            (Picture(x, folder / "images" / x), x.split("/")[0], splits[key])
+            (ImageRef(x, folder / "images" / x), x.split("/")[0], splits[key])
             for key, x in files.items()
         )
     )
@@ -176,4 +176,4 @@ def domainnet(root: Path, domain: str) -> Data:
     if not named:
         raise ValueError(f"{path.name} has none of the 40 classes that are kept, such as airplane")
     top = locate(root, f"{domain}/{named[0][1]}", near=path).parents[1]
-    return Data.of_classes(present((Picture(x, top / x), name, split) for x, name, split in named))
+    return Data.of_classes(present((ImageRef(x, top / x), name, split) for x, name, split in named))

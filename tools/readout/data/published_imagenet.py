@@ -7,8 +7,8 @@ from pathlib import Path
 
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.texts import read_json, read_lines
-from qd4v_pretrain.data.finding.files import find_pictures, subfolders
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_pretrain.data.finding.files import find_images, subfolders
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate
 from qd4v_tools.readout.data.folders import in_classes
 from qd4v_tools.readout.data.keypoints import read_mat
@@ -47,7 +47,7 @@ def shifted(root: Path, kind: str) -> Data:
     while inner := [x for x in subfolders(root) if x.name.lower().replace("_", "-") in names]:
         root = inner[0]
     rows = list(in_classes(root, "test"))
-    if not any(picture.name.count("/") == 1 for picture, _, _ in rows):
+    if not any(image.name.count("/") == 1 for image, _, _ in rows):
         raise ValueError("no folder in it holds images")
     return Data.of_classes(rows)
 
@@ -61,34 +61,34 @@ def _train_folder(root: Path) -> Path:
 
 
 def _holds_images(train: Path) -> bool:
-    return train.is_dir() and any(map(find_pictures, subfolders(train)[:10]))
+    return train.is_dir() and any(map(find_images, subfolders(train)[:10]))
 
 
 def _of_classes(train: Path, names: Mapping[str, str]) -> Data:
     """`names` gives the class of each wnid that is kept."""
     if absent := [wnid for wnid in names if not (train / wnid).is_dir()]:
         raise ValueError(f"{train} has no {absent[0]}")
-    files = {wnid: {"train": find_pictures(train / wnid), "val": []} for wnid in names}
-    for picture, wnid, _ in _val(train):
+    files = {wnid: {"train": find_images(train / wnid), "val": []} for wnid in names}
+    for image, wnid, _ in _val(train):
         if wnid in files:
-            files[wnid]["val"].append(Path(str(picture.source)))
+            files[wnid]["val"].append(Path(str(image.source)))
     return Data.of_classes(
-        (Picture.of(path), name, split)
+        (ImageRef.of(path), name, split)
         for split in ("train", "val")
         for wnid, name in names.items()
         for path in files[wnid][split]
     )
 
 
-def _val(train: Path) -> list[tuple[Picture, str, str]]:
+def _val(train: Path) -> list[tuple[ImageRef, str, str]]:
     """As it is distributed, val/ is flat, and its labels are elsewhere."""
     folders = (train.with_name(name) for name in ("val", "validation", "ILSVRC2012_img_val"))
     if (val := next(filter(Path.is_dir, folders), None)) is None:
         return []
     if subfolders(val):
         return list(in_classes(val, "val"))
-    wnids, files = _val_wnids(train.parent), find_pictures(val)
-    rows = [(Picture.of(path), wnids[path.stem], "val") for path in files if path.stem in wnids]
+    wnids, files = _val_wnids(train.parent), find_images(val)
+    rows = [(ImageRef.of(path), wnids[path.stem], "val") for path in files if path.stem in wnids]
     if len(rows) < len(files):
         log.warning(
             f"Left out {len(files) - len(rows)} images in {val} that have no labels. Unpack "

@@ -11,9 +11,9 @@ import numpy as np
 
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.texts import read_json, read_lines
-from qd4v_pretrain.data.finding.files import find_files, find_pictures
+from qd4v_pretrain.data.finding.files import find_files, find_images
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate, present
 from qd4v_tools.readout.data.keypoints import Pose, of_poses, read_leeds, read_mat
 
@@ -35,19 +35,19 @@ def faces_300w(root: Path) -> Data:
     """Each image is cut to a square around its landmarks, since many show several faces."""
     indoor = find(root, "01_Indoor")
     folders = [indoor, locate(root, "02_Outdoor", near=indoor)] if indoor else [root]
-    images = {x.with_suffix(""): x for folder in folders for x in find_pictures(folder)}
+    images = {x.with_suffix(""): x for folder in folders for x in find_images(folder)}
     labels = [path for folder in folders for path in find_files(folder, (".pts",))]
     if bare := images.keys() - {path.with_suffix("") for path in labels}:
         log.warning(f"Skipped {len(bare)} images with no .pts file, such as {images[min(bare)]}.")
     named = ((images.get(x.with_suffix(""), x.with_suffix(".png")), x) for x in labels)
     rows, units = [], []
-    for picture, path, split in present((Picture.of(image), x, "train") for image, x in named):
+    for image, path, split in present((ImageRef.of(file), x, "train") for file, x in named):
         points = _read_pts(path)
         low, high = points.min(axis=0), points.max(axis=0)
         extent = max(1, *(high - low))
         side = int(np.ceil(_FACE_CROP * extent))
         left, top = map(int, np.floor((low + high - side) / 2))
-        face = picture._replace(box=(left, top, left + side, top + side))
+        face = image._replace(box=(left, top, left + side, top + side))
         rows.append((face, ((points - (left, top)) / side).ravel(), split))
         units.append([side / extent] * 2)
     names = [f"point {index} {axis}" for index in range(68) for axis in "xy"]
@@ -82,7 +82,7 @@ def celeba(root: Path) -> Data:
     parts, landmarks = rows_of("list_eval_partition"), rows_of("list_landmarks_align_celeba")
     folder = locate(root, "img_align_celeba")
     poses = (
-        Pose(Picture.of(folder / name), np.array(landmarks[name], float).reshape(5, 2), split)
+        Pose(ImageRef.of(folder / name), np.array(landmarks[name], float).reshape(5, 2), split)
         for number, split in enumerate(SPLITS)
         for name, part in parts.items()
         if int(part[0]) == number
@@ -97,26 +97,26 @@ def animal_pose(root: Path) -> Data:
     for entry in document["annotations"]:
         values = np.array(entry["keypoints"], dtype=float).reshape(-1, 3)
         points = np.where(values[:, 2:] > 0, values[:, :2], np.nan)
-        picture = Picture.of(folder / document["images"][str(entry["image_id"])])
-        poses.append(Pose(picture, points, "train", entry["bbox"], source=path))
+        image = ImageRef.of(folder / document["images"][str(entry["image_id"])])
+        poses.append(Pose(image, points, "train", entry["bbox"], source=path))
     named = (category.get("keypoints") for category in document.get("categories", []))
     joints = next(filter(None, named), [f"point {index}" for index in range(20)])
     return of_poses(joints, present(poses))
 
 
 def mpii(root: Path) -> Data:
-    """Every annotated person. The test pictures' annotations are not public."""
+    """Every annotated person. The test images' annotations are not public."""
     path = locate(root, "mpii_human_pose_v1_u12_1.mat")
     folder, poses = locate(root, "images", near=path), []
     for entry in _listed(read_mat(path, "RELEASE")["annolist"]):
-        picture = Picture.of(folder / entry["image"]["name"])
+        image = ImageRef.of(folder / entry["image"]["name"])
         for person in _listed(entry["annorect"]):
             points = np.full((len(_MPII), 2), np.nan)
             for group in _listed(person.get("annopoints")):
                 for point in _listed(group["point"]):
                     points[int(point["id"])] = point["x"], point["y"]
             if np.isfinite(points).any():
-                poses.append(Pose(picture, points, "train", source=path))
+                poses.append(Pose(image, points, "train", source=path))
     return of_poses(_MPII, present(poses))
 
 
@@ -130,7 +130,7 @@ def aloi(root: Path, collections: tuple[str, ...] = tuple(_ALOI)) -> Data:
     them unpack into the same folders, one for each object.
     """
     # The objects' masks have the viewpoint collection's file names.
-    files = [x for x in find_pictures(root) if not x.parent.parent.name.startswith("mask")]
+    files = [x for x in find_images(root) if not x.parent.parent.name.startswith("mask")]
     patterns = {name: re.compile(rf"\d+_{_ALOI[name]}") for name in collections}
     found = {
         name: [(path, match) for path in files if (match := pattern.fullmatch(path.stem))]
@@ -141,7 +141,7 @@ def aloi(root: Path, collections: tuple[str, ...] = tuple(_ALOI)) -> Data:
     for path, _ in found[chosen]:
         if paths.setdefault(path.stem, path) != path:  # at another size, or in grey
             raise ValueError(f"it has both {paths[path.stem]} and {path}, so pass a deeper folder")
-    rows = ((Picture.of(path), match.groups(), "train") for path, match in found[chosen])
+    rows = ((ImageRef.of(path), match.groups(), "train") for path, match in found[chosen])
     return Data.of_numbers(list(patterns[chosen].groupindex), rows)
 
 
@@ -151,7 +151,7 @@ def causal3dident(root: Path) -> Data:
     for folder in (train, locate(root, "testset", near=train)):
         for label in range(7):
             latents, images = np.load(folder / f"latents_{label}.npy"), folder / f"images_{label}"
-            paths = {int(path.stem): path for path in find_pictures(images)}
+            paths = {int(path.stem): path for path in find_images(images)}
             files = (paths.get(index, images / f"{index}.png") for index in range(len(latents)))
-            rows += [(Picture.of(x), own, "train") for x, own in zip(files, latents, strict=True)]
+            rows += [(ImageRef.of(x), own, "train") for x, own in zip(files, latents, strict=True)]
     return Data.of_numbers([f"latent {index}" for index in range(latents.shape[1])], present(rows))

@@ -12,14 +12,14 @@ from qd4v_dense.data.boxes.layouts import TAGGED, read_annotations
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, did_you_mean
 from qd4v_pretrain.core.progress import held_back
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.finding.files import PICTURES
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import name_unread, refuse_format
 from qd4v_pretrain.data.limits import require_classes
 from qd4v_tools.readout.data.catalogue import CATALOGUE, read_named
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.folders import read_class_folders
 from qd4v_tools.readout.data.keypoints import read_coco, read_leeds
 from qd4v_tools.readout.data.tables import find_tables, of_rows, of_tags, read_rows
@@ -65,13 +65,13 @@ class Source(NamedTuple):
             data = read_named(self.known_as, self.path)
         else:
             data = _recognise(self.path, tree, columns, task, drawn_on)
-        if not data.pictures:
-            raise InputError(f"{self.path} labels no pictures. Add some.")
+        if not data.images:
+            raise InputError(f"{self.path} labels no images. Add some.")
         if data.kind == "classes":
             require_classes(len(data.names), "classification", self.path)
         if bands is None:
             return data
-        return replace(data, pictures=[x._replace(bands=bands) for x in data.pictures])
+        return replace(data, images=[x._replace(bands=bands) for x in data.images])
 
 
 def _recognise(
@@ -94,7 +94,7 @@ def _of_file(path: Path, columns: Sequence[str], task: str, drawn_on: str) -> Da
     tree, key = Tree.around(path), identify(path)
     if key in TAGGED and (tagged := _of_tags(tree, path)):
         return tagged[0]
-    if key not in (None, "keypoints", "coco", "csv") or path.suffix.lower() in PICTURES:
+    if key not in (None, "keypoints", "coco", "csv") or path.suffix.lower() in IMAGES:
         raise refuse_format(path, key)
     if path.suffix.lower() == ".json":
         return read_coco([path.absolute()], tree.root, drawn_on, tree=tree)
@@ -119,11 +119,11 @@ def _of_folder(
 
 
 def _of_tags(tree: Tree, source: Path) -> tuple[Data, Collection[Path]] | None:
-    """The classes that a labelling tool gave to whole pictures, if it gave any."""
+    """The classes that a labelling tool gave to whole images, if it gave any."""
     with suppress(NoLabelsError), held_back(NoLabelsError), apart():
         data = read_annotations(tree, source, TAGGED, SPLITS)
         if data is None or not any(item.tags for item in data.items):
             raise NoLabelsError
-        rows = ((Picture.of(x.picture), x.tags, k) for k, own in data.splits.items() for x in own)
+        rows = ((ImageRef.of(x.image), x.tags, k) for k, own in data.splits.items() for x in own)
         return of_tags(rows, data.items[0].source), data.files
     return None

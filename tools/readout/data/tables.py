@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import PICTURES, is_hidden, subfolders
+from qd4v_pretrain.data.finding.files import IMAGES, is_hidden, subfolders
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import (
@@ -25,7 +25,7 @@ from qd4v_pretrain.data.labels.formats import SHEETS
 from qd4v_pretrain.data.labels.tables import MISSING, NUMBER, read_table
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
-from qd4v_tools.readout.data.dataset import Data, Picture
+from qd4v_tools.readout.data.dataset import Data, ImageRef
 
 _CLASS_COLUMNS = ("label", "class", "category", "labels", "class_id", "category_id", "target")
 _ONE_HOT = "_classes.csv"  # Roboflow's name for a table with a column for each class
@@ -37,9 +37,9 @@ _QUANTITY = re.compile(
 
 
 class Row(NamedTuple):
-    """`cells` are by the title of their column, less those of the picture and its split."""
+    """`cells` are by the title of their column, less those of the image and its split."""
 
-    picture: Picture
+    image: ImageRef
     split: str
     cells: dict[str, str]
 
@@ -84,14 +84,14 @@ def find_tables(tree: Tree, root: Path) -> list[Path]:
 def _is_for_others(tree: Tree, path: Path) -> bool:
     """A list of classes, a foreign format, or a table of nothing but splits."""
     if re.fullmatch(SPLIT_FILES, path.name, re.I):
-        return len(read_table(path, Finder(tree.root, tree.files(*PICTURES))).header) <= 2
+        return len(read_table(path, Finder(tree.root, tree.files(*IMAGES))).header) <= 2
     foreign = any(file.path == path for file in tree.label_files)
     return foreign or bool(re.fullmatch(CLASS_LISTS, path.name, re.I))
 
 
 def _in_folders(tree: Tree) -> list[Path]:
-    """One in each split's folder, beside its pictures, or those in a folder of labels."""
-    holders = {file.path.parent for file in tree.files(*PICTURES)}
+    """One in each split's folder, beside its images, or those in a folder of labels."""
+    holders = {file.path.parent for file in tree.files(*IMAGES)}
     found = [
         file
         for file in tree.in_format("table")
@@ -109,9 +109,9 @@ def read_rows(tree: Tree, paths: Sequence[Path], alone: bool = False) -> Rows:
 
     A file that the user named, `alone`, is all train unless it has a train split.
     """
-    finder = Finder(tree.root, tree.files(*PICTURES))
+    finder = Finder(tree.root, tree.files(*IMAGES))
     places = {file.path: file.place for file in tree.files(".csv", ".tsv")}
-    found: list[tuple[Picture, str | None, dict[str, str]]] = []
+    found: list[tuple[ImageRef, str | None, dict[str, str]]] = []
     titles, around = {}, {}
     for path in paths:
         table, folder = read_table(path, finder), places[path].split if path in places else None
@@ -125,20 +125,20 @@ def read_rows(tree: Tree, paths: Sequence[Path], alone: bool = False) -> Rows:
                 continue
             if file := finder(cells[table.key], split or folder, path.parent):
                 own = {table.header[index]: cells[index] for index in kept}
-                found.append((Picture(cells[table.key], file), split, own))
+                found.append((ImageRef(cells[table.key], file), split, own))
                 around[file] = finder.files[file].place.split or folder
         report_problems(f"{path} has rows that cannot be used. Correct or remove:", finder.problems)
         finder.problems = []
 
     splits: dict[Path, str] = {}
     if not all(split for _, split, _ in found):
-        pictures = [x.in_split(around.get(x.path, x.place.split)) for x in finder.files.values()]
-        assigned = assign_splits(tree.root, pictures, find_lists(tree))
+        images = [x.in_split(around.get(x.path, x.place.split)) for x in finder.files.values()]
+        assigned = assign_splits(tree.root, images, find_lists(tree))
         splits = settle({x: own for x, own in assigned.items() if x in around}, keep_loose=True)
         if alone and "train" not in splits.values():
             splits = dict.fromkeys(around, "train")
     if not alone:
-        leave_out([x.path for x in tree.pictures() if x.path not in around], "no row in a table")
+        leave_out([x.path for x in tree.images() if x.path not in around], "no row in a table")
     divided = ((x, split or splits.get(Path(str(x.source))), own) for x, split, own in found)
     return Rows([Row(x, split, own) for x, split, own in divided if split], titles)
 
@@ -151,7 +151,7 @@ def of_rows(found: Rows, columns: Sequence[str], task: str) -> Data:
         if has_class and find_box_columns(titles):
             raise NoLabelsError(
                 f"{path} is a CSV file of boxes, which train-det reads. To predict its columns "
-                "from whole pictures, name them, as in --cfg-options targets=[class]."
+                "from whole images, name them, as in --cfg-options targets=[class]."
             )
         if (classes := _one_hot(found, path)) is not None:
             return _once_each(path, classes)
@@ -164,7 +164,7 @@ def of_rows(found: Rows, columns: Sequence[str], task: str) -> Data:
                 hint = did_you_mean(name, set(own) - {name})
                 raise InputError(f"{source} must have one column '{name}'.{hint}")
 
-    rows = [(picture, [cells[x] for x in names], split) for picture, split, cells in found.rows]
+    rows = [(image, [cells[x] for x in names], split) for image, split, cells in found.rows]
     labelled = [row for row in rows if any(cell.lower() not in MISSING for cell in row[1])]
     if not labelled:
         raise InputError(f"{path} has no values under {', '.join(names)}. Fill some in.")
@@ -197,8 +197,8 @@ def _one_hot(found: Rows, path: Path) -> Data | None:
         return None
     log.info(f"Reading a column for each class from {', '.join(map(str, found.titles))}.")
     remedy = "or set task=regression to predict each column as a number"
-    pictures, splits = [row.picture for row in found.rows], [row.split for row in found.rows]
-    return of_tags(zip(pictures, ticked, splits, strict=True), path, remedy)
+    images, splits = [row.image for row in found.rows], [row.split for row in found.rows]
+    return of_tags(zip(images, ticked, splits, strict=True), path, remedy)
 
 
 def _flag(cell: str) -> bool | None:
@@ -209,9 +209,9 @@ def _flag(cell: str) -> bool | None:
 
 
 def of_tags(
-    rows: Iterable[tuple[Picture, Sequence[str], str]], where: Path, remedy: str = ""
+    rows: Iterable[tuple[ImageRef, Sequence[str], str]], where: Path, remedy: str = ""
 ) -> Data:
-    """From the classes that are ticked for each picture, of which it may have one."""
+    """From the classes that are ticked for each image, of which it may have one."""
     listed = [(x, [tag for tag in tags if not is_unlabelled(tag)], s) for x, tags, s in rows]
     several = [f"{x.name}: {', '.join(tags)}" for x, tags, _ in listed if len(set(tags)) > 1]
     heading = f"{where} gives these more than one class. Keep one{', ' * bool(remedy)}{remedy}:"
@@ -221,12 +221,12 @@ def of_tags(
 
 
 def _once_each(path: Path, data: Data) -> Data:
-    """A table of boxes, or of several classes for a picture, must not pass for one of labels."""
+    """A table of boxes, or of several classes for an image, must not pass for one of labels."""
     first: dict[object, bytes] = {}
     problems = [
-        picture.name
-        for picture, target in zip(data.pictures, data.targets, strict=True)
-        if first.setdefault(picture.source, target.tobytes()) != target.tobytes()
+        image.name
+        for image, target in zip(data.images, data.targets, strict=True)
+        if first.setdefault(image.source, target.tobytes()) != target.tobytes()
     ]
     report_problems(f"{path} gives these more than one label. Keep one row of each:", problems)
     return data
@@ -247,12 +247,12 @@ def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]])
     return task
 
 
-def _require_single_values(path: Path, rows: Sequence[tuple[Picture, list[str], str]]) -> None:
+def _require_single_values(path: Path, rows: Sequence[tuple[ImageRef, list[str], str]]) -> None:
     """A cell such as ``cat 5 4 40 30`` holds an object, and would become a class of its own."""
-    for picture, cells, _ in rows[:100]:
+    for image, cells, _ in rows[:100]:
         if cell := next((x for x in cells if _SEVERAL_NUMBERS.search(x)), None):
             raise InputError(
-                f"{path}: '{cell:.40}' in the row of {picture.name} holds several numbers, as a "
+                f"{path}: '{cell:.40}' in the row of {image.name} holds several numbers, as a "
                 "box does. Give each a column of its own. For ImageNet, pass imagenet=DIR."
             )
 
@@ -274,12 +274,12 @@ def _require_decimal_commas(path: Path, cells: Sequence[str]) -> None:
         )
 
 
-def _number(path: Path, picture: Picture, cell: str) -> float:
+def _number(path: Path, image: ImageRef, cell: str) -> float:
     if cell.lower() in MISSING:
         return math.nan
     if not NUMBER.fullmatch(cell) or not math.isfinite(value := float(cell.replace(",", "."))):
         raise InputError(
-            f"{path}: '{cell}' in the row of {picture.name} is not a number. Write it without "
+            f"{path}: '{cell}' in the row of {image.name} is not a number. Write it without "
             "a unit or a mark for thousands, or set task=classification or targets=[...]."
         )
     return value

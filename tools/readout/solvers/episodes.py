@@ -23,7 +23,7 @@ def draw_episodes(
 ) -> np.ndarray:
     """`shape` is episodes, ways, shots and queries. Gives rows (episodes, ways, shots + queries).
 
-    There are fewer queries if too few classes have so many pictures.
+    There are fewer queries if too few classes have so many images.
     """
     episodes, ways, shots, queries = shape
     sizes = np.bincount(labels, minlength=len(names))
@@ -34,14 +34,14 @@ def draw_episodes(
     enough = int(np.sort(sizes)[-ways])
     if enough <= shots:
         raise InputError(
-            f"{shots} shots and a query need {shots + 1} pictures of each of {ways} classes, but "
-            f"they have {enough} or more. Lower --shots or --ways, or add pictures."
+            f"{shots} shots and a query need {shots + 1} images of each of {ways} classes, but "
+            f"they have {enough} or more. Lower --shots or --ways, or add images."
         )
     if enough < shots + queries:
         queries = enough - shots
         log.warning(f"The classes are small, so each gives {queries} queries.")
     if small := [name for name, n in zip(names, sizes, strict=True) if 0 < n < shots + queries]:
-        log.warning(f"Left out, with fewer than {shots + queries} pictures: {some(small)}.")
+        log.warning(f"Left out, with fewer than {shots + queries} images: {some(small)}.")
     members = [
         np.flatnonzero(labels == label) for label in np.flatnonzero(sizes >= shots + queries)
     ]
@@ -55,9 +55,9 @@ def draw_episodes(
 def solve_episodes(
     blocks: Tensor, rows: Tensor, shots: int, penalty: float, used: Sequence[int], stack: bool
 ) -> tuple[Tensor, Tensor]:
-    """Accuracies (episodes, outputs + 1), the fusion's last, and weights (episodes, outputs).
+    """Accuracies (episodes, branches + 1), the fusion's last, and weights (episodes, branches).
 
-    `blocks` is (outputs, n, d). With `stack`, the weights are fitted by least squares on each
+    `blocks` is (branches, n, d). With `stack`, the weights are fitted by least squares on each
     support set, as published. Otherwise they are equal.
     """
     ways, device = rows.shape[1], blocks.device
@@ -79,7 +79,7 @@ def solve_episodes(
         own = torch.zeros(len(batch), len(blocks), dtype=torch.float64, device=device)
         own[:, list(used)] = 1 / len(used)
         if stack and len(used) > 1:
-            design = torch.stack([seen[output].flatten(1) for output in used], dim=2)
+            design = torch.stack([seen[branch].flatten(1) for branch in used], dim=2)
             own[:, list(used)] = torch.linalg.pinv(design) @ F.one_hot(taught).flatten().double()
         each = torch.stack(found, dim=1)
         each = torch.cat([each, torch.einsum("eo,eoqk->eqk", own, each)[:, None]], dim=1)

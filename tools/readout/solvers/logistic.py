@@ -36,11 +36,11 @@ class Logistic:
         self.penalised *= 2 if classes == 2 else 1
 
     def origin(self) -> Tensor:
-        shares = self.targets.mean(dim=-1, keepdim=True).log()
-        return F.pad(shares, (self.inputs.shape[-1] - 1, 0)).float()
+        priors = self.targets.mean(dim=-1, keepdim=True).log()
+        return F.pad(priors, (self.inputs.shape[-1] - 1, 0)).float()
 
     def solve(self, penalty: float, start: Tensor, iterations: int, tolerance: float) -> Tensor:
-        """Stops when steps gain less than `tolerance`, as a share of the objective at `start`."""
+        """Stops when steps gain less than `tolerance` times the objective at `start`."""
         value, gradient, p = self._objective(start, penalty)
         hessian = (p * (1 - p)).float() @ self.squares + penalty * self.penalised
         scale = (value / hessian.clamp(min=1e-12 * value)).sqrt()
@@ -65,10 +65,10 @@ class Logistic:
     def _objective(self, solution: Tensor, penalty: float) -> tuple[float, Tensor, Tensor]:
         # Under a weak penalty the loss is far below float32's rounding of a probability.
         log_p = (solution @ self.columns).double().log_softmax(dim=-2)
-        pull = penalty * self.penalised * solution
-        value = (pull * solution).sum(dtype=torch.float64) / 2 - (self.targets * log_p).sum()
+        decay = penalty * self.penalised * solution
+        value = (decay * solution).sum(dtype=torch.float64) / 2 - (self.targets * log_p).sum()
         p = log_p.clamp_(min=-60).exp_()  # the floor keeps slow denormal numbers out
-        return value.item(), (p - self.targets).float() @ self.inputs + pull, p
+        return value.item(), (p - self.targets).float() @ self.inputs + decay, p
 
 
 def log_likelihood(logits: Tensor, labels: Tensor) -> float:

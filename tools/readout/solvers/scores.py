@@ -1,4 +1,4 @@
-"""The scores of readouts, as shares of one. NaN is a missing target, or a score that has none."""
+"""The scores of readouts, from 0 to 1. NaN is a missing target, or a score that has none."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ def top1(scores: Tensor, labels: Tensor) -> float:
 
 def accuracy_each(scores: Tensor, labels: Tensor) -> Tensor:
     classes = scores.shape[-1]
-    right = labels[scores.argmax(dim=-1) == labels].bincount(minlength=classes)
-    return right.double() / labels.bincount(minlength=classes)
+    correct = labels[scores.argmax(dim=-1) == labels].bincount(minlength=classes)
+    return correct.double() / labels.bincount(minlength=classes)
 
 
 def mean_per_class(scores: Tensor, labels: Tensor) -> float:
@@ -42,7 +42,7 @@ def r2_flat(predictions: Tensor, targets: Tensor) -> float:
 
 
 def pck(predictions: Tensor, targets: Tensor, units: Tensor) -> float:
-    """Targets are x, y, x, y... as shares of the frame. `units` (n, 2) is the frame's size in
+    """Targets are x, y, x, y... as fractions of the frame. `units` (n, 2) is the frame's size in
     units of the longer side of the object's box.
     """
     distances = ((predictions - targets).unflatten(1, (-1, 2)) * units[:, None]).norm(dim=2)

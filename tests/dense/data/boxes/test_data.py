@@ -1,14 +1,14 @@
 import re
 
 import pytest
-from forms import ITEMS, as_coco, as_labelme, put, read_detection, write_each, write_pictures
+from forms import ITEMS, as_coco, as_labelme, put, read_detection, write_each, write_images
 from PIL import Image
 from samples import turned
 
 from qd4v_dense.data.boxes.data import check_boxes, fingerprint, read_boxes
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_picture
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_tools.scenes import draw_scene, write_voc_scenes
 
 NAMES = ["ball", "house", "tree"]
@@ -30,7 +30,7 @@ def rewrite(root, pattern, replacement, files="*.xml"):
 
 def test_vocs_corners_count_from_one(voc):
     expected = [list(box) for _, box in draw_scene((128, 96), 0)[2]]
-    assert truths_of(voc)["train"][0].corners.tolist() == expected
+    assert truths_of(voc)["train"][0].boxes.tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_boxes_are_dropped_or_clipped_and_counted(voc, caplog):
     boxes = [Box("a", x) for x in corners]
     items = [Labelled(first, voc, None, boxes), Labelled(second, voc, None, [])]
     some, none = check_boxes({"train": items}, ["a"]).truths["train"]
-    assert (some.corners.tolist(), none.corners.shape) == ([[0, 5, 20, 96], [1, 2, 3, 4]], (0, 4))
+    assert (some.boxes.tolist(), none.boxes.shape) == ([[0, 5, 20, 96], [1, 2, 3, 4]], (0, 4))
     for count in ("no area: 3", "at the edge: 1", "no box: 1"):
         assert count in caplog.text
 
@@ -79,14 +79,14 @@ def test_boxes_stay_on_their_objects_whatever_the_orientation(tmp_path, orientat
     stored, path = Image.new("L", (40, 30)), tmp_path / "a.png"
     stored.paste(255, (2, 5, 12, 9))
     stored.save(path, exif=turned(orientation))
-    upright = read_picture(path)
+    upright = read_image(path)
     for size, box in [(stored.size, stored.getbbox()), (upright.size, upright.getbbox())]:
         items = {"train": [Labelled(path, path, size, [Box("a", box)])]}
         if orientation in (2, 3, 4):
             with pytest.raises(InputError, match="either way up"):
                 check_boxes(items, ["a"])
         else:
-            assert check_boxes(items, ["a"]).truths["train"][0].corners.tolist() == [
+            assert check_boxes(items, ["a"]).truths["train"][0].boxes.tolist() == [
                 list(upright.getbbox())
             ]
 
@@ -98,7 +98,7 @@ def test_boxes_stay_on_their_objects_whatever_the_orientation(tmp_path, orientat
         (r"<xmin>\d+", "<xmin>nan", "scene_0001.xml", "not finite"),
         (r"<xmin>\d+", "<xmin>", "scene_0001.xml", "no bndbox/xmin"),
         (r"<name>\w+", "<name>", "scene_0001.xml", "no name"),
-        ("<width>128", "<width>256", "scene_0001.xml", "at the picture's size"),
+        ("<width>128", "<width>256", "scene_0001.xml", "at the image's size"),
         ("^", '<!DOCTYPE a [<!ENTITY b "c">]>', "scene_0001.xml", "defines entities"),
         ("^", "scene_0000\n", "test.txt", "in train and again in test"),
         ("^", "lost\n", "test.txt", "test.txt: lost: is not in"),
@@ -119,7 +119,7 @@ def test_an_unknown_class_and_an_unknown_layout_are_explained(voc, scenes):
 
 @pytest.mark.parametrize("name", ["all.json", "annotations/all.json"])
 def test_one_coco_file_is_read_by_its_path_and_outlines_stand_in_for_boxes(tmp_path, name):
-    write_pictures(tmp_path, "images/{n}.png")
+    write_images(tmp_path, "images/{n}.png")
     document = as_coco(ITEMS)
     for entry in document["annotations"]:
         del entry["bbox"]

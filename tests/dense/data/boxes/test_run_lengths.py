@@ -15,7 +15,7 @@ def random_mask(seed, width, height, fraction=0.5):
 
 
 @given(st.integers(0, 999), SIDES, SIDES, st.floats(0, 1), st.integers(-9, 9), st.integers(-9, 9))
-def test_a_bitmap_is_its_patch_cut_to_the_picture(seed, width, height, fraction, left, top):
+def test_a_bitmap_is_its_patch_cut_to_the_image(seed, width, height, fraction, left, top):
     patch, larger = random_mask(seed, width, height, fraction), np.zeros((40, 40), bool)
     larger[10 + top : 10 + top + height, 10 + left : 10 + left + width] = patch
     assert np.array_equal(Bitmap.of(patch, left, top).on((8, 6)), larger[10:16, 10:18])

@@ -3,7 +3,7 @@ import pytest
 from published.ade20k import write_ade20k
 from published.cityscapes import write_cityscapes
 from published.files import write_lines
-from samples import write_picture, write_values
+from samples import write_image, write_values
 
 from qd4v_dense.data.masks.known_sets import recognise
 from qd4v_pretrain.data.finding.tree import Tree
@@ -82,7 +82,7 @@ def test_an_edited_list_of_ade20k_names_the_users_own_classes(tmp_path):
 def test_a_users_own_classes_in_files_named_like_cityscapes_are_read_as_found(tmp_path, kind):
     for seed, split in enumerate(["train"] * 3 + ["val"]):
         stem = f"{split}/site/frame_{seed}"
-        write_picture(tmp_path / f"data/leftImg8bit/{stem}_leftImg8bit.png", (48, 32), seed)
+        write_image(tmp_path / f"data/leftImg8bit/{stem}_leftImg8bit.png", (48, 32), seed)
         values = np.tile(np.arange(3).repeat(16), (32, 1))
         write_values(tmp_path / f"data/gtFine/{stem}_gtFine_{kind}.png", values)
     assert check(tmp_path / "data", out=tmp_path / "out")["classes"] == ["0", "1", "2"]

@@ -17,7 +17,7 @@ def tree(root, splits, images="images/{split}", masks="masks/{split}", count=10)
 
 
 def origins(pairs):
-    return {pair.picture.name.split()[0] for pair in pairs}
+    return {pair.image.name.split()[0] for pair in pairs}
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def origins(pairs):
         (["train"], "train", "train", "part of train"),
     ],
 )
-def test_the_reported_pictures_are_never_among_those_fitted_on(
+def test_the_reported_images_are_never_among_those_fitted_on(
     tmp_path, splits, held_out, report, name
 ):
     parts = tree(tmp_path, splits).read().parts()
@@ -47,7 +47,7 @@ def test_a_split_with_no_masks_is_left_out_aloud(tmp_path, caplog):
     layout = tree(tmp_path, ["train", "val", "test"])
     shutil.rmtree(tmp_path / "masks" / "test")
     assert layout.read().parts().report_split == "val"
-    assert "Left out 10 pictures that have no mask" in caplog.text
+    assert "Left out 10 images that have no mask" in caplog.text
 
 
 def test_folders_and_suffixes_can_be_named(tmp_path):
@@ -84,6 +84,6 @@ def test_another_layout_is_told_what_is_expected(tmp_path):
         Layout(str(tmp_path)).read().parts()
 
 
-def test_too_few_pictures_are_refused(tmp_path):
+def test_too_few_images_are_refused(tmp_path):
     with pytest.raises(InputError, match="at least 3"):
         tree(tmp_path, ["train"], count=2).read().parts()

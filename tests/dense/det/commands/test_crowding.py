@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from forms import put
-from samples import QUICK_DETECTOR, write_picture
+from samples import QUICK_DETECTOR, write_image
 
 import qd4v
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, Truth
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
 
 
 def grid(count, step=8):
@@ -20,14 +20,14 @@ def grid(count, step=8):
 
 def test_a_perfect_detector_of_500_boxes_in_an_image_scores_100():
     corners, classes, no = grid(500), np.zeros(500, np.int64), np.zeros(500, bool)
-    truth = Truth(Path("-"), (256, 128), corners, classes, no, no)
+    truth = GroundTruth(Path("-"), (256, 128), corners, classes, no, no)
     found = Detections(torch.tensor(corners), torch.linspace(1, 0.5, 500), torch.tensor(classes))
     assert Ranking([found], [truth], 1, "coco").summary()["AP"] == pytest.approx(100)
 
 
 def write_crowds(root, counts):
     for index, (split, count) in enumerate(counts):
-        write_picture(root / split / f"{index}.png", (128, 128), seed=index)
+        write_image(root / split / f"{index}.png", (128, 128), seed=index)
         rows = (f"0 {(x0 + 3.5) / 128} {(y0 + 3.5) / 128} .05 .05" for x0, y0, _, _ in grid(count))
         put(root / split / f"{index}.txt", "\n".join(rows))
     return root

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from PIL import Image
-from samples import turned, write_picture
+from samples import turned, write_image
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_picture
-from qd4v_pretrain.data.decoding.survey import check_pictures
-from qd4v_pretrain.data.finding.files import find_pictures
+from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.data.decoding.survey import check_images
+from qd4v_pretrain.data.finding.files import find_images
 
 GREY = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (8, 1))
 
@@ -22,61 +22,61 @@ GREY = np.tile(np.arange(0, 256, 16, dtype=np.uint8), (8, 1))
 )
 def test_every_mode_reads_as_the_same_rgb(tmp_path, mode, name):
     Image.fromarray(GREY).convert(mode).save(tmp_path / name)
-    assert np.array_equal(read_picture(tmp_path / name), np.dstack([GREY] * 3))
+    assert np.array_equal(read_image(tmp_path / name), np.dstack([GREY] * 3))
 
 
 @pytest.mark.parametrize(
     ("values", "name"),
     [(GREY.astype(np.uint16) * 257, "a.png"), (GREY.astype(np.float32) / 255, "a.tif")],
 )
-def test_deep_pictures_keep_their_brightness(tmp_path, values, name):
+def test_deep_images_keep_their_brightness(tmp_path, values, name):
     Image.fromarray(values).save(tmp_path / name)
-    assert np.array_equal(read_picture(tmp_path / name), np.dstack([GREY] * 3))
+    assert np.array_equal(read_image(tmp_path / name), np.dstack([GREY] * 3))
 
 
-def test_a_picture_is_turned_upright(tmp_path):
+def test_an_image_is_turned_upright(tmp_path):
     Image.fromarray(np.rot90(GREY)).save(tmp_path / "a.png", exif=turned(6))
-    assert np.array_equal(np.asarray(read_picture(tmp_path / "a.png"))[..., 0], GREY)
+    assert np.array_equal(np.asarray(read_image(tmp_path / "a.png"))[..., 0], GREY)
 
 
 def test_hidden_files_and_looping_links_are_skipped(tmp_path):
-    wanted = [write_picture(tmp_path / name) for name in ("a b.v2.JPG", "sub/é.webp")]
+    wanted = [write_image(tmp_path / name) for name in ("a b.v2.JPG", "sub/é.webp")]
     for name in (".hidden/x.jpg", "._a.jpg", "__MACOSX/a.jpg"):
-        write_picture(tmp_path / name)
+        write_image(tmp_path / name)
     (tmp_path / "Thumbs.db").touch()
     (tmp_path / "sub" / "loop").symlink_to(tmp_path)
-    assert find_pictures(tmp_path) == wanted
+    assert find_images(tmp_path) == wanted
 
 
-def test_all_broken_pictures_are_named_at_once(tmp_path):
-    whole = write_picture(tmp_path / "whole.jpg", (200, 200))
+def test_all_broken_images_are_named_at_once(tmp_path):
+    whole = write_image(tmp_path / "whole.jpg", (200, 200))
     (tmp_path / "cut.jpg").write_bytes(whole.read_bytes()[:1500])
     (tmp_path / "empty.png").touch()
     with pytest.raises(InputError, match=r"(?s)2 of 3.*cut\.jpg.*empty\.png"):
-        check_pictures(find_pictures(tmp_path))
+        check_images(find_images(tmp_path))
 
 
 def test_twelve_bits_in_a_file_of_sixteen_are_pointed_out(tmp_path, caplog):
     Image.fromarray(GREY.astype(np.uint16) * 16).save(tmp_path / "a.png")
-    check_pictures([tmp_path / "a.png"])
+    check_images([tmp_path / "a.png"])
     assert "nearly black" in caplog.text
 
 
 def test_fourteen_bits_are_pointed_out_too_but_a_dim_photo_is_not(tmp_path, caplog):
     Image.fromarray(GREY // 4).save(tmp_path / "a.png")
-    check_pictures([tmp_path / "a.png"])
+    check_images([tmp_path / "a.png"])
     assert not caplog.text
     Image.fromarray(GREY.astype(np.uint16) * 64).save(tmp_path / "a.png")
-    check_pictures([tmp_path / "a.png"])
+    check_images([tmp_path / "a.png"])
     assert "nearly black" in caplog.text
 
 
 def test_named_bands_of_an_ordinary_file_are_its_channels(tmp_path):
     values = np.dstack([GREY, GREY // 2, GREY // 3, 255 - GREY])
     Image.fromarray(values).save(tmp_path / "a.png")
-    assert np.array_equal(read_picture(tmp_path / "a.png", (4, 1, 2)), values[..., [3, 0, 1]])
+    assert np.array_equal(read_image(tmp_path / "a.png", (4, 1, 2)), values[..., [3, 0, 1]])
     with pytest.raises(InputError, match=r"a\.jpg: has 3 bands, but --bands names band 4"):
-        check_pictures([write_picture(tmp_path / "a.jpg")], (4, 1, 2))
+        check_images([write_image(tmp_path / "a.jpg")], (4, 1, 2))
 
 
 def test_importing_leaves_pillows_size_warning_to_the_program(tmp_path):
@@ -97,8 +97,8 @@ Image.open(io.BytesIO(b"P4 10000 10000 "))
 
 @pytest.mark.parametrize("name", ["a.png", "a.jpg", "a.tif"])
 def test_an_image_over_pillows_limit_opens_quietly_from_threads(tmp_path, monkeypatch, name):
-    path = write_picture(tmp_path / name, (40, 40))
+    path = write_image(tmp_path / name, (40, 40))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     with warnings.catch_warnings(), ThreadPoolExecutor(4) as pool:
         warnings.simplefilter("error")
-        assert {image.size for image in pool.map(read_picture, [path] * 8)} == {(40, 40)}
+        assert {image.size for image in pool.map(read_image, [path] * 8)} == {(40, 40)}

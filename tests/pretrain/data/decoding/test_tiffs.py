@@ -8,8 +8,8 @@ from PIL import Image, ImageOps
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.frames import find_frame
-from qd4v_pretrain.data.decoding.images import read_picture
-from qd4v_pretrain.data.decoding.survey import check_pictures, look_at, within_memory
+from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.data.decoding.survey import check_images, look_at, within_memory
 
 Y, X = np.mgrid[:32, :48]
 FIVE = np.dstack([5 * X, 8 * Y, 2 * X + 4 * Y, 255 - 3 * X, 200 - 6 * Y]).astype(np.uint8)
@@ -38,7 +38,7 @@ def path(tmp_path):
 @pytest.mark.parametrize("compression", [None, "zlib"])
 def test_three_bands_are_rgb_in_any_layout(path, compression, dtype, planar, photometric):
     write(path, RGB, dtype, planar, photometric, compression=compression)
-    assert np.array_equal(read_picture(path), RGB)
+    assert np.array_equal(read_image(path), RGB)
 
 
 @given(
@@ -55,13 +55,13 @@ def test_named_bands_are_red_green_and_blue(
 ):
     options = {"bigtiff": bigtiff, "byteorder": byteorder, "tile": tile, "compression": compression}
     path = write(tmp_path_factory.getbasetemp() / "five.tif", FIVE, dtype, planar, **options)
-    assert np.array_equal(read_picture(path, bands), FIVE[..., np.subtract(bands, 1)])
+    assert np.array_equal(read_image(path, bands), FIVE[..., np.subtract(bands, 1)])
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
 def test_white_is_zero_at_any_depth(path, dtype):
     write(path, 255 - GREY[..., 0], dtype, photometric="miniswhite")
-    assert np.array_equal(read_picture(path), GREY)
+    assert np.array_equal(read_image(path), GREY)
 
 
 @pytest.mark.parametrize(("count", "photometric"), [(2, "minisblack"), (4, "rgb"), (5, "rgb")])
@@ -69,16 +69,16 @@ def test_no_band_is_dropped_without_a_word(path, count, photometric):
     extras = ["unspecified"] * (count - (3 if photometric == "rgb" else 1))
     write(path, FIVE[..., :count], photometric=photometric, extrasamples=extras)
     with pytest.raises(InputError, match=f"has {count} bands. Pass --bands R,G,B"):
-        check_pictures([path])
+        check_images([path])
     assert look_at(path, (1, 2, count)).size == (48, 32)
     with pytest.raises(InputError, match=f"has {count} bands, but --bands names band 6"):
-        read_picture(path, (1, 2, 6))
+        read_image(path, (1, 2, 6))
 
 
 def test_alpha_is_dropped_unless_it_is_named(path):
     write(path, FIVE[..., :4], photometric="rgb", extrasamples=["unassalpha"])
-    assert np.array_equal(read_picture(path), RGB)
-    assert np.array_equal(read_picture(path, (4, 1, 2)), FIVE[..., [3, 0, 1]])
+    assert np.array_equal(read_image(path), RGB)
+    assert np.array_equal(read_image(path, (4, 1, 2)), FIVE[..., [3, 0, 1]])
 
 
 def test_the_header_of_many_bands_is_read_without_naming_any(path):
@@ -100,7 +100,7 @@ def test_what_pillow_writes_reads_as_pillow_reads_it(path, mode, compression, or
     image = Image.fromarray(RGB).convert(mode)
     image.save(path, compression=compression, tiffinfo={274: orientation})
     with path.open("rb") as file, Image.open(file) as theirs:
-        assert np.array_equal(read_picture(path), ImageOps.exif_transpose(theirs).convert("RGB"))
+        assert np.array_equal(read_image(path), ImageOps.exif_transpose(theirs).convert("RGB"))
 
 
 @pytest.mark.parametrize(("layout", "photometric"), [("separate", "rgb"), ("contig", "minisblack")])
@@ -114,12 +114,12 @@ def test_jpeg_bands_that_are_not_ycbcr_keep_their_colours(path, layout, photomet
     tifffile.imwrite(path, iter(strips), shape=shape, dtype="u1", compression="zlib", **options)
     with tifffile.TiffFile(path, mode="r+b") as file:
         file.pages[0].tags["Compression"].overwrite(tifffile.COMPRESSION.JPEG)
-    assert np.abs(np.asarray(read_picture(path), int) - RGB).mean() < 2
+    assert np.abs(np.asarray(read_image(path), int) - RGB).mean() < 2
 
 
 def test_uncompressed_ycbcr_is_converted(path):
     Image.fromarray(RGB).convert("YCbCr").save(path)
-    assert np.abs(np.asarray(read_picture(path), int) - RGB).max() < 4
+    assert np.abs(np.asarray(read_image(path), int) - RGB).max() < 4
 
 
 def test_previews_and_maps_of_valid_pixels_are_passed_over(path):
@@ -128,28 +128,28 @@ def test_previews_and_maps_of_valid_pixels_are_passed_over(path):
         file.write(RGB, metadata=None)
         file.write(X > 3, subfiletype=4, photometric="mask", metadata=None)
         file.write(RGB[::2, ::2], metadata=None)
-    assert np.array_equal(read_picture(path), RGB)
+    assert np.array_equal(read_image(path), RGB)
 
 
 @pytest.mark.parametrize("kind", ["imagej", "ome"])
 def test_pages_are_bands_only_if_the_file_calls_them_channels(path, kind):
     pages, options = np.moveaxis(FIVE, 2, 0), {kind: True, "photometric": "minisblack"}
     tifffile.imwrite(path, pages, metadata={"axes": "CYX"}, **options)
-    assert np.array_equal(read_picture(path, (5, 1, 2)), FIVE[..., [4, 0, 1]])
+    assert np.array_equal(read_image(path, (5, 1, 2)), FIVE[..., [4, 0, 1]])
     tifffile.imwrite(path, pages, metadata={"axes": "ZYX"}, **options)
     with pytest.raises(InputError, match="stack of pages"):
-        read_picture(path, (5, 1, 2))
+        read_image(path, (5, 1, 2))
 
 
 @pytest.mark.parametrize("nodata", ["-9999", "nan", "-3.4028234663852886e+38"])
 def test_declared_nodata_is_black_and_other_strays_are_refused(path, caplog, nodata):
     values = np.where(X < 4, float(nodata), GREY[..., 0] / 255).astype(np.float32)
     tifffile.imwrite(path, values, extratags=[(42113, "s", 0, nodata)])
-    assert np.array_equal(read_picture(path), GREY * (X >= 4)[..., None])
+    assert np.array_equal(read_image(path), GREY * (X >= 4)[..., None])
     assert not caplog.text
     tifffile.imwrite(path, values)
     with pytest.raises(InputError, match="white is unknown"):
-        read_picture(path)
+        read_image(path)
 
 
 @pytest.mark.parametrize(("side", "cause"), [(13_300, "175 megapixels"), (13_000, "3,000 MB")])
@@ -158,7 +158,7 @@ def test_the_size_is_refused_from_the_header(path, side, cause):
         for tag in ("ImageWidth", "ImageLength", "RowsPerStrip"):
             file.pages[0].tags[tag].overwrite(side)
     with pytest.raises(InputError, match=cause):
-        read_picture(path, (1, 2, 3))
+        read_image(path, (1, 2, 3))
 
 
 @pytest.mark.parametrize("compression", [None, "lzw", "jpeg"])
@@ -166,4 +166,4 @@ def test_a_file_that_is_cut_off_is_refused(path, compression):
     write(path, RGB, photometric="rgb", compression=compression)
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match="Replace or remove"):
-        read_picture(path)
+        read_image(path)

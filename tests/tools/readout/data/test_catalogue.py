@@ -14,7 +14,7 @@ from torchvision import datasets
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.readout.data.catalogue import CATALOGUE, _with_sizes
-from qd4v_tools.readout.data.dataset import SPLITS, Data, Picture
+from qd4v_tools.readout.data.dataset import SPLITS, Data, ImageRef
 from qd4v_tools.readout.data.sources import Source
 
 BREEDS = ("living17", "living17-target", "entity30", "entity30-target")
@@ -85,13 +85,11 @@ def key_of(image, labels):
 def rows_of(data):
     """Each row's split, by its image and labels. Keypoints are in pixels of the whole image."""
     rows = {}
-    for picture, labels, split in zip(data.pictures, data.targets, data.splits, strict=True):
+    for image, labels, split in zip(data.images, data.targets, data.splits, strict=True):
         if data.kind == "keypoints":
-            labels = labels.reshape(-1, 2) * picture.read().size + (picture.box or [0, 0])[:2]
-        rows[key_of(picture.source, data.names[labels] if data.kind == "classes" else labels)] = (
-            split
-        )
-    assert len(rows) == len(data.pictures)
+            labels = labels.reshape(-1, 2) * image.read().size + (image.box or [0, 0])[:2]
+        rows[key_of(image.source, data.names[labels] if data.kind == "classes" else labels)] = split
+    assert len(rows) == len(data.images)
     return rows
 
 
@@ -118,7 +116,7 @@ def test_it_is_read_from_the_folder_that_it_unpacks_into_and_from_the_one_above(
     for folder in (truth.root, truth.root.parent):
         data = read(tree.split()[0], folder)
         assert_reads(data, truth)
-    assert data.pictures[0].read().mode == "RGB"
+    assert data.images[0].read().mode == "RGB"
 
 
 @pytest.mark.parametrize("name", CATALOGUE)
@@ -185,11 +183,9 @@ def test_an_absent_image_is_skipped_and_counted_but_absent_images_are_refused(
 def test_300w_is_cut_to_a_square_around_the_face(tmp_path):
     truth = regression.write_300w(tmp_path)
     data = read("300w", truth.root)
-    for picture, points, (_, pixels, _) in zip(
-        data.pictures, data.targets, truth.rows, strict=True
-    ):
+    for image, points, (_, pixels, _) in zip(data.images, data.targets, truth.rows, strict=True):
         side = np.ceil(1.5 * np.ptp(pixels, axis=0).max())
-        assert picture.read().size == (side, side)
+        assert image.read().size == (side, side)
         middle = (points.reshape(-1, 2).min(axis=0) + points.reshape(-1, 2).max(axis=0)) / 2
         assert middle == pytest.approx([0.5, 0.5], abs=1 / side)
     assert data.units == pytest.approx(1.5, abs=0.06)
@@ -207,8 +203,8 @@ def test_the_objects_of_one_image_are_in_one_split(tmp_path, tree):
     for path in truth.absent:
         shutil.copy(truth.rows[0][0], path)
     data = read(tree.split()[0], truth.root)
-    placed = {(x.source, split) for x, split in zip(data.pictures, data.splits, strict=True)}
-    assert len(placed) == len({image for image, _ in placed}) < len(data.pictures)
+    placed = {(x.source, split) for x, split in zip(data.images, data.splits, strict=True)}
+    assert len(placed) == len({image for image, _ in placed}) < len(data.images)
     assert set(data.splits) == set(SPLITS)
 
 
@@ -251,9 +247,9 @@ def test_cifar_files_without_the_published_checksums_are_not_unpickled(tmp_path,
     ("name", "train", "test"),
     [("cifar100", 50000, 10000), ("cars", 8144, 8041), ("300w", 600, 0), ("aloi", 72000, 0)],
 )
-def test_the_distributed_numbers_of_pictures_give_the_published_splits(name, train, test):
+def test_the_distributed_numbers_of_images_give_the_published_splits(name, train, test):
     splits = ["train"] * train + ["test"] * test
-    data = Data.of_numbers(["x"], ((Picture("", None), 0, split) for split in splits))
+    data = Data.of_numbers(["x"], ((ImageRef("", None), 0, split) for split in splits))
     data = replace(data, kind="classes", targets=np.arange(train + test) % 50)
     found = _with_sizes(data, CATALOGUE[name].sizes)
     assert tuple(len(found.rows(split)) for split in SPLITS) == CATALOGUE[name].sizes
@@ -262,7 +258,7 @@ def test_the_distributed_numbers_of_pictures_give_the_published_splits(name, tra
 @pytest.mark.parametrize(("name", "objects"), [("mpii", 28883), ("animal-pose", 6117)])
 def test_whole_images_of_several_objects_still_give_the_published_splits(name, objects):
     images = np.random.default_rng(0).integers(0, objects, objects)
-    data = Data.of_numbers(["x"], ((Picture("", str(image)), 0, "train") for image in images))
+    data = Data.of_numbers(["x"], ((ImageRef("", str(image)), 0, "train") for image in images))
     found = _with_sizes(replace(data, kind="keypoints"), CATALOGUE[name].sizes)
     assert tuple(len(found.rows(split)) for split in SPLITS) == CATALOGUE[name].sizes
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import turned, write_picture
+from samples import turned, write_image
 from scipy.io import savemat
 
 from qd4v_pretrain.core.errors import InputError
@@ -19,7 +19,7 @@ NAMES = ["a.jpg", "b é.jpg", "c.v2.png"]
 def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("tables")
     for name in NAMES:
-        write_picture(root / "images" / name)
+        write_image(root / "images" / name)
     return root
 
 
@@ -52,7 +52,7 @@ def test_every_dialect_gives_the_same_numbers(
         writer.writerows([[cells[0], path.format(name), cells[1]], ["", "", ""]])
     data = read_table(folder, title + file.getvalue(), encoding)
     assert (data.kind, data.names) == ("numbers", ["mass", "x, in m"])
-    assert [picture.source.name for picture in data.pictures] == NAMES
+    assert [image.source.name for image in data.images] == NAMES
     np.testing.assert_array_equal(data.targets.T, np.array([values, [0.5, 1.5, 2.5]], dtype=float))
 
 
@@ -63,7 +63,7 @@ def test_any_table_is_read_or_refused_clearly(folder, text):
     except InputError as error:
         assert "labels.csv" in str(error)
     else:
-        assert len(data.pictures) == len(data.targets) > 0
+        assert len(data.images) == len(data.targets) > 0
 
 
 def test_labels_splits_and_names_without_extensions(folder):
@@ -98,11 +98,11 @@ def test_a_wrong_table_is_explained(folder, text, cause):
 
 def test_a_name_is_found_in_its_own_split_and_refused_if_it_fits_two(tmp_path):
     for name in ("train/1.jpg", "test/1.jpg", "x/2.jpg", "y/2.jpg"):
-        write_picture(tmp_path / name)
+        write_image(tmp_path / name)
     for split in ("train", "test"):
         (tmp_path / f"{split}.csv").write_text("file,v\n1.jpg,0.5\nx/2.jpg,1\n")
     data = Source(tmp_path).read()
-    assert [x.source.parent.name for x in data.pictures] == ["test", "x", "train", "x"]
+    assert [x.source.parent.name for x in data.images] == ["test", "x", "train", "x"]
     (tmp_path / "test.csv").write_text("file,v\n2.jpg,0.5\n")
     with pytest.raises(InputError, match=r"could be .*x/2\.jpg or .*y/2\.jpg"):
         Source(tmp_path).read()
@@ -116,7 +116,7 @@ def test_classes_keep_their_numbers_where_a_split_lacks_some(tmp_path):
         "valid/c/1.jpg",
         "train/.x/1.jpg",
     ):
-        write_picture(tmp_path / name)
+        write_image(tmp_path / name)
     (tmp_path / "val_credits.csv").write_text("file,by\nvalid/c/1.jpg,someone\n")
     data = Source(tmp_path).read()
     assert (data.names, data.targets.tolist()) == (["a", "b", "c"], [0, 1, 2, 2])
@@ -132,7 +132,7 @@ def test_leeds_joints_in_both_axis_orders(tmp_path, original):
         tmp_path / "joints.mat", {"joints": joints.transpose((2, 1, 0) if original else (1, 2, 0))}
     )
     for number in (1, 2, 3):
-        write_picture(tmp_path / "images" / f"im{number:04}.jpg", (40, 32))
+        write_image(tmp_path / "images" / f"im{number:04}.jpg", (40, 32))
     (tmp_path / "train.txt").write_text("im0003.jpg\r\nim0001\r\n")
     (tmp_path / "test.txt").write_text("im0002.jpg")
     data = Source(tmp_path).read()
@@ -153,8 +153,8 @@ def write_coco(root, objects):
     return Source(root).read()
 
 
-def test_coco_keypoints_see_the_whole_picture_unless_it_has_several_objects(tmp_path):
-    write_picture(tmp_path / "val2017" / "a.png", (100, 80))
+def test_coco_keypoints_see_the_whole_image_unless_it_has_several_objects(tmp_path):
+    write_image(tmp_path / "val2017" / "a.png", (100, 80))
     one = {"keypoints": [30, 20, 2, 0, 0, 0], "bbox": [20, 10, 40, 16]}
     data = write_coco(tmp_path, [one, {"keypoints": [0] * 6}, {**one, "iscrowd": 1}])
     np.testing.assert_allclose(data.targets, [[0.3, 0.25, np.nan, np.nan]])
@@ -164,13 +164,13 @@ def test_coco_keypoints_see_the_whole_picture_unless_it_has_several_objects(tmp_
     np.testing.assert_allclose(Source(file).read().targets, data.targets)
 
     data = write_coco(tmp_path, [one, one])
-    x, y = (data.targets[0, :2] * data.pictures[0].read().size).round().astype(int)
-    whole = data.pictures[0]._replace(box=None).read()
-    assert data.pictures[0].read().size == (50, 20)
-    assert data.pictures[0].read().getpixel((x, y)) == whole.getpixel((30, 20))
+    x, y = (data.targets[0, :2] * data.images[0].read().size).round().astype(int)
+    whole = data.images[0]._replace(box=None).read()
+    assert data.images[0].read().size == (50, 20)
+    assert data.images[0].read().getpixel((x, y)) == whole.getpixel((30, 20))
 
     with pytest.raises(InputError, match="cannot be read"):
         write_coco(tmp_path, [{"keypoints": [1, 2]}])
-    write_picture(tmp_path / "val2017" / "a.png", (100, 80), exif=turned(3))
+    write_image(tmp_path / "val2017" / "a.png", (100, 80), exif=turned(3))
     with pytest.raises(InputError, match="EXIF orientation is 3"):
         write_coco(tmp_path, [one])

@@ -11,11 +11,11 @@ LABELS = np.repeat(np.arange(6), [12, 12, 12, 8, 3, 1])
 NAMES = list("abcdef")
 
 
-def test_an_episode_has_different_classes_and_no_picture_twice(caplog):
+def test_an_episode_has_different_classes_and_no_image_twice(caplog):
     rows = draw_episodes(LABELS, NAMES, (50, 4, 2, 15), 0)
     assert rows.shape == (50, 4, 8)
     assert "6 queries" in caplog.text
-    assert "pictures: e, f" in caplog.text
+    assert "images: e, f" in caplog.text
     for episode in rows:
         assert len(set(episode.ravel())) == 32
         assert sorted(map(set, LABELS[episode]), key=min) == [{0}, {1}, {2}, {3}]

@@ -31,7 +31,7 @@ def test_the_scores_are_scikit_learns():
 
 
 def test_pck_counts_visible_points_within_a_twentieth_of_the_box():
-    units = torch.tensor([[200, 100]]) / 80  # a 200x100 picture, and a box whose longer side is 80
+    units = torch.tensor([[200, 100]]) / 80  # a 200x100 image, and a box whose longer side is 80
     misses = torch.tensor([[3.9, 0], [0, 4.1], [3, 2.5], [0, 0]]) / torch.tensor([200, 100])
     targets = torch.tensor([[0.5] * 6 + [torch.nan] * 2])
     assert scores.pck(0.5 + misses.view(1, 8), targets, units) == pytest.approx(2 / 3)
@@ -47,7 +47,7 @@ def test_the_bound_is_the_theorem_worked_by_hand():
 
 
 @pytest.mark.parametrize("metric", ["top1", "mean_per_class", "R2", "PCK"])
-def test_a_resampled_score_is_that_of_the_drawn_pictures(metric):
+def test_a_resampled_score_is_that_of_the_drawn_images(metric):
     chance, classes = np.random.default_rng(0), metric in ("top1", "mean_per_class")
     targets = chance.integers(4, size=9) if classes else chance.random((9, 4))
     guesses = torch.tensor(
