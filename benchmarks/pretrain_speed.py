@@ -91,7 +91,7 @@ def main() -> None:
     device = choose_device(args.device)
     batch, steps, epoch = (8, 5, 4) if device.type == "cpu" else (128, 60, 12)
     batch = args.batch_size or batch
-    options = {"batch_size": batch, "batch_norm": "batch", "rate": 1e-4, "keep_gb": 16}
+    options = {"batch_size": batch, "batch_norm": "batch", "lr": 1e-4, "keep_gb": 16}
     recipe = Recipe(**{**yaml.safe_load(PUBLISHED.read_text()), "steps": None, **options})
     spent: dict[str, dict[str, float]] = {}
 

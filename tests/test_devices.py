@@ -43,7 +43,7 @@ from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.solvers.episodes import draw_episodes, solve_episodes
 
 CPU = torch.device("cpu")
-SGD = {"optimiser": "sgd", "rate": 0.01, "steps": 2, "nudge": 0.05, "workers": 0}
+SGD = {"optimiser": "sgd", "lr": 0.01, "steps": 2, "nudge": 0.05, "workers": 0}
 RECIPES = {
     "default": Recipe(batch_size=8, size=64, precision="float32"),
     "kept, in two passes": replace(POOLED, accumulate=2, reuse=2, rank=2, average=0.5),

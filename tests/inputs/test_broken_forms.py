@@ -248,7 +248,7 @@ CASES = [
             }
         },
         "train.json",
-        "shares",
+        "fractions",
         "in pixels",
     ),
     (
@@ -272,7 +272,7 @@ CASES = [
     ("voc", {XML: "<a>" * 10**6}, XML, "cut off", "Correct"),
     ("voc", {XML: sparse(33)}, XML, "32 MB", "the right file"),
     ("voc", {XML: os.unlink}, IMAGE, "no XML file", "Add"),
-    ("yolo", {TEXT: "0 20 20 8 8"}, TEXT, "not shares", "Correct"),
+    ("yolo", {TEXT: "0 20 20 8 8"}, TEXT, "not fractions", "Correct"),
     ("yolo", {TEXT: "0 .5 .5 .1"}, TEXT, "fewer than five", "Correct"),
     ("yolo", {TEXT: "cat .5 .5 .1 .1"}, TEXT, "'cat'", "Correct"),
     ("yolo", {"data.yaml": "names: [a, b]"}, TEXT, "has no name", "Correct"),

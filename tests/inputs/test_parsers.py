@@ -35,6 +35,7 @@ from qd4v_dense.data.boxes.run_lengths import from_coco
 from qd4v_dense.data.masks.census import _histogram
 from qd4v_dense.data.masks.class_lists import read_class_list
 from qd4v_pretrain.core.errors import InputError, all_at_once
+from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.survey import look_at
 from qd4v_pretrain.data.finding.files import tidy_name
 from qd4v_pretrain.data.folders import read_folder
@@ -151,6 +152,14 @@ VALUES = st.recursive(
     ),
     max_leaves=8,
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def log_is_not_captured():
+    """A warning may quote a lone surrogate, which xdist cannot send on with the test's result."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(log, "propagate", False)
+        yield
 
 
 @pytest.fixture(scope="module")

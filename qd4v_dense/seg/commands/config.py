@@ -28,6 +28,11 @@ from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data.decoding.bands import Bands
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
+# Runs store the key that was first released.
+_STORED_AS = (
+    ("model.backbone", "branches", "outputs"),
+    ("train_cfg", "max_locations", "max_cells"),
+)
 _OF_THE_START = {"spec": None, "outputs": "all", "output_stride": 16, "dilations": None}
 _OWN_TYPES = {**OWN_TYPES, **{f"{name}.dataset": "QDSegDataset" for name in LOADERS}}
 
@@ -64,8 +69,11 @@ def read_config(
     if cfg.model.backbone.get("source") is not None:
         cfg.model.backbone.pop("spec", None)  # that of a run's resolved config may be another's
     check_keys(path, cfg)
-    if "branches" in cfg.model.backbone:  # runs store the first released key
-        cfg.model.backbone.outputs = cfg.model.backbone.pop("branches")
+    for section, usual, released in _STORED_AS:
+        if usual in (own := value_at(cfg, section) or {}):
+            later = [key for key in own if key in (usual, released)][-1]
+            own[released] = own[later]
+            del own[usual]
     cfg.setdefault("randomness", {}).setdefault("seed", 0)
     if amp_on is not None:
         _mix_precision(cfg, amp_on)

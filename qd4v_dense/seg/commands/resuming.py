@@ -20,6 +20,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmengine.utils import digit_version
 
 from qd4v_dense.seg.passes import unwrapped
+from qd4v_dense.seg.transforms import LOAD_IMAGE
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.processes import Processes
@@ -39,7 +40,8 @@ MAY_CHANGE = (
 
 def identify(cfg: Config, model: Any, digest: str) -> dict[str, Any]:
     """What a resumed run must share with the one it goes on from. Ask before training."""
-    sections = json.loads(json.dumps({x: cfg.get(x) for x in _SECTIONS}, default=str))
+    text = json.dumps({x: cfg.get(x) for x in _SECTIONS}, default=str)
+    sections = json.loads(text.replace(*LOAD_IMAGE))  # one transform, under its first released name
     loader = sections["train_dataloader"]
     sections["train_dataloader"] = {x: loader.get(x) for x in ("batch_size", "sampler")}
     sections["train_dataloader"]["dataset.pipeline"] = loader["dataset"].get("pipeline")

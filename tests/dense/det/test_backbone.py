@@ -113,7 +113,7 @@ def test_a_stock_lazy_config_takes_a_member(backbone):
     ("options", "cause"),
     [
         (["MODEL.WEIGHTS", "detectron2://ImageNetPretrained/MSRA/R-50.pkl"], "Set it to ''"),
-        (["QD4V.OUTPUTS", "all"], "one output under an FPN"),
+        (["QD4V.OUTPUTS", "all"], "one branch under an FPN"),
         (["QD4V.OUTPUTS", "member2"], "member0, member1"),
     ],
 )

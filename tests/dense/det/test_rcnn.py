@@ -12,7 +12,7 @@ from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.det.commands.batches import Batches
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.settings import read_config
-from qd4v_dense.det.commands.views import Schedule, View, ViewReader
+from qd4v_dense.det.commands.views import View, ViewReader, ViewSchedule
 from qd4v_dense.det.rcnn import as_detections
 
 
@@ -99,7 +99,7 @@ def test_a_view_is_what_detectron2s_mapper_gives(backbone, truths, view):
 
 def test_each_epoch_shows_every_image_and_crops_are_never_kept(backbone, truths):
     options = {"INPUT.CROP.ENABLED": True, "QD4V.VERTICAL_FLIP": True, "SOLVER.MAX_ITER": 999}
-    schedule = Schedule(config(backbone, options), truths)
+    schedule = ViewSchedule(config(backbone, options), truths)
     epochs = [[v for i in range(4 * n, 4 * n + 4) for v in schedule.views(i)] for n in range(5)]
     assert all(sorted(view.image for view in epoch) == list(range(8)) for epoch in epochs)
     assert len({view[2:4] for epoch in epochs for view in epoch}) == 4

@@ -100,7 +100,7 @@ def test_with_a_spec_the_source_is_read_only_to_initialise(backbone):
 
 
 def test_a_member_that_does_not_exist_is_refused(backbone):
-    with pytest.raises(InputError, match=r"outputs is 2"):
+    with pytest.raises(InputError, match=r"outputs\) is 2"):
         QDBackbone(str(backbone), 2)
 
 

@@ -14,7 +14,7 @@ from qd4v_tools.pretrain import pretrain
 
 QUICK = {"members": 2, "steps": 3, "batch_size": 8, "size": 32, "nudge": 0.02}
 QUICK["precision"] = "float32"
-SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "rate": 0.01}
+SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "lr": 0.01}
 
 
 CASES = {
@@ -73,7 +73,7 @@ def test_two_processes_give_the_update_of_one_and_stop_together(backbone, labell
         options = {**QUICK, **own}
         one, two, start = (tmp_path / f"{name}{end}" for end in ("1", "", "0"))
         pretrain(**flags, work_dir=one, cfg_options=options)
-        pretrain(**flags, work_dir=start, cfg_options={**options, "steps": 1, "rate": 1e-20})
+        pretrain(**flags, work_dir=start, cfg_options={**options, "steps": 1, "lr": 1e-20})
         states = (load_ensemble(run).members.state_dict() for run in (one, two, start))
         # Adam turns a gradient that is all rounding error into a step of full size.
         assert_same_update(*states, tolerance=1e-3 if "optimiser" in options else 0.01)

@@ -42,7 +42,7 @@ def test_a_kind_stands_for_its_transforms_and_the_other_members_take_other_axes(
     [
         ([{"color": "blind"}], "Did you mean 'colour'"),
         ([{"rotation": "blind"}], "add it to the setting transforms"),
-        ([{"flip": "deaf"}], "sensitive, blind, free or"),
+        ([{"flip": "deaf"}], "sensitive, invariant, blind, free or"),
         ([{"flip": 2}], "from -1 to 1"),
         ([{"flip": True}], "from -1 to 1"),
         (["flip"], "Give each member as"),

@@ -18,7 +18,7 @@ from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.train.batches import run_branch
 from qd4v_pretrain.train.recipe import Recipe
 
-SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "rate": 0.003, "warmup": 0}
+SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "lr": 0.003, "warmup": 0}
 
 
 def first_weight(branch):
@@ -118,7 +118,7 @@ def test_without_targets_only_the_nudge_parts_the_members(images, nudge, identic
 
 
 def test_the_default_targets_make_members_differ_in_opposite_ways(images):
-    changes = {"steps": 24, "batch_size": 8, "size": 96, "rate": 0.03, "precision": "float32"}
+    changes = {"steps": 24, "batch_size": 8, "size": 96, "lr": 0.03, "precision": "float32"}
     trainer = tiny_trainer(images, Recipe(), **changes)
     list(trainer.run())
     (unseen,) = trainer.batches.read([[(index, 1000 + index) for index in range(24)]])
@@ -133,7 +133,7 @@ def test_the_default_targets_make_members_differ_in_opposite_ways(images):
 
 def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(images):
     def gaps(**changes):
-        ensemble, _ = trained(images, steps=40, rate=0.03, transforms=names, **changes)
+        ensemble, _ = trained(images, steps=40, lr=0.03, transforms=names, **changes)
         gauge = Gauge(ensemble, 32, torch.device("cpu"))
         first, second, _ = gauge.invariance(images, read_transforms(names), 24)["centred"]
         return [a - b for a, b in zip(first, second, strict=True)]
@@ -148,21 +148,21 @@ def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(im
 
 def test_weight_decay_pulls_relative_updates_back_to_the_baseline(images):
     def moved(decay):
-        member = trained(images, steps=12, rate=0.02, weight_decay=decay)[0].members[0]
+        member = trained(images, steps=12, lr=0.02, weight_decay=decay)[0].members[0]
         return (first_weight(member) - first_weight(tiny_ensemble().baseline)).norm()
 
     assert moved(40) < 0.6 * moved(0)
 
 
 def test_a_diverging_loss_says_what_to_lower(images):
-    with pytest.raises(InputError, match="Lower the setting rate"):
-        trained(images, rate=1e30)
+    with pytest.raises(InputError, match="Lower the setting lr"):
+        trained(images, lr=1e30)
 
 
 def test_the_dense_phenotype_moves_members_alike_however_the_batch_is_divided(images):
     options = {"phenotype": "dense", "transforms": ["crop", "context"], "size": 64}
-    options.update(optimiser="sgd", updates="plain", rate=1e-4)
-    start = trained(images, **{**options, "rate": 1e-20})[0].members.state_dict()
+    options.update(optimiser="sgd", updates="plain", lr=1e-4)
+    start = trained(images, **{**options, "lr": 1e-20})[0].members.state_dict()
     whole, parts, pooled = (
         trained(images, **{**options, **changes})[0].members.state_dict()
         for changes in ({}, {"accumulate": 2}, {"phenotype": "pooled"})

@@ -29,7 +29,7 @@ def batch_of(trainer, step):
 
 @pytest.mark.parametrize("batch_norm", ["frozen", "batch"])
 def test_the_published_recipe_trains_as_its_literal_implementation_does(images, batch_norm):
-    recipe = published("resnet50", batch_norm=batch_norm, rate=0.02, warmup=0.5, average=0.75)
+    recipe = published("resnet50", batch_norm=batch_norm, lr=0.02, warmup=0.5, average=0.75)
     trainer = tiny_trainer(images, recipe, size=64, nudge=0.05)
     twin = LiteralEnsemble(random_model(), 3, batch_statistics=batch_norm == "batch")
 
@@ -106,9 +106,7 @@ def literal_dense_phenotype(clean, seen, transform, draws):
 def test_the_default_loss_is_distillation_and_the_dense_phenotypes_distance_to_the_targets(
     images,
 ):
-    trainer = tiny_trainer(
-        images, Recipe(), batch_size=4, nudge=0.2, rate=1e-12, precision="float32"
-    )
+    trainer = tiny_trainer(images, Recipe(), batch_size=4, nudge=0.2, lr=1e-12, precision="float32")
     ensemble = copy.deepcopy(trainer.ensemble).requires_grad_(False)
     ensemble.members.load_state_dict(trainer.members.state_dict())
     noticed, closeness, tried = ["jitter", "crop", None], [1, 0.125, 1], set()
@@ -141,7 +139,7 @@ def test_the_default_loss_is_distillation_and_the_dense_phenotypes_distance_to_t
 
 
 def test_mocos_loss_is_infonce_against_each_members_own_encoder_and_queue(images):
-    trainer = tiny_trainer(images, published("moco_resnet50", rate=0.001, moco_momentum=0.5))
+    trainer = tiny_trainer(images, published("moco_resnet50", lr=0.001, moco_momentum=0.5))
     steps = trainer.run()
     next(steps)
     queries, keys = copy.deepcopy(trainer.ensemble), copy.deepcopy(trainer.ensemble)
@@ -180,7 +178,7 @@ def test_mocos_keys_do_not_depend_on_the_rest_of_the_batch(images):
 
 def test_the_supervised_objective_learns_the_labels(images):
     alone = {"diversity": "none", "map_weight": 0, "logit_weight": 0, "min_crop": 1}
-    ensemble, steps = trained(images, objective="supervised", steps=40, rate=0.1, **alone)
+    ensemble, steps = trained(images, objective="supervised", steps=40, lr=0.1, **alone)
     assert sum(s["quality"] for s in steps[-6:]) < 0.9 * sum(s["quality"] for s in steps[:6])
     assert torch.equal(
         ensemble.members[0].classifier.bias, tiny_ensemble().baseline.classifier.bias

@@ -15,7 +15,7 @@ from qd4v_pretrain.train.step_log import read_steps
 from qd4v_tools.cli import main
 from qd4v_tools.pretrain import pretrain
 
-PLAIN = {"updates": "plain", "rank": 0, "rate": 0.001, "batch_norm": "batch", "average": 0.5}
+PLAIN = {"updates": "plain", "rank": 0, "lr": 0.001, "batch_norm": "batch", "average": 0.5}
 
 
 @pytest.mark.parametrize(

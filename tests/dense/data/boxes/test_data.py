@@ -5,7 +5,7 @@ from forms import ITEMS, as_coco, as_labelme, put, read_detection, write_each, w
 from PIL import Image
 from samples import turned
 
-from qd4v_dense.data.boxes.data import check_boxes, fingerprint, read_boxes
+from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.images import read_image
@@ -20,7 +20,7 @@ def truths_of(root):
 
 
 def digests(root):
-    return {name: fingerprint(truths) for name, truths in truths_of(root).items()}
+    return {name: fingerprint_boxes(truths) for name, truths in truths_of(root).items()}
 
 
 def rewrite(root, pattern, replacement, files="*.xml"):

@@ -13,7 +13,7 @@ VALUES = np.arange(12, dtype=np.uint8).reshape(3, 4)
 
 @pytest.fixture
 def image(tmp_path):
-    return write_image(tmp_path / "picture.png", (4, 3))
+    return write_image(tmp_path / "image.png", (4, 3))
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB", "RGBA", "LA", "I;16"])
@@ -36,7 +36,7 @@ def test_a_written_mask_has_a_palette_and_reads_back(tmp_path, image):
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 def test_a_mask_follows_its_turned_image_whichever_way_it_was_drawn(tmp_path, orientation):
-    image = tmp_path / "picture.png"
+    image = tmp_path / "image.png"
     Image.fromarray(VALUES).save(image, exif=turned(orientation))
     with Image.open(image) as opened:
         upright = np.asarray(ImageOps.exif_transpose(opened))
