@@ -28,23 +28,23 @@ _CAMVID = {"needs": ("mmseg", "omegaconf"), "data": ("camvid", "imagenet-mini")}
 _OURS = "--backbone {ensemble}"
 BENCHMARKS = {
     "efficiency": Benchmark(
-        "efficiency.py", "Share of the matrix-multiply rate (target 0.8 for maps and features)"
+        "efficiency.py", "Fraction of the matrix-multiply rate"
     ),
     "pretraining": Benchmark(
-        "pretrain_speed.py", "Times as fast as the published procedure (target 1.4 and 1.7; GPU 3)"
+        "pretrain_speed.py", "Times as fast as the published procedure"
     ),
     "whole-run": Benchmark(
         f"whole_run.py --data {{data}}/camvid {_OURS}",
-        "A whole `train-seg` over its backbone passes (target at most 1.5)",
+        "A whole `train-seg` over its backbone passes",
         **_CAMVID,
     ),
     "solver": Benchmark(
         f"solver_vs_stock.py --data {{data}}/camvid {_OURS}",
-        "Times as fast as stock mmsegmentation's four probes (target 5)",
+        "Times as fast as stock mmsegmentation's four probes",
         **_CAMVID,
     ),
     "inference": Benchmark(
-        "inference_vs_stock.py", "Times as fast as six stock segmenters (target 1.5)", ("mmseg",)
+        "inference_vs_stock.py", "Times as fast as six stock segmenters", ("mmseg",)
     ),
     "detection": Benchmark(
         f"detector_vs_stock.py --data {{data}}/bccd {_OURS}",
@@ -54,7 +54,7 @@ BENCHMARKS = {
     ),
     "readouts": Benchmark(
         "readout_speed.py --classes {data}/flowers17 --keypoints {data}/lspet",
-        "Times as fast as scikit-learn (target 10 against a loop, and 1 against its own sweeps)",
+        "Times as fast as scikit-learn",
         ("omegaconf",),
         ("flowers17", "lspet"),
     ),

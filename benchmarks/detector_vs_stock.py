@@ -1,7 +1,7 @@
 """Times training all of a frozen ensemble's detectors against one stock run for each branch.
 
 Stock is Detectron2's own ResNet, GeneralizedRCNN, loader and loop, with the same weights, config
-and optimiser. `--share` cuts the images and the iterations alike, so views recur as in a full run
+and optimiser. `--fraction` cuts the images and the iterations alike, so views recur as in a full run
 of the config.
 """
 
@@ -85,8 +85,8 @@ def compare(args: argparse.Namespace) -> None:
     named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
     cfg = read_config(config, {**split_options(args.cfg_options), **named})
     model, parts = prepare(cfg, config, choose_size=False)
-    truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.share * len(parts.fit)))]
-    cfg.SOLVER.MAX_ITER = max(2, round(args.share * cfg.SOLVER.MAX_ITER))
+    truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.fraction * len(parts.fit)))]
+    cfg.SOLVER.MAX_ITER = max(2, round(args.fraction * cfg.SOLVER.MAX_ITER))
     cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)
     cfg.SOLVER.STEPS = ()
 
@@ -119,8 +119,8 @@ def compare(args: argparse.Namespace) -> None:
         "GFLOP/s": round(flops / ours / 1e9),
         "matrix": round(best / 1e9),
         "ratios": {
-            "Times as fast as a stock run for each (target 1.5)": round(sum(stock) / ours, 2),
-            "Share of the matrix-multiply rate, float32": round(flops / ours / best, 2),
+            "Times as fast as a stock run for each": round(sum(stock) / ours, 2),
+            "Fraction of the matrix-multiply rate, float32": round(flops / ours / best, 2),
         },
     }
     print(json.dumps(result))
@@ -131,7 +131,7 @@ def main() -> int:
     parser.add_argument("--data", required=True)
     parser.add_argument("--backbone", required=True, help="an ensemble of a plain ResNet")
     parser.add_argument("--config", default="bccd_qd.yaml")
-    parser.add_argument("--share", type=float, default=0.03)
+    parser.add_argument("--fraction", type=float, default=0.03)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()

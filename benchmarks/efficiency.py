@@ -99,8 +99,8 @@ def measure(work: Work, device: torch.device, dtype: torch.dtype) -> dict[str, f
     ours, rates = statistics.median(x for x, _ in turns), [x for _, few in turns for x in few]
     usual, best = statistics.median(rates), max(rates)
     figures = {"GFLOP/s": ours, "usual product": usual, "best product": best}
-    shares = {"share": round(ours / usual, 2), "share of the best": round(ours / best, 2)}
-    return {**{name: round(x / 1e9) for name, x in figures.items()}, **shares}
+    fractions = {"fraction": round(ours / usual, 2), "fraction of the best": round(ours / best, 2)}
+    return {**{name: round(x / 1e9) for name, x in figures.items()}, **fractions}
 
 
 def main() -> None:
@@ -121,7 +121,7 @@ def main() -> None:
             for name, make in makers.items():
                 label = f"{name}, {str(dtype).removeprefix('torch.')}"
                 found[label] = measure(make(device, dtype), device, dtype)
-    ratios = {label: figures["share"] for label, figures in found.items()}
+    ratios = {label: figures["fraction"] for label, figures in found.items()}
     print(json.dumps({"machine": describe_machine(), **found, "ratios": ratios}, indent=2))
 
 

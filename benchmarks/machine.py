@@ -34,7 +34,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
 def matrix_rates(device: torch.device, dtype: torch.dtype) -> list[float]:
     """FLOP/s of a few large products, by the fastest routine that torch has for it.
 
-    On some CPUs ``torch.mm`` has half of oneDNN's rate, which would flatter every share. A GPU's
+    On some CPUs ``torch.mm`` has half of oneDNN's rate, which would flatter every fraction. A GPU's
     float32 convolutions use its TF32 units, so its products may too.
     """
     side, repeats = (2048, 5) if device.type == "cpu" else (8192, 10)

@@ -31,12 +31,12 @@ trials:
       train-seg: {model.backbone.dilations: [0.5, 2, 3]}
       columns: [camvid-published, camvid-default]
     pooled: {recipe: {}}
-    pooled, loose: {recipe: &loose {map_weight: 1, logit_weight: 0.3, pull_back: 0}}
-    dense, loose, context:
-      recipe: {<<: *loose, phenotype: dense, transforms: [crop, context, jitter, scale]}
-    pooled, loose, position:
+    pooled, weak: {recipe: &weak {map_weight: 1, logit_weight: 0.3, pull_back: 0}}
+    dense, weak, context:
+      recipe: {<<: *weak, phenotype: dense, transforms: [crop, context, jitter, scale]}
+    pooled, weak, position:
       recipe:
-        <<: *loose
+        <<: *weak
         transforms: [shift, flip, vflip, rotation]
         targets: [{shift: 0}, {vflip: 0, rotation: 0}, {flip: 0, shift: 0}]
     dilated copies, from stage 3:
@@ -48,14 +48,14 @@ trials:
       train-seg: {model.backbone.dilations: [3, 0.5, 2]}
     multihead:
       recipe: &multihead {objective: supervised, diversity: none, map_weight: 0, logit_weight: 0}
-    dense, context, dilated, one loose:
+    dense, context, dilated, one weak:
       recipe: &best
         phenotype: dense
         transforms: [crop, context, jitter, scale]
         dilations: [3, 0.5, 2]
         closeness: [1, 0.125, 1]
-    multihead, a tenth of the rate: {recipe: {<<: *multihead, rate: 0.0005}}
-    dense, context, dilated, one loose, distilled:
+    multihead, a tenth of the learning rate: {recipe: {<<: *multihead, rate: 0.0005}}
+    dense, context, dilated, one weak, distilled:
       recipe: *best
       distill: {steps: 400, rate: 0.004}
       columns: [camvid-default]
@@ -63,7 +63,7 @@ trials:
       recipe: {steps: 1, rate: 1.0e-9, nudge: 0, members: 4, dilations: [0.5, 2, 3, 4]}
       keep: 3
       columns: [camvid-default]
-    dense, context, dilated, one loose, own pictures:
+    dense, context, dilated, one weak, own images:
       recipe: {<<: *best, data: own}
       columns: [camvid-published, camvid-default]
     multihead, by distillation:
@@ -120,6 +120,6 @@ ablations:
       recipe: *best
       train-seg: {model.fusion.method: averaged_features}
       linear-eval: {fusion: averaged_features}
-    the task's own pictures: {recipe: {<<: *best, data: own}}
+    the task's own images: {recipe: {<<: *best, data: own}}
     ResNet-50: {backbone: resnet50.a1_in1k, recipe: *best}
     distilled: {recipe: *best, distill: {steps: 600, rate: 0.004}, columns: [camvid-default]}

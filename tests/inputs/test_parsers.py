@@ -158,7 +158,7 @@ VALUES = st.recursive(
 def log_is_not_captured():
     """A warning may quote a lone surrogate, which xdist cannot send on with the test's result."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(log, "propagate", False)
+        patch.setattr(log, "disabled", True)
         yield
 
 
