@@ -27,12 +27,8 @@ class Benchmark(NamedTuple):
 _CAMVID = {"needs": ("mmseg", "omegaconf"), "data": ("camvid", "imagenet-mini")}
 _OURS = "--backbone {ensemble}"
 BENCHMARKS = {
-    "efficiency": Benchmark(
-        "efficiency.py", "Fraction of the matrix-multiply rate"
-    ),
-    "pretraining": Benchmark(
-        "pretrain_speed.py", "Times as fast as the published procedure"
-    ),
+    "efficiency": Benchmark("efficiency.py", "Fraction of the matrix-multiply rate"),
+    "pretraining": Benchmark("pretrain_speed.py", "Times as fast as the published procedure"),
     "whole-run": Benchmark(
         f"whole_run.py --data {{data}}/camvid {_OURS}",
         "A whole `train-seg` over its backbone passes",

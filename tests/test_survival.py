@@ -20,7 +20,7 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["sgd", "pretrain", "solver", "detection", "lp-ft"])
+@pytest.mark.parametrize("name", ["sgd", "pretrain", "solver", "detection", slow("lp-ft")])
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
     """Once with a checkpoint to go on from, and once with only the report left to write."""
     # lp-ft keeps its best epoch, which is the second, so that one must come after the kill.
@@ -29,6 +29,7 @@ def test_killed_commands_end_as_unbroken_ones(inputs, name):
     assert survival.survives_at(name, inputs, [training, ("/report.html", 1)])
 
 
+@pytest.mark.slow
 def test_a_command_that_is_killed_at_random_moments_ends_as_an_unbroken_one(inputs):
     tried, same = survival.survive("sgd", inputs, kills=2)
     assert same == tried

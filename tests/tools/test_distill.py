@@ -64,7 +64,7 @@ def test_mistakes_are_named(teacher, tmp_path, refused):
     assert "--steps" in refused(*command, "--steps", 0)
     assert "holds no images" in refused(*command, "--unlabelled", tmp_path)
     assert "is an input" in refused("distill", teacher, "--work-dir", teacher, "--overwrite")
-    assert "Lower --rate" in refused(*command, "--rate", 1e30)
+    assert "Lower --lr" in refused(*command, "--rate", 1e30)
     prune(teacher, keep=1, work_dir=tmp_path / "one")
     assert "nothing to teach" in refused("distill", tmp_path / "one", "--work-dir", tmp_path / "x")
 

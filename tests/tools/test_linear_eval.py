@@ -14,7 +14,6 @@ from torchvision import transforms as T
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.storage.tensor_files import read_tensors
 from qd4v_pretrain.models.branched import BranchedExtractor
-from qd4v_pretrain.models.ensemble import Trunk
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
@@ -123,7 +122,9 @@ def test_features_are_kept_and_never_stale(fit, colours, tmp_path, caplog):
     def images_read(options=(), **flags):
         seen = []
         with torch.nn.modules.module.register_module_forward_hook(
-            lambda module, x, _: seen.append(len(x[0])) if isinstance(module, Trunk) else None
+            lambda module, x, _: (
+                seen.append(len(x[0])) if getattr(module, "in_channels", 0) == 3 else None
+            )
         ):
             fit(cfg_options={"cache": str(tmp_path / "cache"), **dict(options)}, **flags)
         return sum(seen)
@@ -275,7 +276,7 @@ def test_low_shot_regression_gains_from_a_larger_share(dots, backbone, tmp_path,
     assert (few["pictures"], many["pictures"]["fit"]) == ({"fit": 7, "report": 27}, 43)
     assert few["fused"] < many["intervals"]["fused"][0] < many["fused"]
     command = ["few-shot", "--data", dots, "--backbone", backbone, "--work-dir", tmp_path / "x"]
-    assert "Raise --share" in refused(*command)
+    assert "Raise --fraction" in refused(*command)
 
 
 def test_a_table_is_read_by_its_path_and_other_numbers_are_matched_by_name(fit, colours, tmp_path):

@@ -226,7 +226,7 @@ def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
         (["MODEL.RPN.IN_FEATURES", "[p9]"], "cannot build or run"),
         (["MODEL.WEIGHTS", ROOT / "setup.py"], "not written by train-det"),
         (["QD4V.DATA.CLASSES", "[ball,house]"], "'tree'"),
-        (["QD4V.FUSION.METHOD", "best"], "simplex or equal"),
+        (["QD4V.FUSION.METHOD", "best"], "'simplex' or 'equal'"),
         (["--amp"], "needs a GPU"),
     ],
 )

@@ -14,7 +14,6 @@ from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.commands import preparation
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.ensemble import Trunk
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict
@@ -60,7 +59,7 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
 def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path):
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(
-        lambda module, *_: calls.append(1) if isinstance(module, Trunk) else None
+        lambda module, *_: calls.append(1) if getattr(module, "in_channels", 0) == 3 else None
     ):
         train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
     assert len(calls) == 16 + 5 + 5 + (1 + 5 + 7)  # then a dry run, the examples and the costs

@@ -16,7 +16,7 @@ from torch import Tensor
 from qd4v_dense.probe.fusion import JOINT_METHODS
 from qd4v_pretrain.core.stacking import METHODS, Stacker
 from qd4v_tools.readout.basis import Basis, Choice, Head
-from qd4v_tools.readout.carving import carve
+from qd4v_tools.readout.data.carving import carve
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.solvers import logistic, ridge, scores
 

@@ -15,11 +15,11 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import FeatureCache
+from qd4v_tools.readout.data.requirements import require_learnable
 from qd4v_tools.readout.features import Pooling
 from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import probe
 from qd4v_tools.readout.report import write_report
-from qd4v_tools.readout.requirements import require_learnable
 from qd4v_tools.readout.scoring import about, require_scorable, score_all
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.solvers.episodes import draw_episodes, interval, solve_episodes

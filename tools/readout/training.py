@@ -17,6 +17,7 @@ from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
 from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
 from qd4v_tools.readout.data.dataset import Roles
+from qd4v_tools.readout.data.requirements import require_trainable
 from qd4v_tools.readout.evaluation import (
     DATA_DIGEST,
     data_digest,
@@ -28,7 +29,6 @@ from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, FineTuning
 from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe
-from qd4v_tools.readout.requirements import require_trainable
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.store import Readout, load_readout, save_readout
 

@@ -9,7 +9,7 @@ from sklearn.metrics import r2_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
-from qd4v_tools.readout.carving import carve
+from qd4v_tools.readout.data.carving import carve
 from qd4v_tools.readout.solvers import logistic, ridge
 
 BLOCKS = 3

@@ -15,7 +15,7 @@ from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.files import tidy_name
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.roles import Carve, divide, last_split
-from qd4v_tools.readout.carving import carve
+from qd4v_tools.readout.data.carving import carve
 
 METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
 
