@@ -1,8 +1,8 @@
 """Times training all of a frozen ensemble's detectors against one stock run for each branch.
 
 Stock is Detectron2's own ResNet, GeneralizedRCNN, loader and loop, with the same weights, config
-and optimiser. `--fraction` cuts the images and the iterations alike, so views recur as in a full run
-of the config.
+and optimiser. `--fraction` cuts the images and the iterations alike, so views recur as in a full
+run of the config.
 """
 
 from __future__ import annotations

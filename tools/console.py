@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import errno
+import gc
 import io
 import logging
 import os
@@ -71,6 +72,7 @@ def find_config(name: PathLike, folder: str = "") -> Path:
 def run_command(command: Callable[[], object]) -> int:
     """Run with the log on the console. A user's mistake is one message and exit status 2."""
     _keep_freed_memory()
+    gc.set_threshold(100_000)  # the default spends a second collecting while the frameworks import
     try:
         with _console(), listening(), stopping_at_once():
             command()

@@ -86,7 +86,7 @@ class FeatureSampler:
         rates = (self._quota() / self._seen.clamp(min=1)).float()
         self._thresholds = torch.minimum(self._thresholds, rates)
         while True:
-            free = (self._keys >= self._thresholds[self._strata]).nonzero()[:, 0]
+            free = (self._keys >= self._thresholds.index_select(0, self._strata)).nonzero()[:, 0]
             chosen = (keys < self._thresholds[strata]).nonzero()[:, 0]
             if len(chosen) <= len(free):
                 break

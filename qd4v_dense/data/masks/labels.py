@@ -92,7 +92,7 @@ class Labels:
             else:
                 codes = np.unique(indices)
                 indices, keys = codes.searchsorted(indices), codes.tolist()
-        mask = np.array([self.position(key) for key in keys], np.int16)[indices]
+        mask = np.array([self.position(key) for key in keys], np.int16).take(indices)
         if mask.min() == UNKNOWN:
             strays = [keys[index] for index in np.unique(indices[mask == UNKNOWN])]
             raise InputError(f"{pair.mask}: holds {self.describe_strays(strays)}")
