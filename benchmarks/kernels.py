@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import subprocess
 import sys
 import tempfile
@@ -54,17 +55,36 @@ def thin(source: Path, target: Path, every: int) -> None:
             own.symlink_to(path.resolve())
 
 
-def seconds_of(words: Sequence[str], replaced: Mapping[str, str]) -> float:
-    lines = ["import sys", "from pkgutil import resolve_name as resolve"]
+def seconds_of(words: Sequence[str], variants: Sequence[Mapping[str, str]]) -> list[float]:
+    """The processes take turns of half a second, so that a drifting machine slows all alike."""
+    with tempfile.TemporaryDirectory() as runs:
+        children, times = [], [0.0] * len(variants)
+        for index, replaced in enumerate(variants):
+            flags = [words[0], "--work-dir", f"{runs}/{index}", *words[1:]]
+            command = [sys.executable, "-c", _program(replaced), *flags]
+            children.append(subprocess.Popen(command, stdout=sys.stderr))
+            children[-1].send_signal(signal.SIGSTOP)
+        while running := [i for i, child in enumerate(children) if child.poll() is None]:
+            for index in running:
+                start = time.perf_counter()
+                children[index].send_signal(signal.SIGCONT)
+                try:
+                    children[index].wait(0.5)
+                except subprocess.TimeoutExpired:
+                    children[index].send_signal(signal.SIGSTOP)
+                times[index] += time.perf_counter() - start
+    if any(child.returncode for child in children):
+        raise SystemExit(f"qd4v {' '.join(words)} failed.")
+    return times
+
+
+def _program(replaced: Mapping[str, str]) -> str:
+    lines = ["import gc, sys", "from pkgutil import resolve_name as resolve"]
+    lines += ["gc.set_threshold(100_000)"]  # as the command would have, before these imports
     for name, stand_in in replaced.items():
         module, _, attribute = name.rpartition(".")
         lines += [f"resolve({name!r})", f"resolve({module!r}).{attribute} = {stand_in}"]
-    lines += ["from qd4v_tools.cli import main", "sys.exit(main())"]
-    with tempfile.TemporaryDirectory() as run:
-        start = time.perf_counter()
-        command = [sys.executable, "-c", "\n".join(lines), words[0], "--work-dir", run, *words[1:]]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        return time.perf_counter() - start
+    return "\n".join([*lines, "from qd4v_tools.cli import main", "sys.exit(main())"])
 
 
 def main() -> None:
@@ -82,9 +102,9 @@ def main() -> None:
     for name in args.only:
         command, kernels = COMMANDS[name]
         words = [x.format(**given) for x in command.split()]
-        times[name] = seconds_of(words, {})
-        for kernel in kernels:
-            times[f"{name}, without {kernel}"] = without = seconds_of(words, WITHOUT[kernel])
+        times[name], *others = seconds_of(words, [{}, *(WITHOUT[x] for x in kernels)])
+        for kernel, without in zip(kernels, others, strict=True):
+            times[f"{name}, without {kernel}"] = without
             saved[f"{name}: {kernel}"] = round(1 - times[name] / without, 2)
     seconds = {name: round(x, 1) for name, x in times.items()}
     print(json.dumps({"machine": describe_machine(), "seconds": seconds, "saved": saved}, indent=2))

@@ -159,6 +159,9 @@ class Solver:
         widths, levels = (self.widths, self.columns) if whole is None else ([width], [[whole]])
         for start in range(0, len(sample), rows):
             span, chunk = slice(start, start + rows), buffer[: len(sample) - start]
+            if whole is not None and features.dtype == dtype == torch.bfloat16:
+                yield span, features[span, whole]  # as they are stored, so no copy is needed
+                continue
             for part, level in zip(chunk.split(widths, dim=1), levels, strict=True):
                 part.copy_(features[span, level[0]])
                 for number, columns in enumerate(level[1:], 2):
