@@ -118,8 +118,8 @@ def _draw_boxes(truth: GroundTruth, names: Sequence[str], bands: Bands | None) -
 def of_readout(
     text: str, targets: Sequence[str], task: str, drawn_on: str, bands: Bands | None
 ) -> Contents:
-    from qd4v_tools.readout import requirements
     from qd4v_tools.readout.cache import files_of
+    from qd4v_tools.readout.data import requirements
     from qd4v_tools.readout.data.dataset import METRICS
     from qd4v_tools.readout.data.sources import Source
     from qd4v_tools.readout.report import draw_labels
