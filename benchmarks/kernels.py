@@ -30,7 +30,7 @@ COMMANDS = {
         ["Winograd in training"],
     ),
     "train-seg, float32": (
-        "train-seg camvid_qd.py --data {part}/camvid --backbone {ensemble} "
+        "train-seg camvid_qd.py --data {part}/camvid --backbone resnet18.a1_in1k "
         "--cfg-options model.backbone.amp=False",
         ["tiled convolutions"],
     ),
