@@ -41,7 +41,7 @@ MAY_CHANGE = (
 def identify(cfg: Config, model: Any, digest: str) -> dict[str, Any]:
     """What a resumed run must share with the one it goes on from. Ask before training."""
     text = json.dumps({x: cfg.get(x) for x in _SECTIONS}, default=str)
-    sections = json.loads(text.replace(*LOAD_IMAGE))  # one transform, under its first released name
+    sections = json.loads(text.replace(LOAD_IMAGE[0], LOAD_IMAGE[1]))  # as first released
     loader = sections["train_dataloader"]
     sections["train_dataloader"] = {x: loader.get(x) for x in ("batch_size", "sampler")}
     sections["train_dataloader"]["dataset.pipeline"] = loader["dataset"].get("pipeline")
