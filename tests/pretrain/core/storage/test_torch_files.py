@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 from samples import random_model, zero_inside
@@ -116,6 +116,7 @@ def test_each_container_gives_the_network_whatever_data_lies_beside_it(write, tm
     dtype=st.sampled_from([torch.float16, torch.float32, torch.float64]),
     turned=st.booleans(),
 )
+@example(shape=[1, 2, 3, 2], dtype=torch.float32, turned=True)  # by neither rows nor columns
 def test_a_tensor_of_any_shape_type_and_layout_comes_back(
     write, tmp_path_factory, shape, dtype, turned
 ):
