@@ -104,11 +104,11 @@ def interpret(value: Any, storage_of: Callable[[Any], torch.Tensor], depth: int 
         shape, dtype, by_columns, data = value.state[-4:]
         return _array(data, dtype, shape, "F" if by_columns else "C")
     if name == "_frombuffer":
-        data, dtype, shape, order, axes = (*arguments, None)[:5]
+        data, dtype, shape, order = arguments[:4]
         if order != "K":
             return _array(data, dtype, shape, order)
         stored = _array(data, dtype, shape, "C")  # a recent NumPy keeps a transposed array's layout
-        return stored if stored is None else stored.permute(axes).contiguous()
+        return stored if stored is None else stored.permute(arguments[4]).contiguous()
     if name == "OrderedDict" and arguments:  # as Python 2 wrote it
         return inner(dict(arguments[0]))
     return inner(value.entries) if value.entries else None
