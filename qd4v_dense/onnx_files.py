@@ -1,7 +1,5 @@
 """Traces a module to ONNX so that it takes images of any size, and runs the result."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import io

@@ -1,24 +1,11 @@
 """Say what layout, classes and splits a data set has, draw its labels, and name every problem."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_tools.console import (
-    PathLike,
-    add_bands,
-    add_cfg_options,
-    add_drawn_on,
-    add_ignore_index,
-    named_bands,
-    run_command,
-    split_options,
-)
+from qd4v_tools.console import Parser, PathLike, named_bands, split_options
 
 TASKS = ("segmentation", "detection", "readout", "pretraining")
 
@@ -44,31 +31,20 @@ def check(
     options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
     if task not in (None, *TASKS):
         raise InputError(f"--task is '{task}', but must be one of {', '.join(TASKS)}.")
-    return check_data(
-        str(data),
-        None if out is None else Path(out),
-        task,
-        options,
-        drawn_on or "auto",
-        named_bands(bands),
-    )
+    folder = None if out is None else Path(out)
+    return check_data(str(data), folder, task, options, drawn_on or "auto", named_bands(bands))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v check", description=__doc__)
+    parser = Parser("check", __doc__)
     parser.add_argument("data", metavar="DIR", help="anything that a command takes as --data")
     parser.add_argument("--out", metavar="DIR", help="default: runs/check/<the data's name>")
     parser.add_argument("--task", choices=TASKS, help="default: the first that the data fits")
     parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
-    add_ignore_index(parser)
-    add_drawn_on(parser)
-    add_bands(parser)
-    add_cfg_options(
-        parser,
-        "the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task",
-    )
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: check(**{**args, "cfg_options": _parse(args["cfg_options"])}))
+    parser.common("--ignore-index", "--drawn-on", "--bands")
+    meaning = "the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task"
+    parser.common("--cfg-options", help=meaning)
+    return parser.run(check, argv, _parse)
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
@@ -86,4 +62,4 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,7 +1,5 @@
 """The ``qd4v`` command. It imports only the script that is asked for."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import sys

@@ -1,13 +1,9 @@
 """Make a table of methods by tasks from finished runs, and plot which invariances tasks prefer."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_tools.console import PathLike, run_command
+from qd4v_tools.console import Parser, PathLike
 
 
 def compare(
@@ -25,7 +21,7 @@ def compare(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v compare", description=__doc__)
+    parser = Parser("compare", __doc__)
     parser.add_argument("runs", metavar="[METHOD=]RUN", nargs="+", help="runs of any task")
     parser.add_argument("--out", metavar="DIR", help="write table.md, table.csv and table.tex")
     parser.add_argument(
@@ -34,9 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="the ensemble's pretrain or invariance run, for the plot",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace those files")
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: compare(**args))
+    return parser.run(compare, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

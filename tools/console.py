@@ -17,42 +17,89 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import listening, log
 from qd4v_pretrain.core.stopping import stopping_at_once
 
 PathLike = str | Path
-BACKBONE_HELP = "a timm ResNet's or ConvNeXt's name, an ensemble, or a state dict"
 
 
-def training_parser(
-    command: str, description: str | None, data: str, needs_work_dir: bool = True
-) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog=f"qd4v {command}", description=description)
-    parser.add_argument("config", nargs="?", help="a config file; left out, the default")
-    parser.add_argument("--data", metavar="DIR", help=data)
-    parser.add_argument("--backbone", metavar="NAME|FILE", help=BACKBONE_HELP)
-    parser.add_argument(
-        "--work-dir", metavar="RUN", required=needs_work_dir, help="where results go"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
-    parser.add_argument("--resume", action="store_true", help="go on with the run in RUN")
-    parser.add_argument("--seed", type=int, help="default: the config's, or 0")
-    add_cfg_options(parser, "settings that override the config's")
-    add_bands(parser)
-    add_device(parser)
-    return parser
+def _bands(text: str) -> object:
+    numbers = re.fullmatch(r" *([0-9]{1,5}) *, *([0-9]{1,5}) *, *([0-9]{1,5}) *", text)
+    if numbers is None:
+        raise argparse.ArgumentTypeError(f"'{text}' is not three numbers, such as 4,3,2")
+    return [int(number) for number in numbers.groups()]
 
 
-def add_cfg_options(parser: argparse.ArgumentParser, meaning: str) -> None:
-    parser.add_argument(
-        "--cfg-options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help=meaning
-    )
+def _ignored(text: str) -> object:
+    values = [int(x) if re.fullmatch(r"-?[0-9]{1,9}", x) else x for x in text.split(",")]
+    return values if len(values) > 1 else values[0]
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+# What each flag that several commands have means, and how it is read.
+_COMMON: dict[str, tuple[str, dict[str, Any]]] = {
+    "run": ("a run of train-seg, train-det or linear-eval", {"metavar": "RUN"}),
+    "--data": ("default: where the run's data was", {"metavar": "DIR"}),
+    "--backbone": ("a timm model's name, an ensemble, or a state dict", {"metavar": "NAME|FILE"}),
+    "--work-dir": ("where results go", {"metavar": "RUN", "required": True}),
+    "--overwrite": ("replace the run in --work-dir", {"action": "store_true"}),
+    "--resume": ("go on with the run in --work-dir", {"action": "store_true"}),
+    "--seed": ("default: the config's, or 0", {"type": int}),
+    "--device": ("auto (default), cpu, cuda or cuda:N", {}),
+    "--cfg-options": (
+        "settings that override the config's",
+        {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"},
+    ),
+    "--bands": (
+        "the bands to take as red, green and blue, counted from 1; default: the run's, or an "
+        "image's own colours",
+        {"type": _bands, "metavar": "R,G,B"},
+    ),
+    "--drawn-on": (
+        "how images with an EXIF orientation were labelled, where sizes cannot tell",
+        {"choices": ("upright", "stored")},
+    ),
+    "--ignore-index": (
+        "the mask values that mean no label: numbers or '#rrggbb' with commas, none or others",
+        {"type": _ignored, "metavar": "VALUE"},
+    ),
+}
+_Options = Callable[[Sequence[str]], dict[str, Any]]
+
+
+class Parser(argparse.ArgumentParser):
+    """A script's flags. One that is left out is not passed, so its function's default holds."""
+
+    def __init__(self, command: str, summary: str | None) -> None:
+        super().__init__(f"qd4v {command}", description=summary, argument_default=argparse.SUPPRESS)
+
+    def common(self, *flags: str, **changes: Any) -> None:
+        for flag in flags:
+            meaning, reading = _COMMON[flag]
+            self.add_argument(flag, **{"help": meaning, **reading, **changes})
+
+    def training(self, data: str, needs_work_dir: bool = True) -> Parser:
+        self.add_argument("config", nargs="?", help="a config file; left out, the default")
+        self.common("--data", help=data)
+        self.common("--work-dir", required=needs_work_dir)
+        self.common("--backbone", "--overwrite", "--resume", "--seed", "--cfg-options")
+        self.common("--bands", "--device")
+        return self
+
+    def run(
+        self, function: Any, argv: Sequence[str] | None, options: _Options | None = None
+    ) -> int:
+        """`options` reads the words of ``--cfg-options``."""
+        args = vars(self.parse_args(argv))
+
+        def call() -> None:
+            if "cfg_options" in args:
+                args["cfg_options"] = (options or split_options)(args["cfg_options"])
+            function(**args)
+
+        return run_command(call)
 
 
 def shipped_configs() -> Path:
@@ -104,10 +151,8 @@ def _console() -> Iterator[None]:
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may be in any encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    handler, before = (
-        logging.StreamHandler(sys.stdout),
-        (warnings.showwarning, logging.raiseExceptions),
-    )
+    handler = logging.StreamHandler(sys.stdout)
+    before = (warnings.showwarning, logging.raiseExceptions)
     handler.setLevel(logging.INFO)
     log.addHandler(handler)
     warnings.showwarning = before[0] if sys.warnoptions else to_the_log  # type: ignore[assignment]
@@ -119,48 +164,12 @@ def _console() -> Iterator[None]:
         log.removeHandler(handler)
 
 
-def add_drawn_on(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--drawn-on",
-        choices=("upright", "stored"),
-        help="how images with an EXIF orientation were labelled, where sizes cannot tell",
-    )
-
-
-def add_bands(parser: argparse.ArgumentParser, default: str = "an image's own colours") -> None:
-    def parse(text: str) -> object:
-        numbers = re.fullmatch(r" *([0-9]{1,5}) *, *([0-9]{1,5}) *, *([0-9]{1,5}) *", text)
-        if numbers is None:
-            raise argparse.ArgumentTypeError(f"'{text}' is not three numbers, such as 4,3,2")
-        return [int(number) for number in numbers.groups()]
-
-    parser.add_argument(
-        "--bands",
-        type=parse,
-        metavar="R,G,B",
-        help=f"the bands to take as red, green and blue, counted from 1; default: {default}",
-    )
-
-
 def named_bands(bands: Sequence[int] | None) -> list[int] | None:
     """A function's keyword, checked, and in the form that a run stores."""
     from qd4v_pretrain.data.decoding.bands import require_bands
 
     require_bands("--bands", bands)
     return None if bands is None else list(bands)
-
-
-def add_ignore_index(parser: argparse.ArgumentParser) -> None:
-    def parse(text: str) -> object:
-        values = [int(x) if re.fullmatch(r"-?[0-9]{1,9}", x) else x for x in text.split(",")]
-        return values if len(values) > 1 else values[0]
-
-    parser.add_argument(
-        "--ignore-index",
-        type=parse,
-        metavar="VALUE",
-        help="the mask values that mean no label: numbers or '#rrggbb' with commas, none or others",
-    )
 
 
 def split_options(words: Sequence[str]) -> dict[str, str]:

@@ -1,15 +1,11 @@
 """Turn foreign weights into an ensemble's checkpoint, or one branch into a timm state dict."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
-from qd4v_tools.console import PathLike, run_command
+from qd4v_tools.console import Parser, PathLike
 
 
 def convert(
@@ -62,7 +58,7 @@ def convert(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v convert", description=__doc__)
+    parser = Parser("convert", __doc__)
     parser.add_argument("file", metavar="FILE", help="weights, an ensemble, or a timm name")
     parser.add_argument("--out", metavar="FILE", required=True)
     parser.add_argument("--member", metavar="N|baseline", help="write this branch for timm")
@@ -73,9 +69,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--part", metavar="TEXT", help="of several networks in FILE, such as model_ema or encoder_k"
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the output file")
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: convert(**args))
+    return parser.run(convert, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

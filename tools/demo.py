@@ -1,10 +1,6 @@
 """Generate scenes, pre-train an ensemble on them briefly, and fit a segmenter or a detector."""
 
-from __future__ import annotations
-
-import argparse
 import importlib
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +9,7 @@ from typing import Any
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.ownership import GROWING, OUTPUTS, Outputs, Record, checksum_of, write_bytes
 from qd4v_pretrain.core.progress import log
-from qd4v_tools.console import PathLike, add_device, run_command
+from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
@@ -116,16 +112,13 @@ def _noting(run: Path) -> Iterator[None]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="qd4v demo", description=__doc__, argument_default=argparse.SUPPRESS
-    )
+    parser = Parser("demo", __doc__)
     parser.add_argument("--task", choices=_TASKS, help="default: segmentation")
     parser.add_argument("--work-dir", metavar="DIR", help="default: runs/demo")
     parser.add_argument("--backbone", metavar="NAME|FILE", help="default: resnet18.a1_in1k")
-    add_device(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: demo(**args))
+    parser.common("--device")
+    return parser.run(demo, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

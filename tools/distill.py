@@ -1,15 +1,11 @@
 """Train one member and its head to predict as a whole fused segmenter does."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.settings import validated
-from qd4v_tools.console import PathLike, add_device, run_command
+from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import require_segmenter
 
 
@@ -43,12 +39,10 @@ def distill(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="qd4v distill", description=__doc__, argument_default=argparse.SUPPRESS
-    )
+    parser = Parser("distill", __doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run of train-seg")
     parser.add_argument("--work-dir", metavar="NEW", required=True, help="where the new run goes")
-    parser.add_argument("--data", metavar="DIR", help="default: where the run's data was")
+    parser.common("--data")
     parser.add_argument("--unlabelled", metavar="DIR", help="more images to learn from")
     parser.add_argument("--steps", type=int, help="of two images each; default: 600")
     parser.add_argument(
@@ -57,13 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=float,
         help="the learning rate, relative to the weights' size; default: 0.004",
     )
-    parser.add_argument("--seed", type=int, help="default: 0")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run in NEW")
-    parser.add_argument("--resume", action="store_true", help="go on with the run in NEW")
-    add_device(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: distill(**args))
+    parser.common("--seed", "--overwrite", "--resume", "--device")
+    return parser.run(distill, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -3,8 +3,6 @@
 Pre-training keeps to these, so that it never learns from an image that another command reports on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,6 +83,6 @@ def _of_readout(tree: Tree, seed: int) -> Division | None:
     paths = [Path(str(image.source)) for image in data.images]
     splits = dict(zip(paths, data.splits, strict=True))
     with suppress(InputError):
-        roles = data.roles(Settings.held_out, seed, "")
+        roles = data.parts(Settings.held_out, seed, "")
         return Division("linear-eval", splits, [paths[x] for x in roles.report], roles.report_split)
     return Division("linear-eval", splits, [], "")

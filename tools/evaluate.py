@@ -1,22 +1,10 @@
 """Score a run's members, baseline and fusion, on its own data or on other data."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import (
-    PathLike,
-    add_bands,
-    add_device,
-    add_drawn_on,
-    add_ignore_index,
-    named_bands,
-    run_command,
-)
+from qd4v_tools.console import Parser, PathLike, named_bands
 from qd4v_tools.tasks import model_kind, require_segmenter
 
 
@@ -53,17 +41,12 @@ def evaluate(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v evaluate", description=__doc__)
-    parser.add_argument("run", metavar="RUN", help="a run of train-seg, train-det or linear-eval")
-    parser.add_argument("--data", metavar="DIR", help="default: where the run's data was")
+    parser = Parser("evaluate", __doc__)
+    parser.common("run", "--data")
     parser.add_argument("--tta", action="store_true", help="average over scales and flips")
-    add_ignore_index(parser)
-    add_drawn_on(parser)
-    add_bands(parser, "the run's")
-    add_device(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: evaluate(**args))
+    parser.common("--ignore-index", "--drawn-on", "--bands", "--device")
+    return parser.run(evaluate, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

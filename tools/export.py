@@ -1,13 +1,9 @@
 """Write a segmenter as one ONNX file that takes RGB images of any size."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_tools.console import PathLike, run_command
+from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import require_segmenter
 
 
@@ -20,13 +16,12 @@ def export(run: PathLike, *, out: PathLike, overwrite: bool = False) -> Path:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v export", description=__doc__)
+    parser = Parser("export", __doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run of train-seg")
     parser.add_argument("--out", metavar="FILE.onnx", required=True)
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: export(**args))
+    return parser.run(export, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

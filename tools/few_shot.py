@@ -1,20 +1,10 @@
 """Score an ensemble on N-way K-shot episodes, or for regression on small draws of train."""
 
-from __future__ import annotations
-
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import (
-    PathLike,
-    add_drawn_on,
-    named_bands,
-    run_command,
-    split_options,
-    training_parser,
-)
+from qd4v_tools.console import Parser, PathLike, named_bands
 from qd4v_tools.linear_eval import DATA_HELP, read_settings
 
 
@@ -51,19 +41,16 @@ def few_shot(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("few-shot", __doc__, DATA_HELP)
+    parser = Parser("few-shot", __doc__).training(DATA_HELP)
     parser.add_argument("--ways", type=int, help="classes in an episode; default: 5")
     parser.add_argument("--shots", type=int, help="images of each to learn from; default: 5")
     parser.add_argument("--episodes", type=int, help="default: 2000")
     parser.add_argument(
         "--fraction", "--share", type=float, help="for regression, of train; default: 0.05"
     )
-    add_drawn_on(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(
-        lambda: few_shot(**{**args, "cfg_options": split_options(args["cfg_options"])})
-    )
+    parser.common("--drawn-on")
+    return parser.run(few_shot, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,23 +1,12 @@
 """Measure and plot how invariant each member and the baseline are to each transform."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.settings import validated
-from qd4v_tools.console import (
-    BACKBONE_HELP,
-    PathLike,
-    add_bands,
-    add_device,
-    named_bands,
-    run_command,
-)
+from qd4v_tools.console import Parser, PathLike, named_bands
 
 
 def invariance(
@@ -59,13 +48,10 @@ def invariance(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="qd4v invariance", description=__doc__, argument_default=argparse.SUPPRESS
-    )
+    parser = Parser("invariance", __doc__)
     parser.add_argument("--data", metavar="DIR", required=True, help="any folder of images")
-    parser.add_argument("--backbone", metavar="NAME|FILE", required=True, help=BACKBONE_HELP)
-    parser.add_argument("--work-dir", metavar="RUN", required=True, help="where results go")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+    parser.common("--backbone", required=True)
+    parser.common("--work-dir", "--overwrite")
     parser.add_argument(
         "--images", "--pictures", type=int, help="how many to measure on; default: 128"
     )
@@ -76,12 +62,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="NAME",
         help="default: those of pre-training, and the eight of the paper's radar plot",
     )
-    parser.add_argument("--seed", type=int, help="default: 0")
-    add_bands(parser)
-    add_device(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: invariance(**args))
+    parser.common("--seed", "--bands", "--device")
+    return parser.run(invariance, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qd4v_pretrain.core.settings import validated
-from qd4v_tools.console import (
-    PathLike,
-    add_drawn_on,
-    find_config,
-    named_bands,
-    run_command,
-    shipped_configs,
-    split_options,
-    training_parser,
-)
+from qd4v_tools.console import Parser, PathLike, find_config, named_bands, shipped_configs
 
 if TYPE_CHECKING:
     from qd4v_tools.readout.settings import Settings
@@ -66,17 +56,14 @@ def read_settings(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("linear-eval", __doc__, DATA_HELP)
+    parser = Parser("linear-eval", __doc__).training(DATA_HELP)
     parser.add_argument(
         "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
     )
     parser.add_argument("--method", help="probe (default), finetune or lp_ft")
-    add_drawn_on(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(
-        lambda: linear_eval(**{**args, "cfg_options": split_options(args["cfg_options"])})
-    )
+    parser.common("--drawn-on")
+    return parser.run(linear_eval, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

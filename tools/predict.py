@@ -1,13 +1,9 @@
 """Write a segmenter's masks or a detector's boxes, with overlays, or a readout's predictions."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_tools.console import PathLike, add_bands, add_device, named_bands, run_command
+from qd4v_tools.console import Parser, PathLike, named_bands
 from qd4v_tools.tasks import model_kind, require_segmenter
 
 
@@ -45,8 +41,8 @@ def predict(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v predict", description=__doc__)
-    parser.add_argument("run", metavar="RUN", help="a run of train-seg, train-det or linear-eval")
+    parser = Parser("predict", __doc__)
+    parser.common("run")
     parser.add_argument("images", metavar="IMAGE|DIR", help="an image, or a folder of them")
     parser.add_argument("--out", metavar="DIR", required=True, help="where results go")
     parser.add_argument(
@@ -55,11 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--map-back", action="store_true", help="also write masks in the data set's own values"
     )
-    add_bands(parser, "the run's")
-    add_device(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: predict(**args))
+    parser.common("--bands", "--device")
+    return parser.run(predict, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

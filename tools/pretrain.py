@@ -1,8 +1,5 @@
 """Branch a pre-trained backbone into an ensemble whose members differ in their invariances."""
 
-from __future__ import annotations
-
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,15 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.settings import checked
-from qd4v_tools.console import (
-    PathLike,
-    find_config,
-    named_bands,
-    run_command,
-    shipped_configs,
-    split_options,
-    training_parser,
-)
+from qd4v_tools.console import Parser, PathLike, find_config, named_bands, shipped_configs
 
 
 def pretrain(
@@ -62,13 +51,10 @@ def pretrain(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("pretrain", __doc__, "any folder of images")
+    parser = Parser("pretrain", __doc__).training("any folder of images")
     parser.add_argument("--amp", action="store_true", help="half precision, if the device has it")
-    args = vars(parser.parse_args(argv))
-    return run_command(
-        lambda: pretrain(**{**args, "cfg_options": split_options(args["cfg_options"])})
-    )
+    return parser.run(pretrain, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,14 +1,10 @@
 """Keep only the branches of a segmenter that did best together on held-out images."""
 
-from __future__ import annotations
-
-import argparse
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import PathLike, add_device, run_command
+from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import require_segmenter
 
 
@@ -32,16 +28,13 @@ def prune(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="qd4v prune", description=__doc__)
+    parser = Parser("prune", __doc__)
     parser.add_argument("run", metavar="RUN", help="a finished run of train-seg")
     parser.add_argument("--keep", metavar="K", type=int, required=True, help="how many branches")
     parser.add_argument("--work-dir", metavar="NEW", required=True, help="where the new run goes")
-    parser.add_argument("--data", metavar="DIR", help="default: where the run's data was")
-    parser.add_argument("--overwrite", action="store_true", help="replace the run in NEW")
-    add_device(parser)
-    args = vars(parser.parse_args(argv))
-    return run_command(lambda: prune(**args))
+    parser.common("--data", "--overwrite", "--device")
+    return parser.run(prune, argv)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

@@ -1,7 +1,5 @@
 """Generated landscapes with exact masks and boxes, for the demo and the tests."""
 
-from __future__ import annotations
-
 import colorsys
 import random
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Tells what kind of model a run holds, so that only its own framework is imported."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError

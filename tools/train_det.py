@@ -1,9 +1,6 @@
 """Train a Faster R-CNN on each branch of an ensemble, and fuse their boxes."""
 
-from __future__ import annotations
-
 import argparse
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +8,12 @@ from typing import Any
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import (
+    Parser,
     PathLike,
-    add_drawn_on,
     find_config,
     named_bands,
     run_command,
     split_options,
-    training_parser,
 )
 from qd4v_tools.evaluate import evaluate
 
@@ -82,16 +78,17 @@ def train_det(
 
 def main(argv: Sequence[str] | None = None) -> int:
     data = "the folder of images and boxes, as VOC, COCO, YOLO or a labelling tool has them"
-    parser = training_parser("train-det", __doc__, data, needs_work_dir=False)
+    parser = Parser("train-det", __doc__).training(data, needs_work_dir=False)
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
-    add_drawn_on(parser)
+    parser.common("--drawn-on")
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
-    parser.add_argument("--num-gpus", type=int, default=1, help="on a CPU, how many processes")
-    parser.add_argument("--num-machines", type=int, default=1)
-    parser.add_argument("--machine-rank", type=int, default=0)
-    parser.add_argument("--dist-url", default="auto", help="where several machines meet")
+    parser.add_argument("--num-gpus", type=int, help="on a CPU, how many processes")
+    parser.add_argument("--num-machines", type=int)
+    parser.add_argument("--machine-rank", type=int)
+    parser.add_argument("--dist-url", help="where several machines meet")
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="as --cfg-options")
+    parser.set_defaults(config=None, config_file=None, opts=[], device="auto")
     args = parser.parse_intermixed_args(argv)
     return run_command(lambda: _run(args))
 
@@ -107,9 +104,9 @@ def _run(args: argparse.Namespace) -> None:
     options = split_options(flags.pop("cfg_options"))
     options.update(zip(words[::2], words[1::2], strict=True))
     named = options.pop("OUTPUT_DIR", None)
-    run = flags.pop("work_dir") or named
+    run = flags.pop("work_dir", None) or named
 
-    if flags.pop("eval_only"):
+    if flags.pop("eval_only", False):
         weights = options.pop("MODEL.WEIGHTS", None)
         device = options.pop("MODEL.DEVICE", flags["device"])
         if weights is not None and Path(weights).name not in (
@@ -120,7 +117,7 @@ def _run(args: argparse.Namespace) -> None:
         if options:
             raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
         run = run if weights is None else Path(weights).parent
-        reading = {key: flags[key] for key in ("data", "drawn_on", "bands")}
+        reading: dict[str, Any] = {key: flags.get(key) for key in ("data", "drawn_on", "bands")}
         evaluate(_require_run(run), device=device, **reading)
     else:
         train_det(config, work_dir=_require_run(run), cfg_options=options, **flags)
@@ -133,4 +130,4 @@ def _require_run(run: PathLike | None) -> PathLike:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

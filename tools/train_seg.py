@@ -1,26 +1,14 @@
 """Fit a segmentation head on each branch of an ensemble, frozen or fine-tuned, and fuse them."""
 
-from __future__ import annotations
-
 import argparse
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log
-from qd4v_tools.console import (
-    PathLike,
-    add_drawn_on,
-    add_ignore_index,
-    find_config,
-    named_bands,
-    run_command,
-    split_options,
-    training_parser,
-)
+from qd4v_tools.console import Parser, PathLike, find_config, named_bands, split_options
 
 DEFAULT_CONFIG = "folder_qd.py"
 LAUNCHERS = ("none", "pytorch")
@@ -85,21 +73,18 @@ def train_seg(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = training_parser("train-seg", __doc__, "the folder of images and masks", False)
+    parser = Parser("train-seg", __doc__).training("the folder of images and masks", False)
     parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
     parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
-    add_ignore_index(parser)
-    add_drawn_on(parser)
+    parser.common("--ignore-index", "--drawn-on")
     parser.add_argument(
         "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
     )
     parser.add_argument("--amp", action="store_true", help="mixed precision")
-    parser.add_argument("--launcher", choices=LAUNCHERS, default="none", help="pytorch: torchrun")
+    parser.add_argument("--launcher", choices=LAUNCHERS, help="pytorch: torchrun")
     # torch.distributed.launch, which mmsegmentation's dist_train.sh uses, passes this.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
-    args = vars(parser.parse_args(argv))
-    del args["local_rank"]
-    return run_command(lambda: train_seg(**{**args, "cfg_options": _parse(args["cfg_options"])}))
+    return parser.run(lambda local_rank=None, **flags: train_seg(**flags), argv, _parse)
 
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
@@ -121,4 +106,4 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    raise SystemExit(main())

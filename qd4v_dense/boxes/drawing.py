@@ -1,7 +1,5 @@
 """Draws boxes on images, and precision-recall curves."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cache
 

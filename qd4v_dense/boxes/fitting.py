@@ -1,7 +1,5 @@
 """Fits a `BoxFusion` on held-out images: each detector's calibration, then the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -4,8 +4,6 @@ That is the method of Solovyev et al. (2021). Boxes are taken in order of weight
 joins the cluster of its class whose mean box so far it overlaps most, or starts a new one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

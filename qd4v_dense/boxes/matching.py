@@ -1,7 +1,5 @@
 """Which detections are true positives, at each of ten IoUs, by VOC's rule or by COCO's."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

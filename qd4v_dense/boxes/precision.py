@@ -1,7 +1,5 @@
 """Average precision over a set of images, and its bootstrap intervals. Scores are in percent."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """RoIAlign as a sparse product, for the CPU, where torchvision's takes one channel at a time."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

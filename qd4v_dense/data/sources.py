@@ -1,7 +1,5 @@
 """The images that ``qd4v predict`` is given, and where what is made of each one goes."""
 
-from __future__ import annotations
-
 import io
 from collections import defaultdict
 from pathlib import Path

@@ -1,7 +1,5 @@
 """An ensemble, or one of its branches, as a Detectron2 backbone."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """QD4V's keys in a Detectron2 config. docs/detection.md explains each."""
 
-from __future__ import annotations
-
 from detectron2.config import CfgNode
 
 from qd4v_pretrain.data.decoding.bands import Bands

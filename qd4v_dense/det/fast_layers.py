@@ -1,7 +1,5 @@
 """Swaps parts of a Faster R-CNN for ones that give the same values sooner."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

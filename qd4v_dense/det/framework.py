@@ -1,7 +1,5 @@
 """Imports Detectron2 without the notices it prints, or says how to install it."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 

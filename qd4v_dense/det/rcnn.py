@@ -1,7 +1,5 @@
 """The meta-architecture: one backbone pass, a Faster R-CNN on each branch, and their fusion."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What trained heads learn from held-out images: the fusion weights and the class balance."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import combinations
 from typing import Any

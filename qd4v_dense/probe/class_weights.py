@@ -1,7 +1,5 @@
 """Fusion weights of a class's own, where cross-validation over images says that they help."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import torch

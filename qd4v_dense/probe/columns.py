@@ -1,7 +1,5 @@
 """Where each head's features lie among the columns of a sample of locations."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise, product
 

@@ -1,7 +1,5 @@
 """How the heads of an ensemble's branches become one segmenter."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal

@@ -3,8 +3,6 @@
 As in mmsegmentation, a map is stretched over its image (``align_corners=False``).
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

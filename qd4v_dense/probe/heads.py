@@ -1,7 +1,5 @@
 """The linear segmentation head, which the solver can fit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

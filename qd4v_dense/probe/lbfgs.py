@@ -4,8 +4,6 @@ torch's and SciPy's shorten the first step by the gradient's norm, which throws 
 and stop at the first small gain, which a short step can fake.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable
 

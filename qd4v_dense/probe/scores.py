@@ -1,7 +1,5 @@
 """Segmentation scores, from pixel tallies that add up over images."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

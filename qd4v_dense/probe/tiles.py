@@ -1,7 +1,5 @@
 """Segments an image of any size in bounded memory, and slides windows as mmsegmentation does."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 

@@ -1,7 +1,5 @@
 """An ensemble as an mmsegmentation backbone."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 

@@ -1,7 +1,5 @@
 """Images and masks as an mmsegmentation data set, read through QD4V's own readers."""
 
-from __future__ import annotations
-
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """A *decoder* is a stock segmentor less its backbone: a neck, a decode head and auxiliary heads."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Mapping, Sequence

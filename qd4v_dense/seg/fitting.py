@@ -1,7 +1,5 @@
 """Fits a `QDSegmentor` from data loaders: all of it by the solver, or only its fusion."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

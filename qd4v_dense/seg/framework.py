@@ -1,7 +1,5 @@
 """Imports mmsegmentation without the notices it prints, or says how to install it."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import warnings

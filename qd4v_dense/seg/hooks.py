@@ -1,7 +1,5 @@
 """What may come before SGD, and what must follow it."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any

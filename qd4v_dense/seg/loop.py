@@ -1,7 +1,5 @@
 """The fast path as an mmengine training loop: one pass over the images, then a solver."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from mmengine.runner import BaseLoop, Runner

@@ -1,7 +1,5 @@
 """Scores every member, the baseline and the fusion in one pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

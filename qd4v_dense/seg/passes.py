@@ -1,7 +1,5 @@
 """One pass over a data loader's images, shared between the processes, to a sample of locations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any

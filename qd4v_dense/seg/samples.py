@@ -1,7 +1,5 @@
 """From logits to the masks in mmsegmentation's data samples."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 

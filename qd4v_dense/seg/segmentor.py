@@ -1,7 +1,5 @@
 """A segmentor with a decoder for each branch of an ensemble, on one pass of the trunk."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 

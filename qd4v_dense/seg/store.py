@@ -1,7 +1,5 @@
 """A run's ``model.safetensors``: every weight, and all that is needed to rebuild the segmenter."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from collections.abc import Mapping
@@ -28,6 +26,7 @@ from qd4v_pretrain.core.storage.tensor_files import (
     is_ours,
     load_strictly,
     read_tensors,
+    rebuilding,
     write_tensors,
 )
 
@@ -109,10 +108,8 @@ def load_segmenter(run: Path) -> Segmenter:
     """Reads that one file: no network, no pickle, and not the run's ``config.py``."""
     path = runs.model_file(run)
     tensors, cfg, record = read_segmenter(path)
-    try:
+    with rebuilding(path, "segmenter"):
         segmenter = Segmenter(build_model(cfg).eval(), cfg, record)
-    except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
-        raise damaged(path, f"its header describes no segmenter ({error!r})") from None
     load_strictly(segmenter.model, tensors, path)
     return segmenter
 

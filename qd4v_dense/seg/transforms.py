@@ -1,7 +1,5 @@
 """Pipeline steps that read images and masks through QD4V's own readers."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Test-time augmentation that keeps each branch's own prediction."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

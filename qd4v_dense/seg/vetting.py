@@ -5,8 +5,6 @@ unpickle a file that a setting names. So a stored config may hold only registere
 and plain words.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

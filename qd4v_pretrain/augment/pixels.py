@@ -4,8 +4,6 @@ Images are (B, 3, S, S) in [0, 1], and amounts are (B,). Each function gives wha
 gives for one image.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F

@@ -1,7 +1,5 @@
 """The transforms that a recipe can name, and the ranges from which they draw."""
 
-from __future__ import annotations
-
 import ast
 import math
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """Workers read and crop images. The transformed views are made from those, on the device."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Chooses, asks about and seeds the device."""
 
-from __future__ import annotations
-
 import os
 
 import torch

@@ -1,7 +1,5 @@
 """The error that stands for a user's mistake, and the wording that its messages share."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """What all training loops share: the learning rate's schedule, and an optimiser's state."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -37,6 +37,11 @@ class Processes:
     def main(self) -> bool:
         return self.rank == 0
 
+    def __str__(self) -> str:
+        return (
+            f"{self.count} processes ({self.device.type})" if self.count > 1 else str(self.device)
+        )
+
     def average(self, tensors: Sequence[Tensor]) -> None:
         """In place, in one exchange."""
         if self.count > 1 and tensors:

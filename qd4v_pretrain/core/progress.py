@@ -1,7 +1,5 @@
 """The project's logger and its progress bars."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys

@@ -1,10 +1,9 @@
 """Shows results: as a table on the console, as CSV, and as a page with its images inside."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import io
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -15,10 +14,21 @@ from PIL import Image
 
 from qd4v_pretrain import __version__
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.runs import REPORT, write_text
+from qd4v_pretrain.core.runs import METRICS, REPORT, write_text
+from qd4v_pretrain.core.settings import both_spellings
 
+METRICS_FORMAT = 1
 CARVED = "part of train"  # what metrics.json calls a held-out split that is reported on
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    record = both_spellings({"format": METRICS_FORMAT, **metrics})
+    if "fit" in record:
+        record["fit"] = both_spellings(record["fit"])
+    text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
+    write_text(folder / METRICS, text + "\n")
+    return record
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
@@ -28,6 +38,13 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
         cells = (f"'{x}" if isinstance(x, str) and x.startswith(_FORMULA) else x for x in row)
         csv.writer(file).writerow(cells)
     return file.getvalue().replace("\r\n", "\n")
+
+
+def headline(scores: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str, Any]:
+    """What every ``metrics.json`` begins with, from the scores of each branch and of ``fused``."""
+    members = {name: own[metric] for name, own in scores.items()}
+    fused, baseline = members.pop("fused"), members.pop("baseline", None)
+    return {"fused": fused, "baseline": baseline, "members": list(members.values())}
 
 
 def inline_image(image: Image.Image, longest: int = 480) -> str:

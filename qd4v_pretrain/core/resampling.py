@@ -1,7 +1,5 @@
 """Says how far a score could move on other images, by resampling those that were scored."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path

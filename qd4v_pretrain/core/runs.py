@@ -1,12 +1,8 @@
 """The one way to own a work directory. The last finished run outlives a failed replacement."""
 
-from __future__ import annotations
-
 import json
-import logging
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,21 +16,19 @@ from qd4v_pretrain.core.ownership import (
     GROWING,
     Record,
     checksum_of,
-    claim,
     in_the_way,
     keep_beside,
     open_record,
     recording,
 )
-from qd4v_pretrain.core.ownership import atomic_path as atomic_path
 from qd4v_pretrain.core.ownership import make_folder as make_folder
 from qd4v_pretrain.core.ownership import write_bytes as write_bytes
 from qd4v_pretrain.core.ownership import write_text as write_text
-from qd4v_pretrain.core.progress import in_full, log, said_so_far
-from qd4v_pretrain.core.settings import both_spellings
+from qd4v_pretrain.core.progress import log, said_so_far
+from qd4v_pretrain.core.run_log import logging_to
 
-METRICS_FORMAT = 1
 RUN_FORMAT = 1
+Inputs = Sequence[Path | str]  # files, or runs whose weights are read
 
 ENSEMBLE = "ensemble.safetensors"
 MODEL = "model.safetensors"
@@ -81,15 +75,6 @@ _RESULTS = (
 )
 _LOGS = (LOG, STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
 _ALL = (*_RESULTS, *_LOGS, "config.yaml", "config.py")
-
-
-def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
-    record = both_spellings({"format": METRICS_FORMAT, **metrics})
-    if "fit" in record:
-        record["fit"] = both_spellings(record["fit"])
-    text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
-    write_text(folder / METRICS, text + "\n")
-    return record
 
 
 def model_file(run: Path) -> Path:
@@ -203,12 +188,7 @@ def require_not_in_a_run(path: Path) -> None:
 
 
 def check_free(
-    folder: Path,
-    kind: str,
-    *,
-    overwrite: bool = False,
-    resume: bool = False,
-    inputs: Sequence[Path] = (),
+    folder: Path, kind: str, *, overwrite: bool = False, resume: bool = False, inputs: Inputs = ()
 ) -> None:
     """Refuse a directory in which a run of the command `kind` would destroy something."""
     if (folder / _LOCK).is_file() and os.environ.get("RANK", "0") == "0":
@@ -217,7 +197,7 @@ def check_free(
 
 
 def _check_contents(
-    folder: Path, kind: str, overwrite: bool, resume: bool, inputs: Sequence[Path] = ()
+    folder: Path, kind: str, overwrite: bool, resume: bool, inputs: Inputs = ()
 ) -> None:
     if overwrite and resume:
         raise InputError("--overwrite and --resume contradict each other. Pass only one.")
@@ -241,7 +221,7 @@ def _check_contents(
         )
     doomed = [] if resume else [folder / name for name in results]
     doomed += [folder / REPLACED / name for name in _results(waiting)] if waiting else []
-    for path in inputs:
+    for path in (Path(given, name) for given in inputs for name in ("", ENSEMBLE, MODEL)):
         if path.resolve() in [old.resolve() for old in doomed]:
             raise InputError(
                 f"{path} is an input, and belongs to the run that would be overwritten. "
@@ -385,32 +365,3 @@ def _set_aside(folder: Path, kind: str) -> Record:
         _stored(record).remove(record.files)
         record.remove_empty_folders(_LAST)
     return Record(folder / RECORD, _ALL)
-
-
-class _LogFile(logging.FileHandler):
-    """A failed line does not stop the work, whose results may still fit. It fails the command."""
-
-    failure: BaseException | None = None
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        self.failure = sys.exc_info()[1]
-
-
-@contextmanager
-def logging_to(path: Path, logger: logging.Logger) -> Iterator[logging.Handler]:
-    claim(path)
-    handler = _LogFile(path, encoding="utf-8", errors="replace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y/%m/%d %H:%M:%S"))
-    logger.addHandler(handler)
-    try:
-        with in_full():
-            yield handler
-    finally:
-        logger.removeHandler(handler)
-        with suppress(OSError):
-            handler.close()
-    if isinstance(handler.failure, OSError):
-        raise InputError(
-            f"{path} cannot be written: {handler.failure.strerror}, so it lacks some lines. "
-            "Make room or allow writing, and give the command again."
-        )

@@ -1,7 +1,5 @@
 """Reads a dataclass of settings from YAML files and options."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Declares settings with their limits, and checks users' values against them with pydantic."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, field, fields

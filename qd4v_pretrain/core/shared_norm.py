@@ -1,7 +1,5 @@
 """Batch norm over the batches of all processes, on a CPU as well as on a GPU."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor, nn
 from torch.distributed.nn.functional import all_reduce

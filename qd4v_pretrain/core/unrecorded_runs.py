@@ -3,8 +3,6 @@
 The names are spelled out, since they describe that release and must not follow later ones.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path

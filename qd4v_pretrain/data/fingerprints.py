@@ -1,7 +1,5 @@
 """Tells one set of images and labels from another, wherever its files lie."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Iterable, Mapping

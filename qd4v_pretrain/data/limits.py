@@ -1,7 +1,5 @@
 """What is refused for its size. docs/images-and-text.md states each figure."""
 
-from __future__ import annotations
-
 from qd4v_pretrain.core.errors import InputError
 
 MEGAPIXELS = 175

@@ -1,7 +1,5 @@
 """Finds split lists: such as ``train.txt``, with an image on each line, or ``splits.json``."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path

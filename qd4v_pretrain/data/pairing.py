@@ -1,7 +1,5 @@
 """Pairs each image with its own file of labels, and gives the pairs their splits."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass

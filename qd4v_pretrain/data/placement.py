@@ -1,7 +1,5 @@
 """Keeps a work directory off the data. Readers skip a run, and so whatever else lies in it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Gives a data set's splits their roles, so that nothing is chosen on the reported images."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.reports import CARVED as CARVED
+from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.splits import without_copies
 
@@ -30,6 +29,12 @@ class Parts(Generic[T]):
     held_out: list[T]
     report: list[T]
     report_split: str
+
+    def __str__(self) -> str:
+        return (
+            f"Images: {len(self.fit)} to fit, {len(self.held_out)} held out, "
+            f"{len(self.report)} to report on ({split_title(self.report_split)})."
+        )
 
     def by_role(self) -> dict[str, list[T]]:
         return {"training": self.fit, "held-out": self.held_out, "reported": self.report}

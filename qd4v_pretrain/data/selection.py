@@ -1,7 +1,5 @@
 """Chooses the images that pre-training may learn from: none that a command reports on."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

@@ -3,8 +3,6 @@
 What a label file states of an image comes first, then split lists, and then folders.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

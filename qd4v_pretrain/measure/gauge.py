@@ -1,7 +1,5 @@
 """Measures each branch of an ensemble: how invariant it is, and how good."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

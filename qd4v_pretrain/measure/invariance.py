@@ -1,7 +1,5 @@
 """``qd4v invariance``, and the same account of an ensemble at the end of pre-training."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +14,7 @@ from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, Transform, read_t
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device, seed_torch
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import inline_png, report
+from qd4v_pretrain.core.reports import inline_png, report, write_metrics
 from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.survey import check_images
@@ -71,8 +69,7 @@ def survey_backbone(
     survey.transforms_for(ensemble)
     reading: dict[str, Any] = {"need_train": False, "find_divisions": find_divisions}
     folder = read_folder(data, ensemble.spec.num_classes, **reading).with_bands(survey.bands)
-    inputs = [Path(backbone), Path(backbone, runs.ENSEMBLE)]
-    runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=inputs)
+    runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=[backbone])
     check_images(folder.report.paths, survey.bands)
     with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
         config = {"data": str(data.resolve()), "backbone": backbone, **as_stored(survey)}
@@ -125,9 +122,8 @@ def describe(
     record = both_spellings({"format": INVARIANCE_FORMAT, "outputs": names, **invariance})
     runs.write_text(run / runs.INVARIANCE, json.dumps(record, indent=2) + "\n")
     radar = plots.radar(invariance, names)
-    with runs.atomic_path(run / runs.RADAR) as partial:
-        partial.write_bytes(radar)
-    metrics = runs.write_metrics(run, metrics)
+    runs.write_bytes(run / runs.RADAR, radar)
+    metrics = write_metrics(run, metrics)
     curves = inline_png(plots.loss_curves(steps)) if steps else None
     report(run, metrics, "qd4v_pretrain", "ensemble", radar=inline_png(radar), curves=curves)
     return metrics

@@ -1,7 +1,5 @@
 """How invariant features are. N members, K transforms, B images, D features."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

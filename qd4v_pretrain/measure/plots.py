@@ -1,7 +1,5 @@
 """The radar of invariances and the loss curves, as PNG files' bytes."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What each member's centred phenotype is asked to be. N members, K transforms."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """A branched ensemble behind the feature interface."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

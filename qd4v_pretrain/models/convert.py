@@ -1,7 +1,5 @@
 """Makes an ensemble of foreign weights, and a plain timm model of one of its branches."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from dataclasses import replace

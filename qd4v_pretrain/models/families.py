@@ -1,7 +1,5 @@
 """The one place that knows how a timm model comes apart, and what its tensors are called."""
 
-from __future__ import annotations
-
 import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """Reads a file of weights that another program wrote, and finds the networks inside it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass

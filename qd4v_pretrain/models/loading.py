@@ -1,7 +1,5 @@
 """Saves ensembles, and loads them from a checkpoint, from foreign weights or by a timm name."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,12 +10,13 @@ import torch
 from safetensors.torch import save
 
 from qd4v_pretrain.core.errors import InputError, did_you_mean
-from qd4v_pretrain.core.runs import ENSEMBLE, atomic_path
+from qd4v_pretrain.core.ownership import atomic_path
+from qd4v_pretrain.core.runs import ENSEMBLE
 from qd4v_pretrain.core.storage.tensor_files import (
-    damaged,
     is_ours,
     load_strictly,
     read_tensors,
+    rebuilding,
     write_tensors,
 )
 from qd4v_pretrain.models.branched import BranchedExtractor, dilate
@@ -102,10 +101,8 @@ def from_timm(model: Any) -> Ensemble:
 
 def _from_file(path: Path, output_stride: int) -> Ensemble:
     tensors, header = read_tensors(path, "ensemble")
-    try:
+    with rebuilding(path, "network"):
         ensemble = Ensemble.blank(Spec.from_dict(header["spec"]), output_stride)
-    except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
-        raise damaged(path, f"its header describes no network ({error!r})") from None
     load_strictly(ensemble, tensors, path)
     return ensemble
 

@@ -5,8 +5,6 @@ their energy. Adam's steps, alike in size for every weight, move the output far 
 wreck the member's quality. Whitening the update by the inputs' second moments evens that out.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Takes each step's images through all that is frozen, and keeps what will be needed again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The training images as the first release chose them, so that its stopped runs can go on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The pre-training loop, for every objective, in one process or several."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,7 +1,5 @@
 """The terms of the loss. N members, K transforms, B images, D features."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F

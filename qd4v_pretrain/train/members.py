@@ -1,7 +1,5 @@
 """Readies members for training: what moves, from where, and how they normalise."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -5,8 +5,6 @@ do. A key then depends on its own image alone, which is what shuffled batch norm
 share the trunk, since a moving average of frozen weights is those weights.
 """
 
-from __future__ import annotations
-
 import copy
 
 import torch

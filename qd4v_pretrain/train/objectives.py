@@ -1,7 +1,5 @@
 """The pre-training loss, as weighted terms: quality, distillation and diversity."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

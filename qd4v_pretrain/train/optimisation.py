@@ -1,7 +1,5 @@
 """The optimiser, and moving averages of weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

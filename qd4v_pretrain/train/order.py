@@ -1,7 +1,5 @@
 """Which images and seeds each step takes: a function of the step, so resuming replays nothing."""
 
-from __future__ import annotations
-
 import math
 from functools import lru_cache
 

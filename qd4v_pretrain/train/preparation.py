@@ -1,7 +1,5 @@
 """Reads and checks all that a pre-training run needs, before its directory is touched."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -51,9 +49,8 @@ def prepare(
     expected = f"a multiple of {parts}, the number of processes times accumulate"
     require(recipe.batch_size % parts == 0, "batch_size", recipe.batch_size, expected)
     source = Path(recipe.backbone)
-    inputs = [source, source / runs.ENSEMBLE]
     require_apart(run, [recipe.data], resume)
-    runs.check_free(run, "pretrain", overwrite=overwrite, resume=resume, inputs=inputs)
+    runs.check_free(run, "pretrain", overwrite=overwrite, resume=resume, inputs=[source])
     seed_torch(recipe.seed)
 
     ensemble = branch_backbone(load_ensemble(recipe.backbone), recipe)

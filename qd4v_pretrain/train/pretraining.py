@@ -1,7 +1,5 @@
 """``qd4v pretrain``: check everything, train, save, measure and report."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -80,7 +78,7 @@ def _trainer(
 ) -> Trainer | None:
     """None if all that is left to resume is the report."""
     if resume and (run / runs.ENSEMBLE).exists():
-        resuming.require_same(run, load_ensemble(run).spec.recipe, setup.identity)
+        runs.require_same(run, load_ensemble(run).spec.recipe, setup.identity, resuming.MAY_CHANGE)
         log.info(f"{run} has finished training already.")
         return None
     images = setup.folder.train
@@ -114,12 +112,10 @@ def _train(trainer: Trainer, setup: PretrainingSetup, run: Path) -> None:
 
 def _announce(trainer: Trainer) -> None:
     recipe, batches, processes = trainer.recipe, trainer.batches, trainer.processes
-    order, where = batches.order, str(processes.device)
-    if processes.count > 1:
-        where = f"{processes.count} processes ({processes.device.type})"
+    order = batches.order
     log.info(
         f"Training {recipe.members} members of {trainer.ensemble.spec.origin} from stage "
-        f"{recipe.branch_stage}, on {where} in {str(batches.dtype).removeprefix('torch.')}: "
+        f"{recipe.branch_stage}, on {processes} in {str(batches.dtype).removeprefix('torch.')}: "
         f"{recipe.objective} objective, {order.images} images, {order.steps} steps of "
         f"{recipe.batch_size} at {recipe.size} px. Batch-norm statistics "
         f"{'follow the batches' if statistics(trainer.members) else 'are frozen'}."

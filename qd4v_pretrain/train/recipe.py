@@ -1,7 +1,5 @@
 """The settings of a pre-training run. docs/pretraining.md explains each."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Saves all that a pre-training run needs to go on exactly, as safetensors."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,11 +9,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.optimisers import load_optimiser, optimiser_tensors
 from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
-from qd4v_pretrain.core.storage.tensor_files import (
-    checksum,
-    load_strictly,
-    read_tensors,
-)
+from qd4v_pretrain.core.storage.tensor_files import checksum, load_strictly, read_tensors
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.ensemble import Ensemble
@@ -29,7 +23,7 @@ _FREE = (
     *("data", "backbone", "class_list", "check_pictures", "accumulate", "compile", "workers"),
     *("keep_gb", "save_seconds", "report_pictures"),
 )
-_RESCUES = ("rate", "diversity_weight", "precision")  # what one changes after a NaN
+MAY_CHANGE = ("rate", "diversity_weight", "precision")  # what one changes after a NaN
 
 
 def identify(recipe: Recipe, ensemble: Ensemble, images: ImageFiles) -> dict[str, Any]:
@@ -53,10 +47,6 @@ def stored_digest(run: Path) -> object:
     return read_tensors(run / STATE, _KIND)[1]["identity"].get(_IMAGES)
 
 
-def require_same(run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    runs.require_same(run, earlier, now, _RESCUES)
-
-
 def save_state(trainer: Trainer, keeper: Keeper) -> None:
     tensors = {**trainer.state.state_dict(), **optimiser_tensors(trainer.optimiser)}
     keeper.save_tensors(_KIND, tensors, step=trainer.step, scaler=trainer.scaler.state_dict())
@@ -64,7 +54,7 @@ def save_state(trainer: Trainer, keeper: Keeper) -> None:
 
 def load_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None:
     tensors, header = read_tensors(run / STATE, _KIND)
-    require_same(run, header["identity"], identity)
+    runs.require_same(run, header["identity"], identity, MAY_CHANGE)
     load_optimiser(trainer.optimiser, tensors)
     load_strictly(trainer.state, tensors, run / STATE)
     if header["scaler"] and trainer.scaler.is_enabled():

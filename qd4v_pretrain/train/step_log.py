@@ -1,7 +1,5 @@
 """Records each step: in ``steps.jsonl``, for TensorBoard, and on the progress bar."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager

@@ -215,7 +215,7 @@ def test_with_no_splits_pretraining_leaves_out_what_each_command_reports(
             tmp_path / "classes" / ("a", "b", "train")[index % 3] / f"{index}.png", seed=index
         )
     data = Source(tmp_path / "classes").read()
-    reported = {data.images[row].source for row in data.roles(0.2, seed, "").report}
+    reported = {data.images[row].source for row in data.parts(0.2, seed, "").report}
     found = set(pretrained_on(tmp_path / "classes", seed=seed))
     assert (len(reported), len(found), found & reported) == (3, 12, set())
 

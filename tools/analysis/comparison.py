@@ -1,7 +1,5 @@
 """``qd4v compare``."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """The paper's Figure 4: how each task's fusion weights correlate with the members' invariances."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +8,7 @@ from matplotlib.figure import Figure
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.reports import as_csv
+from qd4v_pretrain.core.reports import METRICS_FORMAT, as_csv
 from qd4v_pretrain.measure.plots import as_png
 from qd4v_tools.analysis.results import Result, read_json
 
@@ -18,7 +16,7 @@ from qd4v_tools.analysis.results import Result, read_json
 def preferences(results: Sequence[Result], run: Path) -> dict[str, bytes]:
     """The plot and its figures by file name, for the results of the ensemble in `run`."""
     measured = read_json(run / runs.INVARIANCE, 1)
-    label = read_json(run / runs.METRICS, runs.METRICS_FORMAT).get("ensemble")
+    label = read_json(run / runs.METRICS, METRICS_FORMAT).get("ensemble")
     transforms, centred = measured["transforms"], np.array(measured["centred"])[:-1]
     if len(centred) < 3:
         raise InputError(f"{run} has {len(centred)} members, and a correlation needs three.")

@@ -1,7 +1,5 @@
 """Reads runs' ``metrics.json`` as the cells of a table."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,6 +8,7 @@ from typing import Any
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.reports import METRICS_FORMAT
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ def read_result(text: str) -> Result:
     """From ``RUN`` or ``METHOD=RUN``."""
     name, _, path = ("", "", text) if Path(text).exists() else text.rpartition("=")
     file = Path(path) if Path(path).is_file() else Path(path) / runs.METRICS
-    metrics = read_json(file, runs.METRICS_FORMAT)
+    metrics = read_json(file, METRICS_FORMAT)
     try:
         if metrics["fused"] is None:
             raise InputError(f"{file} has no score, since its images had no labels. Leave it out.")

@@ -1,7 +1,5 @@
 """Methods by tasks, with mean ranks, as Markdown, CSV and LaTeX."""
 
-from __future__ import annotations
-
 import re
 import statistics
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Finds what kind of data set it is, reads all of it, and gathers everything that is wrong."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a data set holds, for each kind of task, as the training commands' own readers find it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -130,7 +128,7 @@ def of_readout(
     parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
     with _as_training_would():
         if "train" in parts:
-            roles, metric = data.roles(Settings.held_out, 0, where), METRICS[data.kind][0]
+            roles, metric = data.parts(Settings.held_out, 0, where), METRICS[data.kind][0]
             requirements.require_trainable(data, roles, data.metric or metric, where)
     if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
         log.info("These keypoints are for linear-eval. --task detection checks their boxes.")

@@ -1,7 +1,5 @@
 """Shows what a check found: on the console, as ``check.json``, and as a page of images."""
 
-from __future__ import annotations
-
 import json
 import logging
 from collections.abc import Sequence
@@ -74,10 +72,7 @@ def write_report(
 
 def _rows(found: Contents) -> list[list[str]]:
     splits = list(found.counts or found.seen)
-    rows = [
-        [found.task, *splits],
-        ["images", *(f"{len(found.seen.get(x, ())):,}" for x in splits)],
-    ]
+    rows = [[found.task, *splits], ["images", *(f"{len(found.seen.get(x, ())):,}" for x in splits)]]
     totals = {split: max(1, sum(counts)) for split, counts in found.counts.items()}
 
     def cell(split: str, index: int) -> str:

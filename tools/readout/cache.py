@@ -1,7 +1,5 @@
 """Keeps features between runs, under a key of all that they depend on."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Sequence

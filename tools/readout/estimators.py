@@ -1,7 +1,5 @@
 """A linear head for each block of features, and their fusion, as scikit-learn estimators."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

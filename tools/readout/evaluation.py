@@ -1,7 +1,5 @@
 """Scores a readout, and writes ``metrics.json`` and ``report.html``."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +12,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_pretrain.core.settings import both_spellings
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -27,7 +26,6 @@ from qd4v_tools.readout.scoring import (
     about,
     align,
     among_present,
-    headline,
     require_scorable,
     resampled,
     score_all,
@@ -55,7 +53,7 @@ def evaluate_readout(
 
     carve = whole.by_class(settings.held_out, settings.seed)
     chosen = split_to_score(whole.by_split(), carve, identify, readout.record)
-    report = align(whole.take(np.array(chosen.items)), readout.kind, readout.names, where)
+    report = align(whole.take(chosen.items), readout.kind, readout.names, where)
     require_scorable(report, readout.metric, where)
     targets = (readout.kind, readout.names, readout.metric)
     shifted = read_shifted(settings, *targets) if chosen.own else {}
@@ -157,6 +155,6 @@ def score_and_report(
         "fit": readout.record["fit"],
         "pictures": {**readout.record["pictures"], "report": len(report.images)},
     }
-    metrics = runs.write_metrics(folder, metrics)
+    metrics = write_metrics(folder, metrics)
     write_report(folder, metrics, examples(report, predictions[-1]))
     return metrics

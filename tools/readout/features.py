@@ -1,7 +1,5 @@
 """Every branch's features, from one pass over the images."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

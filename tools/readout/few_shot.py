@@ -1,7 +1,5 @@
 """``qd4v few-shot``: episodes for classes, and small draws of train for numbers and keypoints."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch.nn import functional as F
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.requirements import require_learnable
@@ -76,7 +75,7 @@ def _low_shot(
     setup: ReadoutSetup, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
     settings, data, where = setup.settings, setup.data, str(setup.source.path)
-    roles = data.roles(settings.held_out, settings.seed, where)
+    roles = data.parts(settings.held_out, settings.seed, where)
     train = np.setdiff1d(data.rows("train"), roles.report)
     count, report = round(settings.fraction * len(train)), data.take(roles.report)
     if count < _FEWEST_DRAWN:
@@ -89,16 +88,12 @@ def _low_shot(
     prints = cache.check(data, pooling.parts)
 
     with runs.own_run(run, "few-shot", **flags):
-        features, chance = (
-            cache(data, pooling.parts, prints),
-            np.random.default_rng(settings.seed),
-        )
+        features = cache(data, pooling.parts, prints)
+        chance = np.random.default_rng(settings.seed)
         blocks, scores, weights = pooling.blocks(features, roles.report), [], []
         for _ in progress(range(settings.draws), "Fitting draws"):
-            drawn, held = (
-                chance.choice(train, count, replace=False),
-                max(2, round(settings.held_out * count)),
-            )
+            drawn = chance.choice(train, count, replace=False)
+            held = max(2, round(settings.held_out * count))
             rows = (drawn[held:], drawn[:held])  # the budget of labels includes those held out
             heads, _ = probe(pooling, features, data, rows, settings, setup.device, setup.metric)
             scores.append([x[setup.metric] for x in score_all(heads(blocks), report).values()])
@@ -124,16 +119,15 @@ def _finish(
     described, means = about(setup.ensemble), scores.mean(dim=0).tolist()
     names = [*described["outputs"], "fused"]
     intervals = {name: interval(own) for name, own in zip(names, scores.T, strict=True)}
+    each = {name: {head["metric"]: mean} for name, mean in zip(names, means, strict=True)}
     metrics = {
         **head,
-        "fused": means[-1],
-        "baseline": means[-2],
-        "members": means[:-2],
+        **headline(each, head["metric"]),
         "weights": weights.mean(dim=0).tolist(),
         "classes": setup.data.names,
         **described,
         "data": setup.source.name,
-        "scores": {name: {head["metric"]: mean} for name, mean in zip(names, means, strict=True)},
+        "scores": each,
         "intervals": {**intervals, "gain": interval(scores[:, -1] - scores[:, -2])},
         "fit": {**fit, "protocol": setup.settings.protocol, "views": setup.settings.views},
         "pictures": images,
@@ -141,7 +135,7 @@ def _finish(
     by_draw = draws(len(scores)) @ scores.cpu().numpy() / len(scores)
     write_resampled(run, {"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
     write_config(setup.settings, run)
-    metrics = runs.write_metrics(run, metrics)
+    metrics = write_metrics(run, metrics)
     log.info(f"Fused: {means[-1]:.2f} ± {intervals['fused'][1] - means[-1]:.2f} (95%).")
     write_report(run, metrics)
     return metrics

@@ -1,7 +1,5 @@
 """The rivals of probing under distribution shift: fine-tuning, from zero or from probed heads."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """``qd4v predict`` for a readout."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """What `linear-eval` and `few-shot` both read and decide before they touch the run."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,8 +38,7 @@ def prepare(
     settings: Settings, run: Path, command: str, device: str, *, overwrite: bool, resume: bool
 ) -> ReadoutSetup:
     chosen_device, backbone = choose_device(device), Path(settings.named("backbone"))
-    inputs = [backbone, backbone / runs.ENSEMBLE]
-    runs.check_free(run, command, overwrite=overwrite, resume=resume, inputs=inputs)
+    runs.check_free(run, command, overwrite=overwrite, resume=resume, inputs=[backbone])
     if resume and (run / "config.yaml").is_file():
         earlier = as_stored(read_settings(Settings, run / "config.yaml", {}, run))
         now = {key: value for key, value in as_stored(settings).items() if key not in _FREE}

@@ -1,7 +1,5 @@
 """From kept features to fitted heads: which features to read, and the stacked fit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

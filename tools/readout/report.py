@@ -1,7 +1,5 @@
 """A readout's ``report.html``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,11 +23,9 @@ def write_report(folder: Path, metrics: Mapping[str, Any], shown: Sequence[Any] 
 def examples(data: Data, predictions: Tensor) -> list[dict[str, str]]:
     found = []
     for row in evenly_spaced(len(data.images), _EXAMPLES):
-        image, truth, guess = (
-            data.images[row].read(),
-            data.targets[row],
-            predictions[row].numpy(),
-        )
+        image = data.images[row].read()
+        truth = data.targets[row]
+        guess = predictions[row].numpy()
         image.thumbnail((_SIDE, _SIDE))
         if data.kind == "classes":
             text = (

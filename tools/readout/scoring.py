@@ -1,7 +1,5 @@
 """Scores a readout's predictions, on its own data or on another data set with the same names."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -72,18 +70,9 @@ def _percent(fraction: float) -> float | None:
     return None if np.isnan(fraction) else 100 * fraction
 
 
-def headline(scored: dict[str, dict[str, Any]], metric: str) -> dict[str, Any]:
-    *members, baseline, fused = (own[metric] for own in scored.values())
-    return {"fused": fused, "baseline": baseline, "members": members}
-
-
 def about(ensemble: FeatureExtractor) -> dict[str, Any]:
     spec = ensemble.spec
-    return {
-        "outputs": ensemble.names,
-        "backbone": spec.origin,
-        "ensemble": spec.label,
-    }
+    return {"outputs": ensemble.names, "backbone": spec.origin, "ensemble": spec.label}
 
 
 def require_scorable(data: Data, metric: str, where: str) -> None:

@@ -1,7 +1,5 @@
 """The settings of `qd4v linear-eval` and `qd4v few-shot`. docs/readouts.md explains each."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

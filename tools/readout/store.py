@@ -1,7 +1,5 @@
 """A readout's ``model.safetensors``: the ensemble, the heads, and how images reach them."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.settings import as_stored, keys_of, validated
 from qd4v_pretrain.core.storage.tensor_files import (
-    damaged,
     load_strictly,
     read_tensors,
+    rebuilding,
     write_tensors,
 )
 from qd4v_pretrain.models.features import FeatureExtractor
@@ -65,7 +62,7 @@ def load_readout(run: Path) -> Readout:
     def under(prefix: str) -> dict[str, Tensor]:
         return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
 
-    try:
+    with rebuilding(path, "readout"):
         ensemble, targets = load_extractor(None, header["spec"]), header["targets"]
         heads = StackedHeads.from_tensors(under("heads."), targets["kind"] == "classes")
         # Where to cache is the business of this machine, not of the one that wrote the run.
@@ -76,7 +73,5 @@ def load_readout(run: Path) -> Readout:
         readout = Readout(
             ensemble, *described, **targets, settings=settings, record=header["record"]
         )
-    except (KeyError, TypeError, ValueError, AttributeError, InputError) as error:
-        raise damaged(path, f"its header describes no readout ({error!r})") from None
     load_strictly(ensemble, under("ensemble."), path)
     return readout

@@ -1,7 +1,5 @@
 """``qd4v linear-eval``: check everything, extract, fit, save, score and report."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +9,11 @@ import numpy as np
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
 from qd4v_pretrain.data.decoding.survey import check_images
+from qd4v_pretrain.data.roles import Parts
 from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
-from qd4v_tools.readout.data.dataset import Roles
 from qd4v_tools.readout.data.requirements import require_trainable
 from qd4v_tools.readout.evaluation import (
     DATA_DIGEST,
@@ -41,7 +38,7 @@ def fit_readout(
     with all_at_once():
         setup = prepare(settings, run, "linear-eval", device, **flags)
         settings, data, where = setup.settings, setup.data, str(setup.source.path)
-        roles = data.roles(settings.held_out, settings.seed, where)
+        roles = data.parts(settings.held_out, settings.seed, where)
         _check_roles(setup, roles)
         shifted = read_shifted(settings, data.kind, data.names, setup.metric)
         poolings = candidates(settings, setup.ensemble, len(data.images))
@@ -62,7 +59,7 @@ def fit_readout(
     with runs.own_run(run, "linear-eval", **flags):
         write_config(settings, run)
         _announce(setup, roles)
-        ensemble, rows = setup.ensemble, (roles.fit, roles.held_out)
+        ensemble, rows = setup.ensemble, (np.array(roles.fit), np.array(roles.held_out, int))
         pooling, heads, features = poolings[0], None, {}
         fit: dict[str, Any] = {"method": settings.method, "tried": {}, "refit": False}
         if settings.method != "finetune":
@@ -80,7 +77,7 @@ def fit_readout(
             ensemble, heads, tuned = tuning.run(ensemble, heads, run, identity)
             fit.update(tuned)
             cache = FeatureCache(ensemble, setup.view, replace(settings, cache=None), setup.device)
-            features, reported_rows = cache.of(report, [POOLED]), np.arange(len(roles.report))
+            features, reported_rows = cache.of(report, [POOLED]), list(range(len(roles.report)))
         assert heads is not None
 
         fit.update(features=str(pooling), fusion=settings.fusion_method, protocol=settings.protocol)
@@ -101,25 +98,24 @@ def fit_readout(
         return metrics
 
 
-def _check_roles(setup: ReadoutSetup, roles: Roles) -> None:
+def _check_roles(setup: ReadoutSetup, roles: Parts[int]) -> None:
     data, where, method = setup.data, str(setup.source.path), setup.settings.method
     require_trainable(data, roles, setup.metric, where)
     if method != "probe":
         require(data.kind == "classes", "method", method, f"probe for {data.kind}")
         if not len(roles.held_out):
             raise InputError(f"{where} has too few images to hold any out. Use method=probe.")
-    known = data.targets[np.concatenate([roles.fit, roles.held_out])]
+    known = data.targets[roles.fit + roles.held_out]
     classes = data.names if data.kind == "classes" else []
     if unseen := [name for label, name in enumerate(classes) if label not in known]:
         log.warning(f"Never predicted, as no training image shows them: {some(unseen)}.")
 
 
-def _announce(setup: ReadoutSetup, roles: Roles) -> None:
+def _announce(setup: ReadoutSetup, roles: Parts[int]) -> None:
     data, view = setup.data, setup.view
     count = len(data.names) // (2 if data.kind == "keypoints" else 1)
     frame = "the centre of each image" if view.frame == "centre" else "whole images"
     log.info(
-        f"{count} {data.kind}. Images: {len(roles.fit)} to fit, {len(roles.held_out)} held out, "
-        f"{len(roles.report)} to report on ({split_title(roles.report_split)}). "
+        f"{count} {data.kind}. {roles} "
         f"The backbone sees {frame} at {view.size} px, on {setup.device}."
     )

@@ -1,7 +1,5 @@
 """Opens a detection data set in any supported layout, and checks its boxes against its images."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

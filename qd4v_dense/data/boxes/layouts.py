@@ -1,7 +1,5 @@
 """Finds which format a data set's boxes or shapes are in, and reads them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """From the shapes that were drawn to the objects that a detector should find."""
 
-from __future__ import annotations
-
 import logging
 from collections import Counter
 from dataclasses import replace

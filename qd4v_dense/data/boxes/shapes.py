@@ -1,7 +1,5 @@
 """The shapes that labelling tools draw, each as a box with an outline. Angles turn clockwise."""
 
-from __future__ import annotations
-
 import base64
 import io
 from itertools import pairwise

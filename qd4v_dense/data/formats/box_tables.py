@@ -1,7 +1,5 @@
 """Reads a CSV file with a row for each box."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Reads COCO's JSON."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

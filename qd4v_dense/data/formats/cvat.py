@@ -1,7 +1,5 @@
 """Reads CVAT's XML, which it exports as "CVAT for images 1.1"."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from xml.etree.ElementTree import Element
 

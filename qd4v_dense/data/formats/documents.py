@@ -1,7 +1,5 @@
 """What the formats share that label many images in one file: finding those, and their splits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reads Label Studio's exports JSON and JSON-MIN. Its coordinates are percentages."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads LabelMe's JSON, which has a file for each image."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace

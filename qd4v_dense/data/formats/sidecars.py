@@ -1,7 +1,5 @@
 """What the formats share that give each image a file of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reads the JSON of the VGG Image Annotator, versions 1 and 2: an export, or a whole project."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

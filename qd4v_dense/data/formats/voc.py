@@ -1,7 +1,5 @@
 """Reads Pascal VOC's XML: in a ``VOCdevkit``, in any folder made like one, or beside images."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree

@@ -1,7 +1,5 @@
 """Reads YOLO's labels, which are a text file for each image."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Mapping, Sequence

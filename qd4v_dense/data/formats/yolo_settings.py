@@ -1,7 +1,5 @@
 """What lies beside YOLO's labels: ``data.yaml`` with the splits and names, or lists of names."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Mapping

@@ -1,7 +1,5 @@
 """Files that name a segmentation data set's classes, and perhaps give their values or colours."""
 
-from __future__ import annotations
-
 import csv
 import itertools
 import re

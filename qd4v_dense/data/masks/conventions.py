@@ -1,7 +1,5 @@
 """Decides from a census which mask values are classes and which are ignored."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Opens a segmentation data set from a config's ``dataset`` section, and checks it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads and draws masks."""
 
-from __future__ import annotations
-
 import colorsys
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Published data sets whose classes are known, and how each is recognised."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """A segmentation data set's classes, and how the values in its masks map to them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Masks whose folders each number the classes in their own way."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cache

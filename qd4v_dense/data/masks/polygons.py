@@ -1,7 +1,5 @@
 """Paints masks from outlines: polygons, run lengths and brushed patches."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any, NamedTuple
 

@@ -2,8 +2,6 @@
 ``#rrggbb``. A grey has the code of its number, so it reads alike from a grey or an RGB file.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from typing import Any

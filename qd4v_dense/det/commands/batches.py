@@ -1,7 +1,5 @@
 """One process's training batches. Where views recur, the frozen layers' maps are kept."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

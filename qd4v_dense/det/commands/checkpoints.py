@@ -1,7 +1,5 @@
 """A detector's checkpoints, laid out as Detectron2's checkpointer reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

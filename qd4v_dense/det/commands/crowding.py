@@ -1,7 +1,5 @@
 """How many boxes a detector may give for one image."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Scores a detector, and writes ``metrics.json`` and ``report.html``."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,7 +18,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import inline_image, inline_png, report
+from qd4v_pretrain.core.reports import headline, inline_image, inline_png, report, write_metrics
 from qd4v_pretrain.core.resampling import write_resampled
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import read_image
@@ -87,9 +85,7 @@ def score_and_report(
         "task": "detection",
         "split": split,
         "metric": "AP",
-        "fused": scores["fused"]["AP"],
-        "baseline": scores["baseline"]["AP"] if "baseline" in scores else None,
-        "members": [scores[name]["AP"] for name in names if name != "baseline"],
+        **headline(scores, "AP"),
         "weights": model.fusion.weights.tolist(),
         "classes": classes,
         "absent_classes": absent,
@@ -106,7 +102,7 @@ def score_and_report(
         "fit": {**detector.record["fit"], "fine_tuned": detector.cfg.MODEL.BACKBONE.FREEZE_AT < 5},
         "pictures": {**detector.record["pictures"], "report": len(truths)},
     }
-    metrics = runs.write_metrics(folder, metrics)
+    metrics = write_metrics(folder, metrics)
     curves = inline_png(drawing.precision_curves(rankings, classes))
     examples = [
         _example(truths[index], fused[index], metrics, bands_of(detector.cfg))

@@ -1,7 +1,5 @@
 """Runs a QDRCNN over image files."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Runs a training job in this process, or starts several."""
 
-from __future__ import annotations
-
 import logging
 import os
 import sys
@@ -24,6 +22,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.ownership import recording
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.run_log import logging_to
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ def _work(job: Job, device: str, scratch: Path) -> None:
             console.setLevel(logging.INFO)
             log.addHandler(console)
             stack.enter_context(recording(runs.record_of(job.run)))
-            stack.enter_context(runs.logging_to(job.run / runs.LOG, log))
+            stack.enter_context(logging_to(job.run / runs.LOG, log))
         stack.enter_context(_detectron2_log(job.run))
         try:
             train(job, starting_model(job.cfg).to(device))
@@ -123,7 +122,7 @@ def _detectron2_log(run: Path) -> Iterator[None]:
             stack.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", "torch.meshgrid|TypedStorage is deprecated")
             if comm.is_main_process():
-                stack.enter_context(runs.logging_to(run / runs.LOG, logger))
+                stack.enter_context(logging_to(run / runs.LOG, logger))
             yield
     finally:
         logger.setLevel(before[0])

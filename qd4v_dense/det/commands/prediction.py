@@ -1,18 +1,11 @@
 """``qd4v predict`` for a detector."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
 from qd4v_dense.boxes.drawing import draw_detections
-from qd4v_dense.data.sources import (
-    is_encoded_as_overlay,
-    name_images,
-    overlay_name,
-    write_overlay,
-)
+from qd4v_dense.data.sources import is_encoded_as_overlay, name_images, overlay_name, write_overlay
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.inference import detect
 from qd4v_dense.det.commands.store import load_detector

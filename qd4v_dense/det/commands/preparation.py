@@ -1,7 +1,5 @@
 """Reads and checks all that a detector's training needs, before its directory is touched."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Iterator, Sequence
@@ -34,22 +32,9 @@ from qd4v_pretrain.models.loading import absolute_backbone
 
 # These say where things are, or what happens after training.
 _FREE = (
-    *(
-        "OUTPUT_DIR",
-        "MODEL.DEVICE",
-        "MODEL.WEIGHTS",
-        "DATALOADER.NUM_WORKERS",
-        "DATASETS.",
-        "TEST.",
-    ),
-    *(
-        "QD4V.BACKBONE",
-        "QD4V.SPEC",
-        "QD4V.DATA.ROOT",
-        "QD4V.DATA.LAYOUT",
-        "QD4V.KEEP_GB",
-        "QD4V.FUSION.",
-    ),
+    *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS", "DATASETS."),
+    *("TEST.", "QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.DATA.LAYOUT"),
+    *("QD4V.KEEP_GB", "QD4V.FUSION."),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )

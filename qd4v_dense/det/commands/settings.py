@@ -1,7 +1,5 @@
 """Reads and checks the config of ``qd4v train-det``."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any

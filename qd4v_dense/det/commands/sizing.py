@@ -1,7 +1,5 @@
 """Picks the size at which the default detectors see images, from the size of their boxes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Builds detectors, and stores one as ``model.safetensors`` with all that rebuilding it needs."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,12 +12,11 @@ from qd4v_dense.det.commands.checkpoints import load_weights, read_checkpoint
 from qd4v_dense.det.commands.settings import default_config, flatten, set_keys
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.devices import seed_torch
-from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.runs import MODEL, model_file
 from qd4v_pretrain.core.storage.tensor_files import (
-    damaged,
     load_strictly,
     read_tensors,
+    rebuilding,
     write_tensors,
 )
 
@@ -61,11 +58,9 @@ def load_detector(run: Path) -> Detector:
     """Reads that one file: no network, no pickle, and not the run's ``config.yaml``."""
     path, cfg = model_file(run), default_config()
     tensors, header = read_tensors(path, "detector")
-    try:
+    with rebuilding(path, "detector"):
         known = flatten(cfg)  # builds of Detectron2 differ in keys that QDRCNN does not read
         set_keys(cfg, {k: v for k, v in header["config"].items() if k in known}, f"{path} has")
         detector = Detector(QDRCNN(cfg).eval(), cfg, header["record"])
-    except (KeyError, TypeError, ValueError, AttributeError, AssertionError, InputError) as error:
-        raise damaged(path, f"its header describes no detector ({error!r})") from None
     load_strictly(detector.model, tensors, path)
     return detector

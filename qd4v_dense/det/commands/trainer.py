@@ -1,7 +1,5 @@
 """Trains all of a QDRCNN's detectors together, on Detectron2's loop, schedule and writers."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """``qd4v train-det``: check everything, train, fit the fusion, save, score and report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +24,6 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.core.stopping import Stopped
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
@@ -47,8 +44,7 @@ def train_detector(
     """With several machines, the first owns the run, and the others give an empty result."""
     cfg = _settle(read_config(config, options), run, how, device)
     if how.machine_rank == 0:
-        source = Path(cfg.QD4V.BACKBONE)
-        inputs = [source, source / runs.ENSEMBLE, Path(cfg.MODEL.WEIGHTS)]
+        inputs = [x for x in (cfg.QD4V.BACKBONE, cfg.MODEL.WEIGHTS) if x]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
     model, parts = prepare(cfg, config, choose_size, choose_cap=CAP not in options)
@@ -105,9 +101,8 @@ def _announce(
 ) -> None:
     where = cfg.MODEL.DEVICE if how.processes == 1 else f"{how.processes} processes"
     log.info(
-        f"{len(cfg.QD4V.DATA.CLASSES)} classes. Images: {len(parts.fit)} to fit, "
-        f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-        f"({split_title(parts.report_split)}). Branches: {', '.join(model.backbone.branch_names)}. "
+        f"{len(cfg.QD4V.DATA.CLASSES)} classes. {parts} "
+        f"Branches: {', '.join(model.backbone.branch_names)}. "
         f"Training for {cfg.SOLVER.MAX_ITER} iterations of {cfg.SOLVER.IMS_PER_BATCH} on {where}."
     )
     if done:

@@ -1,7 +1,5 @@
 """Which views each iteration takes, as a function of its number, and how a view is read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple

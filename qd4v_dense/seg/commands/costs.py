@@ -1,17 +1,14 @@
 """What each subset of a segmenter's branches costs: multiply-adds by fvcore, and latency."""
 
-from __future__ import annotations
-
 import statistics
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from fvcore.nn import FlopCountAnalysis
 from torch import Tensor, nn
 
+from qd4v_dense.flops import count_flops
 from qd4v_dense.probe.tiles import is_large, tile_side
 
 FORMAT = 1
@@ -55,12 +52,8 @@ def cost_subsets(
 
 
 def _count(model: Any, inputs: Tensor) -> tuple[int, int]:
-    """The trunk's, and one branch's with its decoder. As in fvcore, a multiply-add is one FLOP."""
-    analysis = FlopCountAnalysis(first := _FirstBranch(model), inputs)
-    analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        counts = analysis.by_module()
+    """The trunk's, and one branch's with its decoder."""
+    counts = count_flops(first := _FirstBranch(model), inputs)
     trunk = int(model.backbone.extractor.of_trunk(counts, first))
     return trunk, int(counts[""]) - trunk
 

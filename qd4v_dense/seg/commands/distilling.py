@@ -1,7 +1,5 @@
 """``qd4v distill``: one backbone's cost, with as much of the fusion's gain as it can learn."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path

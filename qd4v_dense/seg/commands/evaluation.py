@@ -1,7 +1,5 @@
 """Scores a segmenter, and writes ``metrics.json`` and ``report.html``."""
 
-from __future__ import annotations
-
 import copy
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -27,6 +25,7 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_pretrain.data.fingerprints import with_settings
 from qd4v_pretrain.data.roles import CARVED, Scored, at_random, split_to_score
@@ -140,9 +139,7 @@ def write_results(
         "task": "segmentation",
         "split": split,
         "metric": "mIoU",
-        "fused": fused["mIoU"],
-        "baseline": branches["baseline"]["mIoU"] if "baseline" in branches else None,
-        "members": [scores["mIoU"] for name, scores in branches.items() if name != "baseline"],
+        **headline({**branches, "fused": fused}, "mIoU"),
         "weights": model.fuser.branch_weights(),
         "class_weights": {
             classes[label]: model.fuser.weights[:, label].tolist()
@@ -161,6 +158,6 @@ def write_results(
         "tta": tta,
         "pictures": {**segmenter.record["pictures"], "report": len(pairs)},
     }
-    metrics = runs.write_metrics(folder, metrics)
+    metrics = write_metrics(folder, metrics)
     write_report(folder, segmenter, metrics, pairs)
     return metrics

@@ -1,7 +1,5 @@
 """``qd4v export``: a segmenter, with its preprocessing, as one ONNX file."""
 
-from __future__ import annotations
-
 import copy
 import json
 from collections.abc import Mapping, Sequence

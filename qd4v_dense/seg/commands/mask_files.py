@@ -1,7 +1,5 @@
 """Writes predicted masks as PNG files, and knows those that the first release wrote."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import numpy as np

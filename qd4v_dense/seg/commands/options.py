@@ -1,7 +1,5 @@
 """Refuses the misspelt keys of a segmentation config, which mmengine would take in silence."""
 
-from __future__ import annotations
-
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping

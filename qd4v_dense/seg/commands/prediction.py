@@ -1,7 +1,5 @@
 """``qd4v predict`` for a segmenter."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +11,7 @@ from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
 
 from qd4v_dense.data.masks.files import overlay
-from qd4v_dense.data.sources import (
-    is_encoded_as_overlay,
-    name_images,
-    overlay_name,
-    write_overlay,
-)
+from qd4v_dense.data.sources import is_encoded_as_overlay, name_images, overlay_name, write_overlay
 from qd4v_dense.probe.tiles import MARGIN, STEP
 from qd4v_dense.seg.commands.config import with_bands
 from qd4v_dense.seg.commands.mask_files import is_predicted_mask, write_mask, write_png

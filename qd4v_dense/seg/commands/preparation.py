@@ -1,7 +1,5 @@
 """Everything that ``qd4v train-seg`` reads, builds and checks before it touches the run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -71,8 +69,7 @@ def prepare(
     seed, checked = cfg.randomness.seed, None
     with processes.together():
         seed_torch(seed)
-        source = Path(str(cfg.get("load_from") or cfg.model.backbone.get("source")))
-        inputs = [source, source / runs.ENSEMBLE, source / runs.MODEL]
+        inputs = [str(cfg.get("load_from") or cfg.model.backbone.get("source"))]
         runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
         settings = {"seed": seed, **cfg.get("dataset", {})}
         settings["root"] = str(Path(layout_of(settings).root).resolve())

@@ -1,7 +1,5 @@
 """``qd4v prune``: a new run with only the branches that did best together on held-out images."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """A segmentation run's ``report.html`` and ``subsets.json``."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path

@@ -3,8 +3,6 @@
 mmengine's own checkpoints are pickles of its objects, and are not written whole or not at all.
 """
 
-from __future__ import annotations
-
 import itertools
 import json
 import warnings
@@ -143,10 +141,8 @@ class Saver(Hook):
 
     def _save(self, runner: Runner, epoch: int, done: int) -> None:
         if self.processes.main:
-            state, names = (
-                runner.optim_wrapper.state_dict(),
-                runner.train_dataloader.dataset.metainfo,
-            )
+            state = runner.optim_wrapper.state_dict()
+            names = runner.train_dataloader.dataset.metainfo
             about = json.loads(json.dumps({key: names[key] for key in ("classes", "palette")}))
             checkpoint = {
                 "meta": {"epoch": epoch, "iter": done, "dataset_meta": about},

@@ -1,7 +1,5 @@
 """mmengine's runner, on a chosen device and with its log kept off the console."""
 
-from __future__ import annotations
-
 import io
 import logging
 import warnings

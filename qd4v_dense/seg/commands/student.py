@@ -1,7 +1,5 @@
 """Trains a segmenter with one branch on the fused probabilities of one with several."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -42,11 +40,9 @@ class Distiller:
     def __init__(
         self, teacher: Segmenter, student: Any, images: Sequence[Path], schedule: Schedule
     ) -> None:
-        self.predictor, self.teacher, self.student = (
-            Predictor(teacher),
-            teacher.model,
-            student.eval(),
-        )
+        self.predictor = Predictor(teacher)
+        self.teacher = teacher.model
+        self.student = student.eval()
         self.images, self.schedule = images, schedule
         self.extractor = student.backbone.extractor
         own = [stage for stage in self.extractor.stages() if not stage.in_trunk]
@@ -90,10 +86,8 @@ class Distiller:
     def _view(self, turn: int) -> Tensor:
         seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.images))
         index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.images))[place]
-        chance, packed = (
-            np.random.default_rng([seed, 1, turn]),
-            self.predictor.pack(self.images[index]),
-        )
+        chance = np.random.default_rng([seed, 1, turn])
+        packed = self.predictor.pack(self.images[index])
         image = packed["inputs"][0]
         # A head is fitted to maps of the images' own size, whose borders dilation reaches.
         size = [min(side, _LONGEST) for side in image.shape[1:]]

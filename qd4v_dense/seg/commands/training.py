@@ -1,7 +1,5 @@
 """``qd4v train-seg``: check everything, fit, save, score and report."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -21,7 +19,6 @@ from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.processes import Processes, join_processes
 from qd4v_pretrain.core.progress import in_full, log
-from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import Keeper
 
@@ -82,18 +79,14 @@ def _train(runner: Runner, setup: SegmenterSetup, run: Path, processes: Processe
 
 def _announce(setup: SegmenterSetup, processes: Processes) -> None:
     cfg = setup.cfg
-    parts, backbone, where = setup.parts, setup.model.backbone, str(processes.device)
-    if processes.count > 1:
-        where = f"{processes.count} processes ({processes.device.type})"
+    parts, backbone = setup.parts, setup.model.backbone
     how = "Fitting by the solver"
     if not uses_solver(cfg):
         batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
         how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"
     log.info(
-        f"{len(cfg.dataset.classes)} classes. Images: {len(parts.fit)} to fit, "
-        f"{len(parts.held_out)} held out, {len(parts.report)} to report on "
-        f"({split_title(parts.report_split)}). Branches: {', '.join(backbone.branch_names)}. "
-        f"{how} on {where}."
+        f"{len(cfg.dataset.classes)} classes. {parts} "
+        f"Branches: {', '.join(backbone.branch_names)}. {how} on {processes}."
     )
     if setup.checkpoint is not None:
         log.info(f"Resuming after iteration {setup.checkpoint['meta']['iter']}.")

@@ -1,7 +1,5 @@
 """The container of all stored weights: safetensors, with a versioned JSON header."""
 
-from __future__ import annotations
-
 import json
 import zlib
 from collections.abc import Iterator, Mapping
@@ -33,6 +31,15 @@ _KEY = "qd4v"
 
 def damaged(path: Path, cause: object) -> InputError:
     return InputError(f"{path} is damaged: {cause}. Copy it again, or repeat the run that made it.")
+
+
+@contextmanager
+def rebuilding(path: Path, what: str) -> Iterator[None]:
+    """Around the code that builds `what` from the file's header."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, AssertionError, InputError) as error:
+        raise damaged(path, f"its header describes no {what} ({error!r})") from None
 
 
 def write_tensors(

@@ -1,7 +1,5 @@
 """Reads ``.pth`` and ``.pkl`` files without running their code, and says why when it cannot."""
 
-from __future__ import annotations
-
 import io
 import struct
 import tarfile

@@ -1,7 +1,5 @@
 """Chooses three of an image's bands, and brings its values to 8 bits."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from pathlib import Path
 

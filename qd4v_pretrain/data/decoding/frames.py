@@ -1,7 +1,5 @@
 """Tells which way up an image's labels were drawn: masks, boxes, polygons and keypoints alike."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 

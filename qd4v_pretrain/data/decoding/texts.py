@@ -3,8 +3,6 @@
 The decoders are imported on first use, since the device tests run where they are not installed.
 """
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

@@ -1,7 +1,5 @@
 """Says what the samples that tifffile decodes stand for: colours, or a mask's classes."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Finds files, passing over what operating systems and other programs leave among them."""
 
-from __future__ import annotations
-
 import os
 import stat
 import unicodedata

@@ -1,7 +1,5 @@
 """Tells which of several lists of classes are meant for a folder of labels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from pathlib import Path
 

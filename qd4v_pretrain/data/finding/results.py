@@ -1,7 +1,5 @@
 """Tells the results that commands wrote inside a data folder from the data."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path

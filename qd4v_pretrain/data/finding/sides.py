@@ -1,7 +1,5 @@
 """Sorts a data set's image files into images, masks, and what was derived from either."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What the names of folders and files say: which split, and whether images or labels."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

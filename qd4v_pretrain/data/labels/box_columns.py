@@ -1,7 +1,5 @@
 """Tells from a table's header whether it holds boxes, and in which columns."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The formats of label files: those that are read, and those that are only known by name."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e-?\d+)?"

@@ -3,8 +3,6 @@
 So a file that is cut off still goes to its reader, which reports it.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """CSV files with a row for each image or object, as spreadsheets and other tools write them."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

@@ -1,7 +1,5 @@
 """The one place where label files that nobody read are named, and foreign formats are refused."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path

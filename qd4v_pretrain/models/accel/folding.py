@@ -1,7 +1,5 @@
 """Makes a faster copy of a frozen network."""
 
-from __future__ import annotations
-
 import copy
 from itertools import pairwise
 from typing import TypeVar

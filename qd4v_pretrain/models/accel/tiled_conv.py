@@ -4,8 +4,6 @@ The 36 kernels are made once, and are four times the weights. A dilated convolut
 on each of its interleaved grids, so dilation only changes which pixels make a tile.
 """
 
-from __future__ import annotations
-
 from functools import cached_property, lru_cache
 from typing import TypeGuard
 

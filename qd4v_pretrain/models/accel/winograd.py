@@ -5,8 +5,6 @@ the channels. The CPU's own kernels do not use it, and members are mostly such c
 backward pass has the same saving.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any, TypeVar
 

@@ -10,6 +10,7 @@ import pytest
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.ownership import atomic_path
 
 
 def finish(folder, text, **flags):
@@ -73,7 +74,7 @@ def test_one_command_does_not_resume_anothers_run(tmp_path):
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
     path = tmp_path / "file.txt"
     path.write_text("old")
-    with pytest.raises(InputError, match="No space"), runs.atomic_path(path) as partial:
+    with pytest.raises(InputError, match="No space"), atomic_path(path) as partial:
         partial.write_text("ha")
         raise OSError(28, "No space left on device")
     assert [(p, p.read_text()) for p in tmp_path.iterdir()] == [(path, "old")]

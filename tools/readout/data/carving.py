@@ -1,7 +1,5 @@
 """Seeded parts of a set of samples, in which each class is in proportion."""
 
-from __future__ import annotations
-
 import numpy as np
 
 

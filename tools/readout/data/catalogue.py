@@ -1,7 +1,5 @@
 """The paper's data sets, by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

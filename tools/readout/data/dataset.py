@@ -1,11 +1,11 @@
-"""A readout's data set, whatever its layout, and the roles of its images."""
+"""A readout's data set, whatever its layout."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,9 +14,10 @@ from qd4v_pretrain.data.decoding.bands import Bands, take_bands
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.files import tidy_name
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.roles import Carve, divide, last_split
+from qd4v_pretrain.data.roles import Carve, Parts, divide, last_split
 from qd4v_tools.readout.data.carving import carve
 
+Rows = Sequence[int] | np.ndarray
 METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
 
 
@@ -39,17 +40,6 @@ class ImageRef(NamedTuple):
         else:
             whole = Image.fromarray(take_bands(self.name, source, self.bands or (1, 2, 3)))
         return whole if self.box is None else whole.crop(self.box)
-
-
-class Roles(NamedTuple):
-    """Rows of a data set. Heads learn on `fit`, choices are made on `held_out`, and `report` is
-    only ever scored.
-    """
-
-    fit: np.ndarray
-    held_out: np.ndarray
-    report: np.ndarray
-    report_split: str
 
 
 @dataclass(frozen=True)
@@ -87,9 +77,9 @@ class Data:
     def rows(self, split: str) -> np.ndarray:
         return np.flatnonzero(self.splits == split)
 
-    def take(self, rows: np.ndarray) -> Data:
+    def take(self, rows: Rows) -> Data:
         images, units = [self.images[row] for row in rows], self.units
-        parts = {"targets": self.targets[rows], "splits": self.splits[rows]}
+        parts: dict[str, Any] = {"targets": self.targets[rows], "splits": self.splits[rows]}
         return replace(self, images=images, units=None if units is None else units[rows], **parts)
 
     def carve(self, rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
@@ -116,10 +106,8 @@ class Data:
 
         return carve
 
-    def roles(self, fraction: float, seed: int, where: str) -> Roles:
-        parts = divide(self.by_split(), self.by_class(fraction, seed), where, self._whole_file)
-        fit, held_out, report = (np.array(rows, int) for rows in parts.by_role().values())
-        return Roles(fit, held_out, report, parts.report_split)
+    def parts(self, fraction: float, seed: int, where: str) -> Parts[int]:
+        return divide(self.by_split(), self.by_class(fraction, seed), where, self._whole_file)
 
     def _whole_file(self, row: int) -> Path | None:
         _, source, box, _ = self.images[row]

@@ -1,7 +1,5 @@
 """Finds the parts of a published data set, wherever its archives were unpacked."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Keypoints: COCO's JSON, and Leeds Sports Pose's ``joints.mat``."""
 
-from __future__ import annotations
-
 import faulthandler
 import multiprocessing
 import re
@@ -126,10 +124,7 @@ def _as_listed(
 
 
 def read_coco(
-    paths: Sequence[Path],
-    root: Path,
-    drawn_on: str = "auto",
-    tree: Tree | None = None,
+    paths: Sequence[Path], root: Path, drawn_on: str = "auto", tree: Tree | None = None
 ) -> Data:
     tree = tree or Tree(root)
     finder, poses = Finder(root, tree.files(*IMAGES)), []

@@ -1,7 +1,5 @@
 """Readers of the published classification sets. `catalogue.py` says which set takes which."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path

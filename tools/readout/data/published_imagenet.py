@@ -1,7 +1,5 @@
 """Readers of ImageNet, of the sets that are parts of it, and of those that share its classes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Readers of the published keypoint and regression sets. `catalogue.py` says which takes which."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -25,10 +23,7 @@ _MPII = (
 _CELEBA = ("left eye", "right eye", "nose", "left mouth", "right mouth")
 _FACE_CROP = 1.5  # times the longer side of the landmarks' box
 # ALOI's collections, by how their files' names end. The groups are the targets.
-_ALOI = {
-    "illumination": r"l(?P<light>[1-8])c(?P<camera>[1-3])",
-    "viewpoint": r"r(?P<degrees>\d+)",
-}
+_ALOI = {"illumination": r"l(?P<light>[1-8])c(?P<camera>[1-3])", "viewpoint": r"r(?P<degrees>\d+)"}
 
 
 def faces_300w(root: Path) -> Data:

@@ -1,25 +1,24 @@
 """All that `linear-eval` asks of its data, so `qd4v check` asks it too."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from qd4v_pretrain.core.errors import InputError, some
-from qd4v_tools.readout.data.dataset import Data, Roles
+from qd4v_pretrain.data.roles import Parts
+from qd4v_tools.readout.data.dataset import Data, Rows
 from qd4v_tools.readout.scoring import require_scorable
 
 
-def require_trainable(data: Data, roles: Roles, metric: str, where: str) -> None:
+def require_trainable(data: Data, roles: Parts[int], metric: str, where: str) -> None:
     require_learnable(data, roles.fit, where)
     require_scorable(data.take(roles.report), metric, where)
     if data.kind != "classes":
-        known = data.targets[np.concatenate([roles.fit, roles.held_out])]
+        known = data.targets[roles.fit + roles.held_out]
         lacking = np.isnan(known).all(axis=0) & ~np.isnan(data.targets[roles.report]).all(axis=0)
         if empty := [name for name, lacks in zip(data.names, lacking, strict=True) if lacks]:
             raise InputError(f"No training image of {where} has {some(empty)}. Label some.")
 
 
-def require_learnable(data: Data, rows: np.ndarray, where: str) -> None:
+def require_learnable(data: Data, rows: Rows, where: str) -> None:
     if _varies(data, rows):
         return
     if _varies(data, train := data.rows("train")):
@@ -36,6 +35,6 @@ def require_learnable(data: Data, rows: np.ndarray, where: str) -> None:
     raise InputError(f"No target of {where} varies, so there is nothing to learn. Check them.")
 
 
-def _varies(data: Data, rows: np.ndarray) -> bool:
+def _varies(data: Data, rows: Rows) -> bool:
     columns = data.targets[rows].reshape(len(rows), -1).T.astype(float)
     return any(len(set(column[~np.isnan(column)])) > 1 for column in columns)

@@ -1,7 +1,5 @@
 """CSV files of file names with classes or numbers."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable, Sequence

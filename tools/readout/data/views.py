@@ -1,7 +1,5 @@
 """What the backbone sees of an image."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Sequence
@@ -46,14 +44,10 @@ class View:
         chance = random.Random(seed)
         area, aspect = chance.uniform(0.5, 1), (4 / 3) ** chance.uniform(-1, 1)
         side = math.sqrt(area * image.width * image.height)
-        width, height = (
-            min(image.width, side * aspect**0.5),
-            min(image.height, side / aspect**0.5),
-        )
-        left, top = (
-            chance.uniform(0, image.width - width),
-            chance.uniform(0, image.height - height),
-        )
+        width = min(image.width, side * aspect**0.5)
+        height = min(image.height, side / aspect**0.5)
+        left = chance.uniform(0, image.width - width)
+        top = chance.uniform(0, image.height - height)
         box = (left, top, min(image.width, left + width), min(image.height, top + height))
         crop = image.resize((self.size, self.size), _BICUBIC, box)
         return T.pil_to_tensor(ImageOps.mirror(crop) if chance.random() < 0.5 else crop)

@@ -1,7 +1,5 @@
 """Theorem 1 of Chavhan, Gouk, Li and Hospedales (2023)."""
 
-from __future__ import annotations
-
 from math import log, sqrt
 
 

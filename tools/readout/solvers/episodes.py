@@ -1,7 +1,5 @@
 """N-way K-shot episodes, solved many at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -4,8 +4,6 @@ The objective is scikit-learn's with ``C = 1 / penalty``: the summed cross-entro
 ``penalty / 2 * |weight|^2``. Leading axes hold separate problems, which are solved as one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np

@@ -4,8 +4,6 @@ The objective is scikit-learn's with ``alpha = penalty``. Targets that are missi
 share a second, small decomposition.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The scores of readouts, from 0 to 1. NaN is a missing target, or a score that has none."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
