@@ -52,6 +52,25 @@ def random_model(name="test_resnet", num_classes=4, **arguments):
     return model
 
 
+TINY_VITS = {
+    "plain": "vit_tiny_patch16_224",
+    "CLIP's": "vit_base_patch16_clip_224",
+    "no class token": "vit_base_patch16_siglip_224",
+    "dinov2": "vit_small_patch14_dinov2",
+    "registers": "vit_small_patch14_reg4_dinov2",
+    "dinov3": "vit_small_patch16_dinov3_qkvb",
+}
+
+
+def random_vit(kind):
+    """In its true layout, but narrow and shallow, and with no layer scale or token near zero."""
+    model = random_model(TINY_VITS[kind], embed_dim=32, depth=4, num_heads=2, dynamic_img_size=True)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
 def tiny_ensemble(members=2, name="test_resnet", stage=4, num_classes=4):
     ensemble = from_timm(random_model(name, num_classes))
     steps = replace(ensemble.spec.preprocessing, size=48)

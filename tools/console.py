@@ -80,11 +80,14 @@ class Parser(argparse.ArgumentParser):
             meaning, reading = _COMMON[flag]
             self.add_argument(flag, **{"help": meaning, **reading, **changes})
 
-    def training(self, data: str, needs_work_dir: bool = True) -> Parser:
+    def training(self, data: str, needs_work_dir: bool = True, several: bool = False) -> Parser:
         self.add_argument("config", nargs="?", help="a config file; left out, the default")
         self.common("--data", help=data)
         self.common("--work-dir", required=needs_work_dir)
-        self.common("--backbone", "--overwrite", "--resume", "--seed", "--cfg-options")
+        more = "; @ gives it a scale. Repeat it for unlike members, or leave it out for the default"
+        repeated = {"action": "append", "help": _COMMON["--backbone"][0] + more}
+        self.common("--backbone", **(repeated if several else {}))
+        self.common("--overwrite", "--resume", "--seed", "--cfg-options")
         self.common("--bands", "--device")
         return self
 
@@ -162,6 +165,13 @@ def _console() -> Iterator[None]:
     finally:
         warnings.showwarning, logging.raiseExceptions = before
         log.removeHandler(handler)
+
+
+def as_sources(backbone: PathLike | Sequence[PathLike] | None) -> str | list[str] | None:
+    """In the form that a run stores. A list of one is that one."""
+    if not isinstance(backbone, list | tuple):
+        return None if backbone is None else str(backbone)
+    return str(backbone[0]) if len(backbone) == 1 else [str(source) for source in backbone]
 
 
 def named_bands(bands: Sequence[int] | None) -> list[int] | None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_tools.console import Parser, PathLike, named_bands
+from qd4v_tools.console import Parser, PathLike, as_sources, named_bands
 from qd4v_tools.linear_eval import DATA_HELP, read_settings
 
 
@@ -13,7 +13,7 @@ def few_shot(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
-    backbone: PathLike | None = None,
+    backbone: PathLike | Sequence[PathLike] | None = None,
     ways: int | None = None,
     shots: int | None = None,
     episodes: int | None = None,
@@ -35,13 +35,18 @@ def few_shot(
 
     flags: dict[str, Any] = {"ways": ways, "shots": shots, "episodes": episodes, "seed": seed}
     flags["fraction"] = share if fraction is None else fraction
-    inputs = {"data": data, "backbone": backbone, "drawn_on": drawn_on, "bands": named_bands(bands)}
+    inputs = {
+        "data": data,
+        "backbone": as_sources(backbone),
+        "drawn_on": drawn_on,
+        "bands": named_bands(bands),
+    }
     settings = read_settings(config, cfg_options, {**flags, **inputs})
     return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("few-shot", __doc__).training(DATA_HELP)
+    parser = Parser("few-shot", __doc__).training(DATA_HELP, several=True)
     parser.add_argument("--ways", type=int, help="classes in an episode; default: 5")
     parser.add_argument("--shots", type=int, help="images of each to learn from; default: 5")
     parser.add_argument("--episodes", type=int, help="default: 2000")

@@ -7,7 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qd4v_pretrain.core.settings import validated
-from qd4v_tools.console import Parser, PathLike, find_config, named_bands, shipped_configs
+from qd4v_tools.console import (
+    Parser,
+    PathLike,
+    as_sources,
+    find_config,
+    named_bands,
+    shipped_configs,
+)
 
 if TYPE_CHECKING:
     from qd4v_tools.readout.settings import Settings
@@ -20,7 +27,7 @@ def linear_eval(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
-    backbone: PathLike | None = None,
+    backbone: PathLike | Sequence[PathLike] | None = None,
     shift: Sequence[PathLike] | None = None,
     method: str | None = None,
     cfg_options: Mapping[str, Any] | None = None,
@@ -35,7 +42,13 @@ def linear_eval(
     from qd4v_tools.readout.training import fit_readout
 
     others = None if shift is None else [str(path) for path in shift]
-    flags = {"data": data, "backbone": backbone, "shift": others, "method": method, "seed": seed}
+    flags = {
+        "data": data,
+        "backbone": as_sources(backbone),
+        "shift": others,
+        "method": method,
+        "seed": seed,
+    }
     reading = {"drawn_on": drawn_on, "bands": named_bands(bands)}
     settings = read_settings(config, cfg_options, {**flags, **reading})
     return fit_readout(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
@@ -56,7 +69,7 @@ def read_settings(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("linear-eval", __doc__).training(DATA_HELP)
+    parser = Parser("linear-eval", __doc__).training(DATA_HELP, several=True)
     parser.add_argument(
         "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
     )

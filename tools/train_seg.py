@@ -8,9 +8,11 @@ from typing import Any
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log
-from qd4v_tools.console import Parser, PathLike, find_config, named_bands, split_options
+from qd4v_tools.console import Parser, PathLike, as_sources, find_config, named_bands, split_options
 
 DEFAULT_CONFIG = "folder_qd.py"
+DETAIL_CONFIG = "folder_detail.py"
+PRESETS = ("fast", "default", "best")
 LAUNCHERS = ("none", "pytorch")
 
 
@@ -19,7 +21,7 @@ def train_seg(
     *,
     work_dir: PathLike | None = None,
     data: PathLike | None = None,
-    backbone: PathLike | None = None,
+    backbone: PathLike | Sequence[PathLike] | None = None,
     load_from: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     classes: PathLike | None = None,
@@ -33,6 +35,7 @@ def train_seg(
     overwrite: bool = False,
     resume: bool = False,
     bands: Sequence[int] | None = None,
+    preset: str | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.seg.commands.training import train_segmenter
@@ -45,20 +48,26 @@ def train_seg(
         )
     if backbone is not None and load_from is not None:
         log.warning("--load-from brings its own backbone, so --backbone is not used.")
-    if config is None and os.environ.get("RANK", "0") == "0":
-        log.info(f"No config is named, so using configs/{DEFAULT_CONFIG}.")
     flags = {
         "dataset.root": None if data is None else str(data),
         "dataset.ignore_index": ignore_index,
         "dataset.classes": None if classes is None else str(classes),
         "dataset.drawn_on": drawn_on,
         "dataset.bands": named_bands(bands),
-        "model.backbone.source": None if backbone is None else str(backbone),
+        "model.backbone.source": as_sources(backbone),
+        "preset": preset,
         "load_from": None if load_from is None else str(load_from),
         "randomness.seed": seed,
     }
     options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
-    path = find_config(config or DEFAULT_CONFIG)
+    if config is None:
+        source = as_sources(options.get("model.backbone.source"))
+        # One source, or a run to start from, keeps the linear head that it has always had.
+        linear = isinstance(source, str) or options.get("load_from") or "model.backbone" in options
+        config = DEFAULT_CONFIG if linear and "preset" not in options else DETAIL_CONFIG
+        if os.environ.get("RANK", "0") == "0":
+            log.info(f"No config is named, so using configs/{config}.")
+    path = find_config(config)
     run = Path("runs", path.stem) if work_dir is None else Path(work_dir)
     return train_segmenter(
         path,
@@ -73,7 +82,12 @@ def train_seg(
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = Parser("train-seg", __doc__).training("the folder of images and masks", False)
+    parser = Parser("train-seg", __doc__).training(
+        "the folder of images and masks", False, several=True
+    )
+    parser.add_argument(
+        "--preset", choices=PRESETS, help="how much time the non-linear head and its members get"
+    )
     parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
     parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
     parser.common("--ignore-index", "--drawn-on")

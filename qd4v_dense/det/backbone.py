@@ -25,6 +25,7 @@ from qd4v_pretrain.models.loading import load_extractor
 
 SPEC_PREFIX = "json:"  # a config would read bare JSON as a dict, and refuse it
 _KEY = "QD4V.BRANCHES (or QD4V.OUTPUTS)"
+_STRIDES = (4, 8, 16, 32)
 _LEVELS = ("res2", "res3", "res4", "res5")
 
 
@@ -64,6 +65,13 @@ class QDBackbone(ExtractorHost, Backbone):
             raise InputError("No backbone is named. Pass --backbone, or set QD4V.BACKBONE.")
         whole = load_extractor(source, spec, output_stride)
         extractor = whole.select(_choose(branches or outputs, whole))
+        if any(x.stride not in _STRIDES for own in extractor.feature_info for x in own.levels) or (
+            any(len({x.stride for x in own.levels}) == 1 for own in extractor.feature_info)
+        ):
+            raise InputError(
+                f"{whole.spec.origin} gives no pyramid of strides, which a detector needs. Pass a "
+                "ResNet or a ConvNeXt, with no scale."
+            )
         self.host(extractor.train_only(extractor.deeper_than(freeze_at - 1)))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -118,7 +126,9 @@ class QDBackbone(ExtractorHost, Backbone):
 
 
 def shapes_of(levels: Mapping[str, Level]) -> dict[str, ShapeSpec]:
-    return {name: ShapeSpec(channels=x.channels, stride=x.stride) for name, x in levels.items()}
+    return {
+        name: ShapeSpec(channels=x.channels, stride=int(x.stride)) for name, x in levels.items()
+    }
 
 
 class _ScaleGradient(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """What trained heads learn from held-out images: the fusion weights and the class balance."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -12,6 +12,10 @@ from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.scores import summarise
 from qd4v_pretrain.core.stacking import Stacker
 
+Cost = Callable[[Sequence[int]], float]  # of computing these branches
+
+# In mIoU, what one held-out image must show before a choice leaves the usual one. With n, 1 / n.
+_DOUBT = 2.0
 _BALANCES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
 _MOST_FOR_ALL_SUBSETS = 7
 
@@ -23,9 +27,15 @@ class Calibration:
     The most probable class maximises pixel accuracy, but mIoU counts a rare class as much as a
     common one. So each logit is lowered by `balance` times the log of its class's fraction of the
     training pixels. ``'auto'`` takes the balance with the best mean held-out mIoU of the heads.
+
+    Where a `usual` balance is given, few held-out images are not trusted far: the balance stays
+    near that one, and the weights near equal.
     """
 
-    def __init__(self, fuser: Fuser, counts: Tensor, images: Tensor) -> None:
+    def __init__(
+        self, fuser: Fuser, counts: Tensor, images: Tensor, usual: float | None = None
+    ) -> None:
+        self.usual, self.doubt = usual, _DOUBT / len(images.cpu().unique())
         self.fuser, self.settings = fuser, fuser.settings
         self.counts, self.images = counts, images
         self._true = counts.sum(dim=0, dtype=torch.float64)
@@ -35,33 +45,53 @@ class Calibration:
 
     def score(self, logits: Tensor) -> float:
         """The mIoU of one head's logits (locations, classes), at its best balance."""
-        return max(self._miou(logits + self._offsets(balance)) for balance in self.balances)
+        return max(self._miou(logits + self.offsets(balance)) for balance in self.balances)
 
     @torch.no_grad()
-    def apply(self, logits: Sequence[Tensor]) -> dict[str, Any]:
+    def apply(self, logits: Sequence[Tensor], cost: Cost | None = None) -> dict[str, Any]:
         """Set the weights and offsets from each head's logits. Gives a record of the choices."""
         fuser, settings = self.fuser, self.settings
-        balance = max(
-            self.balances, key=lambda b: sum(self._miou(own + self._offsets(b)) for own in logits)
-        )
-        fuser.offsets.copy_(self._offsets(balance))
+
+        def merit(balance: float) -> float:
+            total = sum(self._miou(own + self.offsets(balance)) for own in logits)
+            if self.usual is None:
+                return total
+            return total / len(logits) - self.doubt * (balance / self.usual - 1) ** 2
+
+        balance = max(self.balances, key=merit)
+        fuser.offsets.copy_(self.offsets(balance))
         record: dict[str, Any] = {"balance": balance, "own_weights": [], "subsets": []}
         if settings.joint:
             return record
 
         moments = class_moments(logits, self.counts, self.images)
         stacker = Stacker.from_moments(moments.sum(dim=(0, 1)))
-        fuser.weights.copy_(self._solve(stacker, fuser.used)[:, None])
-        if settings.per_class and settings.method != "equal" and len(fuser.used) > 1:
-            for label, own in class_weights(moments, lambda x: self._solve(x, fuser.used)).items():
+        balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
+        subsets, kept = self._subsets(stacker, balanced), fuser.used
+        if cost is not None and settings.price:
+            kept = self._worth_their_time(subsets, cost)
+        fuser.weights.copy_(self._solve(stacker, kept)[:, None])
+        if settings.per_class and settings.method != "equal" and len(kept) > 1:
+            for label, own in class_weights(moments, lambda x: self._solve(x, kept)).items():
                 fuser.weights[:, label] = own.to(fuser.weights.device)
                 record["own_weights"].append(label)
-        balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
-        return {**record, "subsets": self._subsets(stacker, balanced)}
+        return {**record, "subsets": subsets}
+
+    def _worth_their_time(self, subsets: Sequence[dict[str, Any]], cost: Cost) -> list[int]:
+        """The subset with the best held-out mIoU, less `price` times its fraction of the cost."""
+        used, whole = self.fuser.used, cost(self.fuser.used)
+
+        def merit(row: dict[str, Any]) -> tuple[float, list[int]]:
+            own = [self.fuser.names.index(name) for name in row["outputs"]]
+            price = self.settings.price * cost(own) / whole
+            return row["mIoU"] - price + self.doubt * len(own) / len(used), own
+
+        return max(map(merit, subsets))[1]
 
     def _solve(self, stacker: Stacker, branches: Sequence[int]) -> Tensor:
         method = self.settings.method if len(branches) > 1 else "equal"
-        return stacker.solve(method, self.settings.shrinkage, branches)
+        more = 0 if self.usual is None else 0.1 * self.doubt
+        return stacker.solve(method, self.settings.shrinkage + more, branches)
 
     def _subsets(self, stacker: Stacker, probabilities: Sequence[Tensor]) -> list[dict[str, Any]]:
         """Each subset of the fused branches, with weights of its own: by size, and the best first.
@@ -98,7 +128,7 @@ class Calibration:
         )
         return summarise(torch.stack([tp, self._true, predicted]))["mIoU"]
 
-    def _offsets(self, balance: float) -> Tensor:
+    def offsets(self, balance: float) -> Tensor:
         pixels = self.fuser.class_pixels.float()
         rarity = (pixels.max() / pixels).log()
         return balance * torch.where(pixels > 0, rarity, 0)  # never favour a class never seen

@@ -1,7 +1,7 @@
 """Where each head's features lie among the columns of a sample of locations."""
 
 from collections.abc import Sequence
-from itertools import pairwise, product
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -12,23 +12,34 @@ LevelColumns = list[slice]
 
 
 class Columns:
-    """The stages that are read, in order, each with every branch's map. A shared map comes once."""
+    """The stages that are read, in order, each with every branch's map. A shared map comes once.
 
-    def __init__(self, levels: Levels, stages: Sequence[int], fuser: Fuser) -> None:
+    `stages` may go beyond a branch's maps, as their number may differ. `by_branch` puts each
+    branch's own maps side by side instead.
+    """
+
+    def __init__(
+        self, levels: Levels, stages: Sequence[int], fuser: Fuser, by_branch: bool = False
+    ) -> None:
         blocks: dict[str, slice] = {}
         self._maps: list[tuple[int, int]] = []
         self.width = 0
-        for stage, branch in product(stages, range(len(levels))):
+        pairs = [(own, [stage for stage in stages if stage < len(own)]) for own in levels]
+        order = [(stage, branch) for branch, (_, read) in enumerate(pairs) for stage in read]
+        for stage, branch in order if by_branch else sorted(order):
             if (level := levels[branch][stage]).name not in blocks:
                 blocks[level.name] = slice(self.width, self.width + level.channels)
                 self.width += level.channels
                 self._maps.append((branch, stage))
 
-        self.heads = [[[blocks[own[s].name]] for s in stages] for own in levels]
+        self.blocks = list(blocks.values())
+        self.heads = [[[blocks[own[s].name]] for s in read] for own, read in pairs]
+        if not fuser.settings.joint:
+            return
         used = [[blocks[levels[i][s].name] for i in fuser.distinct(levels, s)] for s in stages]
         if fuser.settings.method == "averaged_features":
             self.heads.append(used)
-        elif fuser.settings.joint:  # only the baseline, which is last, can be left out
+        else:  # only the baseline, which is last, can be left out
             self.heads.append([[slice(x[0].start, x[-1].stop)] for x in used])
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from qd4v_dense.probe.calibration import Calibration
+from qd4v_dense.probe.calibration import Calibration, Cost
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.heads import LinearHead
@@ -34,6 +34,9 @@ class SolverSettings:
     l2: float | Literal["auto"] = setting("auto", gt=0)
     iterations: int = setting(40, ge=1)
     refit: bool = True
+    steps: int = setting(500, ge=1)
+    lr: float = setting(0.002, gt=0)
+    flip: bool = False
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> SolverSettings:
@@ -75,29 +78,30 @@ def fit_heads(
     held_out: FeatureSamples,
     settings: SolverSettings,
     half: bool = False,
+    cost: Cost | None = None,
 ) -> dict[str, Any]:
     """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
 
-    The last branch, which is the baseline if there is one, goes first and chooses the L2 weight
-    for all. Each other one of its width starts from its solution, and starts its refit from the
-    same change, since their channels correspond. A joint head chooses for itself.
+    The last branch, which is the baseline if there is one, goes first. Each other one of its
+    width takes its L2 weight, starts from its solution, and starts its refit from the same change,
+    since their channels correspond. A head of another width, or a joint one, chooses for itself.
     """
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
     calibration = Calibration(fuser, held_out.counts, held_out.images)
     last = len(fuser.names) - 1
-    record: dict[str, Any] = {"refit": settings.refit, "passes": 0}
-    l2, solved, refitted, logits = 0.0, dict[int, Solution](), dict[int, Solution](), {}
+    record: dict[str, Any] = {"method": "solver", "refit": settings.refit, "passes": 0}
+    solved, refitted, logits = dict[int, Solution](), dict[int, Solution](), {}
     for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
         solver = Solver(train, columns.heads[head], half)
         warm = head < last and len(solver.mean) == len(solved[last].mean)
         if warm:
+            l2 = record["l2"]
             start = Solution(solved[last].weight, solved[last].bias, solver.mean, solver.std)
             solution = solver.solve([train], l2, start, settings.iterations)
-        elif head < last:
-            solution = solver.solve([train], l2, None, settings.iterations)
         else:
             l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
-            record["joint_l2" if head > last else "l2"] = l2
+            if head >= last:
+                record["joint_l2" if head > last else "l2"] = l2
         solved[head], logits[head] = solution, solver.logits(held_out, solution)
         if settings.refit:
             start = solution.shifted(solved[last], refitted[last]) if warm else solution
@@ -109,7 +113,7 @@ def fit_heads(
 
     if settings.refit:
         fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
-    return {**record, **calibration.apply([logits[head] for head in range(len(heads))])}
+    return {**record, **calibration.apply([logits[head] for head in range(len(heads))], cost)}
 
 
 def _choose_l2(

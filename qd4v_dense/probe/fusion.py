@@ -30,6 +30,7 @@ class Fusion:
     baseline: bool = True
     per_class: bool = True
     balance: float | Literal["auto"] = setting("auto", **FRACTION)
+    price: float = setting(0.0, ge=0)
 
     @property
     def joint(self) -> bool:
@@ -59,6 +60,17 @@ class Fuser(nn.Module):
         self.register_buffer("weights", weights)
         self.register_buffer("offsets", torch.zeros(num_classes))
         self.register_buffer("class_pixels", torch.zeros(num_classes, dtype=torch.long))
+
+    @property
+    def needed(self) -> list[int]:
+        """The heads that the fusion gives any weight."""
+        return [i for i, weighs in enumerate(self.weights.any(dim=1).tolist()) if weighs]
+
+    @property
+    def pruned(self) -> list[str]:
+        """The branches that could have been fused, and got no weight."""
+        unneeded = set() if self.settings.joint else set(self.used) - set(self.needed)
+        return [self.names[i] for i in sorted(unneeded)]
 
     def branch_weights(self) -> list[float]:
         """One for each branch: the mean over classes, or its equal part of a joint head."""

@@ -35,7 +35,7 @@ def resize_part(
             tile = tile.narrow(axis, wanted.start - start, len(wanted))
             continue
         index = torch.arange(wanted.start, wanted.stop, device=tile.device)
-        neighbours, weights = _taps(index, coarse, fine)
+        neighbours, weights = taps(index, coarse, fine)
         low, high = (tile.index_select(axis, x - start) for x in neighbours.T)
         tile = low.lerp_(high, weights[:, 1:] if axis == 1 else weights[:, 1])
     return tile
@@ -54,8 +54,8 @@ def read_locations(features: Tensor, locations: Tensor, size: Sequence[int]) -> 
     """What `resize` gives for (C, h, w) at some flat indices (n,), as (n, C), without the rest."""
     _, height, width = features.shape
     rows = features.permute(1, 2, 0).flatten(0, 1)
-    ys, y_weights = _taps(locations // size[1], height, size[0])
-    xs, x_weights = _taps(locations % size[1], width, size[1])
+    ys, y_weights = taps(locations // size[1], height, size[0])
+    xs, x_weights = taps(locations % size[1], width, size[1])
     corners = (ys[:, :, None] * width + xs[:, None]).flatten(1)
     weights = (y_weights[:, :, None] * x_weights[:, None]).flatten(1)
     return F.embedding_bag(corners, rows.contiguous(), per_sample_weights=weights, mode="sum")
@@ -72,7 +72,8 @@ def count_labels(mask: Tensor, size: Sequence[int], num_classes: int) -> Tensor:
     return counts.view(-1, num_classes + 1)[:, :-1].float()
 
 
-def _taps(index: Tensor, coarse: int, fine: int) -> tuple[Tensor, Tensor]:
+def taps(index: Tensor, coarse: int, fine: int) -> tuple[Tensor, Tensor]:
+    """For each fine index, its two coarse neighbours and their weights, both (n, 2)."""
     position = ((index + 0.5) * (coarse / fine) - 0.5).clamp(0, coarse - 1)
     low = position.long()
     weight = position - low

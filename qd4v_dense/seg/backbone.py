@@ -22,6 +22,7 @@ from qd4v_pretrain.models.features import (
 from qd4v_pretrain.models.loading import load_extractor
 
 T = TypeVar("T")
+IMAGE = Level("the input", 3, 1)
 Outputs = str | int | Sequence[str | int]
 
 
@@ -30,7 +31,8 @@ class QDBackbone(ExtractorHost, BaseModule):
     """With one branch it gives the four maps of a stock ResNet. `QDSegmentor` reads several.
 
     Args:
-        source: An ensemble's checkpoint, a foreign state dict, or a timm name.
+        source: An ensemble's checkpoint, a foreign state dict, or a timm name, with perhaps
+            ``@`` and a scale. Or a list of those, whose branches are all members.
         branches, outputs: Two names for ``'all'`` (the members, then the baseline), ``'members'``,
             ``'baseline'``, a member's index, or a list of those.
         output_stride: 32, or 16 or 8 by dilation.
@@ -43,12 +45,16 @@ class QDBackbone(ExtractorHost, BaseModule):
             bfloat16. The maps are float32 either way.
         spec: Describes the network, so that it can be built without `source`. That is then read
             only by `init_weights`.
+        detail: Give more maps after the four: for a ViT the two finest levels of a convolutional
+            source, and last the image. True takes the first such source among `source`, if there
+            is one, and a name or a file takes that one.
+        context: With `detail`, also give each convolutional source the first ViT's last level.
         pretrained: Ignored. A stock config's ``model.pretrained`` names its own ResNet's weights.
     """
 
     def __init__(
         self,
-        source: str | None = None,
+        source: str | Sequence[str] | None = None,
         outputs: Outputs = "all",
         output_stride: int = 16,
         frozen_stages: int = 4,
@@ -59,6 +65,8 @@ class QDBackbone(ExtractorHost, BaseModule):
         init_cfg: None = None,
         dilations: Sequence[float] | None = None,
         branches: Outputs | None = None,
+        detail: bool | str = False,
+        context: bool = False,
         **others: Any,
     ) -> None:
         super().__init__()
@@ -76,7 +84,10 @@ class QDBackbone(ExtractorHost, BaseModule):
         require(init_cfg is None, key + "init_cfg", init_cfg, "None: `source` names the weights")
         if spec is None and source is None:
             raise InputError("No backbone is named. Pass --backbone, or set model.backbone.source.")
-        whole = load_extractor(source, spec, output_stride, dilations)
+        self.detail = checked(key + "detail", detail, bool | str)
+        lender = detail if isinstance(detail, str) else None
+        self._lending = (lender, checked(key + "context", context, bool))
+        whole = load_extractor(source, spec, output_stride, dilations, *self._lending)
         self.chosen = _choose(outputs if branches is None else branches, whole)
         extractor = whole.select(self.chosen)
         self.host(extractor.train_only(extractor.deeper_than(frozen_stages), norm_eval))
@@ -90,11 +101,14 @@ class QDBackbone(ExtractorHost, BaseModule):
     @property
     def levels(self) -> list[list[Level]]:
         """Of the maps that `pyramids` gives."""
-        return [_four(member.levels) for member in self.extractor.feature_info]
+        return [
+            [*_four(member.levels), *((*member.borrowed, IMAGE) if self.detail else ())]
+            for member in self.extractor.feature_info
+        ]
 
     def init_weights(self) -> None:
         if self._unread is not None:
-            self.extractor.copy_weights(load_extractor(self._unread))
+            self.extractor.copy_weights(load_extractor(self._unread, None, 32, (), *self._lending))
             self._unread = None
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
@@ -108,9 +122,13 @@ class QDBackbone(ExtractorHost, BaseModule):
     def pyramids(
         self, inputs: Tensor, outputs: Iterable[int] | None = None
     ) -> dict[int, list[Tensor]]:
-        """The four maps of each branch, by its position. The trunk runs once."""
-        given, dtype = self.extractor.normalisation, self.dtype_on(inputs.device)
-        return {i: _four(maps) for i, maps in self.extractor(inputs, outputs, given, dtype).items()}
+        """The maps of each branch, by its position. What they share runs once."""
+        extractor, levels = self.extractor, self.levels
+        asked = list(range(len(levels)) if outputs is None else outputs)
+        wanted = {level.name for i in asked for level in levels[i]} - {IMAGE.name}
+        known = extractor.prepare(inputs, extractor.normalisation)
+        maps = extractor.compute(known, wanted, self.dtype_on(inputs.device))
+        return {i: [maps.get(level.name, inputs) for level in levels[i]] for i in asked}
 
     def dtype_on(self, device: torch.device) -> torch.dtype:
         if not (has_bfloat16(device) if self.amp == "auto" else self.amp):

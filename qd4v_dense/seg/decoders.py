@@ -10,7 +10,7 @@ from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from torch import Tensor, nn
 
 from qd4v_dense.probe.grids import resize
-from qd4v_dense.seg.head import QDHead, require_stages
+from qd4v_dense.seg.head import QDDetailHead, QDHead, require_stages
 
 
 def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: bool = False) -> Any:
@@ -31,6 +31,8 @@ def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: boo
 
 
 def _channels_read(head: Mapping[str, Any], channels: Sequence[int]) -> int | list[int]:
+    if head["type"] == "QDDetailHead":
+        return list(channels)
     if head["type"] == "QDHead":
         index = require_stages(head.get("in_index", (1, 2, 3)))
     else:
@@ -43,9 +45,16 @@ def last_head(decoder: Any) -> Any:
     return heads[-1] if isinstance(heads, nn.ModuleList) else heads
 
 
-def decode(decoder: Any, maps: Sequence[Tensor], size: Sequence[int]) -> Tensor:
-    """Logits (B, classes, *size), with two classes for a head that gives one channel."""
-    if isinstance(decoder.decode_head, QDHead):
+def decode(
+    decoder: Any, maps: Sequence[Tensor], size: Sequence[int], dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Logits (B, classes, *size), with two classes for a head that gives one channel.
+
+    `dtype` is the backbone's, which a `QDDetailHead` follows.
+    """
+    if isinstance(decoder.decode_head, QDDetailHead):
+        logits = resize(decoder.decode_head(decoder.extract_feat(maps), dtype), size)
+    elif isinstance(decoder.decode_head, QDHead):
         logits = resize(decoder.decode_head(decoder.extract_feat(maps)), size)
     else:
         logits = decoder.encode_decode(maps, [{"img_shape": tuple(size), "ori_shape": tuple(size)}])

@@ -1,14 +1,16 @@
-"""The linear head, as an mmsegmentation decode head."""
+"""Our two heads, as mmsegmentation decode heads."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.registry import MODELS
 from torch import Tensor
 
+from qd4v_dense.probe.detail_head import DetailHead
 from qd4v_dense.probe.heads import LinearHead
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.settings import checked
@@ -63,3 +65,43 @@ class QDHead(BaseDecodeHead):
 
     def forward(self, inputs: Sequence[Tensor]) -> Tensor:
         return self.linear(self._transform_inputs(inputs))
+
+
+@MODELS.register_module()
+class QDDetailHead(BaseDecodeHead):
+    """One hidden layer over every map that it is given, and over a patch of the image.
+
+    Args:
+        in_channels: Of each map. `QDSegmentor` fills it in. If the last is 3, that map is the
+            image, as a `QDBackbone` with ``detail`` gives it.
+        channels: Of the hidden layer.
+        stride: Of the logits, in the image's pixels. 2 takes a quarter of the time of 1.
+        num_classes, loss_decode: As in any decode head. Only SGD uses the loss.
+    """
+
+    def __init__(
+        self,
+        in_channels: Sequence[int],
+        num_classes: int,
+        channels: int = 128,
+        stride: int = 1,
+        loss_decode: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        channels = checked("model.decode_head.channels", channels, int, ge=1)
+        stride = checked("model.decode_head.stride", stride, int, ge=1, le=8)
+        super().__init__(
+            in_channels=list(in_channels),
+            channels=channels,
+            num_classes=num_classes,
+            out_channels=num_classes,
+            in_index=list(range(len(in_channels))),
+            input_transform="multiple_select",
+            dropout_ratio=0,
+            loss_decode=loss_decode or {"type": "CrossEntropyLoss"},
+            init_cfg=None,
+        )
+        del self.conv_seg
+        self.layers = DetailHead(in_channels, num_classes, channels, stride)
+
+    def forward(self, inputs: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+        return self.layers(self._transform_inputs(inputs), dtype)

@@ -43,7 +43,7 @@ class QDSolverLoop(BaseLoop):
         runner.call_hook("before_train_epoch")
         loaders = (self.dataloader, runner.val_dataloader)
         record = solve_heads(unwrapped(runner.model), *loaders, self.settings, runner.seed)
-        runner.message_hub.update_info(FIT_RECORD, {"method": "solver", **record})
+        runner.message_hub.update_info(FIT_RECORD, record)
         runner.call_hook("after_train_epoch")
         self._epoch = self._iter = 1
         runner.call_hook("after_train")

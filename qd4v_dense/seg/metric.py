@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.evaluator import BaseMetric
 from mmseg.registry import METRICS
@@ -15,7 +16,8 @@ class QDMetric(BaseMetric):
     """Gives the fusion's ``mIoU``, ``aAcc`` and ``mAcc``, and ``output_<i>/mIoU`` for each branch.
 
     After an evaluation, `summaries` holds every score of each branch and then of the fusion,
-    and `tallies` each image's, (images, branches + 1, 3, classes).
+    and `tallies` each image's, (images, branches + 1, 3, classes). `masks` has the fused mask of
+    each image whose path is among `keep`.
     """
 
     def __init__(self, prefix: str = "") -> None:
@@ -24,6 +26,8 @@ class QDMetric(BaseMetric):
         super().__init__(collect_device="gpu")
         self.summaries: list[dict[str, Any]] = []
         self.tallies = torch.empty(0)
+        self.keep: set[str] = set()
+        self.masks: dict[str, np.ndarray] = {}
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         count = len(self.dataset_meta["classes"])
@@ -34,11 +38,14 @@ class QDMetric(BaseMetric):
                 masks = fused
             truth = sample["gt_sem_seg"]["data"][0].to(fused.device)
             tallies = torch.stack([tally(mask, truth, count) for mask in masks])
-            self.results.append(tallies.tolist())
+            path = sample.get("img_path")
+            kept = {path: fused[0].byte().cpu().numpy()} if path in self.keep else {}
+            self.results.append((tallies.tolist(), kept))
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        rows = min(map(len, results))
-        self.tallies = torch.tensor([own[-rows:] for own in results])
+        rows = min(len(own) for own, _ in results)
+        self.tallies = torch.tensor([own[-rows:] for own, _ in results])
+        self.masks = {path: mask for _, kept in results for path, mask in kept.items()}
         self.summaries = [summarise(total) for total in self.tallies.sum(dim=0)]
         *branches, fused = self.summaries
         return {

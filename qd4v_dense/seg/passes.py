@@ -1,7 +1,6 @@
 """One pass over a data loader's images, shared between the processes, to a sample of locations."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,14 +10,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.probe.detail_head import on_grid, read_patches
 from qd4v_dense.probe.grids import count_labels, read_locations
+from qd4v_dense.probe.pixels import locations_of
 from qd4v_dense.probe.samples import FeatureSampler, FeatureSamples
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, progress
 
-# From one preprocessed image to the maps (1, C, h, w) to sample, and the grid of its locations.
-Reader = Callable[[Tensor], tuple[Sequence[Tensor], tuple[int, int]]]
+# Some locations' class counts, and what gives the features of those that are chosen.
+Offer = tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]
+# From one preprocessed image, its mask, and its number in the data set.
+Reader = Callable[[Tensor, Tensor, int], Offer]
 
 
 def unwrapped(model: Any) -> Any:
@@ -37,10 +40,11 @@ def sample_features(
     """Each process reads its own images, and all end with the sample that one alone would."""
     require_finite(dataloader)
     processes = Processes.current(model.fuser.weights.device)
-    total, own = len(dataloader.dataset), _images(model, dataloader, read)
+    total, own = len(dataloader.dataset), _images(model, dataloader)
     for first in progress(range(0, total, processes.count), f"Reading {part} images"):
+        number = first + processes.rank
         # The sampler deals images out in turn, and may repeat some to fill the last round.
-        counts, reader = next(own) if first + processes.rank < total else (None, None)
+        counts, reader = read(*next(own), number) if number < total else (None, None)
         for rank, offered in enumerate(processes.collect(counts)):
             if offered is not None:
                 sampler.offer(offered, reader if rank == processes.rank else None)
@@ -53,14 +57,12 @@ def sample_features(
     return sampled
 
 
-def _images(model: Any, dataloader: Any, read: Reader) -> Iterator[tuple[Tensor, Any]]:
+def _images(model: Any, dataloader: Any) -> Iterator[tuple[Tensor, Tensor]]:
     for batch in dataloader:
         for image, sample in zip(batch["inputs"], batch["data_samples"], strict=True):
             data = model.data_preprocessor({"inputs": [image], "data_samples": [sample]}, False)
             inputs, sample = data["inputs"], data["data_samples"][0]
-            maps, grid = read(inputs)
-            mask = _on_input(sample, image.shape[-2:], inputs.shape[-2:])
-            yield count_labels(mask, grid, model.num_classes).cpu(), partial(_read, maps, grid)
+            yield inputs, _on_input(sample, image.shape[-2:], inputs.shape[-2:])
 
 
 def _on_input(sample: Any, size: torch.Size, padded: torch.Size) -> Tensor:
@@ -71,5 +73,38 @@ def _on_input(sample: Any, size: torch.Size, padded: torch.Size) -> Tensor:
     return F.pad(mask, (0, padded[1] - size[1], 0, padded[0] - size[0]), value=IGNORE)
 
 
-def _read(maps: Sequence[Tensor], grid: tuple[int, int], sampled: Tensor) -> list[Tensor]:
-    return [read_locations(level[0], sampled, grid) for level in maps]
+def whole_grid(maps: Sequence[Tensor], grid: tuple[int, int], mask: Tensor, classes: int) -> Offer:
+    """Every location of `grid`, with the maps (1, C, h, w) interpolated there."""
+
+    def read(chosen: Tensor) -> list[Tensor]:
+        return [read_locations(level[0], chosen, grid) for level in maps]
+
+    return count_labels(mask, grid, classes).cpu(), read
+
+
+def some_pixels(
+    maps: Sequence[Tensor], stride: int, mask: Tensor, drawn: tuple[Tensor, Tensor]
+) -> Offer:
+    """The pixels that were `drawn`, as a `DetailHead` sees them. The image is among `maps`."""
+    image, grid = on_grid(next(x for x in maps if x.shape[1] == 3), stride)
+    locations = locations_of(drawn[0], (len(mask), mask.shape[1]), grid).to(image.device)
+
+    def read(chosen: Tensor) -> list[Tensor]:
+        own = locations[chosen]
+        return [
+            read_patches(image[0], own) if x.shape[1] == 3 else read_locations(x[0], own, grid)
+            for x in maps
+        ]
+
+    return drawn[1], read
+
+
+def both(first: Offer, second: Offer) -> Offer:
+    """Two views of one image, each of which stands for half of it."""
+
+    def read(chosen: Tensor) -> list[Tensor]:
+        later = chosen >= len(first[0])
+        pairs = zip(first[1](chosen[~later]), second[1](chosen[later] - len(first[0])), strict=True)
+        return [torch.cat(pair) for pair in pairs]
+
+    return torch.cat([first[0], second[0]]) / 2, read

@@ -54,6 +54,10 @@ class QDSegmentor(BaseSegmentor):
         require(neck is None or not settings.joint, "model.neck", neck, "None, to fuse features")
         self.test_cfg = _checked(test_cfg or {})
         self.tile: int | str | None = None
+        if isinstance(decode_head, Mapping) and decode_head.get("type") == "QDDetailHead":
+            expected = "one that fuses predictions, for a QDDetailHead"
+            require(not settings.joint, "model.fusion.method", settings.method, expected)
+            backbone = {**backbone, "detail": backbone.get("detail") or True}
         self.backbone = MODELS.build(backbone)
         self.data_preprocessor = _preprocessor(data_preprocessor or {}, self.backbone.extractor)
 
@@ -118,13 +122,14 @@ class QDSegmentor(BaseSegmentor):
             yield head, totals.pop(head).div_(visits)
 
     def _whole(self, inputs: Tensor, heads: Sequence[int] | None) -> Iterator[tuple[int, Tensor]]:
+        dtype = self.backbone.dtype_on(inputs.device)
         for head, maps in self.extract_feat(inputs, heads).items():
-            logits = decode(self.decoders[head], maps, inputs.shape[-2:])
+            logits = decode(self.decoders[head], maps, inputs.shape[-2:], dtype)
             yield head, logits.add_(self.fuser.offsets[:, None, None])
 
     def fused(self, inputs: Tensor, heads: Sequence[int] | None = None) -> Tensor:
         """The logits of the fusion. A branch that it leaves out is not computed."""
-        each = self.logits(inputs, heads or self.fuser.sources)
+        each = self.logits(inputs, heads or self.fuser.needed or self.fuser.sources)
         return self.fuser((head, logits.softmax(dim=1)) for head, logits in each)
 
     def all_logits(self, inputs: Tensor) -> Iterator[Tensor]:

@@ -33,7 +33,9 @@ _PLAIN = re.compile(r"[\w +-]*")
 
 def for_inference(model: Any) -> Any:
     if isinstance(model, Mapping):
-        return {k: for_inference(x) for k, x in model.items() if k not in _ONLY_FOR_TRAINING}
+        kept = {k: for_inference(x) for k, x in model.items() if k not in _ONLY_FOR_TRAINING}
+        # A backbone's `detail` may name a file, whose weights the run now has.
+        return {**kept, "detail": True} if isinstance(kept.get("detail"), str) else kept
     return type(model)(map(for_inference, model)) if isinstance(model, list | tuple) else model
 
 

@@ -8,9 +8,13 @@ from torch import Tensor, nn
 from qd4v_pretrain.models.ensemble import Ensemble, Spec, branch_names
 from qd4v_pretrain.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
 
+_MAP = " as a map"
+
 
 class _Branches(FeatureExtractor):
     """A trunk, and the stages of some branches. Segmenters and detectors store no more."""
+
+    spec: Spec
 
     def __init__(self, spec: Spec, info: list[Member], divisor: int, **parts: nn.Module) -> None:
         super().__init__()
@@ -24,17 +28,22 @@ class _Branches(FeatureExtractor):
 
     def stages(self) -> list[Stage]:
         trunk: Any = self.trunk
+        readers: Any = self.readers
         found = {}
         for member, own in zip(self.names, self._own_stages(), strict=True):
             for depth, module in enumerate([trunk.stem, *trunk.stages, *own]):
                 name, source = (_name(self.spec, member, x) for x in (depth, depth - 1))
                 found[name] = Stage(name, source, depth, module, depth < self.spec.branch_stage)
+                if depth and readers:
+                    read = {"name": name + _MAP, "source": name, "module": readers[depth - 1]}
+                    found[name + _MAP] = found[name]._replace(**read)
         return list(found.values())
 
     def select(self, members: Sequence[int]) -> FeatureExtractor:
-        info, trunk = [self.feature_info[i] for i in members], self.get_submodule("trunk")
-        branches = nn.ModuleList(self._own_stages()[i] for i in members)
-        return _Branches(self.spec, info, self.size_divisor, trunk=trunk, branches=branches)
+        parts = {name: self.get_submodule(name) for name in ("trunk", "readers")}
+        parts["branches"] = nn.ModuleList(self._own_stages()[i] for i in members)
+        info = [self.feature_info[i] for i in members]
+        return _Branches(self.spec, info, self.size_divisor, **parts)
 
 
 class BranchedExtractor(_Branches):
@@ -43,10 +52,10 @@ class BranchedExtractor(_Branches):
     def __init__(self, ensemble: Ensemble) -> None:
         spec = ensemble.spec
         sizes = list(enumerate(zip(ensemble.channels, ensemble.strides, strict=True), 1))
-        info = [
-            Member(name, tuple(Level(_name(spec, name, i), *x) for i, x in sizes), ensemble.width)
-            for name in branch_names(spec.num_members)
-        ]
+        info, read = [], _MAP * bool(ensemble.readers)
+        for name in branch_names(spec.num_members):
+            levels = tuple(Level(_name(spec, name, i) + read, *x) for i, x in sizes)
+            info.append(Member(name, levels, ensemble.width, _name(spec, name, len(sizes))))
         super().__init__(spec, info, ensemble.size_divisor, **dict(ensemble.named_children()))
 
     def _whole_branches(self) -> list[Any]:
@@ -55,8 +64,12 @@ class BranchedExtractor(_Branches):
     def _own_stages(self) -> list[Any]:
         return [branch.stages for branch in self._whole_branches()]
 
+    @property
+    def pools(self) -> list[nn.Module]:
+        return [branch.pool for branch in self._whole_branches()]
+
     def pool(self, member: int, last: Tensor) -> Tensor:
-        return self._whole_branches()[member].pool(last)
+        return self.pools[member](last)
 
 
 def _name(spec: Spec, member: str, depth: int) -> str:

@@ -77,8 +77,8 @@ def _build(network: Network, path: Path, output_stride: int, architecture: str |
         if faults := find_faults(wanted, tensors):
             raise InputError(
                 f"{path} does not hold the weights of {name}: {describe_faults(faults)}. "
-                "Pass a whole state dict of a ResNet or ConvNeXt that timm has, and name it if "
-                "need be with `qd4v convert FILE --architecture NAME`."
+                "Pass a whole state dict of a ResNet, ConvNeXt or ViT that timm has, and name it "
+                "if need be with `qd4v convert FILE --architecture NAME`."
             )
         module.load_state_dict(tensors, strict=False)
 
@@ -155,7 +155,7 @@ def _recognise(body: Tensors, family: Family) -> str:
     """
     shapes = {(name, tuple(tensor.shape)) for name, tensor in body.items()}
     distances = {}
-    for name in progress(sorted(timm.list_models(module=family.name), key=len), "Recognising"):
+    for name in progress(family.candidates(body), "Recognising"):
         distances[name] = len(shapes ^ _shapes(name))
         if not distances[name]:
             break

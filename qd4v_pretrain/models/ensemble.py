@@ -32,13 +32,20 @@ class Preprocessing:
     @classmethod
     def from_timm(cls, known: Mapping[str, Any]) -> Preprocessing:
         """Weights that trained below the usual size did so to save time, and are meant to be
-        used at their test size. For the others, a larger test size is only an option.
+        used at their test size. For the others, a larger test size is only an option. DINOv2
+        ended its training on large images for the sake of dense tasks, and classifies at 224.
         """
         mean, std = (tuple(map(float, known[name])) for name in ("mean", "std"))
         size, fraction = int(known["input_size"][-1]), float(known["crop_pct"])
         if size < _USUAL_SIZE and known.get("test_input_size"):
             size = int(known["test_input_size"][-1])
             fraction = float(known.get("test_crop_pct") or fraction)
+        if (
+            known.get("fixed_input_size")
+            and not known.get("num_classes")
+            and size > 2 * _USUAL_SIZE
+        ):
+            size = _USUAL_SIZE
         return cls(mean, std, size, fraction, known["interpolation"])
 
 
@@ -119,6 +126,7 @@ class Ensemble(nn.Module):
         self.channels, self.strides = parts.channels, parts.strides
         self.width, self.size_divisor = parts.width, parts.size_divisor
         self.trunk = Trunk(parts.stem, parts.stages).requires_grad_(False)
+        self.readers = nn.ModuleList(parts.readers).requires_grad_(False)
         self.members = nn.ModuleList()
         self.baseline = Branch([], parts.pool, parts.classifier).requires_grad_(False)
         if spec.projector:

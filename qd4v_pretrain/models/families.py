@@ -1,20 +1,26 @@
-"""The one place that knows how a timm model comes apart, and what its tensors are called."""
+"""The one place that knows how a timm model comes apart."""
 
-import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import timm
 from torch import Tensor, nn
 
 from qd4v_pretrain.core.errors import InputError, did_you_mean
+from qd4v_pretrain.models import vit
+
+Tensors = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
 class ModelParts:
-    """A classifier as ``classifier(pool(stages[-1](...stages[0](stem(x)))))``."""
+    """A classifier as ``classifier(pool(stages[-1](...stages[0](stem(x)))))``.
+
+    Where the stages do not give maps themselves, each has one of the `readers`, which does.
+    """
 
     stem: nn.Module
     stages: list[nn.Module]
@@ -24,6 +30,7 @@ class ModelParts:
     strides: tuple[int, ...]
     width: int  # of the pooled features
     size_divisor: int = 1
+    readers: tuple[nn.Module, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,13 @@ class Family:
     stem: tuple[str, ...]
     pool: tuple[str, ...]
     classifier: str
+
+    def models(self, pretrained: bool = False) -> list[str]:
+        return timm.list_models(module=self.name, pretrained=pretrained)
+
+    def candidates(self, tensors: Tensors) -> list[str]:
+        """The models that these might be the weights of, the plainest first."""
+        return sorted(self.models(), key=len)
 
     def create(self, name: str, output_stride: int, **arguments: Any) -> nn.Module:
         return timm.create_model(name, output_stride=output_stride, **arguments)
@@ -59,6 +73,37 @@ class Family:
         )
 
 
+class _Transformers(Family):
+    """timm keeps DINOv3 in another module, with EVA."""
+
+    def models(self, pretrained: bool = False) -> list[str]:
+        dinov3 = timm.list_models("*_dinov3*", module="eva", pretrained=pretrained)
+        return [*super().models(pretrained), *dinov3]
+
+    def candidates(self, tensors: Tensors) -> list[str]:
+        """There are hundreds, and building one takes time, but a name tells the patch's size."""
+        patch = f"patch{tensors['patch_embed.proj.weight'].shape[-1]}_"
+        names = super().candidates(tensors)
+        return [name for name in names if patch in name or "patch" not in name]
+
+    def create(self, name: str, output_stride: int, **arguments: Any) -> nn.Module:
+        return timm.create_model(name, **arguments)
+
+    def split(self, model: Any) -> ModelParts:
+        stem, ends = vit.Stem(model), [len(model.blocks) * part // 4 for part in range(5)]
+        return ModelParts(
+            stem=stem,
+            stages=[vit.Blocks(model, model.blocks[start:end]) for start, end in pairwise(ends)],
+            pool=vit.Pool(model),
+            classifier=model.get_submodule(self.classifier),
+            channels=(model.embed_dim,) * 4,
+            strides=(stem.patch,) * 4,
+            width=model.head_hidden_size,
+            size_divisor=stem.patch,
+            readers=tuple(vit.Reader(model) for _ in range(4)),
+        )
+
+
 RESNET = Family("resnet", ("conv1", "bn1", "act1", "maxpool"), ("global_pool",), "fc")
 CONVNEXT = Family(
     "convnext",
@@ -66,78 +111,22 @@ CONVNEXT = Family(
     ("norm_pre", "head.global_pool", "head.norm", "head.flatten", "head.pre_logits"),
     "head.fc",
 )
-FAMILIES = (RESNET, CONVNEXT)
+VIT = _Transformers("vision_transformer", (), (), "head")
+FAMILIES = (RESNET, CONVNEXT, VIT)
 
 
 def supported_names(pretrained: bool = False) -> list[str]:
-    lists = (timm.list_models(module=family.name, pretrained=pretrained) for family in FAMILIES)
-    return [name for names in lists for name in names]
+    return [name for family in FAMILIES for name in family.models(pretrained)]
 
 
 def family_of(name: str) -> Family:
     architecture = name.partition(".")[0]
     for family in FAMILIES:
-        if architecture in timm.list_models(module=family.name):
+        if architecture in family.models():
             return family
     hint = "" if timm.is_model(architecture) else did_you_mean(architecture, supported_names())
     raise InputError(
-        f"The backbone '{name}' cannot be split: only timm's ResNets and ConvNeXts are supported."
-        f"{hint} Pass one such as resnet18.a1_in1k or convnext_tiny.fb_in1k."
+        f"The backbone '{name}' cannot be split: only timm's ResNets, ConvNeXts and plain ViTs "
+        f"are supported.{hint} Pass one such as resnet18.a1_in1k, convnext_tiny.fb_in1k or "
+        "vit_small_patch14_dinov2.lvd142m."
     )
-
-
-Tensors = Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Naming:
-    """How some library names a family's tensors. A network that it wrote has a `landmark`."""
-
-    family: Family
-    landmark: str
-    to_timm: Callable[[Tensors], dict[str, Tensor]] = dict
-
-
-def _from_torchvision_convnext(tensors: Tensors) -> dict[str, Tensor]:
-    inside = {"block.0": "conv_dw", "block.2": "norm", "block.3": "mlp.fc1", "block.5": "mlp.fc2"}
-    outside = {"features.0": "stem", "classifier.0": "head.norm", "classifier.2": "head.fc"}
-    renamed = {}
-    for name, tensor in tensors.items():
-        # Its `features` alternate between a downsampling layer and a stage's blocks.
-        if found := re.fullmatch(r"features\.([1-7])\.(.+)", name):
-            stage, is_blocks = divmod(int(found[1]), 2)
-            name = f"stages.{stage}.{'blocks' if is_blocks else 'downsample'}.{found[2]}"
-        for old, new in {**inside, **outside}.items():
-            name = name.replace(f"{old}.", f"{new}.")
-        if name.endswith("layer_scale"):
-            name, tensor = name.replace("layer_scale", "gamma"), tensor.flatten()
-        renamed[name] = tensor
-    return renamed
-
-
-def _from_openmmlab_resnet(tensors: Tensors) -> dict[str, Tensor]:
-    """Its names are timm's and torchvision's, but for the deep stem of ResNetV1c and ResNetV1d."""
-    return _renamed(tensors, {r"^stem\.7\.": "bn1.", r"^stem\.(?=\d)": "conv1."})
-
-
-def _from_detectron2_resnet(tensors: Tensors) -> dict[str, Tensor]:
-    stages = {rf"^res{stage + 1}\.": f"layer{stage}." for stage in range(1, 5)}
-    layers = {r"shortcut\.norm\.": "downsample.1.", r"shortcut\.": "downsample.0."}
-    layers |= {r"conv(\d)\.norm\.": r"bn\1.", r"^stem\.": "", r"^linear\.": "fc."}
-    return _renamed(tensors, stages | layers)
-
-
-def _renamed(tensors: Tensors, rules: Mapping[str, str]) -> dict[str, Tensor]:
-    renamed = dict(tensors)
-    for pattern, replacement in rules.items():
-        renamed = {re.sub(pattern, replacement, name): x for name, x in renamed.items()}
-    return renamed
-
-
-DETECTRON2 = Naming(RESNET, "res2.0.conv1.weight", _from_detectron2_resnet)
-NAMINGS = (
-    Naming(RESNET, "layer1.0.conv1.weight", _from_openmmlab_resnet),
-    DETECTRON2,
-    Naming(CONVNEXT, "stages.0.blocks.0.conv_dw.weight"),
-    Naming(CONVNEXT, "features.1.0.layer_scale", _from_torchvision_convnext),
-)

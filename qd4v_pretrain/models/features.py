@@ -14,7 +14,6 @@ from torch.nn import functional as F
 
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.accel.tiled_conv import kernel_bytes
-from qd4v_pretrain.models.ensemble import Spec
 
 Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
 E = TypeVar("E", bound="FeatureExtractor")
@@ -34,19 +33,34 @@ PLAIN = Normalisation()
 
 
 class Level(NamedTuple):
-    """A feature map, named after the stage that gives it. Members that name one stage share it."""
+    """A feature map, named after the stage that gives it. Members that name one stage share it.
+
+    A map is stretched over the whole image. Where that is resized on its way, `stride` is rough.
+    """
 
     name: str
     channels: int
-    stride: int
+    stride: float
 
 
 class Member(NamedTuple):
-    """Its levels, from the finest to the last, and the width of its pooled features."""
+    """Its levels, from the finest to the last, and the width of its pooled features.
+
+    `pooled` names the stage that those come from, if it is not the last level. `borrowed` has
+    levels of another network, of a kind that it lacks. `source` tells a user which backbone it is,
+    where there are several.
+    """
 
     name: str
     levels: tuple[Level, ...]
     width: int
+    pooled: str = ""
+    borrowed: tuple[Level, ...] = ()
+    source: str = ""
+
+    @property
+    def last(self) -> str:
+        return self.pooled or self.levels[-1].name
 
 
 class Stage(NamedTuple):
@@ -69,13 +83,13 @@ class FeatureExtractor(nn.Module, ABC):
     changed once made, so several threads can share one extractor.
 
     Attributes:
-        spec: Plain data, from which the network can be built again.
+        spec: Plain data, from which the network can be built again: a `Spec`, or `Sources`.
         feature_info: The members, with the baseline last if it is among them.
         inputs: How each input that a stage reads is normalised.
         size_divisor, min_size: Of the height and width that the stages take.
     """
 
-    spec: Spec
+    spec: Any
     feature_info: list[Member]
     inputs: dict[str, Normalisation]
     size_divisor, min_size = 1, 32
@@ -84,7 +98,7 @@ class FeatureExtractor(nn.Module, ABC):
         super().__init__()
         self.training, self._norm_eval, self._tile = False, True, True
         self._trainable: frozenset[str] = frozenset()
-        self._folded: dict[tuple[str, torch.dtype], Any] = {}
+        self._folded: dict[tuple[nn.Module, torch.dtype], Any] = {}
 
     @abstractmethod
     def stages(self) -> list[Stage]:
@@ -95,12 +109,17 @@ class FeatureExtractor(nn.Module, ABC):
         """Only the maps of these members. Their stages keep their names and their modules."""
 
     def pool(self, member: int, last: Tensor) -> Tensor:
-        """A member's last map to its pooled features, (B, width)."""
+        """What a member's `last` stage gave, to its pooled features, (B, width)."""
         return last.mean(dim=(2, 3))
 
     @property
     def names(self) -> list[str]:
         return [member.name for member in self.feature_info]
+
+    @property
+    def sources(self) -> list[str]:
+        """For a user: the backbone that each member is, or is a branch of."""
+        return [member.source or self.spec.origin for member in self.feature_info]
 
     @property
     def normalisation(self) -> Normalisation:
@@ -143,8 +162,11 @@ class FeatureExtractor(nn.Module, ABC):
         """The `wanted` maps, in float32. Only stages between those and the `known` ones run."""
         maps, tracing = dict(known), torch.jit.is_tracing()
         learning = self.training or torch.is_grad_enabled()
-        for stage in self.stages_for(wanted, known):
+        stages = self.stages_for(wanted, known)
+        for done, stage in enumerate(stages, 1):
             x = maps[stage.source]
+            if stage.source not in {*wanted, *(later.source for later in stages[done:])}:
+                del maps[stage.source]
             if tracing:  # a trace must hold the model's own weights
                 maps[stage.name] = stage.module(x)
             elif learning and stage.name in self._trainable:
@@ -184,9 +206,10 @@ class FeatureExtractor(nn.Module, ABC):
     def train(self: E, mode: bool = True) -> E:
         super().train(False)
         self.training = mode
-        self._folded = {k: x for k, x in self._folded.items() if k[0] not in self._trainable}
-        for stage in self.stages():
-            stage.module.train(mode and not self._norm_eval and stage.name in self._trainable)
+        trainable = {stage.module for stage in self.stages() if stage.name in self._trainable}
+        self._folded = {k: x for k, x in self._folded.items() if k[0] not in trainable}
+        for module in trainable:
+            module.train(mode and not self._norm_eval)
         return self
 
     def copy_weights(self, other: FeatureExtractor) -> None:
@@ -208,9 +231,9 @@ class FeatureExtractor(nn.Module, ABC):
 
     def folded(self, stage: Stage, dtype: torch.dtype) -> Any:
         with _folding:
-            if (stage.name, dtype) not in self._folded:
-                self._folded[stage.name, dtype] = folded_copy(stage.module, dtype, self._tile)
-            return self._folded[stage.name, dtype]
+            if (key := (stage.module, dtype)) not in self._folded:
+                self._folded[key] = folded_copy(stage.module, dtype, self._tile)
+            return self._folded[key]
 
     def forget_folded(self) -> None:
         self._folded = {}

@@ -12,7 +12,8 @@ from torch import Tensor
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.storage.tensor_files import is_safetensors, open_safetensors
 from qd4v_pretrain.core.storage.torch_files import container_of, read_torch_file
-from qd4v_pretrain.models.families import DETECTRON2, NAMINGS, Family
+from qd4v_pretrain.models.families import Family
+from qd4v_pretrain.models.namings import DETECTRON2, NAMINGS
 
 # Training programs keep slowly moving copies beside the network that they train.
 _SHADOW = re.compile(r"(^|[._])(ema|encoder_k|momentum)[._]")
@@ -58,8 +59,8 @@ def read_networks(path: Path) -> list[Network]:
     if not networks:
         seen = f"its first tensor is {next(iter(tensors))}" if tensors else "it holds no tensors"
         raise InputError(
-            f"{path} holds no ResNet or ConvNeXt under names that qd4v knows ({seen}). Pass a "
-            "state dict of timm's or torchvision's, a MoCo checkpoint, or an ensemble."
+            f"{path} holds no ResNet, ConvNeXt or ViT under names that qd4v knows ({seen}). "
+            "Pass a state dict of timm's or torchvision's, a MoCo checkpoint, or an ensemble."
         )
     if is_safetensors(path) or container_of(path) != "zip":
         for network in networks:

@@ -1,9 +1,10 @@
 """Saves ensembles, and loads them from a checkpoint, from foreign weights or by a timm name."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -24,7 +25,10 @@ from qd4v_pretrain.models.convert import export_branch, import_ensemble
 from qd4v_pretrain.models.ensemble import Ensemble, Preprocessing, Spec
 from qd4v_pretrain.models.families import family_of, supported_names
 from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_pretrain.models.sources import Sources, combine
 
+Backbone = Path | str | Sequence[Path | str]
+_SCALES = (0.1, 4)
 _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
 
 
@@ -47,37 +51,113 @@ def load_ensemble(source: Path | str, output_stride: int = 32) -> Ensemble:
 
     A plain model is an ensemble with the baseline alone.
     """
-    path = Path(source)
+    if (path := _require_source(source)) is None:
+        return _from_name(str(source), output_stride)
+    return (_from_file if is_ours(path) else import_ensemble)(path, output_stride)
+
+
+def _require_source(source: Path | str) -> Path | None:
+    """Its file, or None for a name that timm has weights for."""
+    path, name = Path(source), str(source)
     if (path / ENSEMBLE).is_file():
-        path = path / ENSEMBLE
+        return path / ENSEMBLE
     if path.is_file():
-        return (_from_file if is_ours(path) else import_ensemble)(path, output_stride)
+        return path
     if len(path.parts) > 1 or path.suffix in _FILE_ENDINGS:
         cause = f"holds no {ENSEMBLE}" if path.is_dir() else "does not exist"
         raise InputError(
             f"The backbone {path} {cause}. Pass the {ENSEMBLE} that `qd4v pretrain` wrote, "
             "a state dict, or a timm name such as resnet18.a1_in1k."
         )
-    return _from_name(str(source), output_stride)
+    if timm.is_model(name):
+        family_of(name)
+    known = supported_names(pretrained=True)
+    if name not in known and name not in {entry.partition(".")[0] for entry in known}:
+        raise InputError(
+            f"The backbone '{name}' is neither a file nor a pre-trained timm ResNet, ConvNeXt or "
+            f"ViT.{did_you_mean(name, known)} Pass a name such as resnet18.a1_in1k, "
+            f"or the {ENSEMBLE} that `qd4v pretrain` wrote."
+        )
+    return None
 
 
 def load_extractor(
-    source: Path | str | None,
+    source: Backbone | None,
     spec: Mapping[str, Any] | None = None,
     output_stride: int = 32,
     dilations: Sequence[float] | None = (),
+    detail: str | None = None,
+    context: bool = False,
 ) -> FeatureExtractor:
-    """Every member of `source`, or with `spec` of the network that it describes, with random
+    """Every member of `source`, or with `spec` of the networks that it describes, with random
     weights. `dilations` has a factor for the first members' own stages. None takes the stored ones.
+    `detail` and `context` are what members lend each other, as in `Sources`.
     """
-    if spec is None:
-        ensemble = load_ensemble(str(source), output_stride)
+    sources: Sources | None = None
+    if spec is not None:
+        sources = Sources.from_dict(spec) if "networks" in spec else None
+        specs = sources.networks if sources else [Spec.from_dict(spec)]
+        ensembles = [Ensemble.blank(own, output_stride) for own in specs]
     else:
-        ensemble = Ensemble.blank(Spec.from_dict(spec), output_stride)
-    factors = ensemble.spec.dilations if dilations is None else dilations
-    for branch, factor in zip(ensemble.branches, factors, strict=False):
-        dilate(branch, factor)
-    return BranchedExtractor(ensemble)
+        uses = parse_sources(source)
+        names = list(dict.fromkeys([*(name for name, _ in uses), *filter(None, [detail])]))
+        for name in names:  # before any is downloaded
+            _require_source(name)
+        ensembles = [load_ensemble(name, output_stride) for name in names]
+        if detail and ensembles[names.index(detail)].readers:
+            raise InputError(f"{detail} is a ViT, and has no detail to lend. Name a ResNet.")
+        if detail or uses != [(names[0], 1)]:
+            used = tuple((names.index(name), scale) for name, scale in uses)
+            lender = names.index(detail) if detail else None
+            sources = Sources(tuple(own.spec for own in ensembles), used, lender, context)
+    for ensemble in ensembles:
+        factors = ensemble.spec.dilations if dilations is None else dilations
+        for branch, factor in zip(ensemble.branches, factors, strict=False):
+            dilate(branch, factor)
+    networks = [BranchedExtractor(ensemble) for ensemble in ensembles]
+    return networks[0] if sources is None else combine(sources, networks)
+
+
+def listed(backbone: Backbone | None) -> list[str]:
+    several = isinstance(backbone, list | tuple)
+    return [str(x) for x in cast(Any, backbone if several else [backbone]) if x is not None]
+
+
+def parse_sources(backbone: Backbone | None) -> list[tuple[str, float]]:
+    """Each name or path, with the scale after its ``@``. A path that exists is taken whole."""
+    found: list[tuple[str, float]] = []
+    for text in listed(backbone):
+        name, at, written = text.rpartition("@")
+        if not at or Path(text).exists() or "/" in written:
+            name, written = text, "1"
+        try:
+            scale = float(written)
+        except ValueError:
+            scale = math.nan
+        if not (name and _SCALES[0] <= scale <= _SCALES[1]):
+            raise InputError(
+                f"The backbone '{text}' is not a name or a file, with perhaps @ and a scale from "
+                f"{_SCALES[0]} to {_SCALES[1]}. Write it as in resnet18.a1_in1k@1.5."
+            )
+        if (use := (absolute_backbone(name), round(scale, 3))) in [
+            (absolute_backbone(x), y) for x, y in found
+        ]:
+            raise InputError(f"The backbone '{text}' is named twice. Give one another scale.")
+        found.append((name, use[1]))
+    if not found:
+        raise InputError("The list of backbones is empty. Name one, such as resnet18.a1_in1k.")
+    return found
+
+
+def files_of_sources(backbone: Backbone | None) -> list[str]:
+    return [name for name, _ in parse_sources(backbone)] if backbone else []
+
+
+def absolute_sources(backbone: Backbone) -> Any:
+    """`absolute_backbone` of each, with its scale. One source stays a text, and a list a list."""
+    uses = parse_sources(backbone)
+    texts = [absolute_backbone(name) + f"@{scale:g}" * (scale != 1) for name, scale in uses]
+    return texts if isinstance(backbone, list | tuple) else texts[0]
 
 
 def absolute_backbone(source: Path | str) -> str:
@@ -108,15 +188,6 @@ def _from_file(path: Path, output_stride: int) -> Ensemble:
 
 
 def _from_name(name: str, output_stride: int) -> Ensemble:
-    if timm.is_model(name):
-        family_of(name)
-    known = supported_names(pretrained=True)
-    if name not in known and name not in {entry.partition(".")[0] for entry in known}:
-        raise InputError(
-            f"The backbone '{name}' is neither a file nor a pre-trained timm ResNet or ConvNeXt."
-            f"{did_you_mean(name, known)} Pass a name such as resnet18.a1_in1k, "
-            f"or the {ENSEMBLE} that `qd4v pretrain` wrote."
-        )
     try:
         model = family_of(name).create(name, output_stride, pretrained=True)
     except Exception as error:  # the hub's client raises types of its own, and of its HTTP library

@@ -93,6 +93,11 @@ def _as_it_began(run: Path, root: Path, num_classes: int, folder: ImageFolder) -
 
 
 def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
+    if ensemble.readers:
+        raise InputError(
+            f"{recipe.backbone} is a ViT, which `pretrain` cannot branch. Pass a ResNet or a "
+            "ConvNeXt. `train-seg` and `linear-eval` take a ViT as it is."
+        )
     if ensemble.spec.num_members:
         log.warning(f"{recipe.backbone} has members already. New ones start from its baseline.")
     if recipe.objective == "moco" and not ensemble.spec.projector:

@@ -30,6 +30,12 @@ class Part(NamedTuple):
         found = [member.levels[self.stage - 4 :][0] for member in backbone.feature_info]
         return found[:1] if self.stage < 3 and len(set(found)) == 1 else found
 
+    def names(self, backbone: FeatureExtractor) -> list[str]:
+        """Of the stages that it is read from."""
+        if self == POOLED:
+            return [member.last for member in backbone.feature_info]
+        return [level.name for level in self.levels(backbone)]
+
     def copies(self, backbone: FeatureExtractor) -> int:
         return len(self.levels(backbone))
 
@@ -78,15 +84,15 @@ def extract(
     """The convolutions work in `dtype`. The features are float32, and on the CPU."""
     network = copy.deepcopy(backbone).eval().to(device)
     found = {x: torch.zeros(x.copies(network), len(images), x.width(network)) for x in parts}
-    wanted = {level.name for part in parts for level in part.levels(network)}
+    wanted = {name for part in parts for name in part.names(network)}
     size = max(1, batch_size // view.count)
     workers = min(default_workers(device), len(images) // 64)
     loader = DataLoader(Viewed(images, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
         maps = _run(network, batch.flatten(0, 1).to(device), wanted, dtype)
         for part, values in found.items():
-            for member, level in enumerate(part.levels(network)):
-                x = maps[level.name]
+            for member, name in enumerate(part.names(network)):
+                x = maps[name]
                 x = (
                     network.pool(member, x)
                     if part == POOLED
@@ -108,5 +114,7 @@ def _run(network: FeatureExtractor, pixels: Tensor, wanted: set[str], dtype: tor
 
 def embed(backbone: FeatureExtractor, images: Tensor) -> Tensor:
     """RGB in [0, 1] to the `POOLED` features, with their gradients."""
-    pooled = [backbone.pool(member, maps[-1]) for member, maps in backbone(images).items()]
+    names = POOLED.names(backbone)
+    maps = backbone.compute(backbone.prepare(images), names)
+    pooled = [backbone.pool(member, maps[name]) for member, name in enumerate(names)]
     return torch.stack([F.pad(x, (0, POOLED.width(backbone) - x.shape[1])) for x in pooled])

@@ -9,16 +9,19 @@ import yaml
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2
 from qd4v_pretrain.models.features import FeatureExtractor
-from qd4v_pretrain.models.loading import absolute_backbone, load_extractor
+from qd4v_pretrain.models.loading import absolute_sources, files_of_sources, load_extractor
 from qd4v_tools.readout.data.dataset import METRICS, Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.settings import Settings
 
+_DEFAULT = (DINOV2, CONVNEXT)
 # These say where things are or how to do the work.
 _FREE = ("data", "backbone", "shift", "cache")
 
@@ -37,8 +40,11 @@ class ReadoutSetup:
 def prepare(
     settings: Settings, run: Path, command: str, device: str, *, overwrite: bool, resume: bool
 ) -> ReadoutSetup:
-    chosen_device, backbone = choose_device(device), Path(settings.named("backbone"))
-    runs.check_free(run, command, overwrite=overwrite, resume=resume, inputs=[backbone])
+    chosen_device = choose_device(device)
+    backbone = list(_DEFAULT) if settings.backbone is None else settings.backbone
+    runs.check_free(
+        run, command, overwrite=overwrite, resume=resume, inputs=files_of_sources(backbone)
+    )
     if resume and (run / "config.yaml").is_file():
         earlier = as_stored(read_settings(Settings, run / "config.yaml", {}, run))
         now = {key: value for key, value in as_stored(settings).items() if key not in _FREE}
@@ -52,7 +58,11 @@ def prepare(
     metric = data.metric or metrics[0] if settings.metric == "auto" else settings.metric
     require(metric in metrics, "metric", metric, f"{' or '.join(metrics)} for {data.kind}")
 
-    ensemble = load_extractor(settings.named("backbone"))
+    ensemble = load_extractor(backbone)
+    if settings.backbone is None:
+        log.info("No backbone is named, so the default members are used.")
+    for member in (x for x in ensemble.feature_info if x.source):
+        log.info(f"  {member.name}: {member.source}")
     centre = data.kind == "classes" or settings.published
     frame = settings.view if settings.view != "auto" else "centre" if centre else "whole"
     size = settings.size or (224 if settings.published else ensemble.spec.preprocessing.size)
@@ -60,7 +70,7 @@ def prepare(
         settings,
         data=str(source),
         shift=[str(Source.parse(text)) for text in settings.shift],
-        backbone=absolute_backbone(settings.named("backbone")),
+        backbone=absolute_sources(backbone),
     )
     view = View(size, frame, settings.views)
     return ReadoutSetup(resolved, chosen_device, source, data, metric, ensemble, view)

@@ -72,7 +72,12 @@ def _percent(fraction: float) -> float | None:
 
 def about(ensemble: FeatureExtractor) -> dict[str, Any]:
     spec = ensemble.spec
-    return {"outputs": ensemble.names, "backbone": spec.origin, "ensemble": spec.label}
+    return {
+        "outputs": ensemble.names,
+        "sources": ensemble.sources,
+        "backbone": spec.origin,
+        "ensemble": spec.label,
+    }
 
 
 def require_scorable(data: Data, metric: str, where: str) -> None:

@@ -1,15 +1,15 @@
 """A QDRCNN's parameters and multiply-adds, counted by fvcore."""
 
+import warnings
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.data.transforms import ResizeShortestEdge
-from fvcore.nn import parameter_count
+from fvcore.nn import FlopCountAnalysis, parameter_count
 from torch import Tensor, nn
 
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.flops import count_flops
 
 
 class _Arithmetic(nn.Module):
@@ -42,12 +42,16 @@ def _listed(module: nn.Module) -> list[Any]:
 
 @torch.no_grad()
 def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str, Any]:
-    """For an image of this width and height."""
+    """For an image of this width and height. As in fvcore, a multiply-add is one FLOP."""
     sides = (cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
     shape = ResizeShortestEdge.get_output_shape(*size[::-1], *sides)
     height, width = (max(1, -(-side // model.size_divisor)) * model.size_divisor for side in shape)
     one = _Arithmetic(model, cfg.MODEL.RPN.POST_NMS_TOPK_TEST)
-    flops = count_flops(one, torch.zeros(1, 3, height, width, device=model.device))
+    analysis = FlopCountAnalysis(one, torch.zeros(1, 3, height, width, device=model.device))
+    analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        flops = analysis.by_module()
     extractor, costs = one.extractor, dict[str, Any](size=[width, height])
     first = [stage.module for stage in extractor.stages_for(one.reads.values())]
     weights = sum(x.numel() for module in (*first, one.detector) for x in module.parameters())

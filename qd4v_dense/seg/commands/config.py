@@ -18,12 +18,14 @@ from qd4v_dense.data.masks.files import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_dense.seg.commands.options import check_keys, check_option, uses_solver, value_at
+from qd4v_dense.seg.commands.presets import PRESETS
 from qd4v_dense.seg.transforms import LOAD_IMAGE
 from qd4v_dense.seg.vetting import OWN_TYPES
 from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.settings import as_stored
+from qd4v_pretrain.core.settings import as_stored, checked
 from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.models.loading import parse_sources
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
 # Runs store the key that was first released.
@@ -31,7 +33,14 @@ _STORED_AS = (
     ("model.backbone", "branches", "outputs"),
     ("train_cfg", "max_locations", "max_cells"),
 )
-_OF_THE_START = {"spec": None, "outputs": "all", "output_stride": 16, "dilations": None}
+_OF_THE_START = {
+    "spec": None,
+    "outputs": "all",
+    "output_stride": 16,
+    "dilations": None,
+    "detail": False,
+    "context": False,
+}
 _OWN_TYPES = {**OWN_TYPES, **{f"{name}.dataset": "QDSegDataset" for name in LOADERS}}
 
 
@@ -59,6 +68,18 @@ def read_config(
             cfg.merge_from_dict({key: value})
         except (KeyError, TypeError, ValueError, IndexError) as error:
             raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
+    if value_at(cfg, "model.decode_head.type") == "QDDetailHead":
+        # What the file says of a linear head does not hold for the one that an option put there.
+        for key in ("in_index", "norm_eval"):
+            if f"model.decode_head.{key}" not in options:
+                cfg.model.decode_head.pop(key, None)
+    if (preset := cfg.get("preset")) is not None:
+        checked("preset", preset, str, choices=PRESETS)
+        if value_at(cfg, "model.decode_head.type") != "QDDetailHead" or not uses_solver(cfg):
+            raise InputError(
+                f"A preset is for a QDDetailHead on frozen backbones, which {path} does not "
+                "have. Leave out the config, or name folder_detail.py."
+            )
     for key in options:  # only now, since a later option may change a section's type
         check_option(written, cfg, key)
     require(not cfg.get("resume"), "resume", cfg.get("resume"), "left out: pass --resume")
@@ -66,6 +87,7 @@ def read_config(
     require(start is None or isinstance(start, str), "load_from", start, "a finished run's path")
     if cfg.model.backbone.get("source") is not None:
         cfg.model.backbone.pop("spec", None)  # that of a run's resolved config may be another's
+        parse_sources(cfg.model.backbone.source)
     check_keys(path, cfg)
     for section, usual, released in _STORED_AS:
         if usual in (own := value_at(cfg, section) or {}):
@@ -97,6 +119,15 @@ def _limit_size(cfg: Config, max_side: int) -> None:
         raise InputError("This config's pipelines have no QDLimitSize. Leave out --max-side.")
     for step in steps:
         step["max_side"] = max_side
+
+
+def with_choices(written: Config, chosen: Mapping[str, Any]) -> Config:
+    """A preset fills in only what is not set. Named backbones get no others beside them."""
+    cfg, named = copy.deepcopy(written), written.model.backbone.get("source") is not None
+    for key, value in chosen.items():
+        if value_at(cfg, key) is None and not (named and key.startswith("model.backbone")):
+            cfg.merge_from_dict({key: value})
+    return cfg
 
 
 def resolve(

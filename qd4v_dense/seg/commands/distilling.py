@@ -45,6 +45,11 @@ def distill_segmenter(
         raise InputError(
             f"{run} does not fuse several heads, so it has nothing to teach. Pass one that does."
         )
+    if teacher.model.backbone.detail or len(set(teacher.model.backbone.extractor.sources)) > 1:
+        raise InputError(
+            f"{run} has unlike members or a QDDetailHead, and `distill` teaches one branch of an "
+            "ensemble with linear heads. `qd4v prune` makes this run smaller."
+        )
     runs.check_free(work_dir, "distill", inputs=[run / runs.MODEL], **flags)
     require_apart(work_dir, [data or teacher.cfg.dataset.root, unlabelled], resume)
     student = keep_branches(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))

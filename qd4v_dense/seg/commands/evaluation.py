@@ -14,7 +14,7 @@ from qd4v_dense.data.masks.data import examine, fingerprint_masks, layout_of, re
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.scores import resampled_miou
 from qd4v_dense.seg.commands.config import for_scoring, with_data
-from qd4v_dense.seg.commands.report import write_report
+from qd4v_dense.seg.commands.report import examples_of, write_report
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.dataset import open_data
 from qd4v_dense.seg.metric import QDMetric
@@ -103,14 +103,16 @@ def score_stored(
     with tempfile.TemporaryDirectory() as scratch:
         cfg = for_scoring(segmenter.cfg, scratch, tta)
         with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner:
-            scored = score(runner)
+            scored = score(runner, chosen.items)
     return write_results(segmenter, scored, chosen.items, chosen.split, folder, tta, name)
 
 
-def score(runner: Runner) -> QDMetric:
-    """Which holds the scores in the first process."""
+def score(runner: Runner, pairs: Sequence[Pair]) -> QDMetric:
+    """Which holds the scores, and the masks that the report shows, in the first process."""
+    metric = runner.test_evaluator.metrics[0]
+    metric.keep = {str(pair.image) for pair in examples_of(pairs)}
     runner.test()
-    return runner.test_evaluator.metrics[0]
+    return metric
 
 
 def write_results(
@@ -149,6 +151,8 @@ def write_results(
         "mask_values": list(segmenter.cfg.dataset.mask_values),
         "absent_classes": absent,
         "outputs": list(branches),
+        "sources": model.backbone.extractor.sources,
+        "pruned": model.fuser.pruned,
         "scores": {**branches, "fused": fused},
         "intervals": write_resampled(folder, resampled),
         "backbone": model.backbone.spec.origin,
@@ -159,5 +163,5 @@ def write_results(
         "pictures": {**segmenter.record["pictures"], "report": len(pairs)},
     }
     metrics = write_metrics(folder, metrics)
-    write_report(folder, segmenter, metrics, pairs)
+    write_report(folder, segmenter, metrics, pairs, scored.masks)
     return metrics

@@ -14,12 +14,12 @@ from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.probe.fusion import Fusion
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_dense.seg.head import QDHead
+from qd4v_dense.seg.head import QDDetailHead, QDHead
 from qd4v_dense.seg.segmentor import QDSegmentor
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 from qd4v_pretrain.core.settings import keys_of
 
-_OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline")
+_OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline", "preset")
 _REGISTRIES = (
     *("MODELS", "TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "TASK_UTILS", "HOOKS"),
     *("LOOPS", "OPTIMIZERS", "OPTIM_WRAPPERS", "PARAM_SCHEDULERS", "VISUALIZERS", "VISBACKENDS"),
@@ -45,8 +45,9 @@ def _own_sections(cfg: Config) -> dict[str, list[str]]:
         "model.backbone": _arguments(QDBackbone),
         "model.fusion": keys_of(Fusion),
     }
-    if value_at(cfg, "model.decode_head.type") == "QDHead":
-        sections["model.decode_head"] = _arguments(QDHead)
+    for head in (QDHead, QDDetailHead):
+        if value_at(cfg, "model.decode_head.type") == head.__name__:
+            sections["model.decode_head"] = _arguments(head)
     if uses_solver(cfg):
         sections["train_cfg"] = ["type", *keys_of(SolverSettings)]
     return sections

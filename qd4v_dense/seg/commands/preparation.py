@@ -1,5 +1,6 @@
 """Everything that ``qd4v train-seg`` reads, builds and checks before it touches the run."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,8 +25,9 @@ from qd4v_dense.data.masks.data import (
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve
+from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve, with_choices
 from qd4v_dense.seg.commands.options import uses_solver
+from qd4v_dense.seg.commands.presets import Profile, choose, thinness
 from qd4v_dense.seg.commands.resuming import identify, resume_point
 from qd4v_dense.seg.dataset import open_data, with_named_classes
 from qd4v_dense.seg.fitting import plan
@@ -43,8 +45,10 @@ from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import CARVED, Parts
+from qd4v_pretrain.models.loading import files_of_sources
 
 _SLOW_TO_CHECK = 1000  # images
+_PROFILED = 16  # masks
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class SegmenterSetup:
     identity: dict[str, Any]
     checkpoint: dict[str, Any] | None
     record: dict[str, Any] | None
+    profile: Profile
 
 
 def prepare(
@@ -69,7 +74,8 @@ def prepare(
     seed, checked = cfg.randomness.seed, None
     with processes.together():
         seed_torch(seed)
-        inputs = [str(cfg.get("load_from") or cfg.model.backbone.get("source"))]
+        inputs = files_of_sources(source := cfg.model.backbone.get("source"))
+        inputs = [cfg.load_from] if cfg.get("load_from") else inputs
         runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
         settings = {"seed": seed, **cfg.get("dataset", {})}
         settings["root"] = str(Path(layout_of(settings).root).resolve())
@@ -77,14 +83,20 @@ def prepare(
         with all_at_once():
             found = open_data(settings)
             parts = found.parts()
-            if len(parts.fit) > _SLOW_TO_CHECK and not cfg.get("load_from"):
+            if (
+                len(parts.fit) > _SLOW_TO_CHECK
+                and not cfg.get("load_from")
+                and (source or not cfg.get("preset"))
+            ):
                 with quietly():
                     _build(on_trial(cfg, found.layout), name, processes)
             if processes.main:
                 checked = _check_data(cfg, found, parts, with_named_classes(settings, found))
     decided = processes.collect(checked)[0]
     assert decided is not None
-    labels, digest = decided
+    labels, digest, profile = decided
+    if cfg.get("preset"):
+        cfg = with_choices(cfg, choose(cfg.preset, profile, processes.device))
 
     with processes.together():
         start, first_weights = _read_start(cfg, labels, parts)
@@ -100,7 +112,7 @@ def prepare(
             tensors, _, record = read_segmenter(run / runs.MODEL)
             runs.require_same(run, record["identity"], identity, may_change=())
             load_strictly(model, tensors, run / runs.MODEL)
-    return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record)
+    return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record, profile)
 
 
 def _build(cfg: Config, name: Path, processes: Processes) -> Any:
@@ -193,8 +205,8 @@ def _building(config: Path, section: str) -> Iterator[None]:
 
 def _check_data(
     cfg: Config, found: Found, parts: Parts[Pair], settings: Mapping[str, Any]
-) -> tuple[Labels, str]:
-    """The labels, and a digest of what is trained on."""
+) -> tuple[Labels, str, Profile]:
+    """The labels, and a digest and a profile of what is trained on."""
     labels, census = examine(found, parts.by_role(), settings, images=True)
     require_trainable(labels, census)
     pixels = class_pixels(labels, census, "training")
@@ -203,8 +215,9 @@ def _check_data(
         log.warning(f"No training image shows {some(unseen)}.")
     warn_about(census.seen)
 
-    sides = [max(seen.size) for own in census.seen.values() for seen in own]
+    sides, limit = [max(seen.size) for own in census.seen.values() for seen in own], math.inf
     for step in cfg.test_dataloader.dataset.pipeline:
+        limit = step["max_side"] if step["type"] == "QDLimitSize" else limit
         if step["type"] == "QDLimitSize" and (large := sum(x > step["max_side"] for x in sides)):
             log.info(
                 f"{large} images, of up to {max(sides)} pixels on the longer side, are seen at "
@@ -213,4 +226,11 @@ def _check_data(
     contents: list[Any] = []
     for role in ("training", "held-out"):
         contents += [*(x.digest for x in census.seen[role]), class_pixels(labels, census, role)]
-    return labels, fingerprint(contents)[:16]
+    sizes = sorted((x.size for x in census.seen.get("training", ())), key=math.prod) or [(1, 1)]
+    usual = sizes[len(sizes) // 2]
+    width, height = (max(1, round(side * min(1, limit / max(usual)))) for side in usual)
+    pairs = census.passed.get("training", []) if cfg.get("preset") else []
+    masks = map(labels.read, pairs[:: max(1, len(pairs) // _PROFILED)])
+    thin = thinness(masks, len(labels.classes), limit)
+    profile = Profile(len(parts.fit) + len(parts.held_out), (height, width), thin)
+    return labels, fingerprint(contents)[:16], profile

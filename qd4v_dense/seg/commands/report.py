@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from qd4v_dense.data.masks.files import overlay
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.seg.commands.costs import cost_subsets
 from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.costs import cost_subsets
 from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.reports import inline_image, inline_png, report
@@ -21,16 +21,23 @@ from qd4v_pretrain.measure.plots import as_png
 _EXAMPLES = 6
 
 
+def examples_of(pairs: Sequence[Pair]) -> list[Pair]:
+    places = np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs)))
+    return [pairs[index] for index in places.round().astype(int)]
+
+
 def write_report(
-    folder: Path, segmenter: Segmenter, metrics: Mapping[str, Any], pairs: Sequence[Pair]
+    folder: Path,
+    segmenter: Segmenter,
+    metrics: Mapping[str, Any],
+    pairs: Sequence[Pair],
+    predicted: Mapping[str, np.ndarray],
 ) -> None:
     labels = segmenter.labels
-    predictor = Predictor(segmenter)
     examples = []
-    for index in np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs))).round().astype(int):
-        pair = pairs[index]
+    for pair in examples_of(pairs):
         image = read_image(pair.image, segmenter.cfg.dataset.get("bands"))
-        masks = (labels.read(pair), predictor(pair.image))
+        masks = (labels.read(pair), predicted[str(pair.image)])
         panels = [image, *(overlay(image, mask, labels.palette) for mask in masks)]
         examples.append({"name": pair.image.name, "panels": list(map(inline_image, panels))})
 
@@ -41,7 +48,7 @@ def write_report(
         "plot": None,
     }
     if subsets := segmenter.record["fit"]["subsets"]:
-        size = predictor.pack(pairs[0].image)["inputs"][0].shape[1:]
+        size = Predictor(segmenter).pack(pairs[0].image)["inputs"][0].shape[1:]
         values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
         runs.write_text(folder / runs.SUBSETS, json.dumps(costs, indent=2) + "\n")
         if len(subsets) > 1:

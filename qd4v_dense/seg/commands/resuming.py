@@ -28,7 +28,7 @@ from qd4v_pretrain.core.storage.tensor_files import checksum, describe_faults, f
 
 _SECTIONS = ("model", "optim_wrapper", "param_scheduler", "train_cfg", "train_dataloader")
 # These say where things are or how to do the work.
-_FREE = ("model.backbone.source", "model.backbone.spec", "train_cfg.val_")
+_FREE = ("model.backbone.source", "model.backbone.spec", "model.backbone.detail", "train_cfg.val_")
 MAY_CHANGE = (
     *("optim_wrapper.optimizer.lr", "optim_wrapper.clip_grad", "optim_wrapper.type"),
     *("optim_wrapper.dtype", "model.backbone.amp", "param_scheduler"),

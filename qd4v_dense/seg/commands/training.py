@@ -8,13 +8,16 @@ from typing import Any
 from mmengine.runner import Runner
 
 from qd4v_dense.data.masks.data import fingerprint_masks
+from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.seg.commands.config import for_training, read_config
 from qd4v_dense.seg.commands.evaluation import score, write_results
 from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.preparation import SegmenterSetup, prepare
+from qd4v_dense.seg.commands.presets import in_words, seconds_needed
 from qd4v_dense.seg.commands.resuming import Saver
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.fitting import FIT_RECORD
+from qd4v_dense.seg.head import QDDetailHead
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.processes import Processes, join_processes
@@ -59,9 +62,10 @@ def train_segmenter(
                     with processes.together():
                         if processes.main:
                             fit = runner.message_hub.get_info(FIT_RECORD)
+                            _announce_pruned(model)
                             segmenter.record.update(_describe_fit(fit, setup))
                             save_segmenter(segmenter, run)
-                scored = score(runner)
+                scored = score(runner, parts.report)
         if not processes.main:
             return {}
         return write_results(segmenter, scored, parts.report, parts.report_split, run)
@@ -77,10 +81,19 @@ def _train(runner: Runner, setup: SegmenterSetup, run: Path, processes: Processe
         runner.train()
 
 
+def _announce_pruned(model: Any) -> None:
+    if names := model.fuser.pruned:
+        log.info(
+            f"The fusion gives no weight to {', '.join(names)}. Such a branch is scored for the "
+            "report, and is not computed for a prediction."
+        )
+
+
 def _announce(setup: SegmenterSetup, processes: Processes) -> None:
     cfg = setup.cfg
     parts, backbone = setup.parts, setup.model.backbone
-    how = "Fitting by the solver"
+    detail = isinstance(setup.model.decode_head, QDDetailHead)
+    how = "Training on kept features" if detail else "Fitting by the solver"
     if not uses_solver(cfg):
         batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
         how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"
@@ -88,10 +101,31 @@ def _announce(setup: SegmenterSetup, processes: Processes) -> None:
         f"{len(cfg.dataset.classes)} classes. {parts} "
         f"Branches: {', '.join(backbone.branch_names)}. {how} on {processes}."
     )
+    for member in backbone.extractor.feature_info:
+        if member.source:
+            log.info(f"  {member.name}: {member.source}")
+    if cfg.get("preset") and setup.record is None:
+        _announce_choices(setup, processes)
     if setup.checkpoint is not None:
         log.info(f"Resuming after iteration {setup.checkpoint['meta']['iter']}.")
     elif setup.record is not None:
         log.info("This run is fitted already, so it is only scored.")
+
+
+def _announce_choices(setup: SegmenterSetup, processes: Processes) -> None:
+    cfg, data, settings = setup.cfg, setup.profile, SolverSettings.of(setup.cfg.train_cfg)
+    model, lender = setup.model.to(processes.device), cfg.model.backbone.get("detail")
+    seconds = seconds_needed(model, data.size, setup.parts, settings, processes.count)
+    log.info(
+        f"The preset '{cfg.preset}' chose for {data.images} images of about {data.size[1]}x"
+        f"{data.size[0]}, whose labels are {'thin' if data.thin else 'broad'}: heads at stride "
+        f"{cfg.model.decode_head.stride}, {settings.steps} steps, and "
+        f"{'a mirrored view of each image' if settings.flip else 'no mirrored views'}. "
+        + f"The early levels of {lender} give the ViTs their detail. " * isinstance(lender, str)
+        + "The first ViT gives the others its last level. "
+        * bool(cfg.model.backbone.get("context"))
+        + f"This will take about {in_words(seconds)}."
+    )
 
 
 def _describe_fit(fit: Mapping[str, Any], setup: SegmenterSetup) -> dict[str, Any]:

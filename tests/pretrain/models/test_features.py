@@ -12,16 +12,26 @@ from unlike import Unlike
 from qd4v_pretrain.models import families
 from qd4v_pretrain.models.branched import BranchedExtractor
 from qd4v_pretrain.models.features import DEEPEST, Normalisation
+from qd4v_pretrain.models.sources import Sources, combine
 
 IMAGES = torch.rand(2, 3, 64, 96, generator=torch.Generator().manual_seed(0))
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 # No shipped family. It shows that an adapter is all that a new one needs.
 REGNET = families.Family("regnet", ("stem",), ("final_conv", "head.global_pool"), "head.fc")
 
+
+def several_sources():
+    ensembles = [tiny_ensemble(0, "test_vit"), tiny_ensemble(1), tiny_ensemble(0, "test_convnext")]
+    spec = Sources(tuple(x.spec for x in ensembles), ((0, 2.0), (1, 1.0), (0, 1.0), (2, 1.0)))
+    return combine(spec, [BranchedExtractor(x) for x in ensembles])
+
+
 IMPLEMENTATIONS = {
     "ResNet": lambda: BranchedExtractor(tiny_ensemble(2, "test_resnet")),
     "ConvNeXt": lambda: BranchedExtractor(tiny_ensemble(2, "test_convnext")),
     "RegNet": lambda: BranchedExtractor(tiny_ensemble(1, "regnetx_002")),
+    "ViT": lambda: BranchedExtractor(tiny_ensemble(2, "test_vit")),
+    "several sources": several_sources,
     "an early branch point": lambda: BranchedExtractor(tiny_ensemble(stage=2)),
     "chosen branches": lambda: BranchedExtractor(tiny_ensemble()).select([0, 2]),
     "unlike members": Unlike,
@@ -51,7 +61,8 @@ def test_the_maps_are_as_described_and_as_the_stages_give_them(extractor):
     for index, member in enumerate(extractor.feature_info):
         shapes = [(2, x.channels, 64 // x.stride, 96 // x.stride) for x in member.levels]
         assert [x.shape for x in found[index]] == shapes
-        assert extractor.pool(index, found[index][-1]).shape == (2, member.width)
+        last = extractor.compute(extractor.prepare(IMAGES), [member.last])[member.last]
+        assert extractor.pool(index, last).shape == (2, member.width)
         assert member.levels[-1].name in [x.name for x in extractor.deeper_than(DEEPEST - 1)]
 
 
@@ -72,13 +83,13 @@ def test_the_callers_normalisation_is_undone(extractor):
 
 def test_a_shared_stage_runs_once_and_an_unasked_one_never(extractor):
     calls = []
-    for stage in extractor.stages():
-        stage.module.register_forward_hook(lambda *_, name=stage.name: calls.append(name))
+    for module in {stage.module for stage in extractor.stages()}:
+        module.register_forward_hook(lambda *_, module=module: calls.append(module))
     extractor(IMAGES)
-    assert calls == [stage.name for stage in extractor.stages()]
+    assert calls == [stage.module for stage in extractor.stages()]
     calls.clear()
     assert list(extractor(IMAGES, [1])) == [1]
-    assert calls == [stage.name for stage in extractor.select([1]).stages()]
+    assert calls == [stage.module for stage in extractor.select([1]).stages()]
 
 
 def test_a_selection_gives_the_same_maps_and_takes_weights_by_name(extractor):
@@ -105,9 +116,9 @@ def test_only_the_stages_that_train_get_gradients_and_their_steps_take_effect(ex
     trainable = extractor.deeper_than(depth)
     with torch.no_grad():
         extractor.train_only(trainable)(IMAGES)
-    sum(maps[-1].sum() for maps in extractor.train()(IMAGES).values()).backward()
+    sum(x.sum() for maps in extractor.train()(IMAGES).values() for x in maps).backward()
     for stage in extractor.stages():
-        assert {x.grad is not None for x in stage.module.parameters()} == {stage in trainable}
+        assert {x.grad is not None for x in stage.module.parameters()} <= {stage in trainable}
     torch.optim.SGD(extractor.parameters(), 1e-5).step()
     with torch.no_grad():
         torch.testing.assert_close(extractor.eval()(IMAGES), literally(extractor, IMAGES), **CLOSE)

@@ -1,0 +1,136 @@
+"""Chooses members, scales and a schedule from the data's size, its labels and the device.
+
+Nothing here is timed, so the same data on the same kind of device always gets the same choices.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.probe.detail_fitting import BATCH
+from qd4v_dense.probe.fitting import SolverSettings
+from qd4v_dense.seg.costs import measure_seconds, working_size
+from qd4v_pretrain.data.roles import Parts
+from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
+
+PRESETS = ("fast", "default", "best")
+_PATCH_AREA = 14**2
+_MOST_ENLARGED = 4
+_THIN = 0.2  # of a class's pixels lie on its edge: a line 10 pixels wide has this fraction
+_FEW_IMAGES = 16
+# Costs are in seconds of two cores with bfloat16, here for one pixel. Only their ratios matter.
+_CONVNEXT_COST, _RESNET_COST = 8.5e-7, 2.2e-7
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of the images that are learnt from: their number, their usual size as the network is given
+    them, and the fraction of a class's pixels that lie on its edge, as a median over the classes
+    other than the commonest.
+    """
+
+    images: int
+    size: tuple[int, int]
+    thinness: float
+
+    @property
+    def thin(self) -> bool:
+        return self.thinness > _THIN
+
+
+def thinness(masks: Iterable[np.ndarray], num_classes: int, max_side: float = math.inf) -> float:
+    pixels, edges = np.zeros(IGNORE + 1), np.zeros(IGNORE + 1)
+    for whole in masks:
+        step = max(1, round(max(whole.shape) / max_side))
+        mask = whole[::step, ::step]
+        edge = np.zeros(mask.shape, bool)
+        for own, marks in ((mask, edge), (mask.T, edge.T)):
+            differs = (own[1:] != own[:-1]) & (own[1:] != IGNORE) & (own[:-1] != IGNORE)
+            marks[1:] |= differs
+            marks[:-1] |= differs
+        pixels += np.bincount(mask.ravel(), minlength=IGNORE + 1)
+        edges += np.bincount(mask[edge], minlength=IGNORE + 1)
+    others = [i for i in np.argsort(pixels[:num_classes])[:-1] if pixels[i]]
+    return float(statistics.median(edges[others] / pixels[others])) if others else 0.0
+
+
+def choose(preset: str, data: Profile, device: torch.device) -> dict[str, Any]:
+    """Settings by their dotted keys. On a GPU the default is the best."""
+    area, thin = math.prod(data.size), data.thin
+    best = preset == "best" or (preset == "default" and device.type != "cpu")
+    flip = preset != "fast" and (best or data.images <= _FEW_IMAGES)
+
+    def at(name: str, pixels: float) -> str:
+        scale = min(_MOST_ENLARGED, max(0.1, round(20 * math.sqrt(pixels / area)) / 20))
+        return name if scale == 1 else f"{name}@{scale:g}"
+
+    # Convolutional members see an image at its own size, unless that is small.
+    plain, fine = max(area, min(4 * area, 120_000)), max(area, min(4 * area, 600_000))
+    if preset == "fast":
+        tokens, others = [min(700, max(256, area // _PATCH_AREA))], []
+    elif best:
+        tokens, others = [2200, 1000], [at(CONVNEXT, plain), at(RESNET, fine)]
+    else:
+        spare = _allowance(data) - _CONVNEXT_COST * plain
+        others, most = [at(CONVNEXT, plain)], 800 if thin else 1600
+        tokens = [max([400, *(n for n in range(400, most + 1, 50) if _vit_cost(n) <= spare)])]
+        spare -= _vit_cost(tokens[0])
+        if thin and spare >= _RESNET_COST * fine:
+            others.append(at(RESNET, fine))
+        elif not thin and spare >= _vit_cost(700):
+            tokens.append(700)
+    members = [*(at(DINOV2, count * _PATCH_AREA) for count in tokens), *others]
+    steps = 1000 if thin else min(1000, 350 + 3 * data.images // 2)
+    return {
+        "model.backbone.source": list(dict.fromkeys(members)),
+        "model.backbone.detail": RESNET,
+        "model.backbone.context": not thin,
+        "model.decode_head.stride": 1 if thin or area < 50_000 else 2,
+        "train_cfg.steps": 300 if preset == "fast" else steps * (2 if best and thin else 1),
+        "train_cfg.flip": flip,
+    }
+
+
+def _allowance(data: Profile) -> float:
+    """For the backbones on one image: a multiple of what ResNet-18 at stride 16 takes, and a part
+    of what any run spends on starting and on fitting.
+    """
+    return 3.8 * math.prod(data.size) * 0.5e-6 + 30 / data.images
+
+
+def _vit_cost(tokens: int) -> float:
+    return tokens * (1.4e-4 + 8.5e-8 * tokens)
+
+
+def seconds_needed(
+    model: Any, size: Sequence[int], parts: Parts[Any], settings: SolverSettings, processes: int
+) -> float:
+    """From the time of one image, and of the product that a step of training mostly is."""
+    seen, everyone = working_size(model, size), range(len(model.fuser.names))
+    seconds = measure_seconds(model, seen)
+    whole = seconds(everyone) * math.prod(size) / math.prod(seen)
+    backbones = whole * (1 - sum(seconds.each[i] for i in everyone) / seconds(everyone))
+    learnt = len(parts.fit) * (1 + settings.flip) + len(parts.held_out)
+    passes = (learnt * backbones + len(parts.report) * whole) / processes + 8 * whole
+
+    device = model.fuser.weights.device
+    columns = sum(level.channels for own in model.backbone.levels for level in own)
+    batch = torch.ones(BATCH, columns, device=device, dtype=model.backbone.dtype_on(device))
+    for _ in range(3):
+        start = time.perf_counter()
+        (batch @ batch[:128].T).sum().item()
+        step = 3 * (time.perf_counter() - start) + 0.005 * len(everyone)
+    return 1.2 * passes + step * settings.steps * (1.5 if settings.refit else 1)
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(10, round(seconds, -1)):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"

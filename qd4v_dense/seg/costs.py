@@ -1,0 +1,106 @@
+"""What each subset of a segmenter's branches costs, in multiply-adds and in time."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from qd4v_dense.probe.tiles import is_large, tile_side
+from qd4v_dense.seg.decoders import decode
+
+FORMAT = 1
+_ENOUGH_SECONDS = 0.1
+
+
+class Costs:
+    """Of each stage, by its name, and of each branch's decoder, by its number. Branches that
+    share a stage pay for it once.
+    """
+
+    def __init__(self, model: Any, each: Mapping[str | int, float]) -> None:
+        self.backbone, self.each = model.backbone, each
+
+    def __call__(self, branches: Iterable[int]) -> float:
+        chosen = list(branches)
+        read = {level.name for i in chosen for level in self.backbone.levels[i]}
+        stages = self.backbone.extractor.stages_for(read)
+        return sum(self.each[x.name] for x in stages) + sum(self.each[i] for i in chosen)
+
+
+def working_size(model: Any, size: Sequence[int]) -> list[int]:
+    """An input's height and width, or those of one tile of it."""
+    large = is_large(size, size, model.num_classes)
+    return [min(side, tile_side(model.num_classes)) if large else side for side in size]
+
+
+@torch.no_grad()
+def count_flops(model: Any, size: Sequence[int]) -> Costs:
+    """The multiply-adds of convolutions and products. The backbone's are counted on shapes."""
+    backbone, device = model.backbone, model.fuser.weights.device
+    image = torch.empty(1, 3, *size, device="meta")
+    maps, each = backbone.extractor.prepare(image), dict[str | int, float]()
+    for stage in backbone.extractor.stages():
+        maps[stage.name], each[stage.name] = _counted(_on_shapes, stage.module, maps[stage.source])
+    for branch, levels in enumerate(backbone.levels):
+        own = [torch.zeros(maps.get(x.name, image).shape, device=device) for x in levels]
+        each[branch] = _counted(decode, model.decoders[branch], own, size)[1]
+    return Costs(model, each)
+
+
+def _on_shapes(module: nn.Module, x: Tensor) -> Tensor:
+    tensors = [*module.named_parameters(), *module.named_buffers()]
+    shapes = {name: torch.empty_like(own, device="meta") for name, own in tensors}
+    return torch.func.functional_call(module, shapes, (x,))
+
+
+def _counted(work: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, int]:
+    with FlopCounterMode(display=False) as counter:
+        result = work(*arguments)
+    return result, counter.get_total_flops() // 2
+
+
+@torch.no_grad()
+def measure_seconds(model: Any, size: Sequence[int]) -> Costs:
+    backbone, extractor = model.backbone, model.backbone.extractor
+    image = torch.rand(1, 3, *size, device=model.fuser.weights.device)
+    maps, each = extractor.prepare(image), dict[str | int, float]()
+    dtype = backbone.dtype_on(image.device)
+    for stage in extractor.stages():
+        work = partial(extractor.folded(stage, dtype), maps[stage.source].to(dtype))
+        maps[stage.name], each[stage.name] = _timed(work)
+
+    def segment(branch: int) -> Tensor:
+        own = [maps.get(x.name, image).float() for x in backbone.levels[branch]]
+        return decode(model.decoders[branch], own, size, dtype).softmax(dim=1)
+
+    each.update((i, _timed(partial(segment, i))[1]) for i in range(len(backbone.levels)))
+    return Costs(model, each)
+
+
+def _timed(work: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    """Short work is repeated, and its fastest call is taken."""
+    times: list[float] = []
+    while sum(times) < _ENOUGH_SECONDS and len(times) < 5:
+        start = time.perf_counter()
+        result = work()
+        if result.is_cuda:
+            torch.cuda.synchronize(result.device)
+        times.append(time.perf_counter() - start)
+    return result, min(times)
+
+
+def cost_subsets(
+    model: Any, subsets: Sequence[Mapping[str, Any]], size: Sequence[int]
+) -> dict[str, Any]:
+    """The contents of ``subsets.json``, for an input of this height and width."""
+    size, device = working_size(model, size), model.fuser.weights.device
+    flops, seconds, rows = count_flops(model, size), measure_seconds(model, size), []
+    for subset in subsets:
+        own = [model.fuser.names.index(name) for name in subset["outputs"]]
+        rows.append({**subset, "flops": int(flops(own)), "milliseconds": 1000 * seconds(own)})
+    where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return {"format": FORMAT, "size": size[::-1], "device": where, "subsets": rows}

@@ -1,0 +1,8 @@
+"""The backbones that commands take when none is named.
+
+Anyone may download their weights without an account, under the Apache License 2.0.
+"""
+
+DINOV2 = "vit_small_patch14_dinov2.lvd142m"
+CONVNEXT = "convnext_tiny.fb_in1k"
+RESNET = "resnet18.a1_in1k"

@@ -1,0 +1,60 @@
+"""Cuts a grid of tokens into overlapping windows, and blends them back.
+
+Attention grows with the square of the area, so a ViT reads a large image in windows. Sizes are
+tensors in a trace, and nothing here branches on one, so an exported model has windows too.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SIDE = 56  # the most tokens along one side of a window
+OVERLAP = 8
+
+
+def at_least(side: Any, least: int) -> Any:
+    return side.clamp(min=least) if isinstance(side, Tensor) else max(side, least)
+
+
+def layout(tokens: Any) -> tuple[Any, Any]:
+    """Along one axis: the fewest windows that cover this many tokens, and their side."""
+    step = SIDE - OVERLAP
+    count = at_least((tokens + step - OVERLAP - 1) // step, 1)
+    return count, (tokens + (count - 1) * (OVERLAP + 1)) // count
+
+
+def length(count: Any, side: Any) -> Any:
+    """What those windows cover, which may be a few tokens more than was asked for."""
+    return count * side - (count - 1) * OVERLAP
+
+
+def cut(grid: Tensor) -> Tensor:
+    """(B, H, W, C) to (B, rows, columns, h, w, C). H and W must each be a `length`."""
+    rows, columns = (_places(*layout(side), grid.device) for side in grid.shape[1:3])
+    return grid[:, rows][:, :, :, columns].transpose(2, 3)
+
+
+def blend(windows: Tensor) -> Tensor:
+    """The inverse of `cut`. Across an overlap, one window fades linearly into the next."""
+    batch, rows, columns, height, width, channels = windows.shape
+    if not torch.jit.is_tracing() and rows == columns == 1:
+        return windows[:, 0, 0]
+    down, across = _fading(rows, height, windows), _fading(columns, width, windows)
+    grid = down @ windows.transpose(2, 3).reshape(batch, rows * height, -1)
+    return across @ grid.reshape(batch, -1, columns * width, channels)
+
+
+def _places(count: Any, side: Any, device: torch.device) -> Tensor:
+    """(count, side): where each window's tokens lie in the grid."""
+    starts = torch.arange(count, device=device) * (side - OVERLAP)
+    return starts[:, None] + torch.arange(side, device=device)
+
+
+def _fading(count: Any, side: Any, like: Tensor) -> Tensor:
+    """(length, count * side), with rows that sum to 1."""
+    within = torch.arange(side, device=like.device)
+    own = torch.minimum(within + 1, side - within).float().repeat(count)
+    grid = torch.arange(length(count, side), device=like.device)
+    weights = (grid[:, None] == _places(count, side, like.device).flatten()).float() * own
+    return (weights / weights.sum(dim=1, keepdim=True)).to(like.dtype)
