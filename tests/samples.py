@@ -11,7 +11,7 @@ from PIL import Image
 from qd4v_pretrain.augment.transforms import PUBLISHED
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.models.features import Level
-from qd4v_pretrain.models.loading import from_timm
+from qd4v_pretrain.models.loading import from_timm, save_ensemble
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import branch_backbone
 from qd4v_pretrain.train.recipe import Recipe
@@ -80,6 +80,16 @@ def tiny_ensemble(members=2, name="test_resnet", stage=4, num_classes=4):
         for parameter in ensemble.members.parameters():
             parameter += 0.02 * torch.randn_like(parameter)
     return ensemble
+
+
+def tiny_defaults(folder, patch):
+    """Files of tiny random networks take the place of the default ViT, ConvNeXt and ResNet."""
+    paths = [str(folder / f"test_{name}.safetensors") for name in ("vit", "convnext", "resnet")]
+    for path, name in zip(paths, ("DINOV2", "CONVNEXT", "RESNET"), strict=True):
+        save_ensemble(tiny_ensemble(0, Path(path).stem), path)
+        patch.setattr(f"qd4v_dense.seg.commands.presets.{name}", path)
+    patch.setattr("qd4v_tools.readout.preparation._DEFAULT", paths[:2])
+    return paths
 
 
 def tiny_trainer(images, recipe=None, device="cpu", name="test_resnet", **changes):

@@ -81,7 +81,11 @@ class DetailHead(nn.Module):
             if image is not None:
                 hidden.addmm_(patches[band].reshape(len(hidden), -1), kernel)
             logits.append(F.linear(hidden.relu_(), last))
-        return (torch.cat(logits).float() + self.classify.bias).T.contiguous().view(-1, *grid)
+        return (
+            (torch.cat(logits).float() + self.classify.get_parameter("bias"))
+            .T.contiguous()
+            .view(-1, *grid)
+        )
 
     @torch.no_grad()
     def assign(self, first: nn.Linear, last: nn.Linear, mean: Tensor, std: Tensor) -> None:

@@ -1,0 +1,146 @@
+"""The default segmenter on five domains, against a linear probe on DINOv2's last block.
+
+Each run's result is kept in --out as it finishes, so the same command goes on where it stopped.
+The scores are recomputed from the masks that ``qd4v predict`` writes.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from machine import describe_machine
+from PIL import Image
+
+from qd4v_pretrain.core.ownership import write_text
+from qd4v_pretrain.models.defaults import DINOV2, RESNET
+
+# Each set's folders of images and of masks, its classes, and the mask value that it ignores.
+_USUAL = ("images/{}", "masks/{}")
+SETS = {
+    "camvid": (("{}", "{}annot"), 11, 11),
+    "dubai": (_USUAL, 5, 255),
+    "chase": (_USUAL, 2, 255),
+    "cracks": (_USUAL, 2, 255),
+    "nyu": (_USUAL, 13, 255),
+}
+METHODS = {
+    "default": [],
+    "resnet18": ["--backbone", RESNET],
+    "probe": ["--backbone", DINOV2, "--cfg-options", "model.decode_head.in_index=[3]"],
+    "fast": ["--preset", "fast"],
+    "best": ["--preset", "best"],
+}
+Pairs = list[tuple[Path, Path]]
+
+
+def pairs_of(root: Path, name: str, split: str) -> Pairs:
+    images, masks = (root / name / folder.format(split) for folder in SETS[name][0])
+    return [(image, masks / f"{image.stem}.png") for image in sorted(images.iterdir())]
+
+
+def lay_out(splits: dict[str, Pairs], classes: int, target: Path) -> None:
+    """Links, so that a run can find no image but those that it is meant to."""
+    shutil.rmtree(target, ignore_errors=True)
+    for split, pairs in splits.items():
+        for folder, paths in zip(("images", "masks"), zip(*pairs, strict=True), strict=True):
+            (target / folder / split).mkdir(parents=True)
+            for path in paths:
+                (target / folder / split / path.name).symlink_to(path.resolve())
+    (target / "classes.txt").write_text("".join(f"class {i}\n" for i in range(classes)))
+
+
+def qd4v(*words: object) -> dict[str, float]:
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "qd4v", *map(str, words)], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"qd4v {' '.join(map(str, words))} failed.")
+    return {"seconds": time.perf_counter() - start, "peak_gb": usage.ru_maxrss * 1024 / 1e9}
+
+
+def miou(pairs: Pairs, predicted: Path, classes: int) -> float:
+    confusion = np.zeros((classes, classes), np.int64)
+    for image, mask in pairs:
+        truth, guess = (np.asarray(Image.open(x)) for x in (mask, predicted / f"{image.stem}.png"))
+        np.add.at(confusion, (truth[truth < classes], guess[truth < classes]), 1)
+    tp, true = confusion.diagonal(), confusion.sum(axis=1)
+    return float(100 * (tp[true > 0] / (true + confusion.sum(axis=0) - tp)[true > 0]).mean())
+
+
+def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: Path) -> Any:
+    splits = {x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}
+    if args.split == "val":
+        splits = {"train": splits["train"], "test": splits["val"]}
+    if args.labelled:
+        drawn = sorted(random.Random(draw).sample(splits["train"], args.labelled))
+        splits = {"train": drawn, "test": splits["test"]}
+    splits["test"] = splits["test"][:: -(-len(splits["test"]) // args.most_scored)]
+    _, classes, ignored = SETS[name]
+    data, run, masks = (cell / x for x in ("data", "run", "masks"))
+    lay_out(splits, classes, data)
+    flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--overwrite"]
+    result: dict[str, Any] = qd4v("train-seg", *flags, "--device", args.device, *METHODS[method])
+    metrics = json.loads((run / "metrics.json").read_text())
+    result.update({key: metrics[key] for key in ("fused", "sources", "weights", "pruned")})
+    result["branches"] = [*metrics["members"], metrics["baseline"]]
+    result["gain"] = metrics["fused"] - result["branches"][np.argmax(metrics["weights"])]
+    result["mIoU"] = metrics["fused"]
+    if method == "default" and not args.labelled:
+        qd4v("predict", run, data / "images/test", "--out", masks, "--device", args.device)
+        result["mIoU"] = miou(splits["test"], masks, classes)
+    return {**result, "scored": len(splits["test"]), "machine": describe_machine()}
+
+
+def table(results: dict[tuple[str, str], list[Any]], sets: Sequence[str]) -> str:
+    def means(method: str, key: str) -> list[float]:
+        return [statistics.mean(x[key] for x in results[name, method]) for name in sets]
+
+    methods, rows = list(dict.fromkeys(method for _, method in results)), {}
+    for method in methods:
+        rows[f"mIoU: {method}"] = means(method, "mIoU")
+    for method in (x for x in methods if x in ("default", "best")):
+        rows[f"Gain of the fusion on its heaviest member: {method}"] = means(method, "gain")
+    for method in (x for x in methods if x != "resnet18" and "resnet18" in methods):
+        pairs = zip(means(method, "seconds"), means("resnet18", "seconds"), strict=True)
+        rows[f"Time over resnet18's: {method}"] = [own / peer for own, peer in pairs]
+    for key, title in (("seconds", "Seconds"), ("peak_gb", "Peak GB")):
+        rows[f"{title}: {methods[0]}"] = means(methods[0], key)
+    lines = [["", *sets, "Mean"], ["---"] * (len(sets) + 2)]
+    lines += [[x, *(f"{y:.1f}" for y in (*own, statistics.mean(own)))] for x, own in rows.items()]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds camvid/, dubai/ and so on")
+    parser.add_argument("--out", type=Path, default=Path("runs/suite"))
+    parser.add_argument("--split", choices=("val", "test"), default="val", help="to score on")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=list(SETS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:3])
+    parser.add_argument("--labelled", type=int, help="learn from this many images of train alone")
+    parser.add_argument("--draws", type=int, default=3, help="of those images")
+    parser.add_argument("--most-scored", type=int, default=10**6, help="evenly spaced images")
+    parser.add_argument("--device", default="auto")
+    args, results = parser.parse_args(argv), dict[tuple[str, str], list[Any]]()
+    for draw in range(args.draws if args.labelled else 1):
+        for name, method in ((x, y) for x in args.sets for y in args.methods):
+            kind = f"{args.labelled}-labelled-{draw}" if args.labelled else "all"
+            cell = args.out / f"{args.split}-{args.most_scored}" / f"{name}-{method}-{kind}"
+            if not (path := cell / "result.json").is_file():
+                write_text(path, json.dumps(run_one(args, name, method, draw, cell), indent=2))
+            results.setdefault((name, method), []).append(json.loads(path.read_text()))
+    print(table(results, args.sets))
+
+
+if __name__ == "__main__":
+    main()

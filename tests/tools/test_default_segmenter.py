@@ -1,0 +1,236 @@
+"""``train-seg`` with unlike members and the non-linear head, on tiny random backbones."""
+
+import json
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from mmseg.apis import inference_model, init_model
+from PIL import Image
+from samples import REAL_DATA, assert_same_state, tiny_defaults, write_values
+from seg_samples import SMALL_CROPS, metrics_of, state_of
+
+import qd4v
+from qd4v_dense.seg.commands import training
+from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.store import load_segmenter, save_segmenter
+from qd4v_pretrain.models import windows
+from qd4v_pretrain.models.loading import load_extractor
+from qd4v_tools.cli import main
+
+QUICK = {"train_cfg.steps": 30, "train_cfg.max_locations": 8000, "model.backbone.amp": False}
+QUICK_WORDS = ["--cfg-options", *(f"{key}={value}" for key, value in QUICK.items())]
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield tiny_defaults(tmp_path_factory.mktemp("weights"), patch)
+
+
+@pytest.fixture(scope="module")
+def default_run(weights, scenes, tmp_path_factory):
+    run = tmp_path_factory.mktemp("default") / "run"
+    words = ["train-seg", "--data", scenes, "--work-dir", run, *QUICK_WORDS, "model.fusion.price=0"]
+    assert main(list(map(str, words))) == 0
+    return run
+
+
+def test_the_default_says_what_it_chose_and_covers_every_member(default_run):
+    metrics, log = metrics_of(default_run), (default_run / "log.txt").read_text()
+    assert metrics["outputs"][-1] == "baseline"
+    assert len(metrics["members"]) + 1 == len(metrics["weights"]) == len(metrics["sources"]) > 1
+    assert metrics["sources"][-1].startswith("test_vit")
+    assert all(
+        f"{x}: {y}" in log for x, y in zip(metrics["outputs"], metrics["sources"], strict=True)
+    )
+    assert "The preset 'default' chose for 21 images of about 100x75" in log
+    assert "This will take about" in log
+    assert all(source in (default_run / "report.html").read_text() for source in metrics["sources"])
+    assert min(metrics["fused"], metrics["baseline"], *metrics["members"]) > 25
+
+
+def test_it_predicts_from_its_own_file_as_it_scored(default_run, scenes, tmp_path, monkeypatch):
+    (tmp_path / "run").mkdir()
+    shutil.copy(default_run / "model.safetensors", tmp_path / "run")
+    monkeypatch.setattr("qd4v_pretrain.models.loading._require_source", None)
+    assert qd4v.evaluate(tmp_path / "run")["scores"] == metrics_of(default_run)["scores"]
+    image = next((scenes / "images/test").iterdir())
+    (mask,) = qd4v.predict(tmp_path / "run", image, out=tmp_path / "out")
+    model = init_model(*(str(default_run / x) for x in ("config.py", "model.safetensors")), "cpu")
+    stock = inference_model(model, str(image)).pred_sem_seg.data[0].numpy()
+    assert (stock == np.asarray(Image.open(mask))).mean() > 0.99
+
+
+def test_a_stopped_run_ends_as_an_unbroken_one(default_run, scenes, tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    options = {**QUICK, "model.fusion.price": 0}
+    flags = {"data": scenes, "work_dir": tmp_path, "cfg_options": options}
+    for step in ("_train", "score"):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(training, step, stop)
+            qd4v.train_seg(**flags, resume=step == "score")
+    monkeypatch.setattr(training, "_train", None)
+    assert qd4v.train_seg(**flags, resume=True)["scores"] == metrics_of(default_run)["scores"]
+    assert_same_state(state_of(tmp_path), state_of(default_run))
+
+
+def test_a_member_with_no_weight_is_not_computed(default_run, tmp_path):
+    segmenter = load_segmenter(default_run)
+    model, ran = segmenter.model, []
+    model.fuser.weights[:-1], model.fuser.weights[-1] = 0, 1
+    for stage in model.backbone.extractor.stages():
+        stage.module.register_forward_hook(lambda *_, name=stage.name: ran.append(name))
+    with torch.no_grad():
+        model.fused(torch.rand(1, 3, 64, 64))
+    assert ran
+    assert not [name for name in ran if name.startswith("1@")]  # the ConvNeXt's stages
+    assert model.fuser.pruned == model.fuser.names[:-1]
+    save_segmenter(segmenter, tmp_path)
+    assert qd4v.evaluate(tmp_path)["pruned"] == model.fuser.pruned
+    assert "gives no weight to member 0" in (tmp_path / "report.html").read_text()
+
+
+def test_pruning_keeps_the_scores_and_drops_the_weights(default_run, tmp_path):
+    whole, one = metrics_of(default_run), qd4v.prune(default_run, keep=1, work_dir=tmp_path)
+    (name,) = one["outputs"]
+    assert one["sources"] == [whole["sources"][whole["outputs"].index(name)]]
+    assert one["fused"] == pytest.approx(whole["scores"][name]["mIoU"], abs=0.01)
+    assert qd4v.evaluate(tmp_path)["scores"] == one["scores"]
+    assert len(state_of(tmp_path)) < len(state_of(default_run))
+    rows = json.loads((default_run / "subsets.json").read_text())["subsets"]
+    singles = [row["flops"] for row in rows if len(row["outputs"]) == 1]
+    assert len(set(singles)) == len(singles)
+    assert max(singles) < rows[-1]["flops"] < sum(singles)
+
+
+def test_onnx_agrees_at_any_size_and_in_windows(default_run, scenes, tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "SIDE", 30)
+    session = onnxruntime.InferenceSession(qd4v.export(default_run, out=tmp_path / "model.onnx"))
+    predictor = Predictor(load_segmenter(default_run))
+    for size in ((100, 75), (47, 61), (290, 133)):
+        image = Image.open(next((scenes / "images/test").iterdir())).resize(size)
+        image.save(tmp_path / "image.png")
+        (mask,) = session.run(["mask"], {"picture": np.asarray(image)[None]})
+        assert (mask[0] == predictor(tmp_path / "image.png")).mean() > 0.999
+
+
+def test_sources_may_be_runs_files_and_scales(weights, backbone, scenes, tmp_path):
+    (tmp_path / "qd").mkdir()
+    shutil.copy(backbone, tmp_path / "qd")
+    sources = ["--backbone", f"{weights[0]}@1.5", "--backbone", tmp_path / "qd"]
+    words = ["train-seg", "--data", scenes, "--work-dir", tmp_path / "run", *sources, *QUICK_WORDS]
+    assert main([*map(str, words), "train_cfg.steps=4"]) == 0
+    found = [x.replace(".r160_in1k", "") for x in metrics_of(tmp_path / "run")["sources"]]
+    branches = [f"test_resnet, {x}" for x in ("member 0", "member 1", "baseline")]
+    assert found == [*branches, "test_vit@1.5"]
+
+
+def test_one_source_keeps_its_linear_head_and_one_setting_finds_thin_lines(weights, tmp_path):
+    chance = np.random.default_rng(0)
+    for number, split in enumerate(["train"] * 6 + ["val", "val", "test", "test"]):
+        mask, (y, x) = np.zeros((64, 80), np.uint8), chance.integers(5, 55, 2)
+        mask[y : y + 2], mask[:, x : x + 2] = 1, 1
+        image = chance.normal(150, 20, (64, 80, 3)) - 50.0 * mask[..., None]
+        write_values(tmp_path / f"data/images/{split}/{number}.png", image.clip(0, 255))
+        write_values(tmp_path / f"data/masks/{split}/{number}.png", mask)
+    flags = {"data": tmp_path / "data", "backbone": weights[0]}
+    linear = qd4v.train_seg(work_dir=tmp_path / "linear", **flags)
+    options = {"model.decode_head.type": "QDDetailHead", "train_cfg.steps": 100}
+    detail = qd4v.train_seg(work_dir=tmp_path / "detail", cfg_options=options, **flags)
+    assert (linear["fit"]["method"], detail["fit"]["method"]) == ("solver", "detail")
+    assert linear["fused"] < 60
+    assert detail["fused"] > 90
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        {"type": "QDDetailHead"},
+        {"type": "UPerHead", "in_index": [0, 1, 2, 3], "channels": 8, "norm_cfg": {"type": "BN"}},
+    ],
+    ids=lambda head: head["type"],
+)
+def test_a_vit_is_fine_tuned_under_our_head_and_a_stock_one(head, weights, scenes, tmp_path):
+    options = {"model.decode_head": {"_delete_": True, **head}, "model.backbone.frozen_stages": 3}
+    options |= {"train_cfg.max_iters": 2, **SMALL_CROPS}
+    flags = {"data": scenes, "backbone": weights[0], "cfg_options": options}
+    qd4v.train_seg("folder_qd_sgd.py", work_dir=tmp_path, **flags)
+    before = load_extractor(weights[0]).select([0]).state_dict()
+    after = load_segmenter(tmp_path).model.backbone.state_dict()
+    moved = {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {"branches", "readers"}
+
+
+@pytest.mark.parametrize(
+    ("sources", "cause"),
+    [
+        (["vit_small_patch14_dinov.lvd142m"], "Did you mean 'vit_small_patch14_dinov2.lvd142m'"),
+        (["resnet18.a1_in1k", "resnet81@2"], "'resnet81' is neither a file"),
+        (["resnet18.a1_in1k", "runs/none"], "runs/none does not exist"),
+        *(
+            (["resnet18.a1_in1k@" + x], "a scale from 0.1 to 4")
+            for x in ("", "0", "big", "nan", "9")
+        ),
+        (["resnet18.a1_in1k@1.0", "resnet18.a1_in1k"], "named twice"),
+    ],
+)
+def test_a_wrong_source_is_named_before_work_starts(sources, cause, scenes, tmp_path, refused):
+    flags = [word for source in sources for word in ("--backbone", source)]
+    assert cause in refused("train-seg", "--data", scenes, "--work-dir", tmp_path / "run", *flags)
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_mistakes_are_named(
+    default_run, weights, scenes, voc, tmp_path, refused, monkeypatch
+):
+    flags, vit = ["--data", scenes, "--work-dir", tmp_path / "run"], ["--backbone", weights[0]]
+    assert "A preset is for" in refused("train-seg", "folder_qd.py", "--preset", "fast", *flags)
+    assert "cannot branch" in refused("pretrain", *flags, *vit)
+    assert "no pyramid" in refused("train-det", *flags, *vit, "--data", voc)
+    assert "`qd4v prune`" in refused("distill", default_run, *flags)
+    joint = "model.fusion.method=averaged_features"
+    assert "fuses predictions" in refused("train-seg", *flags, "--cfg-options", joint)
+
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr("timm.create_model", offline)
+    both = ["--backbone", "vit_small_patch14_dinov2.lvd142m", "--backbone", "resnet18.a1_in1k"]
+    assert "could not be downloaded" in refused("train-seg", *flags, *both)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_path_with_an_at_sign_is_still_a_path(weights, labelled, tmp_path):
+    path = shutil.copy(weights[0], tmp_path / "weights@2")
+    flags = {"data": labelled, "work_dir": tmp_path / "run", "size": 48, "images": 4}
+    assert qd4v.linear_eval(data=labelled, backbone=path, work_dir=tmp_path / "a")["members"] == []
+    assert 0 < qd4v.invariance(backbone=path, **flags)["invariance"]["raw"][0][0] < 1
+
+
+@pytest.mark.parametrize("method", ["probe", "lp_ft"])
+def test_linear_eval_has_default_members(weights, labelled, tmp_path, method):
+    flags = {"data": labelled, "work_dir": tmp_path / "run", "method": method}
+    metrics = qd4v.linear_eval(**flags, cfg_options={"epochs": 1, "lrs": [1e-4]})
+    assert [x.partition(".")[0] for x in metrics["sources"]] == ["test_convnext", "test_vit"]
+    assert qd4v.evaluate(tmp_path / "run")["scores"] == metrics["scores"]
+    assert qd4v.predict(tmp_path / "run", labelled / "val", out=tmp_path / "out")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (REAL_DATA / "cracks").is_dir(), reason=f"no cracks in {REAL_DATA}")
+def test_the_suite_runs_the_real_fast_preset_and_resumes(tmp_path, capsys, monkeypatch):
+    import suite
+
+    words = ["--data", REAL_DATA, "--out", tmp_path, "--sets", "cracks", "--methods", "fast"]
+    words = [*map(str, words), "--labelled", "5", "--draws", "1", "--most-scored", "5"]
+    suite.main(words)
+    first = capsys.readouterr().out
+    assert float(first.split("mIoU: fast | ")[1].split()[0]) > 65
+    monkeypatch.setattr(suite, "run_one", None)
+    suite.main(words)
+    assert capsys.readouterr().out == first
