@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from samples import QUICK_DETECTOR, slow
+from samples import QUICK_DETECTOR, slow, tiny_defaults
 from stand_in import StandIn
 
 from qd4v_tools.distill import distill
@@ -70,3 +70,11 @@ def test_a_segmenter_is_pruned_distilled_and_scored_with_tta(own_run, tmp_path):
         distilled = distill(own_run, steps=2, work_dir=tmp_path / "distilled", device="meta")
         assert evaluate(tmp_path / "distilled", tta=True, device="meta")["tta"]
     assert (len(pruned["outputs"]), len(distilled["outputs"])) == (2, 1)
+
+
+def test_the_unlike_members_are_trained_and_scored(scenes, flags, tmp_path, monkeypatch):
+    vit, convnext, _ = tiny_defaults(tmp_path, monkeypatch)
+    options = {"train_cfg.steps": 4, "train_cfg.max_locations": 2000, "train_cfg.flip": False}
+    with StandIn():
+        found = train_seg(data=scenes, backbone=[vit, convnext], cfg_options=options, **flags)
+    assert len(found["members"]) == 1

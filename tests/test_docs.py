@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from samples import ROOT, tiny_ensemble, write_image, write_values
+from samples import ROOT, tiny_defaults, tiny_ensemble, write_image, write_values
 
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import COMMANDS, main
@@ -28,7 +28,7 @@ _NO_WORKERS = "{0}_dataloader.num_workers=0 {0}_dataloader.persistent_workers=Fa
 SHORTER = {
     "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_images=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
-    "qd4v train-seg": "--cfg-options train_cfg.max_locations=500 train_cfg.l2=0.01",
+    "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01 train_cfg.steps=2",
     "python mmsegmentation/tools/train.py": (
         f"--cfg-options train_cfg.max_iters=1 {_CROPS} {_NO_WORKERS.format('train')} "
         f"{_NO_WORKERS.format('val')} train_dataloader.dataset.pipeline.2.scale=(96,64) "
@@ -100,6 +100,7 @@ def after_the_readme(tmp_path_factory):
         patch.chdir(folder)
         ensemble = tiny_ensemble(0, "resnet18", num_classes=1000)
         save_ensemble(ensemble, folder / "random.safetensors")
+        tiny_defaults(folder, patch)
         write_scenes(folder / "my_data", {"train": 4, "val": 2, "test": 2}, (48, 32))
         write_image(folder / "new_images" / "new.jpg")
         write_image(folder / "image.jpg")

@@ -1,4 +1,4 @@
-"""Fit a segmentation head on each branch of an ensemble, frozen or fine-tuned, and fuse them."""
+"""Fit a segmentation head on each of several backbones or branches, and fuse them."""
 
 import argparse
 import os

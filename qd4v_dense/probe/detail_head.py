@@ -71,8 +71,7 @@ class DetailHead(nn.Module):
         weight = torch.cat([own for _, own in found], dim=1).to(like)
         rows, logits = torch.cat(wide).flatten(1), []
         if image is not None and self.patch is not None:
-            patches = image.permute(1, 2, 0).flatten(1).unfold(0, PATCH, 1).unfold(1, 3 * PATCH, 3)
-            kernel = self.patch.weight.permute(2, 3, 1, 0).flatten(0, 2).to(like)
+            patches, kernel = _as_product(image, self.patch.weight)
         last = self.classify.weight.flatten(1).to(like)
         step = max(1, _BAND_VALUES * (1 if like.is_cpu else 100) // (width * channels))
         for band in (slice(top, top + step) for top in range(0, height, step)):
@@ -100,6 +99,18 @@ class DetailHead(nn.Module):
         self.patch.weight.copy_(kernel.view_as(self.patch.weight))
         self.classify.weight.copy_(last.weight[:, :, None, None])
         self.classify.get_parameter("bias").copy_(last.bias)
+
+
+def _as_product(image: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """A view (H, W, n) of each location's patch, and the convolution's weights as (n, width).
+
+    The patches of a column overlap in one run of memory, so each is quick to copy. A patch runs
+    on into the next row, against zeros, to a length that suits the matrix units.
+    """
+    kernel = weight.permute(2, 3, 1, 0).flatten(0, 2).to(image)
+    kernel = F.pad(kernel, (0, 0, 0, -len(kernel) % 32))
+    rows = F.pad(image.permute(1, 2, 0).flatten(1), (0, 0, 0, 1)).unfold(1, 3 * PATCH, 3)
+    return rows.transpose(0, 1).flatten(1).unfold(1, len(kernel), 3 * PATCH).transpose(0, 1), kernel
 
 
 def on_grid(image: Tensor, stride: int) -> tuple[Tensor, list[int]]:

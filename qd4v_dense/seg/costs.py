@@ -11,9 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qd4v_dense.probe.tiles import is_large, tile_side
 from qd4v_dense.seg.decoders import decode
+from qd4v_dense.seg.head import QDDetailHead
 
 FORMAT = 1
-_ENOUGH_SECONDS = 0.1
+_ENOUGH_SECONDS = 0.03
 
 
 class Costs:
@@ -39,19 +40,24 @@ def working_size(model: Any, size: Sequence[int]) -> list[int]:
 
 @torch.no_grad()
 def count_flops(model: Any, size: Sequence[int]) -> Costs:
-    """The multiply-adds of convolutions and products. The backbone's are counted on shapes."""
+    """The multiply-adds of convolutions and products."""
     backbone, device = model.backbone, model.fuser.weights.device
     image = torch.empty(1, 3, *size, device="meta")
     maps, each = backbone.extractor.prepare(image), dict[str | int, float]()
     for stage in backbone.extractor.stages():
         maps[stage.name], each[stage.name] = _counted(_on_shapes, stage.module, maps[stage.source])
     for branch, levels in enumerate(backbone.levels):
-        own = [torch.zeros(maps.get(x.name, image).shape, device=device) for x in levels]
-        each[branch] = _counted(decode, model.decoders[branch], own, size)[1]
+        decoder, own = model.decoders[branch], [maps.get(x.name, image) for x in levels]
+        if isinstance(decoder.decode_head, QDDetailHead) and not decoder.with_neck:
+            with torch.enable_grad():  # for its plain form
+                each[branch] = _counted(_on_shapes, decoder.decode_head, own)[1]
+        else:  # a stock head may need values
+            own = [torch.zeros(x.shape, device=device) for x in own]
+            each[branch] = _counted(decode, decoder, own, size)[1]
     return Costs(model, each)
 
 
-def _on_shapes(module: nn.Module, x: Tensor) -> Tensor:
+def _on_shapes(module: nn.Module, x: Any) -> Tensor:
     tensors = [*module.named_parameters(), *module.named_buffers()]
     shapes = {name: torch.empty_like(own, device="meta") for name, own in tensors}
     return torch.func.functional_call(module, shapes, (x,))

@@ -80,3 +80,15 @@ def test_a_stopped_run_goes_on(stored, name, capsys):
     assert main([*words, "--resume"]) == 0
     assert "Resuming after" in capsys.readouterr().out
     assert metrics_of(f"stopped-{name}")["members"]
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[2:], ids=lambda path: path.name, indirect=True)
+def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
+    for run, data in (("detail", "masks"), ("unlike-probe", "classes")):
+        before, after = metrics_of(run), qd4v.evaluate(run, data=data, device="cpu")
+        for key in ("fused", "baseline", "members", "weights"):
+            assert after[key] == pytest.approx(before[key], abs=0.05)
+    for now in qd4v.predict("detail", "masks/images/test", out="now", device="cpu"):
+        then = np.asarray(Image.open(Path("predicted/detail", now.name)))
+        assert len(np.unique(then)) > 1
+        assert np.mean(np.asarray(Image.open(now)) == then) > 0.999

@@ -14,6 +14,7 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
+import timm
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -22,7 +23,7 @@ sys.path.insert(0, str(HERE.parents[1] / "benchmarks"))
 
 import survival  # noqa: E402
 
-from qd4v_pretrain.models.loading import load_ensemble, save_ensemble  # noqa: E402
+from qd4v_pretrain.models.loading import from_timm, load_ensemble, save_ensemble  # noqa: E402
 from qd4v_tools.cli import main as qd4v  # noqa: E402
 
 ALIVE = 6
@@ -37,6 +38,11 @@ FINISHED = {
     "solver": _SEGMENT,
     "detection": _DETECT,
     "probe": "precision=float32 cache=cache",
+}
+UNLIKE = {
+    "detail": f"train-seg --data masks : {_SEGMENT} model.decode_head.channels=6 "
+    "model.backbone.context=True train_cfg.steps=200",
+    "unlike-probe": "linear-eval --data classes : precision=float32 cache=null size=48 grid=1",
 }
 STOPPED = {
     "pretrain": _PRETRAIN,
@@ -65,6 +71,16 @@ def stop_at(step):
     )
 
 
+def write_unlike_runs():
+    save_ensemble(from_timm(timm.create_model("test_vit", num_classes=0)), "vit.safetensors")
+    thin_out(Path("vit.safetensors"))
+    sources = "--backbone vit.safetensors@1.5 --backbone backbone.safetensors --cfg-options"
+    for name, words in UNLIKE.items():
+        command, _, options = words.partition(" : ")
+        assert qd4v(f"{command} --work-dir {name} {sources} {options}".split()) == 0
+        assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
+
+
 def write_runs():
     here, stopped = Path(), {}
     survival.write_inputs(here)
@@ -73,6 +89,7 @@ def write_runs():
         assert qd4v([*survival.command_for(name, here, Path(name)), *options.split()]) == 0
         if name != "pretrain":
             assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
+    write_unlike_runs()
     shutil.copytree("solver", "teacher")
     for name, options in STOPPED.items():
         words = [*survival.command_for(name, here, Path(f"stopped-{name}")), *options.split()]

@@ -16,7 +16,7 @@ import torch
 from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.probe.detail_fitting import BATCH
 from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.seg.costs import measure_seconds, working_size
+from qd4v_dense.seg.costs import measure_seconds
 from qd4v_pretrain.data.roles import Parts
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
 
@@ -26,7 +26,8 @@ _MOST_ENLARGED = 4
 _THIN = 0.2  # of a class's pixels lie on its edge: a line 10 pixels wide has this fraction
 _FEW_IMAGES = 16
 # Costs are in seconds of two cores with bfloat16, here for one pixel. Only their ratios matter.
-_CONVNEXT_COST, _RESNET_COST = 8.5e-7, 2.2e-7
+_CONVNEXT_COST, _RESNET_COST = 8.5e-7, 5e-7
+_TIMED_PIXELS = 250_000
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,7 @@ def choose(preset: str, data: Profile, device: torch.device) -> dict[str, Any]:
         others, most = [at(CONVNEXT, plain)], 800 if thin else 1600
         tokens = [max([400, *(n for n in range(400, most + 1, 50) if _vit_cost(n) <= spare)])]
         spare -= _vit_cost(tokens[0])
-        if thin and spare >= _RESNET_COST * fine:
-            others.append(at(RESNET, fine))
-        elif not thin and spare >= _vit_cost(700):
+        if not thin and spare >= _vit_cost(700):
             tokens.append(700)
     members = [*(at(DINOV2, count * _PATCH_AREA) for count in tokens), *others]
     steps = 1000 if thin else min(1000, 350 + 3 * data.images // 2)
@@ -102,7 +101,7 @@ def _allowance(data: Profile) -> float:
     """For the backbones on one image: a multiple of what ResNet-18 at stride 16 takes, and a part
     of what any run spends on starting and on fitting.
     """
-    return 3.8 * math.prod(data.size) * 0.5e-6 + 30 / data.images
+    return 3.4 * _RESNET_COST * math.prod(data.size) + 25 / data.images
 
 
 def _vit_cost(tokens: int) -> float:
@@ -113,12 +112,16 @@ def seconds_needed(
     model: Any, size: Sequence[int], parts: Parts[Any], settings: SolverSettings, processes: int
 ) -> float:
     """From the time of one image, and of the product that a step of training mostly is."""
-    seen, everyone = working_size(model, size), range(len(model.fuser.names))
+    shrink, everyone = (
+        min(1, math.sqrt(_TIMED_PIXELS / math.prod(size))),
+        range(len(model.decoders)),
+    )
+    seen = [math.ceil(side * shrink) for side in size]
     seconds = measure_seconds(model, seen)
     whole = seconds(everyone) * math.prod(size) / math.prod(seen)
     backbones = whole * (1 - sum(seconds.each[i] for i in everyone) / seconds(everyone))
     learnt = len(parts.fit) * (1 + settings.flip) + len(parts.held_out)
-    passes = (learnt * backbones + len(parts.report) * whole) / processes + 8 * whole
+    passes = (learnt * backbones + len(parts.report) * whole) / processes + 2 * whole
 
     device = model.fuser.weights.device
     columns = sum(level.channels for own in model.backbone.levels for level in own)

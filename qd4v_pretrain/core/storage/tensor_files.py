@@ -19,9 +19,9 @@ from qd4v_pretrain.core.storage.torch_files import container_of
 
 FORMATS = {
     "ensemble": 1,
-    "segmenter": 1,
+    "segmenter": 2,
     "detector": 1,
-    "readout": 1,
+    "readout": 2,
     "features": 1,
     "pre-training state": 1,
     "fine-tuning state": 1,

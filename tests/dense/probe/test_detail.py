@@ -98,12 +98,14 @@ def calibrated(price, images):
     fuser = Fuser(Fusion(price=price), ["member 0", "baseline"], 3)
     fuser.class_pixels.fill_(1)
     calibration = Calibration(fuser, counts, torch.arange(6000) * images // 6000, 0.25)
-    calibration.apply(logits, lambda branches: sum((9, 1)[i] for i in branches))
-    return fuser
+    rows = calibration.apply(logits, lambda branches: sum((9, 1)[i] for i in branches))["subsets"]
+    return fuser, rows[-1]["mIoU"] - next(x["mIoU"] for x in rows if x["outputs"] == ["baseline"])
 
 
 def test_a_member_is_pruned_when_it_gains_less_than_its_price_on_enough_images():
-    assert calibrated(0.1, 100).pruned == []
-    assert calibrated(1.2, 100).pruned == ["member 0"]
-    assert calibrated(1.2, 100).branch_weights() == [0, 1]
-    assert calibrated(1.2, 1).pruned == []
+    fuser, gain = calibrated(0, 100)
+    assert min(gain, *fuser.branch_weights()) > 0.2
+    assert calibrated((gain - 0.1) / 0.9, 100)[0].pruned == []
+    assert calibrated((gain + 0.1) / 0.9, 100)[0].pruned == ["member 0"]
+    assert calibrated((gain + 0.1) / 0.9, 100)[0].branch_weights() == [0, 1]
+    assert calibrated((gain + 0.1) / 0.9, 1)[0].pruned == []
