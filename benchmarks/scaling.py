@@ -29,6 +29,8 @@ def repeat(data: Path, every: int, times: int, target: Path) -> Path:
 
 def measure(data: Path, backbone: str | None, run: Path) -> dict[str, float]:
     words = ["train-seg", "camvid_qd.py", "--data", data, "--backbone", backbone, "--work-dir", run]
+    if backbone == "default":
+        words = ["train-seg", "--data", data, "--work-dir", run, "--ignore-index", 11]
     words = words if backbone else ["check", data, "--out", run]
     command = [sys.executable, "-m", "qd4v_tools.cli", *map(str, words)]
     start = time.perf_counter()
@@ -45,7 +47,7 @@ def measure(data: Path, backbone: str | None, run: Path) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
-    parser.add_argument("--backbone", help="time train-seg with it; left out, time check")
+    parser.add_argument("--backbone", help="or `default`, to time train-seg; left out, time check")
     parser.add_argument("--times", type=int, default=10)
     parser.add_argument("--every", type=int, default=1, help="start from every n-th image")
     args = parser.parse_args()

@@ -69,7 +69,7 @@ class Calibration:
         balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
         subsets, kept = self._subsets(stacker, balanced), fuser.used
         if cost is not None and settings.price:
-            kept = self._worth_their_time(subsets, cost)
+            kept = self._worth_their_time(subsets, stacker, cost)
         fuser.weights.copy_(self._solve(stacker, kept)[:, None])
         if settings.per_class and settings.method != "equal" and len(kept) > 1:
             for label, own in class_weights(moments, lambda x: self._solve(x, kept)).items():
@@ -77,16 +77,24 @@ class Calibration:
                 record["own_weights"].append(label)
         return {**record, "subsets": subsets}
 
-    def _worth_their_time(self, subsets: Sequence[dict[str, Any]], cost: Cost) -> list[int]:
-        """The subset with the best held-out mIoU, less `price` times its fraction of the cost."""
-        used, whole = self.fuser.used, cost(self.fuser.used)
+    def _worth_their_time(
+        self, subsets: Sequence[dict[str, Any]], stacker: Stacker, cost: Cost
+    ) -> list[int]:
+        """The subset that loses least, with `price` charged for its fraction of the cost.
 
-        def merit(row: dict[str, Any]) -> tuple[float, list[int]]:
+        A rare class makes held-out mIoU noisy, so a loss is also estimated from the squared error.
+        """
+        used, best = self.fuser.used, subsets[-1]["mIoU"]
+        least = max(stacker.error(self._solve(stacker, used)), 1e-30)
+
+        def demerit(row: dict[str, Any]) -> tuple[float, list[int]]:
             own = [self.fuser.names.index(name) for name in row["outputs"]]
-            price = self.settings.price * cost(own) / whole
-            return row["mIoU"] - price + self.doubt * len(own) / len(used), own
+            worse = stacker.error(self._solve(stacker, own)) / least - 1
+            loss = max(best - row["mIoU"], (100 - best) * worse)
+            price = self.settings.price * cost(own) / cost(used)
+            return loss + price - self.doubt * len(own) / len(used), own
 
-        return max(map(merit, subsets))[1]
+        return min(map(demerit, subsets))[1]
 
     def _solve(self, stacker: Stacker, branches: Sequence[int]) -> Tensor:
         method = self.settings.method if len(branches) > 1 else "equal"

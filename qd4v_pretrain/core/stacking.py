@@ -37,6 +37,11 @@ class Stacker:
         rows = rows.flatten(1)
         self.moments += (rows @ rows.T).cpu()
 
+    def error(self, weights: Tensor) -> float:
+        """The sum of the squared errors with these weights."""
+        residual = torch.cat([weights.double(), -torch.ones(1, dtype=torch.float64)])
+        return (residual @ self.moments @ residual).item()
+
     def solve(
         self, method: str = "simplex", shrinkage: float = 0.01, used: Sequence[int] | None = None
     ) -> Tensor:

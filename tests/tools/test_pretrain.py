@@ -98,7 +98,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(backbone, labelled, scenes, tmp_
         (["--cfg-options", "classes=3", "objective=supervised"], "the backbone has 4"),
         (["--cfg-options", "map_weight=0", "logit_weight=0"], "Nothing would keep"),
         (["--cfg-options", "transforms=[flop]"], "Did you mean 'flip'"),
-        (["--backbone", tmp_path / "wrong.pth"], "holds no ResNet or ConvNeXt"),
+        (["--backbone", tmp_path / "wrong.pth"], "holds no ResNet, ConvNeXt or ViT"),
         (["--device", "cuda:99"], "does not exist"),
     ]:
         assert cause in refused(*command, "--overwrite", *flags)

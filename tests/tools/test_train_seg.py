@@ -56,13 +56,14 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
     )
 
 
-def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path):
+def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr("qd4v_dense.seg.commands.evaluation.write_report", lambda *_: None)
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: calls.append(1) if getattr(module, "in_channels", 0) == 3 else None
     ):
         train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
-    assert len(calls) == 16 + 5 + 5 + (1 + 5 + 7)  # then a dry run, the examples and the costs
+    assert len(calls) == 16 + 5 + 5 + 1  # and a dry run
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -89,23 +89,28 @@ def test_any_mask_can_be_drawn_from(height, width, seed):
     assert ((halved // ((width + 1) // 2) * 2 + 0.5 - chosen // width).abs() <= 1.5).all()
 
 
-def calibrated(price, images):
+def calibrated(price, images, noise=0.15, hide_gain=False):
     """Two heads that are alike but for their noise, of which the first costs nine tenths."""
     torch.manual_seed(0)
-    counts = F.one_hot(torch.randint(3, (6000,)), 3).float()
-    shared = 2 * counts + torch.randn(6000, 3)
-    logits = [shared + 0.3 * torch.randn(6000, 3) for _ in range(2)]
+    counts = F.one_hot(torch.randint(3, (30000,)), 3).float()
+    shared = 2 * counts + torch.randn(30000, 3)
+    logits = [shared + noise * torch.randn(30000, 3) for _ in range(2)]
     fuser = Fuser(Fusion(price=price), ["member 0", "baseline"], 3)
     fuser.class_pixels.fill_(1)
-    calibration = Calibration(fuser, counts, torch.arange(6000) * images // 6000, 0.25)
-    rows = calibration.apply(logits, lambda branches: sum((9, 1)[i] for i in branches))["subsets"]
-    return fuser, rows[-1]["mIoU"] - next(x["mIoU"] for x in rows if x["outputs"] == ["baseline"])
+    calibration = Calibration(fuser, counts, torch.arange(30000) * images // 30000, 0.25)
+    if hide_gain:
+        calibration._miou = lambda scores: 70.0
+    calibration.apply(logits, lambda branches: sum((9, 1)[i] for i in branches))
+    return fuser
 
 
 def test_a_member_is_pruned_when_it_gains_less_than_its_price_on_enough_images():
-    fuser, gain = calibrated(0, 100)
-    assert min(gain, *fuser.branch_weights()) > 0.2
-    assert calibrated((gain - 0.1) / 0.9, 100)[0].pruned == []
-    assert calibrated((gain + 0.1) / 0.9, 100)[0].pruned == ["member 0"]
-    assert calibrated((gain + 0.1) / 0.9, 100)[0].branch_weights() == [0, 1]
-    assert calibrated((gain + 0.1) / 0.9, 1)[0].pruned == []
+    assert min(calibrated(0, 100).branch_weights()) > 0.4
+    assert calibrated(0.8, 100).pruned == ["member 0"]
+    assert calibrated(0.8, 100).branch_weights() == [0, 1]
+    assert calibrated(0.8, 1).pruned == []
+    assert calibrated(0.8, 100, noise=1).pruned == []
+
+
+def test_a_gain_that_the_held_out_miou_happens_to_miss_still_counts():
+    assert calibrated(0.8, 100, noise=1, hide_gain=True).pruned == []
