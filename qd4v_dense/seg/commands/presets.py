@@ -24,7 +24,7 @@ PRESETS = ("fast", "default", "best")
 _PATCH_AREA = 14**2
 _MOST_ENLARGED = 4
 _THIN = 0.2  # of a class's pixels lie on its edge: a line 10 pixels wide has this fraction
-_FEW_IMAGES = 16
+_FEW_IMAGES, _MANY_IMAGES = 16, 300
 # Costs are in seconds of two cores with bfloat16, here for one pixel. Only their ratios matter.
 _CONVNEXT_COST, _RESNET_COST = 8.5e-7, 5e-7
 _TIMED_PIXELS = 250_000
@@ -80,7 +80,9 @@ def choose(preset: str, data: Profile, device: torch.device) -> dict[str, Any]:
         tokens, others = [2200, 1000], [at(CONVNEXT, plain), at(RESNET, fine)]
     else:
         spare = _allowance(data) - _CONVNEXT_COST * plain
-        others, most = [at(CONVNEXT, plain)], 800 if thin else 1600
+        # With many images their passes are nearly all of a run, and leave no room for overheads.
+        others = [at(CONVNEXT if data.images <= _MANY_IMAGES else RESNET, plain)]
+        most = 800 if thin else 1600
         tokens = [max([400, *(n for n in range(400, most + 1, 50) if _vit_cost(n) <= spare)])]
         spare -= _vit_cost(tokens[0])
         if not thin and spare >= _vit_cost(700):
