@@ -64,7 +64,9 @@ class DetailHead(nn.Module):
         time: each is a weighted sum of two rows of every map, once those have the grid's width.
         """
         (height, width), channels, like = grid, len(maps[0]), maps[0]
-        wide = [resize(x[None], (x.shape[1], width))[0].permute(1, 2, 0) for x in maps]
+        # With the strides of channels last in every axis, interpolation makes no copy.
+        laid_out = (x.permute(1, 2, 0).contiguous()[None].permute(0, 3, 1, 2) for x in maps)
+        wide = [resize(x, (x.shape[2], width))[0].permute(1, 2, 0) for x in laid_out]
         starts = accumulate((len(x) for x in wide), initial=0)
         found = [taps(torch.arange(height, device=like.device), len(x), height) for x in wide]
         index = torch.cat([own + start for (own, _), start in zip(found, starts, strict=False)], 1)
