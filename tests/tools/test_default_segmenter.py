@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -15,6 +17,7 @@ from seg_samples import SMALL_CROPS, metrics_of, state_of
 import qd4v
 from qd4v_dense.seg.commands import training
 from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.commands.report import best_of_each_size
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_pretrain.models import windows
 from qd4v_pretrain.models.loading import load_extractor
@@ -105,6 +108,8 @@ def test_pruning_keeps_the_scores_and_drops_the_weights(default_run, tmp_path):
     rows = json.loads((default_run / "subsets.json").read_text())["subsets"]
     singles = [row["flops"] for row in rows if len(row["outputs"]) == 1]
     assert len(set(singles)) == len(singles)
+    assert [len(row["outputs"]) for row in best_of_each_size(rows)] == [1, 2, 3][: len(singles)]
+    assert best_of_each_size(rows)[0]["outputs"] == one["outputs"]
     assert max(singles) < rows[-1]["flops"] < sum(singles)
 
 
@@ -234,3 +239,27 @@ def test_the_suite_runs_the_real_fast_preset_and_resumes(tmp_path, capsys, monke
     monkeypatch.setattr(suite, "run_one", None)
     suite.main(words)
     assert capsys.readouterr().out == first
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_heads_of_one(weights, scenes, tmp_path):
+    sources = ["--backbone", weights[0], "--backbone", weights[1]]
+    words = ["train-seg", "--data", str(scenes), *sources, *QUICK_WORDS, "--work-dir"]
+    assert main([*words, str(tmp_path / "one")]) == 0
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    subprocess.run(
+        [*launch, "-m", "qd4v", *words, tmp_path / "two", "--launcher", "pytorch"], check=True
+    )
+    torch.testing.assert_close(
+        state_of(tmp_path / "two"), state_of(tmp_path / "one"), atol=1e-3, rtol=1e-3
+    )
+
+
+def test_three_tiny_images_of_unlike_sizes_are_enough(weights, tmp_path):
+    for number, size in enumerate([(9, 40), (30, 20), (1, 25)]):
+        mask = np.arange(size[0] * size[1]).reshape(size) % size[1] > 8
+        write_values(tmp_path / f"data/images/{number}.png", 200 * mask)
+        write_values(tmp_path / f"data/masks/{number}.png", mask)
+    metrics = qd4v.train_seg(data=tmp_path / "data", work_dir=tmp_path / "run", cfg_options=QUICK)
+    assert metrics["images"] == {"fit": 1, "held_out": 1, "report": 1}
+    assert metrics["fit"]["flip"]

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -56,15 +57,25 @@ def write_report(
     report(folder, metrics, "qd4v_dense", "segmentation", **values)
 
 
+def best_of_each_size(subsets: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Subsets are listed by size, and the best first."""
+    return [next(rows) for _, rows in groupby(subsets, key=lambda row: len(row["outputs"]))]
+
+
 def _score_against_cost(subsets: Sequence[Mapping[str, Any]]) -> bytes:
     points = [(row["flops"] / 1e9, row["mIoU"]) for row in subsets]
-    best = dict(sorted(points))
+    best = best_of_each_size(subsets)
     figure = Figure(figsize=(6.4, 3.2))
     figure.subplots_adjust(left=0.13, bottom=0.16, right=0.98, top=0.96)
     panel = figure.add_subplot(xlabel="Billions of multiply-adds", ylabel="Held-out mIoU")
     panel.scatter(
         [x for x, _ in points], [y for _, y in points], s=12, color="grey", label="a subset"
     )
-    panel.plot(list(best), list(best.values()), marker="o", label="the best of its size")
+    panel.plot(
+        [x["flops"] / 1e9 for x in best],
+        [x["mIoU"] for x in best],
+        marker="o",
+        label="the best of its size",
+    )
     panel.legend(loc="lower right")
     return as_png(figure)
