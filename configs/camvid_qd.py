@@ -1,4 +1,4 @@
-# CamVid with the default head and the solver. docs/results.md has the score that it reaches.
+# CamVid with the usual linear head and the solver. docs/results.md has the score that it reaches.
 _base_ = ["./_base_/frozen.py"]
 
 dataset = dict(

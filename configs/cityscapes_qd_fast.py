@@ -1,4 +1,4 @@
-# Cityscapes with our default head and the solver: one pass over the images. The paper has no such
+# Cityscapes with our usual linear head and the solver: one pass over the images. The paper has no such
 # figure; its frozen one is cityscapes_qd.py's. This config has met only a generated tree.
 _base_ = ["./_base_/frozen.py"]
 
