@@ -1,5 +1,5 @@
-# Cityscapes with our usual linear head and the solver: one pass over the images. The paper has no such
-# figure; its frozen one is cityscapes_qd.py's. This config has met only a generated tree.
+# Cityscapes with the usual linear head and the solver: one pass over the images. The paper has no
+# such figure; its frozen one is cityscapes_qd.py's. This config has met only a generated tree.
 _base_ = ["./_base_/frozen.py"]
 
 # Reads the labelIds files as they are distributed. The test split has no public labels, so val is
