@@ -1,6 +1,7 @@
 """An ensemble, or one of its branches, as a Detectron2 backbone."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import checked
@@ -31,7 +33,8 @@ _LEVELS = ("res2", "res3", "res4", "res5")
 
 class QDBackbone(ExtractorHost, Backbone):
     """With one branch it gives ``res2`` to ``res5``, as a stock ResNet does. With several, the
-    levels that are not shared are numbered: ``res5_0``, ``res5_1`` and so on.
+    levels that are not shared are numbered: ``res5_0``, ``res5_1`` and so on. A ViT has one
+    stride, so all four levels are its last map, resampled.
 
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name.
@@ -65,13 +68,16 @@ class QDBackbone(ExtractorHost, Backbone):
             raise InputError("No backbone is named. Pass --backbone, or set QD4V.BACKBONE.")
         whole = load_extractor(source, spec, output_stride)
         extractor = whole.select(_choose(branches or outputs, whole))
-        if any(x.stride not in _STRIDES for own in extractor.feature_info for x in own.levels) or (
-            any(len({x.stride for x in own.levels}) == 1 for own in extractor.feature_info)
-        ):
+        # By a level's name, the ViT's map that it is resampled from, and its own stride.
+        self._resampled: dict[str, tuple[Level, float]] = {}
+        pyramids = [self._pyramid(member.levels) for member in extractor.feature_info]
+        if any(level.stride not in _STRIDES for own in pyramids for level in own):
             raise InputError(
-                f"{whole.spec.origin} gives no pyramid of strides, which a detector needs. Pass a "
-                "ResNet or a ConvNeXt, with no scale."
+                f"{whole.spec.origin} gives no pyramid of strides, which a detector needs. Name it "
+                "with no scale."
             )
+        frozen = freeze_at == 5 or not self._resampled
+        require(frozen, "MODEL.BACKBONE.FREEZE_AT", freeze_at, "5 for a ViT, which stays frozen")
         self.host(extractor.train_only(extractor.deeper_than(freeze_at - 1)))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -81,10 +87,7 @@ class QDBackbone(ExtractorHost, Backbone):
         mean, std = (tuple(x / 255 for x in list(own)[::step]) for own in (pixel_mean, pixel_std))
         self.given = Normalisation(mean, std)
         # For each branch, its levels by Detectron2's names, and then all of them by `forward`'s.
-        self.levels = [
-            dict(zip(_LEVELS[-len(member.levels) :], member.levels[-len(_LEVELS) :], strict=True))
-            for member in extractor.feature_info
-        ]
+        self.levels = [dict(zip(_LEVELS[-len(own) :], own, strict=True)) for own in pyramids]
         self._named = {
             name if all(x.get(name) == own[name] for x in self.levels) else f"{name}_{i}": own[name]
             for name in _LEVELS
@@ -92,10 +95,24 @@ class QDBackbone(ExtractorHost, Backbone):
             if name in own
         }
 
+    def _pyramid(self, levels: Sequence[Level]) -> Sequence[Level]:
+        if len({level.stride for level in levels}) > 1:
+            return levels[-len(_LEVELS) :]
+        last = levels[-1]
+        made = [Level(f"{last.name} at {x}", last.channels, x) for x in _STRIDES]
+        nearest = min(_STRIDES, key=lambda stride: abs(math.log(stride / last.stride)))
+        self._resampled.update({x.name: (last._replace(stride=nearest), x.stride) for x in made})
+        return made
+
     @property
     def size_divisibility(self) -> int:
         """Detectron2 pads to it, and takes 0 for any size."""
-        return self.extractor.size_divisor if self.extractor.size_divisor > 1 else 0
+        divisor = _STRIDES[-1] if self._resampled else self.extractor.size_divisor
+        return divisor if divisor > 1 else 0
+
+    def maps_for(self, wanted: Collection[str]) -> set[str]:
+        """The extractor's maps that these levels are, or are made from."""
+        return {self._resampled[x][0].name if x in self._resampled else x for x in wanted}
 
     def output_shape(self) -> dict[str, ShapeSpec]:
         return shapes_of(self._named)
@@ -110,8 +127,11 @@ class QDBackbone(ExtractorHost, Backbone):
         """Through the frozen stages. What this gives can be kept, and finished many times."""
         extractor, trainable = self.extractor, self.extractor.deeper_than(self.freeze_at - 1)
         inputs = extractor.prepare(images.flip(1) if self.reverse else images, self.given)
-        frozen = set(wanted) - {stage.name for stage in trainable}
-        return extractor.compute(inputs, sorted(frozen | extractor.inputs_of(trainable)))
+        frozen = self.maps_for(wanted) - {stage.name for stage in trainable}
+        maps = extractor.compute(inputs, sorted(frozen | extractor.inputs_of(trainable)))
+        for name, _, stride in {self._resampled[x][0] for x in wanted if x in self._resampled}:
+            maps[name] = _resize(maps[name], [-(-side // int(stride)) for side in images.shape[2:]])
+        return maps
 
     def finish(self, started: Maps, wanted: Collection[str]) -> Maps:
         """The trunk gets the mean of the branches' gradients, so one learning rate suits any
@@ -122,7 +142,17 @@ class QDBackbone(ExtractorHost, Backbone):
         trunk = [stage.name for stage in trainable if stage.in_trunk and count > 1]
         shared = extractor.compute(started, trunk)
         shared = {name: _ScaleGradient.apply(x, 1 / count) for name, x in shared.items()}
-        return extractor.compute({**started, **shared}, wanted)
+        maps = extractor.compute({**started, **shared}, self.maps_for(wanted))
+        for name in self._resampled.keys() & set(wanted):
+            source, stride = self._resampled[name]
+            sides = maps[source.name].shape[2:]
+            size = [math.ceil(int(side) * source.stride / stride) for side in sides]
+            maps[name] = _resize(maps[source.name], size)
+        return {name: maps[name] for name in wanted}
+
+
+def _resize(maps: Tensor, size: list[int]) -> Tensor:
+    return F.interpolate(maps, size, mode="bilinear", align_corners=False)
 
 
 def shapes_of(levels: Mapping[str, Level]) -> dict[str, ShapeSpec]:

@@ -85,7 +85,7 @@ class QDRCNN(nn.Module):
         # The names of the maps that each detector reads, by Detectron2's names for them.
         self.reads = [{k: own[k].name for k in x.backbone.in_features} for own, x in pairs]
         self._wanted = {name for own in self.reads for name in own.values()}
-        self.size_divisor = math.lcm(32, backbone.extractor.size_divisor)
+        self.size_divisor = math.lcm(32, backbone.size_divisibility or 1)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(3, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(3, 1, 1), False)
 

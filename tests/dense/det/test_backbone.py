@@ -11,7 +11,7 @@ from samples import DEVICES, assert_same_state, tiny_ensemble
 
 from qd4v_dense.det import QDBackbone, add_qd4v_config
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
+from qd4v_pretrain.models.loading import load_ensemble, load_extractor, save_ensemble
 
 ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"
 CAFFE = {"pixel_mean": [103.5, 116.3, 123.7], "pixel_std": [1.0, 2.0, 3.0], "input_format": "BGR"}
@@ -120,3 +120,27 @@ def test_a_stock_lazy_config_takes_a_member(backbone):
 def test_a_mistake_in_a_stock_config_is_explained(backbone, options, cause):
     with pytest.raises(InputError, match=cause):
         stock("Base-RCNN-FPN.yaml", "build_qd_fpn_backbone", backbone, *options)
+
+
+@pytest.fixture
+def branched_vit(tmp_path):
+    save_ensemble(tiny_ensemble(2, "test_vit"), tmp_path / "vit.safetensors")
+    return tmp_path / "vit.safetensors"
+
+
+def test_a_vit_members_levels_are_its_last_map_at_each_stride(branched_vit):
+    backbone, images = QDBackbone(branched_vit, **CAFFE), torch.rand(2, 3, 64, 96)
+    maps, own = backbone(as_caffe(images)), load_extractor(branched_vit)(images)
+    assert len(maps) == 12
+    for name, shape in backbone.output_shape().items():
+        size = (64 // shape.stride, 96 // shape.stride)
+        expected = torch.nn.functional.interpolate(own[int(name[-1])][-1], size, mode="bilinear")
+        torch.testing.assert_close(maps[name], expected, atol=1e-3, rtol=1e-3)
+
+
+def test_a_stock_config_takes_a_frozen_member_of_a_vit(branched_vit):
+    arguments = ("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", "build_qd_fpn_backbone")
+    with pytest.raises(InputError, match="5 for a ViT"):
+        stock(*arguments, branched_vit)
+    model = stock(*arguments, branched_vit, "MODEL.BACKBONE.FREEZE_AT", 5).eval()
+    assert model([{"image": torch.randint(256, (3, 70, 100))}])[0]["instances"].has("pred_boxes")
