@@ -11,9 +11,11 @@ from PIL import Image
 from samples import REAL_DATA, ROOT
 from seg_samples import SCENES
 
+from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.data.folders import ImageFiles
+from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import branch_backbone
@@ -51,6 +53,20 @@ def test_mocos_loss_falls_and_its_momentum_encoders_follow(data, most, tmp_path)
         return torch.stack([(a - b).norm() for a, b in pairs]).norm()
 
     assert 0 < distance(trainer.contrast.encoders) < 0.7 * distance(start)
+
+
+def test_the_default_recipes_members_part_on_images_that_they_never_saw(tmp_path):
+    write_scenes(tmp_path, {"train": 96, "val": 24}, (96, 96))
+    seen, unseen = (ImageFiles(sorted(tmp_path.glob(f"images/{x}/*"))) for x in ("train", "val"))
+    recipe, cpu = Recipe(steps=36, batch_size=8, size=64), torch.device("cpu")
+    ensemble = branch_backbone(load_ensemble(BACKBONE), recipe)
+    list(Trainer(ensemble, seen, recipe, Processes(cpu)).run())
+    found = Gauge(ensemble, 64, cpu).invariance(unseen, read_transforms(recipe.transforms), 24)
+    members = torch.tensor(found["centred"][:-1])
+    apart = members.amax(dim=0) - members.amin(dim=0) > 0.1
+    assert apart.sum() >= 3
+    assert len(members[:, apart].argmin(dim=0).unique()) >= 2
+    assert min(found["similarity"]) > 0.7
 
 
 @pytest.mark.parametrize(

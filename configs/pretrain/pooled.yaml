@@ -1,5 +1,6 @@
-# Members that all stay good classifiers, and differ in the paper's pooled phenotype on its five
-# transforms. docs/results.md has what they reach. They gain less than the default's on dense tasks.
+# Whole copies of a ResNet's last stage, which differ in the paper's phenotype on the paper's five
+# transforms.
+base: dense.yaml
 phenotype: pooled
 transforms: [crop, flip, jitter, grey, blur]
 dilations: []

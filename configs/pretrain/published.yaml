@@ -15,6 +15,7 @@ label_smoothing: 0.1
 logit_weight: 0.1
 temperature: 6
 map_weight: 0
+feature_weight: 0
 closeness: []
 
 diversity: pairwise

@@ -1,5 +1,4 @@
 # An example of choosing the members yourself.
-base: pooled.yaml
 members: 2
 transforms: [flip, grey, jitter, "rotation(-15, 15)"]
 targets:

@@ -100,6 +100,8 @@ _CATALOGUE = {
     "blur": _Entry("detail", _blur, (0.1, 2), (0.01, 100)),
 }
 
+KINDS = {name: entry.kind for name, entry in _CATALOGUE.items()}
+
 
 def read_transforms(texts: Sequence[str]) -> list[Transform]:
     """Each is ``grey``, ``rotation(-10, 10)``, or torchvision's, as ``RandomInvert(p=1)``."""

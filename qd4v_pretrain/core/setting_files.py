@@ -1,6 +1,6 @@
 """Reads a dataclass of settings from YAML files and options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_type_hints
@@ -17,12 +17,16 @@ _Layer = tuple[str, dict[Any, Any]]
 
 
 def read_settings(
-    kind: type[T], config: Path | None, options: Mapping[str, Any], shipped: Path | None = None
+    kind: type[T],
+    config: Path | None,
+    options: Mapping[str, Any],
+    shipped: Path | None = None,
+    under: Sequence[Path] = (),
 ) -> T:
-    """The defaults, overridden by a file's `base`, by the file, and by `options`, which may be
-    text. A base is looked for beside the file, and then in `shipped`.
+    """The defaults, overridden by the files `under`, by a file's `base`, by the file, and by
+    `options`, which may be text. A base is looked for beside the file, and then in `shipped`.
     """
-    layers = [] if config is None else _read_layers(config, shipped, ())
+    layers = [x for path in filter(None, [*under, config]) for x in _read_layers(path, shipped, ())]
     hints, given = get_type_hints(kind), {}
     for key, value in by_field(kind, options, "--cfg-options").items():
         given[key] = _from_text(key, value, str(hints[key]).startswith("list"))

@@ -34,10 +34,12 @@ class Gauge:
             views = self._input(crops.views(transforms, range(len(transforms))))
             parts.append(torch.stack([self.network.embed(view).cpu() for view in views], dim=1))
         features = torch.cat(parts, dim=2)
+        with_baseline = torch.stack(torch.broadcast_tensors(features[:, 0], features[-1, 0]), dim=1)
         return {
             "transforms": [transform.name for transform in transforms],
             "raw": phenotypes(features, centred=False).tolist(),
             "centred": phenotypes(features, centred=True).tolist(),
+            "similarity": phenotypes(with_baseline, centred=True).flatten().tolist(),
             "pictures": len(chosen),
             "size": self.size,
         }

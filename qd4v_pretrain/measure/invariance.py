@@ -153,4 +153,5 @@ def _targets(ensemble: Ensemble) -> list[dict[str, str | float]] | None:
     if recipe.get("diversity") != "targets":
         return None
     transforms = read_transforms(recipe["transforms"])
-    return read_targets(recipe["targets"], transforms, recipe["members"]).describe(transforms)
+    targets = read_targets(recipe["targets"], transforms, recipe["members"], recipe.get("roles"))
+    return targets.describe(transforms)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.augment.transforms import Transform
+from qd4v_pretrain.augment.transforms import KINDS, Transform, read_transforms
 from qd4v_pretrain.core.errors import InputError, did_you_mean
 
 _DIRECTIONS = {"sensitive": -1.0, "invariant": 1.0, "blind": 1.0, "free": 0.0}
-# Cheapest in quality first. A crop is enlarged, so it and blur are noticed by the same means.
-_FIRST_MEMBERS = (("colour",), ("detail", "crop"), (), ("position",))
+# Those of a stored recipe that names none.
+_FIRST_ROLES = (("colour",), ("detail", "crop"), (), ("position",))
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,33 @@ class Targets:
         ]
 
 
-def read_targets(wishes: Sequence[Any], transforms: Sequence[Transform], members: int) -> Targets:
-    """`wishes` are for the first members. The others are spread over the axes that are left."""
+def with_wished_transforms(texts: Sequence[str], wishes: Sequence[Any]) -> list[str]:
+    """Adds each of QD4V's own transforms that a wish names, or the first of a kind that it does."""
+    found = list(texts)
+    for key in (key for wish in wishes if isinstance(wish, Mapping) for key in wish):
+        if not any(key in (own.name, own.kind) for own in read_transforms(found)):
+            found += [name for name, kind in KINDS.items() if key in (name, kind)][:1]
+    return found
+
+
+def read_targets(
+    wishes: Sequence[Any],
+    transforms: Sequence[Transform],
+    members: int,
+    roles: Sequence[Sequence[str]] | None = None,
+) -> Targets:
+    """`wishes` are for the first members. The next take the `roles` that are still open, each of
+    which names what a member is sensitive to. Any others are spread over the axes that are left.
+    """
     if len(wishes) > members:
         raise InputError(
             f"The setting targets lists {len(wishes)} members, and members is {members}. "
             f"Set members to {len(wishes)} or more."
         )
     rows = [_read_wish(wish, transforms) for wish in wishes]
-    for words in _FIRST_MEMBERS:
+    for words in _FIRST_ROLES if roles is None else roles:
+        for word in words:
+            _require_known("roles", word, transforms)
         noticed = torch.tensor([t.name in words or t.kind in words for t in transforms])
         directions = 1 - 2.0 * noticed
         if words:
@@ -88,6 +106,16 @@ def _farthest(taken: Sequence[Tensor], count: int) -> Tensor:
     return patterns[crowding.round(decimals=9).argmin()]
 
 
+def _require_known(setting: str, word: object, transforms: Sequence[Transform]) -> None:
+    kinds = {**KINDS, **{transform.name: transform.kind for transform in transforms}}
+    if word not in (known := list(dict.fromkeys([*kinds, *kinds.values()]))):
+        raise InputError(
+            f"The setting {setting} names '{word}', which is not a transform or a kind of one "
+            f"({', '.join(known)}).{did_you_mean(str(word), known)} "
+            "Correct it, or add it to the setting transforms."
+        )
+
+
 def _read_wish(wish: Any, transforms: Sequence[Transform]) -> tuple[Tensor, Tensor]:
     if not isinstance(wish, Mapping):
         raise InputError(
@@ -97,14 +125,8 @@ def _read_wish(wish: Any, transforms: Sequence[Transform]) -> tuple[Tensor, Tens
     directions, values = torch.zeros(len(names)), torch.full((len(names),), torch.nan)
     # Kinds first, so that a transform's own entry overrides its kind's.
     for key, value in sorted(wish.items(), key=lambda item: item[0] in names):
+        _require_known("targets", key, transforms)
         columns = [k for k in range(len(names)) if key in (names[k], kinds[k])]
-        if not columns:
-            known = list(dict.fromkeys([*names, *kinds]))
-            raise InputError(
-                f"The setting targets names '{key}', which is not among the transforms or their "
-                f"kinds ({', '.join(known)}).{did_you_mean(str(key), known)} "
-                "Correct it, or add it to the setting transforms."
-            )
         if isinstance(value, str) and value in _DIRECTIONS:
             directions[columns], values[columns] = _DIRECTIONS[value], torch.nan
         elif type(value) in (int, float) and -1 <= value <= 1:

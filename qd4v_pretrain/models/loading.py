@@ -25,6 +25,7 @@ from qd4v_pretrain.models.convert import export_branch, import_ensemble
 from qd4v_pretrain.models.ensemble import Ensemble, Preprocessing, Spec
 from qd4v_pretrain.models.families import family_of, supported_names
 from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_pretrain.models.low_rank import factored, merged
 from qd4v_pretrain.models.sources import Sources, combine
 
 Backbone = Path | str | Sequence[Path | str]
@@ -33,7 +34,9 @@ _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
 
 
 def save_ensemble(ensemble: Ensemble, path: Path | str) -> None:
-    write_tensors(Path(path), "ensemble", ensemble.state_dict(), {"spec": asdict(ensemble.spec)})
+    tensors, rank = ensemble.state_dict(), ensemble.spec.recipe.get("rank")
+    header = {"spec": asdict(ensemble.spec), "factored": bool(rank)}
+    write_tensors(Path(path), "ensemble", factored(tensors, rank) if rank else tensors, header)
 
 
 def save_branch(ensemble: Ensemble, index: int, path: Path) -> None:
@@ -183,6 +186,8 @@ def _from_file(path: Path, output_stride: int) -> Ensemble:
     tensors, header = read_tensors(path, "ensemble")
     with rebuilding(path, "network"):
         ensemble = Ensemble.blank(Spec.from_dict(header["spec"]), output_stride)
+        if header.get("factored"):
+            tensors = merged(tensors, ensemble.spec.num_members)
     load_strictly(ensemble, tensors, path)
     return ensemble
 

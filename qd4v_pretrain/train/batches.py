@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.augment.views import CropReader, Crops, Key
@@ -28,25 +28,38 @@ Move = Callable[[Tensor], Tensor]
 
 
 class Outputs(NamedTuple):
-    """One branch's: the clean view's map (B, D, h, w) and logits, and what phenotypes are made of.
+    """One branch's: the clean view's map (B, D, h, w), logits and `pooled` features (B, D).
 
-    That is `features` (views, B, D), or for the dense one each transform's agreement (K, B, 1).
+    Phenotypes are made of `features`. Those are every view's pooled ones (views, B, D), or for the
+    dense phenotype each transform's agreement (K, B, 1).
     """
 
     maps: Tensor
     features: Tensor
     logits: Tensor
+    pooled: Tensor
 
 
-def run_branch(branch: Branch, shared: Tensor, images: int, moves: Sequence[Move] = ()) -> Outputs:
+def run_branch(
+    branch: Branch,
+    shared: Tensor,
+    images: int,
+    moves: Sequence[Move] = (),
+    as_map: nn.Module | None = None,
+) -> Outputs:
+    """`as_map` is for a branch whose stages give tokens."""
     last = branch(shared)
-    features = branch.pool(last).unflatten(0, (-1, images))
-    clean, logits = last[:images].float(), branch.classifier(features[0]).float()
+    pooled = branch.pool(last).unflatten(0, (-1, images))
+    logits = branch.classifier(pooled[0]).float()
+    maps = (last if moves else last[:images]).float()
+    maps = maps if as_map is None else as_map(maps)
+    features = pooled = pooled.float()
     if moves:
         with torch.autocast(last.device.type, enabled=False):
-            views = zip(last[images:].float().split(images), moves, strict=True)
+            clean, *others = maps.split(images)
+            views = zip(others, moves, strict=True)
             features = torch.stack([dense_agreement(clean, *view) for view in views])[..., None]
-    return Outputs(clean, features.float(), logits)
+    return Outputs(maps[:images], features, logits, pooled[0])
 
 
 @dataclass(frozen=True)
@@ -96,6 +109,7 @@ class Batches:
         trunk = folded_copy(ensemble.trunk, self.dtype, tile=not recipe.compile)
         self.trunk: Any = torch.compile(trunk) if recipe.compile else trunk
         self.baseline = folded_copy(ensemble.baseline, self.dtype)
+        self.as_map = ensemble.readers[-1] if ensemble.readers else None
         self.kept: dict[int, list[Pass]] = {}
 
     def from_step(self, first: int) -> Iterator[list[Pass]]:
@@ -155,8 +169,8 @@ class Batches:
             if self.recipe.diversity == "targets"
             else (shared[:count], count, [])
         )
-        maps, features, logits = run_branch(self.baseline, *seen)
-        baseline = Outputs(maps.clone(), features, logits)  # a view would keep every map alive
+        baseline = run_branch(self.baseline, *seen, self.as_map)
+        baseline = baseline._replace(maps=baseline.maps.clone())  # a view keeps every map alive
         second = projected = None
         if self.recipe.objective == "moco":
             second = self._shared(crops.clean(1))

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -38,7 +39,8 @@ class Trainer:
         device = processes.device
         self.ensemble, self.recipe, self.processes = ensemble.to(device), recipe, processes
         self.batches = Batches(ensemble, images, recipe, processes)
-        self.targets = read_targets(recipe.targets, self.batches.transforms, recipe.members)
+        transforms = self.batches.transforms
+        self.targets = read_targets(recipe.targets, transforms, recipe.members, recipe.roles)
         self.step, self.steps = 0, self.batches.order.steps
 
         self.members = start_members(ensemble, self.batches)
@@ -76,9 +78,9 @@ class Trainer:
         self.optimiser.param_groups[0]["lr"] = lr
         self.optimiser.zero_grad()
         keys = [None if self.contrast is None else self.contrast.keys(part) for part in passes]
-        terms = self._backward(passes, keys)
-        if self.updates is not None:
-            self.updates.take_gradients()
+        updates = self.updates
+        with nullcontext() if updates is None else updates.taking_gradients(not recipe.compile):
+            terms = self._backward(passes, keys)
         gradients = [p.grad for p in self.parameters if p.grad is not None]
         self.processes.average([*gradients, *terms.values(), *statistics(self.members)])
         record = self._check(terms, gradients)
@@ -120,7 +122,7 @@ class Trainer:
 
     def _forward(self, part: Pass) -> list[Outputs]:
         with self.batches.autocast():
-            inputs = (part.shared, len(part), part.moves)
+            inputs = (part.shared, len(part), part.moves, self.batches.as_map)
             return [self._run_branch(member, *inputs) for member in self.members]
 
     def _phenotype_pulls(
@@ -143,7 +145,7 @@ class Trainer:
         logits = stacked if self.ensemble.spec.num_classes else None
         if self.contrast is not None and keys is not None:
             logits = self.contrast.logits(stacked, keys, part.indices)
-        return image_terms(self.recipe, logits, [output.maps for output in outputs], part.labels)
+        return image_terms(self.recipe, logits, outputs, part.labels)
 
     def _check(self, terms: Mapping[str, Tensor], gradients: list[Tensor]) -> dict[str, float]:
         """Stops before a bad step is taken. This is the step's one wait for the device."""

@@ -41,10 +41,10 @@ def logit_distillation(members: Tensor, baseline: Tensor, temperature: float) ->
     return temperature**2 * (teacher.exp() * (teacher - student)).sum(dim=-1).mean(dim=-1)
 
 
-def map_distillation(members: Tensor, baseline: Tensor) -> Tensor:
-    """(N, B, D, h, w) and (B, D, h, w) to (N,): squared error over the baseline's mean square.
+def feature_distillation(members: Tensor, baseline: Tensor) -> Tensor:
+    """(N, B, ...) and (B, ...) to (N,): squared error over the baseline's mean square.
 
     The ratio is taken for each image, so that it does not matter how a batch is divided.
     """
-    energy = baseline.square().mean(dim=(1, 2, 3)).clamp(min=1e-12)
-    return ((members - baseline).square().mean(dim=(2, 3, 4)) / energy).mean(dim=1)
+    energy = baseline.square().flatten(1).mean(dim=1).clamp(min=1e-12)
+    return ((members - baseline).square().flatten(2).mean(dim=2) / energy).mean(dim=1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qd4v_pretrain.augment.views import evenly_spaced, in_batches
 from qd4v_pretrain.models.accel.winograd import use_winograd
 from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.models.updates import Updates, input_whiteners, size_of
+from qd4v_pretrain.models.updates import Updates, input_whiteners, size_of, takes_rank
 from qd4v_pretrain.train.batches import Batches, run_branch
 
 _WHITENING_IMAGES = 48
@@ -22,18 +22,24 @@ def start_members(ensemble: Ensemble, batches: Batches) -> nn.ModuleList:
     generator = torch.Generator().manual_seed(recipe.seed)
     for member in members:
         member.get_submodule("classifier").requires_grad_(recipe.train_classifier)
+        if ensemble.readers:  # which hold the final norm too, for all the members
+            member.get_submodule("pool").requires_grad_(False)
     # Members that start identical get identical gradients, unless their targets differ.
     with torch.no_grad():
-        for parameter in (p for p in members.parameters() if p.requires_grad):
+        moving = (p for p in members.parameters() if p.requires_grad)
+        for parameter in (p for p in moving if not takes_rank(p, recipe.update_rank)):
             noise = torch.randn(parameter.shape, generator=generator).to(parameter)
             parameter.add_(noise, alpha=recipe.nudge * size_of(parameter))
 
     enough = batches.pass_size >= _ENOUGH_FOR_STATISTICS
+    on_cpu = batches.processes.device.type == "cpu"
     for layer in members.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.train(recipe.batch_norm == "batch" or (recipe.batch_norm == "auto" and enough))
+        if on_cpu and batches.dtype != torch.float32 and hasattr(layer, "fused_attn"):
+            vars(layer).update(fused_attn=False)  # whose backward pass is slow in half precision
     members.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    plain_cpu = batches.processes.device.type == "cpu" and batches.dtype == torch.float32
+    plain_cpu = on_cpu and batches.dtype == torch.float32
     return use_winograd(members) if plain_cpu and not recipe.compile else members
 
 
@@ -52,7 +58,8 @@ def start_updates(ensemble: Ensemble, members: nn.ModuleList, batches: Batches) 
     whitened = recipe.updates == "whitened"
     whiteners = input_whiteners(ensemble.baseline, run_baseline) if whitened else {}
     batches.processes.average(list(whiteners.values()))  # devices may round differently
-    return Updates(members, whiteners, recipe.rank, torch.Generator().manual_seed(recipe.seed))
+    generator = torch.Generator().manual_seed(recipe.seed)
+    return Updates(members, whiteners, recipe.update_rank, generator)
 
 
 def statistics(members: nn.Module) -> list[Tensor]:

@@ -9,16 +9,17 @@ from torch.nn import functional as F
 from qd4v_pretrain.measure.phenotypes import phenotypes as measure_phenotypes
 from qd4v_pretrain.measure.targets import Targets
 from qd4v_pretrain.train import losses
+from qd4v_pretrain.train.batches import Outputs
 from qd4v_pretrain.train.recipe import Recipe
 
 
 def image_terms(
-    recipe: Recipe, logits: Tensor | None, maps: Sequence[Tensor], labels: Tensor
+    recipe: Recipe, logits: Tensor | None, outputs: Sequence[Outputs], labels: Tensor
 ) -> dict[str, Tensor]:
     """The terms that are means over images, so that a batch can be taken in parts.
 
-    `logits` is (branches, B, classes): MoCo's, the classifiers', or None if there are none. `maps`
-    has (B, D, h, w) for each branch. Both are of the clean view, with the baseline last.
+    `logits` is (branches, B, classes): MoCo's, the classifiers', or None if there are none. They
+    are of the clean view. There and in `outputs` the baseline is last.
     """
     terms = {}
     if logits is not None:
@@ -38,9 +39,13 @@ def image_terms(
         if recipe.diversity == "predictions":
             divergence = losses.prediction_divergence(members, recipe.temperature)
             terms["diversity"] = -recipe.diversity_weight * divergence
-    if recipe.map_weight:
-        drift = losses.map_distillation(torch.stack(list(maps[:-1])), maps[-1])
-        terms["maps"] = recipe.map_weight * _weighted(drift, recipe)
+    for name, weight, (*students, teacher) in (
+        ("maps", recipe.map_weight, [output.maps for output in outputs]),
+        ("features", recipe.feature_weight, [output.pooled for output in outputs]),
+    ):
+        if weight:
+            drift = losses.feature_distillation(torch.stack(students), teacher)
+            terms[name] = weight * _weighted(drift, recipe)
     return terms
 
 

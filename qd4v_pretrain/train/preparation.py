@@ -93,18 +93,14 @@ def _as_it_began(run: Path, root: Path, num_classes: int, folder: ImageFolder) -
 
 
 def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
-    if ensemble.readers:
-        raise InputError(
-            f"{recipe.backbone} is a ViT, which `pretrain` cannot branch. Pass a ResNet or a "
-            "ConvNeXt. `train-seg` and `linear-eval` take a ViT as it is."
-        )
     if ensemble.spec.num_members:
         log.warning(f"{recipe.backbone} has members already. New ones start from its baseline.")
     if recipe.objective == "moco" and not ensemble.spec.projector:
         log.warning(f"{recipe.backbone} has no MoCo projector, so a random one replaces its head.")
         ensemble.use_projector((ensemble.width, _MOCO_WIDTH))
     ensemble.branch(recipe.members, recipe.branch_stage)
-    ensemble.spec = replace(ensemble.spec, dilations=tuple(recipe.dilations[: recipe.members]))
+    dilations = () if ensemble.readers else tuple(recipe.dilations[: recipe.members])
+    ensemble.spec = replace(ensemble.spec, dilations=dilations)
     return ensemble
 
 
@@ -118,9 +114,9 @@ def _require_terms(recipe: Recipe, spec: Spec, folder: ImageFolder) -> None:
     if recipe.diversity == "predictions" and not predicts:
         raise InputError(f"{recipe.backbone} has no classifier. Choose another diversity.")
     if recipe.objective == "distill" and not (
-        recipe.map_weight or (recipe.logit_weight and predicts)
+        recipe.map_weight or recipe.feature_weight or (recipe.logit_weight and predicts)
     ):
         raise InputError(
-            "Nothing would keep the members good: the distill objective needs map_weight above "
-            "zero, or logit_weight and a backbone with a classifier."
+            "Nothing would keep the members good: the distill objective needs map_weight or "
+            "feature_weight above zero, or logit_weight and a backbone with a classifier."
         )

@@ -43,6 +43,7 @@ def pretrain_ensemble(
     `find_divisions` tells how the other commands divide the data, whose reported images are not
     trained on.
     """
+    recipe = replace(recipe, rank=recipe.update_rank)  # so that the run stores a number
     # The run outlives the processes, whose end puts back the log's level as they found it.
     with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:

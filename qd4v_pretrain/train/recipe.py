@@ -7,9 +7,10 @@ from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.settings import FRACTION, setting
 from qd4v_pretrain.data.decoding.bands import require_bands
-from qd4v_pretrain.measure.targets import read_targets
+from qd4v_pretrain.measure.targets import read_targets, with_wished_transforms
 from qd4v_pretrain.models.ensemble import DILATIONS
 
+_RANK = 32
 _CENTRED = {"ge": 4, "why": ", to be centred"}
 
 
@@ -36,36 +37,38 @@ class Recipe:
     logit_weight: float = setting(1.0, ge=0)
     temperature: float = setting(1.0, gt=0)
     map_weight: float = setting(8.0, ge=0)
-    closeness: list[float] = setting([1, 0.125, 1], **FRACTION)
+    feature_weight: float = setting(4.0, ge=0)
+    closeness: list[float] = setting([], **FRACTION)
     moco_queue: int = setting(65536, gt=0)
     moco_momentum: float = setting(0.999, **FRACTION)
     moco_temperature: float = setting(0.2, gt=0)
 
     diversity: str = setting("targets", choices=("targets", "pairwise", "predictions", "none"))
-    phenotype: str = setting("dense", choices=("pooled", "dense"))
+    phenotype: str = setting("pooled", choices=("pooled", "dense"))
     diversity_weight: float = setting(50.0, ge=0)
-    transforms: list[str] = setting(["crop", "context", "jitter", "scale"])
+    transforms: list[str] = setting(["hue", "flip", "grey", "vflip", "crop"])
     transforms_per_step: int = setting(2, ge=0)
     targets: list[Any] = setting([])
-    spread: float = setting(0.27, **FRACTION)
+    roles: list[list[str]] = setting([["colour"], ["detail", "crop"], ["flip", "vflip"], []])
+    spread: float = setting(0.35, **FRACTION)
 
-    steps: int | None = setting(150, gt=0)
+    steps: int | None = setting(180, gt=0)
     epochs: float | None = setting(None, gt=0)
     batch_size: int = setting(16, **_CENTRED)
-    size: int = setting(128, ge=32)
+    size: int = setting(112, ge=32)
     min_crop: float = setting(0.25, gt=0, le=1)
     reuse: int = setting(1, gt=0)
 
     optimiser: str = setting("adamw", choices=("adamw", "sgd"))
-    lr: float = setting(0.005, gt=0, was="rate")
+    lr: float = setting(0.012, gt=0, was="rate")
     momentum: float = setting(0.9, ge=0, lt=1)
     beta2: float = setting(0.99, ge=0, lt=1)
     weight_decay: float = setting(0.0, ge=0)
     updates: str = setting("whitened", choices=("whitened", "relative", "plain"))
-    rank: int = setting(0, ge=0)
+    rank: int | None = setting(None, ge=0)
     warmup: float = setting(0.1, **FRACTION)
     average: float = setting(0.0, **FRACTION)
-    pull_back: float = setting(0.25, **FRACTION)
+    pull_back: float = setting(0.2, **FRACTION)
 
     accumulate: int = setting(1, gt=0)
     precision: str = setting("auto", choices=("auto", "float32", "bfloat16", "float16", "mixed"))
@@ -87,11 +90,16 @@ class Recipe:
         )
         check("dilations", set(self.dilations) <= set(DILATIONS), f"a list from {DILATIONS}")
         check("rank", not self.rank or self.updates != "plain", "0 with plain updates")
+        self.transforms = with_wished_transforms(self.transforms, self.targets)
         transforms = read_transforms(self.transforms)
-        read_targets(self.targets, transforms, self.members)
+        read_targets(self.targets, transforms, self.members, self.roles)
         if self.phenotype == "dense":  # which must undo each transform's geometry
             known = all(transform.kind != "other" for transform in transforms)
             check("transforms", known, "QD4V's own, or else set phenotype=pooled")
+
+    @property
+    def update_rank(self) -> int:
+        return _RANK * (self.updates != "plain") if self.rank is None else self.rank
 
     @property
     def each_closeness(self) -> list[float]:

@@ -60,5 +60,7 @@ def load_state(trainer: Trainer, identity: Mapping[str, Any], run: Path) -> None
     if header["scaler"] and trainer.scaler.is_enabled():
         trainer.scaler.load_state_dict(header["scaler"])
     if trainer.updates is not None:
+        if header["format"] == 1 and trainer.recipe.update_rank:
+            trainer.updates.restart_from_weights()
         trainer.updates.write()
     trainer.step = header["step"]

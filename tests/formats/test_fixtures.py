@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import qd4v
 from qd4v_pretrain.core.storage import checkpoints
@@ -92,3 +94,12 @@ def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
         then = np.asarray(Image.open(Path("predicted/detail", now.name)))
         assert len(np.unique(then)) > 1
         assert np.mean(np.asarray(Image.open(now)) == then) > 0.999
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[3:], ids=lambda path: path.name, indirect=True)
+def test_low_rank_members_give_the_features_that_they_did(stored):
+    assert any(x.endswith(".up") for x in load_file("low-rank/ensemble.safetensors"))
+    then = torch.tensor(json.loads(Path("low-rank.json").read_text()))
+    assert not torch.allclose(then[0], then[-1], atol=0.01)
+    now = load_ensemble("low-rank").embed(torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32))
+    torch.testing.assert_close(now, then, atol=1e-4, rtol=0)

@@ -3,16 +3,20 @@ import re
 import shutil
 
 import pytest
+import timm
 import torch
 from PIL import Image
-from samples import ROOT, contents, slow, tiny_ensemble, write_image
+from samples import QUICK_DETECTOR, ROOT, contents, slow, tiny_ensemble, write_image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.transforms import v2
 
 from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
 from qd4v_pretrain.train.recipe import Recipe
+from qd4v_tools.convert import convert
+from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.pretrain import pretrain
+from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
 QUICK = {"steps": 2, "batch_size": 4, "size": 32}
@@ -96,7 +100,10 @@ def test_a_mistake_leaves_the_earlier_run_alone(backbone, labelled, scenes, tmp_
         (["--data", tmp_path / "empty"], "holds 0 images"),
         (["--data", labelled, "--cfg-options", "accumulate=3"], "multiple of 3"),
         (["--cfg-options", "classes=3", "objective=supervised"], "the backbone has 4"),
-        (["--cfg-options", "map_weight=0", "logit_weight=0"], "Nothing would keep"),
+        (
+            ["--cfg-options", "map_weight=0", "logit_weight=0", "feature_weight=0"],
+            "Nothing would keep",
+        ),
         (["--cfg-options", "transforms=[flop]"], "Did you mean 'flip'"),
         (["--backbone", tmp_path / "wrong.pth"], "holds no ResNet, ConvNeXt or ViT"),
         (["--device", "cuda:99"], "does not exist"),
@@ -120,17 +127,14 @@ def test_a_users_targets_and_transforms_are_trained_measured_and_shown(
     assert "→0." in (tmp_path / "run" / "report.html").read_text()
 
 
-@pytest.mark.parametrize(("config", "column"), [(None, 3), ("pooled.yaml", 4)])
-def test_the_report_gives_the_default_targets_that_the_manual_does(
-    config, column, backbone, labelled, tmp_path
-):
+def test_the_report_gives_the_default_targets_that_the_manual_does(backbone, labelled, tmp_path):
     options = {**QUICK, "steps": 1, "members": 4, "report_pictures": 4}
     run = tmp_path / "run"
-    metrics = pretrain(config, data=labelled, backbone=backbone, work_dir=run, cfg_options=options)
+    metrics = pretrain(data=labelled, backbone=backbone, work_dir=run, cfg_options=options)
     manual = (ROOT / "docs" / "pretraining.md").read_text()
     rows = re.findall(r"^\| \d \|.*", manual, re.MULTILINE)
     for member, (row, asked) in enumerate(zip(rows, metrics["targets"], strict=True)):
-        stated = row.split("|")[column].strip()
+        stated = row.split("|")[3].strip()
         assert stated == ", ".join(name for name, word in asked.items() if word == "sensitive")
         sentence = (
             f"Member {member} was asked to be sensitive to {stated or 'none of the transforms'}."
@@ -146,7 +150,7 @@ def test_a_backbone_with_no_classifier_is_distilled_by_its_maps(labelled, tmp_pa
     metrics = pretrain(work_dir=tmp_path / "run", **flags)
     assert (metrics["baseline"], metrics["agreement"][0]) == (None, None)
     record = json.loads((tmp_path / "run" / "steps.jsonl").read_text().splitlines()[0])
-    assert set(record) == {"step", "rate", "loss", "diversity", "maps"}
+    assert set(record) == {"step", "rate", "loss", "diversity", "maps", "features"}
 
 
 @pytest.mark.parametrize("family", [slow("test_resnet"), "test_convnext"])
@@ -159,3 +163,31 @@ def test_an_early_branch_point_reaches_a_segmenter(family, scenes, tmp_path):
     alone = train_seg(data=scenes, backbone=tmp_path / "e.safetensors", work_dir=tmp_path / "one")
     assert metrics["baseline"] == pytest.approx(alone["baseline"], abs=3)
     assert metrics["members"][0] != metrics["baseline"]
+
+
+def test_a_vits_low_rank_members_are_small_and_serve_every_task(labelled, scenes, voc, tmp_path):
+    save_ensemble(tiny_ensemble(0, "test_vit", num_classes=0), vit := tmp_path / "vit.safetensors")
+    run, options = tmp_path / "qd", {**QUICK, "members": 2, "rank": 2, "lr": 0.1}
+    metrics = pretrain(data=labelled, backbone=vit, work_dir=run, cfg_options=options)
+    *members, baseline = metrics["invariance"]["similarity"]
+    assert max(members) < 0.999 < baseline
+    assert "Similarity" in (run / "report.html").read_text()
+
+    ensemble = load_ensemble(run)
+    whole = sum(x.nbytes for x in ensemble.members.parameters())
+    assert (run / "ensemble.safetensors").stat().st_size - vit.stat().st_size < 0.15 * whole
+    assert ensemble.spec.dilations == ()
+    convert(run, member=1, out=tmp_path / "one.safetensors")
+    model = timm.create_model(
+        "test_vit", num_classes=0, checkpoint_path=tmp_path / "one.safetensors"
+    )
+    images = torch.rand(2, 3, 160, 160)
+    torch.testing.assert_close(model.eval()(images), ensemble.embed(images)[1], atol=1e-4, rtol=0)
+
+    for command, data, own in (
+        (train_seg, scenes, {}),
+        (linear_eval, labelled, {"cache": None}),
+        (train_det, voc, QUICK_DETECTOR),
+    ):
+        flags = {"data": data, "work_dir": tmp_path / command.__name__, "cfg_options": own}
+        assert len(command(backbone=run, **flags)["members"]) == 2

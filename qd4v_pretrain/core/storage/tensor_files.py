@@ -18,12 +18,12 @@ from qd4v_pretrain.core.runs import write_bytes
 from qd4v_pretrain.core.storage.torch_files import container_of
 
 FORMATS = {
-    "ensemble": 1,
+    "ensemble": 2,
     "segmenter": 2,
     "detector": 1,
     "readout": 2,
     "features": 1,
-    "pre-training state": 1,
+    "pre-training state": 2,
     "fine-tuning state": 1,
 }
 _KEY = "qd4v"

@@ -69,7 +69,8 @@ class _Products(torch.autograd.Function):
         groups = (x.split(6) for x in (spread, tiles, grad_output, by_tiles))
         for rows, part, part_grad, out in zip(*groups, strict=True):
             torch.bmm(part_grad, torch.tensordot(rows, taps, 1), out=out)
-            by_taps.view(9, -1).addmm_(rows.T, torch.bmm(part_grad.mT, part).flatten(1))
+            if ctx.needs_input_grad[1]:
+                by_taps.view(9, -1).addmm_(rows.T, torch.bmm(part_grad.mT, part).flatten(1))
         return by_tiles, by_taps, None
 
 

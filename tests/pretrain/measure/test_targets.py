@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, read_transforms
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.measure.targets import read_targets
+from qd4v_pretrain.train.recipe import Recipe
 
 USUAL = read_transforms(PUBLISHED)
 
@@ -24,7 +25,7 @@ def test_any_list_of_transforms_gives_each_member_its_own_targets(names, members
     assert len(directions.unique(dim=0)) == members
 
 
-def test_the_default_members_notice_colour_then_detail_then_nothing_then_position():
+def test_a_stored_recipe_with_no_roles_has_those_of_the_first_release():
     wishes = read_targets([], USUAL, 4).describe(USUAL)
     noticed = [[name for name, word in wish.items() if word == "sensitive"] for wish in wishes]
     assert noticed == [["jitter", "grey"], ["crop", "blur"], [], ["crop", "flip"]]
@@ -41,7 +42,7 @@ def test_a_kind_stands_for_its_transforms_and_the_other_members_take_other_axes(
     ("wishes", "cause"),
     [
         ([{"color": "blind"}], "Did you mean 'colour'"),
-        ([{"rotation": "blind"}], "add it to the setting transforms"),
+        ([{"RandomInvert": "blind"}], "add it to the setting transforms"),
         ([{"flip": "deaf"}], "sensitive, invariant, blind, free or"),
         ([{"flip": 2}], "from -1 to 1"),
         ([{"flip": True}], "from -1 to 1"),
@@ -52,3 +53,18 @@ def test_a_kind_stands_for_its_transforms_and_the_other_members_take_other_axes(
 def test_a_wrong_target_is_explained(wishes, cause):
     with pytest.raises(InputError, match=cause):
         read_targets(wishes, USUAL, 2)
+
+
+def test_a_transform_or_a_kind_that_a_target_names_is_added():
+    targets = [{"rotation": "invariant", "colour": "sensitive"}, {"surround": 0.5, "flip": "free"}]
+    recipe = Recipe(transforms=["grey", "flip"], targets=targets)
+    assert recipe.transforms == ["grey", "flip", "rotation", "context"]
+
+
+def test_roles_that_name_none_of_the_transforms_are_passed_over_and_misspelt_ones_refused():
+    roles = [["rotation"], ["flip"], ["detail", "grey"]]
+    wishes = read_targets([], USUAL, 2, roles).describe(USUAL)
+    noticed = [[name for name, word in wish.items() if word == "sensitive"] for wish in wishes]
+    assert noticed == [["flip"], ["grey", "blur"]]
+    with pytest.raises(InputError, match=r"roles names 'flop'.*Did you mean 'flip'"):
+        read_targets([], USUAL, 2, [["flop"]])

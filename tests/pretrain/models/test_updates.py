@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from qd4v_pretrain.models.accel.winograd import use_winograd
 from qd4v_pretrain.models.updates import Updates, input_whiteners, size_of
 
 
@@ -36,9 +37,30 @@ def test_steps_start_at_the_weights_and_get_the_gradient_of_their_formula(rank):
     torch.testing.assert_close(conv.weight, literal)
     assert torch.linalg.matrix_rank((literal - start).flatten(1), rtol=1e-4) == (rank or 8)
 
-    conv(inputs).square().sum().backward()
-    updates.take_gradients()
+    with updates.taking_gradients():
+        conv(inputs).square().sum().backward()
     loss = nn.functional.conv2d(inputs, literal).square().sum()
     for parameter in updates.parameters():
         expected = torch.autograd.grad(loss, parameter, retain_graph=True)[0]
         torch.testing.assert_close(parameter.grad, expected, atol=1e-3, rtol=1e-4)
+
+
+def test_the_hooks_give_the_gradients_that_the_whole_weights_would():
+    def gradients(hooks):
+        torch.manual_seed(0)
+        first = nn.Conv2d(3, 256, (3, 2), stride=2, padding=2, dilation=2, bias=False)
+        net = nn.Sequential(first, nn.GELU(), nn.Conv2d(256, 8, 3, padding=1), nn.Linear(4, 6))
+        inputs = torch.rand(2, 48, 3, 8, 6)
+        whiteners = input_whiteners(net, lambda: net(inputs[0]))
+        updates = Updates(nn.ModuleList([use_winograd(net)]), whiteners, 2, torch.Generator())
+        assert len(updates.factored) == 3
+        for update in updates.updates:
+            nn.init.normal_(update.step, std=0.1)
+        updates.write()
+        with updates.taking_gradients(hooks):
+            for part in inputs:
+                net(part).square().mean().backward()
+        return [parameter.grad for parameter in updates.parameters()]
+
+    for fast, literal in zip(gradients(True), gradients(False), strict=True):
+        assert (fast - literal).norm() < 1e-4 * literal.norm()

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 from samples import (
+    DENSE,
     DEVICES,
     assert_same_state,
     assert_same_update,
@@ -16,7 +17,6 @@ from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.train.batches import run_branch
-from qd4v_pretrain.train.recipe import Recipe
 
 SGD = {"optimiser": "sgd", "updates": "plain", "rank": 0, "lr": 0.003, "warmup": 0}
 
@@ -26,11 +26,12 @@ def first_weight(branch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["test_resnet", "test_convnext"])
+@pytest.mark.parametrize("name", ["test_resnet", "test_convnext", "test_vit"])
 @pytest.mark.parametrize("objective", ["distill", "supervised", "moco"])
 @pytest.mark.parametrize("batch_norm", ["frozen", "batch"])
 def test_no_frozen_weight_or_statistic_moves(images, objective, name, batch_norm, device):
     changes = {"objective": objective, "batch_norm": batch_norm, "nudge": 0}
+    changes["rank"] = 4 * (batch_norm == "frozen")
     trainer = tiny_trainer(images, device=device, name=name, **changes)
     start = copy.deepcopy(trainer.ensemble)
     list(trainer.run())
@@ -117,9 +118,9 @@ def test_without_targets_only_the_nudge_parts_the_members(images, nudge, identic
     assert torch.equal(*map(first_weight, members)) == identical
 
 
-def test_the_default_targets_make_members_differ_in_opposite_ways(images):
+def test_the_dense_recipes_targets_make_members_differ_in_opposite_ways(images):
     changes = {"steps": 24, "batch_size": 8, "size": 96, "lr": 0.03, "precision": "float32"}
-    trainer = tiny_trainer(images, Recipe(), **changes)
+    trainer = tiny_trainer(images, DENSE, **changes)
     list(trainer.run())
     (unseen,) = trainer.batches.read([[(index, 1000 + index) for index in range(24)]])
     part = trainer.batches.prepare(unseen, [trainer.recipe.transforms.index("crop")])
@@ -207,3 +208,16 @@ def test_after_a_first_step_that_overflows_a_fused_optimiser_goes_on_as_an_unfus
 
     (unfused, start), (fused, _) = train(False), train(True)
     assert_same_update(unfused, fused, start, 0.01)
+
+
+@pytest.mark.parametrize("phenotype", ["pooled", "dense"])
+@pytest.mark.parametrize("branch_stage", [3, 4])
+def test_a_vits_members_follow_float32_in_bfloat16(images, phenotype, branch_stage):
+    changes = {"name": "test_vit", "size": 64, "rank": 4, "nudge": 0.1, "feature_weight": 4}
+    changes |= {"phenotype": phenotype, "branch_stage": branch_stage}
+    (ensemble, full), (_, half) = (
+        trained(images, precision=name, **changes) for name in ("float32", "bfloat16")
+    )
+    assert len(ensemble.members[0].stages) == 5 - branch_stage
+    assert half[0]["loss"] == pytest.approx(full[0]["loss"], rel=0.1)
+    assert full[-1]["features"] != full[0]["features"]

@@ -55,16 +55,18 @@ def test_logit_distillation_is_the_divergence_from_the_baseline(seed, temperatur
         torch.testing.assert_close(value, temperature**2 * (p * (p / q).log()).sum() / 4)
 
 
-def test_map_distillation_is_relative_to_the_baselines_energy():
+def test_feature_distillation_is_relative_to_the_baselines_energy():
     baseline = 7 * noise(0, 2, 3, 4, 4)
     members = torch.stack([baseline, 0 * baseline, 3 * baseline])
-    assert losses.map_distillation(members, baseline).tolist() == pytest.approx([0, 1, 4])
+    assert losses.feature_distillation(members, baseline).tolist() == pytest.approx([0, 1, 4])
 
 
 @given(seeds)
-def test_map_distillation_is_a_mean_over_images(seed):
+def test_feature_distillation_is_a_mean_over_images(seed):
     *members, baseline = maps = noise(seed, 3, 4, 2, 3, 3)
-    for value, member in zip(losses.map_distillation(maps[:-1], baseline), members, strict=True):
+    for value, member in zip(
+        losses.feature_distillation(maps[:-1], baseline), members, strict=True
+    ):
         ratios = [
             ((m - b) ** 2).sum() / (b**2).sum() for m, b in zip(member, baseline, strict=True)
         ]

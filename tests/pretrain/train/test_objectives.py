@@ -4,7 +4,15 @@ import itertools
 import pytest
 import torch
 from literal_pretraining import LiteralEnsemble, LiteralTrainer
-from samples import ROOT, assert_same_update, random_model, tiny_ensemble, tiny_trainer, trained
+from samples import (
+    DENSE,
+    ROOT,
+    assert_same_update,
+    random_model,
+    tiny_ensemble,
+    tiny_trainer,
+    trained,
+)
 from torch.nn import functional as F
 
 from qd4v_pretrain.core.setting_files import read_settings
@@ -74,6 +82,7 @@ def test_the_rivals_losses_are_quality_alone_and_quality_less_disagreement(image
 def test_the_pooled_loss_is_distillation_and_the_distance_to_the_targets(images):
     targets = [{"flip": "sensitive", "grey": "blind"}, {"grey": 0.25}]
     weights = {"logit_weight": 0.3, "map_weight": 4, "diversity_weight": 30, "spread": 0.3}
+    weights["feature_weight"] = 2
     ensemble, views, _, record = first_step(
         images, transforms=["flip", "grey"], transforms_per_step=0, targets=targets, **weights
     )
@@ -89,6 +98,8 @@ def test_the_pooled_loss_is_distillation_and_the_distance_to_the_targets(images)
     *maps, baseline = (x.flatten(1) for x in ensemble(views[:, 0])[1])
     drift = sum((((x - baseline) ** 2).sum(1) / (baseline**2).sum(1)).mean() for x in maps)
     assert record["maps"] == pytest.approx(4 * drift.item(), rel=1e-3)
+    drift = sum((((x - clean[2]) ** 2).sum(1) / (clean[2] ** 2).sum(1)).mean() for x in clean[:2])
+    assert record["features"] == pytest.approx(2 * drift.item(), rel=1e-3)
 
 
 def literal_dense_phenotype(clean, seen, transform, draws):
@@ -103,10 +114,10 @@ def literal_dense_phenotype(clean, seen, transform, draws):
     return torch.stack(means).mean().item()
 
 
-def test_the_default_loss_is_distillation_and_the_dense_phenotypes_distance_to_the_targets(
+def test_the_dense_loss_is_distillation_and_the_dense_phenotypes_distance_to_the_targets(
     images,
 ):
-    trainer = tiny_trainer(images, Recipe(), batch_size=4, nudge=0.2, lr=1e-12, precision="float32")
+    trainer = tiny_trainer(images, DENSE, batch_size=4, nudge=0.2, lr=1e-12, precision="float32")
     ensemble = copy.deepcopy(trainer.ensemble).requires_grad_(False)
     ensemble.members.load_state_dict(trainer.members.state_dict())
     noticed, closeness, tried = ["jitter", "crop", None], [1, 0.125, 1], set()

@@ -72,3 +72,10 @@ def test_any_option_gives_a_value_of_the_right_type_or_a_clear_error(key, text):
     else:
         default = getattr(Recipe(), key)
         assert default is None or type(value) is type(default)
+
+
+@pytest.mark.parametrize(
+    ("options", "rank"), [({}, 32), ({"updates": "plain"}, 0), ({"rank": 0}, 0), ({"rank": 4}, 4)]
+)
+def test_the_rank_follows_the_updates_unless_it_is_set(options, rank):
+    assert read_settings(Recipe, None, options).update_rank == rank

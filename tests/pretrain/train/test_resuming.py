@@ -5,12 +5,15 @@ import sys
 import time
 
 import pytest
+import torch
+import yaml
 from samples import DEVICES, assert_same_state, contents, tiny_trainer, trained
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.storage.checkpoints import Keeper
+from qd4v_pretrain.core.storage.tensor_files import FORMATS
 from qd4v_pretrain.models.loading import load_ensemble
-from qd4v_pretrain.train import optimisation, resuming
+from qd4v_pretrain.train import engine, members, resuming
 from qd4v_pretrain.train.step_log import read_steps
 from qd4v_tools.cli import main
 from qd4v_tools.pretrain import pretrain
@@ -23,6 +26,7 @@ PLAIN = {"updates": "plain", "rank": 0, "lr": 0.001, "batch_norm": "batch", "ave
     [
         {"reuse": 2, "rank": 0},
         {"rank": 2, "accumulate": 2},
+        {"rank": 2, "name": "test_vit", "feature_weight": 4},
         {**PLAIN, "objective": "supervised", "optimiser": "sgd", "train_classifier": True},
         {**PLAIN, "objective": "moco", "moco_queue": 10, "moco_momentum": 0.5},
     ],
@@ -36,6 +40,35 @@ def test_a_loaded_state_goes_on_bit_for_bit(images, changes, tmp_path):
     resuming.load_state(second, {}, tmp_path)
     assert list(second.run()) == records[4:]
     assert_same_state(second.ensemble.state_dict(), whole.state_dict())
+
+
+def test_a_low_rank_state_of_format_1_goes_on_from_its_nudged_weights(
+    images, tmp_path, monkeypatch
+):
+    changes = {"steps": 5, "rank": 2, "nudge": 0.05}
+    with monkeypatch.context() as patch:
+        patch.setattr(members, "takes_rank", lambda *_: False)
+        patch.setitem(FORMATS, "pre-training state", 1)
+        steps = (first := tiny_trainer(images, **changes)).run()
+        next(record for record in steps if record["step"] == 3)
+        resuming.save_state(first, keeper := Keeper(tmp_path, {}))
+        keeper.accept()
+    resuming.load_state(second := tiny_trainer(images, **changes), {}, tmp_path)
+    assert [x["loss"] for x in second.run()] == pytest.approx([x["loss"] for x in steps], rel=1e-3)
+    torch.testing.assert_close(
+        *(x.members.state_dict() for x in (first, second)), atol=1e-4, rtol=0
+    )
+
+
+def test_the_config_of_a_first_release_run_repeats_it(backbone, labelled, tmp_path):
+    options = {"steps": 2, "batch_size": 4, "size": 32}
+    first, again = tmp_path / "first", tmp_path / "again"
+    pretrain("dense.yaml", data=labelled, backbone=backbone, work_dir=first, cfg_options=options)
+    stored = yaml.safe_load((first / "config.yaml").read_text())
+    del stored["roles"], stored["feature_weight"]
+    (first / "config.yaml").write_text(yaml.safe_dump(stored))
+    pretrain(first / "config.yaml", work_dir=again)
+    assert_same_state(*(load_ensemble(run).state_dict() for run in (first, again)))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -92,8 +125,8 @@ def test_a_nan_leaves_a_checkpoint_from_before_the_step_that_caused_it(
     flags = {"data": labelled, "backbone": backbone, "cfg_options": options, "device": "cpu"}
     run, whole = tmp_path / "run", tmp_path / "whole"
     with monkeypatch.context() as patch, pytest.raises(InputError, match="at step 6"):
-        usual = optimisation.lr_factor
-        patch.setattr(optimisation, "rate_factor", lambda i, *a: 1e35 if i == 4 else usual(i, *a))
+        usual = engine.lr_factor
+        patch.setattr(engine, "lr_factor", lambda i, *a: 1e35 if i == 4 else usual(i, *a))
         pretrain(work_dir=run, **flags)
     lowered = shutil.copytree(run, tmp_path / "lowered")
     pretrain(work_dir=run, resume=True, device="cpu")
