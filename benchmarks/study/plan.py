@@ -1,6 +1,4 @@
-"""Turns ``plan.yaml`` into cells: one row, one column and one seed each, with a file of results."""
-
-from __future__ import annotations
+"""Turns ``plan.yaml`` into cells: a method, a task and a seed each, with a file of results."""
 
 import hashlib
 import json
@@ -12,7 +10,6 @@ import yaml
 
 from qd4v_pretrain.core import runs
 
-STAGES = ("trials", "final", "ablations")
 FORMAT = 1
 
 
@@ -22,24 +19,24 @@ def digest(settings: Any) -> str:
 
 @dataclass(frozen=True)
 class Cell:
-    """`recipe` is None for one backbone. `task` has the command, its data and its options."""
+    """`recipe` is None for one backbone. `settings` has the task's command, data and options."""
 
-    stage: str
-    row: str
-    column: str
+    table: str
+    method: str
+    task: str
     seed: int
     backbone: str
     recipe: dict[str, Any] | None
-    task: dict[str, Any]
+    settings: dict[str, Any]
 
     @property
     def name(self) -> str:
-        return f"{self.stage}/{self.row}/{self.column}/{self.seed}"
+        return f"{self.table}/{self.task}/{self.method}/{self.seed}"
 
     @property
     def key(self) -> str:
         """Of all that the result depends on, so that a changed plan never shows an old one."""
-        return digest([self.backbone, self.recipe, self.task, self.seed])
+        return digest([self.backbone, self.recipe, self.settings, self.seed])
 
     def read(self, results: Path) -> dict[str, Any] | None:
         path = results / f"{self.key}.json"
@@ -55,27 +52,13 @@ class Cell:
 
 
 def read_plan(path: Path) -> list[Cell]:
-    """Seed by seed, so that a study that is cut short has every row."""
+    """Task by task, so that cells which can share the trunk's maps follow each other."""
     plan = yaml.safe_load(path.read_text())
     cells = []
-    for stage in (name for name in STAGES if name in plan):
-        section = plan[stage]
-        for seed in section["seeds"]:
-            for row, own in section["rows"].items():
-                for column in own.get("columns", section["columns"]):
-                    task = plan["columns"][column]
-                    if seed not in task.get("seeds", [seed]):
-                        continue
-                    options = {**task.get("options", {}), **own.get(task["command"], {})}
-                    every = section.get("every", {}).get(task["data"], {})
-                    task = {
-                        **{key: task[key] for key in ("command", "config", "data") if key in task},
-                        **{"options": options, "split": section["split"], "every": every},
-                        **{key: own[key] for key in ("keep", "distill") if key in own},
-                    }
-                    recipe = None if "recipe" not in own else {**plan["budget"], **own["recipe"]}
-                    if recipe is not None and recipe["data"] == "own":
-                        recipe["data"] = task["data"]
-                    backbone = own.get("backbone", plan["backbone"])
-                    cells.append(Cell(stage, row, column, seed, backbone, recipe, task))
+    for table, own in plan["tables"].items():
+        for task in own["tasks"]:
+            settings = {**plan["tasks"][task], "split": own["split"]}
+            for seed in settings.pop("seeds", own["seeds"]):
+                for method, recipe in own["methods"].items():
+                    cells.append(Cell(table, method, task, seed, own["backbone"], recipe, settings))
     return cells

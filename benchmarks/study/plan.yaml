@@ -1,125 +1,106 @@
-# The study's rows and columns. docs/study.md explains them, and shows the results.
-# A row with no `recipe` is one backbone. A key that names a command has options for it.
-backbone: resnet18.a1_in1k
+# The study's tasks, and its tables of methods. docs/study.md explains them, and shows the results.
+# A method is a pre-training recipe, or null for one backbone. In `sources`, {} is the method's
+# backbone. Of a split in `every`, each folder gives only every n-th file.
+tasks:
+  pose, pooled: {command: linear-eval, data: lspet, options: {stages: last, grid: 1}}
+  pose, default readout: {command: linear-eval, data: lspet}
+  pose, 30 labelled: {command: few-shot, data: lspet}
+  flowers: &flowers {command: linear-eval, data: flowers17, options: {stages: last, grid: 1}}
+  flowers, 1 labelled in each class:
+    {command: few-shot, data: flowers17, options: {ways: 17, shots: 1, episodes: 400}}
+  flowers, 10 labelled in each class: &ten {<<: *flowers, every: {train: 7, val: 5}}
+  flowers, hue turned: {<<: *ten, shift: colour}
+  flowers, blurred: {<<: *ten, shift: blur}
+  flowers, shrunk: {<<: *ten, shift: scale}
+  dubai: &dubai {command: train-seg, data: dubai, sources: ["{}@0.8"], flags: {preset: fast}}
+  dubai, 5 labelled: {<<: *dubai, every: {train: 12, val: 9}}
+  chase: {<<: *dubai, data: chase, sources: ["{}@0.4"]}
+  cracks: {<<: *dubai, data: cracks, sources: ["{}@0.9"]}
+  # The sources are those that the default preset chooses on a CPU, with {} for its DINOv2.
+  dubai, default segmenter: &whole
+    command: train-seg
+    data: dubai
+    sources: ["{}@1.2", vit_small_patch14_dinov2.lvd142m@0.8, convnext_tiny.fb_in1k]
+    flags: {preset: default}
+    options: {model.backbone.detail: resnet18.a1_in1k, model.backbone.context: true}
+  chase, default segmenter: &thin
+    <<: *whole
+    data: chase
+    sources: ["{}@0.4", convnext_tiny.fb_in1k]
+    options: {model.backbone.detail: resnet18.a1_in1k}
+  cracks, default segmenter: {<<: *thin, data: cracks, sources: ["{}", convnext_tiny.fb_in1k]}
+  CamVid, linear probe: &camvid
+    command: train-seg
+    config: camvid_qd_published.py
+    data: camvid
+    every: {train: 2, val: 2}
+    options: {train_cfg.max_cells: 50000}
+  CamVid, linear head on three stages: {<<: *camvid, config: camvid_qd.py}
+  BCCD: {command: train-det, config: bccd_qd.yaml, data: bccd, seeds: [0]}
 
-# Every recipe has this budget. The rest is spelled out so that no row follows a changed default.
-budget:
-  {data: imagenet-mini, members: 3, steps: 150, batch_size: 16, size: 128, precision: mixed,
-   report_pictures: 32, check_pictures: false, objective: distill, diversity: targets,
-   phenotype: pooled, transforms: [crop, flip, jitter, grey, blur], map_weight: 8, logit_weight: 1,
-   diversity_weight: 50, spread: 0.27, rate: 0.005, pull_back: 0.25, dilations: [], closeness: []}
+# The default recipe is spelled out, so that no result follows a changed default.
+recipes:
+  - &default
+    {data: imagenet-mini, members: 3, steps: 180, batch_size: 16, size: 112, lr: 0.012, rank: 32,
+     phenotype: pooled, transforms: [hue, flip, grey, vflip, crop], diversity_weight: 50,
+     roles: [[colour], [detail, crop], [flip, vflip], []], spread: 0.35, pull_back: 0.2,
+     map_weight: 8, feature_weight: 4, logit_weight: 1, closeness: [], report_images: 16}
+  - &undirected {<<: *default, diversity: none, pull_back: 0}
+  - &plain {<<: *undirected, updates: plain, rank: 0, lr: 0.003}
+  - &moco {<<: *undirected, objective: moco, moco_queue: 1024, map_weight: 1, feature_weight: 0.5, logit_weight: 0}
+  - &dense {config: dense.yaml, data: imagenet-mini, report_images: 32}
 
-columns:
-  camvid-published:
-    {command: train-seg, config: camvid_qd_published.py, data: camvid, options: {train_cfg.max_cells: 50000}}
-  camvid-default:
-    {command: train-seg, config: camvid_qd.py, data: camvid, options: {train_cfg.max_cells: 50000}}
-  bccd: {command: train-det, config: bccd_qd.yaml, data: bccd, seeds: [0]}
-  flowers: {command: linear-eval, data: flowers17, options: {stages: last, grid: 1}}
-  leeds: {command: linear-eval, data: lspet, options: {stages: last, grid: 1}}
-  few-shot: {command: few-shot, data: flowers17, options: {ways: 5, shots: 1}}
-
-trials:
-  split: val
-  seeds: [0]
-  every: {camvid: {train: 4, val: 3}}
-  columns: [camvid-published, camvid-default, leeds]
-  rows:
-    one backbone: {}
-    dilated copies:
-      recipe: {steps: 1, rate: 1.0e-9, nudge: 0}
-      train-seg: {model.backbone.dilations: [0.5, 2, 3]}
-      columns: [camvid-published, camvid-default]
-    pooled: {recipe: {}}
-    pooled, weak: {recipe: &weak {map_weight: 1, logit_weight: 0.3, pull_back: 0}}
-    dense, weak, context:
-      recipe: {<<: *weak, phenotype: dense, transforms: [crop, context, jitter, scale]}
-    pooled, weak, position:
-      recipe:
-        <<: *weak
-        transforms: [shift, flip, vflip, rotation]
-        targets: [{shift: 0}, {vflip: 0, rotation: 0}, {flip: 0, shift: 0}]
-    dilated copies, from stage 3:
-      recipe: {steps: 1, rate: 1.0e-9, nudge: 0, branch_stage: 3}
-      train-seg: {model.backbone.dilations: [0.5, 2, 3]}
-      columns: [camvid-published, camvid-default]
-    dense, context, dilated:
-      recipe: {phenotype: dense, transforms: [crop, context, jitter, scale]}
-      train-seg: {model.backbone.dilations: [3, 0.5, 2]}
-    multihead:
-      recipe: &multihead {objective: supervised, diversity: none, map_weight: 0, logit_weight: 0}
-    dense, context, dilated, one weak:
-      recipe: &best
-        phenotype: dense
-        transforms: [crop, context, jitter, scale]
-        dilations: [3, 0.5, 2]
-        closeness: [1, 0.125, 1]
-    multihead, a tenth of the learning rate: {recipe: {<<: *multihead, rate: 0.0005}}
-    dense, context, dilated, one weak, distilled:
-      recipe: *best
-      distill: {steps: 400, rate: 0.004}
-      columns: [camvid-default]
-    the best 3 of 5 dilated copies:
-      recipe: {steps: 1, rate: 1.0e-9, nudge: 0, members: 4, dilations: [0.5, 2, 3, 4]}
-      keep: 3
-      columns: [camvid-default]
-    dense, context, dilated, one weak, own images:
-      recipe: {<<: *best, data: own}
-      columns: [camvid-published, camvid-default]
-    multihead, by distillation:
-      recipe: &drifting {diversity: none, map_weight: 0, pull_back: 0, updates: plain, rate: 0.004}
-    multihead, plain updates:
-      recipe: &labelled {<<: *multihead, pull_back: 0, updates: plain, rate: 0.004}
-    multihead, by distillation, dilated:
-      recipe: *drifting
-      train-seg: {model.backbone.dilations: [3, 0.5, 2]}
-      columns: [camvid-published, camvid-default]
-    dense, context, dilated, plain updates:
-      recipe:
-        <<: *drifting
-        diversity: targets
-        diversity_weight: 15
-        phenotype: dense
-        transforms: [crop, context, jitter, scale]
-        dilations: [3, 0.5, 2]
-      columns: [camvid-published, camvid-default]
-
-final:
-  split: test
-  seeds: [0, 1, 2]
-  every: {camvid: {train: 2, val: 2}}
-  columns: [camvid-published, camvid-default, bccd, flowers, leeds, few-shot]
-  rows:
-    one backbone: {}
-    MeTTA: {linear-eval: {views: 10}, few-shot: {views: 10}, columns: [flowers, leeds, few-shot]}
-    multihead: {recipe: *drifting}
-    diverse ensemble:
-      recipe: {<<: *labelled, diversity: predictions, diversity_weight: 0.5, temperature: 6}
-      columns: &cheap [camvid-published, camvid-default, flowers, leeds, few-shot]
-    published QD loss:
-      recipe: {<<: *labelled, diversity: pairwise, diversity_weight: 0.2, logit_weight: 0.1, temperature: 6}
-      columns: *cheap
-    QD4V: {recipe: *best}
-
-ablations:
-  split: test
-  seeds: [0]
-  every: {camvid: {train: 2, val: 2}}
-  columns: [camvid-default, leeds]
-  rows:
-    3 members: {recipe: *best}
-    1 member: {recipe: {<<: *best, members: 1, closeness: [1]}}
-    5 members: {recipe: {<<: *best, members: 5}}
-    6 members: {recipe: {<<: *best, members: 6}}
-    dilated copies: {recipe: {steps: 1, rate: 1.0e-9, nudge: 0, dilations: [3, 0.5, 2]}}
-    concatenated features:
-      recipe: *best
-      train-seg: {model.fusion.method: concatenated_features}
-      linear-eval: {fusion: concatenated_features}
-    averaged features:
-      recipe: *best
-      train-seg: {model.fusion.method: averaged_features}
-      linear-eval: {fusion: averaged_features}
-    the task's own images: {recipe: {<<: *best, data: own}}
-    ResNet-50: {backbone: resnet50.a1_in1k, recipe: *best}
-    distilled: {recipe: *best, distill: {steps: 600, rate: 0.004}, columns: [camvid-default]}
+tables:
+  trials:
+    backbone: &dinov2 vit_small_patch14_dinov2.lvd142m
+    split: val
+    seeds: [0]
+    tasks: ["pose, pooled", dubai]
+    methods:
+      one backbone: null
+      QD: *default
+      multihead, 0.001: {<<: *plain, lr: 0.001}
+      multihead, 0.003: *plain
+      multihead, 0.009: {<<: *plain, lr: 0.009}
+      multihead, MoCo: *moco
+  dinov2:
+    backbone: *dinov2
+    split: test
+    seeds: [0, 1, 2]
+    tasks:
+      - pose, pooled
+      - pose, default readout
+      - pose, 30 labelled
+      - flowers, 10 labelled in each class
+      - flowers, 1 labelled in each class
+      - flowers, hue turned
+      - flowers, blurred
+      - flowers, shrunk
+      - dubai
+      - dubai, 5 labelled
+      - chase
+      - cracks
+    methods: {one backbone: null, multihead: *plain, QD: *default}
+  default-segmenter:
+    backbone: *dinov2
+    split: test
+    seeds: [0]
+    tasks: ["dubai, default segmenter", "chase, default segmenter", "cracks, default segmenter"]
+    methods: {the default: null, QD: *default}
+  resnet:
+    backbone: resnet18.a1_in1k
+    split: test
+    seeds: [0, 1, 2]
+    tasks: ["CamVid, linear probe", "CamVid, linear head on three stages", BCCD, flowers, "pose, pooled"]
+    methods:
+      one backbone: null
+      multihead:
+        <<: *dense
+        diversity: none
+        map_weight: 0
+        pull_back: 0
+        updates: plain
+        lr: 0.004
+        dilations: []
+        closeness: []
+      QD: *dense

@@ -1,8 +1,6 @@
-"""Lets cells share a frozen backbone's maps. Every row has the same trunk and baseline, and a row's
-two segmenters the same members, so most passes over CamVid would repeat an earlier one.
+"""Lets cells share a frozen backbone's maps. Every method has the same trunk and baseline, so most
+passes over a data set would repeat an earlier one.
 """
-
-from __future__ import annotations
 
 import hashlib
 from collections import OrderedDict
@@ -33,7 +31,7 @@ class SharedMaps:
         self.kept: OrderedDict[bytes, Any] = OrderedDict()
 
     @contextmanager
-    def in_segmenters(self) -> Iterator[None]:
+    def in_extractors(self) -> Iterator[None]:
         fold = FeatureExtractor.folded
 
         def folded(extractor: FeatureExtractor, stage: Stage, dtype: torch.dtype) -> Any:
