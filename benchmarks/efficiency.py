@@ -19,12 +19,12 @@ from unittest import mock
 
 import timm
 import torch
+import yaml
 from generated import generate_images
 from machine import count_flops, describe_machine, matrix_rates, seconds
 
 from qd4v_pretrain.core.devices import choose_device, choose_dtype
 from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.branched import BranchedExtractor
@@ -33,11 +33,11 @@ from qd4v_pretrain.models.loading import from_timm
 from qd4v_pretrain.train import members
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
-from qd4v_tools.console import find_config
 from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED, extract
 
+DENSE = Path(__file__).parents[1] / "configs" / "pretrain" / "dense.yaml"
 Work = tuple[Callable[[], object], float]  # something to time, and its FLOPs
 
 
@@ -79,8 +79,8 @@ def pooled_features(name: str, files: ImageFiles, device: torch.device, dtype: t
 
 def pretraining(files: ImageFiles, device: torch.device, dtype: torch.dtype) -> Work:
     """Steps of ``dense.yaml``, from JPEG files. Each two take every transform."""
-    options = {"precision": str(dtype).removeprefix("torch.")}
-    recipe, pairs = read_settings(Recipe, find_config("dense.yaml", "pretrain"), options), 1
+    precision = str(dtype).removeprefix("torch.")
+    recipe, pairs = Recipe(**yaml.safe_load(DENSE.read_text()), precision=precision), 1
     if device.type == "cuda":  # more steps than the workers can have read ahead
         recipe, pairs = replace(recipe, batch_size=128, size=224, steps=1000), 8
 

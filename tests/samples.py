@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import yaml
 from PIL import Image
 
+from qd4v_pretrain.augment.transforms import PUBLISHED
 from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.models.features import Level
 from qd4v_pretrain.models.loading import from_timm, save_ensemble
 from qd4v_pretrain.train.engine import Trainer
@@ -19,11 +20,11 @@ from qd4v_pretrain.train.recipe import Recipe
 ROOT = Path(__file__).parents[1]
 REAL_DATA = ROOT.parent / "shared" / "data"
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-DENSE = read_settings(Recipe, ROOT / "configs" / "pretrain" / "dense.yaml", {})
-POOLED = read_settings(
-    Recipe,
-    ROOT / "configs" / "pretrain" / "pooled.yaml",
-    {"members": 2, "steps": 3, "batch_size": 8, "size": 32},
+DENSE = Recipe(**yaml.safe_load((ROOT / "configs" / "pretrain" / "dense.yaml").read_text()))
+POOLED = replace(
+    DENSE,
+    **{"members": 2, "steps": 3, "batch_size": 8, "size": 32, "precision": "float32"},
+    **{"phenotype": "pooled", "transforms": list(PUBLISHED), "dilations": [], "closeness": []},
 )
 QUICK_DETECTOR = {
     "SOLVER.MAX_ITER": 4,

@@ -20,6 +20,7 @@ from study.tables import OURS, paired_gain, write_tables
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.core.settings import validated
 from qd4v_pretrain.models.branched import dilate
+from qd4v_pretrain.models.loading import load_extractor
 from qd4v_pretrain.train.recipe import Recipe
 
 STUDY = ROOT / "benchmarks" / "study"
@@ -112,3 +113,13 @@ def test_shared_maps_change_no_result(seg_run):
     with shared.in_extractors():
         assert all(torch.equal(predict(x), alone[x - 1]) for x in (1, 2, 1))
     assert shared.hits > 0
+
+
+def test_shared_maps_tell_two_scales_of_a_backbone_apart(backbone):
+    extractor, images = (
+        load_extractor([f"{backbone}@2", f"{backbone}@1.5"]),
+        torch.rand(1, 3, 48, 64),
+    )
+    alone = extractor(images)
+    with SharedMaps(1).in_extractors():
+        torch.testing.assert_close(extractor(images), alone)

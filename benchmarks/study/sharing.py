@@ -44,7 +44,9 @@ class SharedMaps:
             yield
 
     def _remembering(self, layers: nn.Module, fast: nn.Module) -> Callable[[Tensor], Any]:
-        name = _digest(layers.state_dict().values(), repr(layers))  # which shows the dilations
+        # A module's repr may leave out settings, such as a scale.
+        settings = [{k: x for k, x in vars(m).items() if k[0] != "_"} for m in layers.modules()]
+        name = _digest(layers.state_dict().values(), f"{layers!r}{settings}")
 
         def call(x: Tensor) -> Any:
             key = name + _digest([x.movedim(1, -1)])

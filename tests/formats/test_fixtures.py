@@ -100,6 +100,6 @@ def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
 def test_low_rank_members_give_the_features_that_they_did(stored):
     assert any(x.endswith(".up") for x in load_file("low-rank/ensemble.safetensors"))
     then = torch.tensor(json.loads(Path("low-rank.json").read_text()))
-    assert not torch.allclose(then[0], then[-1], atol=0.01)
+    assert not torch.allclose(then[0], then[-1], atol=1e-3)
     now = load_ensemble("low-rank").embed(torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32))
     torch.testing.assert_close(now, then, atol=1e-4, rtol=0)

@@ -84,7 +84,7 @@ def write_unlike_runs():
 def write_low_rank_run():
     """With the features that its members gave when it was written."""
     options = "members=2 rank=2 nudge=0 steps=4 batch_size=4 size=32 report_images=4 lr=0.1"
-    command = "pretrain --data classes --backbone vit.safetensors --work-dir low-rank"
+    command = "pretrain --data classes --backbone backbone.safetensors --work-dir low-rank"
     assert qd4v(f"{command} --cfg-options {options}".split()) == 0
     images = torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32)
     Path("low-rank.json").write_text(json.dumps(load_ensemble("low-rank").embed(images).tolist()))
