@@ -30,7 +30,7 @@ from machine import count_flops, describe_machine, matrix_rates
 
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.backbone import QDBackbone
-from qd4v_dense.det.commands.preparation import prepare
+from qd4v_dense.det.commands.preparation import Choices, prepare
 from qd4v_dense.det.commands.settings import read_config
 from qd4v_dense.det.commands.trainer import Job, build_optimiser, train
 from qd4v_pretrain.core import runs
@@ -84,7 +84,7 @@ def compare(args: argparse.Namespace) -> None:
     config, device = find_config(args.config), choose_device(args.device)
     named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
     cfg = read_config(config, {**split_options(args.cfg_options), **named})
-    model, parts = prepare(cfg, config, choose_size=False)
+    model, parts = prepare(cfg, config, Choices(cap=True))
     truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.fraction * len(parts.fit)))]
     cfg.SOLVER.MAX_ITER = max(2, round(args.fraction * cfg.SOLVER.MAX_ITER))
     cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)

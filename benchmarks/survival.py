@@ -23,6 +23,7 @@ from typing import Any
 
 import timm
 import torch
+from darts import write_darts
 from safetensors.torch import load_file
 
 from qd4v_pretrain.models.loading import from_timm, save_ensemble
@@ -40,6 +41,11 @@ _DETECTOR = (
     "INPUT.MIN_SIZE_TEST=64 MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.FC_DIM=32 "
     "MODEL.RPN.POST_NMS_TOPK_TEST=20"
 )
+_SHAPES = (
+    f"{_DETECTOR} MODEL.MASK_ON=True MODEL.KEYPOINT_ON=True QD4V.VIEWS=2 QD4V.SHAPES_PER_IMAGE=2 "
+    "MODEL.ROI_MASK_HEAD.CONV_DIM=8 MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=[8] "
+    "TEST.DETECTIONS_PER_IMAGE=8"
+)
 # The command, its data and its options.
 COMMANDS = {
     "pretrain": (
@@ -52,6 +58,7 @@ COMMANDS = {
     "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
     "distill": ("distill --steps 8", "", ""),
     "detection": ("train-det", "boxes", _DETECTOR),
+    "instances": ("train-det", "darts", _SHAPES),
     "probe": ("linear-eval", "classes", "size=48 cache=null"),
     "lp-ft": ("linear-eval --method lp_ft", "classes", "size=48 epochs=3 batch_size=8"),
     "few-shot": ("few-shot --ways 2 --shots 1", "classes", "size=48 episodes=50"),
@@ -73,6 +80,7 @@ def write_inputs(folder: Path) -> None:
     counts = {"train": 8, "val": 3, "test": 3}
     write_scenes(folder / "masks", counts, (80, 64))
     write_voc_scenes(folder / "boxes", counts, (80, 64))
+    write_darts(folder / "darts", counts, (96, 64))
     for index in range(36):
         path = folder / "classes" / ("train", "train", "val", "test")[index % 4] / str(index % 3)
         path.mkdir(parents=True, exist_ok=True)

@@ -3,8 +3,9 @@ import logging
 import shutil
 
 import pytest
+from darts import write_darts
 from hypothesis import settings
-from samples import QUICK_DETECTOR, tiny_ensemble, write_image
+from samples import QUICK_DETECTOR, QUICK_SHAPES, tiny_defaults, tiny_ensemble, write_image
 
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.loading import save_ensemble
@@ -95,6 +96,30 @@ def det_run(tmp_path_factory, voc, backbone):
     options["MODEL.FPN.NORM"] = "GN"  # a random backbone's maps are faint
     train_det(data=voc, backbone=backbone, work_dir=run, device="cpu", cfg_options=options)
     return run
+
+
+@pytest.fixture(scope="session")
+def darts(tmp_path_factory):
+    root = tmp_path_factory.mktemp("darts")
+    write_darts(root, {"train": 8, "val": 3, "test": 4}, (96, 64))
+    return root
+
+
+@pytest.fixture
+def own_darts(darts, tmp_path):
+    return shutil.copytree(darts, tmp_path / "darts")
+
+
+@pytest.fixture(scope="session")
+def shapes_run(tmp_path_factory, darts):
+    """The default detector, with masks and keypoints, on tiny members."""
+    folder = tmp_path_factory.mktemp("shapes")
+    options = {**QUICK_SHAPES, "SOLVER.MAX_ITER": 70, "SOLVER.BASE_LR": 0.01}
+    options["TEST.KEYPOINT_OKS_SIGMAS"] = [0.3] * 3  # the darts are a few pixels long
+    with pytest.MonkeyPatch.context() as patch:
+        tiny_defaults(folder, patch)
+        train_det(data=darts, work_dir=folder / "run", device="cpu", cfg_options=options)
+    return folder / "run"
 
 
 @pytest.fixture

@@ -37,6 +37,17 @@ QUICK_DETECTOR = {
     "MODEL.RPN.POST_NMS_TOPK_TRAIN": 30,
     "MODEL.RPN.POST_NMS_TOPK_TEST": 30,
 }
+QUICK_SHAPES = {
+    **QUICK_DETECTOR,
+    **{"INPUT.MIN_SIZE_TRAIN": (64,), "INPUT.MIN_SIZE_TEST": 64, "QD4V.PRECISION": "float32"},
+    **{
+        "MODEL.MASK_ON": True,
+        "MODEL.ROI_MASK_HEAD.CONV_DIM": 16,
+        "MODEL.ROI_MASK_HEAD.NUM_CONV": 1,
+    },
+    **{"MODEL.KEYPOINT_ON": True, "MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS": (32, 32)},
+    **{"QD4V.VIEWS": 2, "QD4V.SHAPES_PER_IMAGE": 3, "TEST.DETECTIONS_PER_IMAGE": 10},
+}
 
 
 def random_model(name="test_resnet", num_classes=4, **arguments):
@@ -90,7 +101,8 @@ def tiny_defaults(folder, patch):
     paths = [str(folder / f"test_{name}.safetensors") for name in ("vit", "convnext", "resnet")]
     for path, name in zip(paths, ("DINOV2", "CONVNEXT", "RESNET"), strict=True):
         save_ensemble(tiny_ensemble(0, Path(path).stem), path)
-        patch.setattr(f"qd4v_dense.seg.commands.presets.{name}", path)
+        for task in ("seg", "det"):
+            patch.setattr(f"qd4v_dense.{task}.commands.presets.{name}", path)
     patch.setattr("qd4v_tools.readout.preparation._DEFAULT", paths[:2])
     return paths
 

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from samples import QUICK_DETECTOR, slow, tiny_defaults
+from samples import QUICK_DETECTOR, QUICK_SHAPES, slow, tiny_defaults
 from stand_in import StandIn
 
 from qd4v_tools.distill import distill
@@ -38,6 +38,15 @@ def test_a_detector_trains_and_predicts(voc, backbone, flags, tmp_path):
         predict(flags["work_dir"], voc / "JPEGImages", out=tmp_path / "out", device="meta")
     assert len(found["members"]) == 2
     assert any((tmp_path / "out").iterdir())
+
+
+def test_the_default_detector_with_masks_and_keypoints(darts, flags, tmp_path, monkeypatch):
+    tiny_defaults(tmp_path, monkeypatch)
+    options = {**QUICK_SHAPES, "DATALOADER.NUM_WORKERS": 0, "SOLVER.MAX_ITER": 2}
+    with StandIn():
+        found = train_det(data=darts, preset="fast", cfg_options=options, **flags)
+        predict(flags["work_dir"], darts / "images/val", out=tmp_path / "o", device="meta", tile=64)
+    assert {"mask_AP", "keypoint_AP"} < set(found)
 
 
 @pytest.mark.parametrize("method", ["probe", slow("lp_ft")])

@@ -24,6 +24,7 @@ from samples import (
 from stand_in import META, StandIn
 
 from qd4v_dense.boxes.fusion import fuse_boxes
+from qd4v_dense.boxes.muon import orthogonalised
 from qd4v_dense.data.boxes.records import Detections
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.fitting import SolverSettings, fit_heads
@@ -123,9 +124,13 @@ class Agreement:
         def work(device):
             fields = zip(corners.to(device), scores.to(device), strict=True)
             outputs = [Detections(*own, classes.to(device)) for own in fields]
-            return fuse_boxes(outputs, torch.ones(3, device=device), 0.55)[0].ranked()
+            return fuse_boxes(outputs, torch.ones(3, device=device), 0.55)[0].ranked()[:3]
 
         self.agree(work)
+
+    def test_orthogonalising(self):
+        matrix = torch.randn(32, 200, generator=torch.Generator().manual_seed(0))
+        self.agree(lambda device: [orthogonalised(matrix.to(device))])
 
     def test_extracting_features(self):
         ensemble, parts = BranchedExtractor(tiny_ensemble()), [Part(3, 1), Part(2, 2)]

@@ -13,6 +13,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from darts import write_darts
 from samples import ROOT, tiny_defaults, tiny_ensemble, write_image, write_values
 
 from qd4v_pretrain.models.loading import save_ensemble
@@ -29,6 +30,7 @@ SHORTER = {
     "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_images=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
     "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01 train_cfg.steps=2",
+    "qd4v train-det": "SOLVER.MAX_ITER 1 MODEL.RPN.POST_NMS_TOPK_TEST 9 INPUT.MIN_SIZE_TEST 64",
     "python mmsegmentation/tools/train.py": (
         f"--cfg-options train_cfg.max_iters=1 {_CROPS} {_NO_WORKERS.format('train')} "
         f"{_NO_WORKERS.format('val')} train_dataloader.dataset.pipeline.2.scale=(96,64) "
@@ -37,7 +39,7 @@ SHORTER = {
     "python train_net.py": (
         "SOLVER.MAX_ITER 1 SOLVER.IMS_PER_BATCH 1 INPUT.MIN_SIZE_TRAIN (64,) "
         "DATALOADER.NUM_WORKERS 0 MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE 4 SOLVER.STEPS () "
-        "SOLVER.WARMUP_ITERS 0"
+        "SOLVER.WARMUP_ITERS 0 INPUT.MIN_SIZE_TEST 64 MODEL.RPN.POST_NMS_TOPK_TEST 4"
     ),
 }
 
@@ -50,8 +52,13 @@ def examples_of(page):
     return [(kind, text) for kind, text in blocks_of(page) if kind in ("sh", "python", "yaml")]
 
 
+def with_random_weights(text):
+    text = text.replace("vit_small_patch14_dinov2.lvd142m", "test_vit.safetensors")
+    return text.replace("resnet18.a1_in1k", "random.safetensors")
+
+
 def run_line(line, patch):
-    line = line.replace("resnet18.a1_in1k", "random.safetensors")
+    line = with_random_weights(line)
     added = next((words for start, words in SHORTER.items() if line.startswith(start)), "")
     program, *words = [*shlex.split(line, comments=True), *added.split()]
     if program == "qd4v":
@@ -66,7 +73,7 @@ def run_line(line, patch):
 def follow(page, patch):
     for kind, text in examples_of(page):
         if named := re.match(r"# (\w+\.(py|yaml))\n", text):
-            Path(named[1]).write_text(text)
+            Path(named[1]).write_text(with_random_weights(text))
         elif kind == "sh":
             for line in text.splitlines():
                 run_line(line, patch)
@@ -84,6 +91,7 @@ def write_stock_data():
 
     write_image(Path("datasets/coco/train2017/1.jpg"), (64, 64))
     box = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [8, 8, 40, 40], "iscrowd": 0}
+    box["segmentation"] = [[8, 8, 48, 8, 8, 48]]
     coco = {
         "images": [{"id": 1, "file_name": "1.jpg", "width": 64, "height": 64}],
         "annotations": [box],
@@ -105,6 +113,7 @@ def after_the_readme(tmp_path_factory):
         write_image(folder / "new_images" / "new.jpg")
         write_image(folder / "image.jpg")
         write_stock_data()
+        write_darts(folder / "my_coco", {"train": 4, "val": 1}, (96, 64))
         (folder / "configs").symlink_to(ROOT / "configs")
         follow(PAGES[0], patch)
     return folder
@@ -117,6 +126,7 @@ def test_the_readme_ends_with_masks(after_the_readme):
 @pytest.mark.parametrize("page", [x for x in PAGES[1:] if examples_of(x)], ids=lambda x: x.stem)
 def test_a_pages_examples_run(page, after_the_readme, monkeypatch, request):
     monkeypatch.chdir(after_the_readme)
+    tiny_defaults(after_the_readme, monkeypatch)
     if "runs/det/" in page.read_text():
         shutil.copytree(request.getfixturevalue("det_run"), "runs/det")
     follow(page, monkeypatch)

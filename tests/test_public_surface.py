@@ -12,7 +12,7 @@ import qd4v_dense.seg
 
 # isort: split
 from detectron2.config import get_cfg
-from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY
+from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, ROI_HEADS_REGISTRY
 from mmseg import registry
 
 from qd4v_dense.data.masks.data import SETTINGS
@@ -55,7 +55,7 @@ def surface():
         for name, built in getattr(registry, kind).module_dict.items():
             if built.__module__.startswith("qd4v"):
                 found[f"mmseg {name}"] = arguments_of(built)
-    registered = (*BACKBONE_REGISTRY, *META_ARCH_REGISTRY)
+    registered = (*BACKBONE_REGISTRY, *META_ARCH_REGISTRY, *ROI_HEADS_REGISTRY)
     found["detectron2"] = [name for name, _ in registered if "qd" in name.lower()]
     sections = {"pretrain": Recipe, "readout": Settings, "fusion": Fusion, "solver": SolverSettings}
     found.update({f"{name} keys": keys_of_fields(own) for name, own in sections.items()})

@@ -57,6 +57,10 @@ _COMMON: dict[str, tuple[str, dict[str, Any]]] = {
         "image's own colours",
         {"type": _bands, "metavar": "R,G,B"},
     ),
+    "--import": (
+        "a Python file or module that registers the config's data sets; it may be repeated",
+        {"dest": "imports", "action": "append", "metavar": "MODULE"},
+    ),
     "--drawn-on": (
         "how images with an EXIF orientation were labelled, where sizes cannot tell",
         {"choices": ("upright", "stored")},

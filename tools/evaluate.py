@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_tools.console import Parser, PathLike, named_bands
+from qd4v_tools.modules import import_modules
 from qd4v_tools.tasks import model_kind, require_segmenter
 
 
@@ -17,8 +18,10 @@ def evaluate(
     drawn_on: str | None = None,
     device: str = "auto",
     bands: Sequence[int] | None = None,
+    imports: PathLike | Sequence[PathLike] | None = None,
 ) -> dict[str, Any]:
     """Write ``metrics.json`` and ``report.html`` again, and give the contents of the first."""
+    import_modules(imports)
     folder, bands = None if data is None else Path(data), named_bands(bands)
     if tta or ignore_index is not None:
         require_segmenter(Path(run), "--tta" if tta else "--ignore-index")
@@ -44,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("evaluate", __doc__)
     parser.common("run", "--data")
     parser.add_argument("--tta", action="store_true", help="average over scales and flips")
-    parser.common("--ignore-index", "--drawn-on", "--bands", "--device")
+    parser.common("--ignore-index", "--drawn-on", "--bands", "--import", "--device")
     return parser.run(evaluate, argv)
 
 

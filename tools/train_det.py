@@ -1,4 +1,4 @@
-"""Train a Faster R-CNN on each branch of an ensemble, and fuse their boxes."""
+"""Train a Faster R-CNN on each of several backbones or branches, and fuse what they find."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -10,14 +10,19 @@ from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import (
     Parser,
     PathLike,
+    as_sources,
     find_config,
     named_bands,
     run_command,
+    shipped_configs,
     split_options,
 )
 from qd4v_tools.evaluate import evaluate
+from qd4v_tools.modules import import_modules
+from qd4v_tools.train_seg import PRESETS
 
-DEFAULT_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}
+DEFAULT_CONFIG = "folder_det.yaml"
+PLAIN_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}
 
 
 def train_det(
@@ -25,7 +30,7 @@ def train_det(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
-    backbone: PathLike | None = None,
+    backbone: PathLike | Sequence[PathLike] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     drawn_on: str | None = None,
     seed: int | None = None,
@@ -38,6 +43,8 @@ def train_det(
     machine_rank: int = 0,
     dist_url: str = "auto",
     bands: Sequence[int] | None = None,
+    preset: str | None = None,
+    imports: PathLike | Sequence[PathLike] | None = None,
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.det.commands.launching import Launch
@@ -47,22 +54,27 @@ def train_det(
 
     run, options = Path(work_dir), dict(cfg_options or {})
     chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)
-    begun = resume and runs.is_run_of(run, "train-det") and (run / "config.yaml").is_file()
-    choose_size = config is None and not begun and not any("_SIZE_T" in key for key in options)
-    if config is None and begun:
-        config = run / "config.yaml"
-    elif config is None:
-        config = DEFAULT_CONFIGS[chosen.type]
-        log.info(f"No config is named, so using configs/{config}.")
+    import_modules(imports)
+    sources = as_sources(backbone)
     flags = {
         "QD4V.DATA.ROOT": data,
         "QD4V.DATA.DRAWN_ON": drawn_on,
         "QD4V.DATA.BANDS": named_bands(bands),
-        "QD4V.BACKBONE": backbone,
+        "QD4V.BACKBONE": "" if isinstance(sources, list) else sources,
+        "QD4V.BACKBONES": sources if isinstance(sources, list) else None,
+        "QD4V.PRESET": preset,
         "SOLVER.AMP.ENABLED": amp or None,
         "SEED": seed,
     }
     options.update((key, value) for key, value in flags.items() if value is not None)
+    begun = resume and runs.is_run_of(run, "train-det") and (run / "config.yaml").is_file()
+    plain = config is None and not begun and _wants_plain_detectors(options)
+    defaults = None if begun and config is None else shipped_configs() / DEFAULT_CONFIG
+    if config is None and begun:
+        config = run / "config.yaml"
+    elif config is None:
+        config = PLAIN_CONFIGS[chosen.type] if plain else DEFAULT_CONFIG
+        log.info(f"No config is named, so using configs/{config}.")
     how = Launch(num_gpus, num_machines, machine_rank, dist_url)
     return train_detector(
         find_config(config),
@@ -72,15 +84,31 @@ def train_det(
         device=chosen,
         overwrite=overwrite,
         resume=resume,
-        choose_size=choose_size,
+        choose_size=plain and not any("_SIZE_T" in key for key in options),
+        defaults=defaults,
     )
+
+
+def _wants_plain_detectors(options: Mapping[str, Any]) -> bool:
+    """One convolutional source, for boxes alone, keeps the recipe that it has always had."""
+    from qd4v_dense.det.levels import has_pyramid
+    from qd4v_pretrain.models.loading import load_extractor
+
+    on = (str(options.get(f"MODEL.{key}_ON")).lower() == "true" for key in ("MASK", "KEYPOINT"))
+    if not options.get("QD4V.BACKBONE") or options.get("QD4V.PRESET") or any(on):
+        return False
+    try:
+        return has_pyramid(load_extractor(options["QD4V.BACKBONE"]).feature_info[0])
+    except InputError:  # which is reported with any others
+        return True
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     data = "the folder of images and boxes, as VOC, COCO, YOLO or a labelling tool has them"
-    parser = Parser("train-det", __doc__).training(data, needs_work_dir=False)
+    parser = Parser("train-det", __doc__).training(data, needs_work_dir=False, several=True)
+    parser.add_argument("--preset", choices=PRESETS, help="how much time the members and heads get")
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
-    parser.common("--drawn-on")
+    parser.common("--drawn-on", "--import")
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
     parser.add_argument("--num-gpus", type=int, help="on a CPU, how many processes")
@@ -117,7 +145,9 @@ def _run(args: argparse.Namespace) -> None:
         if options:
             raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
         run = run if weights is None else Path(weights).parent
-        reading: dict[str, Any] = {key: flags.get(key) for key in ("data", "drawn_on", "bands")}
+        reading: dict[str, Any] = {
+            key: flags.get(key) for key in ("data", "drawn_on", "bands", "imports")
+        }
         evaluate(_require_run(run), device=device, **reading)
     else:
         train_det(config, work_dir=_require_run(run), cfg_options=options, **flags)

@@ -9,6 +9,7 @@ from typing import Any
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log
 from qd4v_tools.console import Parser, PathLike, as_sources, find_config, named_bands, split_options
+from qd4v_tools.modules import import_modules
 
 DEFAULT_CONFIG = "folder_qd.py"
 DETAIL_CONFIG = "folder_detail.py"
@@ -36,10 +37,12 @@ def train_seg(
     resume: bool = False,
     bands: Sequence[int] | None = None,
     preset: str | None = None,
+    imports: PathLike | Sequence[PathLike] | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.seg.commands.training import train_segmenter
 
+    import_modules(imports)
     require(launcher in LAUNCHERS, "--launcher", launcher, " or ".join(LAUNCHERS))
     if launcher == "pytorch" and "WORLD_SIZE" not in os.environ:
         raise InputError(
@@ -90,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
     parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
-    parser.common("--ignore-index", "--drawn-on")
+    parser.common("--ignore-index", "--drawn-on", "--import")
     parser.add_argument(
         "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
     )

@@ -1,5 +1,6 @@
-"""Draws boxes on images, and precision-recall curves."""
+"""Draws boxes, masks and keypoints on images, and precision-recall curves."""
 
+import colorsys
 from collections.abc import Mapping, Sequence
 from functools import cache
 
@@ -8,26 +9,40 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_pretrain.measure.plots import as_png
 
-_MOST_PANELS = 24
+_MOST_PANELS = _MOST_NAMED = 24
+_LARGEST_MARKED = 1600  # pixels: beyond this side, lines and letters grow no more
+_SURE = 0.1  # the score above which a keypoint is drawn
 
 
 def draw_detections(
     image: Image.Image, found: Detections, names: Sequence[str], threshold: float
 ) -> Image.Image:
-    corners, scores, classes = (x.tolist() for x in found.select(found.scores >= threshold))
+    shown = found.select((found.scores >= threshold).nonzero()[:, 0].flip(0))  # the best on top
+    classes, scores = shown.classes.tolist(), shown.scores.tolist()
     texts = [f"{names[n]} {score:.2f}" for n, score in zip(classes, scores, strict=True)]
-    return _draw(image, corners[::-1], classes[::-1], texts[::-1], len(names))
+    drawn = _fill(image, () if shown.masks is None else paste(shown, image.size), image.size)
+    _frame(drawn, shown.boxes.tolist(), classes, texts, len(names))
+    if shown.keypoints is not None:
+        _mark(drawn, shown.keypoints.numpy(), _SURE)
+    return drawn
 
 
 def draw_truth(image: Image.Image, truth: GroundTruth, names: Sequence[str]) -> Image.Image:
-    pairs = zip(truth.classes, truth.wanted, strict=True)
+    """`image` may be a smaller copy."""
+    pairs, scale = zip(truth.classes, truth.wanted, strict=True), image.width / truth.size[0]
     texts = [names[n] if wanted else f"({names[n]})" for n, wanted in pairs]
-    return _draw(image, truth.boxes.tolist(), truth.classes.tolist(), texts, len(names))
+    drawn = _fill(image, truth.masks or (), truth.size)
+    _frame(drawn, (scale * truth.boxes).tolist(), truth.classes.tolist(), texts, len(names))
+    if truth.keypoints is not None:
+        _mark(drawn, truth.keypoints * (scale, scale, 1), 0)
+    return drawn
 
 
 def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> bytes:
@@ -51,22 +66,48 @@ def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> b
     return as_png(figure)
 
 
-def _draw(
-    image: Image.Image,
+def _fill(image: Image.Image, masks: Sequence[Bitmap], size: tuple[int, int]) -> Image.Image:
+    """A copy. Each object has a colour of its own, so that those which touch can be told apart."""
+    if not masks:
+        return image.copy()
+    layer = Image.new("RGBA", size)
+    for index, mask in enumerate(x for x in masks if x.width):
+        layer.paste((*_colour(index), 130), mask[:2], Image.fromarray(mask.patch()))
+    return Image.alpha_composite(image.convert("RGBA"), layer.resize(image.size)).convert("RGB")
+
+
+def _mark(drawn: Image.Image, keypoints: np.ndarray, above: float) -> None:
+    """Each of the (n, K, 3) has the colour of its place in the list."""
+    pen, radius = ImageDraw.Draw(drawn), max(2, min(max(drawn.size), _LARGEST_MARKED) // 130)
+    for points in keypoints.tolist():
+        for index, (x, y, score) in enumerate(points):
+            if score > above:
+                around = (x - radius, y - radius, x + radius, y + radius)
+                pen.ellipse(around, _colour(index), "black")
+
+
+def _colour(index: int) -> tuple[int, ...]:
+    return tuple(round(255 * x) for x in colorsys.hsv_to_rgb(0.382 * index % 1, 0.85, 1))
+
+
+def _frame(
+    drawn: Image.Image,
     corners: Sequence[Sequence[float]],
     classes: Sequence[int],
     texts: Sequence[str],
     num_classes: int,
-) -> Image.Image:
-    drawn, palette, side = image.copy(), default_palette(num_classes), max(image.size)
+) -> None:
+    """Where there are many, their names would hide them."""
+    palette, side = default_palette(num_classes), min(max(drawn.size), _LARGEST_MARKED)
     pen, font = ImageDraw.Draw(drawn), _font(max(9, side // 48))
     for box, number, text in zip(corners, classes, texts, strict=True):
         colour = tuple(palette[number])
         pen.rectangle(box, outline=colour, width=max(1, side // 300))
+        if len(texts) > _MOST_NAMED:
+            continue
         pen.rectangle(pen.textbbox((box[0] + 1, box[1]), text, font), fill=colour)
         light = np.dot(colour, (0.3, 0.59, 0.11)) > 130
         pen.text((box[0] + 1, box[1]), text, "black" if light else "white", font)
-    return drawn
 
 
 @cache

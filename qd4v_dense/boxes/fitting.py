@@ -1,7 +1,9 @@
 """Fits a `BoxFusion` on held-out images: each detector's calibration, then the weights."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.stacking import Stacker
 
 METHODS = ("simplex", "equal")
+_MOST_BOXES = 2000  # of a detector in an image: a tiled one may have too many to fuse at once
+_MOST_IMAGES = 200  # on which subsets are compared
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,11 @@ def fit_fusion(
     shrinkage: float = 0.1,
     calibrate: bool = True,
 ) -> dict[str, Any]:
-    """In place, on the CPU. Detectors that are not `used` get no weight."""
+    """In place, on the CPU. Detectors that are not `used` get no weight.
+
+    The result's ``subsets`` has, for each number of detectors, those to keep when pruning.
+    """
+    data = replace(data, found=[list(map(_best_boxes, own)) for own in data.found])
     for index, found in enumerate(zip(*data.found, strict=True)):
         ranking = Ranking(found, data.truths, data.num_classes, data.rule)
         fitted = fit_calibration(ranking) if calibrate else (1.0, 0.0)
@@ -57,7 +65,37 @@ def fit_fusion(
         "method": method,
         "calibration": fusion.calibration.tolist(),
         "threshold": fused.best_threshold(),
+        "subsets": _subsets(fusion, data, list(used), partial(stacker.solve, method, shrinkage)),
     }
+
+
+def _best_boxes(found: Detections) -> Detections:
+    boxes = Detections(*found[:3])
+    return boxes if len(found.scores) <= _MOST_BOXES else boxes.ranked().select(slice(_MOST_BOXES))
+
+
+def _subsets(
+    whole: BoxFusion, data: HeldOut, used: list[int], solve: Callable[[list[int]], torch.Tensor]
+) -> list[dict[str, Any]]:
+    """From all that are used down to one, each without the detector that is missed least."""
+    fusion, step = copy.deepcopy(whole), -(-len(data.found) // _MOST_IMAGES)
+
+    def score(subset: list[int]) -> dict[str, Any]:
+        fusion.weights.copy_(solve(subset))
+        fused = list(map(fusion, data.found[::step]))
+        ranking = Ranking(fused, data.truths[::step], data.num_classes, data.rule)
+        return {
+            "outputs": subset,
+            "weights": fusion.weights[subset].tolist(),
+            "AP": float(np.nan_to_num(ranking.means()[0])),
+            "threshold": ranking.best_threshold(),
+        }
+
+    rows = [score(used)] if len(used) > 1 else []
+    while rows and len(kept := rows[0]["outputs"]) > 1:
+        fewer = [score([i for i in kept if i != dropped]) for dropped in kept]
+        rows.insert(0, max(fewer, key=lambda row: row["AP"]))
+    return rows
 
 
 def fit_calibration(ranking: Ranking) -> tuple[float, float]:

@@ -47,7 +47,7 @@ def fuse_boxes(
     outputs: Sequence[Detections], weights: Tensor, iou_threshold: Tensor | float
 ) -> tuple[Detections, Tensor]:
     """The clusters, and each detector's unweighted part (detectors, clusters) of their scores."""
-    corners, scores, classes = (torch.cat(field) for field in zip(*outputs, strict=True))
+    corners, scores, classes = Detections.join([Detections(*x[:3]) for x in outputs])[:3]
     owners = torch.cat([torch.full_like(x.classes, i) for i, x in enumerate(outputs)])
     weights = weights.double() / weights.double().sum()
     votes = scores * weights[owners]

@@ -1,14 +1,19 @@
 """Which detections are true positives, at each of ten IoUs, by VOC's rule or by COCO's."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from qd4v_dense.boxes import masks
+from qd4v_dense.boxes.keypoints import similarities
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RULES = ("voc07", "coco")
 COCO_MOST = 100  # of one class in one image, unless that image has more boxes to find
+_COCO_MOST_POSES = 20
 
 
 class Outcomes(NamedTuple):
@@ -18,21 +23,52 @@ class Outcomes(NamedTuple):
     fp: np.ndarray
 
 
-def match(found: Detections, truth: GroundTruth, rule: str) -> Outcomes:
-    corners, scores, classes = (field.numpy() for field in found)
+def match(
+    found: Detections,
+    truth: GroundTruth,
+    rule: str,
+    kind: str = "box",
+    sigmas: Sequence[float] = (),
+) -> Outcomes:
+    """`kind` is what is compared: ``box``, ``mask``, or ``keypoint`` with each one's sigma."""
+    scores, classes = found.scores.numpy(), found.classes.numpy()
     tp = np.zeros((len(scores), len(IOU_THRESHOLDS)), dtype=bool)
     fp = np.ones_like(tp)
-    order = np.argsort(-scores, kind="stable")
+    order, wanted = np.argsort(-scores, kind="stable"), truth.wanted_for(kind)
+    overlaps = _overlaps(found, truth, kind, sigmas)
+    most = _COCO_MOST_POSES if kind == "keypoint" else COCO_MOST
     for number in np.unique(classes):
         rows, mine = order[classes[order] == number], truth.classes == number
-        if rule == "coco" and truth.wanted.sum() <= COCO_MOST:
-            fp[rows[COCO_MOST:]], rows = False, rows[:COCO_MOST]
+        if rule == "coco" and truth.wanted.sum() <= most:
+            fp[rows[most:]], rows = False, rows[:most]
         if mine.any():
-            crowd = truth.crowd[mine]
-            ious = _ious(corners[rows].astype(np.float64), truth.boxes[mine], crowd)
-            outcomes = (_coco if rule == "coco" else _voc)(ious, truth.wanted[mine], crowd)
-            tp[rows], fp[rows] = outcomes
+            judge = _coco if rule == "coco" else _voc
+            tp[rows], fp[rows] = judge(overlaps(rows, mine), wanted[mine], truth.crowd[mine])
     return Outcomes(tp, fp)
+
+
+def _overlaps(
+    found: Detections, truth: GroundTruth, kind: str, sigmas: Sequence[float]
+) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """Gives the function from some detections and some labelled objects to their matrix."""
+    corners, labelled, points = found.boxes.double().numpy(), truth.masks, truth.keypoints
+
+    def of_boxes(rows: np.ndarray, mine: np.ndarray) -> np.ndarray:
+        return _ious(corners[rows], truth.boxes[mine], truth.crowd[mine])
+
+    def of_masks(rows: np.ndarray, mine: np.ndarray) -> np.ndarray:
+        assert labelled is not None
+        own = [labelled[index] for index in np.flatnonzero(mine).tolist()]
+        pasted = masks.paste(found.select(torch.from_numpy(rows)), truth.size)
+        ious = masks.ious(pasted, own, truth.crowd[mine], truth.size)
+        return np.where([mask.width > 0 for mask in own], ious, of_boxes(rows, mine))
+
+    def of_keypoints(rows: np.ndarray, mine: np.ndarray) -> np.ndarray:
+        assert found.keypoints is not None and points is not None and truth.areas is not None
+        own = (points[mine], truth.boxes[mine], truth.areas[mine])
+        return similarities(found.keypoints.double().numpy()[rows], *own, sigmas)
+
+    return {"box": of_boxes, "mask": of_masks, "keypoint": of_keypoints}[kind]
 
 
 def _ious(found: np.ndarray, labelled: np.ndarray, crowd: np.ndarray) -> np.ndarray:

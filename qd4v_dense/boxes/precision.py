@@ -23,9 +23,12 @@ class Ranking:
         truths: Sequence[GroundTruth],
         num_classes: int,
         rule: str,
+        kind: str = "box",
+        sigmas: Sequence[float] = (),
     ) -> None:
         self.rule = rule
-        outcomes = [match(x, truth, rule) for x, truth in zip(found, truths, strict=True)]
+        pairs = zip(found, truths, strict=True)
+        outcomes = [match(x, truth, rule, kind, sigmas) for x, truth in pairs]
         scores = np.concatenate([x.scores.numpy() for x in found])
         order = np.argsort(-scores, kind="stable")
         self.scores = scores[order]
@@ -34,7 +37,7 @@ class Ranking:
         classes = np.concatenate([x.classes.numpy() for x in found])[order]
         self.rows = [np.flatnonzero(classes == number) for number in range(num_classes)]
         self.wanted = np.stack(
-            [np.bincount(x.classes[x.wanted], minlength=num_classes) for x in truths]
+            [np.bincount(x.classes[x.wanted_for(kind)], minlength=num_classes) for x in truths]
         )
 
     def curves(self, times: np.ndarray | None = None, recalls: Any = None) -> np.ndarray:

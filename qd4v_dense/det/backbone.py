@@ -1,7 +1,6 @@
-"""An ensemble, or one of its branches, as a Detectron2 backbone."""
+"""Any members, or one of them, as a Detectron2 backbone."""
 
 import json
-import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,9 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_dense.det.config import sources_of
+from qd4v_dense.det.levels import IMAGE, NAMES, STRIDES, Part, as_level, has_pyramid, lay_out
+from qd4v_dense.det.neck import QDNeck
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.models.features import (
@@ -27,30 +29,33 @@ from qd4v_pretrain.models.loading import load_extractor
 
 SPEC_PREFIX = "json:"  # a config would read bare JSON as a dict, and refuse it
 _KEY = "QD4V.BRANCHES (or QD4V.OUTPUTS)"
-_STRIDES = (4, 8, 16, 32)
-_LEVELS = ("res2", "res3", "res4", "res5")
+NECKS = ("auto", "fpn", "qd")
 
 
 class QDBackbone(ExtractorHost, Backbone):
     """With one branch it gives ``res2`` to ``res5``, as a stock ResNet does. With several, the
-    levels that are not shared are numbered: ``res5_0``, ``res5_1`` and so on. A ViT has one
-    stride, so all four levels are its last map, resampled.
+    levels that are not shared are numbered: ``res5_0``, ``res5_1`` and so on. A ViT's maps,
+    or those of a member at another scale, are resampled to these strides and concatenated.
 
     Args:
-        source: An ensemble's checkpoint, a foreign state dict, or a timm name.
-        branches, outputs: Two names for ``'all'``, ``'members'``, ``'baseline'``, or one member,
-            as ``'member0'``.
+        source: An ensemble's checkpoint, a foreign state dict, or a timm name, with perhaps
+            ``@`` and a scale. Or a list of those, whose branches are all members.
+        branches, outputs: Two names for ``'all'``, ``'members'``, ``'baseline'``, one member, as
+            ``'member0'``, or several of those with commas between.
         pixel_mean, pixel_std, input_format: The meta-architecture's. What it does to an image is
             undone, and the checkpoint's own preprocessing applied.
         freeze_at: As Detectron2's: 1 freezes the stem, and 5 everything. Batch norm is always
             frozen.
         output_stride: 32, or 16 or 8 by dilation.
         spec: In place of `source`, the description of a network whose weights are loaded later.
+        detail: The convolutional network whose two finest levels a ViT borrows. Left out, it is the
+            first among `source`. With none, a ViT's fine levels are the image's own patches.
+        context: Give each convolutional source the first ViT's last map too.
     """
 
     def __init__(
         self,
-        source: str | None = None,
+        source: str | Sequence[str] | None = None,
         outputs: str = "all",
         *,
         pixel_mean: Sequence[float],
@@ -60,24 +65,16 @@ class QDBackbone(ExtractorHost, Backbone):
         output_stride: int = 32,
         spec: Mapping[str, Any] | None = None,
         branches: str | None = None,
+        detail: str | None = None,
+        context: bool = False,
     ) -> None:
         super().__init__()
         freeze_at = checked("MODEL.BACKBONE.FREEZE_AT", freeze_at, int, ge=0, le=5)
         checked("INPUT.FORMAT", input_format, str, choices=("RGB", "BGR"))
         if spec is None and not source:
             raise InputError("No backbone is named. Pass --backbone, or set QD4V.BACKBONE.")
-        whole = load_extractor(source, spec, output_stride)
+        whole = load_extractor(source, spec, output_stride, (), detail or None, context)
         extractor = whole.select(_choose(branches or outputs, whole))
-        # By a level's name, the ViT's map that it is resampled from, and its own stride.
-        self._resampled: dict[str, tuple[Level, float]] = {}
-        pyramids = [self._pyramid(member.levels) for member in extractor.feature_info]
-        if any(level.stride not in _STRIDES for own in pyramids for level in own):
-            raise InputError(
-                f"{whole.spec.origin} gives no pyramid of strides, which a detector needs. Name it "
-                "with no scale."
-            )
-        frozen = freeze_at == 5 or not self._resampled
-        require(frozen, "MODEL.BACKBONE.FREEZE_AT", freeze_at, "5 for a ViT, which stays frozen")
         self.host(extractor.train_only(extractor.deeper_than(freeze_at - 1)))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -86,73 +83,71 @@ class QDBackbone(ExtractorHost, Backbone):
         step = -1 if self.reverse else 1
         mean, std = (tuple(x / 255 for x in list(own)[::step]) for own in (pixel_mean, pixel_std))
         self.given = Normalisation(mean, std)
+        self.have_pyramids = [has_pyramid(member) for member in extractor.feature_info]
+        layouts = [lay_out(member) for member in extractor.feature_info]
+        self._parts = {as_level(parts).name: parts for own in layouts for parts in own.values()}
         # For each branch, its levels by Detectron2's names, and then all of them by `forward`'s.
-        self.levels = [dict(zip(_LEVELS[-len(own) :], own, strict=True)) for own in pyramids]
+        self.levels = [{name: as_level(parts) for name, parts in own.items()} for own in layouts]
         self._named = {
             name if all(x.get(name) == own[name] for x in self.levels) else f"{name}_{i}": own[name]
-            for name in _LEVELS
+            for name in NAMES
             for i, own in enumerate(self.levels)
             if name in own
         }
 
-    def _pyramid(self, levels: Sequence[Level]) -> Sequence[Level]:
-        if len({level.stride for level in levels}) > 1:
-            return levels[-len(_LEVELS) :]
-        last = levels[-1]
-        made = [Level(f"{last.name} at {x}", last.channels, x) for x in _STRIDES]
-        nearest = min(_STRIDES, key=lambda stride: abs(math.log(stride / last.stride)))
-        self._resampled.update({x.name: (last._replace(stride=nearest), x.stride) for x in made})
-        return made
+    @property
+    def frozen(self) -> bool:
+        return self.freeze_at == 5
 
     @property
     def size_divisibility(self) -> int:
         """Detectron2 pads to it, and takes 0 for any size."""
-        divisor = _STRIDES[-1] if self._resampled else self.extractor.size_divisor
+        divisor = self.extractor.size_divisor if all(self.have_pyramids) else STRIDES[-1]
         return divisor if divisor > 1 else 0
 
-    def maps_for(self, wanted: Collection[str]) -> set[str]:
-        """The extractor's maps that these levels are, or are made from."""
-        return {self._resampled[x][0].name if x in self._resampled else x for x in wanted}
+    def parts_of(self, levels: Collection[str]) -> list[Part]:
+        return sorted({part for name in levels for part in self._parts[name]})
 
     def output_shape(self) -> dict[str, ShapeSpec]:
         return shapes_of(self._named)
 
     def forward(self, images: Tensor) -> Maps:
         wanted = {level.name for level in self._named.values()}
-        maps = self.finish(self.start(images, wanted), wanted)
+        maps = self.finish(self.start(images, wanted), wanted, images.shape[2:])
         return {name: maps[level.name] for name, level in self._named.items()}
 
     @torch.no_grad()
-    def start(self, images: Tensor, wanted: Collection[str]) -> Maps:
+    def start(
+        self, images: Tensor, wanted: Collection[str], dtype: torch.dtype = torch.float32
+    ) -> Maps:
         """Through the frozen stages. What this gives can be kept, and finished many times."""
         extractor, trainable = self.extractor, self.extractor.deeper_than(self.freeze_at - 1)
         inputs = extractor.prepare(images.flip(1) if self.reverse else images, self.given)
-        frozen = self.maps_for(wanted) - {stage.name for stage in trainable}
-        maps = extractor.compute(inputs, sorted(frozen | extractor.inputs_of(trainable)))
-        for name, _, stride in {self._resampled[x][0] for x in wanted if x in self._resampled}:
-            maps[name] = _resize(maps[name], [-(-side // int(stride)) for side in images.shape[2:]])
-        return maps
+        later = {stage.name for stage in trainable}
+        parts, ends = (
+            [x for x in self.parts_of(wanted) if x.source not in later],
+            extractor.inputs_of(trainable),
+        )
+        maps = extractor.compute(inputs, sorted({x.source for x in parts} - {IMAGE} | ends), dtype)
+        if any(part.source == IMAGE for part in parts):
+            maps[IMAGE] = F.interpolate(next(iter(inputs.values())), images.shape[2:])
+        made = {part.name: part.made_from(maps[part.source], images.shape[2:]) for part in parts}
+        return {**{name: maps[name] for name in ends}, **made}
 
-    def finish(self, started: Maps, wanted: Collection[str]) -> Maps:
-        """The trunk gets the mean of the branches' gradients, so one learning rate suits any
-        number of them.
+    def finish(self, started: Maps, wanted: Collection[str], size: Sequence[int]) -> Maps:
+        """The `wanted` levels of images of this height and width. The trunk gets the mean of the
+        branches' gradients, so one learning rate suits any number of them.
         """
         extractor, count = self.extractor, len(self.levels)
-        trainable = extractor.deeper_than(self.freeze_at - 1)
-        trunk = [stage.name for stage in trainable if stage.in_trunk and count > 1]
-        shared = extractor.compute(started, trunk)
-        shared = {name: _ScaleGradient.apply(x, 1 / count) for name, x in shared.items()}
-        maps = extractor.compute({**started, **shared}, self.maps_for(wanted))
-        for name in self._resampled.keys() & set(wanted):
-            source, stride = self._resampled[name]
-            sides = maps[source.name].shape[2:]
-            size = [math.ceil(int(side) * source.stride / stride) for side in sides]
-            maps[name] = _resize(maps[source.name], size)
-        return {name: maps[name] for name in wanted}
-
-
-def _resize(maps: Tensor, size: list[int]) -> Tensor:
-    return F.interpolate(maps, size, mode="bilinear", align_corners=False)
+        if parts := [part for part in self.parts_of(wanted) if part.name not in started]:
+            trainable = extractor.deeper_than(self.freeze_at - 1)
+            trunk = [stage.name for stage in trainable if stage.in_trunk and count > 1]
+            shared = extractor.compute(started, trunk)
+            shared = {name: _ScaleGradient.apply(x, 1 / count) for name, x in shared.items()}
+            maps = extractor.compute({**started, **shared}, {part.source for part in parts})
+            started = {**started, **{x.name: x.made_from(maps[x.source], size) for x in parts}}
+        own = {name: [started[part.name] for part in self._parts[name]] for name in wanted}
+        return {name: x[0] if len(x) == 1 else torch.cat(x, dim=1) for name, x in own.items()}
 
 
 def shapes_of(levels: Mapping[str, Level]) -> dict[str, ShapeSpec]:
@@ -177,9 +172,10 @@ def _choose(outputs: str, extractor: FeatureExtractor) -> list[int]:
         f"member{name}" if isinstance(name, int) else name: chosen
         for name, chosen in member_choices(extractor).items()
     }
-    known = isinstance(outputs, str) and outputs in choices
+    asked = [name.strip() for name in str(outputs).split(",")]
+    known = all(name in choices for name in asked)
     require(known, _KEY, outputs, f"one of {', '.join(choices)} for this backbone")
-    return choices[outputs]
+    return sorted({index for name in asked for index in choices[name]})
 
 
 @BACKBONE_REGISTRY.register()
@@ -190,9 +186,9 @@ def build_qd_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> QDB
             f"MODEL.WEIGHTS is {cfg.MODEL.WEIGHTS}, another backbone's weights. Set it to '': "
             "these come from QD4V.BACKBONE."
         )
-    described = cfg.QD4V.SPEC and (cfg.MODEL.WEIGHTS or not cfg.QD4V.BACKBONE)
+    described = cfg.QD4V.SPEC and (cfg.MODEL.WEIGHTS or not sources_of(cfg))
     return QDBackbone(
-        cfg.QD4V.BACKBONE,
+        sources_of(cfg),
         cfg.QD4V.BRANCHES or cfg.QD4V.OUTPUTS,
         pixel_mean=cfg.MODEL.PIXEL_MEAN,
         pixel_std=cfg.MODEL.PIXEL_STD,
@@ -200,22 +196,33 @@ def build_qd_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> QDB
         freeze_at=cfg.MODEL.BACKBONE.FREEZE_AT,
         output_stride=32 // cfg.MODEL.RESNETS.RES5_DILATION,
         spec=json.loads(cfg.QD4V.SPEC.removeprefix(SPEC_PREFIX)) if described else None,
+        detail=cfg.QD4V.DETAIL,
+        context=cfg.QD4V.CONTEXT,
     )
 
 
 @BACKBONE_REGISTRY.register()
-def build_qd_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> FPN:
-    return pyramid(cfg, _single(cfg), LastLevelMaxPool())
+def build_qd_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> Backbone:
+    bottom_up = _single(cfg)
+    return build_neck(cfg, bottom_up, *bottom_up.have_pyramids)
 
 
 @BACKBONE_REGISTRY.register()
 def build_qd_retinanet_fpn_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> FPN:
     bottom_up = _single(cfg)
     top = LastLevelP6P7(bottom_up.levels[0]["res5"].channels, cfg.MODEL.FPN.OUT_CHANNELS)
-    return pyramid(cfg, bottom_up, top)
+    return _fpn(cfg, bottom_up, top)
 
 
-def pyramid(cfg: CfgNode, bottom_up: Backbone, top: nn.Module) -> FPN:
+def build_neck(cfg: CfgNode, bottom_up: Backbone, own_pyramid: bool) -> Backbone:
+    kind, model = checked("QD4V.NECK", cfg.QD4V.NECK, str, choices=NECKS), cfg.MODEL
+    if kind == "fpn" or (kind == "auto" and own_pyramid):
+        return _fpn(cfg, bottom_up, LastLevelMaxPool())
+    read = [*model.RPN.IN_FEATURES, *model.ROI_HEADS.IN_FEATURES]
+    return QDNeck(bottom_up, model.FPN.IN_FEATURES, model.FPN.OUT_CHANNELS, read)
+
+
+def _fpn(cfg: CfgNode, bottom_up: Backbone, top: nn.Module) -> FPN:
     fpn = cfg.MODEL.FPN
     return FPN(bottom_up, fpn.IN_FEATURES, fpn.OUT_CHANNELS, fpn.NORM, top, fpn.FUSE_TYPE)
 

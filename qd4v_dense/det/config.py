@@ -2,6 +2,7 @@
 
 from detectron2.config import CfgNode
 
+from qd4v_dense.boxes.tiles import Tiling
 from qd4v_pretrain.data.decoding.bands import Bands
 
 
@@ -9,6 +10,11 @@ def add_qd4v_config(cfg: CfgNode) -> None:
     cfg.QD4V = CfgNode(
         {
             "BACKBONE": "",
+            "BACKBONES": (),  # several, in place of BACKBONE
+            "DETAIL": "",
+            "CONTEXT": False,
+            "NECK": "auto",
+            "PRESET": "",
             "OUTPUTS": "all",
             "BRANCHES": "",  # the usual name of OUTPUTS, which it overrides
             "SPEC": "",
@@ -28,13 +34,37 @@ def add_qd4v_config(cfg: CfgNode) -> None:
                 "LAYOUT": "auto",
                 "DRAWN_ON": "auto",
                 "BANDS": (),
+                "KEYPOINTS": (),
+                "KEYPOINT_PAIRS": (),
             },
             "OPTIMISER": "sgd",
             "VERTICAL_FLIP": False,
+            "ROTATE": False,
+            "VIEWS": 0,
+            "SHAPES_PER_IMAGE": 0,
             "KEEP_GB": 4.0,
+            "QUANTISE": False,
+            "PRECISION": "float32",
+            "TILES": {"SIDE": 0, "ZOOM": 1.0, "ABOVE": 0},
         }
     )
 
 
 def bands_of(cfg: CfgNode) -> Bands | None:
     return cfg.QD4V.DATA.BANDS or None
+
+
+def sources_of(cfg: CfgNode) -> list[str]:
+    return list(filter(None, [cfg.QD4V.BACKBONE])) or list(cfg.QD4V.BACKBONES)
+
+
+def tiling_of(cfg: CfgNode) -> Tiling:
+    tiles = cfg.QD4V.TILES
+    return Tiling(tiles.SIDE, tiles.ZOOM, tiles.ABOVE)
+
+
+def mirror_of(cfg: CfgNode) -> list[int]:
+    """For each keypoint, the one that takes its place in a mirror."""
+    names, pairs = list(cfg.QD4V.DATA.KEYPOINTS), cfg.QD4V.DATA.KEYPOINT_PAIRS
+    partners = {a: b for pair in pairs for a, b in (pair, pair[::-1])}
+    return [names.index(partners.get(name, name)) for name in names]

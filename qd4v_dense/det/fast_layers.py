@@ -6,6 +6,7 @@ import torch
 from detectron2.layers import ROIAlign
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.proposal_generator.rpn import RPN
+from detectron2.modeling.roi_heads import KRCNNConvDeconvUpsampleHead
 from torch import Tensor, nn
 
 from qd4v_dense.boxes.roi_align import roi_align
@@ -21,6 +22,8 @@ def use_fast_layers(detector: Any) -> nn.Module:
                     module.level_poolers[level] = _ROIAlign(*geometry)
         if type(module) is RPN:
             module.__class__ = _Proposals
+        if type(module) is KRCNNConvDeconvUpsampleHead:
+            module.__class__ = _Heatmaps
     return detector.to(memory_format=torch.channels_last)
 
 
@@ -42,6 +45,11 @@ class _Proposals(RPN):
 
     def _subsample_labels(self, labels: Tensor) -> Tensor:
         return labels
+
+
+class _Heatmaps(KRCNNConvDeconvUpsampleHead):
+    def layers(self, x: Tensor) -> Tensor:
+        return super().layers(x).contiguous()  # its loss cannot take channels last
 
 
 class _ROIAlign(ROIAlign):

@@ -1,68 +1,47 @@
 """The meta-architecture: one backbone pass, a Faster R-CNN on each branch, and their fusion."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode, configurable
-from detectron2.layers import ShapeSpec
-from detectron2.modeling import (
-    META_ARCH_REGISTRY,
-    Backbone,
-    build_proposal_generator,
-    build_roi_heads,
-    detector_postprocess,
-)
-from detectron2.modeling.backbone.fpn import LastLevelMaxPool
+from detectron2.layers import paste_masks_in_image
+from detectron2.modeling import META_ARCH_REGISTRY, detector_postprocess
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from qd4v_dense.boxes.fusion import BoxFusion
+from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.data.boxes.records import Detections
-from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, pyramid, shapes_of
+from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, shapes_of
+from qd4v_dense.det.branch import BranchDetector
 from qd4v_dense.det.fast_layers import use_fast_layers
+from qd4v_dense.det.kept import STEPS, Quantiser
+from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.models.features import Maps
 
 BatchedInputs = Sequence[Mapping[str, Any]]
 
 
-class _Computed(Backbone):
-    """Detectron2's FPN must own its backbone. This one is handed the maps, and passes them on."""
+class Found(NamedTuple):
+    """In one image: the fused objects, and each branch's own."""
 
-    def __init__(self, shapes: Mapping[str, ShapeSpec]) -> None:
-        super().__init__()
-        self.shapes = dict(shapes)
-
-    def forward(self, maps: Maps) -> Maps:
-        return maps
-
-    def output_shape(self) -> dict[str, ShapeSpec]:
-        return self.shapes
-
-
-class _Detector(nn.Module):
-    """A GeneralizedRCNN less its ResNet, under the same names."""
-
-    def __init__(self, cfg: CfgNode, shapes: Mapping[str, ShapeSpec]) -> None:
-        super().__init__()
-        self.backbone = pyramid(cfg, _Computed(shapes), LastLevelMaxPool())
-        self.proposal_generator = build_proposal_generator(cfg, self.backbone.output_shape())
-        self.roi_heads = build_roi_heads(cfg, self.backbone.output_shape())
-
-    def forward(self, images: ImageList, maps: Maps, truth: list[Instances] | None) -> Any:
-        features = self.backbone(maps)
-        proposals, proposal_losses = self.proposal_generator(images, features, truth)
-        found, losses = self.roi_heads(images, features, proposals, truth)
-        return {**losses, **proposal_losses} if self.training else found
+    fused: Detections
+    outputs: list[Detections]
 
 
 @META_ARCH_REGISTRY.register()
 class QDRCNN(nn.Module):
     """Takes and gives what GeneralizedRCNN does. Losses are numbered by branch, as ``loss_cls/0``.
-    A prediction's ``instances`` are the fused boxes, and its ``outputs`` each detector's own.
+    A prediction's ``instances`` are the fused objects, and its ``outputs`` each detector's own.
+
+    Args:
+        quantise: Standardise the frozen maps, and round them to bytes. Their statistics are those
+            of the first training batch, unless `measure` was called.
+        precision: ``float32``, or ``auto`` for bfloat16 where the hardware has it.
     """
 
     pixel_mean: Tensor
@@ -77,74 +56,158 @@ class QDRCNN(nn.Module):
         fusion: BoxFusion,
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
+        quantise: bool = False,
+        precision: str = "float32",
     ) -> None:
         super().__init__()
-        self.backbone, self.fusion = backbone, fusion
+        self.backbone, self.fusion, self.precision = backbone, fusion, precision
         self.detectors: Any = nn.ModuleList(map(use_fast_layers, detectors))
         pairs: Any = zip(backbone.levels, self.detectors, strict=True)
         # The names of the maps that each detector reads, by Detectron2's names for them.
         self.reads = [{k: own[k].name for k in x.backbone.in_features} for own, x in pairs]
         self._wanted = {name for own in self.reads for name in own.values()}
+        widths = {part.name: part.channels for part in backbone.parts_of(self._wanted)}
+        self.quantiser = Quantiser(widths) if quantise else None
         self.size_divisor = math.lcm(32, backbone.size_divisibility or 1)
         self.register_buffer("pixel_mean", torch.tensor(pixel_mean).view(3, 1, 1), False)
         self.register_buffer("pixel_std", torch.tensor(pixel_std).view(3, 1, 1), False)
 
     @classmethod
     def from_config(cls, cfg: CfgNode) -> dict[str, Any]:
-        for key in ("MASK_ON", "KEYPOINT_ON"):
-            require(not cfg.MODEL[key], f"MODEL.{key}", True, "False: QDRCNN fuses boxes only")
         levels = list(cfg.MODEL.FPN.IN_FEATURES)
         require(levels[-1:] == ["res5"], "MODEL.FPN.IN_FEATURES", levels, "levels up to res5")
         backbone = build_qd_backbone(cfg)
         count, most = len(backbone.levels), cfg.TEST.DETECTIONS_PER_IMAGE
+        each = zip(backbone.levels, backbone.have_pyramids, strict=True)
         return {
             "backbone": backbone,
-            "detectors": [_Detector(cfg, shapes_of(own)) for own in backbone.levels],
+            "detectors": [BranchDetector(cfg, shapes_of(own), plain) for own, plain in each],
             "fusion": BoxFusion(count, cfg.QD4V.FUSION.IOU_THRESH, most),
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
+            "quantise": cfg.QD4V.QUANTISE and backbone.frozen,
+            "precision": cfg.QD4V.PRECISION,
         }
 
     @property
     def device(self) -> torch.device:
         return self.pixel_mean.device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return choose_dtype(self.precision, self.device)
+
     def forward(self, inputs: BatchedInputs) -> Any:
         """An input that has ``maps``, from `frozen_maps`, skips the frozen layers."""
-        images = self._images(inputs)
-        if "maps" in inputs[0]:
-            started = _join([entry["maps"] for entry in inputs])
-        else:
-            started = self.backbone.start(images.tensor, self._wanted)
-        maps = self.backbone.finish(started, self._wanted)
-        truth = [x["instances"].to(self.device) for x in inputs] if self.training else None
-        results = [
-            detector(images, {level: maps[name] for level, name in reads.items()}, truth)
-            for detector, reads in zip(self.detectors, self.reads, strict=True)
-        ]
         if self.training:
+            if "maps" not in inputs[0]:
+                self.measure(inputs)
+            results = self._run(inputs, [x["instances"].to(self.device) for x in inputs])
             return {f"{k}/{i}": v for i, losses in enumerate(results) for k, v in losses.items()}
-        return [self._fuse(entry, found) for entry, *found in zip(inputs, *results, strict=True)]
+        sizes = map(_output_size, inputs)
+        return [
+            {"instances": _instances(fused, size), "outputs": [_instances(x, size) for x in each]}
+            for (fused, each), size in zip(self.detect(inputs), sizes, strict=True)
+        ]
+
+    @torch.no_grad()
+    def detect(self, inputs: BatchedInputs, each: bool = True) -> list[Found]:
+        """Masks stay within their boxes. Without `each`, only the fused objects get masks and
+        keypoints.
+        """
+        results, found = self._run(inputs, None), []
+        for index, entry in enumerate(inputs):
+            size, (height, width) = _output_size(entry), entry["image"].shape[1:]
+            own = [as_detections(detector_postprocess(x[index], *size)) for x, _ in results]
+            features = [{k: x[index : index + 1] for k, x in maps.items()} for _, maps in results]
+            scale = self.pixel_mean.new_tensor([width / size[1], height / size[0]] * 2)
+            fused = self._with_shapes(self.fusion(own), features, scale, None)
+            if each:
+                own = [self._with_shapes(x, features, scale, i) for i, x in enumerate(own)]
+            found.append(Found(fused, own))
+        return found
+
+    def measure(self, entries: Iterable[Mapping[str, Any]]) -> None:
+        """The statistics that quantising needs, from these inputs, unless they are known."""
+        if self.quantiser is not None and not self.quantiser.measured:
+            self.quantiser.measure(self._start(self._images([entry])) for entry in entries)
 
     def frozen_maps(self, entry: Mapping[str, Any]) -> Maps:
         """All that later layers read of one input, which is padded as it would be alone."""
-        return self.backbone.start(self._images([entry]).tensor, self._wanted)
+        return self._quantised(self._start(self._images([entry])))
+
+    def _start(self, images: ImageList) -> Maps:
+        return self.backbone.start(images.tensor, self._wanted, self.dtype)
+
+    def _quantised(self, maps: Maps) -> Maps:
+        return maps if self.quantiser is None else self.quantiser(maps)
+
+    def _run(self, inputs: BatchedInputs, truth: list[Instances] | None) -> list[Any]:
+        if "maps" in inputs[0]:
+            sizes = [tuple(entry["image"].shape[1:]) for entry in inputs]
+            padded = (-(-max(x) // self.size_divisor) * self.size_divisor for x in zip(*sizes))  # noqa: B905
+            images = ImageList(self.pixel_mean.expand(len(inputs), 3, *padded), sizes)
+            started = _join([entry["maps"] for entry in inputs])
+        else:
+            started = self._quantised(self._start(images := self._images(inputs)))
+        maps = self.backbone.finish(started, self._wanted, images.tensor.shape[2:])
+        if self.quantiser is not None:
+            maps = {name: x.to(self.dtype).mul_(1 / STEPS) for name, x in maps.items()}
+        return [
+            detector(images, {level: maps[x] for level, x in reads.items()}, truth, self.dtype)
+            for detector, reads in zip(self.detectors, self.reads, strict=True)
+        ]
 
     def _images(self, inputs: BatchedInputs) -> ImageList:
         images = [(x["image"].to(self.device) - self.pixel_mean) / self.pixel_std for x in inputs]
         return ImageList.from_tensors(images, self.size_divisor)
 
-    def _fuse(self, entry: Mapping[str, Any], found: Sequence[Instances]) -> dict[str, Any]:
-        height, width = found[0].image_size
-        size = entry.get("height", height), entry.get("width", width)
-        outputs = [detector_postprocess(instances, *size) for instances in found]
-        corners, scores, classes = self.fusion(list(map(as_detections, outputs)))
-        fused = Instances(size, pred_boxes=Boxes(corners), scores=scores, pred_classes=classes)
-        return {"instances": fused, "outputs": outputs}
+    def _with_shapes(
+        self, found: Detections, features: Sequence[Maps], scale: Tensor, branch: int | None
+    ) -> Detections:
+        """From one branch's heads, or the weighted mean of what all give for the same boxes."""
+        for kind in self.detectors[0].shapes:
+            weights = {branch: 1.0} if branch is not None else self._voters()
+            chances: Any = 0
+            for i, weight in weights.items():
+                boxes = found.boxes * scale
+                logits = self.detectors[i].shape_logits(kind, features[i], boxes, self.dtype)
+                chances = chances + weight * _chances(kind, logits, found.classes)
+            if kind == "mask":
+                found = found._replace(masks=(255 * chances).round().byte())
+            else:
+                found = found._replace(keypoints=read_heatmaps(chances, found.boxes))
+        return found
+
+    def _voters(self) -> dict[int, float]:
+        weights = (self.fusion.weights / self.fusion.weights.sum()).tolist()
+        return {index: weight for index, weight in enumerate(weights) if weight > 0}
+
+
+def _chances(kind: str, logits: Tensor, classes: Tensor) -> Tensor:
+    if kind == "keypoint":
+        return logits.flatten(2).softmax(dim=2).view_as(logits)
+    own = classes.clamp(max=logits.shape[1] - 1)  # a head may have one mask for all classes
+    return logits[torch.arange(len(own), device=own.device), own].sigmoid()
 
 
 def as_detections(instances: Instances) -> Detections:
-    return Detections(instances.pred_boxes.tensor, instances.scores, instances.pred_classes)
+    return Detections(instances.pred_boxes.tensor, instances.scores.float(), instances.pred_classes)
+
+
+def _instances(found: Detections, size: tuple[int, int]) -> Instances:
+    boxes = Boxes(found.boxes)
+    instances = Instances(size, pred_boxes=boxes, scores=found.scores, pred_classes=found.classes)
+    if found.masks is not None:
+        instances.pred_masks = paste_masks_in_image(found.masks / 255, boxes, size).bool()
+    if found.keypoints is not None:
+        instances.pred_keypoints = found.keypoints
+    return instances
+
+
+def _output_size(entry: Mapping[str, Any]) -> tuple[int, int]:
+    height, width = entry["image"].shape[1:]
+    return entry.get("height", height), entry.get("width", width)
 
 
 def _join(each: Sequence[Maps]) -> Maps:

@@ -102,3 +102,9 @@ def bar(label: str, total: int | None, done: int = 0, items: Iterable[T] | None 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
     return bar(label, total, items=items)
+
+
+def in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(10, round(seconds, -1)):.0f} seconds"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"

@@ -88,6 +88,7 @@ def _score_table(metrics: Mapping[str, Any]) -> str:
     else:
         columns, extras = ["weight"], [[f"{weight:.2f}"] for weight in metrics["weights"]]
     more = ["AP50", "AP75"] if metrics["metric"] == "AP" else []
+    more += [key for key in ("mask_AP", "keypoint_AP") if key in metrics]
 
     def others(name: str) -> list[str]:
         return [_shown(metrics["scores"][name][key]) for key in more]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pycocotools import mask as coco_masks
 from safetensors.torch import load_file
 
 import qd4v
@@ -103,3 +104,17 @@ def test_low_rank_members_give_the_features_that_they_did(stored):
     assert not torch.allclose(then[0], then[-1], atol=1e-3)
     now = load_ensemble("low-rank").embed(torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32))
     torch.testing.assert_close(now, then, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("stored", ARCHIVES[4:], ids=lambda path: path.name, indirect=True)
+def test_a_run_with_masks_and_keypoints_predicts_as_it_did_and_a_stopped_one_goes_on(stored):
+    (path,) = qd4v.predict("instances", "darts/images/test", out="now", device="cpu")
+    now, then = (
+        json.loads(x.read_text())[0] for x in (path, "predicted/instances" / Path(path.name))
+    )
+    for key in ("bbox", "score", "keypoints"):
+        assert now[key] == pytest.approx(then[key], abs=0.05)
+    masks = [coco_masks.decode(x["segmentation"]) for x in (now, then)]
+    assert np.mean(masks[0] == masks[1]) > 0.995
+    assert main([*json.loads(Path("stopped.json").read_text())["instances"], "--resume"]) == 0
+    assert "Resuming after iteration 4" in Path("stopped-instances/log.txt").read_text()

@@ -81,6 +81,20 @@ def write_unlike_runs():
         assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
 
 
+def write_instance_runs():
+    """Unlike members with masks and keypoints: one run that is finished, and one that is not."""
+    options = f"{_DETECT} QD4V.PRECISION=float32 MODEL.RPN.CONV_DIMS=[4]".split()
+    finished, stopped = (
+        [*survival.command_for("instances", Path(), Path(x)), *options]
+        for x in ("instances", "stopped-instances")
+    )
+    assert qd4v([*finished, "--backbone", "vit.safetensors"]) == 0
+    assert qd4v(["predict", "instances", "darts/images/test", "--out", "predicted/instances"]) == 0
+    with stop_at(4):
+        assert qd4v(stopped) == 128 + signal.SIGTERM
+    return stopped
+
+
 def write_low_rank_run():
     """With the features that its members gave when it was written."""
     options = "members=2 rank=2 nudge=0 steps=4 batch_size=4 size=32 report_images=4 lr=0.1"
@@ -99,6 +113,7 @@ def write_runs():
         if name != "pretrain":
             assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
     write_unlike_runs()
+    stopped["instances"] = write_instance_runs()
     write_low_rank_run()
     shutil.copytree("solver", "teacher")
     for name, options in STOPPED.items():

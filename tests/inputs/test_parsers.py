@@ -31,7 +31,7 @@ from pycocotools import mask as coco_masks
 from samples import turned
 from scipy.io import savemat
 
-from qd4v_dense.data.boxes.run_lengths import from_coco
+from qd4v_dense.data.boxes.run_lengths import coco_bitmap
 from qd4v_dense.data.masks.census import _histogram
 from qd4v_dense.data.masks.class_lists import read_class_list
 from qd4v_pretrain.core.errors import InputError, all_at_once
@@ -272,6 +272,8 @@ def test_class_lists_give_their_names_back(tmp_path_factory, names, line):
 @given(st.integers(0, 999), st.integers(1, 60), st.integers(1, 60), st.floats(0, 1))
 def test_run_lengths_and_histograms_are_the_libraries(seed, width, height, share):
     mask = np.asfortranarray(np.random.default_rng(seed).random((height, width)) < share)
-    assert np.array_equal(from_coco(coco_masks.encode(mask), (width, height)), mask)
+    assert np.array_equal(
+        coco_bitmap(coco_masks.encode(mask), (width, height)).on((width, height)), mask
+    )
     values, counts = np.unique(mask.cumsum(axis=0), return_counts=True)
     assert _histogram(mask.cumsum(axis=0)) == dict(zip(values, counts, strict=True))

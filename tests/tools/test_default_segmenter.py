@@ -190,14 +190,9 @@ def test_a_wrong_source_is_named_before_work_starts(sources, cause, scenes, tmp_
     assert not (tmp_path / "run").exists()
 
 
-def test_other_mistakes_are_named(
-    default_run, weights, scenes, voc, tmp_path, refused, monkeypatch
-):
+def test_other_mistakes_are_named(default_run, weights, scenes, tmp_path, refused, monkeypatch):
     flags = ["--data", scenes, "--work-dir", tmp_path / "run"]
     assert "A preset is for" in refused("train-seg", "folder_qd.py", "--preset", "fast", *flags)
-    assert "no pyramid" in refused(
-        "train-det", *flags, "--backbone", f"{weights[2]}@1.5", "--data", voc
-    )
     assert "`qd4v prune`" in refused("distill", default_run, *flags)
     joint = "model.fusion.method=averaged_features"
     assert "fuses predictions" in refused("train-seg", *flags, "--cfg-options", joint)

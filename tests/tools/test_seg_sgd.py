@@ -10,7 +10,7 @@ from samples import DEVICES, assert_same_state, assert_same_update, slow
 from seg_samples import SMALL_CROPS, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_dense.seg.dataset import QDSegDataset
+from qd4v_dense.seg.data.dataset import QDSegDataset
 from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.train_seg import train_seg
 

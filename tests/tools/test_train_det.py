@@ -20,9 +20,10 @@ from samples import QUICK_DETECTOR, ROOT, assert_same_state, assert_same_update,
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det import add_qd4v_config
-from qd4v_dense.det.commands import batches, trainer
+from qd4v_dense.det.commands import trainer
 from qd4v_dense.det.commands.settings import read_config
 from qd4v_dense.det.commands.sizing import fit_size
+from qd4v_dense.det.data import batches
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
@@ -222,7 +223,8 @@ def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
         (["SOLVER.MAX_ITER", "many"], "SOLVER.MAX_ITER is 'many'"),
         (["SOLVER.MAX_ITER"], "not pairs"),
         (["SOLVER.IMS_PER_BATCH", 3, "--num-gpus", 2], "a multiple of the 2"),
-        (["MODEL.MASK_ON", True], "boxes only"),
+        (["MODEL.MASK_ON", True], "no object in"),
+        (["MODEL.KEYPOINT_ON", True], "has keypoints. Turn it off"),
         (["MODEL.RPN.IN_FEATURES", "[p9]"], "cannot build or run"),
         (["MODEL.WEIGHTS", ROOT / "setup.py"], "not written by train-det"),
         (["QD4V.DATA.CLASSES", "[ball,house]"], "'tree'"),
@@ -260,9 +262,9 @@ def test_the_default_size_grows_for_small_boxes_in_large_images(caplog):
 
     assert fitted((4000, 3000), 400) == fitted((128, 96), 3) == (288, 288, 512)
     assert fitted((4000, 3000), 84) == (576, 576, 1024)
-    assert "into tiles" not in caplog.text
+    assert "tiles them" not in caplog.text
     assert fitted((4000, 3000), 10)[0] == 800
-    assert "into tiles" in caplog.text
+    assert "tiles them" in caplog.text
 
 
 @pytest.mark.slow

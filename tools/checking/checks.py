@@ -53,11 +53,13 @@ def check_data(
     name = Path(data.rpartition("=")[2]).resolve().name
     outputs = plan_report(out or Path("runs", "check", name))
 
-    tasks = _tasks(data, task, options)
+    tasks, posed = _tasks(data, task, options)
     for attempt in tasks:
         found, problems = None, list[Section]()
         try:
             with held_back(NoLabelsError) as records, all_at_once():
+                if posed and attempt != "detection":
+                    contents.check_keypoints(Path(data), with_outlines=attempt == "readout")
                 found = _read(data, attempt, tasks, options, drawn_on, bands)
                 heading = "These images are in two splits. Remove one of each:"
                 report_problems(heading, in_two_splits(found.seen))
@@ -84,25 +86,25 @@ def check_data(
     return result
 
 
-def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> list[str]:
-    """Those to try, in turn."""
+def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> tuple[list[str], bool]:
+    """Those to try, in turn, and whether COCO's keypoints were among what decided that."""
     path = Path(data)
     if task is not None:
-        return [task]
+        return [task], False
     if any(key.startswith("dataset.") for key in options):
-        return ["segmentation"]
+        return ["segmentation"], False
     if _LAYOUT in options:
-        return ["detection"]
+        return ["detection"], False
     if not path.exists() or options.keys() & {"targets", "task"}:
-        return ["readout"]  # NAME=DIR
+        return ["readout"], False  # NAME=DIR
     if path.is_dir():
         keys = set(Tree(path).label_files.values())
     else:
         keys = {identify(path) or ("coco" if path.suffix.lower() == ".json" else "table")}
     if ("keypoints" in keys and "coco" not in keys) or (path.is_file() and keys & _READOUTS):
-        return ["readout"]
+        return ["readout"], "keypoints" in keys
     more = ["readout", "pretraining"] if path.is_dir() else ["readout"] * bool(keys & {*TAGGED})
-    return ["segmentation", "detection", *more]
+    return ["segmentation", "detection", *more], "keypoints" in keys
 
 
 def _read(

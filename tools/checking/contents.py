@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,16 @@ import numpy as np
 from PIL import Image
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainable
+from qd4v_dense.data.boxes.instances import broken_labels
+from qd4v_dense.data.boxes.outlines import is_outlined
+from qd4v_dense.data.boxes.poses import keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.records import RECTANGLES, GroundTruth, Labelled
 from qd4v_dense.data.masks import data as masks
 from qd4v_dense.data.masks.files import Palette, default_palette, overlay
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, report_problems
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, report_problems, some
+from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
@@ -86,9 +89,20 @@ def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
 
 
 def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) -> Contents:
-    data = read_boxes(root, layout=layout)
-    names = data.class_names()
-    checked = check_boxes(data.splits, names, drawn_on, bands)
+    """With any outlines and keypoints."""
+    data = read_boxes(root, layout=layout, keypoints=bool(keypoint_names(_posed(root, layout))))
+    names, keypoints = data.class_names(), keypoint_names(data.items)
+    outlined = any(is_outlined(box) for item in data.items for box in item.boxes)
+    checked = check_boxes(data.splits, names, drawn_on, bands, outlined, keypoints)
+    if outlined:
+        log.info("The objects have outlines. For instance masks, train with MODEL.MASK_ON True.")
+    if keypoints:
+        pairs = mirrored_pairs(data.items, keypoints)
+        swapped = some([" and ".join(pair) for pair in pairs or ()]) or "none"
+        log.info(
+            f"The keypoints are {some(keypoints, 20)}, and MODEL.KEYPOINT_ON True trains on them. "
+            + ("Nothing says which a flip swaps." if pairs is None else f"A flip swaps {swapped}.")
+        )
     counts, examples = {}, {}
     for split, truths in checked.truths.items():
         classes = np.concatenate([truth.classes[~truth.crowd] for truth in truths])
@@ -100,17 +114,33 @@ def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) ->
     report_problems(f"These splits of {root} have no box to find. Add some:", empty)
     with _as_training_would():
         if "train" in checked.truths and not empty:
-            require_trainable(divide(checked.truths, at_random(HELD_OUT, 0), root), root)
+            boxes = {k: [x.boxes_only() for x in own] for k, own in checked.truths.items()}
+            require_trainable(divide(boxes, at_random(HELD_OUT, 0), root), root)
     palette = default_palette(len(names))
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
+
+
+def check_keypoints(root: Path, with_outlines: bool) -> None:
+    """COCO's, for the tasks that read such a file in another way, or not at all."""
+    report_problems(
+        "These labels cannot be used:", broken_labels(_posed(root, "coco"), with_outlines)
+    )
+
+
+def _posed(root: Path, layout: str) -> list[Labelled]:
+    """A first look, whose remarks and problems are left to the real reading."""
+    items = []
+    with quietly(), apart() as problems:
+        with suppress(InputError):
+            items = read_boxes(root, layout=layout, keypoints=True).items
+        problems.clear()
+    return items
 
 
 def _draw_boxes(truth: GroundTruth, names: Sequence[str], bands: Bands | None) -> Image.Image:
     from qd4v_dense.boxes.drawing import draw_truth
 
-    image = _small(read_image(truth.image, bands))
-    scale = np.tile(np.divide(image.size, truth.size), 2)
-    return draw_truth(image, replace(truth, boxes=truth.boxes * scale), names)
+    return draw_truth(_small(read_image(truth.image, bands)), truth, names)
 
 
 def of_readout(
@@ -131,7 +161,9 @@ def of_readout(
             roles, metric = data.parts(Settings.held_out, 0, where), METRICS[data.kind][0]
             requirements.require_trainable(data, roles, data.metric or metric, where)
     if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
-        log.info("These keypoints are for linear-eval. --task detection checks their boxes.")
+        log.info(
+            "These keypoints are read as linear-eval does. For train-det, pass --task detection."
+        )
     seen = _look_at({split: files_of(part.images) for split, part in parts.items()}, bands)
     counts, examples = {}, {}
     for split, part in parts.items():

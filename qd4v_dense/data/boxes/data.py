@@ -1,19 +1,21 @@
 """Opens a detection data set in any supported layout, and checks its boxes against its images."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from qd4v_dense.data.boxes import instances
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
 from qd4v_dense.data.boxes.objects import as_objects
 from qd4v_dense.data.boxes.records import GroundTruth, Labelled
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.frames import find_frame
+from qd4v_pretrain.data.decoding.frames import Frame, find_frame
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -31,9 +33,12 @@ class Checked:
     seen: dict[str, list[Seen]]
 
 
-def read_boxes(root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto") -> BoxData:
+def read_boxes(
+    root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto", keypoints: bool = False
+) -> BoxData:
     tree = Tree.around(root)
-    data = read_annotations(tree, root, [x for x in FORMATS if layout in ("auto", x)], wanted)
+    keys = [x for x in FORMATS if layout in ("auto", x)]
+    data = read_annotations(tree, root, keys, wanted, keypoints=keypoints)
     if data is None:
         raise no_labels(
             tree,
@@ -42,7 +47,7 @@ def read_boxes(root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto")
             "LabelMe, VIA or Label Studio. Pass the folder above them as --data, or export them "
             "in one of these.",
         )
-    data = as_objects(data)
+    data = as_objects(data, keypoints)
     if data.layout in TAGGED and data.items and not data.class_names():
         advice = (
             "For their tags, use linear-eval" if any(x.tags for x in data.items) else "Draw some"
@@ -65,8 +70,13 @@ def check_boxes(
     classes: Sequence[str],
     drawn_on: str = "auto",
     bands: Bands | None = None,
+    masks: bool = False,
+    keypoints: Sequence[str] = (),
 ) -> Checked:
-    """Decodes every image. Boxes are turned upright and clipped, and empty ones are dropped."""
+    """Decodes every image. Boxes are turned upright and clipped, and empty ones are dropped.
+
+    Outlines are read if `masks` are wanted, and the `keypoints` of these names.
+    """
     items = [(name, item) for name, split in splits.items() for item in split]
     numbers = {name: number for number, name in enumerate(classes)}
     strangers = {b.name: x.source for _, x in items for b in x.boxes if b.name not in numbers}
@@ -77,7 +87,7 @@ def check_boxes(
 
     def check(entry: tuple[str, Labelled]) -> tuple[Seen, GroundTruth, Counter[str]]:
         seen = look_at(entry[1].image, bands)
-        return seen, *_check(entry[1], seen.size, numbers, drawn_on)
+        return seen, *_check(entry[1], seen.size, numbers, drawn_on, masks, keypoints)
 
     checked = Checked(defaultdict(list), defaultdict(list))
     totals: Counter[str] = Counter()
@@ -88,7 +98,8 @@ def check_boxes(
         totals += counts
         first = {**dict.fromkeys(counts, item.image.name), **first}
     for what in sorted(totals):
-        log.info(f"{what}: {totals[what]}, such as in {first[what]}.")
+        level = logging.WARNING if what in instances.WARNINGS else logging.INFO
+        log.log(level, f"{what}: {totals[what]}, such as in {first[what]}.")
     if totals[_CLIPPED] > max(10, sum(len(item.boxes) for _, item in items) / 3):
         log.warning(
             "So many boxes pass the edge that their format may be wrong: COCO's is x, y, width and "
@@ -100,6 +111,14 @@ def check_boxes(
 def require_boxes(truths: Sequence[GroundTruth], which: str) -> None:
     if not any(truth.wanted.any() for truth in truths):
         raise InputError(f"{which} have no box to find. Add images that have some.")
+    for kind, key, what in (
+        ("mask", "MASK_ON", "outline"),
+        ("keypoint", "KEYPOINT_ON", "keypoint"),
+    ):
+        if kind in truths[0].kinds and not any(x.wanted_for(kind).any() for x in truths):
+            raise InputError(
+                f"{which} have no {what}, and MODEL.{key} is on. Label some, or turn it off."
+            )
 
 
 def require_trainable(parts: Parts[GroundTruth], root: object) -> None:
@@ -110,26 +129,36 @@ def require_trainable(parts: Parts[GroundTruth], root: object) -> None:
 
 def fingerprint_boxes(truths: Sequence[GroundTruth]) -> str:
     labels = (x for own in truths for x in (own.boxes, own.classes, own.difficult, own.crowd))
-    return fingerprint([fingerprint(truth.image for truth in truths), *labels])
+    masks = (repr([[*x[:4], *x.counts] for x in own.masks]) for own in truths if own.masks)
+    keypoints = (own.keypoints for own in truths if own.keypoints is not None)
+    return fingerprint([fingerprint(x.image for x in truths), *labels, *masks, *keypoints])
 
 
 def _check(
-    item: Labelled, size: tuple[int, int], numbers: Mapping[str, int], drawn_on: str
+    item: Labelled,
+    size: tuple[int, int],
+    numbers: Mapping[str, int],
+    drawn_on: str,
+    masks: bool,
+    keypoints: Sequence[str],
 ) -> tuple[GroundTruth, Counter[str]]:
     known = [box for box in item.boxes if box.name in numbers]
     corners = np.array([box.corners for box in known], dtype=np.float64).reshape(-1, 4)
     if not (np.abs(corners) < 1e9).all():
         raise InputError(f"{item.source}: a box of {item.image.name} is not finite. Correct it.")
-    if len(corners):
-        corners = _upright(corners, item, drawn_on)
+    frame = find_frame(item.image, item.source, item.size, drawn_on) if known else Frame(size)
+    if known:
+        corners = _upright(corners, item, frame)
     inside = corners.clip(0, size * 2)
     kept = (inside[:, 2:] > inside[:, :2]).all(axis=1)
-    counts = {
-        "Boxes dropped for having no area": int((~kept).sum()),
-        # A pixel's worth is only a tool that counts from 0, or its rounding.
-        _CLIPPED: int((np.abs(inside - corners)[kept] > 1).any(axis=1).sum()),
-        "Images with no box": int(not kept.any()),
-    }
+    counts = Counter(
+        {
+            "Boxes dropped for having no area": int((~kept).sum()),
+            # A pixel's worth is only a tool that counts from 0, or its rounding.
+            _CLIPPED: int((np.abs(inside - corners)[kept] > 1).any(axis=1).sum()),
+            "Images with no box": int(not kept.any()),
+        }
+    )
     boxes = [box for box, keep in zip(known, kept, strict=True) if keep]
     truth = GroundTruth(
         item.image,
@@ -139,11 +168,17 @@ def _check(
         np.array([box.difficult for box in boxes], dtype=bool),
         np.array([box.crowd for box in boxes], dtype=bool),
     )
-    return truth, +Counter(counts)
+    if masks:
+        truth = replace(truth, masks=instances.masks_of(item, boxes, frame, counts))
+    if keypoints:
+        points = instances.keypoints_of(item, boxes, truth.boxes, frame, keypoints, counts)
+        areas = np.array([box.area for box in boxes], dtype=float)
+        own = (truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(axis=1)
+        truth = replace(truth, keypoints=points, areas=np.where(areas > 0, areas, own))
+    return truth, +counts
 
 
-def _upright(corners: np.ndarray, item: Labelled, drawn_on: str) -> np.ndarray:
-    frame = find_frame(item.image, item.source, item.size, drawn_on)
+def _upright(corners: np.ndarray, item: Labelled, frame: Frame) -> np.ndarray:
     if item.relative:  # such files keep about six digits
         corners = (corners * (frame.size * 2)).round(2)
     elif corners.max() <= 1 and (corners % 1).any():

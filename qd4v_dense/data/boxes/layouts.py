@@ -53,18 +53,23 @@ class BoxData:
 
 
 def read_annotations(
-    tree: Tree, source: Path, keys: Sequence[str], wanted: Sequence[str], parse: bool = True
+    tree: Tree,
+    source: Path,
+    keys: Sequence[str],
+    wanted: Sequence[str],
+    parse: bool = True,
+    keypoints: bool = False,
 ) -> BoxData | None:
     """In the first format of `keys` that is there. `source` is the tree's root, or one file.
 
     Without `parse`, only the splits are wanted, and files for single images are not opened.
     """
     for key in [_format_of(source, keys)] if source.is_file() else keys:
-        if (reading := _read(tree, source, key, wanted, parse)) is not None:
+        if (reading := _read(tree, source, key, wanted, parse, keypoints)) is not None:
             log.info(f"Reading {source} as {formats.FORMATS[key].title}.")
             rule = "voc07" if key == "voc" and voc.is_2007(tree) else "coco"
             data = BoxData(reading.splits, key, rule, reading.files)
-            _warn_of_unused(data.items)
+            _warn_of_unused(data.items, cvat.POSES if keypoints and key == "cvat" else ())
             return data
     return None
 
@@ -80,20 +85,22 @@ def _format_of(path: Path, keys: Sequence[str]) -> str:
     return key
 
 
-def _read(tree: Tree, source: Path, key: str, wanted: Sequence[str], parse: bool) -> Reading | None:
+def _read(
+    tree: Tree, source: Path, key: str, wanted: Sequence[str], parse: bool, keypoints: bool
+) -> Reading | None:
     if key in _SIDECARS:
         found = _SIDECARS[key](tree, wanted)
         return None if found is None else found.parsed() if parse else found.unparsed()
     if source.is_file():
         file = File(source.absolute(), Place(tree.root))
         return read_documents(tree, [file], _DOCUMENTS[key], wanted, alone=True)
-    files = coco.find_files(tree) if key == "coco" else tree.in_format(key)
+    files = coco.find_files(tree, keypoints) if key == "coco" else tree.in_format(key)
     return read_documents(tree, files, _DOCUMENTS[key], wanted) if files else None
 
 
-def _warn_of_unused(items: Sequence[Labelled]) -> None:
-    if kinds := Counter(kind for item in items for kind in item.unused):
-        first = next(item for item in items if item.unused)
+def _warn_of_unused(items: Sequence[Labelled], used: Sequence[str]) -> None:
+    if kinds := Counter(kind for item in items for kind in item.unused if kind not in used):
+        first = next(item for item in items if kinds.keys() & set(item.unused))
         counted = some([f"{kind} ({count})" for kind, count in kinds.items()])
         log.warning(
             f"Left out the shapes that enclose no area or are not read: {counted}, such as in "

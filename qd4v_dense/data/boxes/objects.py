@@ -6,30 +6,37 @@ from dataclasses import replace
 from pathlib import Path
 
 from qd4v_dense.data.boxes.layouts import BoxData
-from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Labelled, corners_around
+from qd4v_dense.data.boxes.outlines import is_outlined
+from qd4v_dense.data.boxes.poses import attach
+from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Joined, Labelled, corners_around
 from qd4v_pretrain.core.errors import some
 from qd4v_pretrain.core.progress import log
 
 _STROKES = "Lines and points, which have no box, are left out"
+_STRAYS = "Points that no object can be found for are left out"
 _RESERVED = f"Shapes called {NO_LABEL} or {NO_OBJECT} are left out"
 _JOINED = "Shapes that share a class and a group are joined into one box"
 _ROTATED = "Boxes that are rotated are replaced by the upright box around each"
 
 
-def as_objects(data: BoxData) -> BoxData:
+def as_objects(data: BoxData, keypoints: bool = False) -> BoxData:
     """Says what it changes, and warns of a class that would never be trained on."""
     counts: Counter[str] = Counter()
     first: dict[str, Path] = {}
 
     def convert(item: Labelled) -> Labelled:
-        boxes, own = _objects(item.boxes)
+        shapes = [x for x in item.boxes if not (keypoints and _is_point(x))]
+        boxes, own = _objects(shapes)
+        if keypoints and item.poses:
+            boxes, strays = attach(boxes, item.poses)
+            own += Counter({_STRAYS: strays})
         counts.update(own)
         first.update({what: item.image for what in own if what not in first})
         return replace(item, boxes=boxes)
 
     data = replace(data, splits={k: list(map(convert, own)) for k, own in data.splits.items()})
     for what, count in counts.items():
-        level = logging.WARNING if what == _STROKES else logging.INFO
+        level = logging.WARNING if what in (_STROKES, _STRAYS) else logging.INFO
         log.log(level, f"{what}: {count}, such as in {first[what].name}.")
     single = {box.name for item in data.items for box in item.boxes if not box.crowd}
     if crowds := [name for name in data.class_names() if name not in single]:
@@ -51,6 +58,16 @@ def _objects(shapes: list[Box]) -> tuple[list[Box], Counter[str]]:
         counts[_ROTATED] += box.drawn == "rotated"
         if (key := index if box.group is None else (box.name, box.group)) in found:
             counts[_JOINED] += 1
-            box = box._replace(corners=corners_around([found[key].corners, box.corners]))
+            box = _join(found[key], box)
         found[key] = box
     return list(found.values()), +counts
+
+
+def _is_point(shape: Box) -> bool:
+    return shape.drawn == "stroke" and shape.corners[:2] == shape.corners[2:]
+
+
+def _join(first: Box, second: Box) -> Box:
+    outline = Joined(part.outline for part in (first, second) if is_outlined(part))
+    corners = corners_around([first.corners, second.corners])
+    return second._replace(corners=corners, outline=outline, drawn="area")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,10 +16,29 @@ from qd4v_pretrain.data.finding.files import tidy_name
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from qd4v_dense.data.boxes.run_lengths import Bitmap
+
 # LabelMe reserves these, and they pass from there into the formats that it is converted to.
 NO_LABEL, NO_OBJECT = "__ignore__", "_background_"
 RECTANGLES = ("rectangle", "rotated")
 UNNAMED = "object"  # the one class of shapes that were given none
+
+
+class Pose(NamedTuple):
+    """An object's keypoints, unchecked. `values` has x, y and, with three `columns`, COCO's
+    visibility for each of `names`. `mirror` has each one's partner, if the data says.
+    """
+
+    names: Sequence[str]
+    values: Any
+    columns: int = 3
+    mirror: Sequence[str] = ()
+
+
+class Joined(tuple[Any, ...]):
+    """The outlines of an object's several parts."""
+
+    __slots__ = ()
 
 
 class Box(NamedTuple):
@@ -29,6 +48,7 @@ class Box(NamedTuple):
 
     `drawn` is ``area``, ``rectangle``, ``rotated`` for a turned rectangle, or ``stroke`` for a line
     or a point. The shapes of one class and `group` are the parts of one object.
+    `area` is the one that COCO's JSON states.
     """
 
     name: str
@@ -38,6 +58,8 @@ class Box(NamedTuple):
     outline: Any = None
     drawn: str = "area"
     group: object = None
+    keypoints: Pose | None = None
+    area: float = 0
 
 
 def class_name(written: object) -> str:
@@ -71,7 +93,8 @@ def corners_around(points: Any) -> tuple[float, ...]:
 class Labelled:
     """As the file `source` has it. `size` is the width and height that it states, if any, and
     `relative` coordinates are fractions of those. `tags` are classes of the whole image, and
-    `unused` names the kind of each shape that cannot be a box or an area.
+    `unused` names the kind of each shape that cannot be a box or an area. `poses` are keypoints
+    that were drawn apart from any box. Those that make an object by themselves have its class.
     """
 
     image: Path
@@ -81,6 +104,7 @@ class Labelled:
     relative: bool = False
     tags: Sequence[str] = ()
     unused: Sequence[str] = ()
+    poses: Sequence[Box] = ()
 
 
 class Reading(NamedTuple):
@@ -92,7 +116,11 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class GroundTruth:
-    """Checked against its image. `size` and `boxes` (n, 4) are those of the upright one."""
+    """Checked against its image. `size` and `boxes` (n, 4) are those of the upright one.
+
+    Where they were asked for, it has `masks`, which are empty for objects with no outline, and
+    `keypoints` (n, K, 3) with the `areas` that their errors are measured against.
+    """
 
     image: Path
     size: tuple[int, int]
@@ -100,24 +128,64 @@ class GroundTruth:
     classes: np.ndarray
     difficult: np.ndarray
     crowd: np.ndarray
+    masks: Sequence[Bitmap] | None = None
+    keypoints: np.ndarray | None = None
+    areas: np.ndarray | None = None
 
     @property
     def wanted(self) -> np.ndarray:
         return ~(self.difficult | self.crowd)
 
+    @property
+    def kinds(self) -> list[str]:
+        """Of label that it has."""
+        each = {"box": self.boxes, "mask": self.masks, "keypoint": self.keypoints}
+        return [kind for kind, labels in each.items() if labels is not None]
+
+    def boxes_only(self) -> GroundTruth:
+        return replace(self, masks=None, keypoints=None, areas=None)
+
+    def wanted_for(self, kind: str) -> np.ndarray:
+        """An object that lacks this kind of label is neither wanted nor held against a detector."""
+        if kind == "mask" and self.masks is not None:
+            return self.wanted & np.array([mask.width > 0 for mask in self.masks], dtype=bool)
+        if kind == "keypoint" and self.keypoints is not None:
+            return self.wanted & (self.keypoints[..., 2] > 0).any(axis=1)
+        return self.wanted
+
 
 class Detections(NamedTuple):
-    """One image's: (n, 4), (n,) and (n,)."""
+    """One image's: (n, 4), (n,) and (n,). `masks` (n, S, S) are probabilities from 0 to 255 over
+    each box, and `keypoints` (n, K, 3) are x, y and a score.
+    """
 
     boxes: Tensor
     scores: Tensor
     classes: Tensor
+    masks: Tensor | None = None
+    keypoints: Tensor | None = None
+
+    @classmethod
+    def join(cls, each: Sequence[Detections]) -> Detections:
+        import torch
+
+        fields: Any = (None if x[0] is None else torch.cat(x) for x in zip(*each, strict=True))
+        return cls(*fields)
 
     def select(self, which: Tensor | slice) -> Detections:
-        return Detections(*(field[which] for field in self))
+        return self._each(lambda field: field[which])
 
     def ranked(self) -> Detections:
         return self.select(self.scores.argsort(descending=True, stable=True))
 
     def cpu(self) -> Detections:
-        return Detections(*(field.cpu() for field in self))
+        return self._each(lambda field: field.cpu())
+
+    def moved(self, x: float, y: float) -> Detections:
+        shift, points = self.boxes.new_tensor, self.keypoints
+        points = None if points is None else points + shift([x, y, 0])
+        return self._replace(boxes=self.boxes + shift([x, y, x, y]), keypoints=points)
+
+    def _each(self, change: Callable[[Tensor], Tensor]) -> Detections:
+        fields: Any = (None if field is None else change(field) for field in self)
+        return Detections(*fields)

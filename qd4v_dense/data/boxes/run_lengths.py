@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
+from pycocotools import mask as coco_masks
 
 from qd4v_pretrain.data import limits
 from qd4v_pretrain.data.decoding.frames import Size
@@ -35,26 +37,69 @@ class Bitmap(NamedTuple):
     def corners(self) -> tuple[float, ...]:
         return self.left, self.top, self.left + self.width, self.top + self.height
 
+    @property
+    def area(self) -> int:
+        return sum(self.counts[1::2])
+
     def patch(self) -> np.ndarray:
         return _expand(self.counts, (self.width, self.height)).reshape(self.height, self.width)
 
-    def on(self, size: Size) -> np.ndarray:
-        """(H, W). What passes the image's edge is cut off."""
-        whole, (left, top) = np.zeros(size[::-1], bool), (max(0, self.left), max(0, self.top))
+    @classmethod
+    def union(cls, each: Sequence[Bitmap]) -> Bitmap:
+        if not (each := [x for x in each if x.width]):
+            return EMPTY
+        corners = np.array([x.corners for x in each])
+        (left, top), end = corners[:, :2].min(axis=0).tolist(), corners[:, 2:].max(axis=0)
+        size = (end[0] - left, end[1] - top)
+        parts = (x._replace(left=x.left - left, top=x.top - top).on(size) for x in each)
+        return cls.of(reduce(np.logical_or, parts), left, top)
+
+    def within(self, size: Size) -> Bitmap:
+        """What passes the image's edge is cut off."""
+        left, top = max(0, self.left), max(0, self.top)
         patch = self.patch()[top - self.top :, left - self.left :]
-        target = whole[top : top + patch.shape[0], left : left + patch.shape[1]]
-        target[:] = patch[: target.shape[0], : target.shape[1]]
+        return Bitmap.of(patch[: max(0, size[1] - top), : max(0, size[0] - left)], left, top)
+
+    def on(self, size: Size) -> np.ndarray:
+        """(H, W)."""
+        whole, own = np.zeros(size[::-1], bool), self.within(size)
+        whole[own.top : own.top + own.height, own.left : own.left + own.width] = own.patch()
         return whole
 
 
-def from_coco(encoded: Any, size: Size) -> np.ndarray:
-    """pycocotools' own decoder trusts the lengths, and reads memory that it should not."""
+EMPTY = Bitmap(0, 0, 0, 0, ())
+
+
+def coco_bitmap(encoded: Any, size: Size) -> Bitmap:
+    """pycocotools' own decoder trusts the lengths, and reads memory that it should not. This one
+    expands only the columns that the object is in.
+    """
     counts = encoded["counts"]
     if isinstance(counts, str | bytes):
         counts = _unpacked(counts.encode() if isinstance(counts, str) else counts)
     if list(encoded["size"]) != [*size[::-1]]:
         raise ValueError("its run lengths do not add up to the image")
-    return _expand(counts, size).reshape(size).T
+    _require_whole(counts, size)
+    height, runs = size[1], list(counts[: len(counts) // 2 * 2])  # up to the last one inside
+    if not runs or not height:
+        return EMPTY
+    left, runs[0] = divmod(runs[0], height)
+    runs.append(-sum(runs) % height)
+    columns = sum(runs) // height
+    return Bitmap.of(_expand(runs, (columns, height)).reshape(columns, height).T, left)
+
+
+def to_coco(bitmap: Bitmap, size: Size) -> dict[str, Any]:
+    """Compressed, and without painting the whole image, which `bitmap` must lie in."""
+    (width, height), padded = size, np.pad(bitmap.patch().T, ((0, 0), (1, 1)))
+    columns, rows = np.nonzero(padded[:, 1:] != padded[:, :-1])
+    edges = (columns + bitmap.left) * height + rows + bitmap.top
+    # A run that goes on from the bottom of one column to the top of the next has no edge there.
+    edges, times = np.unique(edges, return_counts=True)
+    edges = edges[(times == 1) & (edges < width * height)]
+    runs: Any = {"size": [height, width], "counts": np.diff([0, *edges, width * height]).tolist()}
+    packed: Any = coco_masks.frPyObjects(runs, height, width)
+    return {"size": [height, width], "counts": packed["counts"].decode()}
 
 
 def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
@@ -83,12 +128,16 @@ def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
     return alpha > alpha.max() // 2  # the brush's edge is antialiased
 
 
-def _expand(counts: Sequence[int], size: Size) -> np.ndarray:
+def _require_whole(counts: Sequence[int], size: Size) -> None:
     whole = all(type(count) is int and count >= 0 for count in counts)
     if not whole or min(size) < 0 or sum(counts) != size[0] * size[1]:
         raise ValueError("its run lengths do not add up to the image")
     if size[0] * size[1] > 1e6 * limits.MEGAPIXELS:
         raise ValueError(f"a mask has more than {limits.MEGAPIXELS} megapixels")
+
+
+def _expand(counts: Sequence[int], size: Size) -> np.ndarray:
+    _require_whole(counts, size)
     return np.repeat(np.arange(len(counts)) % 2 == 1, np.array(counts, dtype=np.int64))
 
 

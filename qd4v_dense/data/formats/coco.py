@@ -4,8 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_dense.data.boxes import shapes
-from qd4v_dense.data.boxes.records import Box, class_name, corners_around, parsing, stated_size
-from qd4v_dense.data.boxes.run_lengths import Bitmap, from_coco
+from qd4v_dense.data.boxes.records import (
+    Box,
+    Pose,
+    class_name,
+    corners_around,
+    parsing,
+    stated_size,
+)
+from qd4v_dense.data.boxes.run_lengths import coco_bitmap
 from qd4v_dense.data.formats.documents import Entry
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
@@ -16,15 +23,18 @@ from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import split_in
 
 
-def find_files(tree: Tree) -> list[File]:
-    """COCO's own download has files for other tasks beside the instances, which come first."""
+def find_files(tree: Tree, keypoints: bool = False) -> list[File]:
+    """COCO's own download has files for other tasks beside the instances, which come first unless
+    `keypoints` are wanted.
+    """
     files = [x for x in tree.in_format("coco") if not x.path.name.startswith("image_info")]
     posed = tree.in_format("keypoints")
     instances = [x for x in files if not x.path.name.startswith(("stuff", "person_keypoints"))]
     # A split with no visible keypoint looks like plain COCO.
-    covered = {split_in(x.path.stem) or x.place.split for x in instances}
-    more = [x for x in posed if (split_in(x.path.stem) or x.place.split) not in covered]
-    return sorted(instances + more) or files
+    first, others = (posed, instances) if keypoints else (instances, posed)
+    covered = {split_in(x.path.stem) or x.place.split for x in first}
+    more = [x for x in others if (split_in(x.path.stem) or x.place.split) not in covered]
+    return sorted(first + more) or files
 
 
 def parse(path: Path, finder: Finder) -> list[Entry]:
@@ -45,6 +55,7 @@ def _entries(data: Any) -> list[Entry]:
         raise ValueError("it is a list, as a model's results are")
     images, categories = data["images"], data["categories"]
     classes = {str(entry["id"]): class_name(entry["name"]) for entry in categories}
+    skeletons = {str(entry["id"]): entry.get("keypoints") for entry in categories}
     boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in images}
     if len(boxes) < len(images) or len(classes) < len(categories):
         raise ValueError("two images or two categories share an id")
@@ -53,14 +64,26 @@ def _entries(data: Any) -> list[Entry]:
         if image not in boxes or category not in classes:
             unknown = f"image {image}" if image not in boxes else f"category {category}"
             raise ValueError(f"an annotation names {unknown}, which is not listed")
-        boxes[image].append(_box(classes[category], entry))
+        box = box_of(classes[category], entry)
+        boxes[image].append(with_keypoints(box, entry, skeletons[category]))
     return [
         Entry(image["file_name"].strip(), stated_size(image.get("width"), image.get("height")), own)
         for image, own in zip(images, boxes.values(), strict=True)
     ]
 
 
-def _box(name: str, entry: Any) -> Box:
+def with_keypoints(box: Box, entry: Any, names: Any) -> Box:
+    """They are checked only when they are used. Those with no names are numbered from 1."""
+    if not (values := entry.get("keypoints")):
+        return box
+    if not (names and isinstance(names, list | tuple)):
+        names = range(1, 1 + (len(values) + 2) // 3 if isinstance(values, list) else 1)
+    area = entry.get("area")
+    area = area if isinstance(area, int | float) and 0 < area < 1e18 else 0
+    return box._replace(keypoints=Pose([str(name) for name in names], values), area=area)
+
+
+def box_of(name: str, entry: Any) -> Box:
     outline, crowd = entry.get("segmentation"), entry.get("iscrowd") in (1, "1")
     numbers = [float(value) for value in entry.get("bbox") or []]
     if outline and not any(numbers):
@@ -81,6 +104,6 @@ def _box(name: str, entry: Any) -> Box:
 def _around(outline: Any) -> tuple[float, ...]:
     if isinstance(outline, dict):
         height, width = outline["size"]
-        return Bitmap.of(from_coco(outline, (width, height))).corners
+        return coco_bitmap(outline, (width, height)).corners
     polygons = outline if isinstance(outline[0], list) else [outline]
     return corners_around([value for polygon in polygons for value in polygon])

@@ -1,10 +1,20 @@
 """Reads CVAT's XML, which it exports as "CVAT for images 1.1"."""
 
+from contextlib import suppress
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from qd4v_dense.data.boxes import shapes
-from qd4v_dense.data.boxes.records import Box, class_name, parsing, stated_size
+from qd4v_dense.data.boxes.records import (
+    Box,
+    Pose,
+    class_name,
+    corners_around,
+    parsing,
+    stated_size,
+)
 from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.formats.documents import Entry
 from qd4v_pretrain.data import limits
@@ -13,6 +23,7 @@ from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.words import split_named
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
+POSES = ("skeleton", "points")
 
 
 def parse(path: Path, finder: Finder) -> list[Entry]:
@@ -36,6 +47,7 @@ def _entry(image: Element, finder: Finder) -> Entry:
         split_named(subset),
         tags=[class_name(node.get("label")) for node in nodes if node.tag == "tag"],
         unused=[node.tag for node in nodes if node.tag not in (*_SHAPES, "tag")],
+        poses=[_grouped(_pose(node), node) for node in nodes if node.tag in POSES],
     )
 
 
@@ -57,6 +69,22 @@ def _shape(node: Element) -> Box:
     short = sum(counts) == (width + 1) * (height + 1)
     patch = Bitmap(left, top, width + short, height + short, counts).patch()
     return shapes.brushed(name, patch, left, top)
+
+
+def _pose(node: Element) -> Box:
+    """A skeleton's points have names. Several points of one shape are numbered after its label."""
+    label, names, values, drawn = str(node.get("label")), [], [], []
+    for own in node.findall("points") if node.tag == "skeleton" else [node]:
+        points, name = own.get("points", "").split(";"), str(own.get("label"))
+        visibility = 0 if own.get("outside") == "1" else 1 if own.get("occluded") == "1" else 2
+        for number, point in enumerate(points, 1):
+            names.append(f"{name} {number}" if len(points) > 1 else name)
+            values += [*point.split(","), visibility]
+            with suppress(ValueError):  # which is reported if keypoints are used
+                drawn += [shapes.as_points([point.split(",")])] * bool(visibility)
+    whole = node.tag == "skeleton" or len(names) > 1
+    corners = corners_around(drawn or [np.zeros(2)])
+    return Box(class_name(label) if whole else "", corners, keypoints=Pose(names, values))
 
 
 def _grouped(box: Box, node: Element) -> Box:

@@ -26,6 +26,7 @@ class Entry(NamedTuple):
     relative: bool = False
     tags: Sequence[str] = ()
     unused: Sequence[str] = ()
+    poses: Sequence[Box] = ()
 
 
 Parse = Callable[[Path, Finder], Iterable[Entry]]

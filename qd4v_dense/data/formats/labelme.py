@@ -12,6 +12,7 @@ from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.records import (
     Box,
     Labelled,
+    Pose,
     class_name,
     corners_around,
     parsing,
@@ -68,7 +69,14 @@ def read_shapes(path: Path, image: Path) -> Labelled:
         boxes = [_box(x)._replace(group=_group(x)) for x in drawn if not _is_unused(x)]
         tags = [class_name(flag) for flag, on in (document.get("flags") or {}).items() if on]
         unused = [str(shape["shape_type"]) for shape in drawn if _is_unused(shape)]
-    return Labelled(image, path, size, boxes, tags=tags, unused=unused)
+        poses = [_pose(shape) for shape in drawn if shape.get("shape_type") == "point"]
+    return Labelled(image, path, size, boxes, tags=tags, unused=unused, poses=poses)
+
+
+def _pose(shape: Any) -> Box:
+    x, y = shapes.as_points(shape["points"])[0].tolist()
+    keypoints = Pose([class_name(shape["label"])], [x, y, 2])
+    return Box("", (x, y, x, y), group=_group(shape), keypoints=keypoints)
 
 
 def _is_unused(shape: Any) -> bool:

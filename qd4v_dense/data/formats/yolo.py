@@ -11,7 +11,7 @@ import numpy as np
 
 from qd4v_dense.data.boxes.records import Box, Labelled, corners_around
 from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
-from qd4v_dense.data.formats.yolo_settings import read_settings
+from qd4v_dense.data.formats.yolo_settings import Skeleton, read_settings
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data import limits
@@ -32,24 +32,30 @@ def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
     pairing = replace(pairing, images=[settings.placed(file) for file in pairing.images])
     lists = settings.lists or find_lists(tree)
     splits = split_pairs(tree.root, pairing, lists, wanted, "text file", optional=True)
-    posed = settings.posed or _have_keypoints(files[:: 1 + len(files) // _SAMPLED])
-    if posed:
-        log.info("Each row is a box and then keypoints, and only the box is read.")
+    skeleton = settings.skeleton or _guess_skeleton(files[:: 1 + len(files) // _SAMPLED])
+    if skeleton:
+        log.info("Each row is a box and then keypoints.")
 
     def read(path: Path, image: Path) -> Labelled:
-        return read_labels(path, image, settings.names[path.parent], posed)
+        return read_labels(path, image, settings.names[path.parent], skeleton)
 
     return Sidecars(splits, pairing, read)
 
 
 def read_labels(
-    path: Path, image: Path, names: Mapping[int, str] | None, posed: bool = False
+    path: Path, image: Path, names: Mapping[int, str] | None, skeleton: Skeleton | None = None
 ) -> Labelled:
-    """A line is a class's number, and then a box's centre and size, or a polygon's corners."""
+    """A line is a class's number, and then a box's centre and size, or a polygon's corners. With
+    a `skeleton`, keypoints follow the box.
+    """
     boxes = []
     for line in read_lines(path, limits.SMALL_FILE_MB):
         try:
-            boxes.append(_box(_numbers(line)[: 5 if posed else None], names))
+            numbers = _numbers(line)
+            box = _box(numbers[: 5 if skeleton else None], names)
+            if skeleton and numbers[5:]:
+                box = box._replace(keypoints=skeleton.pose(int(numbers[0]), numbers[5:]))
+            boxes.append(box)
         except (ValueError, OverflowError) as error:
             raise InputError(f"{path}: in `{line:.60}`, {error}. Correct it.") from None
     return Labelled(image, path, None, boxes, relative=True)
@@ -60,26 +66,27 @@ def _numbers(line: str) -> list[float]:
     return [float(x) for x in (line.replace(",", ".").split() if spaced else line.split(","))]
 
 
-def _have_keypoints(paths: Sequence[Path]) -> bool:
+def _guess_skeleton(paths: Sequence[Path]) -> Skeleton | None:
     """Without ``kpt_shape``, a box with keypoints has to be told from a polygon by its numbers."""
     rows = []
     for path in paths:
         with suppress(InputError, ValueError):  # which is reported when it is read
             rows += [_numbers(line)[1:] for line in read_lines(path, limits.SMALL_FILE_MB)]
     if len({len(row) for row in rows}) != 1 or len(rows[0]) < 6:
-        return False
+        return None
     values = np.array(rows)
     centres, sizes, rest = values[:, None, :2], values[:, None, 2:4], values[:, 4:]
     if rest.shape[1] % 3 == 0 and np.isin(rest[:, 2::3], (0, 1, 2)).all():
-        return True  # every third number says whether the point is visible
+        return Skeleton(rest.shape[1] // 3, 3)  # every third says whether a point is visible
     if rest.shape[1] % 2 or rest.shape[1] < 4 or not np.isfinite(values).all():
-        return False
+        return None
     points = rest.reshape(len(rows), -1, 2)
     inside = (np.abs(points - centres) <= 0.55 * sizes).all(axis=2) | ~points.any(axis=2)
     # In a polygon the second pair is a corner, which lies where the others do.
     second_apart = (np.abs(sizes - centres) > 0.55 * sizes).any(axis=2)
     within_image = np.abs(centres - 0.5) + sizes / 2 <= 0.51
-    return bool(inside.mean() > 0.95 and within_image.all() and second_apart.mean() > 0.5)
+    posed = inside.mean() > 0.95 and within_image.all() and second_apart.mean() > 0.5
+    return Skeleton(points.shape[1], 2) if posed else None
 
 
 def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:

@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qd4v_dense.data.boxes.records import class_name
+from qd4v_dense.data.boxes.records import Pose, class_name
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data import limits
@@ -23,13 +23,27 @@ _NAME_FILES = r"(_?classes|labels|obj)\.txt|.*\.names|_darknet\.labels"
 Names = dict[int, str]
 
 
+class Skeleton(NamedTuple):
+    """`names` is by the number of the class, or under None for all. `mirror` is ``flip_idx``."""
+
+    points: int
+    columns: int
+    names: Mapping[Any, list[str]] = {}
+    mirror: tuple[int, ...] = ()
+
+    def pose(self, label: int, values: list[float]) -> Pose:
+        numbered = [str(number + 1) for number in range(self.points)]
+        names = self.names.get(str(label)) or self.names.get(None) or numbered
+        return Pose(names, values, self.columns, [names[index] for index in self.mirror])
+
+
 class YoloSettings(NamedTuple):
     """`names` is by the folder of labels, and `folders` has the splits of those of images."""
 
     names: dict[Path, Names | None]
     folders: dict[Path, str]
     lists: dict[Path, Lists]
-    posed: bool
+    skeleton: Skeleton | None
 
     def placed(self, file: File) -> File:
         named = (self.folders[x] for x in file.path.parents if x in self.folders)
@@ -68,7 +82,23 @@ def read_settings(tree: Tree, label_folders: Collection[Path]) -> YoloSettings:
         folders |= own
         if files:
             lists[path.parent if len(documents) > 1 else tree.root] = Lists(files)
-    return YoloSettings(names, folders, lists, any("kpt_shape" in x for x in documents.values()))
+    posed = [document for document in documents.values() if "kpt_shape" in document]
+    return YoloSettings(names, folders, lists, _skeleton(posed[0]) if posed else None)
+
+
+def _skeleton(document: Mapping[str, Any]) -> Skeleton:
+    """What is ill-formed is left empty, since boxes can be read without it."""
+    shape, mirror = (_whole_numbers(document.get(key)) for key in ("kpt_shape", "flip_idx"))
+    valid = len(shape) == 2 and shape[0] > 0 and shape[1] in (2, 3)
+    (count, columns), names = shape if valid else (0, 3), document.get("kpt_names")
+    each = names.items() if isinstance(names, dict) else [(None, names)]
+    named = {k: list(map(str, x)) for k, x in each if isinstance(x, list) and len(x) == count}
+    return Skeleton(count, columns, named, mirror if sorted(mirror) == [*range(count)] else ())
+
+
+def _whole_numbers(listed: Any) -> tuple[int, ...]:
+    whole = isinstance(listed, list) and all(re.fullmatch("[0-9]{1,4}", str(x)) for x in listed)
+    return tuple(map(int, listed)) if whole else ()
 
 
 def _one_yaml(paths: list[Path]) -> Path | None:

@@ -13,7 +13,7 @@ from qd4v_dense.data.masks.class_lists import ClassList
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_dense.data.masks.known_sets import Known
 from qd4v_dense.data.masks.labels import Labels, ignored_codes
-from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN
+from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN, NO_PIXEL
 from qd4v_dense.data.masks.values import code_of, in_words, is_colour, rgb_of, value_of
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
@@ -45,7 +45,7 @@ def decide_labels(
     if census.painted:
         choice = _of_polygons(tally, listed)
         for remark, images in census.remarks.items():
-            level = logging.WARNING if remark == HIDDEN else logging.INFO
+            level = logging.WARNING if remark in (HIDDEN, NO_PIXEL) else logging.INFO
             log.log(level, f"{remark}: {len(images)}, such as in {images[0].name}.")
     elif listed is None and known is not None and known.fits(set(tally.masks)):
         ignore = known.ignore_index if ignore is None else ignore

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from qd4v_dense.data.boxes.layouts import OUTLINED, BoxData, read_annotations
 from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
@@ -75,7 +75,8 @@ class Found:
 class Layout:
     """`images` and `masks` are folders under `root`. Left out, they are found.
 
-    `split_names` gives a split's folder name where that is not train, val or test.
+    `split_names` gives a split's folder name where that is not train, val or test. `registered` has
+    each split's configs of mmsegmentation's data sets, which that plugin lists in place of `read`.
     """
 
     root: str
@@ -90,6 +91,7 @@ class Layout:
     seed: int = 0
     drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: Bands | None = None
+    registered: dict[str, list[dict[str, Any]]] = setting({})
 
     def __post_init__(self) -> None:
         require_splits("dataset.splits", self.splits)

@@ -5,14 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_dense.boxes import drawing
-from qd4v_dense.boxes.precision import Ranking, intervals, resample
-from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes, require_boxes
+from qd4v_dense.boxes.precision import SCORES, Ranking, intervals, resample
+from qd4v_dense.data.boxes.data import fingerprint_boxes, require_boxes
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.crowding import warn_of_cap
 from qd4v_dense.det.commands.inference import detect_all
+from qd4v_dense.det.commands.reading import check_labels, data_name, open_data
 from qd4v_dense.det.commands.store import Detector, load_detector
-from qd4v_dense.det.config import bands_of
+from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_pretrain.augment.views import evenly_spaced
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
@@ -24,7 +25,7 @@ from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import with_settings
-from qd4v_pretrain.data.roles import at_random, last_split, split_to_score
+from qd4v_pretrain.data.roles import Scored, at_random, last_split, split_to_score
 
 _EXAMPLES = 6
 
@@ -36,27 +37,39 @@ def evaluate_detector(
     chosen_device = choose_device(device)
     detector = load_detector(run)
     settings = detector.cfg.QD4V.DATA
-    root, changed = data or Path(settings.ROOT), dict[str, object]()
+    own_root, name, changed = (
+        settings.ROOT,
+        Path(data or data_name(detector.cfg)),
+        dict[str, object](),
+    )
     if drawn_on not in (None, settings.DRAWN_ON):
         changed["drawn_on"] = settings.DRAWN_ON = drawn_on
     if bands is not None and tuple(bands) != tuple(settings.BANDS):
         changed["bands"] = settings.BANDS = tuple(bands)
-    with all_at_once():
-        own_data = (settings.SPLITS, settings.LAYOUT) if data is None else (SPLITS, "auto")
-        found = read_boxes(root, *own_data)
-        if not found.splits:
-            raise InputError(f"{root} has no labelled images. Pass another --data.")
-        split = last_split(found.splits)
-        labelled = {split: found.splits[split]}
-        checked = check_boxes(labelled, detector.classes, settings.DRAWN_ON, bands_of(detector.cfg))
-    carve = at_random(settings.HELD_OUT, detector.cfg.SEED)
-    chosen = split_to_score(checked.truths, carve, fingerprint_boxes, detector.record)
-    require_boxes(chosen.items, f"The reported images of {root}")
-    rule, other = (settings.RULE, None) if chosen.own else (found.rule, root)
-    scored = (root, with_settings(chosen.fingerprint, changed), chosen.split)
+    chosen, rule = choose_reported(detector, data)
+    if chosen.own and data is not None:
+        settings.ROOT = own_root
+    scored = (name, with_settings(chosen.fingerprint, changed), chosen.split)
     detector.model.to(chosen_device)
     with runs.evaluation(run, *scored, own=chosen.own and not changed) as folder:
-        return score_and_report(detector, chosen.items, chosen.split, rule, folder, other)
+        return score_and_report(detector, chosen.items, chosen.split, rule, folder)
+
+
+def choose_reported(detector: Detector, data: Path | None) -> tuple[Scored[GroundTruth], str]:
+    """Checks them too, and gives the rule to score them by. `data` becomes the detector's own."""
+    cfg, settings = detector.cfg, detector.cfg.QD4V.DATA
+    if data is not None:
+        settings.ROOT, settings.SPLITS, settings.LAYOUT = str(data.resolve()), SPLITS, "auto"
+    with all_at_once():
+        found = open_data(cfg)
+        if not found.splits:
+            raise InputError(f"{data_name(cfg)} has no labelled images. Pass another --data.")
+        split = last_split(found.splits)
+        checked = check_labels(cfg, {split: found.splits[split]})
+    carve = at_random(settings.HELD_OUT, cfg.SEED)
+    chosen = split_to_score(checked.truths, carve, fingerprint_boxes, detector.record)
+    require_boxes(chosen.items, f"The reported images of {data_name(cfg)}")
+    return chosen, settings.RULE if chosen.own else found.rule
 
 
 def score_and_report(
@@ -65,9 +78,7 @@ def score_and_report(
     split: str,
     rule: str,
     folder: Path,
-    data: Path | None = None,
 ) -> dict[str, Any]:
-    """`data` is the folder of the images, if they are not the run's own."""
     model, classes = detector.model, detector.classes
     warn_of_cap(detector.cfg, truths)
     fused, outputs = detect_all(model, detector.cfg, [truth.image for truth in truths])
@@ -81,24 +92,33 @@ def score_and_report(
         log.warning(f"Left out of the means, as no reported image shows them: {some(absent)}.")
     resampled = resample(rankings["fused"], rankings.get("baseline"))
     write_resampled(folder, {name: own[:, 0] for name, own in resampled.items()})
+    spread = intervals(resampled)
+    for kind in truths[0].kinds[1:]:
+        _score_shapes(kind, found, truths, detector, scores, spread)
+    shapes = {f"{kind}_AP": scores["fused"][f"{kind}_AP"] for kind in truths[0].kinds[1:]}
     metrics = {
         "task": "detection",
         "split": split,
         "metric": "AP",
         **headline(scores, "AP"),
+        **shapes,
         "weights": model.fusion.weights.tolist(),
         "classes": classes,
         "absent_classes": absent,
         "outputs": names,
+        "sources": model.backbone.extractor.sources,
         "rule": rule,
+        "keypoints": list(detector.cfg.QD4V.DATA.KEYPOINTS),
+        "keypoint_sigmas": list(detector.cfg.TEST.KEYPOINT_OKS_SIGMAS),
+        "tiled": sum(tiling_of(detector.cfg).cuts(truth.size) for truth in truths),
         "detections_per_image": detector.cfg.TEST.DETECTIONS_PER_IMAGE,
         "scores": scores,
-        "intervals": intervals(resampled),
+        "intervals": spread,
         "boxes": counts,
         "costs": count_costs(model, detector.cfg, truths[0].size),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,
-        "data": Path(data or detector.cfg.QD4V.DATA.ROOT).resolve().name,
+        "data": Path(data_name(detector.cfg)).name,
         "fit": {**detector.record["fit"], "fine_tuned": detector.cfg.MODEL.BACKBONE.FREEZE_AT < 5},
         "pictures": {**detector.record["pictures"], "report": len(truths)},
     }
@@ -110,6 +130,28 @@ def score_and_report(
     ]
     report(folder, metrics, "qd4v_dense", "detection", curves=curves, examples=examples)
     return metrics
+
+
+def _score_shapes(
+    kind: str,
+    found: Mapping[str, Sequence[Detections]],
+    truths: Sequence[GroundTruth],
+    detector: Detector,
+    scores: dict[str, Any],
+    spread: dict[str, Any],
+) -> None:
+    """Adds ``mask_AP`` or ``keypoint_AP`` and its like to `scores`, and intervals to `spread`."""
+    judging = (len(detector.classes), "coco", kind, detector.cfg.TEST.KEYPOINT_OKS_SIGMAS)
+    rankings = {name: Ranking(each, truths, *judging) for name, each in found.items()}
+
+    def named(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {f"{kind}_{key}": values[key] for key in SCORES}
+
+    for name, ranking in rankings.items():
+        summary = ranking.summary()
+        scores[name].update(named(summary))
+        scores[name]["by_class"].update(named(summary["by_class"]))
+    spread["fused"].update(named(intervals(resample(rankings["fused"], None))["fused"]))
 
 
 def _example(

@@ -2,8 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,28 @@ from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from detectron2.utils.events import EventStorage
 
-from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes, require_trainable
+from qd4v_dense.data.boxes.data import fingerprint_boxes, require_trainable
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.commands.batches import Batches
-from qd4v_dense.det.commands.crowding import fit_cap
-from qd4v_dense.det.commands.inference import detect_all
+from qd4v_dense.det.commands.crowding import fit_cap, most_at_once
+from qd4v_dense.det.commands.presets import apply_preset
+from qd4v_dense.det.commands.reading import check_labels, data_name, describe_labels, open_data
 from qd4v_dense.det.commands.settings import flatten
 from qd4v_dense.det.commands.sizing import fit_size
 from qd4v_dense.det.commands.store import describe_backbone, starting_model
 from qd4v_dense.det.commands.trainer import build_optimiser
-from qd4v_dense.det.config import bands_of
+from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import checksum
 from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.roles import Parts, at_random, divide
-from qd4v_pretrain.models.loading import absolute_backbone
 
 # These say where things are, or what happens after training.
 _FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS", "DATASETS."),
     *("TEST.", "QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.DATA.LAYOUT"),
-    *("QD4V.KEEP_GB", "QD4V.FUSION."),
+    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.FUSION."),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )
@@ -44,30 +44,36 @@ MAY_CHANGE = (
 )
 
 
-def prepare(
-    cfg: CfgNode, config: Path, choose_size: bool, choose_cap: bool = False
-) -> tuple[QDRCNN, Parts[GroundTruth]]:
+@dataclass(frozen=True)
+class Choices:
+    """What is left to be found from the data: the `size` of the plain detectors' images, the `cap`
+    on their boxes and, unless `given` is None, a preset's settings other than those.
+    """
+
+    size: bool = False
+    cap: bool = False
+    given: Collection[str] | None = None
+
+
+def prepare(cfg: CfgNode, config: Path, choices: Choices) -> tuple[QDRCNN, Parts[GroundTruth]]:
     """Completes `cfg` with what the data and the backbone say."""
-    settings, root = cfg.QD4V.DATA, Path(cfg.QD4V.DATA.ROOT)
+    settings, root, model = cfg.QD4V.DATA, data_name(cfg), None
+    if settings.ROOT and (named := [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
+        log.warning(f"The data is {root}, so DATASETS ({some(list(map(str, named)))}) is not used.")
+        cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
+    cfg.QD4V.SPEC = ""
     with all_at_once():
-        data = read_boxes(root, settings.SPLITS, settings.LAYOUT)
+        data = open_data(cfg)
         with quietly():  # it is done again with the images that pass
             listed = divide(data.splits, at_random(settings.HELD_OUT, cfg.SEED), root)
-        if choose_cap:
-            fit_cap(cfg, listed.fit + listed.held_out)
-        settings.CLASSES = settings.CLASSES or tuple(data.class_names())
-        if not settings.CLASSES:
-            raise InputError(f"No image in {root} has a box. Add images that have some.")
-        settings.ROOT = str(root.resolve())
-        settings.RULE = data.rule if settings.RULE == "auto" else settings.RULE
-        cfg.MODEL.ROI_HEADS.NUM_CLASSES = len(settings.CLASSES)
-        cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
-        cfg.QD4V.SPEC = ""
-        with _as_mistake(config):
-            model = starting_model(cfg)
-        checked = check_boxes(data.splits, settings.CLASSES, settings.DRAWN_ON, bands_of(cfg))
-    describe_backbone(cfg, model)
-    cfg.QD4V.BACKBONE = cfg.QD4V.BACKBONE and absolute_backbone(cfg.QD4V.BACKBONE)
+        describe_labels(cfg, data)
+        if choices.given is None:  # nothing waits for the images, so find its mistakes at once
+            if choices.cap:
+                fit_cap(cfg, max(len(item.boxes) for item in listed.fit + listed.held_out))
+            with _as_mistake(config):
+                model = starting_model(cfg)
+        checked = check_labels(cfg, data.splits)
+    settings.ROOT = settings.ROOT and str(Path(settings.ROOT).resolve())
 
     parts = divide(checked.truths, at_random(settings.HELD_OUT, cfg.SEED), root)
     roles = parts.by_role()
@@ -79,20 +85,36 @@ def prepare(
         log.warning(f"No training image shows {some(unseen)}.")
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
         parts.fit[:] = [truth for truth in parts.fit if not truth.crowd.all()]
-    if choose_size:
+    if choices.size:
         fit_size(cfg, parts.fit)
+    if model is None:
+        apply_preset(cfg, choices.given or (), parts.fit)
+        if choices.cap:
+            fit_cap(cfg, max(most_at_once(cfg, truth) for truth in parts.fit + parts.held_out))
+        with _as_mistake(config):
+            model = starting_model(cfg)
+    describe_backbone(cfg, model)
     return model, parts
 
 
 def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:
     """Detectron2 finds most mistakes in a config only when it runs."""
-    with _as_mistake(config), EventStorage(), torch.no_grad():
+    with _as_mistake(config), EventStorage(), torch.no_grad(), on_trial(model):
         build_lr_scheduler(cfg, build_optimiser(cfg, model))
         batches = Batches(cfg, model, truths)
-        state = {name: x.clone() for name, x in model.detectors.named_buffers()}
-        model.train()(list(batches.reader.read(batches.schedule.views(0)[:1], 0)))
-        model.detectors.load_state_dict(state, strict=False)
-        detect_all(model, cfg, [truths[0].image])
+        entries = list(batches.reader.read(batches.schedule.views(0)[:1], 0))
+        model.train()(entries)
+        model.eval().detect(entries)
+
+
+@contextmanager
+def on_trial(model: QDRCNN) -> Iterator[None]:
+    """The statistics that steps inside gather are forgotten."""
+    buffers = [x for own in (model.detectors, model.quantiser) if own for x in own.buffers()]
+    state = [x.clone() for x in buffers]
+    yield
+    for buffer, before in zip(buffers, state, strict=True):
+        buffer.copy_(before)
 
 
 def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth]) -> dict[str, Any]:

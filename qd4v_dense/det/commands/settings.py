@@ -16,6 +16,7 @@ from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, require_splits
 
+PRESETS = ("fast", "default", "best")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("QDRCNN",),
     "MODEL.LOAD_PROPOSALS": (False,),
@@ -26,7 +27,9 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "SOLVER.LR_SCHEDULER_NAME": ("WarmupMultiStepLR", "WarmupCosineLR"),
     "TEST.AUG.ENABLED": (False,),
     "TEST.PRECISE_BN.ENABLED": (False,),
-    "QD4V.OPTIMISER": ("sgd", "adamw"),
+    "QD4V.PRESET": ("", *PRESETS),
+    "QD4V.PRECISION": ("float32", "bfloat16", "auto"),
+    "QD4V.OPTIMISER": ("sgd", "adamw", "muon"),
     "QD4V.FUSION.METHOD": METHODS,
     "QD4V.DATA.RULE": ("auto", *RULES),
     "QD4V.DATA.LAYOUT": ("auto", *FORMATS),
@@ -35,11 +38,13 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 _POSITIVE = (
     *("SOLVER.MAX_ITER", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.CHECKPOINT_PERIOD"),
     *("INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST", "INPUT.MAX_SIZE_TRAIN"),
-    "TEST.DETECTIONS_PER_IMAGE",
+    *("TEST.DETECTIONS_PER_IMAGE", "QD4V.TILES.ZOOM"),
 )
 _NOT_NEGATIVE = (
     *("QD4V.KEEP_GB", "QD4V.FUSION.SHRINKAGE", "SOLVER.WARMUP_ITERS", "DATALOADER.NUM_WORKERS"),
+    *("QD4V.VIEWS", "QD4V.SHAPES_PER_IMAGE", "QD4V.TILES.SIDE", "QD4V.TILES.ABOVE"),
 )
+_NAMES = ("QD4V.BACKBONES", "QD4V.DATA.CLASSES", "QD4V.DATA.KEYPOINTS")
 _LIMITS: dict[str, Any] = {
     **{key: {"gt": 0} for key in _POSITIVE},
     **{key: {"ge": 0} for key in _NOT_NEGATIVE},
@@ -66,6 +71,12 @@ def read_config(path: Path, options: Mapping[str, Any]) -> CfgNode:
     set_keys(cfg, written, f"{path} has")
     set_keys(cfg, options, "The options have")
     return cfg
+
+
+def keys_given(cfg: CfgNode, options: Mapping[str, Any], shipped: Path) -> set[str]:
+    """By the user: as options, or in a config that differs there from the `shipped` one."""
+    usual = flatten(read_config(shipped, {}))
+    return {*options, *(key for key, value in flatten(cfg).items() if value != usual[key])}
 
 
 def set_keys(cfg: CfgNode, values: Mapping[str, Any], where: str) -> None:
@@ -103,13 +114,16 @@ def check_config(cfg: CfgNode) -> None:
     check("INPUT.MIN_SIZE_TRAIN", whole, "whole numbers above zero")
     rising = whole and len(sizes) == 2 and sizes[0] <= sizes[1]
     check("INPUT.MIN_SIZE_TRAIN", rising or not ranged, "the two ends of a range")
-    classes = cfg.QD4V.DATA.CLASSES
-    texts = all(isinstance(name, str) for name in classes)
-    check("QD4V.DATA.CLASSES", texts and len(set(classes)) == len(classes), "names, each once")
+    for key in _NAMES:
+        texts = all(isinstance(name, str) for name in flat[key])
+        check(key, texts and len(set(flat[key])) == len(flat[key]), "names, each once")
     require_bands("QD4V.DATA.BANDS", bands_of(cfg))
     require_splits("QD4V.DATA.SPLITS", cfg.QD4V.DATA.SPLITS)
     if not cfg.QD4V.DATA.ROOT:
-        raise InputError("No data is named. Pass --data, or set QD4V.DATA.ROOT.")
+        if not cfg.DATASETS.TRAIN:
+            raise InputError("No data is named. Pass --data, or set DATASETS.TRAIN.")
+        for key in ("DATASETS.TRAIN", "DATASETS.TEST"):
+            check(key, all(isinstance(name, str) for name in flat[key]), "names of data sets")
 
 
 def _as_type_of(default: Any, given: Any, key: str) -> Any:
@@ -120,6 +134,8 @@ def _as_type_of(default: Any, given: Any, key: str) -> Any:
         value = [word.strip() for word in value[1:-1].split(",") if word.strip()]  # bare words
     if isinstance(default, bool) and str(value).lower() in ("true", "false"):
         return str(value).lower() == "true"
+    if key.startswith("DATASETS.T") and isinstance(value, str):
+        return (value,)  # as ("name") is, for want of a comma
     if (type(default), type(value)) in ((float, int), (tuple, list), (list, tuple)):
         return type(default)(value)
     require(default is None or type(value) is type(default), key, value, f"written like {default}")

@@ -34,4 +34,4 @@ def fit_size(cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
         f"of the boxes are under {factor * small:.0f}. The four INPUT sizes override this."
     )
     if factor * small < anchor / 2 and own > sizes.MIN_SIZE_TEST:
-        log.warning("Boxes that small are hard to find. Cut the images into tiles.")
+        log.warning("Boxes that small are hard to find. Add --preset default, which tiles them.")

@@ -19,6 +19,7 @@ from qd4v_pretrain.core.storage.tensor_files import (
     rebuilding,
     write_tensors,
 )
+from qd4v_pretrain.models.loading import absolute_sources
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,16 @@ def starting_model(cfg: CfgNode) -> QDRCNN:
 
 
 def describe_backbone(cfg: CfgNode, model: QDRCNN) -> None:
-    """So that the config builds the same network where the backbone's file is not."""
+    """So that the config builds the same network from any folder, and where its files are not."""
     cfg.QD4V.SPEC = SPEC_PREFIX + json.dumps(asdict(model.backbone.spec))
+    for key in ("BACKBONE", "BACKBONES", "DETAIL"):
+        if named := cfg.QD4V[key]:
+            cfg.QD4V[key] = type(named)(absolute_sources(named))
 
 
 def save_detector(detector: Detector, run: Path) -> None:
-    config = {**flatten(detector.cfg), "QD4V.BACKBONE": "", "MODEL.WEIGHTS": "", "OUTPUT_DIR": ""}
+    places = ("QD4V.BACKBONE", "QD4V.DETAIL", "MODEL.WEIGHTS", "OUTPUT_DIR")
+    config = {**flatten(detector.cfg), **dict.fromkeys(places, ""), "QD4V.BACKBONES": ()}
     header = {"config": config, "record": detector.record}
     write_tensors(run / MODEL, "detector", detector.model.state_dict(), header)
 

@@ -16,11 +16,12 @@ from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
 from torch.nn.parallel import DistributedDataParallel
 
+from qd4v_dense.boxes.muon import Muon
 from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.commands.batches import Batches
 from qd4v_dense.det.commands.checkpoints import CheckpointHook, load_weights, read_checkpoint
 from qd4v_dense.det.commands.inference import detect_all
+from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
@@ -52,6 +53,8 @@ def build_optimiser(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimiz
         weight_decay_bias=solver.WEIGHT_DECAY_BIAS,
     )
     options: dict[str, Any] = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY}
+    if cfg.QD4V.OPTIMISER == "muon":
+        return maybe_add_gradient_clipping(cfg, Muon)(groups, **options)
     # One pass over memory. A fused step unscales by itself, too late for clipping.
     if torch.__version__ >= "2.4" and not solver.AMP.ENABLED:
         options["fused"] = True
@@ -73,6 +76,7 @@ def train(job: Job, model: QDRCNN) -> None:
         batches.first = _resume(job.resume, trainer, model, scheduler)
     if batches.keeps:
         log.info(f"Keeping the backbone's maps for {batches.room} of {len(job.fit)} images.")
+    batches.extract()
 
     trainer.register_hooks([_Seeds(cfg.SEED), hooks.IterationTimer()])
     # Without its state, so that a resumed run takes the schedule that its config now gives.
@@ -121,7 +125,7 @@ def _watch(trainer: Any, job: Job, model: QDRCNN) -> None:
     """On the held-out images, never the reported ones."""
     cfg, done = job.cfg, trainer.iter + 1
     if cfg.TEST.EVAL_PERIOD > 0 and done % cfg.TEST.EVAL_PERIOD == 0:
-        fused, _ = detect_all(model, cfg, [truth.image for truth in job.held_out])
+        fused, _ = detect_all(model, cfg, [truth.image for truth in job.held_out], False)
         ranking = Ranking(fused, job.held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE)
         scores = dict(zip(SCORES, ranking.means().tolist(), strict=True))
         for name, score in scores.items():

@@ -1,5 +1,6 @@
 """``qd4v train-det``: check everything, train, fit the fusion, save, score and report."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,22 +13,35 @@ from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
+from qd4v_dense.det.commands.costs import seconds_needed
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.evaluation import score_and_report
 from qd4v_dense.det.commands.inference import detect_all
 from qd4v_dense.det.commands.launching import Launch, run_job
-from qd4v_dense.det.commands.preparation import MAY_CHANGE, identify, prepare, try_a_step
-from qd4v_dense.det.commands.settings import check_config, read_config
+from qd4v_dense.det.commands.preparation import (
+    MAY_CHANGE,
+    Choices,
+    identify,
+    on_trial,
+    prepare,
+    try_a_step,
+)
+from qd4v_dense.det.commands.settings import check_config, keys_given, read_config
 from qd4v_dense.det.commands.store import Detector, save_detector
 from qd4v_dense.det.commands.trainer import Job
+from qd4v_dense.det.config import sources_of
+from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.progress import in_words, log
 from qd4v_pretrain.core.stopping import Stopped
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import Parts
+from qd4v_pretrain.models.loading import files_of_sources
+
+_WORTH_TIMING = 50  # iterations
 
 
 def train_detector(
@@ -40,14 +54,22 @@ def train_detector(
     overwrite: bool,
     resume: bool,
     choose_size: bool = False,
+    defaults: Path | None = None,
 ) -> dict[str, Any]:
-    """With several machines, the first owns the run, and the others give an empty result."""
-    cfg = _settle(read_config(config, options), run, how, device)
+    """With several machines, the first owns the run, and the others give an empty result.
+
+    A preset sets what `config` and `options` leave as it is in the config `defaults`. With none,
+    it has made its choices already.
+    """
+    cfg = read_config(config, options)
+    given = keys_given(cfg, options, defaults) if defaults and cfg.QD4V.PRESET else None
+    cfg = _settle(cfg, run, how, device)
     if how.machine_rank == 0:
-        inputs = [x for x in (cfg.QD4V.BACKBONE, cfg.MODEL.WEIGHTS) if x]
+        inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
-    model, parts = prepare(cfg, config, choose_size, choose_cap=CAP not in options)
+    model, parts = prepare(cfg, config, Choices(choose_size, CAP not in options, given))
+    _shorten_warm_up(cfg)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
     start = checkpoints.last_checkpoint(run) if resume else None
@@ -78,12 +100,15 @@ def _settle(cfg: CfgNode, run: Path, how: Launch, device: torch.device) -> CfgNo
     if cfg.SOLVER.AMP.ENABLED and device.type != "cuda":
         raise InputError("Detectron2's mixed precision needs a GPU. Leave out --amp.")
     require(-1 <= cfg.SEED < 2**32, "SEED", cfg.SEED, "from 0 to 2^32 - 1")
-    # A warm-up to the very end is one that Detectron2's schedules cannot build.
+    cfg.SEED, cfg.MODEL.DEVICE, cfg.OUTPUT_DIR = max(0, cfg.SEED), str(device), str(run.resolve())
+    return cfg
+
+
+def _shorten_warm_up(cfg: CfgNode) -> None:
+    """A warm-up to the very end is one that Detectron2's schedules cannot build."""
     if cfg.SOLVER.WARMUP_ITERS >= cfg.SOLVER.MAX_ITER:
         cfg.SOLVER.WARMUP_ITERS = cfg.SOLVER.MAX_ITER // 2
         log.info(f"The warm-up is cut to {cfg.SOLVER.WARMUP_ITERS} iterations, half of the run.")
-    cfg.SEED, cfg.MODEL.DEVICE, cfg.OUTPUT_DIR = max(0, cfg.SEED), str(device), str(run.resolve())
-    return cfg
 
 
 def _iterations_done(job: Job) -> int:
@@ -100,13 +125,21 @@ def _announce(
     cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], how: Launch, done: int
 ) -> None:
     where = cfg.MODEL.DEVICE if how.processes == 1 else f"{how.processes} processes"
+    names, sources = model.backbone.branch_names, model.backbone.extractor.sources
+    if len(set(sources)) > 1:
+        names = [f"{name} ({source})" for name, source in zip(names, sources, strict=True)]
     log.info(
         f"{len(cfg.QD4V.DATA.CLASSES)} classes. {parts} "
-        f"Branches: {', '.join(model.backbone.branch_names)}. "
+        f"Branches: {', '.join(names)}. "
         f"Training for {cfg.SOLVER.MAX_ITER} iterations of {cfg.SOLVER.IMS_PER_BATCH} on {where}."
     )
     if done:
         log.info(f"Resuming after iteration {done}.")
+    if cfg.QD4V.PRESET and cfg.SOLVER.MAX_ITER - done >= _WORTH_TIMING:
+        with on_trial(model), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.meshgrid")
+            seconds = seconds_needed(Batches(cfg, model, parts.fit, done), parts, how.processes)
+        log.info(f"This will take about {in_words(seconds)}.")
 
 
 def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], run: Path) -> Detector:
@@ -118,7 +151,7 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], run: Path) -
     checkpoints.load_weights(model, checkpoint, path)
     settings, names = cfg.QD4V.FUSION, model.backbone.branch_names
     used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]
-    _, found = detect_all(model, cfg, [truth.image for truth in parts.held_out])
+    _, found = detect_all(model, cfg, [truth.image for truth in parts.held_out], False)
     model.fusion.overlap.fill_(settings.IOU_THRESH)
     fit = fit_fusion(
         model.fusion.cpu(),
@@ -128,6 +161,8 @@ def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], run: Path) -
         shrinkage=settings.SHRINKAGE,
         calibrate=settings.CALIBRATE,
     )
+    for subset in fit["subsets"]:
+        subset["outputs"] = [names[index] for index in subset["outputs"]]
     model.fusion.to(model.device)
     record = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},

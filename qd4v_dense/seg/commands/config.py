@@ -7,6 +7,7 @@ copy from here.
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_dense.seg.commands.options import check_keys, check_option, uses_solver, value_at
 from qd4v_dense.seg.commands.presets import PRESETS
-from qd4v_dense.seg.transforms import LOAD_IMAGE
+from qd4v_dense.seg.data.registered import labels_of, unwrapped
+from qd4v_dense.seg.data.transforms import LOAD_IMAGE
 from qd4v_dense.seg.vetting import OWN_TYPES
 from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import as_stored, checked
 from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.models.loading import parse_sources
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
@@ -41,7 +44,8 @@ _OF_THE_START = {
     "detail": False,
     "context": False,
 }
-_OWN_TYPES = {**OWN_TYPES, **{f"{name}.dataset": "QDSegDataset" for name in LOADERS}}
+_OWN_TYPES = {key: kind for key, kind in OWN_TYPES.items() if not key.endswith(".dataset")}
+_OWN_STEPS = {"LoadImageFromFile": "QDLoadImage", "LoadAnnotations": "QDLoadMask"}
 
 
 def read_config(
@@ -82,6 +86,7 @@ def read_config(
             )
     for key in options:  # only now, since a later option may change a section's type
         check_option(written, cfg, key)
+    _adopt_datasets(path, cfg, options.get("dataset.root"))
     require(not cfg.get("resume"), "resume", cfg.get("resume"), "left out: pass --resume")
     start = cfg.get("load_from")
     require(start is None or isinstance(start, str), "load_from", start, "a finished run's path")
@@ -100,6 +105,35 @@ def read_config(
     if max_side is not None:
         _limit_size(cfg, max_side)
     return cfg
+
+
+def _adopt_datasets(path: Path, cfg: Config, root: str | None) -> None:
+    """Moves the data loaders' registered data sets into the section ``dataset``.
+
+    Val is reported on if the test loader has the same one, as in mmsegmentation's own configs.
+    """
+    registered: dict[str, Any] = {}
+    for split, name in zip(SPLITS, LOADERS, strict=True):
+        section = value_at(cfg, f"{name}.dataset")
+        require(isinstance(section, Mapping), f"{name}.dataset", section, "a data set's config")
+        if section.get("type") == "QDSegDataset":
+            continue
+        if (sections := unwrapped(section, root)) != registered.get("val"):
+            registered[split] = sections
+        steps = section.get("pipeline") or value_at(section, "dataset.pipeline")
+        steps = steps or [{"type": x} for x in (*_OWN_STEPS, "PackSegInputs")]
+        steps = [{"type": _OWN_STEPS[x["type"]]} if x["type"] in _OWN_STEPS else x for x in steps]
+        cfg[name].dataset = {"type": "QDSegDataset", "pipeline": steps}
+    given = {key: x for key, x in (cfg.get("dataset") or {}).items() if x is not None}
+    if registered and "train" not in registered:
+        raise InputError(f"{path}: train_dataloader has no registered data set, as the others do.")
+    if registered:
+        labels = {} if "classes" in given else labels_of([*chain(*registered.values())])
+        root = registered["train"][0]["data_root"]
+        cfg.dataset = {**labels, **given, "root": root, "registered": registered}
+    elif root is not None and given.get("registered"):  # a run's resolved config, on other data
+        for name in LOADERS:
+            cfg[name].dataset.registered = cfg.dataset.registered = {}
 
 
 def _mix_precision(cfg: Config, device: torch.device) -> None:

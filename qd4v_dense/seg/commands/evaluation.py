@@ -16,7 +16,7 @@ from qd4v_dense.probe.scores import resampled_miou
 from qd4v_dense.seg.commands.config import for_scoring, with_data
 from qd4v_dense.seg.commands.report import examples_of, write_report
 from qd4v_dense.seg.commands.runner import open_runner
-from qd4v_dense.seg.dataset import open_data
+from qd4v_dense.seg.data.dataset import open_data
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_dense.seg.tta import QDTTAModel
@@ -74,7 +74,7 @@ def choose_reported(
     dataset = copy.deepcopy(segmenter.cfg.dataset)
     dataset.update(reading)
     if data is not None:  # other data may be laid out another way
-        dataset.update(root=str(data.resolve()), layout="auto")
+        dataset.update(root=str(data.resolve()), layout="auto", registered={})
         if dataset.images is not None and not layout_of(dataset).folders():
             for key, value in _ANY_LAYOUT.items():
                 dataset[key] = value

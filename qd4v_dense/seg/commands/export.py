@@ -16,8 +16,8 @@ from torch.nn import functional as F
 
 from qd4v_dense.onnx_files import require_onnx, run_graph, trace_graph
 from qd4v_dense.probe.grids import resize
+from qd4v_dense.seg.data.transforms import LOAD_IMAGE
 from qd4v_dense.seg.store import load_segmenter
-from qd4v_dense.seg.transforms import LOAD_IMAGE
 from qd4v_pretrain import __version__
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError

@@ -29,7 +29,7 @@ from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve, with_choi
 from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.presets import Profile, choose, thinness
 from qd4v_dense.seg.commands.resuming import identify, resume_point
-from qd4v_dense.seg.dataset import open_data, with_named_classes
+from qd4v_dense.seg.data.dataset import open_data, with_named_classes
 from qd4v_dense.seg.fitting import plan
 from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
 from qd4v_dense.seg.passes import require_finite

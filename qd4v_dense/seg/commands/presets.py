@@ -133,9 +133,3 @@ def seconds_needed(
         (batch @ batch[:128].T).sum().item()
         step = 3 * (time.perf_counter() - start) + 0.005 * len(everyone)
     return 1.2 * passes + step * settings.steps * (1.5 if settings.refit else 1)
-
-
-def in_words(seconds: float) -> str:
-    if seconds < 90:
-        return f"{max(10, round(seconds, -1)):.0f} seconds"
-    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"

@@ -17,8 +17,8 @@ from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmengine.utils import digit_version
 
+from qd4v_dense.seg.data.transforms import LOAD_IMAGE
 from qd4v_dense.seg.passes import unwrapped
-from qd4v_dense.seg.transforms import LOAD_IMAGE
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.processes import Processes

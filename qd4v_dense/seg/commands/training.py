@@ -13,7 +13,7 @@ from qd4v_dense.seg.commands.config import for_training, read_config
 from qd4v_dense.seg.commands.evaluation import score, write_results
 from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.preparation import SegmenterSetup, prepare
-from qd4v_dense.seg.commands.presets import in_words, seconds_needed
+from qd4v_dense.seg.commands.presets import seconds_needed
 from qd4v_dense.seg.commands.resuming import Saver
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.fitting import FIT_RECORD
@@ -21,7 +21,7 @@ from qd4v_dense.seg.head import QDDetailHead
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.processes import Processes, join_processes
-from qd4v_pretrain.core.progress import in_full, log
+from qd4v_pretrain.core.progress import in_full, in_words, log
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import Keeper
 

@@ -20,7 +20,7 @@ from qd4v_pretrain.core.storage.torch_files import container_of
 FORMATS = {
     "ensemble": 2,
     "segmenter": 2,
-    "detector": 1,
+    "detector": 2,
     "readout": 2,
     "features": 1,
     "pre-training state": 2,

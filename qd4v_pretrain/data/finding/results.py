@@ -9,6 +9,7 @@ from qd4v_pretrain.core.runs import MARKER, record_of
 from qd4v_pretrain.data.finding.words import meaning
 
 OVERLAYS = "overlays"
+PREDICTED_SET = "annotations.json"
 
 
 def results_in(folder: Path, on_purpose: bool = False) -> set[Path]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from functools import cached_property
 from pathlib import Path
 
 from qd4v_pretrain.data.finding.files import IMAGES, require_folder, subfolders, walk
 from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
+from qd4v_pretrain.data.finding.results import PREDICTED_SET
 from qd4v_pretrain.data.finding.sides import Sides, sort_images
 from qd4v_pretrain.data.finding.words import Meaning, meaning
 from qd4v_pretrain.data.labels.formats import SUFFIXES
@@ -31,6 +33,17 @@ class Tree:
                 own.append(File(folder / name, place))
         for own in (self._images, self._documents):
             own.sort(key=lambda file: file.path.parts)
+        self._add_predicted(
+            [folder for folder, names in listing.items() if names or folder == root]
+        )
+
+    def _add_predicted(self, folders: list[Path]) -> None:
+        """Results are skipped, but a predicted data set is meant where no other labels are."""
+        paths = (x / PREDICTED_SET for x in folders)
+        if (found := [x for x in paths if os.path.isfile(x)]) and not self.label_files:  # noqa: PTH113
+            files = {File(path, self.place_of(path.parent)) for path in found}
+            self._documents = sorted({*self._documents, *files}, key=lambda file: file.path.parts)
+            del self.label_files
 
     @classmethod
     def around(cls, source: Path) -> Tree:

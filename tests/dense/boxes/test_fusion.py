@@ -27,13 +27,17 @@ def detectors(seed, count, noise=4.0):
     return [noisy_detections(generator, truth, noise) for _ in range(count)]
 
 
+def three_fields(outputs):
+    return zip(*(x[:3] for x in outputs), strict=True)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @given(seeds, st.integers(1, 5), st.sampled_from([0.31, 0.551, 0.71]), st.booleans())
 def test_fusion_agrees_with_the_ensemble_boxes_package(device, seed, count, overlap, equal):
     outputs, weights = detectors(seed, count), [1 if equal else i + 1 for i in range(count)]
-    corners, scores, classes = ([x.numpy() for x in field] for field in zip(*outputs, strict=True))
+    corners, scores, classes = ([x.numpy() for x in field] for field in three_fields(outputs))
     expected = reference([x / 100 for x in corners], scores, classes, weights, overlap)
-    moved = [Detections(*(field.to(device) for field in x)) for x in outputs]
+    moved = [Detections(*(field.to(device) for field in x[:3])) for x in outputs]
     fused = fuse_boxes(moved, torch.tensor(weights, device=device), overlap)[0].ranked().cpu()
     assert fused.scores.tolist() == pytest.approx(expected[1].clip(max=1), abs=1e-5)
     distinct = expected[1] < 1
@@ -44,7 +48,7 @@ def test_fusion_agrees_with_the_ensemble_boxes_package(device, seed, count, over
 def test_scores_stay_within_one_where_the_package_exceeds_it():
     twice = Detections(torch.tensor([[0, 0, 0.5, 0.5]] * 2), torch.ones(2), torch.zeros(2).long())
     outputs = [twice, twice.select(slice(0))]
-    assert reference(*zip(*outputs, strict=True), weights=[9, 1])[1].max() > 1
+    assert reference(*three_fields(outputs), weights=[9, 1])[1].max() > 1
     assert fuse_boxes(outputs, torch.tensor([9, 1]), 0.55)[0].scores.tolist() == [1]
 
 
@@ -57,7 +61,7 @@ def test_a_detector_with_no_weight_changes_nothing():
 
 def test_nothing_found_fuses_to_nothing_and_the_rest_is_ranked_and_capped():
     fusion, outputs = BoxFusion(2, most=5), detectors(0, 2)
-    assert [tuple(x.shape) for x in fusion([x.select(slice(0)) for x in outputs])] == [
+    assert [tuple(x.shape) for x in fusion([x.select(slice(0)) for x in outputs])[:3]] == [
         (0, 4),
         (0,),
         (0,),

@@ -36,7 +36,7 @@ def test_the_coco_rule_agrees_with_pycocotools(seed, crowd):
     results = [
         {"image_id": i, "category_id": n + 1, "score": s, "bbox": [x0, y0, x1 - x0, y1 - y0]}
         for i, each in enumerate(found)
-        for (x0, y0, x1, y1), s, n in zip(*(field.tolist() for field in each), strict=True)
+        for (x0, y0, x1, y1), s, n in zip(*(field.tolist() for field in each[:3]), strict=True)
     ]
     expected = pycocotools_scores(as_coco(truths, [*NAMES, "absent"]), results)
     assert Ranking(found, truths, 4, "coco").means() == pytest.approx(expected, abs=1e-6)
@@ -58,7 +58,7 @@ def test_the_voc_rule_agrees_with_detectron2(tmp_path, monkeypatch):
     MetadataCatalog.get(str(tmp_path)).set(**known)
     evaluator = PascalVOCDetectionEvaluator(str(tmp_path))
     evaluator.reset()
-    for truth, (corners, values, classes) in zip(truths, found, strict=True):
+    for truth, (corners, values, classes, *_) in zip(truths, found, strict=True):
         fields = {"pred_boxes": Boxes(corners.clone()), "scores": values, "pred_classes": classes}
         outputs = [{"instances": Instances((96, 128), **fields)}]
         evaluator.process([{"image_id": truth.image.stem}], outputs)

@@ -8,6 +8,7 @@ from detectron2.modeling import build_model
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
 from samples import DEVICES, assert_same_state, tiny_ensemble
+from torch.nn import functional as F
 
 from qd4v_dense.det import QDBackbone, add_qd4v_config
 from qd4v_pretrain.core.errors import InputError
@@ -66,11 +67,15 @@ def stock(config, name, backbone, *options):
     return build_model(cfg)
 
 
-def assert_trains(model, backbone):
+def one_input():
     masks = BitMasks(torch.ones(1, 64, 64, dtype=torch.bool))
     fields = {"gt_boxes": Boxes(torch.tensor([[9.0, 9, 50, 50]])), "gt_classes": torch.tensor([0])}
     instances = Instances((64, 64), gt_masks=masks, **fields)
-    inputs = [{"image": torch.randint(256, (3, 64, 64)), "instances": instances}]
+    return [{"image": torch.randint(256, (3, 64, 64)), "instances": instances}]
+
+
+def assert_trains(model, backbone):
+    inputs = one_input()
     with EventStorage():
         sum(model.train()(inputs).values()).backward()
     (ours,) = (module for module in model.modules() if isinstance(module, QDBackbone))
@@ -128,19 +133,33 @@ def branched_vit(tmp_path):
     return tmp_path / "vit.safetensors"
 
 
-def test_a_vit_members_levels_are_its_last_map_at_each_stride(branched_vit):
-    backbone, images = QDBackbone(branched_vit, **CAFFE), torch.rand(2, 3, 64, 96)
-    maps, own = backbone(as_caffe(images)), load_extractor(branched_vit)(images)
-    assert len(maps) == 12
+def test_a_vits_levels_are_its_maps_and_below_them_the_images_own_patches(branched_vit):
+    backbone, images = QDBackbone(branched_vit, "member1", **CAFFE), torch.rand(2, 3, 64, 96)
+    maps, own = backbone(as_caffe(images)), load_extractor(branched_vit)(images)[1]
     for name, shape in backbone.output_shape().items():
-        size = (64 // shape.stride, 96 // shape.stride)
-        expected = torch.nn.functional.interpolate(own[int(name[-1])][-1], size, mode="bilinear")
-        torch.testing.assert_close(maps[name], expected, atol=1e-3, rtol=1e-3)
+        assert maps[name].shape == (2, shape.channels, 64 // shape.stride, 96 // shape.stride)
+    close = {"atol": 1e-3, "rtol": 1e-3}
+    torch.testing.assert_close(maps["res4"], torch.cat(own, dim=1), **close)
+    torch.testing.assert_close(maps["res5"], F.avg_pool2d(own[-1], 2), **close)
+    seen = load_ensemble(branched_vit).normalise(images)
+    torch.testing.assert_close(F.pixel_shuffle(maps["res2"], 4), seen, **close)
 
 
-def test_a_stock_config_takes_a_frozen_member_of_a_vit(branched_vit):
-    arguments = ("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", "build_qd_fpn_backbone")
-    with pytest.raises(InputError, match="5 for a ViT"):
-        stock(*arguments, branched_vit)
-    model = stock(*arguments, branched_vit, "MODEL.BACKBONE.FREEZE_AT", 5).eval()
-    assert model([{"image": torch.randint(256, (3, 70, 100))}])[0]["instances"].has("pred_boxes")
+def test_a_vit_borrows_the_fine_levels_of_a_convolutional_network(branched_vit, backbone):
+    images = as_caffe(torch.rand(1, 3, 64, 96))
+    ours = QDBackbone(branched_vit, "member0", detail=str(backbone), **CAFFE)(images)
+    lender = QDBackbone(backbone, "baseline", **CAFFE)(images)
+    for name in ("res2", "res3"):
+        torch.testing.assert_close(ours[name], lender[name], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("freeze_at", [5, 2])
+def test_a_stock_mask_rcnn_takes_a_member_of_a_vit(branched_vit, freeze_at):
+    arguments = ("COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml", "build_qd_fpn_backbone")
+    model = stock(*arguments, branched_vit, "MODEL.BACKBONE.FREEZE_AT", freeze_at)
+    with EventStorage():
+        sum(model.train()(one_input()).values()).backward()
+    assert all(x.grad is not None for x in model.parameters() if x.requires_grad)
+    assert any(x.requires_grad for x in model.backbone.bottom_up.parameters()) == (freeze_at < 5)
+    found = model.eval()([{"image": torch.randint(256, (3, 70, 100))}])[0]["instances"]
+    assert found.pred_masks.shape[1:] == (70, 100)

@@ -9,10 +9,11 @@ from detectron2.utils.events import EventStorage
 from samples import DEVICES, QUICK_DETECTOR, ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_dense.det.commands.batches import Batches
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.settings import read_config
-from qd4v_dense.det.commands.views import View, ViewReader, ViewSchedule
+from qd4v_dense.det.data.batches import Batches
+from qd4v_dense.det.data.schedule import View, ViewSchedule
+from qd4v_dense.det.data.views import ViewReader
 from qd4v_dense.det.rcnn import as_detections
 
 
@@ -38,7 +39,8 @@ def test_a_members_detector_is_a_stock_generalized_rcnn(backbone, truths, freeze
     missing, extra = stock.load_state_dict(model.detectors[1].state_dict(), strict=False)
     assert not extra
     assert all(name.startswith("backbone.bottom_up.") for name in missing)
-    inputs = [ViewReader(cfg, truths)[view] for view in (View(0, 96), View(1, 64, True))]
+    reader = ViewReader(cfg, ViewSchedule(cfg, truths))
+    inputs = [reader[view] for view in (View(0, 96), View(1, 64, True))]
 
     def reseed(*_):
         torch.manual_seed(1)
@@ -67,6 +69,7 @@ def test_kept_maps_give_the_losses_of_the_plain_pass_within_the_budget(backbone,
     cfg = config(backbone, options)
     model = build_model(cfg)
     batches = Batches(cfg, model, truths)
+    batches.extract()
     *_, last = batches
     assert 0 < batches.room < len(truths)
     kept = [x for entry in batches.kept.values() for x in (entry["image"], *entry["maps"].values())]
@@ -91,7 +94,7 @@ def test_a_view_is_what_detectron2s_mapper_gives(backbone, truths, view):
     ]
     mapper = DatasetMapper(True, augmentations=steps, image_format="BGR")
     theirs = mapper({"file_name": str(truth.image), "annotations": boxes})
-    ours = ViewReader(cfg, truths)[view]
+    ours = ViewReader(cfg, ViewSchedule(cfg, truths))[view]
     assert torch.equal(ours["image"], theirs["image"])
     fields = [(x["instances"].gt_boxes.tensor, x["instances"].gt_classes) for x in (ours, theirs)]
     torch.testing.assert_close(*fields)

@@ -3,9 +3,10 @@ import pytest
 from exports import brush_bytes
 from hypothesis import given
 from hypothesis import strategies as st
+from pycocotools import mask as coco_masks
 
 from qd4v_dense.data.boxes import shapes
-from qd4v_dense.data.boxes.run_lengths import Bitmap, from_label_studio
+from qd4v_dense.data.boxes.run_lengths import Bitmap, coco_bitmap, from_label_studio, to_coco
 
 SIDES = st.integers(1, 12)
 
@@ -50,3 +51,11 @@ def test_an_ellipses_box_is_that_of_its_points(across, down, degrees):
     around = (points.real.min(), points.imag.min(), points.real.max(), points.imag.max())
     box = shapes.ellipse("a", (70, 60), (across, down), degrees)
     assert box.corners == pytest.approx(around, abs=1e-3)
+
+
+@given(st.integers(0, 999), SIDES, SIDES, st.floats(0, 1))
+def test_cocos_run_lengths_are_read_and_written_as_pycocotools_does(seed, width, height, fraction):
+    mask, size = random_mask(seed, width, height, fraction), (width, height)
+    packed = coco_masks.encode(np.asfortranarray(mask, np.uint8))
+    assert np.array_equal(coco_bitmap(packed, size).on(size), mask)
+    assert to_coco(Bitmap.of(mask), size) == {**packed, "counts": packed["counts"].decode()}

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qd4v_dense.seg.commands.presets import PRESETS, Profile, choose, in_words, thinness
+from qd4v_dense.seg.commands.presets import PRESETS, Profile, choose, thinness
+from qd4v_pretrain.core.progress import in_words
 from qd4v_pretrain.models.loading import parse_sources
 from qd4v_tools import train_seg
 

@@ -16,6 +16,7 @@ from mmseg.utils import dataset_aliases, get_classes, get_palette
 from qd4v_dense.data.masks.class_lists import find_class_list
 from qd4v_dense.data.masks.data import SETTINGS, examine, layout_of, settled_labels
 from qd4v_dense.data.masks.layouts import Found, Layout
+from qd4v_dense.seg.data.registered import read_layout
 from qd4v_pretrain.core.errors import InputError, all_at_once, require
 from qd4v_pretrain.data.finding.words import SPLITS
 
@@ -27,7 +28,7 @@ _open: WeakValueDictionary[str, Found] = WeakValueDictionary()
 
 def open_data(settings: Mapping[str, Any]) -> Found:
     layout = layout_of(settings)
-    found = _open[_key(layout)] = layout.read()
+    found = _open[_key(layout)] = read_layout(layout)
     return found
 
 
@@ -81,7 +82,7 @@ class QDSegDataset(BaseDataset):
         self.layout, labels = layout_of(settings), settled_labels(settings)
         if labels is None:
             with all_at_once():
-                found = self.layout.read()
+                found = read_layout(self.layout)
                 labels, _ = examine(found, found.splits, with_named_classes(settings, found), False)
         self.labels = labels
         super().__init__(
@@ -93,7 +94,7 @@ class QDSegDataset(BaseDataset):
         )
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        found = _open.get(_key(self.layout)) or self.layout.read()
+        found = _open.get(_key(self.layout)) or read_layout(self.layout)
         if self.part in SPLITS and self.part not in found.splits:
             raise InputError(f"{self.layout.root} has no {self.part} split. Name another part.")
         pairs = (

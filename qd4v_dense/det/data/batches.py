@@ -1,0 +1,73 @@
+"""One process's training batches. Where views recur, the frozen layers' maps are kept."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.utils import comm
+
+from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.det.data.schedule import View, ViewSchedule
+from qd4v_dense.det.data.views import Input, ViewReader
+from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_pretrain.core.progress import progress
+
+_WORTH_KEEPING = 1.5  # times that a process will see each view
+_MEASURED = 4  # batches, whose maps' statistics standardise all the others
+
+
+class Batches:
+    """From the iteration `first` on. The first `room` images' views are kept. The rest are made
+    again whenever they are shown, with the same result.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth], first: int = 0
+    ) -> None:
+        self.cfg, self.model, self.first = cfg, model, first
+        self.schedule = ViewSchedule(cfg, truths)
+        self.reader = ViewReader(cfg, self.schedule)
+        recurs = self.schedule.repeats / comm.get_world_size() >= _WORTH_KEEPING
+        self.keeps = (recurs or cfg.QD4V.VIEWS > 0) and cfg.MODEL.BACKBONE.FREEZE_AT >= 4
+        self.room = self._room() if self.keeps else 0
+        self.kept: dict[View, Input] = {}
+
+    def extract(self) -> None:
+        """Makes the maps that are to be kept, image by image."""
+        first = (view for batch in range(_MEASURED) for view in self.schedule.views(batch))
+        self.model.measure(self.reader.read(first, 0))
+        if views := self.to_keep():
+            for view, entry in zip(progress(views, "Extracting"), self._read(views), strict=True):
+                self.kept[view] = self._with_maps(entry)
+
+    def to_keep(self) -> list[View]:
+        shown = (view for batch in self._views() for view in batch) if self.room else ()
+        return sorted(dict.fromkeys(x for x in shown if x.image < self.room), key=lambda x: x.image)
+
+    def __iter__(self) -> Iterator[list[Input]]:
+        loaded = self._read(x for batch in self._views() for x in batch if x not in self.kept)
+        for views in self._views():
+            yield [self.kept.get(view) or self._with_maps(next(loaded)) for view in views]
+
+    def _views(self) -> Iterator[list[View]]:
+        for iteration in range(self.first, self.cfg.SOLVER.MAX_ITER):
+            yield self.schedule.views(iteration)[comm.get_rank() :: comm.get_world_size()]
+
+    def _read(self, views: Iterable[View]) -> Iterator[Input]:
+        on_cpu = self.model.device.type == "cpu"
+        return self.reader.read(views, 0 if on_cpu else self.cfg.DATALOADER.NUM_WORKERS)
+
+    def _with_maps(self, entry: Input) -> Input:
+        if not self.keeps:
+            return entry
+        shape_only = torch.zeros(()).expand(entry["image"].shape)
+        return {**entry, "maps": self.model.frozen_maps(entry), "image": shape_only}
+
+    def _room(self) -> int:
+        schedule, side = self.schedule, self.model.size_divisor
+        maps = self.model.frozen_maps({"image": torch.zeros(3, side, side, dtype=torch.uint8)})
+        each_block = sum(x.numel() * x.element_size() for x in maps.values())
+        sizes = (map(schedule.size_of, schedule.views_of(i)) for i in range(len(schedule.truths)))
+        blocks = np.cumsum([np.ceil(np.divide(list(x), side)).prod(axis=1).sum() for x in sizes])
+        return int((blocks * each_block <= self.cfg.QD4V.KEEP_GB * 1e9).sum())
