@@ -48,7 +48,7 @@ class Muon(torch.optim.Optimizer):
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         for group in self.param_groups:
             for weight in (x for x in group["params"] if x.grad is not None):
-                hidden = min(len(weight), weight[0].numel()) >= _LEAST_SIDE
+                hidden = weight.ndim > 1 and min(len(weight), weight[0].numel()) >= _LEAST_SIDE
                 direction = (_muon if hidden else _adam)(weight.grad, self.state[weight], group)
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(direction, alpha=group["lr"])
