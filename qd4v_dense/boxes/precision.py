@@ -76,11 +76,14 @@ class Ranking:
         }
 
     def best_threshold(self) -> float:
-        """The lowest score to keep for the best F1, over all classes at IoU 0.5."""
+        """For the best F1, over all classes at IoU 0.5: halfway from the last box that is kept to
+        the next, since a detector that makes no mistake may score all its objects near 1.
+        """
         tp, fp = self.tp[:, 0].cumsum(), self.fp[:, 0].cumsum()
         if not tp.any():
             return 0.5
-        return float(self.scores[(tp / (tp + fp + self.wanted.sum())).argmax()])
+        last = int((tp / (tp + fp + self.wanted.sum())).argmax())
+        return float(np.append(self.scores, 0)[last : last + 2].mean())
 
 
 def resample(fused: Ranking, baseline: Ranking | None) -> dict[str, np.ndarray]:

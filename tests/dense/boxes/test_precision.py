@@ -92,3 +92,11 @@ def test_an_interval_holds_the_score_and_the_gain_is_paired():
     assert low < ranking.means()[0] < high
     assert found["gain"]["AP"] == [0, 0]
     assert ranking.summary()["by_class"]["AP"][3] is None
+
+
+def test_the_threshold_lies_in_the_gap_between_right_and_wrong_boxes():
+    truth = random_truth(np.random.default_rng(0), 1, classes=1)
+    corners = torch.tensor(truth.boxes).repeat(2, 1)
+    found = Detections(corners, torch.tensor([0.999, 0.001]), torch.zeros(2).long())
+    for own in (found, found.select(slice(1))):
+        assert Ranking([own], [truth], 1, "coco").best_threshold() == pytest.approx(0.5, abs=0.01)
