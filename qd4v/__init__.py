@@ -1,4 +1,4 @@
-"""QD4V from Python: a function for each command, and the readouts' estimators.
+"""QD4V from Python: a function for each command, `load`, and the readouts' estimators.
 
 What this module exports keeps working in later releases. Importing it loads neither torch nor a
 framework.
@@ -21,6 +21,7 @@ from qd4v_tools.export import export
 from qd4v_tools.few_shot import few_shot
 from qd4v_tools.invariance import invariance
 from qd4v_tools.linear_eval import linear_eval
+from qd4v_tools.load import load
 from qd4v_tools.predict import predict
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.prune import prune
@@ -28,7 +29,11 @@ from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
 __all__ = [
+    "DetectionResult",
     "InputError",
+    "Model",
+    "ReadoutResult",
+    "SegmentationResult",
     "StackedClassifier",
     "StackedRegressor",
     "__version__",
@@ -43,6 +48,7 @@ __all__ = [
     "few_shot",
     "invariance",
     "linear_eval",
+    "load",
     "predict",
     "pretrain",
     "prune",
@@ -50,11 +56,20 @@ __all__ = [
     "train_seg",
 ]
 
+_LAZY = {
+    "qd4v_dense.inference.model": ("Model",),
+    "qd4v_dense.inference.results": ("DetectionResult", "ReadoutResult", "SegmentationResult"),
+    "qd4v_tools.readout": ("StackedClassifier", "StackedRegressor", "error_bound"),
+}
+
 if TYPE_CHECKING:
+    from qd4v_dense.inference.model import Model
+    from qd4v_dense.inference.results import DetectionResult, ReadoutResult, SegmentationResult
     from qd4v_tools.readout import StackedClassifier, StackedRegressor, error_bound
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
-            raise AttributeError(f"module 'qd4v' has no attribute '{name}'")
-        return getattr(importlib.import_module("qd4v_tools.readout"), name)
+        for module, names in _LAZY.items():
+            if name in names:
+                return getattr(importlib.import_module(module), name)
+        raise AttributeError(f"module 'qd4v' has no attribute '{name}'")

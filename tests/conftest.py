@@ -5,11 +5,13 @@ import shutil
 import pytest
 from darts import write_darts
 from hypothesis import settings
+from readout_samples import write_colours
 from samples import QUICK_DETECTOR, QUICK_SHAPES, tiny_defaults, tiny_ensemble, write_image
 
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import main
+from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
@@ -119,6 +121,14 @@ def shapes_run(tmp_path_factory, darts):
     with pytest.MonkeyPatch.context() as patch:
         tiny_defaults(folder, patch)
         train_det(data=darts, work_dir=folder / "run", device="cpu", cfg_options=options)
+    return folder / "run"
+
+
+@pytest.fixture(scope="session")
+def readout_run(tmp_path_factory, backbone):
+    """Its data lies beside it."""
+    folder = tmp_path_factory.mktemp("readout")
+    linear_eval(data=write_colours(folder / "data"), backbone=backbone, work_dir=folder / "run")
     return folder / "run"
 
 

@@ -103,6 +103,7 @@ def tiny_defaults(folder, patch):
         save_ensemble(tiny_ensemble(0, Path(path).stem), path)
         for task in ("seg", "det"):
             patch.setattr(f"qd4v_dense.{task}.commands.presets.{name}", path)
+    patch.setattr("qd4v_dense.seg.commands.distilling.RESNET", paths[2])
     patch.setattr("qd4v_tools.readout.preparation._DEFAULT", paths[:2])
     return paths
 

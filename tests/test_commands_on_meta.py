@@ -81,6 +81,15 @@ def test_a_segmenter_is_pruned_distilled_and_scored_with_tta(own_run, tmp_path):
     assert (len(pruned["outputs"]), len(distilled["outputs"])) == (2, 1)
 
 
+def test_a_small_student_trains_and_predicts(seg_run, backbone, scenes, flags, tmp_path):
+    with StandIn():
+        distill(seg_run, backbone=backbone, steps=1, **flags)
+        for out, tile in (("whole", None), ("tiled", 384)):
+            images = scenes / "images/val"
+            found = predict(flags["work_dir"], images, out=tmp_path / out, device="meta", tile=tile)
+            assert len(found) == 5
+
+
 def test_the_unlike_members_are_trained_and_scored(scenes, flags, tmp_path, monkeypatch):
     vit, convnext, _ = tiny_defaults(tmp_path, monkeypatch)
     options = {"train_cfg.steps": 4, "train_cfg.max_locations": 2000, "train_cfg.flip": False}

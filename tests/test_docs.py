@@ -30,6 +30,7 @@ SHORTER = {
     "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_images=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
     "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01 train_cfg.steps=2",
+    "qd4v distill": "--steps 1",
     "qd4v train-det": "SOLVER.MAX_ITER 1 MODEL.RPN.POST_NMS_TOPK_TEST 9 INPUT.MIN_SIZE_TEST 64",
     "python mmsegmentation/tools/train.py": (
         f"--cfg-options train_cfg.max_iters=1 {_CROPS} {_NO_WORKERS.format('train')} "
@@ -140,12 +141,12 @@ def test_every_command_in_the_manual_has_its_flags(capsys):
     for name in COMMANDS:
         with pytest.raises(SystemExit):
             main([name, "--help"])
-        known[name] = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+        known[name] = set(re.findall(r"--[a-z0-9-]+", capsys.readouterr().out))
     text = "".join(page.read_text() for page in PAGES)
     used = re.findall(r"(?:^|`|-m )qd4v ([a-z][a-z-]+)([^`\n]*)", text, flags=re.M)
     assert {name for name, _ in used} == set(COMMANDS)
     for name, rest in used:
-        assert set(re.findall(r"--[a-z-]+", rest)) <= known[name], rest
+        assert set(re.findall(r"--[a-z0-9-]+", rest)) <= known[name], rest
 
 
 def anchors_of(page):

@@ -30,6 +30,10 @@ LISTED = Path(__file__).with_name("public_surface.txt")
 def arguments_of(thing):
     if not callable(thing) or thing is qd4v.InputError:
         return []
+    if thing.__name__.endswith(("Result", "Model")) and thing.__name__ in qd4v.__all__:
+        # A program is given these, and reads their attributes.
+        names = [*dir(thing), *getattr(thing, "__dataclass_fields__", ())]
+        return [name for name in names if not name.startswith("_")]
     named = inspect.signature(thing).parameters.values()
     return [x.name for x in named if x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
 
@@ -38,7 +42,7 @@ def flags_of(command):
     with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
         main([command, "--help"])
     options = re.findall(r"^  (--.*?)(?:  |$)", text.getvalue(), flags=re.M)
-    return re.findall(r"--[a-z-]+", " ".join(options))
+    return re.findall(r"--[a-z0-9-]+", " ".join(options))
 
 
 def keys_of(section, prefix=""):

@@ -17,11 +17,11 @@ COMMANDS = {
     "linear-eval": "fit a fused linear classifier or regressor on labelled images",
     "few-shot": "score few-shot episodes, or low-shot regression",
     "evaluate": "score a run again, or on other data",
-    "predict": "write masks, boxes or a table of predictions for images",
+    "predict": "write masks, boxes, a table or pre-labels for images or a video",
     "compare": "make a table of methods by tasks from runs",
     "prune": "keep only a segmenter's best branches",
-    "distill": "teach one member to predict as a whole fused segmenter does",
-    "export": "write a segmenter as an ONNX file",
+    "distill": "teach one small network to predict as a fused segmenter does",
+    "export": "write a run as an ONNX file, perhaps in int8",
     "demo": "do all of it on small generated scenes",
 }
 

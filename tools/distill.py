@@ -1,10 +1,9 @@
-"""Train one member and its head to predict as a whole fused segmenter does."""
+"""Train one small network, or one member of an ensemble, to predict as a fused segmenter does."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.settings import validated
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import require_segmenter
 
@@ -15,13 +14,15 @@ def distill(
     work_dir: PathLike,
     data: PathLike | None = None,
     unlabelled: PathLike | None = None,
-    steps: int = 600,
+    steps: int | None = None,
     lr: float | None = None,
-    rate: float = 0.004,
+    rate: float | None = None,
     seed: int = 0,
     device: str = "auto",
     overwrite: bool = False,
     resume: bool = False,
+    backbone: PathLike | None = None,
+    flip: bool = True,
 ) -> dict[str, Any]:
     """Write a run with one branch to `work_dir`, and give the contents of ``metrics.json``.
 
@@ -29,13 +30,13 @@ def distill(
     """
     require_segmenter(Path(run), "distill")
     from qd4v_dense.seg.commands.distilling import distill_segmenter
-    from qd4v_dense.seg.commands.student import Schedule
 
     folders = (None if path is None else Path(path) for path in (data, unlabelled))
     flags: dict[str, Any] = {"device": device, "overwrite": overwrite, "resume": resume}
-    given = {"steps": steps, "lr": rate if lr is None else lr, "seed": seed}
-    schedule = validated(Schedule, given, "--")
-    return distill_segmenter(Path(run), Path(work_dir), schedule, *folders, **flags)
+    given = {"steps": steps, "lr": rate if lr is None else lr, "seed": seed, "flip": flip}
+    given = {name: value for name, value in given.items() if value is not None}
+    flags["backbone"] = None if backbone is None else str(backbone)
+    return distill_segmenter(Path(run), Path(work_dir), given, *folders, **flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,12 +45,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--work-dir", metavar="NEW", required=True, help="where the new run goes")
     parser.common("--data")
     parser.add_argument("--unlabelled", metavar="DIR", help="more images to learn from")
-    parser.add_argument("--steps", type=int, help="of two images each; default: 600")
+    parser.common("--backbone", help="the small network to start from; default: resnet18.a1_in1k")
+    parser.add_argument(
+        "--no-flip",
+        dest="flip",
+        action="store_false",
+        help="mirror no image, as for classes such as 'left hand'",
+    )
+    parser.add_argument("--steps", type=int, help="default: 800, or for a member 600")
     parser.add_argument(
         "--lr",
         "--rate",
         type=float,
-        help="the learning rate, relative to the weights' size; default: 0.004",
+        help="the learning rate; default: 0.003, or for a member 0.004",
     )
     parser.common("--seed", "--overwrite", "--resume", "--device")
     return parser.run(distill, argv)

@@ -1,24 +1,55 @@
-"""Write a segmenter as one ONNX file that takes RGB images of any size."""
+"""Write a segmenter, a detector or a readout as one ONNX file that takes RGB images of any size."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.console import Parser, PathLike
-from qd4v_tools.tasks import require_segmenter
+from qd4v_tools.tasks import model_kind
 
 
-def export(run: PathLike, *, out: PathLike, overwrite: bool = False) -> Path:
+def export(
+    run: PathLike,
+    *,
+    out: PathLike,
+    overwrite: bool = False,
+    int8: bool = False,
+    data: PathLike | None = None,
+) -> Path:
     """The file is written only once ONNX Runtime has agreed with torch."""
-    require_segmenter(Path(run), "export")
-    from qd4v_dense.seg.commands.export import export_segmenter
+    if data is not None and not int8:
+        raise InputError("--data is where --int8 finds its images. Add --int8, or leave it out.")
+    from qd4v_dense.exporting.job import export_run
 
-    return export_segmenter(Path(run), Path(out), overwrite)
+    folder = None if data is None else Path(data)
+    return export_run(Path(run), _load, Path(out), overwrite, int8, folder)
+
+
+def _load(run: Path) -> Any:
+    if (kind := model_kind(run)) == "readout":
+        from qd4v_tools.readout.export import ExportedReadout
+
+        return ExportedReadout(run)
+    if kind == "detector":
+        from qd4v_dense.det.commands.export import ExportedDetector
+
+        return ExportedDetector(run)
+    from qd4v_dense.seg.commands.export import ExportedSegmenter
+
+    return ExportedSegmenter(run)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("export", __doc__)
-    parser.add_argument("run", metavar="RUN", help="a finished run of train-seg")
+    parser.common("run")
     parser.add_argument("--out", metavar="FILE.onnx", required=True)
+    parser.add_argument(
+        "--int8",
+        action="store_true",
+        help="quantise it, and say what that costs on held-out images",
+    )
+    parser.common("--data", help="for --int8; default: where the run's data was")
     parser.add_argument("--overwrite", action="store_true", help="replace that file")
     return parser.run(export, argv)
 

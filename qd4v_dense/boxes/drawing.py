@@ -45,6 +45,19 @@ def draw_truth(image: Image.Image, truth: GroundTruth, names: Sequence[str]) -> 
     return drawn
 
 
+def draw_caption(image: Image.Image, text: str, points: np.ndarray | None = None) -> Image.Image:
+    """A copy, with the text in its corner and perhaps keypoints (K, 2)."""
+    drawn, font = image.copy(), _font(max(11, min(max(image.size), _LARGEST_MARKED) // 28))
+    if points is not None:
+        _mark(drawn, np.c_[points, np.ones(len(points))][None], 0)
+    if text:
+        pen = ImageDraw.Draw(drawn)
+        *_, right, bottom = pen.textbbox((3, 2), text, font)
+        pen.rectangle((0, 0, right + 3, bottom + 3), "black")
+        pen.text((3, 2), text, "white", font)
+    return drawn
+
+
 def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> bytes:
     """A panel for each of the commonest classes, at IoU 0.5."""
     recalls = np.linspace(0, 1, 101)

@@ -18,7 +18,7 @@ def read_heatmaps(chances: Tensor, boxes: Tensor) -> Tensor:
     count, keypoints, side, _ = chances.shape
     if not count:
         return chances.new_zeros(0, keypoints, 3)
-    windows = F.avg_pool2d(chances, 2 * _REACH + 1, 1, _REACH, divisor_override=1)
+    windows = F.avg_pool2d(chances, 2 * _REACH + 1, 1, _REACH) * (2 * _REACH + 1) ** 2
     scores, peaks = windows.flatten(2).max(dim=2)
     places = torch.arange(side, device=chances.device)
     rows, columns = ((places - x[..., None]).abs() <= _REACH for x in (peaks // side, peaks % side))

@@ -19,7 +19,7 @@ from qd4v_pretrain.data.decoding.frames import Size
 
 OVERLAP = 0.25  # of a tile's side, at least
 _EDGE = 0.02  # of a tile's side: a box that ends this near a seam may go on beyond it
-_SAME = 0.65  # the IoU above which two tiles' boxes are one object
+SAME = 0.65  # the IoU above which two tiles' boxes are one object
 
 
 class Tile(NamedTuple):
@@ -70,15 +70,20 @@ class Tiling(NamedTuple):
         """From each tile's own pixels to the image's."""
         pairs = zip(found, tiles, strict=True)
         whole = Detections.join([self._whole(own, tile, size) for own, tile in pairs])
-        return whole.select(batched_nms(whole.boxes, whole.scores, whole.classes, _SAME))
+        return whole.select(batched_nms(whole.boxes, whole.scores, whole.classes, SAME))
+
+    def limits(self, level: int) -> tuple[float, float]:
+        """How near a seam a box may end, and how long it must be. A shorter one was whole at the
+        level before, and was seen there in more detail.
+        """
+        side = self.side << level
+        return _EDGE * side, (OVERLAP - 2 * _EDGE) * side / 2 * 0.8 if level else 0
 
     def _whole(self, found: Detections, tile: Tile, size: Size) -> Detections:
-        found, side = found.moved(*tile.box[:2]), self.side << tile.level
+        found, (edge, least) = found.moved(*tile.box[:2]), self.limits(tile.level)
         edges = torch.tensor(tile.box)
         seams = edges != torch.tensor([0, 0, *size])
-        cut = (((found.boxes - edges).abs() < _EDGE * side) & seams).any(dim=1)
-        # What is whole at the level before was seen there in more detail.
-        least = (OVERLAP - 2 * _EDGE) * side / 2 * 0.8 if tile.level else 0
+        cut = (((found.boxes - edges).abs() < edge) & seams).any(dim=1)
         return found.select(~cut & ((found.boxes[:, 2:] - found.boxes[:, :2]).amax(dim=1) >= least))
 
 

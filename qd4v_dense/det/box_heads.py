@@ -150,7 +150,8 @@ def _within(corners: Tensor, images: Sequence[Instances]) -> list[Boxes]:
     """Split by image and clipped to it. Each keeps a pixel's area, so that none is dropped."""
     found = []
     for own, image in zip(corners.split([len(x) for x in images]), images, strict=True):
-        size = own.new_tensor(image.image_size[::-1])
+        sides = image.image_size[::-1]  # which are tensors in a trace
+        size = torch.stack(sides).to(own) if torch.jit.is_tracing() else own.new_tensor(sides)
         start = torch.minimum(own[:, :2].clamp(min=0), size - 1)
         found.append(Boxes(torch.cat([start, own[:, 2:].minimum(size).maximum(start + 1)], dim=1)))
     return found

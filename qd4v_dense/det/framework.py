@@ -10,6 +10,10 @@ try:
         warnings.simplefilter("ignore")
         import detectron2.engine
         import detectron2.modeling  # noqa: F401
+        import torch
+
+        # torch warns of the way in which the anchors call this, but only the first time.
+        torch.meshgrid(torch.zeros(1), torch.zeros(1))
 except ImportError as error:
     raise MissingFrameworkError(
         f"Detectron2 cannot be imported ({error}). In the checkout, run `make env`, or install "

@@ -59,8 +59,9 @@ class Quantiser(nn.Module):
         for name, (mean, deviation) in self.statistics().items():
             scale = (STEPS / deviation).view(-1, 1, 1)
             scaled = torch.addcmul(-mean.view(-1, 1, 1) * scale, maps[name], scale)
-            rounded = scaled.round_().clamp_(-127, 127).to(torch.int8)
-            found[name] = rounded.contiguous(memory_format=torch.channels_last)
+            found[name] = rounded = scaled.round_().clamp_(-127, 127)
+            if not torch.jit.is_tracing():
+                found[name] = rounded.to(torch.int8).contiguous(memory_format=torch.channels_last)
         return found
 
 

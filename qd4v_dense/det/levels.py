@@ -1,8 +1,9 @@
 """Lays any member's maps out as the four levels that Detectron2 calls ``res2`` to ``res5``."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -30,12 +31,24 @@ class Part(NamedTuple):
         """`size` is the height and width of the image, which 32 divides."""
         if self.source == IMAGE:
             return F.pixel_unshuffle(source, self.stride)
-        wanted = [int(side) // self.stride for side in size]
-        if not self.resampled or wanted == list(source.shape[2:]):
+        wanted, tracing = [side // self.stride for side in size], torch.jit.is_tracing()
+        if not self.resampled or (not tracing and wanted == list(source.shape[2:])):
             return source
-        if (lot := int(source.shape[2]) // wanted[0]) > 1:  # interpolation would skip locations
+        lot: Any = source.shape[2] // wanted[0]
+        if tracing:  # where `lot` is a tensor, and depends on the size
+            rows, columns = (_pooling(side, lot.clamp(min=1)) for side in source.shape[2:])
+            source = rows @ source @ columns.transpose(0, 1)
+        elif lot > 1:  # interpolation would skip locations
             source = F.avg_pool2d(source, lot, ceil_mode=True)
         return F.interpolate(source, wanted, mode="bilinear", align_corners=False)
+
+
+def _pooling(length: Any, lot: Tensor) -> Tensor:
+    """The matrix that averages each `lot` of locations along one axis."""
+    inside = (
+        torch.arange(length) // lot == torch.arange((length + lot - 1) // lot)[:, None]
+    ).float()
+    return inside / inside.sum(dim=1, keepdim=True)
 
 
 def has_pyramid(member: Member) -> bool:

@@ -136,6 +136,14 @@ class QDRCNN(nn.Module):
         """All that later layers read of one input, which is padded as it would be alone."""
         return self._quantised(self._start(self._images([entry])))
 
+    def maps_of(self, images: ImageList, started: Maps | None = None) -> Maps:
+        """The levels that the detectors read, perhaps from the images' `frozen_maps`."""
+        started = self._quantised(self._start(images)) if started is None else started
+        maps = self.backbone.finish(started, self._wanted, images.tensor.shape[2:])
+        if self.quantiser is None:
+            return maps
+        return {name: x.to(self.dtype).mul_(1 / STEPS) for name, x in maps.items()}
+
     def _start(self, images: ImageList) -> Maps:
         return self.backbone.start(images.tensor, self._wanted, self.dtype)
 
@@ -149,10 +157,8 @@ class QDRCNN(nn.Module):
             images = ImageList(self.pixel_mean.expand(len(inputs), 3, *padded), sizes)
             started = _join([entry["maps"] for entry in inputs])
         else:
-            started = self._quantised(self._start(images := self._images(inputs)))
-        maps = self.backbone.finish(started, self._wanted, images.tensor.shape[2:])
-        if self.quantiser is not None:
-            maps = {name: x.to(self.dtype).mul_(1 / STEPS) for name, x in maps.items()}
+            images, started = self._images(inputs), None
+        maps = self.maps_of(images, started)
         return [
             detector(images, {level: maps[x] for level, x in reads.items()}, truth, self.dtype)
             for detector, reads in zip(self.detectors, self.reads, strict=True)
@@ -167,19 +173,33 @@ class QDRCNN(nn.Module):
     ) -> Detections:
         """From one branch's heads, or the weighted mean of what all give for the same boxes."""
         for kind in self.detectors[0].shapes:
-            weights = {branch: 1.0} if branch is not None else self._voters()
-            chances: Any = 0
-            for i, weight in weights.items():
-                boxes = found.boxes * scale
-                logits = self.detectors[i].shape_logits(kind, features[i], boxes, self.dtype)
-                chances = chances + weight * _chances(kind, logits, found.classes)
+            weights = {branch: 1.0} if branch is not None else self.voters()
+            chances = self.chances(kind, found, features, scale, weights)
             if kind == "mask":
                 found = found._replace(masks=(255 * chances).round().byte())
             else:
                 found = found._replace(keypoints=read_heatmaps(chances, found.boxes))
         return found
 
-    def _voters(self) -> dict[int, float]:
+    def chances(
+        self,
+        kind: str,
+        found: Detections,
+        features: Any,
+        scale: Tensor,
+        weights: Mapping[int, float],
+    ) -> Tensor:
+        """Of masks or of keypoints within the boxes. `features` and `weights` are by branch."""
+        total: Any = 0
+        for i, weight in weights.items():
+            logits = self.detectors[i].shape_logits(
+                kind, features[i], found.boxes * scale, self.dtype
+            )
+            total = total + weight * _chances(kind, logits, found.classes)
+        return total
+
+    def voters(self) -> dict[int, float]:
+        """The branches that have any weight in the fusion, with that weight."""
         weights = (self.fusion.weights / self.fusion.weights.sum()).tolist()
         return {index: weight for index, weight in enumerate(weights) if weight > 0}
 
@@ -188,7 +208,7 @@ def _chances(kind: str, logits: Tensor, classes: Tensor) -> Tensor:
     if kind == "keypoint":
         return logits.flatten(2).softmax(dim=2).view_as(logits)
     own = classes.clamp(max=logits.shape[1] - 1)  # a head may have one mask for all classes
-    return logits[torch.arange(len(own), device=own.device), own].sigmoid()
+    return logits[torch.arange(own.shape[0], device=own.device), own].sigmoid()
 
 
 def as_detections(instances: Instances) -> Detections:

@@ -37,6 +37,14 @@ class Fusion:
         return self.method in JOINT_METHODS
 
 
+def as_probabilities(logits: Tensor) -> Tensor:
+    """Of (B, classes, H, W). ONNX Runtime's own softmax is slow over any axis but the last."""
+    if not torch.jit.is_tracing():
+        return logits.softmax(dim=1)
+    powers = (logits - logits.amax(dim=1, keepdim=True)).exp()
+    return powers / powers.sum(dim=1, keepdim=True)
+
+
 class Fuser(nn.Module):
     """A weighted sum of the heads' probabilities. There is a head for each of `names`, and then
     the joint one, if any.

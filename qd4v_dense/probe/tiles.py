@@ -31,17 +31,24 @@ def tile_side(num_classes: int) -> int:
     return min(1280, max(4 * MARGIN, int((_TILE_VALUES / num_classes) ** 0.5) // STEP * STEP))
 
 
+def most_likely(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Of (classes, H, W), each pixel's class as a byte, and the probability of that class."""
+    best, mask = logits.max(dim=0)
+    return mask.byte(), (logits - best).exp_().sum(dim=0).reciprocal_()
+
+
 def masks_by_tile(
     segment: Callable[[Window], Iterable[Tensor]],
     size: Sequence[int],
     mask_size: Sequence[int],
     side: int,
-) -> Tensor:
-    """(n, *mask_size), from the n logits (classes, h, w) that `segment` gives for each tile.
+) -> tuple[Tensor, Tensor]:
+    """(n, *mask_size), from the n logits (classes, h, w) that `segment` gives for each tile, and
+    the last mask's confidence.
 
     Only a tile's core is kept: `MARGIN` pixels on each inner side are there as context.
     """
-    masks: list[Tensor] = []
+    masks, confidence = list[Tensor](), torch.empty(tuple(mask_size))
     tiles = list(product(*(_spans(*sides, side) for sides in zip(size, mask_size, strict=True))))
     for (ys, rows), (xs, columns) in progress(tiles, "Tiles") if len(tiles) > 1 else tiles:
         for index, logits in enumerate(segment((ys, xs))):
@@ -52,8 +59,8 @@ def masks_by_tile(
                 band = rows[start : start + height]
                 part = resize_part(logits, (ys.start, xs.start), size, mask_size, (band, columns))
                 where = (slice(band.start, band.stop), slice(columns.start, columns.stop))
-                masks[index][where] = part.max(dim=0).indices
-    return torch.stack(masks)
+                masks[index][where], confidence[where] = most_likely(part)
+    return torch.stack(masks), confidence
 
 
 def _spans(length: int, mask_length: int, side: int) -> Iterator[tuple[slice, range]]:

@@ -10,7 +10,7 @@ from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from torch import Tensor, nn
 
 from qd4v_dense.probe.grids import resize
-from qd4v_dense.seg.head import QDDetailHead, QDHead, require_stages
+from qd4v_dense.seg.head import READ_THE_IMAGE, QDDetailHead, QDHead, QDPyramidHead, require_stages
 
 
 def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: bool = False) -> Any:
@@ -31,7 +31,7 @@ def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: boo
 
 
 def _channels_read(head: Mapping[str, Any], channels: Sequence[int]) -> int | list[int]:
-    if head["type"] == "QDDetailHead":
+    if head["type"] in READ_THE_IMAGE:
         return list(channels)
     if head["type"] == "QDHead":
         index = require_stages(head.get("in_index", (1, 2, 3)))
@@ -54,7 +54,7 @@ def decode(
     """
     if isinstance(decoder.decode_head, QDDetailHead):
         logits = resize(decoder.decode_head(decoder.extract_feat(maps), dtype), size)
-    elif isinstance(decoder.decode_head, QDHead):
+    elif isinstance(decoder.decode_head, QDHead | QDPyramidHead):
         logits = resize(decoder.decode_head(decoder.extract_feat(maps)), size)
     else:
         logits = decoder.encode_decode(maps, [{"img_shape": tuple(size), "ori_shape": tuple(size)}])

@@ -1,9 +1,9 @@
-"""Our two heads, as mmsegmentation decode heads."""
+"""Our heads, as mmsegmentation decode heads."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
@@ -12,8 +12,11 @@ from torch import Tensor
 
 from qd4v_dense.probe.detail_head import DetailHead
 from qd4v_dense.probe.heads import LinearHead
+from qd4v_dense.student.head import PyramidHead
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.settings import checked
+
+READ_THE_IMAGE = ("QDDetailHead", "QDPyramidHead")
 
 
 def require_stages(in_index: Any) -> list[int]:
@@ -105,3 +108,39 @@ class QDDetailHead(BaseDecodeHead):
 
     def forward(self, inputs: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
         return self.layers(self._transform_inputs(inputs), dtype)
+
+
+@MODELS.register_module()
+class QDPyramidHead(BaseDecodeHead):
+    """The small student's: a light decoder over four maps and the image.
+
+    Args:
+        in_channels: Of the four maps, and then 3. `QDSegmentor` fills it in.
+        stride: Of the logits, in the image's pixels: 1 or 2.
+        num_classes, loss_decode: As in any decode head. Only SGD uses the loss.
+    """
+
+    def __init__(
+        self,
+        in_channels: Sequence[int],
+        num_classes: int,
+        stride: int = 2,
+        loss_decode: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        stride = checked("model.decode_head.stride", stride, Literal[1, 2])
+        super().__init__(
+            in_channels=[*in_channels[:4], in_channels[-1]],
+            channels=1,
+            num_classes=num_classes,
+            out_channels=num_classes,
+            in_index=[0, 1, 2, 3, -1],
+            input_transform="multiple_select",
+            dropout_ratio=0,
+            loss_decode=loss_decode or {"type": "CrossEntropyLoss"},
+            init_cfg=None,
+        )
+        del self.conv_seg
+        self.layers = PyramidHead(in_channels, num_classes, stride)
+
+    def forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self.layers(self._transform_inputs(inputs))

@@ -36,8 +36,12 @@ def attach(sample: SegDataSample, masks: Tensor, logits: Tensor | None = None) -
     return sample
 
 
-def predict_by_tile(model: Any, image: Tensor, sample: SegDataSample, side: int) -> SegDataSample:
-    """`image` is still in bytes, so that only a tile at a time is held as floats."""
+def tiled_masks(
+    model: Any, image: Tensor, sample: SegDataSample, side: int
+) -> tuple[Tensor, Tensor]:
+    """What `attach` takes, and the fusion's confidence. `image` is still in bytes, so that only a
+    tile at a time is held as floats.
+    """
 
     def segment(window: Window) -> Iterator[Tensor]:
         tile = image[:, window[0], window[1]]
@@ -47,8 +51,8 @@ def predict_by_tile(model: Any, image: Tensor, sample: SegDataSample, side: int)
             yield logits[0, :, : tile.shape[1], : tile.shape[2]]
 
     with torch.no_grad():
-        masks = masks_by_tile(segment, image.shape[1:], sample.ori_shape, side)
-    return attach(sample, _unflipped(masks, sample.metainfo))
+        masks, confidence = masks_by_tile(segment, image.shape[1:], sample.ori_shape, side)
+    return _unflipped(masks, sample.metainfo), _unflipped(confidence, sample.metainfo)
 
 
 def _unflipped(maps: Tensor, meta: Mapping[str, Any]) -> Tensor:

@@ -13,10 +13,11 @@ from mmseg.utils import add_prefix
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from qd4v_dense.probe.fusion import Fuser, Fusion
+from qd4v_dense.probe.fusion import Fuser, Fusion, as_probabilities
 from qd4v_dense.probe.tiles import is_large, sliding_windows, tile_side
 from qd4v_dense.seg.decoders import build_decoder, decode, last_head
-from qd4v_dense.seg.samples import attach, mask_of, predict_by_tile, restore
+from qd4v_dense.seg.head import READ_THE_IMAGE
+from qd4v_dense.seg.samples import attach, mask_of, restore, tiled_masks
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.settings import checked, validated
@@ -54,8 +55,8 @@ class QDSegmentor(BaseSegmentor):
         require(neck is None or not settings.joint, "model.neck", neck, "None, to fuse features")
         self.test_cfg = _checked(test_cfg or {})
         self.tile: int | str | None = None
-        if isinstance(decode_head, Mapping) and decode_head.get("type") == "QDDetailHead":
-            expected = "one that fuses predictions, for a QDDetailHead"
+        if isinstance(decode_head, Mapping) and decode_head.get("type") in READ_THE_IMAGE:
+            expected = f"one that fuses predictions, for a {decode_head['type']}"
             require(not settings.joint, "model.fusion.method", settings.method, expected)
             backbone = {**backbone, "detail": backbone.get("detail") or True}
         self.backbone = MODELS.build(backbone)
@@ -130,7 +131,7 @@ class QDSegmentor(BaseSegmentor):
     def fused(self, inputs: Tensor, heads: Sequence[int] | None = None) -> Tensor:
         """The logits of the fusion. A branch that it leaves out is not computed."""
         each = self.logits(inputs, heads or self.fuser.needed or self.fuser.sources)
-        return self.fuser((head, logits.softmax(dim=1)) for head, logits in each)
+        return self.fuser((head, as_probabilities(logits)) for head, logits in each)
 
     def all_logits(self, inputs: Tensor) -> Iterator[Tensor]:
         """Each branch's, and then the fusion's."""
@@ -170,7 +171,7 @@ class QDSegmentor(BaseSegmentor):
         found = []
         for image, sample in zip(data["inputs"], data["data_samples"], strict=True):
             if self.tile == side or is_large(image.shape[1:], sample.ori_shape, self.num_classes):
-                found.append(predict_by_tile(self, image, sample, side))
+                found.append(attach(sample, tiled_masks(self, image, sample, side)[0]))
             else:
                 found += super().test_step({"inputs": [image], "data_samples": [sample]})
         return found

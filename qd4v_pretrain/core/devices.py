@@ -51,6 +51,11 @@ def default_workers(device: torch.device) -> int:
     return min(12, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
+def images_at_once(pixels: int, device: torch.device) -> int:
+    """How many images of this size to predict in one pass. A CPU slows once its cache is full."""
+    return max(1, min(32, (200_000 if device.type == "cpu" else 4_000_000) // pixels))
+
+
 def seed_torch(seed: int) -> None:
     require(isinstance(seed, int) and 0 <= seed < 2**32, "seed", seed, "from 0 to 2^32 - 1")
     torch.manual_seed(seed)

@@ -62,7 +62,7 @@ class Record:
         write_text(self.path, "\n".join(map(json.dumps, entries)))
 
     def add(self, **entry: Any) -> None:
-        with _writing(self.path), self.path.open("a") as file:
+        with writing(self.path), self.path.open("a") as file:
             header = "" if file.tell() else json.dumps({"format": FORMAT})
             file.write(f"{header}\n{json.dumps(entry)}")
         self._take(entry)
@@ -110,7 +110,7 @@ class Record:
     def remove(self, names: Iterable[str]) -> None:
         """Those that are as they were written, and the folders that this leaves empty."""
         for name in list(names):
-            with _writing(self.folder / name):
+            with writing(self.folder / name):
                 if self.owns(name):
                     (self.folder / name).unlink()
             self.add(file=name, sum=None)
@@ -149,7 +149,7 @@ def _recorded(path: Path) -> tuple[Record, str] | None:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError) as raised:
@@ -169,7 +169,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     if (found := _recorded(partial)) and found[0].within:
         claim(partial)  # a checkpoint's name is not used again, so nothing would write over it
     try:
-        with _writing(path):
+        with writing(path):
             yield partial
             with partial.open("r+b") as file:  # or a power cut could leave the name with no content
                 os.fsync(file.fileno())
@@ -189,7 +189,7 @@ def _put(source: Path, path: Path) -> None:
 
 
 def rename(source: Path, path: Path) -> None:
-    with _writing(path):
+    with writing(path):
         _put(source, path)
 
 
@@ -197,7 +197,7 @@ def keep_beside(path: Path) -> None:
     """For a user's file that turns up in the way once work has begun, too late to refuse."""
     names = (path.with_stem(f"{path.stem}.kept{number or ''}") for number in count())
     kept = next(name for name in names if not os.path.lexists(name))
-    with _writing(kept):
+    with writing(kept):
         path.rename(kept)
     log.warning(f"{path} may hold changes of yours, so it is kept as {kept.name}.")
 

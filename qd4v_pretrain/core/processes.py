@@ -75,6 +75,13 @@ class Processes:
             dist.all_gather_object(values, value)
         return values
 
+    def send_to_first(self, value: T) -> list[T]:
+        """As `collect` for the first process. The others get nothing."""
+        values = [value] * self.count * self.main
+        if self.count > 1:
+            dist.gather_object(value, values or None)
+        return values
+
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         """Every process's tensor, joined in order of rank. No gradient flows through it."""
         if self.count == 1:

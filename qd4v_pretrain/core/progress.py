@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from logging.handlers import BufferingHandler
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 log = logging.getLogger("qd4v")
+_hidden = ContextVar("hidden", default=False)
 
 
 class _PassOn(logging.Handler):
@@ -92,6 +94,16 @@ def quietly() -> Iterator[None]:
         log.setLevel(level)
 
 
+@contextmanager
+def without_bars() -> Iterator[None]:
+    """In this thread."""
+    token = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
+
+
 def bar(label: str, total: int | None, done: int = 0, items: Iterable[T] | None = None) -> tqdm:
     """A bar with the time left. Sent to a file, it is redrawn seldom, to keep the file short."""
     interval = 0.2 if sys.stderr.isatty() else 30
@@ -101,7 +113,7 @@ def bar(label: str, total: int | None, done: int = 0, items: Iterable[T] | None 
 
 
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterable[T]:
-    return bar(label, total, items=items)
+    return items if _hidden.get() else bar(label, total, items=items)
 
 
 def in_words(seconds: float) -> str:

@@ -250,7 +250,11 @@ def is_run_of(folder: Path, kind: str) -> bool:
 
 
 def require_same(
-    run: Path, earlier: Mapping[str, Any], now: Mapping[str, Any], may_change: Sequence[str]
+    run: Path,
+    earlier: Mapping[str, Any],
+    now: Mapping[str, Any],
+    may_change: Sequence[str],
+    remedy: str = "pass --overwrite",
 ) -> None:
     """For resuming: a run must go on as it began, but for the settings that `may_change`."""
     changes = {  # the names are stored, so some are in the first release's words
@@ -261,7 +265,7 @@ def require_same(
     if barred := [text for name, text in changes.items() if not name.startswith(tuple(may_change))]:
         raise InputError(
             f"{run} cannot be resumed: {'; '.join(barred)}. Repeat the command as it was, "
-            "or pass --overwrite to start again."
+            f"or {remedy} to start again."
         )
     for text in changes.values():
         log.warning(f"Resuming although {text}.")

@@ -16,7 +16,7 @@ from seg_samples import SMALL_CROPS, metrics_of, state_of
 
 import qd4v
 from qd4v_dense.seg.commands import training
-from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.commands.report import best_of_each_size
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_pretrain.models import windows
@@ -119,9 +119,36 @@ def test_onnx_agrees_at_any_size_and_in_windows(default_run, scenes, tmp_path, m
     predictor = Predictor(load_segmenter(default_run))
     for size in ((100, 75), (47, 61), (290, 133)):
         image = Image.open(next((scenes / "images/test").iterdir())).resize(size)
-        image.save(tmp_path / "image.png")
         (mask,) = session.run(["mask"], {"picture": np.asarray(image)[None]})
-        assert (mask[0] == predictor(tmp_path / "image.png")).mean() > 0.999
+        assert (mask[0] == predictor([image])[0].mask).mean() > 0.999
+
+
+def test_its_student_is_a_small_network_and_a_run_like_any_other(
+    default_run, scenes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("qd4v_dense.student.crops.SIDE", 64)
+    metrics = qd4v.distill(default_run, work_dir=tmp_path / "run", steps=40)
+    assert metrics["fit"]["distilled"]["labelled"] == 16 + 5
+    assert metrics["fused"] > 0.6 * metrics_of(default_run)["fused"]
+    assert "The whole network learnt" in (tmp_path / "run/report.html").read_text()
+    assert qd4v.evaluate(tmp_path / "run") == metrics
+    session = onnxruntime.InferenceSession(qd4v.export(tmp_path / "run", out=tmp_path / "a.onnx"))
+    (student := load_segmenter(tmp_path / "run")).model.backbone.amp = False
+    for size in ((100, 75), (47, 61)):
+        image = Image.open(next((scenes / "images/test").iterdir())).resize(size)
+        (mask,) = session.run(["mask"], {"picture": np.asarray(image)[None]})
+        assert (mask[0] == Predictor(student)([image])[0].mask).mean() > 0.999
+
+
+def test_int8_is_smaller_and_says_what_it_cost(default_run, tmp_path, caplog):
+    path = qd4v.export(default_run, out=tmp_path / "a.onnx", int8=True)
+    report = json.loads(
+        onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["int8"]
+    )
+    assert report["held_out_images"] == 5
+    assert report["int8"]["score"] == pytest.approx(report["float32"]["score"], abs=2)
+    assert path.stat().st_size < 0.7e6 * report["float32"]["megabytes"]
+    assert "On 5 held-out images, int8" in caplog.text
 
 
 def test_sources_may_be_runs_files_and_scales(weights, backbone, scenes, tmp_path):
@@ -193,7 +220,7 @@ def test_a_wrong_source_is_named_before_work_starts(sources, cause, scenes, tmp_
 def test_other_mistakes_are_named(default_run, weights, scenes, tmp_path, refused, monkeypatch):
     flags = ["--data", scenes, "--work-dir", tmp_path / "run"]
     assert "A preset is for" in refused("train-seg", "folder_qd.py", "--preset", "fast", *flags)
-    assert "`qd4v prune`" in refused("distill", default_run, *flags)
+    assert "is a ViT" in refused("distill", default_run, *flags, "--backbone", weights[0])
     joint = "model.fusion.method=averaged_features"
     assert "fuses predictions" in refused("train-seg", *flags, "--cfg-options", joint)
 

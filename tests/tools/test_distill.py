@@ -2,11 +2,13 @@ import shutil
 
 import pytest
 import torch
+from PIL import Image
 from samples import DEVICES, assert_same_state
 from seg_samples import metrics_of, state_of
 
-from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.student import crops, training
 from qd4v_tools.distill import distill
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.prune import prune
@@ -35,7 +37,9 @@ def test_the_student_comes_nearer_to_the_fusion_on_images_that_it_never_saw(
     def probabilities(run, outputs=None):
         predictor = Predictor(load_segmenter(run))
         model, paths = predictor.model, sorted((scenes / "images" / "test").iterdir())
-        inputs = torch.cat([model.data_preprocessor(predictor.pack(x))["inputs"] for x in paths])
+        inputs = torch.cat(
+            [model.data_preprocessor(predictor.pack(Image.open(x)))["inputs"] for x in paths]
+        )
         with torch.no_grad():
             return model.fused(inputs, outputs).softmax(dim=1)
 
@@ -74,3 +78,23 @@ def test_resuming_a_finished_student_changes_nothing(teacher, tmp_path):
     before = state_of(tmp_path)
     distill(teacher, work_dir=tmp_path, steps=2, device="cpu", resume=True)
     assert_same_state(state_of(tmp_path), before)
+
+
+def test_a_stopped_small_student_goes_on_exactly(teacher, backbone, tmp_path, monkeypatch):
+    write_scenes(tmp_path / "more", {"train": 3}, (70, 50))
+    flags = {"backbone": backbone, "steps": 5, "unlabelled": tmp_path / "more", "device": "cpu"}
+    monkeypatch.setattr(crops, "SIDE", 64)
+    taught = distill(teacher, work_dir=tmp_path / "whole", **flags)["fit"]["distilled"]
+    assert (taught["images"], taught["labelled"]) == (16 + 5 + 3, 16 + 5)
+
+    def stop(loss, step):
+        if step == 3:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("qd4v_dense.seg.commands.distilling._SAVE_SECONDS", 0)
+        patch.setattr(training, "require_finite", stop)
+        distill(teacher, work_dir=tmp_path / "run", **flags)
+    distill(teacher, work_dir=tmp_path / "run", resume=True, **flags)
+    assert "Resuming after step 2" in (tmp_path / "run/log.txt").read_text()
+    assert_same_state(state_of(tmp_path / "run"), state_of(tmp_path / "whole"))

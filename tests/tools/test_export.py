@@ -3,10 +3,14 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
-from samples import tiny_ensemble
+from PIL import Image
+from readout_samples import write_colours, write_dots
+from samples import slow, tiny_defaults, tiny_ensemble
 from seg_samples import SCENES, SMALL_CROPS
 
-from qd4v_dense.seg.commands.prediction import Predictor
+import qd4v
+from qd4v_dense.det.commands.store import load_detector, save_detector
+from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.store import load_segmenter, save_segmenter
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.export import export
@@ -26,8 +30,7 @@ def assert_agrees(run, folder, sizes, share=0.999):
         assert probabilities.shape == (2, len(CLASSES), *size[::-1])
         np.testing.assert_allclose(probabilities.sum(axis=1), 1, atol=1e-5)
         for image, mask in zip(images, masks, strict=True):
-            image.save(folder / "a.png")
-            assert (mask == predictor(folder / "a.png")).mean() >= share, size
+            assert (mask == predictor([image])[0].mask).mean() >= share, size
             seen |= set(np.unique(mask))
     assert len(seen) > 1
 
@@ -52,8 +55,9 @@ def test_the_masks_are_torchs_at_any_size(seg_run, tmp_path):
     ],
 )
 def test_the_pipelines_resizing_is_inside(own_run, tmp_path, step):
-    # Pillow and OpenCV round to bytes in their own ways, and a random network is sensitive.
-    assert_agrees(with_step(own_run, step), tmp_path, [(90, 70), (431, 300), (700, 120)], 0.99)
+    # OpenCV rounds to bytes in its own way, and a random network is sensitive.
+    share = 0.999 if step["type"] == "QDLimitSize" else 0.99
+    assert_agrees(with_step(own_run, step), tmp_path, [(90, 70), (431, 300), (700, 120)], share)
 
 
 def test_a_convnext_with_a_joint_head_is_exported(scenes, tmp_path):
@@ -74,11 +78,81 @@ def test_a_stock_head_with_pyramid_pooling_is_exported(scenes, backbone, tmp_pat
     assert_agrees(tmp_path / "run", tmp_path, [(100, 75), (47, 130)])
 
 
+def opened(run, folder, **flags):
+    session = onnxruntime.InferenceSession(str(export(run, out=folder / "model.onnx", **flags)))
+    names = [x.name for x in session.get_outputs()]
+
+    def call(image):
+        return dict(
+            zip(names, session.run(None, {"picture": np.asarray(image)[None]}), strict=True)
+        )
+
+    return call, {k: json.loads(x) for k, x in session.get_modelmeta().custom_metadata_map.items()}
+
+
+@pytest.mark.parametrize(("run", "data"), [("shapes_run", "darts"), ("det_run", "voc")])
+def test_a_detectors_objects_are_torchs_at_any_size(run, data, request, tmp_path):
+    run, path = request.getfixturevalue(run), min(request.getfixturevalue(data).rglob("*.*g"))
+    (call, metadata), model = opened(run, tmp_path), qd4v.load(run, "cpu")
+    assert (metadata["classes"], metadata["threshold"]) == (model.classes, model.threshold)
+    for size in ((96, 64), (50, 90), (201, 133)):  # the darts' last is in tiles
+        image = Image.open(path).resize(size)
+        found, wanted = call(image), model(image)
+        assert ("masks" in found) == ("keypoints" in found) == (data == "darts")
+        # Boxes with nearly one score may change places, and a few change with a byte's rounding.
+        errors = np.abs(found["boxes"] - wanted.boxes[:, None]).max(axis=2)
+        errors += found["labels"] != wanted.labels[:, None]
+        same = errors.min(axis=1) < 0.3
+        assert same.mean() > 0.75
+        for name, tolerance in (
+            ("scores", 5e-3),
+            ("masks", 1e-3),
+            ("keypoints", 0.1),
+        ):
+            if name in found:
+                ours = found[name][errors.argmin(axis=1)][same].astype(float)
+                assert np.abs(ours - getattr(wanted, name)[same]).mean() <= tolerance, name
+
+
+@pytest.mark.slow
+def test_a_detector_that_finds_nothing_gives_empty_arrays(shapes_run, tmp_path):
+    detector = load_detector(shapes_run)
+    detector.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 1.0
+    save_detector(detector, tmp_path)
+    shapes = [x.shape for x in opened(tmp_path, tmp_path)[0](Image.new("RGB", (50, 40))).values()]
+    assert shapes == [(0, 4), (0,), (0,), (0, 40, 50), (0, 3, 3)]
+
+
+@pytest.mark.parametrize("case", ["classes", "views", slow("joint"), "keypoints"])
+def test_a_readouts_values_are_torchs_at_any_size(case, backbone, tmp_path, monkeypatch):
+    data = (write_dots if case == "keypoints" else write_colours)(tmp_path / "data")
+    options = {"views": {"views": 3}, "joint": {"fusion": "concatenated_features"}}.get(case, {})
+    sources = tiny_defaults(tmp_path, monkeypatch)[:2] if case == "classes" else backbone
+    options = {**options, "precision": "float32"}
+    qd4v.linear_eval(data=data, backbone=sources, work_dir=tmp_path / "run", cfg_options=options)
+    (call, metadata), model = opened(tmp_path / "run", tmp_path), qd4v.load(tmp_path / "run")
+    assert metadata["classes"] == model.classes
+    for size in ((160, 80), (41, 77)):
+        ((name, found),) = call(image := draw_scene(size, 0)[0]).items()
+        wanted = getattr(model(image), name)
+        np.testing.assert_allclose(found[0], wanted, atol=0.01 * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("run", ["readout_run", slow("shapes_run")])
+def test_int8_scores_the_other_kinds_of_run_too(run, request, tmp_path):
+    report = opened(request.getfixturevalue(run), tmp_path, int8=True)[1]["int8"]
+    assert report["int8"]["score"] > 0.6 * report["float32"]["score"] > 5
+    assert report["int8"]["megabytes"] < report["float32"]["megabytes"]
+
+
 def test_mistakes_are_named_and_no_file_is_lost(own_run, tmp_path, refused):
     out = tmp_path / "mine.onnx"
     out.write_text("mine")
     assert "ends with .onnx" in refused("export", own_run, "--out", own_run / "model.safetensors")
     assert "--overwrite" in refused("export", own_run, "--out", out)
+    flags = ["--out", out, "--overwrite", "--data", tmp_path / "gone"]
+    assert "Add --int8" in refused("export", own_run, *flags)
+    assert "gone does not exist" in refused("export", own_run, *flags, "--int8")
     with_step(own_run, {"type": "CLAHE"})
     assert "cannot be exported" in refused("export", own_run, "--out", out, "--overwrite")
     assert out.read_text() == "mine"

@@ -248,7 +248,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(fit, colours, dots, backbone, tm
         assert cause in refused(*command, "--overwrite", *flags)
     (colours / "test/blue/2.png").write_bytes(b"")
     assert "blue/2.png" in refused(*command, "--overwrite")
-    assert "for segmenters" in refused("export", run, "--out", tmp_path / "a.onnx")
+    assert "for segmenters" in refused("distill", run, "--work-dir", tmp_path / "student")
     (tmp_path / "predictions.csv").write_text("mine")
     assert "would be lost" in refused("predict", run, colours / "val", "--out", tmp_path)
     assert contents(run) == before

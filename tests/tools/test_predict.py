@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ from PIL import Image
 from samples import contents, turned, write_image
 from sklearn.metrics import jaccard_score
 
+from qd4v_dense.seg.commands.predictor import Predictor
+from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.predict import predict
 from qd4v_tools.train_seg import train_seg
 
@@ -59,9 +63,65 @@ def test_mistakes_are_named_before_any_mask_is_written(own_run, tmp_path, refuse
     assert "holds no model.safetensors" in refused("predict", folder, folder, *out)
     assert "multiple of 32" in refused("predict", own_run, folder, *out, "--tile", 500)
     (folder / "b.jpg").touch()
-    assert "b.jpg" in refused("predict", own_run, folder, *out)
+    assert "b.jpg" in refused("predict", own_run, folder / "b.jpg", *out)
+    assert "names band 4" in refused("predict", own_run, folder, *out, "--bands", "4,3,2")
     write_image(folder / "a.png")
     assert "share one result" in refused("predict", own_run, folder, *out)
     (own_run / "model.safetensors").write_bytes(b"cut")
     assert "cut off" in refused("predict", own_run, folder, *out)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_damaged_image_is_named_and_only_it_is_done_again(det_run, voc, tmp_path, refused):
+    images, out = shutil.copytree(voc / "JPEGImages", tmp_path / "in"), tmp_path / "out"
+    (whole,) = predict(det_run, images, out=tmp_path / "whole")
+    path = images / "scene_0007.jpg"
+    path.write_bytes(path.read_bytes()[:700])
+    message = refused("predict", det_run, images, "--out", out)
+    assert all(words in message for words in ("results of 14 images", "scene_0007.jpg"))
+    found, wanted = (json.loads(x.read_text()) for x in (out / whole.name, whole))
+    assert {x["file_name"] for x in found} == {x["file_name"] for x in wanted} - {path.name}
+
+    times = {x: x.stat().st_mtime_ns for x in out.glob("overlays/*")}
+    shutil.copy(voc / "JPEGImages" / path.name, path)
+    found = json.loads(predict(det_run, images, out=out)[0].read_text())
+    assert list(dict.fromkeys(x["file_name"] for x in found)) == sorted(
+        x.name for x in images.iterdir()
+    )
+    assert times == {x: x.stat().st_mtime_ns for x in times}
+
+
+def test_resuming_does_the_new_the_changed_and_the_missing(seg_run, tmp_path, monkeypatch, refused):
+    paths = [write_image(tmp_path / f"in/{i}.png", (40 + i, 32), seed=i) for i in range(4)]
+    masks = predict(seg_run, tmp_path / "in", out=tmp_path / "out")
+    seen, call = [], Predictor.__call__
+    monkeypatch.setattr(Predictor, "__call__", lambda self, x: seen.extend(x) or call(self, x))
+    masks[1].unlink()
+    write_image(paths[2], (50, 32))
+    write_image(tmp_path / "in/4.png", (44, 32))
+    assert len(predict(seg_run, tmp_path / "in", out=tmp_path / "out", resume=True)) == 5
+    assert [image.width for image in seen] == [41, 50, 44]
+    words = ["predict", seg_run, tmp_path / "in", "--out", tmp_path / "out", "--resume"]
+    assert "--map-back was" in refused(*words, "--map-back")
+
+
+def test_two_processes_write_what_one_does(seg_run, tmp_path):
+    for index in range(6):  # in batches of two, of which the last process gets none at the end
+        write_image(tmp_path / f"in/{index}.png", (400, 250), seed=index)
+    (tmp_path / "in/3.png").write_bytes(b"")
+    words = ["predict", seg_run, tmp_path / "in", "--format", "coco", "--device", "cpu", "--out"]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    command = [*launch, "--local-addr=127.0.0.1", "-m", "qd4v", *words, tmp_path / "two"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stderr.count("3.png: is empty") == 1
+    with pytest.raises(InputError, match="results of 5 images"):
+        predict(seg_run, tmp_path / "in", out=tmp_path / "one", format="coco", device="cpu")
+    assert contents(tmp_path / "two") == contents(tmp_path / "one")
+
+
+def test_resuming_does_not_take_another_jobs_mask_for_its_own(seg_run, tmp_path):
+    for name, size in (("a/0", (40, 32)), ("a/1", (40, 32)), ("b/0", (50, 32))):
+        write_image(tmp_path / f"{name}.png", size)
+    for folder in "aba":
+        first, *_ = predict(seg_run, tmp_path / folder, out=tmp_path / "out", resume=True)
+    assert Image.open(first).size == (40, 32)

@@ -18,7 +18,9 @@ class Head(NamedTuple):
     bias: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
-        return features.to(self.weight.dtype) @ self.weight.mT + self.bias[..., None, :]
+        return features.to(self.weight.dtype) @ self.weight.transpose(-1, -2) + self.bias.unsqueeze(
+            -2
+        )
 
 
 class Choice(NamedTuple):

@@ -46,7 +46,7 @@ def evaluate_readout(
     changed = {key: x for key, x in asked.items() if x not in (None, getattr(settings, key))}
     vars(settings).update(changed)
     source = own if data is None else Source.parse(data)
-    whole, where = _read_like(source, settings, readout.kind), str(source.path)
+    whole, where = read_like(source, settings, readout.kind), str(source.path)
 
     def identify(rows: Sequence[int]) -> str:
         return fingerprint_images([whole.images[row] for row in rows])
@@ -100,7 +100,7 @@ def read_shifted(
     for source in map(Source.parse, settings.shift):
         if source.name in found:
             raise InputError(f"Two data sets in --shift are called {source.name}. Rename one.")
-        data = _read_like(source, settings, kind)
+        data = read_like(source, settings, kind)
         found[source.name] = align(
             data.take(data.rows(data.last_split)), kind, names, str(source.path)
         )
@@ -108,7 +108,7 @@ def read_shifted(
     return found
 
 
-def _read_like(source: Source, settings: Settings, kind: str) -> Data:
+def read_like(source: Source, settings: Settings, kind: str) -> Data:
     task = "classification" if kind == "classes" else "regression"
     return source.read(settings.targets, task, settings.drawn_on, settings.bands)
 

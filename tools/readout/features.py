@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
+from qd4v_dense.probe.grids import average_on_grid
 from qd4v_pretrain.core.devices import default_workers
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.models.features import DEEPEST, FeatureExtractor, Level, Maps
@@ -84,27 +85,36 @@ def extract(
     """The convolutions work in `dtype`. The features are float32, and on the CPU."""
     network = copy.deepcopy(backbone).eval().to(device)
     found = {x: torch.zeros(x.copies(network), len(images), x.width(network)) for x in parts}
-    wanted = {name for part in parts for name in part.names(network)}
     size = max(1, batch_size // view.count)
     workers = min(default_workers(device), len(images) // 64)
     loader = DataLoader(Viewed(images, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
-        maps = _run(network, batch.flatten(0, 1).to(device), wanted, dtype)
-        for part, values in found.items():
-            for member, name in enumerate(part.names(network)):
-                x = maps[name]
-                x = (
-                    network.pool(member, x)
-                    if part == POOLED
-                    else F.adaptive_avg_pool2d(x, part.grid)
-                )
-                mean = x.flatten(1).unflatten(0, batch.shape[:2]).mean(dim=1)
-                values[member, index * size : (index + 1) * size, : mean.shape[1]] = mean
+        for part, values in features_of(network, batch.to(device), parts, dtype).items():
+            found[part][:, index * size : (index + 1) * size] = values
+    return found
+
+
+def features_of(
+    network: FeatureExtractor, views: Tensor, parts: Sequence[Part], dtype: torch.dtype
+) -> dict[Part, Tensor]:
+    """Of RGB from 0 to 255, (images, views, 3, H, W). An image's are the mean over its views."""
+    wanted, found = {name for part in parts for name in part.names(network)}, {}
+    maps = _run(network, views.flatten(0, 1), wanted, dtype)
+    for part in parts:
+        each = []
+        for member, name in enumerate(part.names(network)):
+            x = maps[name]
+            x = network.pool(member, x) if part == POOLED else average_on_grid(x, part.grid)
+            mean = x.reshape(views.shape[0], views.shape[1], -1).mean(dim=1)
+            each.append(F.pad(mean, (0, part.width(network) - int(mean.shape[1]))))
+        found[part] = torch.stack(each)
     return found
 
 
 def _run(network: FeatureExtractor, pixels: Tensor, wanted: set[str], dtype: torch.dtype) -> Maps:
     """A CPU takes a few images at a time up to the last stages, so the early maps fit its cache."""
+    if torch.jit.is_tracing():
+        return network.compute(network.prepare(pixels / 255), wanted)
     last = network.deeper_than(DEEPEST - 1)
     early = network.inputs_of(last) | (wanted - {stage.name for stage in last})
     lots = pixels.split(8 if pixels.is_cpu else len(pixels))

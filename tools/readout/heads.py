@@ -31,13 +31,15 @@ class StackedHeads:
         each = self._finish(self.own(blocks))
         if self.joint is not None:
             weight, bias = self.joint
-            fused = self._finish((blocks.to(weight.dtype) @ weight.mT).sum(dim=0) + bias)
+            fused = self._finish(
+                (blocks.to(weight.dtype) @ weight.transpose(1, 2)).sum(dim=0) + bias
+            )
         else:
             weights = self.weights.to(each.dtype)
             # They were rounded to float32, which alone would move a timestamp by a minute.
             if abs(weights.sum().item() - 1) < _ROUNDING:
                 weights = weights / weights.sum()
-            fused = torch.einsum("o,onk->nk", weights, each)
+            fused = (weights[:, None, None] * each).sum(dim=0)
             if self.classifies:  # least-squares weights can be negative, and need not sum to 1
                 fused = fused.clamp(min=1e-30) / fused.clamp(min=1e-30).sum(dim=1, keepdim=True)
         return torch.cat([each, fused[None]])

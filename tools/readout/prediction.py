@@ -1,60 +1,78 @@
-"""``qd4v predict`` for a readout."""
+"""Runs a stored readout on decoded images, and writes ``predictions.csv``."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
-from torch import Tensor
+import numpy as np
+import torch
+from PIL import Image
 
-from qd4v_dense.data.sources import name_images
-from qd4v_pretrain.core.devices import choose_device
-from qd4v_pretrain.core.ownership import Outputs, write_text
-from qd4v_pretrain.core.progress import log
+from qd4v_dense.inference.results import Legend, ReadoutResult
+from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
 from qd4v_pretrain.core.reports import as_csv
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.survey import check_images
-from qd4v_tools.readout.data.dataset import ImageRef
-from qd4v_tools.readout.features import extract
-from qd4v_tools.readout.store import Readout, load_readout
+from qd4v_tools.readout.features import features_of
+from qd4v_tools.readout.store import Readout
 
 _FIRST = ["file_name", "prediction"]
-_CHUNK = 2048
+_VIEWS_AT_ONCE, _PIXELS_AT_ONCE = 32, 50_000_000
 
 
-def predict_table(
-    run: Path, source: Path, out: Path, device: str, bands: Bands | None = None
-) -> list[Path]:
-    chosen_device, readout, path = choose_device(device), load_readout(run), out / "predictions.csv"
-    named = name_images(source, out, one_file=True)
-    bands = bands or readout.settings.bands
-    images = [ImageRef(name.as_posix(), file, bands=bands) for file, name in named.items()]
-    outputs = Outputs(out, [path.name], familiar=_is_prediction)
-    check_images(list(named), bands)
+class Predictor:
+    def __init__(self, readout: Readout, device: torch.device) -> None:
+        self.readout, self.device = readout, device
+        self.bands: Bands | None = readout.settings.bands
+        self.network, names = readout.ensemble.eval().to(device), readout.names
+        # A keypoint's two targets are named after it, as in `nose x` and `nose y`.
+        points = [name[:-2] for name in names[::2]] if readout.kind == "keypoints" else []
+        self.legend = Legend(list(names), keypoints=points)
 
-    more = ["probability"] if readout.kind == "classes" else readout.names
-    rows: list[Sequence[object]] = [[*_FIRST, *more]]
-    with outputs:
-        for start in range(0, len(images), _CHUNK):
-            some = images[start : start + _CHUNK]
-            seen = (readout.ensemble, some, readout.view, readout.pooling.parts)
-            features = extract(*seen, chosen_device, dtype=readout.settings.dtype_on(chosen_device))
-            rows += _rows(readout, some, readout.predict(features)[-1])
-        write_text(path, as_csv(rows))
-    log.info(f"Wrote {len(images)} predictions to {path}.")
-    return [path]
+    def batch_size(self, size: tuple[int, int]) -> int:
+        views = _VIEWS_AT_ONCE // self.readout.view.count
+        return max(1, min(views, _PIXELS_AT_ONCE // (size[0] * size[1])))
+
+    @torch.no_grad()
+    def __call__(self, images: Sequence[Image.Image]) -> list[ReadoutResult]:
+        readout, found = self.readout, []
+        dtype = readout.settings.dtype_on(self.device)
+        views = torch.stack(list(map(readout.view, images)))
+        for batch in views.split(max(1, _VIEWS_AT_ONCE // readout.view.count)):
+            features = features_of(
+                self.network, batch.to(self.device), readout.pooling.parts, dtype
+            )
+            found += list(
+                readout.predict({part: x.cpu() for part, x in features.items()})[-1].numpy()
+            )
+        return [self._result(*pair) for pair in zip(images, found, strict=True)]
+
+    def _result(self, image: Image.Image, own: np.ndarray) -> ReadoutResult:
+        if self.readout.kind == "classes":
+            return ReadoutResult(image, self.legend, int(own.argmax()), own)
+        if self.readout.kind != "keypoints":
+            return ReadoutResult(image, self.legend, values=own)
+        points = own.reshape(-1, 2) * np.array(image.size, own.dtype)
+        return ReadoutResult(image, self.legend, values=points.ravel(), keypoints=points)
 
 
-def _is_prediction(path: Path) -> bool:
-    return path.read_bytes().startswith(",".join([*_FIRST, ""]).encode())
+class Table(Writer):
+    shared = ("predictions.csv",)
 
+    def __init__(self, legend: Legend, classifies: bool) -> None:
+        self.legend, self.columns = legend, ["probability"] if classifies else legend.classes
 
-def _rows(
-    readout: Readout, images: Sequence[ImageRef], predictions: Tensor
-) -> Iterator[list[object]]:
-    for image, own in zip(images, predictions, strict=True):
-        if readout.kind == "classes":
-            yield [image.name, readout.names[int(own.argmax())], own.max().item()]
-            continue
-        if readout.kind == "keypoints":
-            own = (own.view(-1, 2) * own.new_tensor(image.read().size)).flatten()
-        values = own.tolist()
-        yield [image.name, values[0] if len(values) == 1 else str(values), *values]
+    def encode(self, named: Named, result: ReadoutResult) -> Encoded:
+        if result.label is not None and result.probabilities is not None:
+            return Encoded(
+                entry=[self.legend.classes[result.label], result.probabilities.max().item()]
+            )
+        assert result.values is not None
+        values = result.values.tolist()
+        return Encoded(entry=[values[0] if len(values) == 1 else str(values), *values])
+
+    def finish(self, entries: Entries) -> list[Iterable[str]]:
+        rows = chain([[*_FIRST, *self.columns]], ([name, *own] for name, own in entries()))
+        return [(as_csv([row]) for row in rows)]
+
+    def is_familiar(self, path: Path) -> bool:
+        return path.read_bytes().startswith(",".join([*_FIRST, ""]).encode())

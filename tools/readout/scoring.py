@@ -20,10 +20,10 @@ from qd4v_tools.readout.solvers import scores
 def score_all(predictions: Tensor, data: Data) -> dict[str, dict[str, Any]]:
     """In percent, for each branch and then the fusion. `each` is by class or by target."""
     names = [*branch_names(len(predictions) - 2), "fused"]
-    return {name: _score(own, data) for name, own in zip(names, predictions, strict=True)}
+    return {name: score_one(own, data) for name, own in zip(names, predictions, strict=True)}
 
 
-def _score(predictions: Tensor, data: Data) -> dict[str, Any]:
+def score_one(predictions: Tensor, data: Data) -> dict[str, Any]:
     targets = torch.tensor(data.targets)
     if data.kind == "classes":
         each = scores.accuracy_each(predictions, targets)

@@ -91,7 +91,7 @@ def one_class(folder: object, ignored: set[int]) -> InputError:
 
 def _of_polygons(tally: Tally, listed: ClassList | None) -> Choice:
     names = sorted(set(tally.masks) - {BACKGROUND}) if listed is None else listed.names
-    names = [BACKGROUND if x.lower() in _BACKGROUNDS and x not in tally.masks else x for x in names]
+    names = [BACKGROUND if is_background(x) and x not in tally.masks else x for x in names]
     names = [name for name in names if name not in _IGNORED_NAMES or name in tally.masks]
     names = [name for name in names if name != NO_LABEL]
     if BACKGROUND in tally.masks and BACKGROUND not in names:
@@ -217,7 +217,7 @@ def _of_names(tally: Tally, listed: ClassList, asked: set[int] | None, by_colour
 
 def _lone_stray(tally: Tally, listed: ClassList, code: int) -> set[int]:
     """One value beyond the list means no label, unless the list may only lack a first line."""
-    if code == len(listed.names) and listed.names[0].lower() not in _BACKGROUNDS:
+    if code == len(listed.names) and not is_background(listed.names[0]):
         raise InputError(
             f"{listed.source} names {code} classes, but the masks go from 0 to {code}, as in "
             f"{tally.examples[code][0]}. Pass --ignore-index {code} or 0, whichever means no "
@@ -243,3 +243,7 @@ def _of_values_alone(tally: Tally, asked: set[int] | None, by_colour: bool) -> C
         names = [BACKGROUND, "foreground"]
     why = "as found in the masks, with no classes.txt to name them"
     return Choice(dict(zip(codes, names, strict=True)), ignored, why, by_colour)
+
+
+def is_background(name: str) -> bool:
+    return name.lower() in _BACKGROUNDS

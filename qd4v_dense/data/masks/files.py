@@ -67,7 +67,7 @@ def _decode(path: Path | str, image: Image.Image) -> Mask:
 
 def overlay(image: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
     """The image under its classes' colours. Ignored pixels are darkened."""
-    return Image.blend(image, _with_palette(mask, palette).convert("RGB"), 0.55)
+    return Image.blend(image, with_palette(mask, palette).convert("RGB"), 0.55)
 
 
 def default_palette(count: int) -> list[list[int]]:
@@ -78,7 +78,7 @@ def default_palette(count: int) -> list[list[int]]:
     return [[round(255 * x) for x in colorsys.hsv_to_rgb(h % 1, s, v)] for h, s, v in shades]
 
 
-def _with_palette(mask: np.ndarray, palette: Palette) -> Image.Image:
+def with_palette(mask: np.ndarray, palette: Palette) -> Image.Image:
     image = Image.fromarray(mask.astype(np.uint8))
     values = [int(value) for colour in palette for value in colour]
     image.putpalette(values + [0] * (768 - len(values)))

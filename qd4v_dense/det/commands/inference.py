@@ -1,6 +1,5 @@
 """Runs a QDRCNN over images: whole or, if they are large, in tiles."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,23 +16,37 @@ from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.data.decoding.images import read_image
 
 
-def detect(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True) -> Found:
-    """On the CPU. Without `each`, the branches' own objects have no masks or keypoints."""
+def working_size(cfg: CfgNode, size: tuple[int, int]) -> tuple[int, int]:
+    return resized(size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
 
-    def once(seen: Image.Image, size: tuple[int, int]) -> list[Detections]:
-        (found,) = model.detect([model_input(seen, size, cfg.INPUT.FORMAT)], each)
-        return [x.cpu() for x in (found.fused, *found.outputs)]
 
-    with inference_context(model), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.meshgrid")
-        if (tiling := tiling_of(cfg)).cuts(image.size):
-            tiles = tiling.tiles(image.size)
-            parts = [once(image.crop(x.box), x.seen_at) for x in progress(tiles, "Tiles")]
-            fused, *outputs = (tiling.merge(x, tiles, image.size) for x in zip(*parts, strict=True))
-        else:
-            size = resized(image.size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
-            fused, *outputs = once(image, size)
+def detect_whole(
+    model: QDRCNN,
+    cfg: CfgNode,
+    images: Sequence[Image.Image],
+    each: bool,
+    size: tuple[int, int] | None = None,
+) -> list[Found]:
+    """In one pass, with results on the CPU. The detector sees the images at this `size`."""
+    inputs = [model_input(x, size or working_size(cfg, x.size), cfg.INPUT.FORMAT) for x in images]
+    return [Found(x.cpu(), [one.cpu() for one in own]) for x, own in model.detect(inputs, each)]
+
+
+def detect_in_tiles(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool) -> Found:
+    tiles, parts = (tiling := tiling_of(cfg)).tiles(image.size), []
+    for tile in progress(tiles, "Tiles"):
+        ((fused, outputs),) = detect_whole(model, cfg, [image.crop(tile.box)], each, tile.seen_at)
+        parts.append([fused, *outputs])
+    fused, *outputs = (tiling.merge(x, tiles, image.size) for x in zip(*parts, strict=True))
     return Found(fused, outputs)
+
+
+def detect(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True) -> Found:
+    """Without `each`, the branches' own objects have no masks or keypoints."""
+    with inference_context(model):
+        if tiling_of(cfg).cuts(image.size):
+            return detect_in_tiles(model, cfg, image, each)
+        return detect_whole(model, cfg, [image], each)[0]
 
 
 def detect_all(

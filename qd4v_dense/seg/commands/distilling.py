@@ -1,20 +1,27 @@
-"""``qd4v distill``: one backbone's cost, with as much of the fusion's gain as it can learn."""
+"""``qd4v distill``: one network's cost, with as much of the fusion's gain as it can learn."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+import torch
+from torch import nn
+
+from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.seg.commands import branch_student, small_student
 from qd4v_dense.seg.commands.evaluation import Reported, choose_reported, score_stored
-from qd4v_dense.seg.commands.pruning import keep_branches, reporting_on
-from qd4v_dense.seg.commands.student import Distiller, Schedule
+from qd4v_dense.seg.commands.pruning import reporting_on
 from qd4v_dense.seg.store import Segmenter, load_segmenter, save_segmenter, write_config
+from qd4v_dense.student.training import Schedule
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import bar, log
-from qd4v_pretrain.core.settings import as_stored, both_spellings
+from qd4v_pretrain.core.settings import as_stored, both_spellings, validated
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage import checkpoints
 from qd4v_pretrain.core.storage.checkpoints import Keeper
@@ -23,67 +30,94 @@ from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.folders import find_splits
 from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.models.defaults import RESNET
 
 _SAVE_SECONDS = 120
+
+
+class Distiller(Protocol):
+    """Each kind of student has one. A checkpoint holds `trained` and `optimiser`."""
+
+    student: Any
+    schedule: Schedule
+    trained: nn.Module
+    optimiser: torch.optim.Optimizer
+
+    def steps_from(self, first: int) -> Iterator[float]:
+        """Yields each step's loss, at a moment when the state can be saved."""
 
 
 def distill_segmenter(
     run: Path,
     work_dir: Path,
-    schedule: Schedule,
+    given: Mapping[str, Any],
     data: Path | None = None,
     unlabelled: Path | None = None,
     *,
+    backbone: str | None,
     device: str,
     overwrite: bool,
     resume: bool,
 ) -> dict[str, Any]:
+    """`given` has the fields of `Schedule` that the user has set."""
     processes, flags = Processes(choose_device(device)), {"overwrite": overwrite, "resume": resume}
     teacher = load_segmenter(run)
-    singles = [x for x in teacher.record["fit"]["subsets"] if len(x["outputs"]) == 1]
-    if len(singles) < 2:
-        raise InputError(
-            f"{run} does not fuse several heads, so it has nothing to teach. Pass one that does."
-        )
-    if teacher.model.backbone.detail or len(set(teacher.model.backbone.extractor.sources)) > 1:
-        raise InputError(
-            f"{run} has unlike members or a QDDetailHead, and `distill` teaches one branch of an "
-            "ensemble with linear heads. `qd4v prune` makes this run smaller."
-        )
+    small = backbone is not None or not branch_student.has_branches(teacher)
+    kind: Any = small_student if small else branch_student
+    schedule = validated(Schedule, given if small else {**branch_student.DEFAULTS, **given}, "--")
     runs.check_free(work_dir, "distill", inputs=[run / runs.MODEL], **flags)
     require_apart(work_dir, [data or teacher.cfg.dataset.root, unlabelled], resume)
-    student = keep_branches(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))
+    if small:
+        student = small_student.new_student(teacher, backbone or RESNET, schedule.seed)
+    else:
+        student = branch_student.best_branch(teacher, run)
     reported = choose_reported(student, data, {})
-    student = reporting_on(student, reported)
-    images = _images(reported, unlabelled)
+    student, images = reporting_on(student, reported), _images(reported, unlabelled)
+    pairs = {x.image: x for own in reported.found.splits.values() for x in own} if small else {}
+    labels_of = {seen.path: pairs.get(seen.path) for seen in images}
+    labelled = list(filter(None, labels_of.values()))
     identity = {
         **{f"--{name}": value for name, value in as_stored(schedule).items()},
+        "--backbone": student.model.backbone.spec.origin if small else None,
         "the teacher's checksum": checksum(teacher.model.state_dict(), {}),
         "the pictures' digest": fingerprint(x.digest for x in images)[:16],
+        "the labels' digest": _digest_of_labels(teacher, labelled),
     }
     for model in (teacher.model, student.model):
         model.to(processes.device)
-    distiller = Distiller(teacher, student.model, [seen.path for seen in images], schedule)
+    distiller = kind.Distiller(reported.given_to(teacher), student.model, labels_of, schedule)
     done = _resume(work_dir, distiller, identity) if resume else 0
 
     with runs.own_run(work_dir, "distill", **flags):
+        name = student.model.backbone.spec.origin if small else student.model.fuser.names[0]
         log.info(
-            f"Teaching {student.model.fuser.names[0]} to predict as {len(singles)} branches do, "
-            f"from {len(images)} images, in {schedule.steps} steps on {processes.device}."
+            f"Teaching {name} to predict as {run} does, from {len(images)} images and the labels "
+            f"of {len(labelled) or 'none'}, in {schedule.steps} steps on {processes.device}."
         )
         if done:
             log.info(f"Resuming after step {done}.")
         write_config(student, work_dir)
         if done < schedule.steps or checkpoints.last_checkpoint(work_dir):
             _teach(distiller, done, Keeper(work_dir, identity), processes)
-        _describe(student, schedule, len(images), identity)
+        taught = {
+            "from": teacher.model.fuser.names,
+            "pictures": len(images),
+            "labelled": len(labelled),
+        }
+        student.record["fit"]["distilled"] = both_spellings({**taught, **as_stored(schedule)})
+        student.record["identity"] = identity
         save_segmenter(student, work_dir)
         runs.remove_checkpoints(work_dir)
-        return score_stored(student, reported.chosen, work_dir, processes.device)
+        metrics = score_stored(student, reported.chosen, work_dir, processes.device)
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            if reported.chosen.own:
+                score = json.loads((run / runs.METRICS).read_bytes())["fused"]
+                log.info(f"The teacher scored {score:.1f} on the same images.")
+        return metrics
 
 
 def _images(reported: Reported, unlabelled: Path | None) -> list[Seen]:
-    """No label is read, and no reported image is learnt from, under any name."""
+    """No reported image is learnt from, under any name. Of copies, a labelled one is kept."""
     scored = [pair.image for pair in reported.chosen.items]
     paths = [pair.image for pairs in reported.found.splits.values() for pair in pairs]
     if unlabelled is not None:
@@ -92,18 +126,26 @@ def _images(reported: Reported, unlabelled: Path | None) -> list[Seen]:
         paths += more
     look = partial(look_at, bands=reported.dataset.get("bands"))
     seen = dict(check_each(list(dict.fromkeys(paths)), look, "Checking images"))
-    barred = {seen[path].digest for path in scored}
-    kept = list({x.digest: x for x in seen.values() if x.digest not in barred}.values())
+    barred, kept = {seen[path].digest for path in scored}, dict[bytes, Seen]()
+    for own in (x for x in seen.values() if x.digest not in barred):
+        kept.setdefault(own.digest, own)
     if not kept:
         raise InputError(f"All of {reported.dataset.root} is reported on. Pass --unlabelled.")
-    return kept
+    return list(kept.values())
+
+
+def _digest_of_labels(teacher: Segmenter, pairs: list[Pair]) -> str:
+    """Reading them also checks them."""
+    return fingerprint(
+        mask for _, mask in check_each(pairs, teacher.labels.read, "Checking masks")
+    )[:16]
 
 
 def _resume(work_dir: Path, distiller: Distiller, identity: Mapping[str, Any]) -> int:
     if (path := checkpoints.last_checkpoint(work_dir)) is not None:
         stored = checkpoints.read_checkpoint(path, "distill")
         runs.require_same(work_dir, stored["qd4v"]["identity"], identity, ["--rate"])
-        load_strictly(distiller.updates, stored["state_dict"], path)
+        load_strictly(distiller.trained, stored["state_dict"], path)
         distiller.optimiser.load_state_dict(stored["optimizer"])
         return stored["step"]
     if not (work_dir / runs.MODEL).is_file():
@@ -115,20 +157,14 @@ def _resume(work_dir: Path, distiller: Distiller, identity: Mapping[str, Any]) -
 
 
 def _teach(distiller: Distiller, done: int, keeper: Keeper, processes: Processes) -> None:
+    steps = distiller.steps_from(done)
     with stopping_cleanly() as stop, bar("Distilling", distiller.schedule.steps, done) as shown:
-        for step, loss in enumerate(distiller.steps_from(done), done + 1):
+        for step, loss in enumerate(steps, done + 1):
             keeper.accept()
             if stop.poll(processes) or keeper.is_due(_SAVE_SECONDS):
-                state = {"state_dict": distiller.updates.state_dict(), "step": step}
+                state = {"state_dict": distiller.trained.state_dict(), "step": step}
                 keeper.save(
                     f"step_{step}.pth", {**state, "optimizer": distiller.optimiser.state_dict()}
                 )
             shown.set_postfix(loss=f"{loss:.3f}", refresh=False)
             shown.update()
-
-
-def _describe(student: Segmenter, schedule: Schedule, images: int, identity: object) -> None:
-    fit = student.record["fit"]
-    taught = {"from": fit.pop("pruned_from"), "pictures": images, **as_stored(schedule)}
-    fit.update(distilled=both_spellings(taught), subsets=[])
-    student.record["identity"] = identity

@@ -67,10 +67,10 @@ def evaluate_segmenter(
         return score_stored(reported.given_to(segmenter), chosen, folder, chosen_device, tta, name)
 
 
-def choose_reported(
+def find_data(
     segmenter: Segmenter, data: Path | None, reading: Mapping[str, Any]
-) -> Reported:
-    """Checks them too. `reading` has keys of the ``dataset`` section that override the run's."""
+) -> tuple[Any, Found]:
+    """A ``dataset`` section, and what it names. `reading` has keys that override the run's."""
     dataset = copy.deepcopy(segmenter.cfg.dataset)
     dataset.update(reading)
     if data is not None:  # other data may be laid out another way
@@ -78,8 +78,15 @@ def choose_reported(
         if dataset.images is not None and not layout_of(dataset).folders():
             for key, value in _ANY_LAYOUT.items():
                 dataset[key] = value
+    return dataset, open_data(dataset)
+
+
+def choose_reported(
+    segmenter: Segmenter, data: Path | None, reading: Mapping[str, Any]
+) -> Reported:
+    """Checks them too."""
     with all_at_once():
-        found = open_data(dataset)
+        dataset, found = find_data(segmenter, data, reading)
         if not found.splits:
             raise InputError(f"{dataset.root} has no {' or '.join(dataset.splits)} split. Add one.")
         carve = at_random(found.layout.held_out, found.layout.seed)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from qd4v_dense.data.masks.files import overlay
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.costs import cost_subsets
 from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core import runs
@@ -34,10 +34,10 @@ def write_report(
     pairs: Sequence[Pair],
     predicted: Mapping[str, np.ndarray],
 ) -> None:
-    labels = segmenter.labels
+    labels, bands = segmenter.labels, segmenter.cfg.dataset.get("bands")
     examples = []
     for pair in examples_of(pairs):
-        image = read_image(pair.image, segmenter.cfg.dataset.get("bands"))
+        image = read_image(pair.image, bands)
         masks = (labels.read(pair), predicted[str(pair.image)])
         panels = [image, *(overlay(image, mask, labels.palette) for mask in masks)]
         examples.append({"name": pair.image.name, "panels": list(map(inline_image, panels))})
@@ -49,7 +49,7 @@ def write_report(
         "plot": None,
     }
     if subsets := segmenter.record["fit"]["subsets"]:
-        size = Predictor(segmenter).pack(pairs[0].image)["inputs"][0].shape[1:]
+        size = Predictor(segmenter).pack(read_image(pairs[0].image, bands))["inputs"][0].shape[1:]
         values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
         runs.write_text(folder / runs.SUBSETS, json.dumps(costs, indent=2) + "\n")
         if len(subsets) > 1:

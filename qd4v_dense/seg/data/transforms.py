@@ -29,10 +29,14 @@ class QDLoadImage(BaseTransform):
         self.bands = bands
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
-        image = read_image(results["img_path"], self.bands)
-        shape = (image.height, image.width)
-        pixels = np.frombuffer(bytearray(image.tobytes("raw", "BGR")), np.uint8)
-        return {**results, "img": pixels.reshape(*shape, 3), "img_shape": shape, "ori_shape": shape}
+        return {**results, **as_loaded(read_image(results["img_path"], self.bands))}
+
+
+def as_loaded(image: Image.Image) -> dict[str, Any]:
+    """An RGB image, as a pipeline has it after its first step."""
+    shape = (image.height, image.width)
+    pixels = np.frombuffer(bytearray(image.tobytes("raw", "BGR")), np.uint8)
+    return {"img": pixels.reshape(*shape, 3), "img_shape": shape, "ori_shape": shape}
 
 
 @TRANSFORMS.register_module()

@@ -111,15 +111,20 @@ def read_image(path: Path | str, bands: Bands | None = None) -> Image.Image:
     with open_image(path) as stored:
         if not isinstance(stored, Image.Image) and not stored.needs_pillow:
             return _turn(stored.colours(bands), stored).convert("RGB")
-        image = decode_upright(stored)
-        if image.mode == "F" or image.mode.startswith("I"):
-            # Pillow's own conversion clips at 255, which would turn a 16-bit image white.
-            white = 1 if image.mode == "F" else 65535
-            image = Image.fromarray(to_eight_bits(path, np.asarray(image), white))
-        if image.mode == "P":
-            image = image.convert("RGBA").convert("RGB")
-        if bands is None:
-            return image.convert("RGB")
-        if image.mode not in ("L", "LA", "RGBA"):
-            image = image.convert("L" if image.mode == "1" else "RGB")
-        return Image.fromarray(take_bands(path, np.atleast_3d(np.asarray(image)), bands))
+        return as_rgb(stored, path, bands)
+
+
+def as_rgb(stored: Image.Image | Tiff, name: Path | str, bands: Bands | None = None) -> Image.Image:
+    """As `read_image`, of one that is open. It gives a copy."""
+    image = decode_upright(stored)
+    if image.mode == "F" or image.mode.startswith("I"):
+        # Pillow's own conversion clips at 255, which would turn a 16-bit image white.
+        white = 1 if image.mode == "F" else 65535
+        image = Image.fromarray(to_eight_bits(name, np.asarray(image), white))
+    if image.mode == "P":
+        image = image.convert("RGBA").convert("RGB")
+    if bands is None:
+        return image.convert("RGB")
+    if image.mode not in ("L", "LA", "RGBA"):
+        image = image.convert("L" if image.mode == "1" else "RGB")
+    return Image.fromarray(take_bands(name, np.atleast_3d(np.asarray(image)), bands))

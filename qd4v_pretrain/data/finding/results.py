@@ -9,7 +9,7 @@ from qd4v_pretrain.core.runs import MARKER, record_of
 from qd4v_pretrain.data.finding.words import meaning
 
 OVERLAYS = "overlays"
-PREDICTED_SET = "annotations.json"
+DATA_SET = "data set: "  # and then its format, as a state in the record of a folder
 
 
 def results_in(folder: Path, on_purpose: bool = False) -> set[Path]:
@@ -19,6 +19,14 @@ def results_in(folder: Path, on_purpose: bool = False) -> set[Path]:
     if names and (on_purpose or _among_labels(folder.absolute())):
         names = [name for name in names if name.startswith(f"{OVERLAYS}/")]
     return {folder / name for name in names}
+
+
+def data_set_in(folder: Path) -> tuple[set[str], list[Path]]:
+    """The formats that ``predict --format`` has written there, and its files but for overlays."""
+    record = Record(folder / OUTPUTS).read()
+    keys = {state.removeprefix(DATA_SET) for state in record.states if state.startswith(DATA_SET)}
+    names = (name for name in record.files if keys and not name.startswith(f"{OVERLAYS}/"))
+    return keys, [folder / name for name in names if (folder / name).is_file()]
 
 
 def results_at_root(folder: Path, is_hidden: Callable[[str], bool]) -> set[Path]:

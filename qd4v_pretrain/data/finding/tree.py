@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 from qd4v_pretrain.data.finding.files import IMAGES, require_folder, subfolders, walk
 from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
-from qd4v_pretrain.data.finding.results import PREDICTED_SET
+from qd4v_pretrain.data.finding.results import data_set_in
 from qd4v_pretrain.data.finding.sides import Sides, sort_images
 from qd4v_pretrain.data.finding.words import Meaning, meaning
 from qd4v_pretrain.data.labels.formats import SUFFIXES
@@ -33,17 +33,31 @@ class Tree:
                 own.append(File(folder / name, place))
         for own in (self._images, self._documents):
             own.sort(key=lambda file: file.path.parts)
-        self._add_predicted(
-            [folder for folder, names in listing.items() if names or folder == root]
-        )
+        self._add_predicted(listing)
 
-    def _add_predicted(self, folders: list[Path]) -> None:
-        """Results are skipped, but a predicted data set is meant where no other labels are."""
-        paths = (x / PREDICTED_SET for x in folders)
-        if (found := [x for x in paths if os.path.isfile(x)]) and not self.label_files:  # noqa: PTH113
-            files = {File(path, self.place_of(path.parent)) for path in found}
-            self._documents = sorted({*self._documents, *files}, key=lambda file: file.path.parts)
-            del self.label_files
+    def _add_predicted(self, folders: Iterable[Path]) -> None:
+        """Results are skipped, but predicted data sets are meant where no other labels are. Their
+        own files that a person has corrected, or has added in the same format, are no others.
+        """
+        predicted = {x: own for x in folders if (own := data_set_in(x))[0]}
+        if not predicted:
+            return
+        paths = {path for _, own in predicted.values() for path in own}
+
+        def is_other(file: File, key: str) -> bool:
+            homes = (predicted[x][0] for x in file.path.parents if x in predicted)
+            added = any(key in keys - {"coco", "cvat"} for keys in homes)
+            return file.path not in paths and not added
+
+        others = {**dict.fromkeys(self.sides.masks, "masks"), **self.label_files}
+        if any(is_other(*pair) for pair in others.items()):
+            return
+        for files, endings in ((self._images, IMAGES), (self._documents, _DOCUMENTS)):
+            more = {
+                File(x, self.place_of(x.parent)) for x in paths if x.name.lower().endswith(endings)
+            }
+            files[:] = sorted({*files, *more}, key=lambda file: file.path.parts)
+        del self.label_files, self.sides
 
     @classmethod
     def around(cls, source: Path) -> Tree:

@@ -11,14 +11,17 @@ from detectors import pycocotools_scores
 from detectron2.layers import paste_masks_in_image
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 from pycocotools import mask as coco_masks
 from torch.nn import functional as F
 
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.boxes.results import CocoListing
 from qd4v_dense.data.boxes.run_lengths import Bitmap
+from qd4v_dense.inference.results import DetectionResult, Legend
+from qd4v_dense.inference.writer import Named
+from qd4v_dense.prelabels.coco import Coco
 
 SEEDS, NAMES, KEYPOINTS = st.integers(0, 2**32 - 1), ["a", "b", "c"], ["head", "tail"]
 
@@ -51,7 +54,7 @@ def test_masks_are_pasted_as_detectron2_pastes_them(seed):
 @given(SEEDS, st.sampled_from([0, 0.2]))
 def test_mask_and_keypoint_scores_agree_with_pycocotools(seed, crowd):
     generator, truths, found = np.random.default_rng(seed), [], []
-    listing = CocoListing(NAMES, KEYPOINTS)
+    writer, entries = Coco(Legend(NAMES, keypoints=KEYPOINTS, masks=True), exact=True), []
     for index in range(4):
         truth = random_truth(generator, crowd=crowd)
         corners = truth.boxes.astype(int).tolist()
@@ -64,7 +67,9 @@ def test_mask_and_keypoint_scores_agree_with_pycocotools(seed, crowd):
         own = noisy_detections(generator, truth, 1.0)
         guessed = F.pad(torch.tensor(on_diagonal(own.boxes.numpy(), generator, 0.5)), (0, 1))
         found.append(own._replace(masks=blobs(generator, 12), keypoints=guessed.round(decimals=2)))
-        listing.add(str(index), truth.size, found[-1])
+        result = DetectionResult(Image.new("RGB", truth.size), writer.legend, found[-1])
+        entries.append((str(index), writer.encode(Named(str(index)), result).entry))
+    (written,) = map("".join, writer.finish(entries.__iter__))
     labels = as_coco(truths, NAMES)
     labels["categories"][0]["keypoints"] = KEYPOINTS
     each = (x for truth in truths for x in zip(truth.masks, truth.keypoints, strict=True))
@@ -72,7 +77,7 @@ def test_mask_and_keypoint_scores_agree_with_pycocotools(seed, crowd):
         entry.update(segmentation=encoded(mask.on((100, 100))), keypoints=points.ravel().tolist())
         entry["num_keypoints"] = int((points[:, 2] > 0).sum())
     for ours, theirs in (("mask", "segm"), ("keypoint", "keypoints")):
-        expected = pycocotools_scores(labels, json.loads(listing.text()), theirs)
+        expected = pycocotools_scores(labels, json.loads(written), theirs)
         scores = Ranking(found, truths, 3, "coco", ours, [0.05, 0.05]).means()[:2]
         assert 0 < scores[0] < 100
         assert scores == pytest.approx(expected, abs=1e-6)

@@ -20,7 +20,7 @@ def test_tiles_of_a_map_give_the_mask_of_the_whole_map_resized(size, mask_size, 
         return [tile, -tile]
 
     whole = F.interpolate(logits[None], mask_size, mode="bilinear")[0]
-    found = masks_by_tile(segment, size, mask_size, side).long()
+    found = masks_by_tile(segment, size, mask_size, side)[0].long()
     # Compared by value, since rounding may settle a near tie either way.
     expected = torch.stack([whole.amax(dim=0), whole.amin(dim=0)])
     torch.testing.assert_close(whole.gather(0, found), expected, atol=1e-3, rtol=0)

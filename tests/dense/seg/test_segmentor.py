@@ -3,6 +3,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from samples import DEVICES, write_image
 
 import qd4v_dense.seg  # noqa: F401
@@ -16,7 +17,7 @@ from mmseg.evaluation import IoUMetric
 from mmseg.models import SegTTAModel
 
 from qd4v_dense.probe.fusion import JOINT_METHODS
-from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import build_model, load_segmenter
 from qd4v_dense.seg.tta import QDTTAModel
@@ -95,10 +96,10 @@ def test_augmentation_at_test_time_is_the_stock_one_for_each_output(segmenter):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("size", [(704, 448), (2048, 512)])  # the second is shrunk first
-def test_tiles_give_the_mask_of_the_whole_image(segmenter, tmp_path, size, device):
+def test_tiles_give_the_mask_of_the_whole_image(segmenter, size, device):
     segmenter.model.to(device)
-    draw_scene(size, 0)[0].save(tmp_path / "a.png")
-    whole, tiled = (Predictor(segmenter, tile)(tmp_path / "a.png") for tile in (None, 384))
+    images = [draw_scene(size, 0)[0]]
+    whole, tiled = (Predictor(segmenter, tile)(images)[0].mask for tile in (None, 384))
     assert len(np.unique(whole)) > 2
     assert (whole == tiled).mean() > 0.998
 
@@ -142,7 +143,10 @@ def test_each_score_is_that_of_mmsegmentations_metric_on_that_output_alone(segme
 
 @pytest.mark.parametrize("size", [(1, 1), (5, 3), (97, 33), (1500, 40)])
 def test_any_size_of_image_gets_a_mask_of_that_size(segmenter, tmp_path, size):
-    assert Predictor(segmenter)(write_image(tmp_path / "a.png", size)).shape == size[::-1]
+    assert (
+        Predictor(segmenter)([Image.open(write_image(tmp_path / "a.png", size))])[0].mask.shape
+        == size[::-1]
+    )
 
 
 @torch.no_grad()

@@ -1,10 +1,10 @@
 """What the backbone sees of an image."""
 
-import math
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from PIL import Image, ImageOps
@@ -41,16 +41,21 @@ class View:
         return torch.stack([T.pil_to_tensor(clean), *others])
 
     def random(self, image: Image.Image, seed: int) -> Tensor:
-        chance = random.Random(seed)
-        area, aspect = chance.uniform(0.5, 1), (4 / 3) ** chance.uniform(-1, 1)
-        side = math.sqrt(area * image.width * image.height)
-        width = min(image.width, side * aspect**0.5)
-        height = min(image.height, side / aspect**0.5)
-        left = chance.uniform(0, image.width - width)
-        top = chance.uniform(0, image.height - height)
-        box = (left, top, min(image.width, left + width), min(image.height, top + height))
-        crop = image.resize((self.size, self.size), _BICUBIC, box)
-        return T.pil_to_tensor(ImageOps.mirror(crop) if chance.random() < 0.5 else crop)
+        left, top, right, bottom, mirrored = random_crop(*image.size, seed)
+        crop = image.resize((self.size, self.size), _BICUBIC, (left, top, right, bottom))
+        return T.pil_to_tensor(ImageOps.mirror(crop) if mirrored else crop)
+
+
+def random_crop(width: Any, height: Any, seed: int, least: Any = min) -> tuple[Any, ...]:
+    """Its left, top, right and bottom, and whether to mirror it. In a trace the sides are tensors,
+    and `least` is torch's minimum.
+    """
+    chance = random.Random(seed)
+    area, aspect = chance.uniform(0.5, 1), (4 / 3) ** chance.uniform(-1, 1)
+    side = (area * width * height) ** 0.5
+    across, down = least(width, side * aspect**0.5), least(height, side / aspect**0.5)
+    left, top = (width - across) * chance.random(), (height - down) * chance.random()
+    return left, top, least(width, left + across), least(height, top + down), chance.random() < 0.5
 
 
 class Viewed(Dataset[Tensor]):

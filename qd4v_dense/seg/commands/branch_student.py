@@ -1,8 +1,6 @@
-"""Trains a segmenter with one branch on the fused probabilities of one with several."""
+"""The student of a pre-trained ensemble: one of its own branches, which learns from the fusion."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +9,40 @@ import torch
 from torch import Tensor
 
 from qd4v_dense.probe.grids import resize, sampling_grid
-from qd4v_dense.seg.commands.prediction import Predictor
+from qd4v_dense.seg.commands.predictor import Predictor
+from qd4v_dense.seg.commands.pruning import keep_branches
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.store import Segmenter
+from qd4v_dense.student.training import Schedule, require_finite
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.optimisers import lr_factor
-from qd4v_pretrain.core.settings import SEED, setting
+from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.models.updates import Updates, input_whiteners
+
+DEFAULTS = {"steps": 600, "lr": 0.004}
 
 _BATCH = 2
 _WHITENING_VIEWS = 8
 _LONGEST = 1024  # a view's side, in the pixels that the backbone sees
 
 
-@dataclass(frozen=True)
-class Schedule:
-    steps: int = setting(600, gt=0)
-    lr: float = setting(0.004, gt=0, was="rate")
-    seed: int = setting(0, **SEED)
+def has_branches(teacher: Segmenter) -> bool:
+    """Whether it is one ensemble with linear heads, or at least not one with unlike members."""
+    backbone = teacher.model.backbone
+    return not backbone.detail and len(set(backbone.extractor.sources)) == 1
+
+
+def best_branch(teacher: Segmenter, run: Path) -> Segmenter:
+    singles = [x for x in teacher.record["fit"]["subsets"] if len(x["outputs"]) == 1]
+    if len(singles) < 2:
+        raise InputError(
+            f"{run} does not fuse several heads, so it has nothing to teach one of them. To train "
+            "a small network on its predictions, name that with --backbone."
+        )
+    student = keep_branches(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))
+    del student.record["fit"]["pruned_from"]
+    student.record["fit"]["subsets"] = []
+    return student
 
 
 class Distiller:
@@ -38,12 +52,12 @@ class Distiller:
     """
 
     def __init__(
-        self, teacher: Segmenter, student: Any, images: Sequence[Path], schedule: Schedule
+        self, teacher: Segmenter, student: Any, images: Iterable[Path], schedule: Schedule
     ) -> None:
         self.predictor = Predictor(teacher)
         self.teacher = teacher.model
         self.student = student.eval()
-        self.images, self.schedule = images, schedule
+        self.images, self.schedule = list(images), schedule
         self.extractor = student.backbone.extractor
         own = [stage for stage in self.extractor.stages() if not stage.in_trunk]
         self.extractor.train_only(own).train()
@@ -56,30 +70,26 @@ class Distiller:
 
         # As in pre-training: plain steps would wreck a student that starts so near its teacher.
         members = torch.nn.ModuleList([trained.requires_grad_(True)])
-        self.updates = Updates(members, input_whiteners(trained, look), 0, torch.Generator())
-        self.optimiser = torch.optim.Adam(self.updates.parameters(), betas=(0.9, 0.99))
+        self.trained = Updates(members, input_whiteners(trained, look), 0, torch.Generator())
+        self.optimiser = torch.optim.Adam(self.trained.parameters(), betas=(0.9, 0.99))
 
     def steps_from(self, first: int) -> Iterator[float]:
         """Yields each step's loss, at a moment when the state can be saved."""
         schedule = self.schedule
-        self.updates.write()
+        self.trained.write()
         for step in range(first, schedule.steps):
             total = 0.0
             for turn in range(step * _BATCH, (step + 1) * _BATCH):
                 loss = self._loss(self._view(turn)) / _BATCH
                 loss.backward()
                 total += loss.item()
-            if not math.isfinite(total):
-                raise InputError(
-                    f"The loss became {total} at step {step + 1}. Lower --lr. Then --resume goes "
-                    "on from the last good checkpoint, if there is one."
-                )
+            require_finite(total, step)
             lr = schedule.lr * lr_factor(step, schedule.steps, 0.05)
             self.optimiser.param_groups[0]["lr"] = lr
-            self.updates.take_gradients()
+            self.trained.take_gradients()
             self.optimiser.step()
             self.optimiser.zero_grad()
-            self.updates.write()
+            self.trained.write()
             yield total
         self.extractor.train_only([]).eval()
 
@@ -87,7 +97,7 @@ class Distiller:
         seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.images))
         index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.images))[place]
         chance = np.random.default_rng([seed, 1, turn])
-        packed = self.predictor.pack(self.images[index])
+        packed = self.predictor.pack(read_image(self.images[index], self.predictor.bands))
         image = packed["inputs"][0]
         # A head is fitted to maps of the images' own size, whose borders dilation reaches.
         size = [min(side, _LONGEST) for side in image.shape[1:]]
@@ -95,7 +105,7 @@ class Distiller:
             length = wanted - int(chance.integers(wanted // 16 + 1))
             image = image.narrow(axis, int(chance.integers(side - length + 1)), length)
         image = resize(image[None].float(), size)[0]
-        packed["inputs"] = [image.flip(2) if chance.integers(2) else image]
+        packed["inputs"] = [image.flip(2) if chance.integers(2) and self.schedule.flip else image]
         return self.teacher.data_preprocessor(packed, False)["inputs"]
 
     def _loss(self, inputs: Tensor) -> Tensor:

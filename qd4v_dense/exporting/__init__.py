@@ -1,0 +1,1 @@
+"""Writes a model as an ONNX file, whatever its framework."""

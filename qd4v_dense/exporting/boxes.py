@@ -1,0 +1,78 @@
+"""Fusing boxes and pasting masks, as loops that ONNX can hold however many objects there are."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qd4v_dense.boxes.fusion import BoxFusion
+from qd4v_dense.data.boxes.records import Detections
+
+
+def fused(fusion: BoxFusion, outputs: Sequence[tuple[int, Detections]]) -> Detections:
+    """What `fusion` gives for these detectors, by their numbers, and then one box with a score
+    of 0, so that no later layer gets an empty batch.
+    """
+    weights = (fusion.weights / fusion.weights.sum()).tolist()
+    calibration = fusion.calibration.tolist()
+    rows = [torch.tensor([[0.0, 0, 1, 1, 0, -1]])]
+    for index, (boxes, scores, classes, *_) in outputs:
+        (slope, shift), scores = calibration[index], scores.double().clamp(1e-9, 1 - 1e-9)
+        logits = (scores / (1 - scores)).log().float()
+        votes = weights[index] * torch.sigmoid(slope * logits + shift)
+        rows.append(torch.cat([boxes, votes[:, None], classes[:, None].float()], dim=1))
+    ranked = torch.cat(rows)
+    ranked = ranked[ranked[:, 4].sort(descending=True).indices]
+    sums = torch.jit.script(_cluster)(
+        ranked[:, :4], ranked[:, 4], ranked[:, 5], fusion.overlap.float()
+    )
+    scores = (sums[:, 4] * (len(outputs) / sums[:, 5].clamp(min=1)).clamp(max=1)).clamp(max=1)
+    best = scores.sort(descending=True).indices[: fusion.most]
+    best = best[scores[best] > 0]
+    found = torch.cat([sums[best, :4] / sums[best, 4:5], scores[best, None], ranked[best, 5:]], 1)
+    found = torch.cat([found, rows[0].clamp(min=0)])
+    return Detections(found[:, :4], found[:, 4], found[:, 5].long())
+
+
+def _cluster(boxes: Tensor, votes: Tensor, classes: Tensor, threshold: Tensor) -> Tensor:
+    """In the row of each cluster's first box: its sums of voted corners, of votes, and of boxes."""
+    parts = torch.cat([votes[:, None] * boxes, votes[:, None], torch.ones_like(votes[:, None])], 1)
+    sums, places = torch.zeros_like(parts), torch.arange(votes.size(0))
+    for index in range(votes.size(0)):
+        box, means = boxes[index], sums[:, :4] / sums[:, 4:5].clamp(min=1e-30)
+        sides = (torch.minimum(means[:, 2:], box[2:]) - torch.maximum(means[:, :2], box[:2])).clamp(
+            min=0.0
+        )
+        shared = sides.prod(dim=1)
+        both = (means[:, 2:] - means[:, :2]).prod(dim=1) + (box[2:] - box[:2]).prod(dim=0)
+        best, row = (shared / (both - shared) * (classes == classes[index]).float()).max(dim=0)
+        chosen = places == torch.where(best > threshold, row, places[index])
+        sums = sums + chosen.float()[:, None] * parts[index]
+    return sums
+
+
+def pasted(chances: Tensor, boxes: Tensor, height: Tensor, width: Tensor) -> Tensor:
+    """As `boxes.masks.paste`, from probabilities (n, S, S) to booleans (n, height, width)."""
+    places = torch.arange(chances.shape[1])
+    down, across = (
+        _stretching(boxes[:, axis, None], boxes[:, axis + 2, None], pixels, places)
+        for axis, pixels in ((1, height), (0, width))
+    )
+    return torch.jit.script(_one_by_one)(down @ (255 * chances).round(), across.transpose(1, 2))
+
+
+def _stretching(start: Tensor, end: Tensor, pixels: Tensor, places: Tensor) -> Tensor:
+    """(n, pixels, S)."""
+    centres = torch.arange(pixels) + 0.5  # type: ignore[call-overload]
+    own = (centres - start) * (len(places) / (end - start).clamp(min=1e-6)) - 0.5
+    weights = (1 - (own[:, :, None] - places).abs()).clamp(min=0)
+    near = (centres > start.floor() - 1) & (centres < end.floor() + 2)
+    return weights * near[:, :, None].float()
+
+
+def _one_by_one(left: Tensor, right: Tensor) -> Tensor:
+    """So that only one mask at a time is held as floats."""
+    masks: list[Tensor] = []
+    for index in range(left.size(0)):
+        masks.append(left[index] @ right[index] >= 127.5)
+    return torch.stack(masks)

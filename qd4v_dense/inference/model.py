@@ -1,0 +1,108 @@
+"""A trained run as a function of images."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, Protocol, TypeVar, overload
+
+import numpy as np
+from PIL import Image
+
+from qd4v_dense.inference.results import Legend, Result
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.progress import without_bars
+from qd4v_pretrain.data.decoding.bands import Bands, take_bands
+from qd4v_pretrain.data.decoding.images import as_rgb, read_image
+
+R = TypeVar("R", bound=Result)
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+
+_LOT = 32  # of a list's images are prepared at a time
+
+
+class Predicts(Protocol):
+    """What each kind of run supplies. Nothing in it changes once it is made, so threads can share
+    one. `bands` are those that the run was trained on.
+    """
+
+    legend: Legend
+    bands: Bands | None
+
+    def __call__(self, images: Sequence[Image.Image]) -> Sequence[Any]: ...
+
+    def batch_size(self, size: tuple[int, int]) -> int:
+        """How many images of this width and height it pays to give it together."""
+
+
+class Model(Generic[R]):
+    """What `qd4v.load` gives. Call it with a path, a PIL image or an RGB array, or with a list."""
+
+    def __init__(self, predictor: Predicts, bands: Bands | None = None) -> None:
+        self._predictor, self._bands = predictor, bands or predictor.bands
+
+    @property
+    def classes(self) -> list[str]:
+        """The names that masks and labels are positions in. A regressor's are its targets'."""
+        return list(self._predictor.legend.classes)
+
+    @property
+    def keypoint_names(self) -> list[str]:
+        return list(self._predictor.legend.keypoints)
+
+    @property
+    def threshold(self) -> float:
+        """The least score that `plot` draws: a detector's `min_score`, or that of its best F1."""
+        return self._predictor.legend.threshold
+
+    @overload
+    def __call__(self, images: ImageLike) -> R: ...
+
+    @overload
+    def __call__(self, images: list[Any] | tuple[Any, ...]) -> list[R]: ...
+
+    def __call__(self, images: Any) -> Any:
+        several = isinstance(images, list | tuple)
+        with without_bars():
+            results = list(self._results(images if several else [images]))
+        return results if several else results[0]
+
+    def _results(self, images: Sequence[Any]) -> Iterator[R]:
+        for start in range(0, len(images), _LOT):
+            yield from self._predictor([self._read(x) for x in images[start : start + _LOT]])
+
+    def _read(self, image: Any) -> Image.Image:
+        if isinstance(image, str | os.PathLike):
+            return read_image(os.fspath(image), self._bands)
+        if isinstance(image, np.ndarray):
+            return _from_array(image, self._bands)
+        if not isinstance(image, Image.Image):
+            raise InputError(
+                f"The model was given a {type(image).__name__}. Pass a path, a PIL image, a NumPy "
+                "array of RGB bytes (height, width, 3), or a list of those."
+            )
+        if not (image.width and image.height):
+            raise InputError("The image has no pixels. Check the crop that made it.")
+        try:
+            return as_rgb(image, "The image", self._bands)
+        except (OSError, ValueError) as error:  # Pillow decodes a file only when it is needed
+            raise InputError(f"The image cannot be read ({error}). Open it again.") from None
+
+
+def _from_array(values: np.ndarray, bands: Bands | None) -> Image.Image:
+    shape = values.shape
+    if len(shape) != 3 or not values.size or (shape[2] != 3 and bands is None):
+        remedy = "Check the crop that made it."
+        if values.size:
+            remedy = "For grey or RGBA, pass Image.fromarray(array)."
+        if len(shape) == 4:
+            remedy = "For a batch, pass list(array)."
+        elif len(shape) == 3 and shape[0] == 3 and shape[2] > 4:
+            remedy = "The channels come last: pass array.transpose(1, 2, 0)."
+        raise InputError(f"The array's shape is {shape}, not (height, width, 3) for RGB. {remedy}")
+    if values.dtype != np.uint8:
+        raise InputError(
+            f"The array's dtype is {values.dtype}, not uint8. Scale it to the range 0 to 255, "
+            "round it, and pass array.astype('uint8')."
+        )
+    return Image.fromarray(values if bands is None else take_bands("The array", values, bands))

@@ -1,0 +1,73 @@
+"""What ``qd4v predict`` needs of a format."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from qd4v_dense.inference.results import Legend
+
+# Each image's name and its entry, in order. They are read from disk anew at each call.
+Entries = Callable[[], Iterator[tuple[str, Any]]]
+
+
+class Named(NamedTuple):
+    """An image's path under the folder that was given. A video's frame has a number and a time."""
+
+    name: str
+    frame: int | None = None
+    seconds: float | None = None
+
+
+class Encoded(NamedTuple):
+    """The contents of an image's own files, and what the shared ones need of it, as plain data."""
+
+    files: Sequence[bytes] = ()
+    entry: Any = None
+
+
+class Writer:
+    """Each image may have files of its own, and all may have a part in the `shared` ones.
+
+    A format that is a data set has a `key`, and keeps its images in `image_folder`.
+    """
+
+    key: str | None = None
+    shared: Sequence[str] = ()
+    image_folder = "images"
+    overlays = False
+
+    def __init__(self, legend: Legend) -> None:
+        self.legend = legend
+
+    def files(self, name: str) -> list[str]:
+        return []
+
+    def encode(self, named: Named, result: Any) -> Encoded:
+        """Several threads call it at once."""
+        raise NotImplementedError
+
+    def finish(self, entries: Entries) -> Sequence[Iterable[str]]:
+        """The text of each shared file, a piece at a time."""
+        return []
+
+    def check(self, names: Iterable[str]) -> None:
+        """Refuse, before any work, the names that the format cannot hold."""
+
+    def is_familiar(self, path: Path) -> bool:
+        """Whether the first release, which kept no record of its results, could have written it."""
+        return False
+
+    def is_unedited(self, path: Path, out: Path, name: str, image: Path) -> bool:
+        """Whether it is plainly that release's file for this image."""
+        return False
+
+
+def renamed(name: str, suffix: str, folder: str = "") -> str:
+    return (folder / PurePosixPath(name)).with_suffix(suffix).as_posix()
+
+
+def json_list(items: Iterable[str]) -> Iterator[str]:
+    """With a line for each."""
+    yield "[\n"
+    yield from (",\n" * bool(index) + item for index, item in enumerate(items))
+    yield "\n]"

@@ -1,0 +1,1 @@
+"""Writes predictions as data sets that labelling tools import."""

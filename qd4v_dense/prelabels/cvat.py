@@ -1,0 +1,70 @@
+"""Writes CVAT's XML, which it imports as "CVAT 1.1"."""
+
+from collections.abc import Iterable, Iterator
+from xml.etree.ElementTree import Element, SubElement
+
+import numpy as np
+
+from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
+from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, add, as_xml, require_text, shapes_of
+
+
+class Cvat(Writer):
+    """An object's parts and keypoints share a group. A skeleton would need a drawing of its own."""
+
+    key, shared = "cvat", ("annotations.xml",)
+
+    def check(self, names: Iterable[str]) -> None:
+        require_text([*names, *self.legend.classes, *self.legend.keypoints], "cvat")
+
+    def encode(self, named: Named, result: Dense) -> Encoded:
+        nodes = []
+        for number, shape in enumerate(shapes_of(result), 1):
+            name = self.legend.classes[shape.label]
+            corners = dict(
+                zip(("xtl", "ytl", "xbr", "ybr"), map("{:.2f}".format, shape.box), strict=True)
+            )
+            parts = [("polygon", name, _points(ring)) for ring in shape.rings] or [
+                ("box", name, corners)
+            ]
+            if shape.keypoints is not None:
+                pairs = zip(self.legend.keypoints, shape.keypoints, strict=True)
+                parts += [("points", own, _points(point[None])) for own, point in pairs]
+            usual = {"source": "auto", "occluded": "0", "z_order": "0"}
+            usual |= {"group_id": str(number)} if len(parts) > 1 else {}
+            nodes += [(tag, {"label": label, **own, **usual}) for tag, label, own in parts]
+        return Encoded(entry=[result.image.size, nodes])
+
+    def finish(self, entries: Entries) -> list[Iterable[str]]:
+        return [self._document(entries)]
+
+    def _document(self, entries: Entries) -> Iterator[str]:
+        meta, count = Element("meta"), sum(1 for _ in entries())
+        labels = add(add(meta, "task", name=DESCRIPTION, size=count, mode="annotation"), "labels")
+        names = list(dict.fromkeys([*self.legend.classes, *self.legend.keypoints]))
+        for name, colour in zip(
+            names, self.legend.palette or default_palette(len(names)), strict=True
+        ):
+            add(
+                labels,
+                "label",
+                name=name,
+                color=f"#{bytes(colour).hex()}",
+                type="any",
+                attributes="",
+            )
+        yield '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n'
+        yield as_xml(meta)
+        for number, (name, ((width, height), nodes)) in enumerate(entries()):
+            image = Element(
+                "image", id=str(number), name=name, width=str(width), height=str(height)
+            )
+            for tag, attributes in nodes:
+                SubElement(image, tag, attributes)
+            yield as_xml(image)
+        yield "</annotations>\n"
+
+
+def _points(points: np.ndarray) -> dict[str, str]:
+    return {"points": ";".join(f"{x:.2f},{y:.2f}" for x, y in points)}

@@ -1,0 +1,78 @@
+"""``qd4v.load``: a finished run as a model that can be called on images."""
+
+from __future__ import annotations
+
+import os
+import random
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qd4v_tools.console import PathLike, named_bands
+from qd4v_tools.tasks import model_kind, require_kind
+
+if TYPE_CHECKING:
+    import torch
+
+    from qd4v_dense.inference.model import Model, Predicts
+
+_loading = threading.Lock()
+
+
+def load(
+    run: PathLike,
+    device: str = "auto",
+    *,
+    tile: int | None = None,
+    min_score: float | None = None,
+    bands: Sequence[int] | None = None,
+) -> Model[Any]:
+    """The keywords are those of `predict`. Only the run's ``model.safetensors`` is read."""
+    with _leaving_no_trace():
+        from qd4v_dense.inference.model import Model
+        from qd4v_pretrain.core.devices import choose_device
+
+        if tile is not None:
+            require_kind(Path(run), "--tile", "segmenter", "detector")
+        if min_score is not None:
+            require_kind(Path(run), "--min-score", "detector")
+        bands, chosen = named_bands(bands), choose_device(device)
+        return Model(_predictor(Path(run), chosen, tile, min_score), bands)
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """Importing a framework sets variables and filters, and building a network draws numbers."""
+    with _loading, warnings.catch_warnings():
+        draws, variables = random.getstate(), dict(os.environ)
+        try:
+            import torch
+
+            with torch.random.fork_rng(devices=[]):
+                yield
+        finally:
+            random.setstate(draws)
+            for name in os.environ.keys() - variables.keys():
+                del os.environ[name]
+            os.environ.update(variables)
+
+
+def _predictor(run: Path, device: torch.device, tile: int | None, least: float | None) -> Predicts:
+    if (kind := model_kind(run)) == "readout":
+        from qd4v_tools.readout import prediction, store
+
+        return prediction.Predictor(store.load_readout(run), device)
+    if kind == "detector":
+        from qd4v_dense.det.commands.predictor import Predictor as DetectorPredictor
+        from qd4v_dense.det.commands.store import load_detector
+
+        (detector := load_detector(run)).model.to(device)
+        return DetectorPredictor(detector, tile, least)
+    from qd4v_dense.seg.commands.predictor import Predictor
+    from qd4v_dense.seg.store import load_segmenter
+
+    (segmenter := load_segmenter(run)).model.to(device)
+    return Predictor(segmenter, tile)

@@ -1,0 +1,89 @@
+"""A readout as one graph: its view of an image, the members, their heads and the fusion."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from qd4v_dense.exporting.job import INPUT, Outputs, Trial
+from qd4v_dense.exporting.resizing import bicubic
+from qd4v_tools.readout.data.sources import Source
+from qd4v_tools.readout.data.views import View, random_crop
+from qd4v_tools.readout.evaluation import read_like
+from qd4v_tools.readout.features import features_of
+from qd4v_tools.readout.prediction import Predictor
+from qd4v_tools.readout.scoring import align, score_one
+from qd4v_tools.readout.store import Readout, load_readout
+
+_TOLERANCE = 0.02
+
+
+class ExportedReadout:
+    def __init__(self, run: Path) -> None:
+        self.readout = readout = load_readout(run)
+        readout.settings.precision = "float32"
+        self.module: nn.Module = _Whole(copy.deepcopy(readout))
+        self.output = "probabilities" if readout.kind == "classes" else "values"
+        self.axes = {INPUT: {0: "batch", 1: "height", 2: "width"}, self.output: {0: "batch"}}
+        self.metadata = {"classes": readout.names}
+
+    def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
+        (result,) = Predictor(self.readout, torch.device("cpu"))([image])
+        wanted = getattr(result, self.output)
+        error = np.abs(outputs[self.output][0] - wanted).mean()
+        return bool(error <= _TOLERANCE * max(1e-3, np.abs(wanted).max()))
+
+    def trial(self, data: Path | None) -> Trial:
+        readout, settings = self.readout, self.readout.settings
+        source = Source.parse(str(data or settings.named("data")))
+        whole, where = read_like(source, settings, readout.kind), str(source.path)
+        parts = whole.parts(settings.held_out, settings.seed, where)
+
+        def score(rows: Sequence[int], each: Iterable[Outputs]) -> float:
+            own = align(whole.take(rows), readout.kind, readout.names, where)
+            values = np.concatenate([x[self.output] for x in each])
+            if readout.kind == "keypoints":  # which are scored as fractions of the image
+                sizes = [image.read().size * (len(readout.names) // 2) for image in own.images]
+                values = values / np.array(sizes)
+            return score_one(torch.from_numpy(values), own)[readout.metric] or 0
+
+        return Trial(
+            parts.fit, parts.held_out, lambda row: whole.images[row].read(), score, readout.metric
+        )
+
+
+class _Whole(nn.Module):
+    def __init__(self, readout: Readout) -> None:
+        super().__init__()
+        self.readout, self.network = readout, readout.ensemble
+
+    def forward(self, image: Any) -> Tensor:
+        readout, size = self.readout, torch.stack([image.shape[2], image.shape[1]]).double()
+        x = image.permute(0, 3, 1, 2).float()
+        views = [bicubic(x, _clean_box(readout.view, size), readout.view.size)]
+        for seed in range(1, readout.view.count):
+            *box, mirrored = random_crop(size[0], size[1], seed, torch.minimum)
+            view = bicubic(x, box, readout.view.size)
+            views.append(view.flip(3) if mirrored else view)
+        features = features_of(
+            self.network, torch.stack(views, 1), readout.pooling.parts, torch.float32
+        )
+        values = readout.predict(features)[-1]
+        if readout.kind == "keypoints":
+            return values * size.repeat(len(readout.names) // 2).to(values.dtype)
+        return values.float() if readout.kind == "classes" else values
+
+
+def _clean_box(view: View, size: Tensor) -> list[Tensor]:
+    """The whole image, or what resizing its shorter side and cropping the centre leave of it."""
+    start, sides = torch.zeros_like(size), size
+    if view.frame != "whole":
+        resized = (view.size * size / size.min()).floor()
+        start = ((resized - view.size) / 2).float().round() * size / resized
+        sides = view.size * size / resized
+    return [start[0], start[1], start[0] + sides[0], start[1] + sides[1]]
