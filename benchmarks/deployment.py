@@ -27,7 +27,6 @@ from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.files import find_images
 
 LARGE = (6000, 4000)
-_SCALES = (1, 0.7)  # of the images' own size
 _FEW = 30
 
 
@@ -106,7 +105,7 @@ def onnx(args: argparse.Namespace, paths: list[Path], scratch: Path) -> Any:
     network: Any = model._predictor.model  # type: ignore[attr-defined]
     network.precision, network.backbone.amp = "float32", False
     file = qd4v.export(args.run, out=scratch / "model.onnx")
-    for factor in _SCALES:
+    for factor in args.scales:
         (folder := scratch / f"x{factor}").mkdir()
         resized = [folder / f"{path.stem}.png" for path in paths]
         for path, target in zip(paths, resized, strict=True):
@@ -174,6 +173,7 @@ def main() -> None:
     parser.add_argument("--split", default="val", help="of such a data set")
     parser.add_argument("--every", type=int, default=1, help="take every n-th image")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--scales", nargs="+", type=float, default=[1, 0.7], help="for ONNX")
     parser.add_argument("--runtime", default=sys.executable, help="a Python that has onnxruntime")
     args = parser.parse_args()
     labelled = args.images.name in SETS

@@ -121,20 +121,16 @@ def _smooth(model: Any, layers: list[Any], weights: dict[str, Any], images: Imag
 
 def _largest_inputs(model: Any, layers: list[Any], images: Images) -> dict[str, np.ndarray]:
     """By a weight's name, the largest magnitude that it meets in each channel."""
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import TensorProto, helper
 
     probe, found = copy.deepcopy(model), defaultdict[str, Any](float)
     graph = probe.graph
     del graph.output[:]
-    graph.initializer.append(numpy_helper.from_array(np.array([0]), "first axis"))
-    by_input = model.opset_import[0].version >= 18
     for number, node in enumerate(layers):
         flat, size, largest = (f"{step} {number}" for step in ("flat", "size", "largest"))
-        axes: Any = {} if by_input else {"axes": [0]}
         graph.node.append(helper.make_node("Flatten", node.input[:1], [flat], axis=-1))
         graph.node.append(helper.make_node("Abs", [flat], [size]))
-        reads = [size, "first axis"][: 1 + by_input]
-        graph.node.append(helper.make_node("ReduceMax", reads, [largest], keepdims=0, **axes))
+        graph.node.append(helper.make_node("ReduceMax", [size], [largest], axes=[0], keepdims=0))
         graph.output.append(helper.make_tensor_value_info(largest, TensorProto.FLOAT, None))
     for outputs in map(Graph(probe), images()):
         for node, own in zip(layers, outputs.values(), strict=True):

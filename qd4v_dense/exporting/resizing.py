@@ -5,33 +5,37 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-
-class _Antialiased(torch.autograd.Function):
-    """The tracer's opset has no antialiasing, so `trace_graph` knows these by `exclude_outside`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, shape: Tensor) -> Tensor:
-        return F.interpolate(x, shape[2:].tolist(), mode="bilinear", antialias=True)
-
-    @staticmethod
-    def symbolic(g: Any, x: Any, shape: Any) -> Any:
-        unused = g.op("Constant", value_t=torch.zeros(0))
-        found = g.op("Resize", x, unused, unused, shape, mode_s="linear", exclude_outside_i=1)
-        return found.setType(x.type().with_sizes([None, 3, None, None]))
+_ONE = 1 << 22  # in Pillow's fixed point
 
 
 def bilinear(images: Any, size: Sequence[Tensor]) -> Tensor:
-    """Whole numbers as floats (B, 3, H, W), to this height and width."""
-    for height in (images.shape[2], size[0]):
-        shape = torch.stack([images.shape[0], images.shape[1], height, size[1]])
-        images = (_Antialiased.apply(images, shape) + 0.5).floor()
+    """Bytes (B, H, W, 3) to this height and width, bit for bit: a detector's choice among its
+    boxes can turn on one byte.
+    """
+    for axis in (2, 1):
+        places, weights = _taps(images.shape[axis], size[axis - 1])
+        values = images[:, :, places] if axis == 2 else images[:, places]
+        weights = weights[:, :, None] if axis == 2 else weights[:, :, None, None]
+        sums = (values.int() * weights).sum(dim=axis, dtype=torch.int32) + _ONE // 2
+        images = torch.div(sums, _ONE, rounding_mode="trunc").byte()
     return images
 
 
+def _taps(length: Any, wanted: Any) -> tuple[Tensor, Tensor]:
+    """Both (taps, wanted): the pixels that each new one reads, and their weights."""
+    step = length[None].double() / wanted[None].double()  # the exporter would narrow a scalar
+    reach, centres = step.clamp(min=1), (torch.arange(wanted).double() + 0.5) * step
+    first = (centres - reach + 0.5).long().clamp(min=0)
+    count: Any = 1 + (2 * reach).long()[0] * (length != wanted)
+    places = first + torch.arange(count)[:, None]
+    weights = (1 - ((places.double() - centres + 0.5) * (1 / reach)).abs()).clamp(min=0)
+    weights = weights * (places < length).double()
+    return places.minimum(length - 1), (weights / weights.sum(dim=0) * _ONE + 0.5).int()
+
+
 def bicubic(images: Tensor, box: Sequence[Tensor], side: int) -> Tensor:
-    """The part in `box` (left, top, right, bottom) to a square. It is small, so products do."""
+    """Of floats (B, 3, H, W), the part in `box` (left, top, right, bottom) to a small square."""
     across = _weights(images.shape[3], box[0], box[2], side)
     down = _weights(images.shape[2], box[1], box[3], side)
     return _as_bytes(down @ _as_bytes(images @ across.transpose(0, 1)))

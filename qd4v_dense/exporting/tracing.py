@@ -17,7 +17,6 @@ from qd4v_dense.probe.grids import average_on_grid
 from qd4v_pretrain.core.errors import InputError, MissingFrameworkError
 
 _OPSET = 17  # the newest that torch 2.1 writes
-_OPSET_WITH_ANTIALIAS = 18
 
 
 def require_onnx() -> None:
@@ -97,14 +96,4 @@ def trace_graph(module: nn.Module, example: Tensor, axes: Mapping[str, Mapping[i
         cause = str(error).partition("\n")[0][:300]
         raise InputError(f"The model cannot be exported ({cause}). Use `qd4v predict`.") from None
 
-    model = onnx.load_from_string(file.getvalue())
-    if any(map(_wants_antialias, model.graph.node)):
-        model = onnx.version_converter.convert_version(model, _OPSET_WITH_ANTIALIAS)
-        for node in filter(_wants_antialias, model.graph.node):
-            node.attribute.append(onnx.helper.make_attribute("antialias", 1))
-    return Graph(model)
-
-
-def _wants_antialias(node: Any) -> bool:
-    """Of `resizing.bilinear`. torch's own never have this attribute."""
-    return any(x.name == "exclude_outside" and x.i for x in node.attribute)
+    return Graph(onnx.load_from_string(file.getvalue()))

@@ -99,11 +99,11 @@ def test_a_detectors_objects_are_torchs_at_any_size(run, data, request, tmp_path
         image = Image.open(path).resize(size)
         found, wanted = call(image), model(image)
         assert ("masks" in found) == ("keypoints" in found) == (data == "darts")
-        # Boxes with nearly one score may change places, and a few change with a byte's rounding.
+        # Boxes with nearly one score may change places, and the last few may be others.
         errors = np.abs(found["boxes"] - wanted.boxes[:, None]).max(axis=2)
         errors += found["labels"] != wanted.labels[:, None]
         same = errors.min(axis=1) < 0.3
-        assert same.mean() > 0.75
+        assert same.mean() > 0.85
         for name, tolerance in (
             ("scores", 5e-3),
             ("masks", 1e-3),

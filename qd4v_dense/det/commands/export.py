@@ -119,7 +119,7 @@ class _Whole(nn.Module):
     def _in_tile(self, image: Tensor, size: Any, seen: Any) -> Detections:
         """Both are a width and a height. Masks are probabilities from 0 to 1."""
         model = self.model
-        x = bilinear(image.permute(0, 3, 1, 2).float(), [seen[1], seen[0]])
+        x = bilinear(image, [seen[1], seen[0]]).permute(0, 3, 1, 2).float()
         x = x.flip(1) if self.cfg.INPUT.FORMAT == "BGR" else x
         more = (seen + model.size_divisor - 1) // model.size_divisor * model.size_divisor - seen
         x = F.pad((x - model.pixel_mean) / model.pixel_std, [0, more[0], 0, more[1]])
@@ -142,10 +142,11 @@ class _Whole(nn.Module):
         return found
 
     def _working_size(self, sides: Tensor) -> Tensor:
-        """As `ResizeShortestEdge`."""
+        """As `ResizeShortestEdge`. The exporter would narrow a scalar, and so round otherwise."""
         least, most = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
-        sides = sides * (least / sides.min())
-        return (sides * (most / sides.max()).clamp(max=1) + 0.5).long().clamp(min=1)
+        sides = sides * (torch.full_like(sides, least) / sides.minimum(sides.flip(0)))
+        factor = (torch.full_like(sides, most) / sides.maximum(sides.flip(0))).clamp(max=1)
+        return (sides * factor + 0.5).long().clamp(min=1)
 
     def _detect(self, detector: Any, images: ImageList, features: Any) -> Instances:
         """The heads split their outputs by a count that a trace would fix. So the last proposal is

@@ -77,11 +77,13 @@ class _Whole(nn.Module):
         self.model, self.resizing = model, resizing
 
     def forward(self, image: Any) -> tuple[Tensor, Tensor]:
-        x, size = image.permute(0, 3, 1, 2).float(), image.shape[1:3]
-        if self.resizing is not None:
-            sides = _working_size(torch.stack(list(size)).double(), self.resizing).long()
-            by_pillow, wanted = self.resizing["type"] == "QDLimitSize", [sides[0], sides[1]]
-            x = bilinear(x, wanted) if by_pillow else resize(x, wanted).round()
+        size, step = image.shape[1:3], self.resizing
+        if step is not None:
+            sides = _working_size(torch.stack(list(size)).double(), step).long()
+            image = bilinear(image, sides) if step["type"] == "QDLimitSize" else image
+        x = image.permute(0, 3, 1, 2).float()
+        if step is not None and step["type"] == "Resize":
+            x = resize(x, [sides[0], sides[1]]).round()
         steps = self.model.data_preprocessor
         logits = self.model.fused((x - steps.mean) / steps.std)
         corners = self.model.align_corners

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from box_samples import noisy_detections, random_truth
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
@@ -44,7 +44,7 @@ def test_adaptive_pooling_is_exported_for_every_size():
 @pytest.fixture(scope="module")
 def resizers():
     def whole(x):
-        return bilinear(x, [torch.tensor(37), torch.tensor(53)])
+        return bilinear(x.permute(0, 2, 3, 1).byte(), torch.tensor([37, 53])).permute(0, 3, 1, 2)
 
     def part(x):
         width, height = x.shape[3].double(), x.shape[2].double()
@@ -54,9 +54,12 @@ def resizers():
 
 
 @given(SIDES, SIDES)
+@example(53, 74)
+@example(106, 37)
 def test_a_graph_resizes_as_pillow_does(resizers, width, height):
     (image, x), box = noise(width, height), (0.13 * width, 0.21 * height, 0.9 * width, height)
-    assert_pillows(resizers[0](x)["y"], image.resize((53, 37), Image.Resampling.BILINEAR))
+    wanted = image.resize((53, 37), Image.Resampling.BILINEAR)
+    assert np.array_equal(resizers[0](x)["y"][0].transpose(1, 2, 0), wanted)
     assert_pillows(resizers[1](x)["y"], image.resize((31, 31), Image.Resampling.BICUBIC, box))
 
 
