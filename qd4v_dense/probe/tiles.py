@@ -32,9 +32,11 @@ def tile_side(num_classes: int) -> int:
 
 
 def most_likely(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Of (classes, H, W), each pixel's class as a byte, and the probability of that class."""
+    """Of (classes, H, W), each pixel's class as a byte, and the probability of that class. It
+    works in the memory of `logits`.
+    """
     best, mask = logits.max(dim=0)
-    return mask.byte(), (logits - best).exp_().sum(dim=0).reciprocal_()
+    return mask.byte(), logits.sub_(best).exp_().sum(dim=0).reciprocal_()
 
 
 def masks_by_tile(
