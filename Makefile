@@ -9,10 +9,12 @@ ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))
 BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
 # SLOW=1 adds the slow tests. The upstream stack runs only the two plugins' tests.
+# LENGTHY=1 runs only those that `make test` leaves to .ci/run, most of which start processes.
 SLOW :=
+LENGTHY :=
 ALL := $(filter-out 0,$(SLOW))
 PLUGINS := tests/dense/seg tests/dense/det $(patsubst %,tests/tools/test_%.py,published_seg \
-	evaluate export predict prune $(if $(ALL),train_seg seg_sgd default_segmenter))
+	evaluate export load predict prune $(if $(ALL),train_seg seg_sgd default_segmenter))
 TESTS ?= $(if $(filter upstream,$(STACK)),$(PLUGINS))
 export PYTHONNOUSERSITE := 1
 # conda's packages come without bytecode, and compiling torch anew would slow every start.
@@ -27,7 +29,7 @@ demo: env
 # The tests' networks are too small to use several threads, so each core takes its own tests.
 test: env
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal \
-		$(if $(ALL),,-m "not slow") $(TESTS)
+		$(if $(ALL),,-m "not slow and $(if $(LENGTHY),,not) lengthy") $(TESTS)
 
 # mypy finds packages by folder name, so it is shown tools/ under its installed name.
 lint: env

@@ -111,7 +111,8 @@ def after_the_readme(tmp_path_factory):
         save_ensemble(ensemble, folder / "random.safetensors")
         tiny_defaults(folder, patch)
         write_scenes(folder / "my_data", {"train": 4, "val": 2, "test": 2}, (48, 32))
-        write_image(folder / "new_images" / "new.jpg")
+        for seed, name in enumerate(("new", "newer", "newest")):
+            write_image(folder / "new_images" / f"{name}.jpg", seed=seed)
         write_image(folder / "image.jpg")
         write_stock_data()
         write_darts(folder / "my_coco", {"train": 4, "val": 1}, (96, 64))

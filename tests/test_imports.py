@@ -83,6 +83,7 @@ def test_help_needs_no_torch(command):
     assert f"usage: qd4v {command}" in result.stdout
 
 
+@pytest.mark.lengthy
 def test_pretraining_needs_neither_framework(scenes, backbone, tmp_path):
     flags = ["--data", scenes, "--backbone", backbone, "--work-dir", tmp_path]
     options = ["--cfg-options", "steps=1", "size=32", "batch_size=4"]
@@ -90,6 +91,7 @@ def test_pretraining_needs_neither_framework(scenes, backbone, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.lengthy
 def test_readouts_need_neither_framework(labelled, backbone, tmp_path):
     flags = ["--data", labelled, "--backbone", backbone, "--work-dir", tmp_path / "run"]
     result = run_without([*MM, "detectron2"], "linear-eval", *flags)
@@ -107,6 +109,7 @@ def test_a_missing_framework_says_how_to_add_it(tmp_path, command, missing, reme
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.lengthy
 def test_each_task_predicts_without_the_others_framework(seg_run, det_run, voc, tmp_path):
     image = voc / "JPEGImages" / "scene_0000.jpg"
     for run, missing in ((seg_run, ["detectron2"]), (det_run, MM)):

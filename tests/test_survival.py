@@ -23,6 +23,7 @@ def inputs(tmp_path_factory):
 @pytest.mark.parametrize(
     "name", ["sgd", "pretrain", "solver", "detection", "instances", slow("lp-ft")]
 )
+@pytest.mark.lengthy
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
     """Once with a checkpoint to go on from, and once with only the report left to write."""
     # lp-ft keeps its best epoch, which is the second, so that one must come after the kill.

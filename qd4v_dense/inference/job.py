@@ -180,7 +180,7 @@ class Job:
                 counts[remark] += 1
                 first.setdefault(remark, name)
         for remark, count in counts.items():
-            log.warning(f"{count} {self._things}, such as {first[remark]}, {remark}")
+            log.warning(f"{count} of the {self._things}, such as {first[remark]}, {remark}")
         if not self.problems:
             self.journal.add({"finished": True})
 

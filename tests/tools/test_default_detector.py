@@ -92,7 +92,7 @@ def test_a_large_image_is_predicted_in_tiles(shapes_run, darts, tmp_path, caplog
         pycocotools_scores(joined, as_coco(shapes_run, folder, tmp_path / str(x), tile=x), "bbox")
         for x in (None, 0)
     )
-    assert "1 large images were predicted in tiles" in caplog.text
+    assert "are large, and were predicted in tiles" in caplog.text
     assert tiled[1] > max(0.6 * single[1], 2 * shrunk[1])
 
 

@@ -125,6 +125,7 @@ def test_a_wrong_image_is_named(seg_run, image, cause):
         qd4v.load(seg_run)(image)
 
 
+@pytest.mark.lengthy
 def test_it_prints_nothing_and_leaves_the_process_alone(seg_run, shapes_run, readout_run, tmp_path):
     command = [sys.executable, "-c", QUIET, seg_run, shapes_run, readout_run]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

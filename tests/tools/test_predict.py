@@ -105,6 +105,7 @@ def test_resuming_does_the_new_the_changed_and_the_missing(seg_run, tmp_path, mo
     assert "--map-back was" in refused(*words, "--map-back")
 
 
+@pytest.mark.lengthy
 def test_two_processes_write_what_one_does(seg_run, tmp_path):
     for index in range(6):  # in batches of two, of which the last process gets none at the end
         write_image(tmp_path / f"in/{index}.png", (400, 250), seed=index)

@@ -105,6 +105,7 @@ def test_a_diverging_loss_stops_and_a_lower_rate_resumes(scenes, backbone, tmp_p
     assert sgd(tmp_path, 5, resume=True, **flags)["fit"]["iterations"] == 5
 
 
+@pytest.mark.lengthy
 def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):
     tuned = {**SMALL_CROPS, **TUNED, "train_cfg.max_iters": 3, "optim_wrapper.optimizer.lr": 0.003}
     cases = {

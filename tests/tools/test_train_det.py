@@ -153,6 +153,7 @@ def test_a_finished_run_can_go_on_but_not_with_other_settings(det_run, tmp_path,
     assert "Iteration 61: held-out AP" in (run / "log.txt").read_text()
 
 
+@pytest.mark.lengthy
 def test_two_processes_take_the_mean_of_the_steps_that_each_would_take_alone(
     voc, backbone, tmp_path, monkeypatch
 ):

@@ -43,6 +43,7 @@ def test_a_run_holds_what_the_contract_says(seg_run):
     assert "Kept" in (seg_run / "log.txt").read_text()
 
 
+@pytest.mark.lengthy
 def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_path):
     flags = ["--data", scenes, "--backbone", backbone, "--work-dir", "run", "--device", "cpu"]
     command = [sys.executable, ROOT / "tools" / "train_seg.py", "configs/folder_qd.py", *flags]
