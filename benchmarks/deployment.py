@@ -144,7 +144,7 @@ def _average_precisions(
         size = read_image(path).size
         factors = size / np.round(np.multiply(factor, size))
         for row, box in enumerate(own["boxes"] * np.tile(factors, 2)):
-            entry = {
+            entry: dict[str, Any] = {
                 "image_id": index,
                 "category_id": int(own["labels"][row]),
                 "score": float(own["scores"][row]),
