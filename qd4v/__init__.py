@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 from qd4v_pretrain import __version__
 from qd4v_pretrain.core.errors import InputError
+from qd4v_tools.audit import audit
+from qd4v_tools.cache import cache
 from qd4v_tools.check import check
 from qd4v_tools.compare import compare
 from qd4v_tools.convert import convert
@@ -25,6 +27,7 @@ from qd4v_tools.load import load
 from qd4v_tools.predict import predict
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.prune import prune
+from qd4v_tools.suggest import suggest
 from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
@@ -37,6 +40,8 @@ __all__ = [
     "StackedClassifier",
     "StackedRegressor",
     "__version__",
+    "audit",
+    "cache",
     "check",
     "compare",
     "convert",
@@ -52,6 +57,7 @@ __all__ = [
     "predict",
     "pretrain",
     "prune",
+    "suggest",
     "train_det",
     "train_seg",
 ]

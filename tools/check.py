@@ -44,10 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.common("--ignore-index", "--drawn-on", "--bands")
     meaning = "the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task"
     parser.common("--cfg-options", help=meaning)
-    return parser.run(check, argv, _parse)
+    return parser.run(check, argv, parse_options)
 
 
-def _parse(words: Sequence[str]) -> dict[str, Any]:
+def parse_options(words: Sequence[str]) -> dict[str, Any]:
     import yaml
 
     options: dict[str, Any] = {}

@@ -18,10 +18,13 @@ COMMANDS = {
     "few-shot": "score few-shot episodes, or low-shot regression",
     "evaluate": "score a run again, or on other data",
     "predict": "write masks, boxes, a table or pre-labels for images or a video",
+    "audit": "rank the images whose labels look wrong",
+    "suggest": "choose the unlabelled images to label next",
     "compare": "make a table of methods by tasks from runs",
     "prune": "keep only a segmenter's best branches",
     "distill": "teach one small network to predict as a fused segmenter does",
     "export": "write a run as an ONNX file, perhaps in int8",
+    "cache": "say how much the feature cache holds, or empty it",
     "demo": "do all of it on small generated scenes",
 }
 

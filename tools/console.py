@@ -65,6 +65,15 @@ _COMMON: dict[str, tuple[str, dict[str, Any]]] = {
         "how images with an EXIF orientation were labelled, where sizes cannot tell",
         {"choices": ("upright", "stored")},
     ),
+    "--folds": (
+        "score every image out of fold, and then fit on all of them",
+        {"type": int, "metavar": "K"},
+    ),
+    "--groups": (
+        "images that stay on one side: a CSV file of images and groups, 'folder', or a regular "
+        "expression that finds the group's name in an image's path; default: the data's groups.csv",
+        {"metavar": "FILE|folder|REGEX"},
+    ),
     "--ignore-index": (
         "the mask values that mean no label: numbers or '#rrggbb' with commas, none or others",
         {"type": _ignored, "metavar": "VALUE"},

@@ -15,7 +15,7 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import foreign_labels
-from qd4v_pretrain.data.roles import HELD_OUT, at_random, divide
+from qd4v_pretrain.data.roles import Splitter
 from qd4v_pretrain.data.selection import Division
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
@@ -48,20 +48,20 @@ def _of_masks(tree: Tree, seed: int) -> Division | None:
     if not tree.sides.masks:
         return None
     found = Layout(str(tree.root), layout="masks").read(tree)
-    return _of_items("train-seg", found.splits, seed)
+    return _of_items("train-seg", found.splits, tree, seed)
 
 
 def _of_boxes(tree: Tree, seed: int) -> Division | None:
     if (data := read_annotations(tree, tree.root, FORMATS, SPLITS, parse=False)) is None:
         return None
     command = "train-det" + " or train-seg" * (data.layout in OUTLINED)
-    return _of_items(command, data.splits, seed)
+    return _of_items(command, data.splits, tree, seed)
 
 
-def _of_items(command: str, found: Mapping[str, Sequence[Any]], seed: int) -> Division:
+def _of_items(command: str, found: Mapping[str, Sequence[Any]], tree: Tree, seed: int) -> Division:
     splits = {item.image: split for split, items in found.items() for item in items}
     with suppress(InputError):  # too few to train on
-        parts = divide(found, at_random(HELD_OUT, seed), "")
+        parts = Splitter[Any](tree.root, seed=seed).divide(found)
         return Division(command, splits, [x.image for x in parts.report], parts.report_split)
     return Division(command, splits, [], "")
 
@@ -83,6 +83,6 @@ def _of_readout(tree: Tree, seed: int) -> Division | None:
     paths = [Path(str(image.source)) for image in data.images]
     splits = dict(zip(paths, data.splits, strict=True))
     with suppress(InputError):
-        roles = data.parts(Settings.held_out, seed, "")
+        roles = data.parts(tree.root, Settings(seed=seed))
         return Division("linear-eval", splits, [paths[x] for x in roles.report], roles.report_split)
     return Division("linear-eval", splits, [], "")

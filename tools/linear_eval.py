@@ -37,6 +37,8 @@ def linear_eval(
     overwrite: bool = False,
     resume: bool = False,
     bands: Sequence[int] | None = None,
+    folds: int | None = None,
+    groups: PathLike | None = None,
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_tools.readout.training import fit_readout
@@ -48,6 +50,8 @@ def linear_eval(
         "shift": others,
         "method": method,
         "seed": seed,
+        "folds": folds,
+        "groups": groups,
     }
     reading = {"drawn_on": drawn_on, "bands": named_bands(bands)}
     settings = read_settings(config, cfg_options, {**flags, **reading})
@@ -74,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
     )
     parser.add_argument("--method", help="probe (default), finetune or lp_ft")
-    parser.common("--drawn-on")
+    parser.common("--drawn-on", "--folds", "--groups")
     return parser.run(linear_eval, argv)
 
 

@@ -45,6 +45,8 @@ def train_det(
     bands: Sequence[int] | None = None,
     preset: str | None = None,
     imports: PathLike | Sequence[PathLike] | None = None,
+    folds: int | None = None,
+    groups: PathLike | None = None,
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.det.commands.launching import Launch
@@ -60,6 +62,8 @@ def train_det(
         "QD4V.DATA.ROOT": data,
         "QD4V.DATA.DRAWN_ON": drawn_on,
         "QD4V.DATA.BANDS": named_bands(bands),
+        "QD4V.DATA.FOLDS": folds,
+        "QD4V.DATA.GROUPS": groups,
         "QD4V.BACKBONE": "" if isinstance(sources, list) else sources,
         "QD4V.BACKBONES": sources if isinstance(sources, list) else None,
         "QD4V.PRESET": preset,
@@ -108,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("train-det", __doc__).training(data, needs_work_dir=False, several=True)
     parser.add_argument("--preset", choices=PRESETS, help="how much time the members and heads get")
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
-    parser.common("--drawn-on", "--import")
+    parser.common("--drawn-on", "--import", "--folds", "--groups")
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
     parser.add_argument("--num-gpus", type=int, help="on a CPU, how many processes")

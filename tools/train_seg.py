@@ -38,6 +38,8 @@ def train_seg(
     bands: Sequence[int] | None = None,
     preset: str | None = None,
     imports: PathLike | Sequence[PathLike] | None = None,
+    folds: int | None = None,
+    groups: PathLike | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.seg.commands.training import train_segmenter
@@ -57,6 +59,8 @@ def train_seg(
         "dataset.classes": None if classes is None else str(classes),
         "dataset.drawn_on": drawn_on,
         "dataset.bands": named_bands(bands),
+        "dataset.folds": folds,
+        "dataset.groups": None if groups is None else str(groups),
         "model.backbone.source": as_sources(backbone),
         "preset": preset,
         "load_from": None if load_from is None else str(load_from),
@@ -93,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
     parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
-    parser.common("--ignore-index", "--drawn-on", "--import")
+    parser.common("--ignore-index", "--drawn-on", "--import", "--folds", "--groups")
     parser.add_argument(
         "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
     )

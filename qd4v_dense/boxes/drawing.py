@@ -10,12 +10,14 @@ from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
 from qd4v_dense.boxes.masks import paste
+from qd4v_dense.boxes.mistakes import Judged
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_pretrain.measure.plots import as_png
 
+RIGHT, FALSE, CONFUSED, MISSED = "#3c6", "#f33", "#d5f", "#fd0"
 _MOST_PANELS = _MOST_NAMED = 24
 _LARGEST_MARKED = 1600  # pixels: beyond this side, lines and letters grow no more
 _SURE = 0.1  # the score above which a keypoint is drawn
@@ -45,6 +47,25 @@ def draw_truth(image: Image.Image, truth: GroundTruth, names: Sequence[str]) -> 
     return drawn
 
 
+def draw_mistakes(
+    image: Image.Image, truth: GroundTruth, found: Detections, judged: Judged
+) -> Image.Image:
+    boxes, paired = found.boxes.numpy(), judged.pairs[:, 1]
+    kinds = (paired[judged.right], judged.false, paired[~judged.right])
+    own = dict(zip((RIGHT, FALSE, CONFUSED), (boxes[rows] for rows in kinds), strict=True))
+    dim = image.convert("L").point(lambda value: value * 2 // 3).convert("RGB")
+    return draw_plain(dim, {**own, MISSED: truth.boxes[judged.missed]})
+
+
+def draw_plain(image: Image.Image, boxes: Mapping[str, np.ndarray]) -> Image.Image:
+    """A copy, with the boxes (n, 4) of each colour."""
+    drawn, width = image.copy(), max(2, max(image.size) // 220)
+    for colour, own in boxes.items():
+        for box in own.tolist():
+            ImageDraw.Draw(drawn).rectangle(box, outline=colour, width=width)
+    return drawn
+
+
 def draw_caption(image: Image.Image, text: str, points: np.ndarray | None = None) -> Image.Image:
     """A copy, with the text in its corner and perhaps keypoints (K, 2)."""
     drawn, font = image.copy(), _font(max(11, min(max(image.size), _LARGEST_MARKED) // 28))
@@ -58,8 +79,10 @@ def draw_caption(image: Image.Image, text: str, points: np.ndarray | None = None
     return drawn
 
 
-def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> bytes:
-    """A panel for each of the commonest classes, at IoU 0.5."""
+def precision_curves(
+    rankings: Mapping[str, Ranking], names: Sequence[str], threshold: float
+) -> bytes:
+    """A panel for each of the commonest classes, at IoU 0.5, with a dot at the `threshold`."""
     recalls = np.linspace(0, 1, 101)
     curves = {name: ranking.curves(recalls=recalls)[:, 0] for name, ranking in rankings.items()}
     counts = rankings["fused"].wanted.sum(axis=0)
@@ -73,6 +96,11 @@ def precision_curves(rankings: Mapping[str, Ranking], names: Sequence[str]) -> b
             style = {"fused": ("k", 2, "-"), "baseline": ("grey", 1.2, "--")}
             colour, width, dashes = style.get(name, (None, 1, "-"))
             axes.plot(100 * recalls, curve[number], c=colour, lw=width, ls=dashes, label=name)
+        fused = rankings["fused"]
+        kept = fused.rows[number][fused.scores[fused.rows[number]] >= threshold]
+        tp, fp = (100 * x[kept, 0].sum() for x in (fused.tp, fused.fp))
+        point = (tp / counts[number], 100 * tp / max(1, tp + fp))
+        axes.plot(*point, "o", c="crimson", clip_on=False, label=f"score {threshold:.2f}")
         axes.set_title(f"{names[number]} ({counts[number]})", parse_math=False, fontsize=10)
         axes.set(xlabel="recall", ylabel="" if place % columns else "precision")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)

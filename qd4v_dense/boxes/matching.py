@@ -54,7 +54,7 @@ def _overlaps(
     corners, labelled, points = found.boxes.double().numpy(), truth.masks, truth.keypoints
 
     def of_boxes(rows: np.ndarray, mine: np.ndarray) -> np.ndarray:
-        return _ious(corners[rows], truth.boxes[mine], truth.crowd[mine])
+        return box_ious(corners[rows], truth.boxes[mine], truth.crowd[mine])
 
     def of_masks(rows: np.ndarray, mine: np.ndarray) -> np.ndarray:
         assert labelled is not None
@@ -71,7 +71,7 @@ def _overlaps(
     return {"box": of_boxes, "mask": of_masks, "keypoint": of_keypoints}[kind]
 
 
-def _ious(found: np.ndarray, labelled: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+def box_ious(found: np.ndarray, labelled: np.ndarray, crowd: np.ndarray) -> np.ndarray:
     """Intersection over union or, with a crowd, over the detection's own area."""
     a, b = found[:, None], labelled[None]
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])

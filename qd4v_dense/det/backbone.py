@@ -128,7 +128,7 @@ class QDBackbone(ExtractorHost, Backbone):
             [x for x in self.parts_of(wanted) if x.source not in later],
             extractor.inputs_of(trainable),
         )
-        maps = extractor.compute(inputs, sorted({x.source for x in parts} - {IMAGE} | ends), dtype)
+        maps = self.maps_of(inputs, sorted({x.source for x in parts} - {IMAGE} | ends), dtype)
         if any(part.source == IMAGE for part in parts):
             maps[IMAGE] = F.interpolate(next(iter(inputs.values())), images.shape[2:])
         made = {part.name: part.made_from(maps[part.source], images.shape[2:]) for part in parts}

@@ -14,7 +14,7 @@ STEPS = 16  # in a standard deviation, so values beyond 8 of them are cut off
 
 class Quantiser(nn.Module):
     """Standardises each channel of the named maps, and rounds it. It does so in training and in
-    prediction alike, so a kept map is exactly what the plain pass gives.
+    prediction alike, so heads meet the same kind of values in both.
     """
 
     measured: Tensor

@@ -130,11 +130,11 @@ class QDRCNN(nn.Module):
     def measure(self, entries: Iterable[Mapping[str, Any]]) -> None:
         """The statistics that quantising needs, from these inputs, unless they are known."""
         if self.quantiser is not None and not self.quantiser.measured:
-            self.quantiser.measure(self._start(self._images([entry])) for entry in entries)
+            self.quantiser.measure(self._start(self.images_of([entry])) for entry in entries)
 
     def frozen_maps(self, entry: Mapping[str, Any]) -> Maps:
         """All that later layers read of one input, which is padded as it would be alone."""
-        return self._quantised(self._start(self._images([entry])))
+        return self._quantised(self._start(self.images_of([entry])))
 
     def maps_of(self, images: ImageList, started: Maps | None = None) -> Maps:
         """The levels that the detectors read, perhaps from the images' `frozen_maps`."""
@@ -157,14 +157,14 @@ class QDRCNN(nn.Module):
             images = ImageList(self.pixel_mean.expand(len(inputs), 3, *padded), sizes)
             started = _join([entry["maps"] for entry in inputs])
         else:
-            images, started = self._images(inputs), None
+            images, started = self.images_of(inputs), None
         maps = self.maps_of(images, started)
         return [
             detector(images, {level: maps[x] for level, x in reads.items()}, truth, self.dtype)
             for detector, reads in zip(self.detectors, self.reads, strict=True)
         ]
 
-    def _images(self, inputs: BatchedInputs) -> ImageList:
+    def images_of(self, inputs: BatchedInputs) -> ImageList:
         images = [(x["image"].to(self.device) - self.pixel_mean) / self.pixel_std for x in inputs]
         return ImageList.from_tensors(images, self.size_divisor)
 

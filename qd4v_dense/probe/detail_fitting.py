@@ -15,11 +15,14 @@ from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.samples import FeatureSamples
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import bar
+from qd4v_pretrain.core.verdicts import as_curve
 
 BATCH = 1024
 BALANCE = 0.25  # a class weighs as its pixels to the power of minus this
 _WEIGHT_DECAY = 0.3
 _TRIAL_STEPS = 300
+_BRIEF, _FEWEST_BRIEF = 0.6, 300  # of the steps, and a number of them
+_CURVE_STEPS = 100
 _WARM_UP = 0.05
 # Neighbouring pixels share their coarse features, so a head soon knows the training images by
 # heart. These two hold that back.
@@ -43,26 +46,36 @@ def fit_detail_heads(
     dtype: torch.dtype = torch.float32,
     seed: int = 0,
     cost: Cost | None = None,
+    brief: bool = False,
 ) -> dict[str, Any]:
     """Train on `train`, make every choice on `held_out`, and with `refit` train anew on both.
 
-    Heads that only serve those choices get fewer steps. The samples are standardised in place.
+    Heads that only serve those choices get fewer steps. A `brief` fit, as a fold's is, goes on
+    from those heads for a part of the steps. The samples are standardised in place.
     """
     mean, std = _standardise([train, held_out], columns.blocks)
-    first = min(_TRIAL_STEPS, -(-settings.steps // 2)) if settings.refit else settings.steps
-    rounds = [([train], first), *[([train, held_out], settings.steps)] * settings.refit]
+    schedule = _schedule(settings, brief)
+    rounds = zip(([train], [train, held_out]), schedule, strict=False)
     record: dict[str, Any] = {"method": "detail", "refit": settings.refit}
-    with bar("Training heads", len(heads) * sum(steps for _, steps in rounds)) as shown:
+    learners: dict[int, _Learner] = {}
+
+    def begin(number: int, parts: Sequence[FeatureSamples]) -> _Learner:
+        own = [level[0] for level in columns.heads[number]]
+        generator = torch.Generator().manual_seed(seed * 1009 + number)
+        return _Learner(parts, own, heads[number].classify.in_channels, dtype, generator)
+
+    with bar("Training heads", len(heads) * sum(schedule)) as shown:
         for parts, steps in rounds:
             pixels, logits = sum(x.counts.sum(dim=0, dtype=torch.float64) for x in parts), []
             fuser.class_pixels.copy_(torch.as_tensor(pixels).round())
             for number, head in enumerate(heads):
-                own = [level[0] for level in columns.heads[number]]
-                generator = torch.Generator().manual_seed(seed * 1009 + number)
-                learner = _Learner(parts, own, head.classify.in_channels, dtype, generator)
+                learner = begin(number, parts)
+                if brief and number in learners:
+                    learner.go_on_from(learners[number])
+                learners[number] = learner
                 for _ in learner.run(steps, settings.lr):
                     shown.update()
-                centre, scale = (torch.cat([x[block] for block in own]) for x in (mean, std))
+                centre, scale = (torch.cat([x[b] for b in learner.blocks]) for x in (mean, std))
                 head.assign(learner.first, learner.last, centre, scale)
                 if len(parts) == 1:
                     logits.append(learner.logits(held_out))
@@ -70,7 +83,27 @@ def fit_detail_heads(
                 calibration = Calibration(fuser, held_out.counts, held_out.images, BALANCE)
                 record.update(calibration.apply(logits, cost))
     fuser.offsets.copy_(calibration.offsets(record["balance"]))
+    if settings.learning_curve:
+        points, heaviest = {}, int(fuser.weights.sum(dim=1).argmax())
+        for count, part in train.growing():
+            learner = begin(heaviest, [part])
+            for _ in learner.run(min(_CURVE_STEPS, -(-settings.steps // 4)), settings.lr):
+                pass
+            points[count] = calibration.score(learner.logits(held_out))
+        about = (len(held_out.images.unique()), "a briefly trained head on the heaviest branch")
+        record["learning_curve"] = as_curve(points, "mIoU", *about)
     return {**record, "steps": settings.steps, "flip": settings.flip}
+
+
+def _schedule(settings: SolverSettings, brief: bool) -> list[int]:
+    """The steps without the held-out images and then, with `refit`, with them."""
+    steps = settings.steps
+    if brief:
+        steps = max(min(steps, _FEWEST_BRIEF), round(_BRIEF * steps))
+    if not settings.refit:
+        return [steps]
+    first = -(-steps // 3) if brief else min(_TRIAL_STEPS, -(-steps // 2))
+    return [first, max(1, steps - first) if brief else steps]
 
 
 def _standardise(parts: Sequence[FeatureSamples], blocks: Sequence[slice]) -> tuple[Tensor, Tensor]:
@@ -121,6 +154,13 @@ class _Learner:
         layer.bias.zero_()
         return layer.to(self.device)
 
+    def go_on_from(self, other: "_Learner") -> None:
+        self.first, self.last = other.first, other.last
+        self.last.bias.add_(other._shift())
+
+    def _shift(self) -> Tensor:
+        return self.weights.log().to(self.device) + 30 * ~self.seen
+
     def run(self, steps: int, lr: float) -> Iterator[None]:
         """Yields after each step. The root of a pixel's weight is its chance, and its factor."""
         weights = self.weights[self.labels]
@@ -145,7 +185,7 @@ class _Learner:
         if not all(x.isfinite().all() for x in layers):
             raise InputError("The heads' weights stopped being finite. Lower train_cfg.lr.")
         # The class weights are taken back out, so that the balance means what it does elsewhere.
-        self.last.bias.sub_(self.weights.log().to(self.device) + 30 * ~self.seen)
+        self.last.bias.sub_(self._shift())
 
     def _read(self, rows: Tensor) -> list[Tensor]:
         """Each block of these rows, which rise and count through the parts, with dropout."""

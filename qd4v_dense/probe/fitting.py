@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from qd4v_dense.probe.calibration import Calibration, Cost
 from qd4v_dense.probe.columns import Columns
@@ -17,10 +18,12 @@ from qd4v_dense.probe.solver import Solution, Solver
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.settings import setting, validated
+from qd4v_pretrain.core.verdicts import as_curve
 
 _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _L2_FIRST = _L2_PATH.index(1e-3)
 _HELD_OUT_FRACTION = 0.2
+_CURVE_ITERATIONS = 15
 # Python, torch, mmsegmentation, and the activations of one image of up to a megapixel.
 _ALLOWANCE_GB = 1.5
 
@@ -37,6 +40,7 @@ class SolverSettings:
     steps: int = setting(500, ge=1)
     lr: float = setting(0.002, gt=0)
     flip: bool = False
+    learning_curve: bool = False
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> SolverSettings:
@@ -103,6 +107,10 @@ def fit_heads(
             if head >= last:
                 record["joint_l2" if head > last else "l2"] = l2
         solved[head], logits[head] = solution, solver.logits(held_out, solution)
+        if head == last and settings.learning_curve:
+            record["learning_curve"] = _curve(
+                solver, train, held_out, l2, calibration, logits[head]
+            )
         if settings.refit:
             start = solution.shifted(solved[last], refitted[last]) if warm else solution
             solution = refitted[head] = solver.solve(
@@ -114,6 +122,24 @@ def fit_heads(
     if settings.refit:
         fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
     return {**record, **calibration.apply([logits[head] for head in range(len(heads))], cost)}
+
+
+def _curve(
+    solver: Solver,
+    train: FeatureSamples,
+    held_out: FeatureSamples,
+    l2: float,
+    calibration: Calibration,
+    whole: Tensor,
+) -> dict[str, Any] | None:
+    """`whole` is the held-out logits of the head that was solved on all of `train`."""
+    *parts, (everything, _) = train.growing()
+    points, solution, read = {everything: calibration.score(whole)}, None, solver.rows_read
+    for count, part in parts:
+        solution = solver.solve([part], l2, solution, _CURVE_ITERATIONS, 1e-3)
+        points[count] = calibration.score(solver.logits(held_out, solution))
+    solver.rows_read = read
+    return as_curve(points, "mIoU", len(held_out.images.unique()), "the last branch's linear head")
 
 
 def _choose_l2(

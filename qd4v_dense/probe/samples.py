@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -29,6 +29,15 @@ class FeatureSamples:
 
     def __getitem__(self, rows: slice) -> FeatureSamples:
         return FeatureSamples(self.features[rows], self.counts[rows], self.images[rows])
+
+    def growing(self) -> list[tuple[int, FeatureSamples]]:
+        """A quarter, a half and all of the images, by their number. Others' rows count for none."""
+        images, place = self.images.unique(return_inverse=True)
+        steps = {-(-len(images) // step): step for step in (4, 2, 1)}
+        return [
+            (count, replace(self, counts=self.counts * (place % step == 0)[:, None]))
+            for count, step in steps.items()
+        ]
 
 
 def bytes_per_location(width: int, num_classes: int) -> int:

@@ -9,9 +9,17 @@ from torch import Tensor
 
 def tally(prediction: Tensor, truth: Tensor, num_classes: int) -> Tensor:
     """(3, classes): the true positive, true and predicted pixels. Other truths are ignored."""
+    return tally_of(confusion_of(prediction, truth, num_classes))
+
+
+def confusion_of(prediction: Tensor, truth: Tensor, num_classes: int) -> Tensor:
+    """Pixels by their labelled class and their predicted one."""
     pairs = truth.flatten().clamp(max=num_classes).int() * num_classes + prediction.flatten()
     counts = torch.bincount(pairs, minlength=(num_classes + 1) * num_classes)
-    confusion = counts.view(num_classes + 1, num_classes)[:-1]
+    return counts.view(num_classes + 1, num_classes)[:-1]
+
+
+def tally_of(confusion: Tensor) -> Tensor:
     return torch.stack([confusion.diagonal(), confusion.sum(dim=1), confusion.sum(dim=0)])
 
 
@@ -34,3 +42,12 @@ def resampled_miou(tallies: np.ndarray, times: np.ndarray) -> np.ndarray:
     iou = np.where(true > 0, 100 * tp / np.maximum(true + predicted - tp, 1), 0)
     with np.errstate(invalid="ignore"):
         return iou.sum(axis=1) / (true > 0).sum(axis=1)
+
+
+def points_lost(tallies: np.ndarray) -> np.ndarray:
+    """For each image's tally (n, 3, classes): how far mIoU would rise if it had no mistake."""
+    mended = tallies.sum(axis=0) - tallies + tallies[:, 1:2]
+    whole = resampled_miou(tallies, np.ones((1, len(tallies))))
+    tp, true, predicted = mended.swapaxes(0, 1)
+    iou = 100 * tp / np.maximum(true + predicted - tp, 1)
+    return iou.sum(axis=1) / (true > 0).sum(axis=1) - whole

@@ -127,7 +127,7 @@ class QDBackbone(ExtractorHost, BaseModule):
         asked = list(range(len(levels)) if outputs is None else outputs)
         wanted = {level.name for i in asked for level in levels[i]} - {IMAGE.name}
         known = extractor.prepare(inputs, extractor.normalisation)
-        maps = extractor.compute(known, wanted, self.dtype_on(inputs.device))
+        maps = self.maps_of(known, wanted, self.dtype_on(inputs.device))
         return {i: [maps.get(level.name, inputs) for level in levels[i]] for i in asked}
 
     def dtype_on(self, device: torch.device) -> torch.dtype:

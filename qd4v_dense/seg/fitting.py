@@ -48,7 +48,12 @@ def _weight_bytes(backbone: Any) -> int:
 
 @torch.no_grad()
 def solve_heads(
-    model: Any, training: Any, held_out: Any, settings: SolverSettings, seed: int
+    model: Any,
+    training: Any,
+    held_out: Any,
+    settings: SolverSettings,
+    seed: int,
+    brief: bool = False,
 ) -> dict[str, Any]:
     columns, capacities = plan(model.eval(), settings)
     device, spare = model.fuser.weights.device, settings.spare_bytes(_weight_bytes(model.backbone))
@@ -89,7 +94,7 @@ def solve_heads(
     if detail:
         dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
         heads = [decoder.decode_head.layers for decoder in model.decoders]
-        record = fit_detail_heads(heads, *given, dtype, seed, cost)
+        record = fit_detail_heads(heads, *given, dtype, seed, cost, brief)
     else:
         heads = [decoder.decode_head.linear for decoder in model.decoders]
         record = fit_heads(heads, *given, device.type == "cpu" and dtype == torch.bfloat16, cost)

@@ -1,14 +1,25 @@
 """Scores every member, the baseline and the fusion in one pass."""
 
+import zlib
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from mmengine.evaluator import BaseMetric
 from mmseg.registry import METRICS
 
-from qd4v_dense.probe.scores import summarise, tally
+from qd4v_dense.probe.scores import confusion_of, summarise, tally_of
+
+
+class _Result(NamedTuple):
+    tallies: list[Any]
+    path: str | None
+    confusion: dict[tuple[int, int], int]
+    packed: bytes
+    shape: tuple[int, ...]
 
 
 @METRICS.register_module()
@@ -16,8 +27,8 @@ class QDMetric(BaseMetric):
     """Gives the fusion's ``mIoU``, ``aAcc`` and ``mAcc``, and ``output_<i>/mIoU`` for each branch.
 
     After an evaluation, `summaries` holds every score of each branch and then of the fusion,
-    and `tallies` each image's, (images, branches + 1, 3, classes). `masks` has the fused mask of
-    each image whose path is among `keep`.
+    and `tallies` each image's, (images, branches + 1, 3, classes). `each` has each image's result.
+    If it is `for_report`, `confusion` is the fusion's, and `mask` gives an image's fused mask.
     """
 
     def __init__(self, prefix: str = "") -> None:
@@ -26,8 +37,19 @@ class QDMetric(BaseMetric):
         super().__init__(collect_device="gpu")
         self.summaries: list[dict[str, Any]] = []
         self.tallies = torch.empty(0)
-        self.keep: set[str] = set()
-        self.masks: dict[str, np.ndarray] = {}
+        self.for_report = False
+        self.each: list[_Result] = []
+
+    @property
+    def confusion(self) -> Counter[tuple[int, int]]:
+        total = Counter[tuple[int, int]]()
+        for result in self.each:
+            total.update(result.confusion)
+        return total
+
+    def mask(self, path: Path) -> np.ndarray:
+        own = next(result for result in self.each if result.path == str(path))
+        return np.frombuffer(zlib.decompress(own.packed), np.uint8).reshape(own.shape)
 
     def process(self, data_batch: Any, data_samples: Sequence[dict[str, Any]]) -> None:
         count = len(self.dataset_meta["classes"])
@@ -37,15 +59,19 @@ class QDMetric(BaseMetric):
             if not torch.equal(masks[-1:], fused):  # the stock TTA leaves its last view's behind
                 masks = fused
             truth = sample["gt_sem_seg"]["data"][0].to(fused.device)
-            tallies = torch.stack([tally(mask, truth, count) for mask in masks])
-            path = sample.get("img_path")
-            kept = {path: fused[0].byte().cpu().numpy()} if path in self.keep else {}
-            self.results.append((tallies.tolist(), kept))
+            each = [confusion_of(mask, truth, count).cpu() for mask in masks]
+            cells, packed = {}, b""
+            if self.for_report:  # which images it will show is known only at the end
+                cells = {(a, b): int(each[-1][a, b]) for a, b in each[-1].nonzero().tolist()}
+                packed = zlib.compress(fused[0].byte().cpu().numpy().tobytes(), 1)
+            tallies = [tally_of(confusion).tolist() for confusion in each]
+            result = _Result(tallies, sample.get("img_path"), cells, packed, tuple(truth.shape))
+            self.results.append(result)
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
-        rows = min(len(own) for own, _ in results)
-        self.tallies = torch.tensor([own[-rows:] for own, _ in results])
-        self.masks = {path: mask for _, kept in results for path, mask in kept.items()}
+        self.each = [_Result(*result) for result in results]
+        rows = min(len(own.tallies) for own in self.each)
+        self.tallies = torch.tensor([own.tallies[-rows:] for own in self.each])
         self.summaries = [summarise(total) for total in self.tallies.sum(dim=0)]
         *branches, fused = self.summaries
         return {

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from qd4v_dense.data.masks.data import settled_labels
 from qd4v_dense.data.masks.labels import Labels
+from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED
 from qd4v_dense.seg.vetting import SECTIONS, for_inference, vet
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
@@ -99,6 +100,7 @@ def read_segmenter(path: Path) -> tuple[dict[str, Tensor], Config, dict[str, Any
     try:
         config = {name: _decode(header["config"][name]) for name in SECTIONS}
         vet(config, path)
+        config["dataset"] = {**AS_FIRST_RELEASED, **config["dataset"]}
         return tensors, Config(config), header["record"]
     except (KeyError, TypeError) as error:
         raise damaged(path, f"its header describes no segmenter ({error!r})") from None

@@ -16,9 +16,11 @@ from qd4v_pretrain import __version__
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.runs import METRICS, REPORT, write_text
 from qd4v_pretrain.core.settings import both_spellings
+from qd4v_pretrain.core.verdicts import doubt_about, interval_of, read_curve
 
 METRICS_FORMAT = 1
 CARVED = "part of train"  # what metrics.json calls a held-out split that is reported on
+OUT_OF_FOLD = "cross-validation"
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -62,7 +64,17 @@ def report(
     folder: Path, metrics: Mapping[str, Any], package: str, page: str, **values: Any
 ) -> None:
     write_text(folder / REPORT, render(package, page, m=metrics, **values))
-    log.info(f"\n{_score_table(metrics)}\n\nReport: {folder / REPORT}")
+    log.info(f"\n{_score_table(metrics)}\n")
+    if interval := interval_of(metrics):
+        log.info(f"The 95% interval of the fused score is {' to '.join(map(_shown, interval))}.")
+    if (folds := metrics.get("cross_validation")) and metrics["split"] != OUT_OF_FOLD:
+        spread = " to ".join(map(_shown, folds["interval"] or ())) or "no interval"
+        log.info(f"Out of fold, {folds['images']} images score {folds['fused']:.1f} ({spread}).")
+    if doubt := doubt_about(metrics):
+        log.info(doubt)
+    if curve := metrics.get("learning_curve"):
+        log.info(read_curve(curve))
+    log.info(f"Report: {folder / REPORT}")
 
 
 def render(package: str, page: str, **values: Any) -> str:
@@ -75,7 +87,9 @@ def render(package: str, page: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(score=_shown, split=split_title)
+    environment.filters.update(
+        score=_shown, split=split_title, doubt=doubt_about, verdict=read_curve
+    )
     return environment.get_template(f"{page}.html").render(version=__version__, **values)
 
 

@@ -41,6 +41,7 @@ EVALUATIONS = "evaluations"
 INVARIANCE = "invariance.json"
 SUBSETS = "subsets.json"
 RESAMPLED = "resampled.json"
+SPLITS = "splits.json"
 RADAR = "invariance.png"
 STEPS = "steps.jsonl"
 TENSORBOARD = "tensorboard"
@@ -57,7 +58,7 @@ _LAST = f"{CHECKPOINTS}/last_checkpoint"
 _SEGMENTER = (MODEL, RESAMPLED, SUBSETS, "config.py")
 # The names that each command needs. Others, such as those of numbered checkpoints, vary.
 _NAMES = {
-    kind: (LOG, METRICS, REPORT, *own)
+    kind: (LOG, METRICS, REPORT, SPLITS, *own)
     for kind, own in {
         "pretrain": (ENSEMBLE, INVARIANCE, RADAR, STEPS, "config.yaml", *_STATES),
         "invariance": (INVARIANCE, RADAR, "config.yaml"),
@@ -74,7 +75,7 @@ _RESULTS = (
     *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS, RESAMPLED),
 )
 _LOGS = (LOG, STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
-_ALL = (*_RESULTS, *_LOGS, "config.yaml", "config.py")
+_ALL = (*_RESULTS, *_LOGS, SPLITS, "config.yaml", "config.py")
 
 
 def model_file(run: Path) -> Path:
@@ -96,6 +97,7 @@ def record_of(folder: Path) -> Record:
     with suppress(InputError):
         kind = _kind_of(folder)
     names = _NAMES.get(str(kind)) or unrecorded_runs.likely_names(folder, _NAMES)
+    names = [name for name in names if name != SPLITS]  # which that release did not write
     record.files = {name: {GROWING} for name in unrecorded_runs.files_of(folder, names)}
     # That release left the replaced run in place until the report was written.
     if (REPORT if (folder / REPLACED / MARKER).exists() else METRICS) in record.files:

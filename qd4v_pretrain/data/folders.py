@@ -46,6 +46,7 @@ class ImageFolder:
     why_unlabelled: str | None
     name: str
     why_train_unlabelled: str | None = None
+    root: Path = Path()
 
     def with_bands(self, bands: Bands | None) -> ImageFolder:
         train, report = (replace(own, bands=bands) for own in (self.train, self.report))
@@ -151,6 +152,7 @@ def _with_labels(
         why,
         root.resolve().name,
         whys[0],
+        root,
     )
 
 

@@ -19,7 +19,9 @@ from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_pretrain.data.folders import ImageFolder, read_folder
+from qd4v_pretrain.data.roles import names_under
 from qd4v_pretrain.data.selection import FindDivisions
+from qd4v_pretrain.data.split_records import SplitRecord
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.measure.targets import read_targets
@@ -123,6 +125,9 @@ def describe(
     runs.write_text(run / runs.INVARIANCE, json.dumps(record, indent=2) + "\n")
     radar = plots.radar(invariance, names)
     runs.write_bytes(run / runs.RADAR, radar)
+    learnt = folder.train.paths if task == "pretraining" else []
+    fit, reported = (names_under(folder.root, own) for own in (learnt, folder.report.paths))
+    SplitRecord(fit, [], reported).write(run)
     metrics = write_metrics(run, metrics)
     curves = inline_png(plots.loss_curves(steps)) if steps else None
     report(run, metrics, "qd4v_pretrain", "ensemble", radar=inline_png(radar), curves=curves)

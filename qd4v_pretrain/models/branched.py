@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from qd4v_pretrain.models.ensemble import Ensemble, Spec, branch_names
 from qd4v_pretrain.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
@@ -68,8 +68,8 @@ class BranchedExtractor(_Branches):
     def pools(self) -> list[nn.Module]:
         return [branch.pool for branch in self._whole_branches()]
 
-    def pool(self, member: int, last: Tensor) -> Tensor:
-        return self.pools[member](last)
+    def pool_of(self, member: int) -> nn.Module:
+        return self.pools[member]
 
 
 def _name(spec: Spec, member: str, depth: int) -> str:

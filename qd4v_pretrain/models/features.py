@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -108,9 +108,12 @@ class FeatureExtractor(nn.Module, ABC):
     def select(self, members: Sequence[int]) -> FeatureExtractor:
         """Only the maps of these members. Their stages keep their names and their modules."""
 
+    def pool_of(self, member: int) -> nn.Module:
+        """What makes a member's pooled features, (B, width), from what its `last` stage gave."""
+        return _Mean()
+
     def pool(self, member: int, last: Tensor) -> Tensor:
-        """What a member's `last` stage gave, to its pooled features, (B, width)."""
-        return last.mean(dim=(2, 3))
+        return self.pool_of(member)(last)
 
     @property
     def names(self) -> list[str]:
@@ -186,6 +189,10 @@ class FeatureExtractor(nn.Module, ABC):
                 found.append(stage)
         return found[::-1]
 
+    def is_frozen(self, wanted: Collection[str]) -> bool:
+        """Whether no stage on the way to these maps trains."""
+        return self._trainable.isdisjoint(stage.name for stage in self.stages_for(wanted))
+
     def inputs_of(self, stages: Iterable[Stage]) -> set[str]:
         """The maps that these stages read and do not make."""
         sources = {stage.name: stage.source for stage in stages}
@@ -254,6 +261,11 @@ class FeatureExtractor(nn.Module, ABC):
         super()._load_from_state_dict(*args, **kwargs)
 
 
+class _Mean(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.mean(dim=(2, 3))
+
+
 def _renormalise(images: Tensor, given: Normalisation, wanted: Normalisation) -> Tensor:
     if given == wanted:
         return images
@@ -265,6 +277,10 @@ class ExtractorHost(nn.Module):
     """A framework's backbone, whose layers are an extractor's, under the names they have there."""
 
     extractor: FeatureExtractor
+    kept_maps: Callable[..., Maps] | None = None  # while a command has a `MapCache` in use
+
+    def maps_of(self, inputs: Maps, wanted: Collection[str], dtype: torch.dtype) -> Maps:
+        return (self.kept_maps or self.extractor.compute)(inputs, wanted, dtype)
 
     def host(self, extractor: FeatureExtractor) -> None:
         vars(self).update(extractor=extractor, _modules=extractor._modules)

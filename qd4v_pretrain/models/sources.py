@@ -109,8 +109,8 @@ class UnlikeExtractor(FeatureExtractor):
         assert isinstance(self.spec, Sources)
         return UnlikeExtractor(self.spec, info, self._stages, self.inputs)
 
-    def pool(self, member: int, last: Tensor) -> Tensor:
-        return self._pools[member](last)
+    def pool_of(self, member: int) -> nn.Module:
+        return self._pools[member]
 
 
 def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtractor:

@@ -39,6 +39,7 @@ from qd4v_pretrain.train import preparation
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_tools.cli import main
 from qd4v_tools.readout.data.sources import Source
+from qd4v_tools.readout.settings import Settings
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
 YAML = "names: [café, no, wet floor]\n"
@@ -215,7 +216,10 @@ def test_with_no_splits_pretraining_leaves_out_what_each_command_reports(
             tmp_path / "classes" / ("a", "b", "train")[index % 3] / f"{index}.png", seed=index
         )
     data = Source(tmp_path / "classes").read()
-    reported = {data.images[row].source for row in data.parts(0.2, seed, "").report}
+    reported = {
+        data.images[row].source
+        for row in data.parts(tmp_path / "classes", Settings(seed=seed)).report
+    }
     found = set(pretrained_on(tmp_path / "classes", seed=seed))
     assert (len(reported), len(found), found & reported) == (3, 12, set())
 

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from qd4v_dense.data.boxes.data import read_boxes
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_pretrain.core.errors import (
@@ -13,15 +15,21 @@ from qd4v_pretrain.core.errors import (
     ProblemsError,
     Section,
     all_at_once,
+    apart,
     did_you_mean,
     report_problems,
     require,
     some,
 )
-from qd4v_pretrain.core.progress import held_back, log
+from qd4v_pretrain.core.progress import held_back, log, quietly
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.frames import require_drawn_on
-from qd4v_pretrain.data.decoding.survey import in_two_splits, look_alikes, warn_of_darkness
+from qd4v_pretrain.data.decoding.survey import (
+    in_two_splits,
+    look_alikes,
+    warn_of_darkness,
+    warn_of_look_alikes,
+)
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import foreign_labels
@@ -86,6 +94,20 @@ def check_data(
     return result
 
 
+def task_of(data: str, options: Mapping[str, Any]) -> str:
+    """The first that has labels in the data. Its own reader then says what is wrong with them."""
+    tasks = [task for task in _tasks(data, None, options)[0] if task != "pretraining"]
+    for task in tasks[:-1]:
+        with suppress(NoLabelsError), quietly(), apart() as problems:
+            if task == "segmentation":
+                contents.open_masks({"root": data}, or_boxes=True)
+            else:
+                read_boxes(Path(data))
+            problems.clear()
+            return task
+    return tasks[-1]
+
+
 def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> tuple[list[str], bool]:
     """Those to try, in turn, and whether COCO's keypoints were among what decided that."""
     path = Path(data)
@@ -143,9 +165,5 @@ def _remark_on(found: Contents) -> list[str]:
         if absent := [name for name, n in zip(found.classes, counts, strict=True) if not n]:
             log.warning(f"Absent from {split}: {some(absent)}.")
     warn_of_darkness([seen for split in found.seen.values() for seen in split])
-    if alike := look_alikes(found.seen):
-        log.warning(
-            f"{len(alike)} images look like one in another split, which flatters the score: "
-            f"{alike[0]}."
-        )
+    warn_of_look_alikes(alike := look_alikes(found.seen))
     return alike

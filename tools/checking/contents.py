@@ -17,18 +17,18 @@ from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.records import RECTANGLES, GroundTruth, Labelled
 from qd4v_dense.data.masks import data as masks
-from qd4v_dense.data.masks.files import Palette, default_palette, overlay
+from qd4v_dense.data.masks.files import Palette, default_palette, overlay_on
 from qd4v_dense.data.masks.labels import Labels
-from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, report_problems, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
-from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.tree import Tree, folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import name_unread
-from qd4v_pretrain.data.roles import HELD_OUT, at_random, divide
+from qd4v_pretrain.data.roles import Splitter
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
@@ -56,13 +56,18 @@ def _as_training_would() -> Iterator[None]:
         report_problems("Training would refuse this data:", [str(error)])
 
 
-def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Contents:
+def open_masks(settings: Mapping[str, Any], or_boxes: bool) -> Found:
     """With `or_boxes`, shapes that are all rectangles are left to detection."""
     found = masks.layout_of(settings).read()
     drawn_in = (pair.shapes for pairs in found.splits.values() for pair in pairs)
     kinds = {box.drawn for x in drawn_in if isinstance(x, Labelled) for box in x.boxes}
     if or_boxes and kinds & {*RECTANGLES} and kinds <= {*RECTANGLES, "stroke"}:
         raise NoLabelsError
+    return found
+
+
+def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Contents:
+    found = open_masks(settings, or_boxes)
     labels, census = masks.examine(found, found.splits, settings, images=True)
     pixels = {split: masks.class_pixels(labels, census, split)[:-1] for split in census.passed}
     with _as_training_would():
@@ -83,9 +88,7 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
 
 
 def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
-    image = _small(read_image(pair.image, bands))
-    mask = Image.fromarray(labels.read(pair)).resize(image.size, Image.Resampling.NEAREST)
-    return overlay(image, np.asarray(mask), labels.palette)
+    return overlay_on(_small(read_image(pair.image, bands)), labels.read(pair), labels.palette)
 
 
 def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) -> Contents:
@@ -115,7 +118,7 @@ def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) ->
     with _as_training_would():
         if "train" in checked.truths and not empty:
             boxes = {k: [x.boxes_only() for x in own] for k, own in checked.truths.items()}
-            require_trainable(divide(boxes, at_random(HELD_OUT, 0), root), root)
+            require_trainable(Splitter[GroundTruth](folder_of(root)).divide(boxes), root)
     palette = default_palette(len(names))
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
 
@@ -158,7 +161,7 @@ def of_readout(
     parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
     with _as_training_would():
         if "train" in parts:
-            roles, metric = data.parts(Settings.held_out, 0, where), METRICS[data.kind][0]
+            roles, metric = data.parts(source.path, Settings()), METRICS[data.kind][0]
             requirements.require_trainable(data, roles, data.metric or metric, where)
     if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
         log.info(

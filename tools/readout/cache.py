@@ -1,29 +1,30 @@
 """Keeps features between runs, under a key of all that they depend on."""
 
-import json
-import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log, progress
-from qd4v_pretrain.core.storage.tensor_files import FORMATS, read_tensors, write_tensors
+from qd4v_pretrain.core.storage.feature_store import FeatureStore
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, warn_about
 from qd4v_pretrain.data.finding.files import read_bytes
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.limits import DATA_SET_MB
+from qd4v_pretrain.models.caching import StageKeys, key_of, made_by
 from qd4v_pretrain.models.features import FeatureExtractor
-from qd4v_tools.readout.data.dataset import Data, ImageRef
+from qd4v_tools.readout.data.dataset import Data, ImageRef, Rows
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.settings import Settings
+
+_ALWAYS_CHECKED, _AT_ONCE = 1000, 4096  # images
 
 
 def fingerprint_images(images: Sequence[ImageRef]) -> str:
@@ -47,92 +48,94 @@ def files_of(images: Sequence[ImageRef]) -> list[Path]:
     return list(dict.fromkeys(x.source for x in images if isinstance(x.source, Path)))
 
 
-class FeatureCache:
-    """Gives a data set's features. Each split and `Part` is a file of its own in the cache.
+class Contents(NamedTuple):
+    """The fingerprint of each split, and of each image."""
 
-    The cache only ever saves time: a damaged file is made anew, and a full disk is a warning.
-    """
+    splits: dict[str, str]
+    images: list[str]
+
+
+class FeatureCache:
+    """Gives a data set's features. The cache has an entry for each image and member."""
 
     def __init__(
         self, ensemble: FeatureExtractor, view: View, settings: Settings, device: torch.device
     ) -> None:
         self.ensemble, self.view, self.device = ensemble, view, device
-        self.batch_size, self.folder = settings.batch_size, _folder(settings.cache)
+        self.batch_size, self.store = settings.batch_size, FeatureStore.named(settings.cache)
         self.dtype, self.bands = settings.dtype_on(device), settings.bands
-        spec, tensors = ensemble.spec, ensemble.state_dict().items()
-        digest = fingerprint(x for name, own in tensors for x in (name, own.cpu().numpy()))
-        made_by = [FORMATS["features"], spec.architecture, asdict(spec.preprocessing), asdict(view)]
-        # A GPU's convolutions round to fewer bits.
-        self._key = json.dumps([*made_by, device.type, str(self.dtype), digest])
+        keys, self._members = StageKeys(ensemble), []
+        for number, member in enumerate(ensemble.feature_info):
+            source, layers = keys.path_to(member.last)
+            pool = keys.of_module(ensemble.pool_of(number))
+            made = (asdict(view), ensemble.inputs[source], made_by(device, self.dtype))
+            self._members.append(key_of(layers, pool, *made))
 
-    def check(self, data: Data, parts: Sequence[Part]) -> dict[str, str]:
-        """Decode every image whose features are not kept. Gives each split's fingerprint."""
-        splits = {x: data.take(data.rows(x)).images for x in SPLITS if x in data.splits}
-        prints = {split: fingerprint_images(images) for split, images in splits.items()}
+    def check(self, data: Data, apart: Mapping[str, Rows] | None = None) -> Contents:
+        """Decodes the images, and warns of those that the parts in `apart`, or the splits, share.
+
+        Of many images, those whose features are kept have been checked before.
+        """
+        splits = {x: data.rows(x) for x in SPLITS if x in data.splits}
+        digests = [""] * len(data.images)
+
+        def contents(rows: Rows) -> Iterator[bytes]:
+            for row in progress(rows, "Reading images"):
+                digests[row] = fingerprint([content := _content(data.images[row])])
+                yield content
+
+        def is_new(row: int) -> bool:
+            kept = self.store.has(key_of(digests[row], self._members[-1]))
+            return len(digests) <= _ALWAYS_CHECKED or not kept
+
+        prints = {split: fingerprint(contents(rows)) for split, rows in splits.items()}
         unknown = [
-            (split, file)
-            for split, images in splits.items()
-            if not all((x := self._path(prints[split], part)) and x.is_file() for part in parts)
-            for file in files_of(images)
+            (part, file)
+            for part, rows in (apart or splits).items()
+            for file in files_of([data.images[row] for row in rows if is_new(row)])
         ]
-        seen: dict[str, list[Seen]] = {split: [] for split in splits}
+        seen: dict[str, list[Seen]] = defaultdict(list)
         looked = check_each(unknown, lambda x: look_at(x[1], self.bands), "Checking images")
-        for (split, _), own in looked:
-            seen[split].append(own)
+        for (part, _), own in looked:
+            seen[part].append(own)
         warn_about(seen)
-        return prints
+        return Contents(prints, digests)
 
     def of(self, data: Data, parts: Sequence[Part]) -> dict[Part, Tensor]:
-        return self(data, parts, self.check(data, parts))
+        return self(data, parts, self.check(data))
 
-    def __call__(
-        self, data: Data, parts: Sequence[Part], prints: dict[str, str]
-    ) -> dict[Part, Tensor]:
-        shapes = {
-            x: (x.copies(self.ensemble), len(data.images), x.width(self.ensemble)) for x in parts
-        }
-        found = {part: torch.empty(shape) for part, shape in shapes.items()}
-        for split, digest in prints.items():
-            rows = data.rows(split)
-            for part, values in self._of_split(data, rows, parts, digest).items():
-                found[part][:, rows] = values
+    def __call__(self, data: Data, parts: Sequence[Part], contents: Contents) -> dict[Part, Tensor]:
+        network, count = self.ensemble, len(data.images)
+        found = {x: torch.zeros(x.copies(network), count, x.width(network)) for x in parts}
+        widths = {part: part.widths(network) for part in parts}
+
+        def places(row: int, member: int) -> dict[str, Tensor]:
+            """Views of `found`. A map that the members share is in the entry of each."""
+            copies = {part: min(member, len(widths[part]) - 1) for part in parts}
+            return {str(tuple(x)): found[x][i, row, : widths[x][i]] for x, i in copies.items()}
+
+        lacking: dict[int, list[int]] = defaultdict(list)
+        for row, digest in enumerate(progress(contents.images, "Reading kept features")):
+            for member, key in enumerate(self._members):
+                kept, own = self.store.get(key_of(digest, key)), places(row, member)
+                if kept.keys() >= own.keys():
+                    for name, place in own.items():
+                        place.copy_(kept[name])
+                else:
+                    lacking[row].append(member)
+        if lacking and self.store.folder is not None:
+            log.info(f"The cache lacks the features of {len(lacking)} of {count} images.")
+        rows = list(lacking)
+        for start in progress(range(0, len(rows), _AT_ONCE), "Extracting lots"):
+            lot = rows[start : start + _AT_ONCE]
+            members = sorted({member for row in lot for member in lacking[row]})
+            machine = (self.device, self.batch_size, self.dtype, members)
+            new = extract(network, data.take(lot).images, self.view, parts, *machine)
+            for part, values in new.items():
+                for member in members if len(values) > 1 else [0]:
+                    found[part][member, lot] = values[member]
+            for row, member in [(x, member) for x in lot for member in lacking[x]]:
+                key = key_of(contents.images[row], self._members[member])
+                own = {name: place.clone() for name, place in places(row, member).items()}
+                self.store.put(key, {**self.store.get(key), **own})
         return found
-
-    def _of_split(
-        self, data: Data, rows: np.ndarray, parts: Sequence[Part], digest: str
-    ) -> dict[Part, Tensor]:
-        paths, found = {part: self._path(digest, part) for part in parts}, {}
-        for part, path in paths.items():
-            if path and path.is_file():
-                try:
-                    found[part] = read_tensors(path, "features")[0]["features"]
-                except InputError:
-                    log.warning(f"{path} is damaged, and will be made again.")
-        if missing := [part for part in parts if part not in found]:
-            images = data.take(rows).images
-            machine = (self.device, self.batch_size, self.dtype)
-            found.update(extract(self.ensemble, images, self.view, missing, *machine))
-            for part in missing:
-                self._keep(paths[part], found[part])
-        return found
-
-    def _keep(self, path: Path | None, values: Tensor) -> None:
-        if path is None or self.folder is None:
-            return
-        try:
-            runs.make_folder(path.parent)
-            write_tensors(path, "features", {"features": values}, {})
-        except InputError as error:
-            log.warning(f"Features are not being kept: {error}")
-            self.folder = None
-
-    def _path(self, digest: str, part: Part) -> Path | None:
-        name = fingerprint([f"{self._key} {digest} {tuple(part)}"])[:40]
-        return self.folder and self.folder / f"{name}.safetensors"
-
-
-def _folder(setting: str | None) -> Path | None:
-    if setting != "auto":
-        return None if setting is None else Path(setting).expanduser()
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qd4v"
-    return Path(os.environ.get("QD4V_CACHE") or usual) / "features"

@@ -1,6 +1,7 @@
 """Scores a readout, and writes ``metrics.json`` and ``report.html``."""
 
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_pretrain.core.settings import both_spellings
+from qd4v_pretrain.core.verdicts import as_matrix, show_confusion
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import fingerprint, with_settings
-from qd4v_pretrain.data.roles import split_to_score
 from qd4v_tools.readout.cache import FeatureCache, fingerprint_images
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
-from qd4v_tools.readout.report import examples, write_report
+from qd4v_tools.readout.features import seconds_alone
+from qd4v_tools.readout.report import worst_images, write_report
 from qd4v_tools.readout.scoring import (
     about,
     align,
@@ -51,8 +53,8 @@ def evaluate_readout(
     def identify(rows: Sequence[int]) -> str:
         return fingerprint_images([whole.images[row] for row in rows])
 
-    carve = whole.by_class(settings.held_out, settings.seed)
-    chosen = split_to_score(whole.by_split(), carve, identify, readout.record)
+    splitter = whole.splitter(source.path, settings)
+    chosen = splitter.to_score(whole.by_split(), identify, readout.record, run)
     report = align(whole.take(chosen.items), readout.kind, readout.names, where)
     require_scorable(report, readout.metric, where)
     targets = (readout.kind, readout.names, readout.metric)
@@ -139,6 +141,10 @@ def score_and_report(
     times = draws(len(report.images))
     rows = {"fused": predictions[-1], "baseline": predictions[-2]}
     by_draw = {output: resampled(own, report, metric, times) for output, own in rows.items()}
+    confusion = Counter[tuple[int, int]]()
+    if report.kind == "classes":
+        guesses = predictions[-1].argmax(dim=1).tolist()
+        confusion.update(zip(report.targets.tolist(), guesses, strict=True))
     metrics = {
         "task": "classification" if readout.kind == "classes" else "regression",
         "split": split,
@@ -152,9 +158,13 @@ def score_and_report(
         "scores": scored,
         "intervals": write_resampled(folder, by_draw),
         "shift": shift,
+        "confusion": as_matrix(confusion, len(readout.names)) if confusion else None,
+        **{key: readout.record.get(key) for key in ("cross_validation", "learning_curve")},
         "fit": readout.record["fit"],
         "pictures": {**readout.record["pictures"], "report": len(report.images)},
     }
     metrics = write_metrics(folder, metrics)
-    write_report(folder, metrics, examples(report, predictions[-1]))
+    seconds = seconds_alone(readout.ensemble.to(cache.device), readout.view, cache.dtype)
+    matrix = show_confusion(confusion, readout.names) if confusion else None
+    write_report(folder, metrics, worst_images(report, predictions[-1]), matrix, seconds)
     return metrics

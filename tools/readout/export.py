@@ -42,7 +42,7 @@ class ExportedReadout:
         readout, settings = self.readout, self.readout.settings
         source = Source.parse(str(data or settings.named("data")))
         whole, where = read_like(source, settings, readout.kind), str(source.path)
-        parts = whole.parts(settings.held_out, settings.seed, where)
+        parts = whole.parts(source.path, settings)
 
         def score(rows: Sequence[int], each: Iterable[Outputs]) -> float:
             own = align(whole.take(rows), readout.kind, readout.names, where)

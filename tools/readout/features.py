@@ -1,7 +1,8 @@
 """Every branch's features, from one pass over the images."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,10 +41,13 @@ class Part(NamedTuple):
     def copies(self, backbone: FeatureExtractor) -> int:
         return len(self.levels(backbone))
 
-    def width(self, backbone: FeatureExtractor) -> int:
+    def widths(self, backbone: FeatureExtractor) -> list[int]:
         if self == POOLED:
-            return max(member.width for member in backbone.feature_info)
-        return max(level.channels for level in self.levels(backbone)) * self.grid**2
+            return [member.width for member in backbone.feature_info]
+        return [level.channels * self.grid**2 for level in self.levels(backbone)]
+
+    def width(self, backbone: FeatureExtractor) -> int:
+        return max(self.widths(backbone))
 
 
 POOLED = Part(3, 1)
@@ -81,6 +85,7 @@ def extract(
     device: torch.device,
     batch_size: int = 32,
     dtype: torch.dtype = torch.float32,
+    members: Container[int] | None = None,
 ) -> dict[Part, Tensor]:
     """The convolutions work in `dtype`. The features are float32, and on the CPU."""
     network = copy.deepcopy(backbone).eval().to(device)
@@ -89,20 +94,36 @@ def extract(
     workers = min(default_workers(device), len(images) // 64)
     loader = DataLoader(Viewed(images, view), size, num_workers=workers)
     for index, batch in enumerate(progress(loader, "Extracting features")):
-        for part, values in features_of(network, batch.to(device), parts, dtype).items():
+        for part, values in features_of(network, batch.to(device), parts, dtype, members).items():
             found[part][:, index * size : (index + 1) * size] = values
     return found
 
 
 def features_of(
-    network: FeatureExtractor, views: Tensor, parts: Sequence[Part], dtype: torch.dtype
+    network: FeatureExtractor,
+    views: Tensor,
+    parts: Sequence[Part],
+    dtype: torch.dtype,
+    members: Container[int] | None = None,
 ) -> dict[Part, Tensor]:
-    """Of RGB from 0 to 255, (images, views, 3, H, W). An image's are the mean over its views."""
-    wanted, found = {name for part in parts for name in part.names(network)}, {}
+    """Of RGB from 0 to 255, (images, views, 3, H, W). An image's are the mean over its views.
+
+    With `members`, the others' are zero.
+    """
+    names, found = {part: part.names(network) for part in parts}, {}
+    wanted = {
+        name
+        for own in names.values()
+        for member, name in enumerate(own)
+        if members is None or member in members or len(own) == 1
+    }
     maps = _run(network, views.flatten(0, 1), wanted, dtype)
     for part in parts:
         each = []
-        for member, name in enumerate(part.names(network)):
+        for member, name in enumerate(names[part]):
+            if name not in wanted:
+                each.append(torch.zeros(len(views), part.width(network), device=views.device))
+                continue
             x = maps[name]
             x = network.pool(member, x) if part == POOLED else average_on_grid(x, part.grid)
             mean = x.reshape(views.shape[0], views.shape[1], -1).mean(dim=1)
@@ -111,11 +132,24 @@ def features_of(
     return found
 
 
+@torch.no_grad()
+def seconds_alone(backbone: FeatureExtractor, view: View, dtype: torch.dtype) -> list[float]:
+    """What each member takes for one image, on the device that it is on."""
+    device, seconds = next(backbone.parameters()).device, []
+    inputs = backbone.eval().prepare(torch.rand(view.count, 3, view.size, view.size, device=device))
+    for member in backbone.feature_info:
+        for _ in range(2):  # the first call prepares kernels
+            start = time.perf_counter()
+            backbone.compute(inputs, [member.last], dtype)[member.last].sum().item()
+        seconds.append(time.perf_counter() - start)
+    return seconds
+
+
 def _run(network: FeatureExtractor, pixels: Tensor, wanted: set[str], dtype: torch.dtype) -> Maps:
     """A CPU takes a few images at a time up to the last stages, so the early maps fit its cache."""
     if torch.jit.is_tracing():
         return network.compute(network.prepare(pixels / 255), wanted)
-    last = network.deeper_than(DEEPEST - 1)
+    last = [stage for stage in network.stages_for(wanted) if stage.depth == DEEPEST]
     early = network.inputs_of(last) | (wanted - {stage.name for stage in last})
     lots = pixels.split(8 if pixels.is_cpu else len(pixels))
     found = [network.compute(network.prepare(few / 255), early, dtype) for few in lots]

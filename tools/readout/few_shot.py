@@ -13,6 +13,7 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
+from qd4v_pretrain.data.roles import Parts
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.requirements import require_learnable
 from qd4v_tools.readout.features import Pooling
@@ -32,6 +33,7 @@ def run_few_shot(
 ) -> dict[str, Any]:
     require(settings.method == "probe", "method", settings.method, "probe for few-shot")
     require(not settings.shift, "shift", settings.shift, "empty for few-shot")
+    require(not settings.folds, "folds", settings.folds, "left out for few-shot")
     flags = {"overwrite": overwrite, "resume": resume}
     setup = prepare(settings, run, "few-shot", device, **flags)
     # There is no val to choose on, and positions need a grid.
@@ -54,9 +56,11 @@ def _episodes(
     data = setup.data.take(setup.data.rows(split))
     shape = (settings.episodes, settings.ways, settings.shots, settings.queries)
     rows = torch.tensor(draw_episodes(data.targets, data.names, shape, settings.seed))
-    prints = cache.check(data, pooling.parts)
+    prints = cache.check(data)
 
     with runs.own_run(run, "few-shot", **flags):
+        splitter = data.splitter(setup.source.path, settings)
+        splitter.record(Parts([], [], list(range(len(data.images))), split)).write(run)
         features, penalty = cache(data, pooling.parts, prints), 1.0
         if not settings.published:
             scale = len(features) ** -0.5
@@ -75,7 +79,8 @@ def _low_shot(
     setup: ReadoutSetup, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
 ) -> dict[str, Any]:
     settings, data, where = setup.settings, setup.data, str(setup.source.path)
-    roles = data.parts(settings.held_out, settings.seed, where)
+    splitter = data.splitter(setup.source.path, settings)
+    roles = splitter.divide(data.by_split())
     train = np.setdiff1d(data.rows("train"), roles.report)
     count, report = round(settings.fraction * len(train)), data.take(roles.report)
     if count < _FEWEST_DRAWN:
@@ -85,9 +90,10 @@ def _low_shot(
         )
     require_learnable(data, train, where)
     require_scorable(report, setup.metric, where)
-    prints = cache.check(data, pooling.parts)
+    prints = cache.check(data)
 
     with runs.own_run(run, "few-shot", **flags):
+        splitter.record(Parts(train.tolist(), [], roles.report, roles.report_split)).write(run)
         features = cache(data, pooling.parts, prints)
         chance = np.random.default_rng(settings.seed)
         blocks, scores, weights = pooling.blocks(features, roles.report), [], []

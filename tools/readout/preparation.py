@@ -12,7 +12,10 @@ from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.core.settings import as_stored
+from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.data.roles import SHUFFLED
+from qd4v_pretrain.data.split_records import was_shuffled
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_pretrain.models.loading import absolute_sources, files_of_sources, load_extractor
@@ -45,8 +48,11 @@ def prepare(
     runs.check_free(
         run, command, overwrite=overwrite, resume=resume, inputs=files_of_sources(backbone)
     )
+    settings = replace(settings, groups=groups.as_stored(settings.groups))
     if resume and (run / "config.yaml").is_file():
         earlier = as_stored(read_settings(Settings, run / "config.yaml", {}, run))
+        if was_shuffled(run):
+            settings.split_by = earlier["split_by"] = SHUFFLED
         now = {key: value for key, value in as_stored(settings).items() if key not in _FREE}
         runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))

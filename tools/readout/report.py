@@ -1,6 +1,7 @@
 """A readout's ``report.html``."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,56 +9,64 @@ import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from qd4v_pretrain.augment.views import evenly_spaced
 from qd4v_pretrain.core.reports import inline_image, report
 from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.scoring import errors_of, spreads_of
 
 _EXAMPLES = 12
 _SIDE = 320
 
 
-def write_report(folder: Path, metrics: Mapping[str, Any], shown: Sequence[Any] = ()) -> None:
-    report(folder, metrics, "qd4v_tools.readout", "readout", examples=shown)
+def write_report(
+    folder: Path,
+    metrics: Mapping[str, Any],
+    shown: Sequence[Any] = (),
+    confusion: Mapping[str, Any] | None = None,
+    seconds: Sequence[float] = (),
+) -> None:
+    values = {"examples": shown, "confusion": confusion, "seconds": seconds}
+    report(folder, metrics, "qd4v_tools.readout", "readout", **values)
 
 
-def examples(data: Data, predictions: Tensor) -> list[dict[str, str]]:
+def worst_images(data: Data, predictions: Tensor) -> list[dict[str, str]]:
     found = []
-    for row in evenly_spaced(len(data.images), _EXAMPLES):
-        image = data.images[row].read()
-        truth = data.targets[row]
+    for row in np.argsort(-errors_of(predictions, data), kind="stable")[:_EXAMPLES]:
         guess = predictions[row].numpy()
-        image.thumbnail((_SIDE, _SIDE))
-        if data.kind == "classes":
-            text = (
-                f"{data.names[truth]}; predicted {data.names[guess.argmax()]} ({guess.max():.0%})"
-            )
-        elif data.kind == "numbers":
-            values = list(zip(data.names, truth, guess, strict=True))[:3]
-            text = "; ".join(f"{name} {_shown(a)}, predicted {_shown(b)}" for name, a, b in values)
-        else:
-            text = "Labels are green, and predictions red."
-            _draw_points(image, truth, guess)
-        found.append({"name": data.images[row].name, "text": text, "src": inline_image(image)})
+        shown = {"text": describe(data, row, guess), "src": inline_image(draw(data, row, guess))}
+        found.append({"name": data.images[row].name, **shown})
     return found
+
+
+def describe(data: Data, row: int, guess: np.ndarray) -> str:
+    """An image's labels, beside what was predicted. Of many numbers, those that differ most."""
+    truth = data.targets[row]
+    if data.kind == "classes":
+        return f"{data.names[truth]}; predicted {data.names[guess.argmax()]} ({guess.max():.0%})"
+    if data.kind == "keypoints":
+        return "Labels are green, and predictions red."
+    worst = sorted(np.argsort(-np.nan_to_num(np.abs(truth - guess) / spreads_of(data)))[:3])
+    each = ((data.names[i], _shown(truth[i]), _shown(guess[i])) for i in worst)
+    return "; ".join(f"{name} {a}, predicted {b}" for name, a, b in each)
+
+
+def draw(data: Data, row: int, guess: np.ndarray | None = None) -> Image.Image:
+    image = data.images[row].read()
+    image.thumbnail((_SIDE, _SIDE))
+    if data.kind == "keypoints":
+        _draw_points(image, data.targets[row], guess)
+    return image
 
 
 def draw_labels(data: Data, row: int) -> tuple[str, Callable[[], Image.Image]]:
     """A caption, and how to draw the image with its keypoints."""
     truth = data.targets[row]
 
-    def draw() -> Image.Image:
-        image = data.images[row].read()
-        image.thumbnail((_SIDE, _SIDE))
-        if data.kind == "keypoints":
-            _draw_points(image, truth, None)
-        return image
-
     labels = [data.names[truth]] if data.kind == "classes" else []
     if data.kind == "numbers":
         labels = [
             f"{name} {_shown(value)}" for name, value in zip(data.names[:3], truth, strict=False)
         ]
-    return "; ".join([data.images[row].name, *labels]), draw
+    return "; ".join([data.images[row].name, *labels]), partial(draw, data, row)
 
 
 def _shown(value: float) -> str:

@@ -66,6 +66,24 @@ def resampled(predictions: Tensor, data: Data, metric: str, times: np.ndarray) -
         return 100 * np.nanmean(each, axis=1)
 
 
+def errors_of(predictions: Tensor, data: Data) -> np.ndarray:
+    """Each image's. For a class, from 0 to 1: how far its probability is behind the best other's.
+    For numbers, the largest in standard deviations, and for keypoints their mean.
+    """
+    guess = predictions.double().numpy().copy()
+    if data.kind == "classes":
+        own = (np.arange(len(guess)), data.targets)
+        labelled, guess[own] = guess[own], -1
+        return (1 + guess.max(axis=1) - labelled).clip(0, 2) / 2
+    errors = np.ma.masked_invalid(np.abs(guess - data.targets) / spreads_of(data))
+    return (errors.max(axis=1) if data.kind == "numbers" else errors.mean(axis=1)).filled(0)
+
+
+def spreads_of(data: Data) -> np.ndarray:
+    spreads = np.ma.masked_invalid(data.targets).std(axis=0).filled(0)
+    return np.where(spreads > 0, spreads, np.inf)
+
+
 def _percent(fraction: float) -> float | None:
     return None if np.isnan(fraction) else 100 * fraction
 

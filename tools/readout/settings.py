@@ -9,7 +9,7 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import SEED, setting
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.roles import HELD_OUT_LIMITS
+from qd4v_pretrain.data.roles import BY_NAME, HELD_OUT_LIMITS, SPLIT_BY, require_folds
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
 
@@ -24,6 +24,9 @@ class Settings:
     targets: list[str] = setting([])
     metric: str = setting("auto", choices=("auto", "top1", "mean_per_class", "R2", "PCK"))
     held_out: float = setting(0.2, **HELD_OUT_LIMITS)
+    split_by: str = setting(BY_NAME, choices=SPLIT_BY)
+    groups: str | None = None
+    folds: int = 0
     drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: list[int] | None = None
     shift: list[str] = setting([])
@@ -59,7 +62,9 @@ class Settings:
 
         require_bands("bands", self.bands)
         check("lrs", bool(self.lrs), "a list of learning rates")
+        require_folds("--folds", self.folds)
         if self.method != "probe":
+            check("folds", not self.folds, f"left out for {self.method}, which keeps no features")
             for key, allowed in (
                 ("stages", ("auto", "last")),
                 ("grid", (None, 1)),

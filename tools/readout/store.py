@@ -14,6 +14,7 @@ from qd4v_pretrain.core.storage.tensor_files import (
     rebuilding,
     write_tensors,
 )
+from qd4v_pretrain.data.roles import SHUFFLED
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_pretrain.models.loading import load_extractor
 from qd4v_tools.readout.data.views import View
@@ -67,7 +68,8 @@ def load_readout(run: Path) -> Readout:
         heads = StackedHeads.from_tensors(under("heads."), targets["kind"] == "classes")
         # Where to cache is the business of this machine, not of the one that wrote the run.
         known = set(keys_of(Settings)) - {"cache"}
-        settings = validated(Settings, {k: x for k, x in header["config"].items() if k in known})
+        given = {"split_by": SHUFFLED, **header["config"]}  # as the first release split
+        settings = validated(Settings, {k: x for k, x in given.items() if k in known})
         settings.cache = None if header["config"]["cache"] is None else "auto"
         described = (View(**header["view"]), Pooling(**header["pooling"]), heads)
         readout = Readout(

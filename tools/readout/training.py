@@ -24,6 +24,7 @@ from qd4v_tools.readout.evaluation import (
 )
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, FineTuning
+from qd4v_tools.readout.folds import cross_validate, describe_folds, learning_curve
 from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe
 from qd4v_tools.readout.settings import Settings
@@ -37,18 +38,19 @@ def fit_readout(
     flags = {"overwrite": overwrite, "resume": resume}
     with all_at_once():
         setup = prepare(settings, run, "linear-eval", device, **flags)
-        settings, data, where = setup.settings, setup.data, str(setup.source.path)
-        roles = data.parts(settings.held_out, settings.seed, where)
+        settings, data = setup.settings, setup.data
+        splitter = data.splitter(setup.source.path, settings)
+        roles = splitter.divide(data.by_split())
         _check_roles(setup, roles)
         shifted = read_shifted(settings, data.kind, data.names, setup.metric)
         poolings = candidates(settings, setup.ensemble, len(data.images))
         parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
         cache = FeatureCache(setup.ensemble, setup.view, settings, setup.device)
-        prints = cache.check(data, parts)
+        prints = cache.check(data, roles.kept_apart())
         others = [x for other in shifted.values() for x in files_of(other.images)]
         check_images(others, settings.bands)
     identity = {
-        DATA_DIGEST: data_digest(data, prints),
+        DATA_DIGEST: data_digest(data, prints.splits),
         "the backbone's checksum": checksum(setup.ensemble.state_dict(), {}),
     }
     if resume and (run / STATE).is_file():
@@ -57,11 +59,13 @@ def fit_readout(
         runs.require_same(run, load_readout(run).record["identity"], identity, ())
 
     with runs.own_run(run, "linear-eval", **flags):
+        splitter.record(roles).write(run)
         write_config(settings, run)
         _announce(setup, roles)
         ensemble, rows = setup.ensemble, (np.array(roles.fit), np.array(roles.held_out, int))
         pooling, heads, features = poolings[0], None, {}
         fit: dict[str, Any] = {"method": settings.method, "tried": {}, "refit": False}
+        record: dict[str, Any] = {}
         if settings.method != "finetune":
             features = cache(data, parts, prints)
             pooling, fit["tried"] = choose_pooling(poolings, features, data, rows, setup.device)
@@ -70,7 +74,15 @@ def fit_readout(
                 pooling, features, data, rows, settings, setup.device, setup.metric
             )
             fit.update(probed)
-        report, reported_rows = data.take(roles.report), roles.report
+            if settings.method == "probe":
+                heaviest = int(heads.weights.argmax())
+                record["learning_curve"] = learning_curve(setup, pooling, features, roles, heaviest)
+        if roles.folds:
+            out_of_fold = cross_validate(setup, poolings, features, roles.folds)
+            record["cross_validation"] = describe_folds(setup, out_of_fold, roles)
+            record["folds"] = 0 if roles.report else len(roles.folds)
+        report, reported_rows = data.take(roles.report or roles.out_of_fold), roles.report
+        own = report if roles.report else data.take(data.rows(data.last_split))
         if settings.method != "probe":
             sides = (data.take(roles.fit), data.take(roles.held_out))
             tuning = FineTuning(*sides, setup.view, settings, setup.device)
@@ -81,17 +93,17 @@ def fit_readout(
         assert heads is not None
 
         fit.update(features=str(pooling), fusion=settings.fusion_method, protocol=settings.protocol)
-        record = {
+        record |= {
             "fit": {**fit, "views": settings.views, "fine_tuned": settings.method != "probe"},
             "pictures": {"fit": len(roles.fit), "held_out": len(roles.held_out)},
-            "report_fingerprint": fingerprint_images(report.images),
+            "report_fingerprint": fingerprint_images(own.images),
             "report_labels": labels_digest(report, shifted),
             "identity": identity,
         }
         targets = (data.kind, data.names, setup.metric)
         readout = Readout(ensemble, setup.view, pooling, heads, *targets, settings, record)
         save_readout(readout, run)
-        predictions = readout.predict(features, reported_rows)
+        predictions = readout.predict(features, reported_rows) if roles.report else out_of_fold
         place = (setup.source.name, roles.report_split, run)
         metrics = score_and_report(readout, predictions, report, shifted, cache, *place)
         runs.remove_checkpoints(run)

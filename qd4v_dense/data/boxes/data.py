@@ -125,6 +125,8 @@ def require_trainable(parts: Parts[GroundTruth], root: object) -> None:
     """All that training asks of the parts, so `qd4v check` asks it too."""
     for role, truths in parts.by_role().items():
         require_boxes(truths, f"The {len(truths)} {role} images of {root}")
+    for number, fold in enumerate(parts.folds, 1):
+        require_boxes(fold.fit, f"The {len(fold.fit)} training images of fold {number} of {root}")
 
 
 def fingerprint_boxes(truths: Sequence[GroundTruth]) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qd4v_dense.data.boxes.records import Labelled, Reading
+from qd4v_dense.data.boxes.scribbles import read_scribbles
 from qd4v_dense.data.formats import box_tables, coco, cvat, label_studio, labelme, via, voc, yolo
 from qd4v_dense.data.formats.documents import Parse, read_documents
 from qd4v_dense.data.formats.sidecars import Sidecars
@@ -59,6 +60,7 @@ def read_annotations(
     wanted: Sequence[str],
     parse: bool = True,
     keypoints: bool = False,
+    scribbles: bool | str = False,
 ) -> BoxData | None:
     """In the first format of `keys` that is there. `source` is the tree's root, or one file.
 
@@ -68,7 +70,8 @@ def read_annotations(
         if (reading := _read(tree, source, key, wanted, parse, keypoints)) is not None:
             log.info(f"Reading {source} as {formats.FORMATS[key].title}.")
             rule = "voc07" if key == "voc" and voc.is_2007(tree) else "coco"
-            data = BoxData(reading.splits, key, rule, reading.files)
+            splits = read_scribbles(reading.splits, scribbles) or reading.splits
+            data = BoxData(splits, key, rule, reading.files)
             _warn_of_unused(data.items, cvat.POSES if keypoints and key == "cvat" else ())
             return data
     return None

@@ -95,6 +95,8 @@ class Labelled:
     `relative` coordinates are fractions of those. `tags` are classes of the whole image, and
     `unused` names the kind of each shape that cannot be a box or an area. `poses` are keypoints
     that were drawn apart from any box. Those that make an object by themselves have its class.
+    `strokes` are its lines and points as scribbles. If it is `sparse`, a pixel under no shape has
+    no label.
     """
 
     image: Path
@@ -105,6 +107,8 @@ class Labelled:
     tags: Sequence[str] = ()
     unused: Sequence[str] = ()
     poses: Sequence[Box] = ()
+    strokes: Sequence[Box] = ()
+    sparse: bool = False
 
 
 class Reading(NamedTuple):

@@ -16,6 +16,7 @@ from qd4v_dense.data.boxes.records import (
     stated_size,
 )
 from qd4v_dense.data.boxes.run_lengths import Bitmap
+from qd4v_dense.data.boxes.scribbles import CVAT_STROKES, stroke_width
 from qd4v_dense.data.formats.documents import Entry
 from qd4v_pretrain.data import limits
 from qd4v_pretrain.data.decoding.texts import read_xml
@@ -42,13 +43,25 @@ def _entry(image: Element, finder: Finder) -> Entry:
     inside = f"{subset}/{name}" if subset and finder.has_folder(subset) else name
     return Entry(
         inside,
-        stated_size(image.get("width"), image.get("height")),
+        size := stated_size(image.get("width"), image.get("height")),
         [_grouped(_shape(node), node) for node in nodes if node.tag in _SHAPES],
         split_named(subset),
         tags=[class_name(node.get("label")) for node in nodes if node.tag == "tag"],
         unused=[node.tag for node in nodes if node.tag not in (*_SHAPES, "tag")],
         poses=[_grouped(_pose(node), node) for node in nodes if node.tag in POSES],
+        strokes=[_stroke(node, stroke_width(size)) for node in nodes if node.tag in CVAT_STROKES],
     )
+
+
+def _stroke(node: Element, width: float) -> Box:
+    """One that is broken has no outline, which is reported only if it is painted."""
+    name = str(node.get("label"))
+    with suppress(ValueError):
+        points = shapes.as_points([x.split(",") for x in node.get("points", "").split(";")])
+        paths = [points] if node.tag == "polyline" else list(points[:, None])
+        rings = [x for path in paths for x in shapes.stroke(name, path, width).outline]
+        return Box(class_name(name), corners_around(points), outline=rings, drawn="stroke")
+    return Box(name, (0, 0, 0, 0), drawn="stroke")
 
 
 def _shape(node: Element) -> Box:

@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     tags: Sequence[str] = ()
     unused: Sequence[str] = ()
     poses: Sequence[Box] = ()
+    strokes: Sequence[Box] = ()
 
 
 Parse = Callable[[Path, Finder], Iterable[Entry]]

@@ -18,6 +18,7 @@ from qd4v_dense.data.boxes.records import (
     parsing,
     stated_size,
 )
+from qd4v_dense.data.boxes.scribbles import stroke_width
 from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.texts import read_json
@@ -27,6 +28,7 @@ from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import Pairing, split_pairs
 
 _STROKE = 10  # pixels: the width at which LabelMe's own converters paint a line or a point
+_STROKES = ("line", "linestrip", "point")
 _FEWEST_POINTS = {"line": 2, "linestrip": 2, "rectangle": 2, "circle": 2, "mask": 2}
 
 
@@ -70,7 +72,10 @@ def read_shapes(path: Path, image: Path) -> Labelled:
         tags = [class_name(flag) for flag, on in (document.get("flags") or {}).items() if on]
         unused = [str(shape["shape_type"]) for shape in drawn if _is_unused(shape)]
         poses = [_pose(shape) for shape in drawn if shape.get("shape_type") == "point"]
-    return Labelled(image, path, size, boxes, tags=tags, unused=unused, poses=poses)
+        lines = [x for x in drawn if x.get("shape_type") in _STROKES]
+        width = stroke_width(size)
+        strokes = [shapes.stroke(class_name(x["label"]), x["points"], width) for x in lines]
+    return Labelled(image, path, size, boxes, False, tags, unused, poses, strokes)
 
 
 def _pose(shape: Any) -> Box:
@@ -100,7 +105,7 @@ def _box(shape: Any) -> Box:
         return shapes.polygon(name, points, "rotated")
     if kind == "circle":
         return shapes.ellipse(name, points[0], [np.linalg.norm(points[1] - points[0])] * 2)
-    if kind in ("line", "linestrip", "point"):
+    if kind in _STROKES:
         return shapes.stroke(name, points, _STROKE)
     if kind == "mask":
         left, top = points.min(axis=0).astype(int).tolist()

@@ -1,6 +1,7 @@
 """Decides from a census which mask values are classes and which are ignored."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -94,6 +95,8 @@ def _of_polygons(tally: Tally, listed: ClassList | None) -> Choice:
     names = [BACKGROUND if is_background(x) and x not in tally.masks else x for x in names]
     names = [name for name in names if name not in _IGNORED_NAMES or name in tally.masks]
     names = [name for name in names if name != NO_LABEL]
+    if NO_LABEL in tally.masks and BACKGROUND not in tally.masks:  # scribbles never drew it
+        names = [name for name in names if name != BACKGROUND]
     if BACKGROUND in tally.masks and BACKGROUND not in names:
         names.insert(0, BACKGROUND)
     log.info(f"The classes are the labels' names{', and background' * (BACKGROUND in names)}.")
@@ -232,7 +235,9 @@ def _of_values_alone(tally: Tally, asked: set[int] | None, by_colour: bool) -> C
     ignored = _usually_ignored(found) if asked is None else asked
     codes = sorted(found - ignored)
     thin = [code for code in codes if code not in tally.solid]
-    if len(thin) > 1 and 3 * len(thin) >= len(codes) and len(thin) < len(codes):
+    pixels = sum(tally.pixels.values(), Counter[Any]())
+    scribbled = 2 * sum(pixels[code] for code in ignored) > pixels.total()
+    if 1 < len(thin) < len(codes) <= 3 * len(thin) and not scribbled:
         raise InputError(
             f"Masks such as {tally.examples[thin[0]][0]} have {len(codes)} values or colours, of "
             f"which {len(thin)} are only specks and lines. {BLURRED} If all are classes, list "

@@ -70,6 +70,19 @@ def overlay(image: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Ima
     return Image.blend(image, with_palette(mask, palette).convert("RGB"), 0.55)
 
 
+def overlay_on(small: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
+    """As `overlay`, on a copy of the image that has been shrunk."""
+    shrunk = Image.fromarray(mask).resize(small.size, Image.Resampling.NEAREST)
+    return overlay(small, np.asarray(shrunk), palette)
+
+
+def error_map(small: Image.Image, wrong: np.ndarray) -> Image.Image:
+    """A dim grey copy of the image, which is red where its mask is `wrong`."""
+    dim = small.convert("L").point(lambda value: value // 2).convert("RGB")
+    marks = Image.fromarray(wrong).convert("L").resize(small.size, Image.Resampling.BOX)
+    return Image.composite(Image.new("RGB", small.size, (255, 50, 40)), dim, marks)
+
+
 def default_palette(count: int) -> list[list[int]]:
     """Hues a golden angle apart, so that neighbouring classes contrast."""
     shades = [

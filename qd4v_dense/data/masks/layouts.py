@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from qd4v_dense.data.boxes.layouts import OUTLINED, BoxData, read_annotations
 from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
@@ -29,15 +29,18 @@ from qd4v_pretrain.data.labels.unread import name_unread, no_labels
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import Pairing, pair_files, split_pairs
 from qd4v_pretrain.data.roles import (
+    BY_NAME,
     HELD_OUT,
     HELD_OUT_LIMITS,
+    SHUFFLED,
+    SPLIT_BY,
     Parts,
-    at_random,
-    divide,
+    Splitter,
     require_splits,
 )
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
+AS_FIRST_RELEASED = {"split_by": SHUFFLED}  # whose runs' configs lack that key
 
 
 class Pair(NamedTuple):
@@ -64,11 +67,14 @@ class Found:
     def parts(self) -> Parts[Pair]:
         return self._parts
 
+    @property
+    def splitter(self) -> Splitter[Pair]:
+        own = self.layout
+        return Splitter(self.tree.root, own.held_out, own.seed, own.split_by, own.groups, own.folds)
+
     @cached_property
     def _parts(self) -> Parts[Pair]:
-        return divide(
-            self.splits, at_random(self.layout.held_out, self.layout.seed), self.layout.root
-        )
+        return self.splitter.divide(self.splits)
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,10 @@ class Layout:
     drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: Bands | None = None
     registered: dict[str, list[dict[str, Any]]] = setting({})
+    split_by: str = setting(BY_NAME, choices=SPLIT_BY)
+    groups: str | None = None
+    folds: int = 0
+    scribbles: bool | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         require_splits("dataset.splits", self.splits)
@@ -181,7 +191,7 @@ class Layout:
 
     def _read_shapes(self, tree: Tree, source: Path) -> dict[str, list[Pair]] | None:
         kinds = [name for name in OUTLINED if self.layout in ("auto", name)]
-        data = read_annotations(tree, source, kinds, self.splits)
+        data = read_annotations(tree, source, kinds, self.splits, scribbles=self.scribbles)
         if data is None:
             return None
         _require_outlines(data)

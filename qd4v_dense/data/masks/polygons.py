@@ -31,7 +31,8 @@ def class_of(name: str) -> str:
 def paint(item: Labelled, drawn_on: str) -> Painting:
     """Later shapes lie on top, but for a small one that a larger one would hide."""
     frame, boxes = find_frame(item.image, item.source, item.size, drawn_on), item.boxes
-    names = list(dict.fromkeys([BACKGROUND, *(class_of(box.name) for box in boxes)]))
+    uncovered = NO_LABEL if item.sparse else BACKGROUND
+    names = list(dict.fromkeys([uncovered, *(class_of(box.name) for box in boxes)]))
     classes = np.array([0, *(names.index(class_of(box.name)) for box in boxes)], np.int32)
     shapes, areas = np.zeros(frame.size[::-1], np.int32), np.zeros(len(classes), np.int64)
     for number, box in enumerate(boxes, 1):
@@ -56,6 +57,8 @@ def paint(item: Labelled, drawn_on: str) -> Painting:
 
 def _inside(item: Labelled, box: Box, size: Size) -> np.ndarray:
     try:
+        if not box.outline and box.drawn == "stroke":
+            raise ValueError("its points are not pairs of numbers")
         if not box.outline:
             raise ValueError("it has no outline; boxes are for train-det and --task detection")
         return paint_outline(box.outline, size, item.relative).on(size)

@@ -11,6 +11,7 @@ from detectron2.config import CfgNode
 from detectron2.utils.events import EventStorage
 from fvcore.nn import FlopCountAnalysis, parameter_count
 from fvcore.nn.jit_handles import elementwise_flop_counter, get_shape
+from PIL import Image
 from torch import Tensor, nn
 
 from qd4v_dense.data.boxes.records import GroundTruth
@@ -18,6 +19,7 @@ from qd4v_dense.det.box_heads import QDROIHeads
 from qd4v_dense.det.config import tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.data.schedule import resized
+from qd4v_dense.det.data.views import model_input
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.data.roles import Parts
 
@@ -117,10 +119,31 @@ def seconds_needed(batches: Batches, parts: Parts[GroundTruth], processes: int) 
     frozen, trained = (_seconds(x, model.device) / pixels for x in (extract, step))
     shown = [x for i in range(batches.first, cfg.SOLVER.MAX_ITER) for x in schedule.views(i)]
     made = [*batches.to_keep(), *(view for view in shown if view.image >= batches.room)]
-    scored = [x for truth in (*parts.held_out, *parts.report) for x in _passes(cfg, truth.size)]
+    scored = [
+        x
+        for truth in (*parts.held_out, *parts.report, *parts.out_of_fold)
+        for x in _passes(cfg, truth.size)
+    ]
     each = (map(schedule.size_of, shown), map(schedule.size_of, made), scored)
     training, extracting, scoring = (sum(map(math.prod, sizes)) for sizes in each)
+    training *= max(1, len(parts.folds))
     return (trained * training + frozen * extracting) / processes + (frozen + trained) * scoring
+
+
+@torch.no_grad()
+def seconds_alone(model: QDRCNN, cfg: CfgNode, image: Image.Image) -> list[float]:
+    """What each branch takes to find the boxes of this image, or of one tile of it."""
+    entry = model_input(image, _passes(cfg, image.size)[0], cfg.INPUT.FORMAT)
+    images, seconds = model.eval().images_of([entry]), []
+    maps = model.maps_of(images)
+    for detector, reads in zip(model.detectors, model.reads, strict=True):
+        start, wanted = time.perf_counter(), set(reads.values())
+        started = model.backbone.start(images.tensor, wanted, model.dtype)
+        model.backbone.finish(started, wanted, images.tensor.shape[2:])
+        detector(images, {level: maps[name] for level, name in reads.items()}, None, model.dtype)
+        torch.zeros(1, device=model.device).item()  # waits for a GPU
+        seconds.append(time.perf_counter() - start)
+    return seconds
 
 
 def _seconds(work: Callable[[], None], device: torch.device) -> float:

@@ -4,30 +4,28 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.boxes import drawing
+from qd4v_dense.boxes.mistakes import count_confusion, judge, precision_and_recall
 from qd4v_dense.boxes.precision import SCORES, Ranking, intervals, resample
 from qd4v_dense.data.boxes.data import fingerprint_boxes, require_boxes
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.crowding import warn_of_cap
-from qd4v_dense.det.commands.inference import detect_all
-from qd4v_dense.det.commands.reading import check_labels, data_name, open_data
+from qd4v_dense.det.commands.inference import Detected, detect_all
+from qd4v_dense.det.commands.reading import check_labels, data_name, open_data, splitter_of
+from qd4v_dense.det.commands.review.report import write_report
 from qd4v_dense.det.commands.store import Detector, load_detector
-from qd4v_dense.det.config import bands_of, tiling_of
-from qd4v_pretrain.augment.views import evenly_spaced
+from qd4v_dense.det.config import tiling_of
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import headline, inline_image, inline_png, report, write_metrics
+from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import write_resampled
+from qd4v_pretrain.core.verdicts import as_matrix
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import with_settings
-from qd4v_pretrain.data.roles import Scored, at_random, last_split, split_to_score
-
-_EXAMPLES = 6
+from qd4v_pretrain.data.roles import Scored, last_split
 
 
 def evaluate_detector(
@@ -46,7 +44,7 @@ def evaluate_detector(
         changed["drawn_on"] = settings.DRAWN_ON = drawn_on
     if bands is not None and tuple(bands) != tuple(settings.BANDS):
         changed["bands"] = settings.BANDS = tuple(bands)
-    chosen, rule = choose_reported(detector, data)
+    chosen, rule = choose_reported(detector, run, data)
     if chosen.own and data is not None:
         settings.ROOT = own_root
     scored = (name, with_settings(chosen.fingerprint, changed), chosen.split)
@@ -55,7 +53,9 @@ def evaluate_detector(
         return score_and_report(detector, chosen.items, chosen.split, rule, folder)
 
 
-def choose_reported(detector: Detector, data: Path | None) -> tuple[Scored[GroundTruth], str]:
+def choose_reported(
+    detector: Detector, run: Path, data: Path | None
+) -> tuple[Scored[GroundTruth], str]:
     """Checks them too, and gives the rule to score them by. `data` becomes the detector's own."""
     cfg, settings = detector.cfg, detector.cfg.QD4V.DATA
     if data is not None:
@@ -66,8 +66,8 @@ def choose_reported(detector: Detector, data: Path | None) -> tuple[Scored[Groun
             raise InputError(f"{data_name(cfg)} has no labelled images. Pass another --data.")
         split = last_split(found.splits)
         checked = check_labels(cfg, {split: found.splits[split]})
-    carve = at_random(settings.HELD_OUT, cfg.SEED)
-    chosen = split_to_score(checked.truths, carve, fingerprint_boxes, detector.record)
+    splitter = splitter_of(cfg, found.splits)
+    chosen = splitter.to_score(checked.truths, fingerprint_boxes, detector.record, run)
     require_boxes(chosen.items, f"The reported images of {data_name(cfg)}")
     return chosen, settings.RULE if chosen.own else found.rule
 
@@ -78,12 +78,16 @@ def score_and_report(
     split: str,
     rule: str,
     folder: Path,
+    detected: Detected | None = None,
 ) -> dict[str, Any]:
+    """`detected` is what has been found in them already, as it has out of fold."""
     model, classes = detector.model, detector.classes
     warn_of_cap(detector.cfg, truths)
-    fused, outputs = detect_all(model, detector.cfg, [truth.image for truth in truths])
+    detected = detected or detect_all(model, detector.cfg, [truth.image for truth in truths])
     names = model.backbone.branch_names
-    found = {**dict(zip(names, zip(*outputs, strict=True), strict=True)), "fused": fused}
+    found, threshold = detected.by_name(names), detector.record["fit"]["threshold"]
+    judged = [judge(*pair, threshold) for pair in zip(detected.fused, truths, strict=True)]
+    confusion = count_confusion(judged, detected.fused, truths, len(classes))
     rankings = {name: Ranking(each, truths, len(classes), rule) for name, each in found.items()}
     scores = {name: ranking.summary() for name, ranking in rankings.items()}
     counts = rankings["fused"].wanted.sum(axis=0).tolist()
@@ -115,6 +119,9 @@ def score_and_report(
         "scores": scores,
         "intervals": spread,
         "boxes": counts,
+        "at_threshold": {"score": threshold, **precision_and_recall(judged)},
+        "confusion": as_matrix(confusion, len(classes) + 1),
+        **{key: detector.record.get(key) for key in ("cross_validation", "learning_curve")},
         "costs": count_costs(model, detector.cfg, truths[0].size),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,
@@ -123,12 +130,8 @@ def score_and_report(
         "pictures": {**detector.record["pictures"], "report": len(truths)},
     }
     metrics = write_metrics(folder, metrics)
-    curves = inline_png(drawing.precision_curves(rankings, classes))
-    examples = [
-        _example(truths[index], fused[index], metrics, bands_of(detector.cfg))
-        for index in evenly_spaced(len(truths), _EXAMPLES)
-    ]
-    report(folder, metrics, "qd4v_dense", "detection", curves=curves, examples=examples)
+    images = list(zip(truths, detected.fused, judged, strict=True))
+    write_report(folder, detector, metrics, rankings, images, confusion)
     return metrics
 
 
@@ -152,14 +155,3 @@ def _score_shapes(
         scores[name].update(named(summary))
         scores[name]["by_class"].update(named(summary["by_class"]))
     spread["fused"].update(named(intervals(resample(rankings["fused"], None))["fused"]))
-
-
-def _example(
-    truth: GroundTruth, fused: Detections, metrics: Mapping[str, Any], bands: Bands | None
-) -> dict[str, Any]:
-    image, names = read_image(truth.image, bands), metrics["classes"]
-    panels = [
-        drawing.draw_truth(image, truth, names),
-        drawing.draw_detections(image, fused, names, metrics["fit"]["threshold"]),
-    ]
-    return {"name": truth.image.name, "panels": [inline_image(x, 640) for x in panels]}

@@ -19,7 +19,7 @@ from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.det.commands.inference import detect
-from qd4v_dense.det.commands.reading import check_labels, open_data
+from qd4v_dense.det.commands.reading import check_labels, open_data, splitter_of
 from qd4v_dense.det.commands.store import load_detector
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.rcnn import QDRCNN
@@ -31,7 +31,6 @@ from qd4v_dense.exporting.tiles import merged, tiles_of, whole_in
 from qd4v_pretrain.core.errors import all_at_once
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.roles import at_random, divide
 
 _COMPARED, _TOLERANCE = 10, 0.05  # the best scores, and their median error
 
@@ -67,7 +66,7 @@ class ExportedDetector:
             settings.ROOT, settings.SPLITS, settings.LAYOUT = str(data.resolve()), SPLITS, "auto"
         with all_at_once():
             truths = check_labels(cfg, open_data(cfg).splits).truths
-        parts = divide(truths, at_random(settings.HELD_OUT, cfg.SEED), settings.ROOT)
+        parts = splitter_of(cfg, truths).divide(truths)
 
         def score(own: Sequence[GroundTruth], each: Iterable[Outputs]) -> float:
             keys = ("boxes", "scores", "labels")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
@@ -14,6 +15,18 @@ from qd4v_dense.det.data.views import model_input
 from qd4v_dense.det.rcnn import QDRCNN, Found
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.models.caching import MapCache
+
+
+class Detected(NamedTuple):
+    """For each image, the fused objects, and each branch's own."""
+
+    fused: list[Detections]
+    outputs: list[list[Detections]]
+
+    def by_name(self, branches: Sequence[str]) -> dict[str, Sequence[Detections]]:
+        each = zip(branches, zip(*self.outputs, strict=True), strict=True)
+        return {**dict(each), "fused": self.fused}
 
 
 def working_size(cfg: CfgNode, size: tuple[int, int]) -> tuple[int, int]:
@@ -49,9 +62,9 @@ def detect(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True) -
         return detect_whole(model, cfg, [image], each)[0]
 
 
-def detect_all(
-    model: QDRCNN, cfg: CfgNode, images: Sequence[Path], each: bool = True
-) -> tuple[list[Detections], list[list[Detections]]]:
+def detect_all(model: QDRCNN, cfg: CfgNode, images: Sequence[Path], each: bool = True) -> Detected:
+    """For images that may be seen again, whose frozen maps the cache keeps."""
     read = (read_image(path, bands_of(cfg)) for path in progress(images, "Detecting"))
-    results = [detect(model, cfg, image, each) for image in read]
-    return [fused for fused, _ in results], [outputs for _, outputs in results]
+    with MapCache(model.backbone).in_use(exact=True):
+        results = [detect(model, cfg, image, each) for image in read]
+    return Detected([fused for fused, _ in results], [outputs for _, outputs in results])

@@ -4,7 +4,7 @@ import json
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,13 @@ from qd4v_dense.data.boxes.data import fingerprint_boxes, require_trainable
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.crowding import fit_cap, most_at_once
 from qd4v_dense.det.commands.presets import apply_preset
-from qd4v_dense.det.commands.reading import check_labels, data_name, describe_labels, open_data
+from qd4v_dense.det.commands.reading import (
+    check_labels,
+    data_name,
+    describe_labels,
+    open_data,
+    splitter_of,
+)
 from qd4v_dense.det.commands.settings import flatten
 from qd4v_dense.det.commands.sizing import fit_size
 from qd4v_dense.det.commands.store import describe_backbone, starting_model
@@ -27,14 +33,15 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import checksum
+from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.survey import warn_about
-from qd4v_pretrain.data.roles import Parts, at_random, divide
+from qd4v_pretrain.data.roles import Parts, Splitter
 
 # These say where things are, or what happens after training.
 _FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS", "DATASETS."),
     *("TEST.", "QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.DATA.LAYOUT"),
-    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.FUSION."),
+    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.DATA.GROUPS", "QD4V.FUSION."),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )
@@ -55,17 +62,22 @@ class Choices:
     given: Collection[str] | None = None
 
 
-def prepare(cfg: CfgNode, config: Path, choices: Choices) -> tuple[QDRCNN, Parts[GroundTruth]]:
-    """Completes `cfg` with what the data and the backbone say."""
+def prepare(
+    cfg: CfgNode, config: Path, choices: Choices
+) -> tuple[QDRCNN, Parts[GroundTruth], Splitter[GroundTruth]]:
+    """Completes `cfg` with what the data and the backbone say.
+
+    With folds nothing is held out at the end, since the fusion is fitted on what they find.
+    """
     settings, root, model = cfg.QD4V.DATA, data_name(cfg), None
     if settings.ROOT and (named := [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
         log.warning(f"The data is {root}, so DATASETS ({some(list(map(str, named)))}) is not used.")
         cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
-    cfg.QD4V.SPEC = ""
+    cfg.QD4V.SPEC, settings.GROUPS = "", groups.as_stored(settings.GROUPS) or ""
     with all_at_once():
         data = open_data(cfg)
         with quietly():  # it is done again with the images that pass
-            listed = divide(data.splits, at_random(settings.HELD_OUT, cfg.SEED), root)
+            listed = (splitter := splitter_of(cfg, data.splits)).divide(data.splits)
         describe_labels(cfg, data)
         if choices.given is None:  # nothing waits for the images, so find its mistakes at once
             if choices.cap:
@@ -75,8 +87,10 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices) -> tuple[QDRCNN, Parts
         checked = check_labels(cfg, data.splits)
     settings.ROOT = settings.ROOT and str(Path(settings.ROOT).resolve())
 
-    parts = divide(checked.truths, at_random(settings.HELD_OUT, cfg.SEED), root)
-    roles = parts.by_role()
+    parts = splitter.divide(checked.truths)
+    if parts.folds:
+        parts = replace(parts, fit=parts.fit + parts.held_out, held_out=[])
+    roles = parts.kept_apart()
     looked_at = {x.path: x for split in checked.seen.values() for x in split}
     warn_about({role: [looked_at[x.image] for x in truths] for role, truths in roles.items()})
     require_trainable(parts, root)
@@ -84,7 +98,8 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices) -> tuple[QDRCNN, Parts
     if unseen := [name for number, name in enumerate(settings.CLASSES) if number not in seen]:
         log.warning(f"No training image shows {some(unseen)}.")
     if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        parts.fit[:] = [truth for truth in parts.fit if not truth.crowd.all()]
+        for own in (parts, *parts.folds):
+            own.fit[:] = [truth for truth in own.fit if not truth.crowd.all()]
     if choices.size:
         fit_size(cfg, parts.fit)
     if model is None:
@@ -94,7 +109,7 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices) -> tuple[QDRCNN, Parts
         with _as_mistake(config):
             model = starting_model(cfg)
     describe_backbone(cfg, model)
-    return model, parts
+    return model, parts, splitter
 
 
 def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from qd4v_dense.det.commands.evaluation import choose_reported, score_and_report
+from qd4v_dense.det.commands.reading import splitter_of
 from qd4v_dense.det.commands.store import Detector, load_detector, save_detector
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
@@ -15,6 +16,7 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.data.split_records import derive_splits
 
 
 def prune_detector(
@@ -32,13 +34,15 @@ def prune_detector(
     runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.QD4V.DATA.ROOT or None])
     pruned = keep_detectors(whole, best)
-    chosen, rule = choose_reported(pruned, data)
+    chosen, rule = choose_reported(pruned, run, data)
     settings = pruned.cfg.QD4V.DATA
     settings.RULE, pruned.record["report_fingerprint"] = rule, chosen.fingerprint
 
     with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
         score = f": {best['AP']:.1f} AP held out" if "AP" in best else ", by their weights"
         log.info(f"Keeping {', '.join(best['outputs'])}{score}.")
+        names = splitter_of(pruned.cfg, {chosen.split: chosen.items}).names(chosen.items)
+        derive_splits(run, names).write(folder)
         runs.write_text(folder / "config.yaml", pruned.cfg.dump(allow_unicode=True))
         save_detector(pruned, folder)
         write_checkpoint(folder / runs.D2_MODEL, {"model": pruned.model.state_dict()})
@@ -69,7 +73,7 @@ def keep_detectors(whole: Detector, subset: Mapping[str, Any]) -> Detector:
         "subsets": [x for x in fit.get("subsets", ()) if set(x["outputs"]) <= set(names)],
         "pruned_from": old.backbone.branch_names,
     }
-    return Detector(model, cfg, {**whole.record, "fit": fit})
+    return Detector(model, cfg, {**whole.record, "fit": fit, "cross_validation": None})
 
 
 def _by_weight(detector: Detector) -> list[dict[str, Any]]:

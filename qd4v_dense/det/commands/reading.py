@@ -1,7 +1,9 @@
 """Opens a detector's data, from a folder or Detectron2's catalog, and says what it holds."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from detectron2.config import CfgNode
 from detectron2.data.datasets.builtin_meta import COCO_PERSON_KEYPOINT_NAMES
@@ -16,6 +18,8 @@ from qd4v_dense.det.config import bands_of
 from qd4v_dense.det.data.registered import REGISTERED, read_registered, registered_classes
 from qd4v_pretrain.core.errors import InputError, require, some
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.finding.tree import folder_of
+from qd4v_pretrain.data.roles import Splitter
 
 _SIGMA = 0.05  # of any keypoint but COCO's own
 
@@ -32,6 +36,14 @@ def open_data(cfg: CfgNode) -> BoxData:
 def data_name(cfg: CfgNode) -> str:
     """For messages."""
     return cfg.QD4V.DATA.ROOT or " + ".join(cfg.DATASETS.TRAIN)
+
+
+def splitter_of(cfg: CfgNode, splits: Mapping[str, Sequence[Any]]) -> Splitter[Any]:
+    """A registered data set has no folder, so the one that holds all its images serves."""
+    own = cfg.QD4V.DATA
+    folders = (item.image.absolute().parent for items in splits.values() for item in items)
+    root = folder_of(Path(own.ROOT)) if own.ROOT else Path(os.path.commonpath([*folders] or ["."]))
+    return Splitter(root, own.HELD_OUT, cfg.SEED, own.SPLIT_BY, own.GROUPS or None, own.FOLDS)
 
 
 def check_labels(cfg: CfgNode, splits: Mapping[str, Sequence[Labelled]]) -> Checked:

@@ -14,7 +14,7 @@ from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, require_splits
+from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, SPLIT_BY, require_folds, require_splits
 
 PRESETS = ("fast", "default", "best")
 _CHOICES: dict[str, tuple[Any, ...]] = {
@@ -34,6 +34,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "QD4V.DATA.RULE": ("auto", *RULES),
     "QD4V.DATA.LAYOUT": ("auto", *FORMATS),
     "QD4V.DATA.DRAWN_ON": DRAWN_ON,
+    "QD4V.DATA.SPLIT_BY": SPLIT_BY,
 }
 _POSITIVE = (
     *("SOLVER.MAX_ITER", "SOLVER.IMS_PER_BATCH", "SOLVER.BASE_LR", "SOLVER.CHECKPOINT_PERIOD"),
@@ -119,6 +120,7 @@ def check_config(cfg: CfgNode) -> None:
         check(key, texts and len(set(flat[key])) == len(flat[key]), "names, each once")
     require_bands("QD4V.DATA.BANDS", bands_of(cfg))
     require_splits("QD4V.DATA.SPLITS", cfg.QD4V.DATA.SPLITS)
+    require_folds("--folds", cfg.QD4V.DATA.FOLDS)
     if not cfg.QD4V.DATA.ROOT:
         if not cfg.DATASETS.TRAIN:
             raise InputError("No data is named. Pass --data, or set DATASETS.TRAIN.")

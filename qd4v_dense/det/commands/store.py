@@ -19,6 +19,7 @@ from qd4v_pretrain.core.storage.tensor_files import (
     rebuilding,
     write_tensors,
 )
+from qd4v_pretrain.data.roles import SHUFFLED
 from qd4v_pretrain.models.loading import absolute_sources
 
 
@@ -65,6 +66,7 @@ def load_detector(run: Path) -> Detector:
     tensors, header = read_tensors(path, "detector")
     with rebuilding(path, "detector"):
         known = flatten(cfg)  # builds of Detectron2 differ in keys that QDRCNN does not read
+        cfg.QD4V.DATA.SPLIT_BY = SHUFFLED  # for a run of the first release, which has no such key
         set_keys(cfg, {k: v for k, v in header["config"].items() if k in known}, f"{path} has")
         detector = Detector(QDRCNN(cfg).eval(), cfg, header["record"])
     load_strictly(detector.model, tensors, path)

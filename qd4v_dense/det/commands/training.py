@@ -9,14 +9,13 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.engine import DefaultTrainer
 
-from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.costs import seconds_needed
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.evaluation import score_and_report
-from qd4v_dense.det.commands.inference import detect_all
+from qd4v_dense.det.commands.inference import Detected, detect_all
 from qd4v_dense.det.commands.launching import Launch, run_job
 from qd4v_dense.det.commands.preparation import (
     MAY_CHANGE,
@@ -26,6 +25,8 @@ from qd4v_dense.det.commands.preparation import (
     prepare,
     try_a_step,
 )
+from qd4v_dense.det.commands.review.curve import learning_curve
+from qd4v_dense.det.commands.review.folds import cross_validate, describe_folds, fuse, load_final
 from qd4v_dense.det.commands.settings import check_config, keys_given, read_config
 from qd4v_dense.det.commands.store import Detector, save_detector
 from qd4v_dense.det.commands.trainer import Job
@@ -35,10 +36,10 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import in_words, log
-from qd4v_pretrain.core.stopping import Stopped
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.roles import Parts
+from qd4v_pretrain.data.roles import SHUFFLED, Parts
+from qd4v_pretrain.data.split_records import was_shuffled
 from qd4v_pretrain.models.loading import files_of_sources
 
 _WORTH_TIMING = 50  # iterations
@@ -63,13 +64,15 @@ def train_detector(
     """
     cfg = read_config(config, options)
     given = keys_given(cfg, options, defaults) if defaults and cfg.QD4V.PRESET else None
-    cfg = _settle(cfg, run, how, device)
+    cfg = settle(cfg, run, how, device)
+    if resume and was_shuffled(run):
+        cfg.QD4V.DATA.SPLIT_BY = SHUFFLED
     if how.machine_rank == 0:
         inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
-    model, parts = prepare(cfg, config, Choices(choose_size, CAP not in options, given))
-    _shorten_warm_up(cfg)
+    model, parts, splitter = prepare(cfg, config, Choices(choose_size, CAP not in options, given))
+    shorten_warm_up(cfg)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
     start = checkpoints.last_checkpoint(run) if resume else None
@@ -81,22 +84,27 @@ def train_detector(
         return {}
 
     with runs.own_run(run, "train-det", overwrite=overwrite, resume=resume):
+        splitter.record(parts).write(run)
         runs.make_folder(run / runs.D2_EVENTS)
         runs.write_text(run / "config.yaml", cfg.dump(allow_unicode=True))
         _announce(cfg, model, parts, how, done)
+        out_of_fold = cross_validate(cfg, model, parts.folds, how) if parts.folds else None
         if done < cfg.SOLVER.MAX_ITER:
             run_job(job, model, how, device)
-        detector = _finish(cfg, model, parts, run)
+        detector = _finish(job, model, parts, out_of_fold)
+        truths, found = (parts.report, None) if parts.report else (parts.out_of_fold, out_of_fold)
         rule = cfg.QD4V.DATA.RULE
-        return score_and_report(detector, parts.report, parts.report_split, rule, run)
+        return score_and_report(detector, truths, parts.report_split, rule, run, found)
 
 
-def _settle(cfg: CfgNode, run: Path, how: Launch, device: torch.device) -> CfgNode:
+def settle(cfg: CfgNode, run: Path, how: Launch, device: torch.device) -> CfgNode:
     how.check(device)
     check_config(cfg)
     cfg = DefaultTrainer.auto_scale_workers(cfg, how.processes)
     batch, expected = cfg.SOLVER.IMS_PER_BATCH, f"a multiple of the {how.processes} processes"
     require(batch % how.processes == 0, "SOLVER.IMS_PER_BATCH", batch, expected)
+    folds, machines = cfg.QD4V.DATA.FOLDS, how.num_machines
+    require(machines == 1 or not folds, "--num-machines", machines, "1 with --folds")
     if cfg.SOLVER.AMP.ENABLED and device.type != "cuda":
         raise InputError("Detectron2's mixed precision needs a GPU. Leave out --amp.")
     require(-1 <= cfg.SEED < 2**32, "SEED", cfg.SEED, "from 0 to 2^32 - 1")
@@ -104,7 +112,7 @@ def _settle(cfg: CfgNode, run: Path, how: Launch, device: torch.device) -> CfgNo
     return cfg
 
 
-def _shorten_warm_up(cfg: CfgNode) -> None:
+def shorten_warm_up(cfg: CfgNode) -> None:
     """A warm-up to the very end is one that Detectron2's schedules cannot build."""
     if cfg.SOLVER.WARMUP_ITERS >= cfg.SOLVER.MAX_ITER:
         cfg.SOLVER.WARMUP_ITERS = cfg.SOLVER.MAX_ITER // 2
@@ -139,36 +147,27 @@ def _announce(
         with on_trial(model), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.meshgrid")
             seconds = seconds_needed(Batches(cfg, model, parts.fit, done), parts, how.processes)
-        log.info(f"This will take about {in_words(seconds)}.")
+        log.info(f"This will take about {in_words(seconds)}, or less if maps are in the cache.")
 
 
-def _finish(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], run: Path) -> Detector:
+def _finish(
+    job: Job, model: QDRCNN, parts: Parts[GroundTruth], out_of_fold: Detected | None
+) -> Detector:
     """The final weights get their fusion, and are stored for us and for Detectron2."""
-    path = checkpoints.last_checkpoint(run)
-    checkpoint = checkpoints.read_checkpoint(path) if path else {"iteration": -1}
-    if path is None or checkpoint["iteration"] + 1 < cfg.SOLVER.MAX_ITER:
-        raise Stopped  # the training processes were, and this one was not told
-    checkpoints.load_weights(model, checkpoint, path)
-    settings, names = cfg.QD4V.FUSION, model.backbone.branch_names
-    used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]
-    _, found = detect_all(model, cfg, [truth.image for truth in parts.held_out], False)
-    model.fusion.overlap.fill_(settings.IOU_THRESH)
-    fit = fit_fusion(
-        model.fusion.cpu(),
-        HeldOut(found, parts.held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE),
-        used=used,
-        method=settings.METHOD,
-        shrinkage=settings.SHRINKAGE,
-        calibrate=settings.CALIBRATE,
-    )
-    for subset in fit["subsets"]:
-        subset["outputs"] = [names[index] for index in subset["outputs"]]
-    model.fusion.to(model.device)
-    record = {
+    cfg, run, checkpoint = job.cfg, job.run, load_final(job, model)
+    unseen = parts.held_out or parts.out_of_fold
+    found = out_of_fold or detect_all(model, cfg, [truth.image for truth in unseen], False)
+    fit = fuse(cfg, model, found.outputs, unseen)
+    record: dict[str, Any] = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
-        "report_fingerprint": fingerprint_boxes(parts.report),
+        "report_fingerprint": fingerprint_boxes(parts.report or parts.fit),
+        "learning_curve": learning_curve(cfg, model.eval(), parts.fit),
     }
+    if out_of_fold is not None:
+        names = model.backbone.branch_names
+        record["cross_validation"] = describe_folds(cfg, names, out_of_fold, parts)
+        record["folds"] = 0 if parts.report else len(parts.folds)
     detector = Detector(model.eval(), cfg, record)
     save_detector(detector, run)
     write_checkpoint(run / runs.D2_MODEL, {**checkpoint, "model": model.state_dict()})

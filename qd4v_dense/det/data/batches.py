@@ -12,6 +12,9 @@ from qd4v_dense.det.data.schedule import View, ViewSchedule
 from qd4v_dense.det.data.views import Input, ViewReader
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.storage.feature_store import FeatureStore
+from qd4v_pretrain.models.caching import MapCache
+from qd4v_pretrain.models.features import Maps
 
 _WORTH_KEEPING = 1.5  # times that a process will see each view
 _MEASURED = 4  # batches, whose maps' statistics standardise all the others
@@ -32,14 +35,21 @@ class Batches:
         self.keeps = (recurs or cfg.QD4V.VIEWS > 0) and cfg.MODEL.BACKBONE.FREEZE_AT >= 4
         self.room = self._room() if self.keeps else 0
         self.kept: dict[View, Input] = {}
+        self.cache = MapCache(model.backbone, None if self.keeps else FeatureStore.named(None))
 
     def extract(self) -> None:
         """Makes the maps that are to be kept, image by image."""
         first = (view for batch in range(_MEASURED) for view in self.schedule.views(batch))
-        self.model.measure(self.reader.read(first, 0))
+        with self.cache.in_use():
+            self.model.measure(self.reader.read(first, 0))
         if views := self.to_keep():
             for view, entry in zip(progress(views, "Extracting"), self._read(views), strict=True):
                 self.kept[view] = self._with_maps(entry)
+
+    def frozen_maps(self, entry: Input) -> Maps:
+        """Those that become bytes anyway take half the room in the cache."""
+        with self.cache.in_use(exact=self.model.quantiser is None):
+            return self.model.frozen_maps(entry)
 
     def to_keep(self) -> list[View]:
         shown = (view for batch in self._views() for view in batch) if self.room else ()
@@ -62,7 +72,7 @@ class Batches:
         if not self.keeps:
             return entry
         shape_only = torch.zeros(()).expand(entry["image"].shape)
-        return {**entry, "maps": self.model.frozen_maps(entry), "image": shape_only}
+        return {**entry, "maps": self.frozen_maps(entry), "image": shape_only}
 
     def _room(self) -> int:
         schedule, side = self.schedule, self.model.size_divisor

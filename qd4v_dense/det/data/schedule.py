@@ -1,5 +1,7 @@
 """Which views of which images each iteration takes, as a function of its number."""
 
+import os
+import zlib
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import product
@@ -75,6 +77,9 @@ class ViewSchedule:
         every = product(dict.fromkeys(self.sides), self.poses)
         return [View(index, side, a, b, None, turned) for side, (a, b, turned) in every]
 
+    def first_view(self, index: int) -> View:
+        return self._fixed(index, 0)
+
     def size_of(self, view: View) -> tuple[int, int]:
         """The width and height that it is resized to, before it is transposed."""
         width, height = view.crop[2:] if view.crop else self.truths[view.image].size
@@ -103,8 +108,10 @@ class ViewSchedule:
         return generator.permutation(order.reshape(self.per_epoch, self.batch_size))
 
     def _fix(self, index: int, number: int) -> View:
-        view = self._draw(index, np.random.default_rng([self.cfg.SEED, 3, index, number]))
-        across, down, turned = self.poses[(index * self.each + number) % len(self.poses)]
+        """By the image's name and not its place, so that its views outlast new images."""
+        key = zlib.crc32(os.fsencode(self.truths[index].image.stem))
+        view = self._draw(index, np.random.default_rng([self.cfg.SEED, 3, key, number]))
+        across, down, turned = self.poses[(key + number) % len(self.poses)]
         return view._replace(mirrored=across, upside_down=down, transposed=turned)
 
     def _draw(self, index: int, generator: np.random.Generator) -> View:

@@ -17,7 +17,7 @@ from mmengine.config import Config
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_dense.data.masks.labels import Labels
-from qd4v_dense.data.masks.layouts import Layout
+from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Layout
 from qd4v_dense.seg.commands.options import check_keys, check_option, uses_solver, value_at
 from qd4v_dense.seg.commands.presets import PRESETS
 from qd4v_dense.seg.data.registered import labels_of, unwrapped
@@ -66,6 +66,8 @@ def read_config(
             raise InputError(
                 f"{path}: {section}.type must be '{kind}'. Start from configs/folder_qd.py."
             )
+    if value_at(cfg, "train_dataloader.dataset.part") and value_at(cfg, "dataset.mask_values"):
+        cfg.dataset = {**AS_FIRST_RELEASED, **cfg.dataset}  # a run's own config
     written = copy.deepcopy(cfg)
     for key, value in options.items():
         try:

@@ -13,7 +13,7 @@ from torch import nn
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.seg.commands import branch_student, small_student
 from qd4v_dense.seg.commands.evaluation import Reported, choose_reported, score_stored
-from qd4v_dense.seg.commands.pruning import reporting_on
+from qd4v_dense.seg.commands.pruning import reporting_on, write_splits
 from qd4v_dense.seg.store import Segmenter, load_segmenter, save_segmenter, write_config
 from qd4v_dense.student.training import Schedule
 from qd4v_pretrain.core import runs
@@ -71,7 +71,7 @@ def distill_segmenter(
         student = small_student.new_student(teacher, backbone or RESNET, schedule.seed)
     else:
         student = branch_student.best_branch(teacher, run)
-    reported = choose_reported(student, data, {})
+    reported = choose_reported(student, run, data, {})
     student, images = reporting_on(student, reported), _images(reported, unlabelled)
     pairs = {x.image: x for own in reported.found.splits.values() for x in own} if small else {}
     labels_of = {seen.path: pairs.get(seen.path) for seen in images}
@@ -96,6 +96,7 @@ def distill_segmenter(
         )
         if done:
             log.info(f"Resuming after step {done}.")
+        write_splits(run, reported, work_dir, labelled)
         write_config(student, work_dir)
         if done < schedule.steps or checkpoints.last_checkpoint(work_dir):
             _teach(distiller, done, Keeper(work_dir, identity), processes)

@@ -3,6 +3,7 @@
 import copy
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ from qd4v_dense.data.masks.data import examine, fingerprint_masks, layout_of, re
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.scores import resampled_miou
 from qd4v_dense.seg.commands.config import for_scoring, with_data
-from qd4v_dense.seg.commands.report import examples_of, write_report
-from qd4v_dense.seg.commands.runner import open_runner
+from qd4v_dense.seg.commands.report import write_report
+from qd4v_dense.seg.commands.runner import loader_of, open_runner
 from qd4v_dense.seg.data.dataset import open_data
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, load_segmenter
@@ -27,8 +28,10 @@ from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
+from qd4v_pretrain.core.verdicts import as_matrix
 from qd4v_pretrain.data.fingerprints import with_settings
-from qd4v_pretrain.data.roles import CARVED, Scored, at_random, split_to_score
+from qd4v_pretrain.data.roles import CARVED, Scored, last_split
+from qd4v_pretrain.models.caching import MapCache
 
 _ANY_LAYOUT: dict[str, Any] = {
     **dict.fromkeys(("images", "masks")),
@@ -39,7 +42,9 @@ _ANY_LAYOUT: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class Reported:
-    """What to score, which is a `part` of the data that the section `dataset` describes."""
+    """What to score, which is a `part` of the data that the section `dataset` describes, or
+    some of that part.
+    """
 
     dataset: Any
     part: str
@@ -58,7 +63,7 @@ def evaluate_segmenter(
     segmenter = load_segmenter(run)
     if tta and not segmenter.cfg.tta_pipeline:
         raise InputError(f"{run} was trained with no tta_pipeline in its config. Leave out --tta.")
-    reported, stored = choose_reported(segmenter, data, reading), segmenter.cfg.dataset
+    reported, stored = choose_reported(segmenter, run, data, reading), segmenter.cfg.dataset
     changed = {key: value for key, value in reading.items() if value != stored.get(key)}
     chosen, root = reported.chosen, Path(reported.dataset.root)
     digest, own = with_settings(chosen.fingerprint, changed), chosen.own and not (tta or changed)
@@ -82,17 +87,16 @@ def find_data(
 
 
 def choose_reported(
-    segmenter: Segmenter, data: Path | None, reading: Mapping[str, Any]
+    segmenter: Segmenter, run: Path, data: Path | None, reading: Mapping[str, Any]
 ) -> Reported:
     """Checks them too."""
     with all_at_once():
         dataset, found = find_data(segmenter, data, reading)
         if not found.splits:
             raise InputError(f"{dataset.root} has no {' or '.join(dataset.splits)} split. Add one.")
-        carve = at_random(found.layout.held_out, found.layout.seed)
-        chosen = split_to_score(found.splits, carve, fingerprint_masks, segmenter.record)
+        chosen = found.splitter.to_score(found.splits, fingerprint_masks, segmenter.record, run)
         require_labelled(*examine(found, {"reported": chosen.items}, dataset, images=True))
-    part = {CARVED: "report", "all": "train"}.get(chosen.split, chosen.split)
+    part = "report" if chosen.split == CARVED else last_split(found.splits)
     return Reported(dataset, part, chosen, found)
 
 
@@ -104,20 +108,22 @@ def score_stored(
     tta: bool = False,
     name: str | None = None,
 ) -> dict[str, Any]:
-    """The segmenter's config must name the `chosen` images."""
-    segmenter.model.tile = "auto"
+    segmenter.model.tile, part = "auto", segmenter.cfg.test_dataloader.dataset.part
     model = QDTTAModel(segmenter.model) if tta else segmenter.model
     with tempfile.TemporaryDirectory() as scratch:
         cfg = for_scoring(segmenter.cfg, scratch, tta)
-        with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner:
-            scored = score(runner, chosen.items)
+        cfg.test_dataloader.dataset.part = "train" if chosen.split == CARVED else part
+        kept = nullcontext() if tta else MapCache(segmenter.model.backbone).in_use(exact=True)
+        with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner, kept:
+            runner.test_loop.dataloader = loader_of(cfg, "test_dataloader", chosen.items)
+            scored = score(runner)
     return write_results(segmenter, scored, chosen.items, chosen.split, folder, tta, name)
 
 
-def score(runner: Runner, pairs: Sequence[Pair]) -> QDMetric:
+def score(runner: Runner) -> QDMetric:
     """Which holds the scores, and the masks that the report shows, in the first process."""
     metric = runner.test_evaluator.metrics[0]
-    metric.keep = {str(pair.image) for pair in examples_of(pairs)}
+    metric.for_report = True
     runner.test()
     return metric
 
@@ -162,6 +168,8 @@ def write_results(
         "pruned": model.fuser.pruned,
         "scores": {**branches, "fused": fused},
         "intervals": write_resampled(folder, resampled),
+        "confusion": as_matrix(scored.confusion, len(classes)),
+        **{key: segmenter.record.get(key) for key in ("cross_validation", "learning_curve")},
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,
         "data": data_name or Path(segmenter.cfg.dataset.root).name,
@@ -170,5 +178,5 @@ def write_results(
         "pictures": {**segmenter.record["pictures"], "report": len(pairs)},
     }
     metrics = write_metrics(folder, metrics)
-    write_report(folder, segmenter, metrics, pairs, scored.masks)
+    write_report(folder, segmenter, metrics, pairs, scored)
     return metrics

@@ -23,7 +23,7 @@ from qd4v_dense.data.masks.data import (
     require_trainable,
 )
 from qd4v_dense.data.masks.labels import Labels
-from qd4v_dense.data.masks.layouts import Found, Pair
+from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Found, Pair
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve, with_choices
 from qd4v_dense.seg.commands.options import uses_solver
@@ -41,14 +41,17 @@ from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import describe_faults, find_faults, load_strictly
+from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import CARVED, Parts
+from qd4v_pretrain.data.split_records import was_shuffled
 from qd4v_pretrain.models.loading import files_of_sources
 
 _SLOW_TO_CHECK = 1000  # images
 _PROFILED = 16  # masks
+_SCRIBBLED = 0.2  # of the pixels
 
 
 @dataclass(frozen=True)
@@ -78,7 +81,15 @@ def prepare(
         inputs = [cfg.load_from] if cfg.get("load_from") else inputs
         runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
         settings = {"seed": seed, **cfg.get("dataset", {})}
+        if resume and was_shuffled(run):
+            settings = {**AS_FIRST_RELEASED, **settings}
         settings["root"] = str(Path(layout_of(settings).root).resolve())
+        settings["groups"] = groups.as_stored(settings.get("groups"))
+        if settings.get("folds") and not uses_solver(cfg):
+            raise InputError(
+                f"--folds refits heads on kept features, and {name} trains by SGD. "
+                "Leave out one of the two."
+            )
         require_apart(run, [settings["root"]], resume)
         with all_at_once():
             found = open_data(settings)
@@ -112,6 +123,8 @@ def prepare(
             tensors, _, record = read_segmenter(run / runs.MODEL)
             runs.require_same(run, record["identity"], identity, may_change=())
             load_strictly(model, tensors, run / runs.MODEL)
+            if not parts.report or bool(parts.folds) != ("cross_validation" in record):
+                record = None  # its report needs the folds' models, which are not stored
     return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record, profile)
 
 
@@ -213,7 +226,15 @@ def _check_data(
     unseen = [name for name, count in zip(labels.classes, pixels, strict=False) if not count]
     if unseen:
         log.warning(f"No training image shows {some(unseen)}.")
-    warn_about(census.seen)
+    seen = {x.path: x for own in census.seen.values() for x in own}
+    apart = parts.kept_apart().items()
+    warn_about({k: [seen[x.image] for x in own if x.image in seen] for k, own in apart})
+    if (labelled := pixels[:-1].sum() / max(1, pixels.sum())) < _SCRIBBLED:
+        log.info(
+            f"{labelled:.1%} of the training pixels have a label, as scribbles give. A score "
+            "counts labelled pixels alone, so it says little of edges unless the reported masks "
+            "are whole."
+        )
 
     sides, limit = [max(seen.size) for own in census.seen.values() for seen in own], math.inf
     for step in cfg.test_dataloader.dataset.pipeline:

@@ -103,7 +103,14 @@ def _allowance(data: Profile) -> float:
     """For the backbones on one image: a multiple of what ResNet-18 at stride 16 takes, and a part
     of what any run spends on starting and on fitting.
     """
-    return 3.4 * _RESNET_COST * math.prod(data.size) + 25 / data.images
+    return 3.4 * _RESNET_COST * math.prod(data.size) + 25 / _roughly(data.images)
+
+
+def _roughly(images: int) -> int:
+    """The power of two below, so that a few more images seldom change the members, whose features
+    are in the cache.
+    """
+    return 1 << (images.bit_length() - 1)
 
 
 def _vit_cost(tokens: int) -> float:
@@ -132,4 +139,4 @@ def seconds_needed(
         start = time.perf_counter()
         (batch @ batch[:128].T).sum().item()
         step = 3 * (time.perf_counter() - start) + 0.005 * len(everyone)
-    return 1.2 * passes + step * settings.steps * (1.5 if settings.refit else 1)
+    return 1.2 * passes + step * settings.steps * (1 + settings.refit / 2 + 0.7 * len(parts.folds))

@@ -1,12 +1,13 @@
 """``qd4v prune``: a new run with only the branches that did best together on held-out images."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.seg.commands.config import with_branches
 from qd4v_dense.seg.commands.evaluation import Reported, choose_reported, score_stored
 from qd4v_dense.seg.store import (
@@ -21,6 +22,7 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.data.split_records import derive_splits
 
 
 def prune_segmenter(
@@ -41,11 +43,12 @@ def prune_segmenter(
     runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.dataset.root])
     pruned = keep_branches(whole, best)
-    reported = choose_reported(pruned, data, {})
+    reported = choose_reported(pruned, run, data, {})
     pruned = reporting_on(pruned, reported)
 
     with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
         log.info(f"Keeping {', '.join(best['outputs'])}: {best['mIoU']:.1f} mIoU held out.")
+        write_splits(run, reported, folder)
         write_config(pruned, folder)
         save_segmenter(pruned, folder)
         return score_stored(pruned, reported.chosen, folder, chosen_device)
@@ -54,7 +57,14 @@ def prune_segmenter(
 def reporting_on(segmenter: Segmenter, reported: Reported) -> Segmenter:
     """For a new run, whose own these images become."""
     record = {**segmenter.record, "report_fingerprint": reported.chosen.fingerprint}
+    record.pop("cross_validation", None)  # which is of another model
     return replace(reported.given_to(segmenter), record=record)
+
+
+def write_splits(source: Path, reported: Reported, run: Path, more: Sequence[Pair] = ()) -> None:
+    """For a `run` that is made from `source`, and learns from `more`."""
+    names = reported.found.splitter.names
+    derive_splits(source, names(reported.chosen.items), names(more)).write(run)
 
 
 def keep_branches(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:

@@ -9,22 +9,21 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from qd4v_dense.data.masks.files import overlay
+from qd4v_dense.data.masks.files import IGNORE, error_map, overlay_on
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.probe.scores import points_lost, summarise
 from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.costs import cost_subsets
+from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.reports import inline_image, inline_png, report
+from qd4v_pretrain.core.verdicts import show_confusion
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.measure.plots import as_png
 
-_EXAMPLES = 6
-
-
-def examples_of(pairs: Sequence[Pair]) -> list[Pair]:
-    places = np.linspace(0, len(pairs) - 1, min(_EXAMPLES, len(pairs)))
-    return [pairs[index] for index in places.round().astype(int)]
+_WORST = 6
+_SIDE = 480
 
 
 def write_report(
@@ -32,19 +31,25 @@ def write_report(
     segmenter: Segmenter,
     metrics: Mapping[str, Any],
     pairs: Sequence[Pair],
-    predicted: Mapping[str, np.ndarray],
+    scored: QDMetric,
 ) -> None:
     labels, bands = segmenter.labels, segmenter.cfg.dataset.get("bands")
-    examples = []
-    for pair in examples_of(pairs):
-        image = read_image(pair.image, bands)
-        masks = (labels.read(pair), predicted[str(pair.image)])
-        panels = [image, *(overlay(image, mask, labels.palette) for mask in masks)]
-        examples.append({"name": pair.image.name, "panels": list(map(inline_image, panels))})
+    by_path, tallies = {str(pair.image): pair for pair in pairs}, scored.tallies[:, -1]
+    lost, examples = points_lost(tallies.numpy()), []
+    for index in np.argsort(-lost, kind="stable")[:_WORST]:
+        pair = by_path[str(scored.each[index].path)]
+        (image := read_image(pair.image, bands)).thumbnail((_SIDE, _SIDE))
+        truth, found = labels.read(pair), scored.mask(pair.image)
+        panels = [image, *(overlay_on(image, mask, labels.palette) for mask in (truth, found))]
+        panels.append(error_map(image, (truth != found) & (truth != IGNORE)))
+        own = {"lost": lost[index], "accuracy": summarise(tallies[index])["aAcc"]}
+        examples.append({"name": pair.image.name, "panels": list(map(inline_image, panels)), **own})
 
     values: dict[str, Any] = {
         "palette": labels.palette,
         "examples": examples,
+        "confusion": show_confusion(scored.confusion, metrics["classes"]),
+        "times": {},
         "costs": None,
         "plot": None,
     }
@@ -52,6 +57,8 @@ def write_report(
         size = Predictor(segmenter).pack(read_image(pairs[0].image, bands))["inputs"][0].shape[1:]
         values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
         runs.write_text(folder / runs.SUBSETS, json.dumps(costs, indent=2) + "\n")
+        alone = (row for row in costs["subsets"] if len(row["outputs"]) == 1)
+        values["times"] = {row["outputs"][0]: row["milliseconds"] for row in alone}
         if len(subsets) > 1:
             values["plot"] = inline_png(_score_against_cost(costs["subsets"]))
     report(folder, metrics, "qd4v_dense", "segmentation", **values)

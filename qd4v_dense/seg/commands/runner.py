@@ -3,7 +3,7 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,12 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel
+from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
+from mmseg.registry import DATASETS
 from torch import nn
 
+from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.resuming import restore
 from qd4v_pretrain.core.ownership import claim, claiming_new
@@ -91,6 +94,13 @@ def open_runner(
                 runner.logger.removeHandler(handler)
                 with suppress(OSError):
                     handler.close()
+
+
+def loader_of(cfg: Config, key: str, pairs: Sequence[Pair]) -> Any:
+    """The config's data loader `key`, with these images in place of its own."""
+    with DefaultScope.overwrite_default_scope("mmseg"):
+        dataset = DATASETS.build(cfg[key].dataset).of(pairs)
+        return Runner.build_dataloader({**cfg[key], "dataset": dataset}, seed=0)
 
 
 class _Watch(Hook):

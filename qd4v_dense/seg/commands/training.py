@@ -15,15 +15,19 @@ from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.preparation import SegmenterSetup, prepare
 from qd4v_dense.seg.commands.presets import seconds_needed
 from qd4v_dense.seg.commands.resuming import Saver
+from qd4v_dense.seg.commands.review.folds import cross_validate, describe_folds
 from qd4v_dense.seg.commands.runner import open_runner
 from qd4v_dense.seg.fitting import FIT_RECORD
 from qd4v_dense.seg.head import QDDetailHead
+from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.processes import Processes, join_processes
 from qd4v_pretrain.core.progress import in_full, in_words, log
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import Keeper
+from qd4v_pretrain.data.roles import last_split
+from qd4v_pretrain.models.caching import MapCache
 
 
 def train_segmenter(
@@ -51,29 +55,40 @@ def train_segmenter(
                     owned.enter_context(
                         runs.own_run(run, "train-seg", overwrite=overwrite, resume=resume)
                     )
+                    setup.found.splitter.record(parts).write(run)
                     write_config(segmenter, run)
             _announce(setup, processes)
 
             done = (setup.record is not None, setup.checkpoint is not None)
             working = for_training(cfg, processes.count, *done)
+            cache, scored = MapCache(model.backbone), QDMetric()
             with open_runner(working, model, processes, run / runs.LOG, setup.checkpoint) as runner:
                 if setup.record is None:
-                    _train(runner, setup, run, processes)
+                    if parts.folds:
+                        with cache.in_use():
+                            scored = cross_validate(cfg, model, parts.folds)
+                    _train(runner, setup, run, processes, cache)
                     with processes.together():
                         if processes.main:
                             fit = runner.message_hub.get_info(FIT_RECORD)
                             _announce_pruned(model)
-                            segmenter.record.update(_describe_fit(fit, setup))
+                            segmenter.record.update(_describe_fit(fit, setup, scored))
                             save_segmenter(segmenter, run)
-                scored = score(runner, parts.report)
+                if parts.report:
+                    with cache.in_use(exact=True):
+                        scored = score(runner)
         if not processes.main:
             return {}
-        return write_results(segmenter, scored, parts.report, parts.report_split, run)
+        reported = parts.report or parts.out_of_fold
+        return write_results(segmenter, scored, reported, parts.report_split, run)
 
 
-def _train(runner: Runner, setup: SegmenterSetup, run: Path, processes: Processes) -> None:
+def _train(
+    runner: Runner, setup: SegmenterSetup, run: Path, processes: Processes, cache: MapCache
+) -> None:
     if uses_solver(cfg := setup.cfg):
-        runner.train()
+        with cache.in_use():
+            runner.train()
         return
     interval = ((cfg.get("default_hooks") or {}).get("checkpoint") or {}).get("interval", -1)
     with stopping_cleanly() as stop:
@@ -124,15 +139,22 @@ def _announce_choices(setup: SegmenterSetup, processes: Processes) -> None:
         + f"The early levels of {lender} give the ViTs their detail. " * isinstance(lender, str)
         + "The first ViT gives the others its last level. "
         * bool(cfg.model.backbone.get("context"))
-        + f"This will take about {in_words(seconds)}."
+        + f"This will take about {in_words(seconds)}, or less if features are in the cache."
     )
 
 
-def _describe_fit(fit: Mapping[str, Any], setup: SegmenterSetup) -> dict[str, Any]:
-    parts = setup.parts
-    return {
-        "fit": {**fit, "fine_tuned": setup.model.backbone.fine_tuned},
+def _describe_fit(
+    fit: Mapping[str, Any], setup: SegmenterSetup, out_of_fold: QDMetric
+) -> dict[str, Any]:
+    parts, splits, model = setup.parts, setup.found.splits, setup.model
+    record: dict[str, Any] = {
+        "fit": {**fit, "fine_tuned": model.backbone.fine_tuned},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
-        "report_fingerprint": fingerprint_masks(parts.report),
+        "report_fingerprint": fingerprint_masks(parts.report or splits[last_split(splits)]),
         "identity": setup.identity,
     }
+    record["learning_curve"] = record["fit"].pop("learning_curve", None)
+    if parts.folds:
+        record["cross_validation"] = describe_folds(out_of_fold, model.fuser.names, parts.folds)
+        record["folds"] = 0 if parts.report else len(parts.folds)
+    return record

@@ -1,5 +1,6 @@
 """Images and masks as an mmsegmentation data set, read through QD4V's own readers."""
 
+import copy
 import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from mmseg.utils import dataset_aliases, get_classes, get_palette
 
 from qd4v_dense.data.masks.class_lists import find_class_list
 from qd4v_dense.data.masks.data import SETTINGS, examine, layout_of, settled_labels
-from qd4v_dense.data.masks.layouts import Found, Layout
+from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Found, Layout, Pair
 from qd4v_dense.seg.data.registered import read_layout
 from qd4v_pretrain.core.errors import InputError, all_at_once, require
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -79,7 +80,9 @@ class QDSegDataset(BaseDataset):
         for key in settings:
             require(key in SETTINGS, "dataset", key, f"a key among {SETTINGS}")
         self.part = part
-        self.layout, labels = layout_of(settings), settled_labels(settings)
+        if (labels := settled_labels(settings)) is not None:  # as they are in a run's config
+            settings = {**AS_FIRST_RELEASED, **settings}
+        self.layout = layout_of(settings)
         if labels is None:
             with all_at_once():
                 found = read_layout(self.layout)
@@ -100,10 +103,13 @@ class QDSegDataset(BaseDataset):
         pairs = (
             found.splits[self.part] if self.part in SPLITS else getattr(found.parts(), self.part)
         )
-        return [
-            {"img_path": str(image), "seg_map_path": str(mask), "shapes": shapes}
-            for image, mask, shapes in pairs
-        ]
+        return _entries(pairs)
+
+    def of(self, pairs: Sequence[Pair]) -> "QDSegDataset":
+        """With these images in place of its own, as a fold needs."""
+        other = copy.copy(self)
+        other.data_list = _entries(pairs)
+        return other
 
     def prepare_data(self, idx: int | tuple[int, int]) -> Any:
         if isinstance(idx, tuple):  # from a QDSampler. Transforms draw from the global generators.
@@ -111,6 +117,13 @@ class QDSegDataset(BaseDataset):
             random.seed(seed)
             np.random.seed(seed)
         return self.pipeline({**self.get_data_info(idx), "labels": self.labels, "seg_fields": []})
+
+
+def _entries(pairs: Sequence[Pair]) -> list[dict[str, Any]]:
+    return [
+        {"img_path": str(image), "seg_map_path": str(mask), "shapes": shapes}
+        for image, mask, shapes in pairs
+    ]
 
 
 @DATA_SAMPLERS.register_module()

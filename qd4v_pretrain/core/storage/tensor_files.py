@@ -45,10 +45,14 @@ def rebuilding(path: Path, what: str) -> Iterator[None]:
 def write_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
+    write_bytes(path, encode_tensors(kind, tensors, header))
+
+
+def encode_tensors(kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     full = {"kind": kind, "format": FORMATS[kind], "written_by": __version__, **header}
     full["crc32"] = checksum(stored, full)
-    write_bytes(path, save(stored, metadata={_KEY: json.dumps(full)}))
+    return save(stored, metadata={_KEY: json.dumps(full)})
 
 
 def is_safetensors(path: Path) -> bool:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image
 
-from qd4v_pretrain.core.errors import InputError, report_problems
+from qd4v_pretrain.core.errors import InputError, report_problems, some
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import open_image, read_image
@@ -28,6 +28,10 @@ R = TypeVar("R")
 
 _SIDE = 12
 _LARGE = 30e6  # pixels
+_ALIKE = 0.95  # the correlation of two thumbnails
+_FLAT = 20  # the length of a thumbnail whose values vary by about one grey level
+_TOO_FEW_TO_AVERAGE = 2
+_AT_ONCE, _MOST_COMPARED = 512, 50_000  # images
 _DARK = 16
 _DARK_IF_DEEP = 65  # 14 bits in a file of 16 reach 64
 _one_at_a_time = threading.Lock()
@@ -103,6 +107,15 @@ def warn_about(splits: Mapping[str, Sequence[Seen]]) -> None:
             f"{len(twice)} images are in two splits, which flatters the score: {twice[0]}. "
             "`qd4v check` lists them."
         )
+    warn_of_look_alikes(look_alikes(splits))
+
+
+def warn_of_look_alikes(alike: Sequence[str]) -> None:
+    if alike:
+        log.warning(
+            f"{len(alike)} images look like one in another split, which flatters the score: "
+            f"{some(alike, 10)}. Remove one of each, or keep them together with --groups."
+        )
 
 
 def warn_of_darkness(images: Sequence[Seen]) -> None:
@@ -121,23 +134,35 @@ def in_two_splits(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
 
 
 def look_alikes(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
-    """Images of two splits that are not the same, but could be one resized or saved again."""
-    from scipy.spatial import KDTree
-
-    def coarse(images: Sequence[Seen]) -> np.ndarray:
-        blocks = (_pixels(seen).reshape(3, _SIDE // 3, 3, _SIDE // 3, 3) for seen in images)
-        return np.array([block.mean(axis=(1, 3)).ravel() for block in blocks])
-
+    """Images of two splits that are not the same, but nearly: one saved again, a little cropped or
+    brightened, or a video's next frame. What all the images have in common does not count.
+    """
+    filled = {name: images for name, images in splits.items() if images}
+    if len(filled) < 2:
+        return []
+    everything = [seen for images in filled.values() for seen in images]
+    usual = _patterns(everything[:: -(-len(everything) // _AT_ONCE)])
+    common = usual.sum(axis=0) / (len(usual) + _TOO_FEW_TO_AVERAGE)
     found = []
-    for (a, earlier), (b, later) in itertools.combinations(splits.items(), 2):
-        if earlier and later:
-            search = KDTree(coarse(earlier)).query(coarse(later), p=np.inf, distance_upper_bound=3)
-            for seen, index in zip(later, np.asarray(search[1]).tolist(), strict=True):
-                if index < len(earlier) and (twin := earlier[index]).digest != seen.digest:
-                    ours, theirs = _pixels(seen), _pixels(twin)
-                    if np.abs(ours - theirs).mean() < min(1.5, ours.std(axis=(0, 1)).mean() / 20):
-                        found.append(f"{seen.path} ({b}) looks like {twin.path} ({a})")
+    for (a, earlier), (b, later) in itertools.combinations(filled.items(), 2):
+        earlier = earlier[:: -(-len(earlier) // _MOST_COMPARED)]
+        theirs = _patterns(earlier, common)
+        for start in range(0, len(later), _AT_ONCE):
+            own = later[start : start + _AT_ONCE]
+            likeness = _patterns(own, common) @ theirs.T
+            for seen, row in zip(own, likeness, strict=True):
+                if row.max() > _ALIKE and (twin := earlier[row.argmax()]).digest != seen.digest:
+                    found.append(f"{seen.path} ({b}) looks like {twin.path} ({a})")
     return found
+
+
+def _patterns(images: Sequence[Seen], less: np.ndarray | float = 0) -> np.ndarray:
+    """A row of length 1 for each thumbnail, whatever its brightness. A flat image's is zero."""
+    pixels = np.stack([_pixels(seen) for seen in images])
+    rows = (pixels - pixels.mean(axis=(1, 2), keepdims=True)).reshape(len(images), -1)
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    rows = (rows / np.maximum(lengths, _FLAT) - less) * (lengths > _FLAT)
+    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-6)
 
 
 def _pixels(seen: Seen) -> np.ndarray:

@@ -61,11 +61,7 @@ class Tree:
 
     @classmethod
     def around(cls, source: Path) -> Tree:
-        """Of a folder, or of one file of labels: its folder or, for ``annotations/``, the next."""
-        if not source.is_file():
-            return cls(source)
-        folder = source.absolute().parent
-        return cls(folder.parent if meaning(folder.name).role == "labels" else folder)
+        return cls(folder_of(source))
 
     def place_of(self, folder: Path) -> Place:
         return place_of(self.root, folder, self._renamed)
@@ -105,6 +101,14 @@ class Tree:
 
     def images_and_masks(self) -> tuple[list[File], list[File]]:
         return self.sides.images, self.sides.masks
+
+
+def folder_of(source: Path) -> Path:
+    """A data folder. For one file of labels, its folder or, for ``annotations/``, the next."""
+    if not source.is_file():
+        return source
+    folder = source.absolute().parent
+    return folder.parent if meaning(folder.name).role == "labels" else folder
 
 
 def unwrap(root: Path) -> Path:

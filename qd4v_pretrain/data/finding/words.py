@@ -8,6 +8,7 @@ CLASS_LISTS = (
     r"(_?classes|class_?(names|dict|map|list)\w*|label_?(map|names)|(label_?|class_?)?colou?rs"
     r"|id2label)\.(txt|csv|tsv|json)|labels\.txt"
 )
+GROUPS_FILE = "groups.csv"
 SPLIT_FILES = r"(data(set)?_?|train_?(val_?)?test_?)?splits?\.(json|ya?ml|csv|tsv)"
 
 _SPLITS = {

@@ -10,12 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from qd4v_pretrain.data.carving import Carve
 from qd4v_pretrain.data.decoding.bands import Bands, take_bands
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.files import tidy_name
+from qd4v_pretrain.data.finding.tree import folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.roles import Carve, Parts, divide, last_split
+from qd4v_pretrain.data.roles import Parts, Splitter, last_split
 from qd4v_tools.readout.data.carving import carve
+from qd4v_tools.readout.settings import Settings
 
 Rows = Sequence[int] | np.ndarray
 METRICS = {"classes": ("top1", "mean_per_class"), "numbers": ("R2",), "keypoints": ("R2", "PCK")}
@@ -106,8 +109,23 @@ class Data:
 
         return carve
 
-    def parts(self, fraction: float, seed: int, where: str) -> Parts[int]:
-        return divide(self.by_split(), self.by_class(fraction, seed), where, self._whole_file)
+    def splitter(self, source: Path, settings: Settings) -> Splitter[int]:
+        """`source` is the folder or file that it was read from."""
+        return Splitter(
+            *(folder_of(source), settings.held_out, settings.seed),
+            *(settings.split_by, settings.groups, settings.folds),
+            file_of=self._whole_file,
+            source_of=self._source,
+            label_of=self.targets.item if self.kind == "classes" else None,
+            shuffle=self.by_class(settings.held_out, settings.seed),
+        )
+
+    def parts(self, source: Path, settings: Settings) -> Parts[int]:
+        return self.splitter(source, settings).divide(self.by_split())
+
+    def _source(self, row: int) -> Path | str:
+        name, source, _, _ = self.images[row]
+        return source if isinstance(source, Path) else name
 
     def _whole_file(self, row: int) -> Path | None:
         _, source, box, _ = self.images[row]

@@ -9,8 +9,9 @@ from qd4v_tools.readout.scoring import require_scorable
 
 
 def require_trainable(data: Data, roles: Parts[int], metric: str, where: str) -> None:
-    require_learnable(data, roles.fit, where)
-    require_scorable(data.take(roles.report), metric, where)
+    for own in (roles, *roles.folds):
+        require_learnable(data, own.fit, where)
+    require_scorable(data.take(roles.report or roles.out_of_fold), metric, where)
     if data.kind != "classes":
         known = data.targets[roles.fit + roles.held_out]
         lacking = np.isnan(known).all(axis=0) & ~np.isnan(data.targets[roles.report]).all(axis=0)
@@ -19,9 +20,9 @@ def require_trainable(data: Data, roles: Parts[int], metric: str, where: str) ->
 
 
 def require_learnable(data: Data, rows: Rows, where: str) -> None:
-    if _varies(data, rows):
+    if differ(data, rows):
         return
-    if _varies(data, train := data.rows("train")):
+    if differ(data, train := data.rows("train")):
         raise InputError(
             f"{where} has too few training images. Some of the {len(train)} are set aside to "
             f"choose and to report on, and the {len(rows)} left do not differ in their labels. "
@@ -35,6 +36,6 @@ def require_learnable(data: Data, rows: Rows, where: str) -> None:
     raise InputError(f"No target of {where} varies, so there is nothing to learn. Check them.")
 
 
-def _varies(data: Data, rows: Rows) -> bool:
+def differ(data: Data, rows: Rows) -> bool:
     columns = data.targets[rows].reshape(len(rows), -1).T.astype(float)
     return any(len(set(column[~np.isnan(column)])) > 1 for column in columns)

@@ -1,0 +1,90 @@
+"""A detector's learning curve. Training it again would take too long, so a linear probe on the
+same frozen maps stands in: it must tell each class's boxes from other and misplaced ones.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from detectron2.config import CfgNode
+from detectron2.structures import ImageList
+from sklearn.metrics import average_precision_score
+from torch import Tensor
+from torch.nn import functional as F
+from torchvision.ops import box_iou, roi_align
+
+from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.det.data.batches import Batches
+from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.verdicts import as_curve
+
+_TURNS, _MOST_IMAGES = 4, 1000
+_BOXES, _WIDTH = 4000, 768  # labelled boxes in all, and features of each
+_MISPLACED = 3  # for each labelled box
+_PENALTY = 0.1
+
+
+@torch.no_grad()
+def learning_curve(
+    cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth]
+) -> dict[str, Any] | None:
+    """Each quarter of the images is scored in turn."""
+    if not (model.backbone.frozen and _TURNS <= len(truths) <= _MOST_IMAGES):
+        return None
+    each, classes = _examples(cfg, model, truths), len(cfg.QD4V.DATA.CLASSES)
+    x, labels = (torch.cat(column) for column in zip(*each, strict=True))
+    images = torch.arange(len(each)).repeat_interleave(torch.tensor([len(own) for own, _ in each]))
+    if not len(x):
+        return None
+    x = F.pad((x - x.mean(dim=0)) / (x.std(dim=0, correction=0) + 1e-6), (0, 1), value=1)
+    targets, points = F.one_hot(labels, classes + 1).float(), {}
+    for step in (4, 2, 1):
+        guesses, counts = torch.zeros_like(targets), []
+        for turn in range(_TURNS):
+            chosen = [i for i in range(len(each)) if i % _TURNS != turn][::step]
+            rows, scored = torch.isin(images, torch.tensor(chosen)), images % _TURNS == turn
+            gram = x[rows].T @ x[rows] + (1 + _PENALTY * rows.sum()) * torch.eye(x.shape[1])
+            guesses[scored] = x[scored] @ torch.linalg.solve(gram, x[rows].T @ targets[rows])
+            counts.append(len(chosen))
+        present = [c for c in range(classes) if targets[:, c].any()]
+        scores = [average_precision_score(targets[:, c], guesses[:, c]) for c in present]
+        points[round(float(np.mean(counts)))] = 100 * float(np.mean(scores))
+    learner = "a linear probe that tells labelled boxes from misplaced ones on the same features"
+    return as_curve(points, "The probe's AP", len(truths), learner)
+
+
+def _examples(
+    cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth]
+) -> list[tuple[Tensor, Tensor]]:
+    """For the first view of each image, its boxes' features and classes. The last class is none."""
+    batches, generator = Batches(cfg, model, truths), torch.Generator().manual_seed(0)
+    reads = model.reads[int(model.fusion.weights.argmax())]
+    name, most = reads.get("res4", reads["res5"]), max(2, _BOXES // len(truths))
+    schedule, found, projection = batches.schedule, [], None
+    views = [schedule.first_view(index) for index in range(len(truths))]
+    for entry in progress(batches.reader.read(views, 0), "Learning curve", len(views)):
+        size, labelled = entry["image"].shape[1:], entry["instances"]
+        padded = [-(-side // model.size_divisor) * model.size_divisor for side in size]
+        images = ImageList(model.pixel_mean.expand(1, 3, *padded), [tuple(size)])
+        maps = model.maps_of(images, batches.frozen_maps(entry))[name].float().cpu()
+        chosen = torch.randperm(len(labelled), generator=generator)[:most]
+        right = labelled.gt_boxes.tensor[chosen]
+        wrong = _misplaced(right, labelled.gt_boxes.tensor, generator)
+        pooled = roi_align(maps, [torch.cat([right, wrong])], 2, maps.shape[3] / padded[1], 2, True)
+        if projection is None:
+            projection = torch.randn(4 * maps.shape[1], _WIDTH, generator=generator)
+        none = torch.full((len(wrong),), len(cfg.QD4V.DATA.CLASSES))
+        found.append(
+            (pooled.flatten(1) @ projection, torch.cat([labelled.gt_classes[chosen], none]))
+        )
+    return found
+
+
+def _misplaced(boxes: Tensor, labelled: Tensor, generator: torch.Generator) -> Tensor:
+    """Moved by about their own size, and overlapping no labelled box as a detection must."""
+    copies = boxes.repeat(_MISPLACED, 1)
+    moves = torch.randn(len(copies), 2, generator=generator) * (copies[:, 2:] - copies[:, :2])
+    moved = copies + 0.7 * moves.repeat(1, 2)
+    return moved[(box_iou(moved, labelled) < 0.4).all(dim=1)]

@@ -1,0 +1,46 @@
+"""A detection run's ``report.html``."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_dense.boxes import drawing
+from qd4v_dense.boxes.mistakes import Judged
+from qd4v_dense.boxes.precision import Ranking
+from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.det.commands.costs import seconds_alone
+from qd4v_dense.det.commands.store import Detector
+from qd4v_dense.det.config import bands_of
+from qd4v_pretrain.core.reports import inline_image, inline_png, report
+from qd4v_pretrain.core.verdicts import Confusion, show_confusion
+from qd4v_pretrain.data.decoding.images import read_image
+
+_WORST = 6
+
+
+def write_report(
+    folder: Path,
+    detector: Detector,
+    metrics: Mapping[str, Any],
+    rankings: Mapping[str, Ranking],
+    images: Sequence[tuple[GroundTruth, Detections, Judged]],
+    confusion: Confusion,
+) -> None:
+    names, bands, examples = metrics["classes"], bands_of(detector.cfg), []
+    for truth, fused, judged in sorted(images, key=lambda own: -own[2].mistakes)[:_WORST]:
+        image = read_image(truth.image, bands)
+        panels = [
+            drawing.draw_truth(image, truth, names),
+            drawing.draw_detections(image, fused, names, metrics["fit"]["threshold"]),
+            drawing.draw_mistakes(image, truth, fused, judged),
+        ]
+        shown = [inline_image(panel, 560) for panel in panels]
+        examples.append({"name": truth.image.name, "panels": shown, "judged": judged})
+    values = {
+        "curves": inline_png(
+            drawing.precision_curves(rankings, names, metrics["fit"]["threshold"])
+        ),
+        "confusion": show_confusion(confusion, [*names, "(no box)"]),
+        "seconds": seconds_alone(detector.model, detector.cfg, image),
+    }
+    report(folder, metrics, "qd4v_dense", "detection", examples=examples, **values)

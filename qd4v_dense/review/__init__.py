@@ -1,0 +1,1 @@
+"""The arithmetic of `audit` and `suggest`, and the files that they write."""

@@ -1,0 +1,1 @@
+"""What a segmenter says of its own data: folds, suspect labels, and what to label next."""

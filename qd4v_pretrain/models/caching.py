@@ -1,0 +1,105 @@
+"""Keeps each image's frozen maps between runs, under a key of all that they depend on."""
+
+import hashlib
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from qd4v_pretrain import __version__
+from qd4v_pretrain.core.storage.feature_store import KEY_LENGTH, FeatureStore
+from qd4v_pretrain.models.features import ExtractorHost, FeatureExtractor, Maps
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class StageKeys:
+    """A map's key follows from its input's and from the layers between, whatever those are called.
+    So two runs that share a member share its maps. The weights must not change meanwhile.
+    """
+
+    def __init__(self, extractor: FeatureExtractor) -> None:
+        self.stages = {stage.name: stage for stage in extractor.stages()}
+        self._digests: dict[nn.Module, str] = {}
+
+    def path_to(self, name: str) -> tuple[str, str]:
+        """The input that a stage's map comes from, and a digest of the layers on the way."""
+        digests = []
+        while name in self.stages:
+            digests.append(self.of_module(self.stages[name].module))
+            name = self.stages[name].source
+        return name, key_of(*digests)
+
+    def of_module(self, module: nn.Module) -> str:
+        if module not in self._digests:
+            layers = [(type(x).__name__, _settings(x)) for x in module.modules()]
+            self._digests[module] = key_of(layers, *map(digest_of, module.state_dict().values()))
+        return self._digests[module]
+
+
+class MapCache:
+    """Maps that are learnt from are rounded to bfloat16, which halves the cache. They are rounded
+    whether or not they are kept, so the cache never changes a result.
+    """
+
+    def __init__(self, host: ExtractorHost, store: FeatureStore | None = None) -> None:
+        self.host, self.store = host, store or FeatureStore.named()
+        self.keys = StageKeys(host.extractor)
+
+    @contextmanager
+    def in_use(self, exact: bool = False) -> Iterator[None]:
+        """Inside, the host's maps are kept. Those that are `exact` are just what it would give."""
+        before, self.host.kept_maps = self.host.kept_maps, partial(self._maps, exact)
+        try:
+            yield
+        finally:
+            self.host.kept_maps = before
+
+    def _maps(
+        self, exact: bool, inputs: Mapping[str, Tensor], wanted: Collection[str], dtype: torch.dtype
+    ) -> Maps:
+        extractor, image = self.host.extractor, next(iter(inputs.values()))
+        if len(image) > 1 or not extractor.is_frozen(wanted):
+            return extractor.compute(inputs, wanted, dtype)
+        stored, keys = dtype if exact else torch.bfloat16, {}
+        if self.store.folder is not None:
+            paths = {name: self.keys.path_to(name) for name in wanted}
+            seen = {x: digest_of(inputs[x]) for x in {source for source, _ in paths.values()}}
+            made = (made_by(image.device, dtype), stored)
+            keys = {name: key_of(seen[x], layers, *made) for name, (x, layers) in paths.items()}
+        found = {name: own["map"] for name, key in keys.items() if (own := self.store.get(key))}
+        # From the image and never from a kept map, which may have been rounded.
+        missing = [name for name in wanted if name not in found]
+        for name, x in extractor.compute(inputs, missing, dtype).items():
+            found[name] = x.movedim(1, -1).to(stored).contiguous()
+            if keys:
+                self.store.put(keys[name], {"map": found[name]})
+        return {name: found[name].to(image.device).float().movedim(-1, 1) for name in wanted}
+
+
+def made_by(device: torch.device, dtype: torch.dtype) -> str:
+    """Each of these may round in another way."""
+    return f"{__version__} {torch.__version__} {device.type} {dtype}"
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:KEY_LENGTH]
+
+
+def digest_of(tensor: Tensor) -> str:
+    values = tensor.movedim(1, -1) if tensor.ndim == 4 else tensor  # as images lie in memory
+    flat = values.detach().cpu().contiguous().view(-1).view(torch.uint8)
+    return key_of(hashlib.sha256(flat.numpy().data).hexdigest(), tuple(tensor.shape), tensor.dtype)
+
+
+def _settings(layer: nn.Module) -> list[tuple[str, object]]:
+    """Such as a convolution's dilation, or the scale of a resizing."""
+
+    def is_plain(value: object) -> bool:
+        listed = isinstance(value, list | tuple)
+        return all(map(is_plain, value)) if listed else isinstance(value, _PLAIN)  # type: ignore[call-overload]
+
+    own = sorted(vars(layer).items())
+    return [(k, x) for k, x in own if k != "training" and not k.startswith("_") and is_plain(x)]
