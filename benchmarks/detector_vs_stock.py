@@ -26,7 +26,7 @@ from detectron2.engine import SimpleTrainer, hooks
 from detectron2.modeling import GeneralizedRCNN
 from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
-from machine import count_flops, describe_machine, matrix_rates
+from machine import cold_cache, count_flops, describe_machine, matrix_rates
 
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.backbone import QDBackbone
@@ -84,7 +84,7 @@ def compare(args: argparse.Namespace) -> None:
     config, device = find_config(args.config), choose_device(args.device)
     named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
     cfg = read_config(config, {**split_options(args.cfg_options), **named})
-    model, parts = prepare(cfg, config, Choices(cap=True))
+    model, parts, *_ = prepare(cfg, config, Choices(cap=True))
     truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.fraction * len(parts.fit)))]
     cfg.SOLVER.MAX_ITER = max(2, round(args.fraction * cfg.SOLVER.MAX_ITER))
     cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)
@@ -95,6 +95,7 @@ def compare(args: argparse.Namespace) -> None:
             torch.cuda.synchronize()
         return time.perf_counter()
 
+    @cold_cache()
     def train_ours() -> None:
         with tempfile.TemporaryDirectory() as run:
             Path(run, runs.D2_EVENTS).mkdir()

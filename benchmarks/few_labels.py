@@ -35,7 +35,7 @@ def train(name: str, splits: dict[str, Pairs], folder: Path, **flags: Any) -> di
     """A segmenter in ``run/``, on links to these images in ``data/``."""
     _, classes, ignored = SETS[name]
     lay_out(splits, classes, folder / "data")
-    places = {"data": folder / "data", "work_dir": folder / "run"}
+    places: dict[str, Any] = {"data": folder / "data", "work_dir": folder / "run"}
     return qd4v.train_seg(**places, ignore_index=ignored, overwrite=True, **flags)
 
 

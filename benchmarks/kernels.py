@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -62,7 +63,8 @@ def seconds_of(words: Sequence[str], variants: Sequence[Mapping[str, str]]) -> l
         for index, replaced in enumerate(variants):
             flags = [words[0], "--work-dir", f"{runs}/{index}", *words[1:]]
             command = [sys.executable, "-c", _program(replaced), *flags]
-            children.append(subprocess.Popen(command, stdout=sys.stderr))
+            own = {**os.environ, "QD4V_CACHE": f"{runs}/cache {index}"}
+            children.append(subprocess.Popen(command, stdout=sys.stderr, env=own))
             children[-1].send_signal(signal.SIGSTOP)
         while running := [i for i, child in enumerate(children) if child.poll() is None]:
             for index in running:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +23,13 @@ def describe_machine() -> str:
     processor = names[0] if names else platform.processor()
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     return f"{processor}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
+
+
+@contextmanager
+def cold_cache() -> Iterator[None]:
+    """Inside, the feature cache starts empty, so that a timed run does all of its own work."""
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, QD4V_CACHE=folder):
+        yield
 
 
 def seconds(work: Callable[[], object], device: torch.device) -> float:

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from machine import describe_machine
+from machine import cold_cache, describe_machine
 
 
 def repeat(data: Path, every: int, times: int, target: Path) -> Path:
@@ -27,6 +27,7 @@ def repeat(data: Path, every: int, times: int, target: Path) -> Path:
     return target
 
 
+@cold_cache()
 def measure(data: Path, backbone: str | None, run: Path) -> dict[str, float]:
     words = ["train-seg", "camvid_qd.py", "--data", data, "--backbone", backbone, "--work-dir", run]
     if backbone == "default":

@@ -27,7 +27,7 @@ def scribble(mask: np.ndarray, ignored: int, chance: np.random.Generator) -> np.
     roots, drawn = np.sqrt(np.bincount(regions.ravel())[1:]), np.zeros(mask.shape, bool)
     for _ in range(2000 * bool(len(roots))):
         inside = regions == 1 + chance.choice(len(roots), p=roots / roots.sum())
-        centre, angle = chance.choice(np.argwhere(inside))[::-1], chance.uniform(0, np.pi)
+        centre, angle = np.flip(chance.choice(np.argwhere(inside))), chance.uniform(0, np.pi)
         reach = _LENGTH / 2 * max(mask.shape) * np.array([np.cos(angle), np.sin(angle)])
         stroke = Image.new("1", mask.shape[::-1])
         ImageDraw.Draw(stroke).line([*(centre - reach), *(centre + reach)], 1, _WIDTH)

@@ -29,7 +29,7 @@ from torch.nn import functional as F
 import qd4v_dense.seg  # noqa: F401
 
 # isort: split
-from machine import describe_machine
+from machine import cold_cache, describe_machine
 from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
@@ -90,6 +90,7 @@ class Stopwatch(Hook):
         Stopwatch.stopped = time.perf_counter()
 
 
+@cold_cache()
 def time_ours(args: argparse.Namespace, run: Path, amp: bool) -> dict[str, Any]:
     start = time.perf_counter()
     metrics = train_seg(

@@ -1,6 +1,7 @@
 """Ways to spoil a mask or an image's boxes. Each takes its labels, another's and a generator.
 
-The audit's scores were designed with the ways in `KNOWN`, and not with the others.
+The audit's scores were tuned with the ways in `KNOWN`. The others they met only in the tests, on
+generated labels.
 """
 
 from collections.abc import Callable

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from machine import describe_machine
+from machine import cold_cache, describe_machine
 from PIL import Image
 
 from qd4v_pretrain.core.ownership import write_text
@@ -59,6 +59,7 @@ def lay_out(splits: dict[str, Pairs], classes: int, target: Path) -> None:
     (target / "classes.txt").write_text("".join(f"class {i}\n" for i in range(classes)))
 
 
+@cold_cache()
 def qd4v(*words: object) -> dict[str, float]:
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "qd4v", *map(str, words)], stdout=sys.stderr)
@@ -89,6 +90,8 @@ def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: P
     data, run, masks = (cell / x for x in ("data", "run", "masks"))
     lay_out(splits, classes, data)
     flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--overwrite"]
+    if args.labelled:  # so that every draw holds out the same number of images
+        flags += ["--cfg-options", "dataset.split_by=shuffle"]
     result: dict[str, Any] = qd4v("train-seg", *flags, "--device", args.device, *METHODS[method])
     metrics = json.loads((run / "metrics.json").read_text())
     result.update({key: metrics[key] for key in ("fused", "sources", "weights", "pruned")})

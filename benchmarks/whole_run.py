@@ -28,7 +28,7 @@ def main() -> None:
     import qd4v_dense.seg  # noqa: F401
 
     # isort: split
-    from machine import describe_machine, seconds
+    from machine import cold_cache, describe_machine, seconds
 
     from qd4v_dense.seg import backbone, fitting
     from qd4v_dense.seg.commands import training
@@ -55,7 +55,7 @@ def main() -> None:
         ("reporting", training, "write_results"),
     ):
         setattr(owner, attribute, timed(name, getattr(owner, attribute)))
-    with tempfile.TemporaryDirectory() as run:
+    with tempfile.TemporaryDirectory() as run, cold_cache():
         flags = ["--data", str(args.data), "--backbone", args.backbone, "--device", args.device]
         flags += ["--cfg-options", "model.backbone.amp=False"] * args.float32
         if qd4v(["train-seg", "camvid_qd.py", "--work-dir", run, *flags]):

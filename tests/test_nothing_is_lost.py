@@ -108,6 +108,7 @@ def test_a_run_of_the_first_release_is_overwritten_without_the_users_files(first
     assert visible(run) == {
         *("config.py", "checkpoints/my_best.pth", "evaluations/notes.md", "config.yaml"),
         *("log.txt", "metrics.json", "model.safetensors", "report.html", "resampled.json"),
+        "splits.json",
     }
 
 

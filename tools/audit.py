@@ -47,7 +47,8 @@ def audit(
     folder, chosen = Path(work_dir), choose_device(device)
     require(task in (None, *TASKS), "--task", task, " or ".join(TASKS))
     require(folds is None or folds >= 2, "--folds", folds, "2 or more")
-    require_apart(folder, [str(data).rpartition("=")[2]], resume=True)
+    if _TABLE not in ownership.Record(folder / ownership.OUTPUTS).read().files:
+        require_apart(folder, [str(data).rpartition("=")[2]], resume=True)
     if task is None and (folder / runs.MODEL).is_file():
         task = _OF_RUNS.get(str(model_kind(folder)))
     flags = {
@@ -133,7 +134,7 @@ def _auditor(task: str, flags: dict[str, Any], options: dict[str, Any], device: 
 
         return OfBoxes(find_config(DEFAULT_CONFIG), settings, device)
     from qd4v_tools.linear_eval import read_settings
-    from qd4v_tools.readout.labels import Auditor
+    from qd4v_tools.readout.review.labels import Auditor
 
     return Auditor(read_settings(None, options, {k: settings.get(k) for k in keys}), device)
 

@@ -74,7 +74,7 @@ def suggest(
 
 def _looker(run: Path, device: Any) -> Any:
     if (kind := model_kind(run)) == "readout":
-        from qd4v_tools.readout.labels import Looker
+        from qd4v_tools.readout.review.labels import Looker
 
         return Looker(run, device)
     if kind == "detector":

@@ -1,8 +1,8 @@
 """Finds boxes that look wrong, from predictions that were made without them.
 
-An image is doubted if sure predictions lack their labels, if labels lack the predictions that those of
-their class and size usually get, or if its labels would fit much better once they were moved,
-resized or renamed. The last tells wrong labels from a hard image, on which no such change helps.
+An image is doubted if sure predictions have no labels, if labels have no predictions, or if its
+labels would fit much better once they were moved, resized or renamed. The last tells wrong labels
+from a hard image, on which no such change helps.
 """
 
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _LEAST_SCORE, _MOST_BOXES = 0.05, 300
 _IOU_RANGE = (0.3, 0.8)  # over which a box goes from no fit to a whole one
 _FACTORS = (0.55, 0.67, 0.8, 1.25, 1.5, 1.8)
 _LEAST_SPREADS, _PRECEDENCE = (0.3, 0.8, 0.04, 0.04, 0.08), (0, 0, 12, 12, 6)
-_SUREST = 0.98
+_SUREST, _KEPT = 0.98, (0.8, 0.5)
 _POWER, _PRIOR = 0.75, 0.5
 
 
@@ -102,11 +102,12 @@ def _chances(each: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
 
 
 def _evidence(chances: np.ndarray, met: np.ndarray) -> float:
-    """The log-likelihood ratio that half of these boxes have lost their partners. It grows only
-    with the root of their number, since an image's mistakes are not independent.
+    """The log-likelihood ratio that a few of these boxes, or many, have lost their partners. It
+    grows only with the root of their number, since an image's mistakes are not independent.
     """
-    each = np.where(met, np.log(0.5), np.log((1 - chances / 2) / (1 - chances)))
-    ratio = float(each.sum() / np.sqrt(1 + chances.sum()))
+    kept = np.array(_KEPT)[:, None]
+    each = np.log(np.where(met, kept, (1 - kept * chances) / (1 - chances)))
+    ratio = float(each.sum(axis=1).max() / np.sqrt(1 + chances.sum()))
     return max(ratio, ratio / 100)  # evidence that all is well only breaks ties
 
 

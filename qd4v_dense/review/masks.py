@@ -110,7 +110,7 @@ class _Judge:
         predicted = self._confusion(truth, found).sum(axis=0)
         small = _SMALL * predicted.sum() * self.typical + 1
         number = int((wrong.sum(axis=0) / (predicted + small)).argmax())
-        name, label = self.names[number], self.names[wrong[:, number].argmax()]
+        name, label = self.names[number], self.names[int(wrong[:, number].argmax())]
         part = wrong[:, number].sum() / (predicted + small)[number]
         words = f"What looks like {name} is labelled {label}. It may be missing, or misnamed."
         return float(part), words

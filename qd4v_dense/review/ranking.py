@@ -66,5 +66,5 @@ def write_ranking(
     table: Path, page: Path, rows: Sequence[Mapping[str, Any]], **values: Any
 ) -> None:
     """`rows` have the table's columns, and `values` are for the page, whose name is its own."""
-    write_text(table, as_csv([list(rows[0]), *(row.values() for row in rows)]))
+    write_text(table, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
     write_text(page, render("qd4v_dense", page.stem, rows=rows, table=table.name, **values))

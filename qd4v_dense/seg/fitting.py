@@ -42,6 +42,10 @@ def plan(model: Any, settings: SolverSettings) -> tuple[Columns, tuple[int, int]
     return columns, settings.capacities(columns, model.num_classes, _weight_bytes(backbone))
 
 
+def is_linear(model: Any) -> bool:
+    return not isinstance(model.decode_head, QDDetailHead)
+
+
 def _weight_bytes(backbone: Any) -> int:
     return sum(weight.nbytes for weight in backbone.parameters())
 

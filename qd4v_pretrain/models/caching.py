@@ -40,7 +40,7 @@ class StageKeys:
 
 
 class MapCache:
-    """Maps that are learnt from are rounded to bfloat16, which halves the cache. They are rounded
+    """Maps that need not be exact are rounded to bfloat16, which halves the cache. They are rounded
     whether or not they are kept, so the cache never changes a result.
     """
 

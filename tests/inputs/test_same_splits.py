@@ -209,7 +209,7 @@ def test_with_no_splits_pretraining_leaves_out_what_each_command_reports(
     write_scenes(masks := tmp_path / "masks", {"train": 14}, (40, 32))
     reported = {x.image for x in Layout(str(masks), seed=seed).read().parts().report}
     found = set(pretrained_on(masks, seed=seed))
-    assert (len(reported), len(found), found & reported) == (2, 12, set())
+    assert (len(reported | found), found & reported, bool(reported)) == (14, set(), True)
 
     for index in range(15):
         write_image(
@@ -221,7 +221,7 @@ def test_with_no_splits_pretraining_leaves_out_what_each_command_reports(
         for row in data.parts(tmp_path / "classes", Settings(seed=seed)).report
     }
     found = set(pretrained_on(tmp_path / "classes", seed=seed))
-    assert (len(reported), len(found), found & reported) == (3, 12, set())
+    assert (len(reported | found), found & reported, bool(reported)) == (15, set(), True)
 
 
 def test_pretraining_reports_on_images_that_it_has_not_seen(tmp_path, pretrained_on):

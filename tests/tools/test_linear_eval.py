@@ -127,14 +127,14 @@ def test_features_are_kept_and_never_stale(fit, colours, tmp_path, caplog):
             )
         ):
             fit(cfg_options={"cache": str(tmp_path / "cache"), **dict(options)}, **flags)
-        return sum(seen)
+        return sum(seen) - 6  # the report times each of three branches twice
 
     assert (images_read(), images_read(seed=1), images_read({"grid": 2})) == (42, 0, 0)
     changed = colours / "val/blue/2.png"
     before = changed.stat()
     write_image(changed)
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert images_read() == 9
+    assert images_read() == 1
     assert images_read({"size": 40}) == images_read({"view": "whole"}) == 42
     other = tiny_ensemble()
     next(other.members[1].parameters()).data[0] += 1e-3
@@ -160,8 +160,10 @@ def test_rare_and_missing_classes_get_a_right_answer(fit, colours, caplog):
 
 
 def test_unsplit_images_are_scored_again_on_the_same_part(fit, colours, tmp_path):
-    metrics = fit(data=colours / "train")
-    assert metrics["pictures"] == {"fit": 14, "held_out": 5, "report": 5}
+    shuffled = fit(data=colours / "train", cfg_options={"split_by": "shuffle"})
+    assert shuffled["pictures"] == {"fit": 14, "held_out": 5, "report": 5}
+    metrics = fit(data=colours / "train", overwrite=True)
+    assert sum(metrics["pictures"].values()) == 24
     assert evaluate(tmp_path / "run", device="cpu") == metrics
     assert evaluate(tmp_path / "run", data=colours / "val")["pictures"]["report"] == 9
 

@@ -63,7 +63,7 @@ def test_a_run_learns_reports_and_leaves_the_backbone_as_it_was(det_run, backbon
     assert (len(metrics["members"]), metrics["classes"]) == (2, ["ball", "house", "tree"])
     assert sum(metrics["weights"]) == pytest.approx(1)
     assert metrics["scores"]["fused"]["AP50"] > 10
-    assert (det_run / "report.html").read_text().count("data:image/") == 9
+    assert (det_run / "report.html").read_text().count("data:image/") == 13
     assert "total_loss" in (det_run / "log.txt").read_text()
     stored, parts = (
         weights(det_run),

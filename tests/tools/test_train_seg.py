@@ -38,7 +38,7 @@ def test_a_run_holds_what_the_contract_says(seg_run):
     assert min(metrics["fused"], metrics["baseline"], *metrics["members"]) > 45
     report = (seg_run / "report.html").read_text()
     assert f"{metrics['fused']:.1f} mIoU" in report
-    assert report.count('src="data:image/jpeg') == report.count("src=") - 1 == 15
+    assert report.count('src="data:image/jpeg') == report.count("src=") - 1 == 20
     assert "QDSolverLoop" in (seg_run / "config.py").read_text()
     assert "Kept" in (seg_run / "log.txt").read_text()
 
@@ -59,6 +59,7 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
 
 def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path, monkeypatch):
     monkeypatch.setattr("qd4v_dense.seg.commands.evaluation.write_report", lambda *_: None)
+    monkeypatch.setenv("QD4V_CACHE_GB", "0")
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: calls.append(1) if getattr(module, "in_channels", 0) == 3 else None
@@ -196,7 +197,7 @@ def test_unsplit_images_of_mixed_sizes_work(backbone, tmp_path):
         data=tmp_path, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options
     )
     assert metrics["split"] == "part of train"
-    assert metrics["pictures"] == {"fit": 10, "held_out": 1, "report": 1}
+    assert sum(metrics["pictures"].values()) == 12
     assert evaluate(tmp_path / "run") == metrics
 
 

@@ -24,9 +24,9 @@ from qd4v_tools.readout.evaluation import (
 )
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, FineTuning
-from qd4v_tools.readout.folds import cross_validate, describe_folds, learning_curve
 from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe
+from qd4v_tools.readout.review.folds import cross_validate, describe_folds, learning_curve
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.store import Readout, load_readout, save_readout
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from detectron2.config import CfgNode
@@ -35,7 +35,7 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import checksum
 from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.survey import warn_about
-from qd4v_pretrain.data.roles import Parts, Splitter
+from qd4v_pretrain.data.roles import Parts, Splitter, last_split
 
 # These say where things are, or what happens after training.
 _FREE = (
@@ -62,9 +62,16 @@ class Choices:
     given: Collection[str] | None = None
 
 
-def prepare(
-    cfg: CfgNode, config: Path, choices: Choices
-) -> tuple[QDRCNN, Parts[GroundTruth], Splitter[GroundTruth]]:
+class Prepared(NamedTuple):
+    """By the images in `known_by`, `evaluate` tells the run's own data."""
+
+    model: QDRCNN
+    parts: Parts[GroundTruth]
+    splitter: Splitter[GroundTruth]
+    known_by: list[GroundTruth]
+
+
+def prepare(cfg: CfgNode, config: Path, choices: Choices) -> Prepared:
     """Completes `cfg` with what the data and the backbone say.
 
     With folds nothing is held out at the end, since the fusion is fitted on what they find.
@@ -109,7 +116,8 @@ def prepare(
         with _as_mistake(config):
             model = starting_model(cfg)
     describe_backbone(cfg, model)
-    return model, parts, splitter
+    last = checked.truths[last_split(checked.truths)]
+    return Prepared(model, parts, splitter, parts.report or last)
 
 
 def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:

@@ -20,6 +20,7 @@ from qd4v_dense.det.commands.launching import Launch, run_job
 from qd4v_dense.det.commands.preparation import (
     MAY_CHANGE,
     Choices,
+    Prepared,
     identify,
     on_trial,
     prepare,
@@ -71,7 +72,8 @@ def train_detector(
         inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
-    model, parts, splitter = prepare(cfg, config, Choices(choose_size, CAP not in options, given))
+    prepared = prepare(cfg, config, Choices(choose_size, CAP not in options, given))
+    model, parts, splitter, _ = prepared
     shorten_warm_up(cfg)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
@@ -91,7 +93,7 @@ def train_detector(
         out_of_fold = cross_validate(cfg, model, parts.folds, how) if parts.folds else None
         if done < cfg.SOLVER.MAX_ITER:
             run_job(job, model, how, device)
-        detector = _finish(job, model, parts, out_of_fold)
+        detector = _finish(job, prepared, out_of_fold)
         truths, found = (parts.report, None) if parts.report else (parts.out_of_fold, out_of_fold)
         rule = cfg.QD4V.DATA.RULE
         return score_and_report(detector, truths, parts.report_split, rule, run, found)
@@ -150,10 +152,9 @@ def _announce(
         log.info(f"This will take about {in_words(seconds)}, or less if maps are in the cache.")
 
 
-def _finish(
-    job: Job, model: QDRCNN, parts: Parts[GroundTruth], out_of_fold: Detected | None
-) -> Detector:
+def _finish(job: Job, prepared: Prepared, out_of_fold: Detected | None) -> Detector:
     """The final weights get their fusion, and are stored for us and for Detectron2."""
+    model, parts, _, known_by = prepared
     cfg, run, checkpoint = job.cfg, job.run, load_final(job, model)
     unseen = parts.held_out or parts.out_of_fold
     found = out_of_fold or detect_all(model, cfg, [truth.image for truth in unseen], False)
@@ -161,7 +162,7 @@ def _finish(
     record: dict[str, Any] = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
-        "report_fingerprint": fingerprint_boxes(parts.report or parts.fit),
+        "report_fingerprint": fingerprint_boxes(known_by),
         "learning_curve": learning_curve(cfg, model.eval(), parts.fit),
     }
     if out_of_fold is not None:

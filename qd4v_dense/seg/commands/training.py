@@ -17,8 +17,7 @@ from qd4v_dense.seg.commands.presets import seconds_needed
 from qd4v_dense.seg.commands.resuming import Saver
 from qd4v_dense.seg.commands.review.folds import cross_validate, describe_folds
 from qd4v_dense.seg.commands.runner import open_runner
-from qd4v_dense.seg.fitting import FIT_RECORD
-from qd4v_dense.seg.head import QDDetailHead
+from qd4v_dense.seg.fitting import FIT_RECORD, is_linear
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
@@ -65,7 +64,7 @@ def train_segmenter(
             with open_runner(working, model, processes, run / runs.LOG, setup.checkpoint) as runner:
                 if setup.record is None:
                     if parts.folds:
-                        with cache.in_use():
+                        with cache.in_use(exact=is_linear(model)):
                             scored = cross_validate(cfg, model, parts.folds)
                     _train(runner, setup, run, processes, cache)
                     with processes.together():
@@ -87,7 +86,7 @@ def _train(
     runner: Runner, setup: SegmenterSetup, run: Path, processes: Processes, cache: MapCache
 ) -> None:
     if uses_solver(cfg := setup.cfg):
-        with cache.in_use():
+        with cache.in_use(exact=is_linear(setup.model)):
             runner.train()
         return
     interval = ((cfg.get("default_hooks") or {}).get("checkpoint") or {}).get("interval", -1)
@@ -107,8 +106,7 @@ def _announce_pruned(model: Any) -> None:
 def _announce(setup: SegmenterSetup, processes: Processes) -> None:
     cfg = setup.cfg
     parts, backbone = setup.parts, setup.model.backbone
-    detail = isinstance(setup.model.decode_head, QDDetailHead)
-    how = "Training on kept features" if detail else "Fitting by the solver"
+    how = "Fitting by the solver" if is_linear(setup.model) else "Training on kept features"
     if not uses_solver(cfg):
         batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
         how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"

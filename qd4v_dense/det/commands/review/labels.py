@@ -41,7 +41,7 @@ class Auditor:
         cfg = read_config(config, options)
         choices = Choices(False, CAP not in options, keys_given(cfg, options, config))
         self.cfg = cfg = settle(cfg, Path(), Launch(), device)
-        self.model, parts, self.splitter = prepare(cfg, config, choices)
+        self.model, parts, self.splitter, _ = prepare(cfg, config, choices)
         shorten_warm_up(cfg)
         try_a_step(cfg, config, self.model.to(device), parts.fit)
         self.folds = self.splitter.in_folds(parts.out_of_fold + parts.report)
@@ -51,7 +51,9 @@ class Auditor:
         truths = [truth for fold in self.folds for truth in fold.report]
         faults = boxes.find_faults(found, truths, self.cfg.QD4V.DATA.CLASSES)
         rows = zip(self.splitter.names(truths), truths, found, faults, strict=True)
-        return [Suspect(name, own[-1].finding, partial(self._draw, *own)) for name, *own in rows]
+        return [
+            Suspect(name, own.finding, partial(self._draw, x, y, own)) for name, x, y, own in rows
+        ]
 
     def _draw(self, truth: GroundTruth, found: Detections, faults: boxes.Faults) -> Image.Image:
         image, names = read_image(truth.image, bands_of(self.cfg)), self.cfg.QD4V.DATA.CLASSES

@@ -55,7 +55,7 @@ class Auditor:
                 pairs += fold.report
         findings = masks.find_faults(each, labels.classes)
         rows = zip(self.splitter.names(pairs), findings, pairs, each, strict=True)
-        return [Suspect(name, own, partial(self._draw, *shown)) for name, own, *shown in rows]
+        return [Suspect(name, own, partial(self._draw, x, y)) for name, own, x, y in rows]
 
     def _draw(self, pair: Pair, compared: masks.Compared) -> Image.Image:
         (image := read_image(pair.image, self.bands)).thumbnail((_SHOWN, _SHOWN))

@@ -16,9 +16,9 @@ from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.requirements import require_learnable
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.features import POOLED, features_of
-from qd4v_tools.readout.folds import cross_validate
 from qd4v_tools.readout.preparation import prepare
 from qd4v_tools.readout.probing import candidates
+from qd4v_tools.readout.review.folds import cross_validate
 from qd4v_tools.readout.scoring import errors_of
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.store import load_readout
