@@ -29,7 +29,7 @@ def doubt_about(metrics: Mapping[str, Any]) -> str | None:
     if count >= _SOME_IMAGES or (count >= _FEW_IMAGES and high - low <= _WIDE):
         return None
     said = f"This score comes from only {count} image{'s' * (count != 1)}, too few to trust"
-    said += ", and so does its interval." if count < _FEW_IMAGES else "."
+    said += ", and its interval is as unsure." if count < _FEW_IMAGES else "."
     if (folds := metrics["cross_validation"]) is None:
         return f"{said} Train with --folds 5 to score every image."
     if folds["images"] > count:
@@ -85,13 +85,18 @@ def as_curve(
 
 
 def read_curve(curve: Mapping[str, Any]) -> str:
-    gain = curve["gain_per_doubling"]
+    gain, (*_, before, last) = curve["gain_per_doubling"], curve["scores"]
     added = f"each doubling of the images has added {gain:.1f} points"
-    if gain >= _CLEAR_GAIN:
+    if 100 - last < _CLEAR_GAIN:
+        said = "The curve has reached the top, so these images cannot show a gain from more labels."
+    elif gain >= _CLEAR_GAIN and last - before >= _SLIGHT_GAIN:
         said = f"More labels would probably help: {added}."
     elif gain >= _SLIGHT_GAIN:
-        said = f"More labels would probably help a little: {added}."
+        said = (
+            f"More labels would probably help a little: {added}, and the last {last - before:.1f}."
+        )
     else:
         said = "The curve is flat, so more labels of the same kind would probably change little."
-    rough = f" That is a rough guide, from only {curve['scored_on']} scored images."
-    return said + rough * (curve["scored_on"] < _FEW_SCORED)
+    count = curve["scored_on"]
+    rough = f" That is a rough guide, from only {count} scored image{'s' * (count != 1)}."
+    return said + rough * (count < _FEW_SCORED)

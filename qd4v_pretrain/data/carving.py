@@ -7,6 +7,7 @@ import hashlib
 import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
@@ -33,8 +34,13 @@ def at_random(fraction: float, seed: int) -> Carve[Any]:
 def key_of(name: str) -> str:
     """A path less its extension and folders such as ``images/``, which differ between formats."""
     path = PurePosixPath(same_spelling(name))
-    folders = [x for x in path.parts[:-1] if x != ".." and meaning(x) == Meaning()]
+    folders = [x for x in path.parts[:-1] if _is_telling(x)]
     return "/".join([*folders, path.stem])
+
+
+@lru_cache(maxsize=4096)
+def _is_telling(folder: str) -> bool:
+    return folder != ".." and meaning(folder) == Meaning()
 
 
 def position_of(key: str, seed: int) -> float:

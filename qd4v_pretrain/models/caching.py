@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,8 @@ from qd4v_pretrain.core.storage.feature_store import KEY_LENGTH, FeatureStore
 from qd4v_pretrain.models.features import ExtractorHost, FeatureExtractor, Maps
 
 _PLAIN = (bool, int, float, str, type(None))
+# One for each model, so that a run's later steps do not evict what its earlier ones kept.
+_stores: WeakKeyDictionary[ExtractorHost, FeatureStore] = WeakKeyDictionary()
 
 
 class StageKeys:
@@ -45,7 +48,7 @@ class MapCache:
     """
 
     def __init__(self, host: ExtractorHost, store: FeatureStore | None = None) -> None:
-        self.host, self.store = host, store or FeatureStore.named()
+        self.host, self.store = host, store or _stores.setdefault(host, FeatureStore.named())
         self.keys = StageKeys(host.extractor)
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,8 @@ from samples import QUICK_DETECTOR, assert_same_state, tiny_defaults, write_valu
 
 import qd4v
 from qd4v_dense.seg.commands.review import folds as seg_folds
+from qd4v_pretrain.core.storage.tensor_files import kind_of, read_tensors, write_tensors
+from qd4v_pretrain.data.roles import Splitter
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
@@ -73,7 +76,7 @@ def test_folds_score_every_image_and_then_fit_on_all(task, tmp_path, caplog):
         "Cross-validation",
         "The worst images",
         "Confusion",
-        "Milliseconds",
+        "Time alone",
         "more labels",
     ):
         assert part in page
@@ -108,6 +111,7 @@ def test_more_images_keep_the_sides_and_only_they_are_extracted(task, tmp_path, 
         )
 
 
+@pytest.mark.lengthy
 def test_a_folds_own_labels_change_nothing_that_it_fits(tmp_path, monkeypatch, passes):
     tiny_defaults(tmp_path, monkeypatch)
     write_scenes(data := tmp_path / "data", {"train": 6}, (48, 40))
@@ -166,3 +170,22 @@ def test_a_table_of_groups_is_no_table_of_labels_and_near_copies_are_named(
     held_out = json.loads((tmp_path / "run/splits.json").read_text())["held_out"]
     assert len(held_out) == 5 * len({names.index(name) // 5 for name in held_out})
     assert f"again.jpg (reported) looks like {paths[-1]}" in caplog.text
+
+
+@pytest.mark.lengthy
+def test_a_run_of_the_first_release_keeps_its_shuffled_splits(task, tmp_path, monkeypatch):
+    """Such a run had no ``splits.json``, and no setting that says how it split."""
+    run, carve = tmp_path / "run", Splitter._carve
+    with monkeypatch.context() as patch:
+        patch.setattr(Splitter, "_carve", lambda x, *own: carve(replace(x, by="shuffle"), *own))
+        metrics, _ = task(14)
+    tensors, header = read_tensors(path := run / "model.safetensors", kind := kind_of(path))
+    config = header["config"]
+    del (config.get("dataset") or config)[("split_by", "QD4V.DATA.SPLIT_BY")[kind == "detector"]]
+    write_tensors(path, kind, tensors, header)
+    for name in ("splits.json", ".qd4v-files"):
+        (run / name).unlink()
+    again = qd4v.evaluate(run)
+    assert (again["split"], again["images"]) == ("part of train", metrics["images"])
+    assert again["fused"] == pytest.approx(metrics["fused"])
+    assert not (run / "evaluations").exists()

@@ -162,7 +162,7 @@ def test_rare_and_missing_classes_get_a_right_answer(fit, colours, caplog):
 def test_unsplit_images_are_scored_again_on_the_same_part(fit, colours, tmp_path):
     shuffled = fit(data=colours / "train", cfg_options={"split_by": "shuffle"})
     assert shuffled["pictures"] == {"fit": 14, "held_out": 5, "report": 5}
-    metrics = fit(data=colours / "train", overwrite=True)
+    metrics = fit(data=colours / "train")
     assert sum(metrics["pictures"].values()) == 24
     assert evaluate(tmp_path / "run", device="cpu") == metrics
     assert evaluate(tmp_path / "run", data=colours / "val")["pictures"]["report"] == 9

@@ -108,11 +108,12 @@ def score_stored(
     tta: bool = False,
     name: str | None = None,
 ) -> dict[str, Any]:
-    segmenter.model.tile, part = "auto", segmenter.cfg.test_dataloader.dataset.part
+    segmenter.model.tile = "auto"
     model = QDTTAModel(segmenter.model) if tta else segmenter.model
     with tempfile.TemporaryDirectory() as scratch:
         cfg = for_scoring(segmenter.cfg, scratch, tta)
-        cfg.test_dataloader.dataset.part = "train" if chosen.split == CARVED else part
+        if chosen.split == CARVED:  # of which `chosen` may hold more than the run's own part
+            cfg.test_dataloader.dataset.part = "train"
         kept = nullcontext() if tta else MapCache(segmenter.model.backbone).in_use(exact=True)
         with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner, kept:
             runner.test_loop.dataloader = loader_of(cfg, "test_dataloader", chosen.items)

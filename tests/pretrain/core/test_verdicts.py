@@ -25,6 +25,8 @@ def test_the_curve_is_read_by_its_gain_for_each_doubling():
     assert rising["gain_per_doubling"] == 3
     assert read_curve(rising).startswith("More labels would probably help:")
     assert read_curve(flat).startswith("The curve is flat")
+    assert "a little" in read_curve(as_curve({5: 40, 10: 50, 20: 50}, "mIoU", 9, ""))
+    assert "reached the top" in read_curve(as_curve({5: 80, 10: 100}, "top1", 9, ""))
     assert as_curve({5: 40, 10: float("nan")}, "mIoU", 9, "") is None
 
 

@@ -20,6 +20,7 @@ from qd4v_dense.seg.commands.config import read_config
 from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.commands.preparation import prepare
 from qd4v_dense.seg.commands.review.folds import fit_each_fold
+from qd4v_dense.seg.fitting import is_linear
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import progress
@@ -77,7 +78,7 @@ class Looker:
         inputs = self.model.data_preprocessor(packed, False)["inputs"]
         if (scale := np.sqrt(_MOST_PIXELS / inputs.shape[2:].numel())) < 1:
             inputs = F.interpolate(inputs, scale_factor=scale, mode="area")
-        with self.cache.in_use(), regions_seen(self.model.backbone) as seen:
+        with self.cache.in_use(is_linear(self.model)), regions_seen(self.model.backbone) as seen:
             each = [
                 logits[0, :, ::4, ::4].softmax(dim=0) for _, logits in self.model.logits(inputs)
             ]
