@@ -138,7 +138,7 @@ def _reason(choice: Choice, surer: float) -> str:
     count = choice.stands_for
     like = f"It stands for {count} other unlabelled image{'s' * (count != 1)}"
     like = like if count else "It shows something that the images above it do not"
-    return f"{like}, and the model doubts it more than {surer:.0%} of them all."
+    return like + f", and the model is less sure of it than of {surer:.0%}" * (surer >= 0.5) + "."
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,15 +13,18 @@ from pycocotools import mask as coco_masks
 from safetensors.torch import load_file
 
 import qd4v
+from qd4v_dense.data.masks.layouts import Layout
 from qd4v_pretrain.core.storage import checkpoints
 from qd4v_pretrain.core.storage.tensor_files import FORMATS, kind_of
+from qd4v_pretrain.data.split_records import read_splits
 from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.cli import main
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"), key=lambda x: int(x.name.split(".")[0]))
+CASES = [pytest.param(x, marks=[pytest.mark.lengthy] * (x in ARCHIVES[1:-1])) for x in ARCHIVES]
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
+@pytest.fixture(params=CASES, ids=lambda path: path.name)
 def stored(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
         archive.extractall(tmp_path, filter="data")
@@ -85,7 +88,7 @@ def test_a_stopped_run_goes_on(stored, name, capsys):
     assert metrics_of(f"stopped-{name}")["members"]
 
 
-@pytest.mark.parametrize("stored", ARCHIVES[2:], ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize("stored", CASES[2:], ids=lambda path: path.name, indirect=True)
 def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
     for run, data in (("detail", "masks"), ("unlike-probe", "classes")):
         before, after = metrics_of(run), qd4v.evaluate(run, data=data, device="cpu")
@@ -97,7 +100,7 @@ def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
         assert np.mean(np.asarray(Image.open(now)) == then) > 0.999
 
 
-@pytest.mark.parametrize("stored", ARCHIVES[3:], ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize("stored", CASES[3:], ids=lambda path: path.name, indirect=True)
 def test_low_rank_members_give_the_features_that_they_did(stored):
     assert any(x.endswith(".up") for x in load_file("low-rank/ensemble.safetensors"))
     then = torch.tensor(json.loads(Path("low-rank.json").read_text()))
@@ -106,7 +109,7 @@ def test_low_rank_members_give_the_features_that_they_did(stored):
     torch.testing.assert_close(now, then, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("stored", ARCHIVES[4:], ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize("stored", CASES[4:], ids=lambda path: path.name, indirect=True)
 def test_a_run_with_masks_and_keypoints_predicts_as_it_did_and_a_stopped_one_goes_on(stored):
     (path,) = qd4v.predict("instances", "darts/images/test", out="now", device="cpu")
     now, then = (
@@ -118,3 +121,13 @@ def test_a_run_with_masks_and_keypoints_predicts_as_it_did_and_a_stopped_one_goe
     assert np.mean(masks[0] == masks[1]) > 0.995
     assert main([*json.loads(Path("stopped.json").read_text())["instances"], "--resume"]) == 0
     assert "Resuming after iteration 4" in Path("stopped-instances/log.txt").read_text()
+
+
+@pytest.mark.parametrize("stored", CASES[5:], ids=lambda path: path.name, indirect=True)
+def test_a_run_that_split_by_name_is_scored_on_the_images_that_it_lists(stored):
+    listed, before = read_splits(Path("carved")), metrics_of("carved")
+    found = Layout("masks", splits=["train"]).read()
+    assert found.splitter.record(found.parts())[:3] == listed[:3]
+    after = qd4v.evaluate("carved", data="masks", device="cpu")
+    assert (after["split"], after["images"]["report"]) == ("part of train", len(listed.report))
+    assert after["fused"] == pytest.approx(before["fused"], abs=0.05)

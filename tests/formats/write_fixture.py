@@ -112,6 +112,8 @@ def write_runs():
         assert qd4v([*survival.command_for(name, here, Path(name)), *options.split()]) == 0
         if name != "pretrain":
             assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
+    carved = [*survival.command_for("solver", here, Path("carved")), _SEGMENT]
+    assert qd4v([*carved, "dataset.splits=[train]"]) == 0
     write_unlike_runs()
     stopped["instances"] = write_instance_runs()
     write_low_rank_run()
