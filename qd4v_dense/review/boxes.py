@@ -131,7 +131,7 @@ def _signs(
     lone = own.single[~met]
     count = max(1, int((own.scores[lone] >= SHOWN).sum()))
     name = names[own.classes[lone[0]]] if len(lone) else ""
-    missing = f"Boxes look missing: there is no label at {count} predicted, such as one of {name}."
+    missing = f"Boxes look missing: {count} of the predictions, such as '{name}', have no label."
     invented = (
         f"Nothing is predicted at {(~own.supported).sum()} of {len(own.boxes)} labelled boxes."
     )
