@@ -73,7 +73,7 @@ def one_set(args: argparse.Namespace, name: str, cell: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, "spoilt-labels", ("nyu", "cracks", "bccd", "aquarium"))
+    parser = parser_for(__doc__, "spoilt-labels", ("nyu", "bccd", "aquarium"))
     parser.add_argument("--images", type=int, default=100, help="the most of a set")
     parser.add_argument("--known", action="store_true", help="only the ways it was designed with")
     parser.add_argument("--preset")

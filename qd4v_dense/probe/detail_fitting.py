@@ -22,7 +22,7 @@ BALANCE = 0.25  # a class weighs as its pixels to the power of minus this
 _WEIGHT_DECAY = 0.3
 _TRIAL_STEPS = 300
 _BRIEF, _FEWEST_BRIEF = 0.6, 300  # of the steps, and a number of them
-_CURVE_STEPS = 100
+_CURVE_STEPS, _CURVE_BATCH = 100, 384
 _WARM_UP = 0.05
 # Neighbouring pixels share their coarse features, so a head soon knows the training images by
 # heart. These two hold that back.
@@ -87,7 +87,9 @@ def fit_detail_heads(
         points, heaviest = {}, int(fuser.weights.sum(dim=1).argmax())
         for count, part in train.growing():
             learner = begin(heaviest, [part])
-            for _ in learner.run(min(_CURVE_STEPS, -(-settings.steps // 4)), settings.lr):
+            for _ in learner.run(
+                min(_CURVE_STEPS, -(-settings.steps // 4)), settings.lr, _CURVE_BATCH
+            ):
                 pass
             points[count] = calibration.score(learner.logits(held_out))
         about = (len(held_out.images.unique()), "a briefly trained head on the heaviest branch")
@@ -161,7 +163,7 @@ class _Learner:
     def _shift(self) -> Tensor:
         return self.weights.log().to(self.device) + 30 * ~self.seen
 
-    def run(self, steps: int, lr: float) -> Iterator[None]:
+    def run(self, steps: int, lr: float, size: int = BATCH) -> Iterator[None]:
         """Yields after each step. The root of a pixel's weight is its chance, and its factor."""
         weights = self.weights[self.labels]
         roots = (self.stands_for * weights).sqrt()
@@ -173,7 +175,7 @@ class _Learner:
         for step in range(steps):
             factor = min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
             optimiser.param_groups[0]["lr"] = lr * factor
-            points = torch.rand(BATCH, generator=self.generator, dtype=torch.float64) * ends[-1]
+            points = torch.rand(size, generator=self.generator, dtype=torch.float64) * ends[-1]
             rows = torch.searchsorted(ends, points).sort().values
             batch = (self.labels[rows], bears[rows], bears[rows] / weights[rows])
             with torch.enable_grad():

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import partial, wraps
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,28 @@ class Costs:
         return sum(self.each[x.name] for x in stages) + sum(self.each[i] for i in chosen)
 
 
+_Measure = Callable[[Any, Sequence[int]], Costs]
+
+
+def _once(measure: _Measure) -> _Measure:
+    """For each model, size and device. A run asks several times, and each takes a second or two."""
+    known: WeakKeyDictionary[Any, dict[object, Costs]] = WeakKeyDictionary()
+
+    @wraps(measure)
+    def recall(model: Any, size: Sequence[int]) -> Costs:
+        own, key = known.setdefault(model, {}), (*size, model.fuser.weights.device)
+        return own.get(key) or own.setdefault(key, measure(model, size))
+
+    return recall
+
+
 def working_size(model: Any, size: Sequence[int]) -> list[int]:
     """An input's height and width, or those of one tile of it."""
     large = is_large(size, size, model.num_classes)
     return [min(side, tile_side(model.num_classes)) if large else side for side in size]
 
 
+@_once
 @torch.no_grad()
 def count_flops(model: Any, size: Sequence[int]) -> Costs:
     """The multiply-adds of convolutions and products."""
@@ -69,6 +86,7 @@ def _counted(work: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, int]
     return result, counter.get_total_flops() // 2
 
 
+@_once
 @torch.no_grad()
 def measure_seconds(model: Any, size: Sequence[int]) -> Costs:
     backbone, extractor = model.backbone, model.backbone.extractor

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakKeyDictionary
@@ -72,7 +73,9 @@ class MapCache:
             seen = {x: digest_of(inputs[x]) for x in {source for source, _ in paths.values()}}
             made = (made_by(image.device, dtype), stored)
             keys = {name: key_of(seen[x], layers, *made) for name, (x, layers) in paths.items()}
-        found = {name: own["map"] for name, key in keys.items() if (own := self.store.get(key))}
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # checksums take the time
+            kept = zip(keys, threads.map(self.store.get, keys.values()), strict=True)
+            found = {name: own["map"] for name, own in kept if own}
         # From the image and never from a kept map, which may have been rounded.
         missing = [name for name in wanted if name not in found]
         for name, x in extractor.compute(inputs, missing, dtype).items():
