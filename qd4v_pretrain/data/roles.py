@@ -15,10 +15,10 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import CARVED as CARVED
 from qd4v_pretrain.core.reports import OUT_OF_FOLD, split_title
 from qd4v_pretrain.data import carving
+from qd4v_pretrain.data.copies import without_copies
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.groups import find_groups
 from qd4v_pretrain.data.split_records import SplitRecord, read_splits
-from qd4v_pretrain.data.splits import without_copies
 
 HELD_OUT = 0.15
 HELD_OUT_LIMITS: dict[str, Any] = {"gt": 0, "le": 0.4}

@@ -8,13 +8,14 @@ from typing import NamedTuple
 from qd4v_pretrain.core.errors import apart
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.carving import at_random
+from qd4v_pretrain.data.copies import without_copies
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import bare, meaning
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.roles import CARVED
-from qd4v_pretrain.data.splits import Assigned, assign_splits, without_copies
+from qd4v_pretrain.data.splits import Assigned, assign_splits
 
 _FRACTION, _FEWEST, _MOST = 0.15, 4, 512  # of the images that are set aside for the report
 

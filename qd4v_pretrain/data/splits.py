@@ -3,13 +3,10 @@
 What a label file states of an image comes first, then split lists, and then folders.
 """
 
-import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 from qd4v_pretrain.core.errors import InputError, report_problems, some
 from qd4v_pretrain.core.progress import log
@@ -18,8 +15,6 @@ from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.words import bare
 from qd4v_pretrain.data.lists import Lists
-
-T = TypeVar("T")
 
 Assigned = dict[Path, str | None]
 
@@ -52,57 +47,29 @@ def assign_splits(
     return {file.path: found[file.path] for file in images if file.path in found}
 
 
-def settle(assigned: Assigned, keep_loose: bool = False) -> dict[Path, str]:
+def settle(assigned: Assigned) -> dict[Path, str]:
     """Images with no split are train, unless there is a train split without them."""
     loose = [path for path, split in assigned.items() if split is None]
-    if loose and not keep_loose and "train" in assigned.values():
+    if loose and "train" in assigned.values():
         leave_out(loose, "no split")
         return {path: split for path, split in assigned.items() if split is not None}
     return {path: split or "train" for path, split in assigned.items()}
 
 
+def settle_labelled(
+    assigned: Assigned, labelled: Collection[Path], alone: bool = False
+) -> dict[Path, str]:
+    """Of the images that a file of labels names. Those with no split are train.
+
+    So are all, if the user named that file `alone` and it has no train split.
+    """
+    splits = {path: split or "train" for path, split in assigned.items() if path in labelled}
+    return dict.fromkeys(labelled, "train") if alone and "train" not in splits.values() else splits
+
+
 def leave_out(paths: Sequence[Path], cause: str) -> None:
     if paths:
         log.warning(f"Left out {len(paths)} images that have {cause}, such as {paths[0]}.")
-
-
-def without_copies(
-    items: Sequence[T], reported: Iterable[Path], path_of: Callable[[T], Path | None]
-) -> list[T]:
-    """`items` less those whose file is one of the `reported`, or a copy of one, byte for byte.
-
-    If most of them are, the splits are copies of each other, and that is only warned of.
-    """
-    by_size: dict[int, list[Path]] = {}
-    for path in reported:
-        by_size.setdefault(_size(path), []).append(path)
-    by_size.pop(0, None)
-    digests = cache(lambda size: {_digest(path) for path in by_size[size]})
-
-    def is_copy(path: Path | None) -> bool:
-        return path is not None and (n := _size(path)) in by_size and _digest(path) in digests(n)
-
-    copies = [is_copy(path_of(item)) for item in items]
-    if not any(copies):
-        return list(items)
-    what = f"copies of reported ones, such as {path_of(items[copies.index(True)])}"
-    if 2 * sum(copies) > len(items):
-        log.warning(f"Most of the training images are {what}, so the score means little.")
-        return list(items)
-    log.warning(f"Not training on {sum(copies)} images that are {what}.")
-    return [item for item, copy in zip(items, copies, strict=True) if not copy]
-
-
-def _size(path: Path) -> int:
-    with suppress(OSError):  # which is reported when the images are checked
-        return path.stat().st_size
-    return 0
-
-
-def _digest(path: Path) -> object:
-    with suppress(OSError):
-        return hashlib.sha256(path.read_bytes()).digest()
-    return path
 
 
 def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Assigned:

@@ -13,7 +13,7 @@ from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS, split_in
 from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
+from qd4v_pretrain.data.splits import assign_splits, leave_out, settle_labelled
 
 
 class Entry(NamedTuple):
@@ -76,9 +76,7 @@ def read_documents(
     everything_stated = len(stated) == len(items)
     lists = {} if everything_stated else find_lists(tree)
     assigned = assign_splits(tree.root, images, lists, stated)
-    splits = settle({x: own for x, own in assigned.items() if x in items}, keep_loose=True)
-    if alone and "train" not in splits.values():
-        splits = dict.fromkeys(items, "train")
+    splits = settle_labelled(assigned, items, alone)
     if not alone and {None, *wanted} >= set(named.values()):
         lacking = [x for x, own in assigned.items() if x not in items and own in (None, *wanted)]
         leave_out(lacking, f"no entry in {files[0].path.name}{' or the like' * (len(named) > 1)}")

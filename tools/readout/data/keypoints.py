@@ -1,18 +1,13 @@
 """Keypoints: COCO's JSON, and Leeds Sports Pose's ``joints.mat``."""
 
-import faulthandler
-import multiprocessing
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.io import loadmat
 
 from qd4v_pretrain.core.errors import InputError, report_problems
 from qd4v_pretrain.core.progress import log
@@ -23,8 +18,9 @@ from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import split_in
 from qd4v_pretrain.data.lists import Lists, find_lists
-from qd4v_pretrain.data.splits import assign_splits, settle
+from qd4v_pretrain.data.splits import assign_splits, settle, settle_labelled
 from qd4v_tools.readout.data.dataset import Data, ImageRef
+from qd4v_tools.readout.data.matlab import read_mat
 
 _LEEDS = (
     *("right ankle", "right knee", "right hip", "left hip", "left knee", "left ankle"),
@@ -76,17 +72,6 @@ def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto
     return replace(data, kind="keypoints", units=np.array(units))
 
 
-def read_mat(path: Path, name: str) -> Any:
-    """In a process of its own, since a damaged file can crash SciPy's reader."""
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    try:
-        with ProcessPoolExecutor(1, context, faulthandler.disable) as pool:
-            return pool.submit(loadmat, str(path), simplify_cells=True).result()[name]
-    except Exception as error:  # it fails in many ways
-        cause = "the file is damaged" if isinstance(error, BrokenProcessPool) else repr(error)
-        raise InputError(f"{path} has no readable '{name}' ({cause}). Copy it again.") from None
-
-
 def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
     """``joints`` is 14 x 3 x N or 3 x 14 x N, and image k is the one numbered k + 1."""
     path = root / "joints.mat"
@@ -123,10 +108,8 @@ def _as_listed(
     ]
 
 
-def read_coco(
-    paths: Sequence[Path], root: Path, drawn_on: str = "auto", tree: Tree | None = None
-) -> Data:
-    tree = tree or Tree(root)
+def read_coco(tree: Tree, paths: Sequence[Path], drawn_on: str) -> Data:
+    root = tree.root
     finder, poses = Finder(root, tree.files(*IMAGES)), []
     joints: list[str] = []
     for path in paths:
@@ -144,9 +127,9 @@ def read_coco(
                 f"{path} cannot be read ({error!r}). Export it again as COCO."
             ) from None
         report_problems(f"{path} names images that cannot be found:", finder.problems)
-    if unstated := {pose.image.source for pose in poses if not pose.split}:
+    if unstated := {Path(str(pose.image.source)) for pose in poses if not pose.split}:
         assigned = assign_splits(root, list(finder.files.values()), find_lists(tree))
-        splits = settle({x: own for x, own in assigned.items() if x in unstated}, keep_loose=True)
+        splits = settle_labelled(assigned, unstated)
         if "train" not in splits.values() and len(paths) == 1:
             splits = dict.fromkeys(splits, "train")
         placed = (

@@ -11,7 +11,7 @@ from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate, present
 from qd4v_tools.readout.data.folders import in_classes
-from qd4v_tools.readout.data.keypoints import read_mat
+from qd4v_tools.readout.data.matlab import read_mat
 
 # FC100's test classes are four of CIFAR-100's superclasses.
 _FC100 = (

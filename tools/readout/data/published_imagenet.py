@@ -9,7 +9,7 @@ from qd4v_pretrain.data.finding.files import find_images, subfolders
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate
 from qd4v_tools.readout.data.folders import in_classes
-from qd4v_tools.readout.data.keypoints import read_mat
+from qd4v_tools.readout.data.matlab import read_mat
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 _SOLUTION = "LOC_val_solution.csv"

@@ -13,7 +13,8 @@ from qd4v_pretrain.data.finding.files import find_files, find_images
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate, present
-from qd4v_tools.readout.data.keypoints import Pose, of_poses, read_leeds, read_mat
+from qd4v_tools.readout.data.keypoints import Pose, of_poses, read_leeds
+from qd4v_tools.readout.data.matlab import read_mat
 
 _MPII = (
     *("right ankle", "right knee", "right hip", "left hip", "left knee", "left ankle"),

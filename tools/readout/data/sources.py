@@ -19,10 +19,11 @@ from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import name_unread, refuse_format
 from qd4v_pretrain.data.limits import require_classes
 from qd4v_tools.readout.data.catalogue import CATALOGUE, read_named
+from qd4v_tools.readout.data.columns import of_rows, of_tags
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.folders import read_class_folders
 from qd4v_tools.readout.data.keypoints import read_coco, read_leeds
-from qd4v_tools.readout.data.tables import find_tables, of_rows, of_tags, read_rows
+from qd4v_tools.readout.data.tables import find_tables, read_rows
 
 
 class Source(NamedTuple):
@@ -97,7 +98,7 @@ def _of_file(path: Path, columns: Sequence[str], task: str, drawn_on: str) -> Da
     if key not in (None, "keypoints", "coco", "csv") or path.suffix.lower() in IMAGES:
         raise refuse_format(path, key)
     if path.suffix.lower() == ".json":
-        return read_coco([path.absolute()], tree.root, drawn_on, tree=tree)
+        return read_coco(tree, [path.absolute()], drawn_on)
     return of_rows(read_rows(tree, [path.absolute()], alone=True), columns, task)
 
 
@@ -109,7 +110,7 @@ def _of_folder(
         if (folder / "joints.mat").is_file():
             return read_leeds(folder, drawn_on), [folder / "joints.mat"]
         if found := [file.path for file in tree.in_format("keypoints")]:
-            return read_coco(found, tree.root, drawn_on, tree=tree), found
+            return read_coco(tree, found, drawn_on), found
         if found := find_tables(tree, folder):
             return of_rows(read_rows(tree, found), columns, task), found
     if tree.in_format(*TAGGED) and (tagged := _of_tags(tree, tree.root)):
