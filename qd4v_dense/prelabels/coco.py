@@ -7,11 +7,11 @@ from typing import Any
 
 from pycocotools import mask as coco_masks
 
+from qd4v_dense.data.boxes.run_lengths import rings_to_coco
 from qd4v_dense.inference.plain import coco_entries
 from qd4v_dense.inference.results import DetectionResult, Legend
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, json_list
 from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, Shape, shapes_of
-from qd4v_dense.prelabels.tracing import as_coco
 
 
 class Coco(Writer):
@@ -66,5 +66,5 @@ class Coco(Writer):
 
 
 def _outline(shape: Shape, size: tuple[int, int]) -> dict[str, Any]:
-    area = int(coco_masks.area(as_coco(shape.rings, size)))
+    area = int(coco_masks.area(rings_to_coco(shape.rings, size)))
     return {"segmentation": [ring.ravel().tolist() for ring in shape.rings], "area": area}

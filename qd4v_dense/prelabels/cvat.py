@@ -7,7 +7,8 @@ import numpy as np
 
 from qd4v_dense.data.masks.files import default_palette
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
-from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, add, as_xml, require_text, shapes_of
+from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, shapes_of
+from qd4v_dense.prelabels.texts import add, as_xml, require_text
 
 
 class Cvat(Writer):

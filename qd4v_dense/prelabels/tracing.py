@@ -10,7 +10,7 @@ from pycocotools import mask as coco_masks
 from scipy import ndimage
 from scipy.spatial import KDTree
 
-from qd4v_dense.data.boxes.run_lengths import Bitmap, to_coco
+from qd4v_dense.data.boxes.run_lengths import Bitmap, rings_to_coco, to_coco
 from qd4v_pretrain.data.decoding.frames import Size
 
 # Corners go if they span a triangle of less than a tolerance's square. The first that fits is used.
@@ -76,13 +76,6 @@ def joined(rings: Sequence[np.ndarray]) -> np.ndarray:
     return whole
 
 
-def as_coco(rings: Sequence[np.ndarray], size: Size) -> Any:
-    """The run lengths that COCO's tools paint for them."""
-    return coco_masks.merge(
-        coco_masks.frPyObjects([x.ravel().tolist() for x in rings], *size[::-1])
-    )
-
-
 def _without_specks(mask: np.ndarray, most: float) -> np.ndarray:
     """The smallest regions go, up to this many pixels in all, but never a class's largest."""
     regions, count, largest = np.zeros(mask.shape, np.int32), 0, [0]
@@ -144,7 +137,7 @@ def _corners(ring: shapely.LinearRing) -> np.ndarray:
 def _changed(mask: Bitmap, rings: Sequence[np.ndarray], size: Size) -> int:
     if not rings:
         return mask.area
-    painted: Any = as_coco(rings, size)
+    painted: Any = rings_to_coco(rings, size)
     both: Any = [painted, to_coco(mask, size)]
     shared = int(coco_masks.area(coco_masks.merge(both, intersect=True)))
     return mask.area + int(coco_masks.area(painted)) - 2 * shared

@@ -9,7 +9,8 @@ from qd4v_dense.data.masks.files import Palette, default_palette
 from qd4v_dense.inference.plain import encode_mask
 from qd4v_dense.inference.results import DetectionResult, Legend, SegmentationResult
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, renamed
-from qd4v_dense.prelabels.shapes import DESCRIPTION, add, as_xml, require_text, shapes_of
+from qd4v_dense.prelabels.shapes import DESCRIPTION, shapes_of
+from qd4v_dense.prelabels.texts import add, as_xml, require_text
 from qd4v_pretrain.core.errors import InputError, raise_problems
 
 

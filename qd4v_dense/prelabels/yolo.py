@@ -7,7 +7,8 @@ import numpy as np
 import yaml
 
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, renamed
-from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, Shape, require_text, shapes_of
+from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, Shape, shapes_of
+from qd4v_dense.prelabels.texts import require_text
 from qd4v_dense.prelabels.tracing import joined
 from qd4v_pretrain.core.errors import InputError
 

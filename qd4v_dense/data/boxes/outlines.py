@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_masks
 
 from qd4v_dense.data.boxes.records import Box, Joined
-from qd4v_dense.data.boxes.run_lengths import EMPTY, Bitmap, coco_bitmap
+from qd4v_dense.data.boxes.run_lengths import EMPTY, Bitmap, coco_bitmap, rings_to_coco
 from qd4v_pretrain.data.decoding.frames import Frame, Size
 
 FAULTS = (ValueError, TypeError, KeyError, OverflowError)  # what a broken outline raises
@@ -46,5 +45,4 @@ def _from_polygons(polygons: Any, size: Size, relative: bool) -> Bitmap:
     if not (rings := [ring.round(2) for ring in rings if len(ring) > 2]):
         return EMPTY  # fewer than three corners enclose nothing
     # As run lengths, even the whole image's mask takes little memory.
-    flat = [ring.ravel().tolist() for ring in rings]
-    return coco_bitmap(coco_masks.merge(coco_masks.frPyObjects(flat, *size[::-1])), size)
+    return coco_bitmap(rings_to_coco(rings, size), size)

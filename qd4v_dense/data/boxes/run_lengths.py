@@ -102,6 +102,12 @@ def to_coco(bitmap: Bitmap, size: Size) -> dict[str, Any]:
     return {"size": [height, width], "counts": packed["counts"].decode()}
 
 
+def rings_to_coco(rings: Sequence[np.ndarray], size: Size) -> Any:
+    """The run lengths that COCO's tools paint for polygons, each (n, 2)."""
+    flat = [ring.ravel().tolist() for ring in rings]
+    return coco_masks.merge(coco_masks.frPyObjects(flat, *size[::-1]))
+
+
 def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
     """A brush's RGBA canvas, as bits: the number of values, their width, four widths of a length,
     and then runs. A run is a flag, a length, and one value to repeat or that many values.
