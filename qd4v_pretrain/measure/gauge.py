@@ -15,6 +15,8 @@ from qd4v_pretrain.measure.phenotypes import phenotypes
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.ensemble import Ensemble
 
+_MOST_UNLABELLED = 500  # images
+
 
 class Gauge:
     """Sees centre crops of `size`, through a fast copy of the ensemble."""
@@ -45,16 +47,16 @@ class Gauge:
         }
 
     @torch.no_grad()
-    def quality(self, images: ImageFiles, most: int = 500) -> dict[str, Any]:
+    def quality(self, images: ImageFiles) -> dict[str, Any]:
         """In percent, for each branch and then for their mean. Both are None with no classifier.
 
         ``top1`` is None without labels. ``agreement`` is with the baseline's class; it alone is no
-        reason to read a large folder, so without labels `most` evenly spaced images are used.
+        reason to read a large folder, so without labels only some evenly spaced images are used.
         """
         if not self.network.spec.num_classes:
             return {"top1": None, "agreement": None}
         count = len(images.paths)
-        chosen = evenly_spaced(count, count if images.labels else most)
+        chosen = evenly_spaced(count, count if images.labels else _MOST_UNLABELLED)
         guesses, truth = [], []
         for crops in self._read(images, chosen, (), 0, "Measuring quality"):
             probabilities = self.network.classify(self._input(crops.clean())).softmax(dim=-1)

@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 
 from qd4v_pretrain.augment.transforms import RADAR
 
+_CURVE_POINTS = 100
+
 
 def radar(invariance: Mapping[str, Any], names: Sequence[str]) -> bytes:
     """The paper's eight axes come first, in its order, and then any others."""
@@ -35,10 +37,10 @@ def radar(invariance: Mapping[str, Any], names: Sequence[str]) -> bytes:
     return as_png(figure, bbox_inches="tight")
 
 
-def loss_curves(records: Sequence[Mapping[str, float]], points: int = 100) -> bytes:
+def loss_curves(records: Sequence[Mapping[str, float]]) -> bytes:
     """A panel for each term, averaged over runs of steps."""
     terms = [name for name in records[0] if name not in ("step", "rate")]
-    groups = np.array_split(np.arange(len(records)), min(points, len(records)))
+    groups = np.array_split(np.arange(len(records)), min(_CURVE_POINTS, len(records)))
     figure = Figure(figsize=(2.6 * len(terms), 2.6), layout="constrained")
     for panel, term in zip(figure.subplots(1, len(terms), squeeze=False)[0], terms, strict=True):
         table = np.array([(record["step"], record[term]) for record in records])

@@ -64,14 +64,13 @@ def start_updates(ensemble: Ensemble, members: nn.ModuleList, batches: Batches) 
 
 def statistics(members: nn.Module) -> list[Tensor]:
     """The running means and variances that training moves."""
-    moving = (m for m in members.modules() if isinstance(m, nn.BatchNorm2d) and m.training)
-    return [buffer for layer in moving for buffer in layer.buffers() if buffer.is_floating_point()]
+    return [x for layer in _moving_norms(members) for x in layer.buffers() if x.is_floating_point()]
 
 
 @contextmanager
 def statistics_kept(members: nn.Module) -> Iterator[None]:
     """For a pass that will be made again, and must count once."""
-    moving = [m for m in members.modules() if isinstance(m, nn.BatchNorm2d) and m.training]
+    moving = _moving_norms(members)
     for layer in moving:
         layer.track_running_stats = False
     try:
@@ -79,3 +78,7 @@ def statistics_kept(members: nn.Module) -> Iterator[None]:
     finally:
         for layer in moving:
             layer.track_running_stats = True
+
+
+def _moving_norms(members: nn.Module) -> list[nn.BatchNorm2d]:
+    return [m for m in members.modules() if isinstance(m, nn.BatchNorm2d) and m.training]

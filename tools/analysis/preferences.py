@@ -9,13 +9,14 @@ from matplotlib.figure import Figure
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.reports import METRICS_FORMAT, as_csv
+from qd4v_pretrain.measure.invariance import INVARIANCE_FORMAT
 from qd4v_pretrain.measure.plots import as_png
 from qd4v_tools.analysis.results import Result, read_json
 
 
 def preferences(results: Sequence[Result], run: Path) -> dict[str, bytes]:
     """The plot and its figures by file name, for the results of the ensemble in `run`."""
-    measured = read_json(run / runs.INVARIANCE, 1)
+    measured = read_json(run / runs.INVARIANCE, INVARIANCE_FORMAT)
     label = read_json(run / runs.METRICS, METRICS_FORMAT).get("ensemble")
     transforms, centred = measured["transforms"], np.array(measured["centred"])[:-1]
     if len(centred) < 3:

@@ -32,6 +32,7 @@ from qd4v_pretrain.data.roles import Splitter
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
+_EXAMPLES = 8  # of each split
 
 
 @dataclass(frozen=True)
@@ -210,8 +211,8 @@ def _look_at(splits: Mapping[str, Sequence[Path]], bands: Bands | None) -> dict[
     return dict(found)
 
 
-def _some(items: Sequence[Any], count: int = 8) -> list[Any]:
-    spots = np.linspace(0, len(items) - 1, min(count, len(items))).round().astype(int)
+def _some(items: Sequence[Any]) -> list[Any]:
+    spots = np.linspace(0, len(items) - 1, min(_EXAMPLES, len(items))).round().astype(int)
     return [items[spot] for spot in spots]
 
 

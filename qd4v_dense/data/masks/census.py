@@ -95,6 +95,9 @@ class Census:
             pixels, solid = shown, {int(colours[index]) for index in solid}
         self.colours.add(part, pair, pixels, solid)
 
+    def tally(self, by_colour: bool) -> Tally:
+        return self.colours if by_colour else self.numbers
+
     def regrouped(self, parts: Mapping[str, Sequence[Pair]]) -> Census:
         """With the pixels of the same masks counted by other `parts`."""
         other = copy.copy(self)

@@ -109,7 +109,7 @@ def _of_masks(census: Census, listed: ClassList | None, asked: set[int] | None) 
         _require_classes_not_quantities(census)
     if listed is not None and listed.values is not None:
         return _of_table(census, listed, asked, by_colour)
-    tally = census.colours if by_colour else census.numbers
+    tally = census.tally(by_colour)
     by_colour = by_colour and (census.has_palettes or any(map(is_colour, tally.masks)))
     found = set(tally.masks)
     if asked is None and {1, 255} <= found <= {0, 1, 255} and not tally.one_beside_255:
@@ -184,7 +184,7 @@ def _of_table(census: Census, listed: ClassList, asked: set[int] | None, shown: 
         palette = [rgb_of(code) for code in codes] if len(choice.classes) == len(codes) else None
         return Choice(choice.classes, choice.ignored, choice.why, False, palette)
     by_colour = coloured or shown
-    found = set((census.colours if by_colour else census.numbers).masks)
+    found = set(census.tally(by_colour).masks)
     if not coloured and sorted(codes) == [0, 1] and found == {0, 255} and asked is None:
         codes = [255 * code for code in codes]
     usual = {255, *(code for code in found if code < 0 or code in (65535, _VOC_VOID))} - set(codes)

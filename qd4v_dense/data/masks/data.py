@@ -58,7 +58,7 @@ def examine(
 def class_pixels(labels: Labels, census: Census, part: str) -> np.ndarray:
     """Of each class, and last those that are ignored."""
     pixels = np.zeros(len(labels.classes) + 1, np.int64)
-    for key, count in (census.colours if labels.by_colour else census.numbers).pixels[part].items():
+    for key, count in census.tally(labels.by_colour).pixels[part].items():
         position = labels.position(key)
         pixels[-1 if position in (IGNORE, UNKNOWN) else position] += count
     return pixels
@@ -110,7 +110,7 @@ def _class_list(found: Found, given: Mapping[str, Any]) -> ClassList | None:
 
 
 def _report_strays(labels: Labels, census: Census) -> None:
-    tally = census.colours if labels.by_colour else census.numbers
+    tally = census.tally(labels.by_colour)
     strays = [key for key in tally.masks if labels.position(key) == UNKNOWN]
     groups = [[key] for key in strays] if census.painted or len(strays) < 5 else [strays]
     problems = []

@@ -26,8 +26,8 @@ def _json(title: str, *keys: str, commands: str = "", remedy: str = _SHAPES) -> 
     return Format(title, suffixes, signs, commands, "" if commands else remedy)
 
 
-def _lines(title: str, line: str, remedy: str = _BOXES) -> Format:
-    return Format(title, (".txt",), (rf"\A\s*(?:{line})[ \t]*(?:[\r\n]|\Z)",), remedy=remedy)
+def _lines(title: str, line: str) -> Format:
+    return Format(title, (".txt",), (rf"\A\s*(?:{line})[ \t]*(?:[\r\n]|\Z)",), remedy=_BOXES)
 
 
 _DENSE = "train-seg and train-det"
@@ -58,7 +58,7 @@ FORMATS = {
     "labelbox": _json("Labelbox's JSON", "data_row|Labeled Data"),
     "scalabel": _json("Scalabel's (BDD100K's) JSON", "box2d|poly2d"),
     "sagemaker": _json("a SageMaker Ground Truth manifest", "source-ref"),
-    "cityscapes": _json("Cityscapes' polygons", "imgHeight", "objects", remedy=_SHAPES),
+    "cityscapes": _json("Cityscapes' polygons", "imgHeight", "objects"),
     "geojson": Format(
         "GeoJSON", (".json", ".geojson"), ('"FeatureCollection"|"Feature"',), remedy=_SHAPES
     ),
