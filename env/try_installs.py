@@ -26,6 +26,13 @@ from qd4v_pretrain.models.loading import from_timm, save_ensemble
 from pathlib import Path
 save_ensemble(from_timm(timm.create_model("test_resnet", zero_init_last=False)), Path(sys.argv[1]))
 """
+_DATA = """
+from pathlib import Path
+from qd4v_tools.scenes import write_scenes, write_voc_scenes
+for name, write in (("masks", write_scenes), ("boxes", write_voc_scenes)):
+    write(Path(name), {"train": 4, "val": 2, "test": 2}, (64, 48))
+"""
+_SHORT = {"seg": ("masks", "train_cfg.steps=10"), "det": ("boxes", "SOLVER.MAX_ITER=2")}
 
 
 def run(*words: object, cwd: Path, status: tuple[int, ...] = (0,)) -> str:
@@ -82,11 +89,24 @@ def run_demo(folder: Path, quick: bool) -> None:
         raise SystemExit(f"The demo wrote no report in {folder}.")
 
 
+def run_defaults(folder: Path) -> None:
+    """With their real members, which are downloaded. Only the schedules are cut."""
+    run(folder / "bin/python", "-c", _DATA, cwd=folder)
+    for task, (data, option) in _SHORT.items():
+        flags = ("--data", data, "--work-dir", task, "--cfg-options", option)
+        run(folder / "bin/qd4v", f"train-{task}", *flags, cwd=folder)
+        if "dinov2" not in (folder / task / "metrics.json").read_text():
+            raise SystemExit(f"train-{task} did not take its default members in {folder}.")
+
+
 def main() -> None:
     forms = ("wheel", "sdist", "git")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--forms", nargs="*", choices=forms, default=forms)
     parser.add_argument("--demos", nargs="*", choices=forms, default=forms, help="default: all")
+    parser.add_argument(
+        "--defaults", nargs="*", choices=forms, default=(), help="also run train-seg and train-det"
+    )
     parser.add_argument("--quick", action="store_true", help="demos use a tiny random network")
     parser.add_argument(
         "--pip-alone", action="store_true", help='also ".[seg]" in an empty environment: 6 GB'
@@ -100,6 +120,9 @@ def main() -> None:
             if form in args.demos:
                 run_demo(scratch / form, args.quick)
             print(f"{form}: installs" + ", and runs the demo" * (form in args.demos), flush=True)
+            if form in args.defaults:
+                run_defaults(scratch / form)
+                print(f"{form}: runs the default train-seg and train-det", flush=True)
         if args.pip_alone:
             install_with_pip_alone(scratch / "pip")
             run_demo(scratch / "pip", args.quick)

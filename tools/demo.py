@@ -1,4 +1,4 @@
-"""Generate scenes, pre-train an ensemble on them briefly, and fit a segmenter or a detector."""
+"""Generate scenes, and train the default segmenter or a detector on them."""
 
 import importlib
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,14 @@ from typing import Any
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.ownership import GROWING, OUTPUTS, Outputs, Record, checksum_of, write_bytes
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
 _SCENES = {"train": 80, "val": 20, "test": 30}
+_FEW_SCENES = {"train": 18, "val": 4, "test": 8}  # for the default members
 _SIZE = (256, 192)
 _RECIPE = {"steps": 60, "batch_size": 8, "size": 96, "report_images": 16}
 _SCHEDULE = {
@@ -30,12 +32,14 @@ def demo(
     *,
     task: str = "segmentation",
     work_dir: PathLike = "runs/demo",
-    backbone: PathLike = "resnet18.a1_in1k",
+    backbone: PathLike | None = None,
     device: str = "auto",
 ) -> dict[str, Any]:
-    """Give the last run's ``metrics.json``. An earlier demo in `work_dir` is replaced."""
+    """Give the last run's ``metrics.json``. An earlier demo in `work_dir` is replaced.
+
+    With a `backbone`, that is first pre-trained briefly, and its branches are the members.
+    """
     from qd4v_pretrain.core import runs
-    from qd4v_pretrain.models.loading import load_ensemble
     from qd4v_tools.scenes import scene_files, voc_scene_files
 
     require(task in _TASKS, "--task", task, " or ".join(_TASKS))
@@ -44,13 +48,14 @@ def demo(
     marker = folder / ".qd4v-demo"
     if not marker.exists() and any(path.exists() for path in paths):
         raise InputError(f"{folder} holds something other than a demo. Choose another --work-dir.")
-    load_ensemble(backbone)  # a wrong name or a missing framework fails before any work
+    _fetch(backbone, task)  # a wrong name or a missing framework fails before any work
     importlib.import_module("qd4v_dense.det" if task == "detection" else "qd4v_dense.seg")
 
-    log.info(f"1/3 Generating {sum(_SCENES.values())} scenes in {scenes}")
-    files = {f"scenes/{name}": x for name, x in scene_files(_SCENES, _SIZE).items()}
+    counts, steps = (_FEW_SCENES, 2) if backbone is None else (_SCENES, 3)
+    log.info(f"1/{steps} Generating {sum(counts.values())} scenes in {scenes}")
+    files = {f"scenes/{name}": x for name, x in scene_files(counts, _SIZE).items()}
     if task == "detection":
-        files.update({f"boxes/{name}": x for name, x in voc_scene_files(_SCENES, _SIZE).items()})
+        files.update({f"boxes/{name}": x for name, x in voc_scene_files(counts, _SIZE).items()})
     outputs = Outputs(
         folder,
         files,
@@ -68,20 +73,40 @@ def demo(
         for name, content in files.items():
             write_bytes(folder / name, content)
 
-    log.info("\n2/3 Pre-training an ensemble, without labels")
     shared: dict[str, Any] = {"device": device, "overwrite": True}
-    with _noting(ensemble):
-        pretrain(data=scenes, backbone=backbone, work_dir=ensemble, cfg_options=_RECIPE, **shared)
-    shared["backbone"] = ensemble / runs.ENSEMBLE
+    detecting: dict[str, Any] = {"preset": "fast"}
+    if backbone is not None:
+        log.info("\n2/3 Pre-training an ensemble, without labels")
+        with _noting(ensemble):
+            pretrain(
+                data=scenes, backbone=backbone, work_dir=ensemble, cfg_options=_RECIPE, **shared
+            )
+        shared["backbone"] = ensemble / runs.ENSEMBLE
+        detecting = {"config": "boxes_qd.yaml", "cfg_options": _SCHEDULE}
     if task == "segmentation":
-        log.info("\n3/3 Fitting a segmenter")
+        log.info(f"\n{steps}/{steps} Fitting a segmenter")
         with _noting(segmenter):
             return train_seg(data=scenes, work_dir=segmenter, **shared)
-    log.info("\n3/3 Training a detector")
+    log.info(f"\n{steps}/{steps} Training a detector")
     with _noting(detector):
-        return train_det(
-            "boxes_qd.yaml", data=boxes, work_dir=detector, cfg_options=_SCHEDULE, **shared
-        )
+        return train_det(data=boxes, work_dir=detector, **detecting, **shared)
+
+
+def _fetch(backbone: PathLike | None, task: str) -> None:
+    from qd4v_pretrain.models.loading import load_ensemble
+
+    if backbone is not None:
+        load_ensemble(backbone)
+        return
+    names = [DINOV2, RESNET, *[CONVNEXT] * (task == "segmentation")]
+    try:
+        for name in names:
+            load_ensemble(name)
+    except InputError as error:
+        raise InputError(
+            f"The demo needs the weights of {', '.join(names)}. They are downloaded once from the "
+            f"Hugging Face Hub, and take up to 250 MB. {error}"
+        ) from None
 
 
 def _record(run: Path) -> Record:
@@ -115,7 +140,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("demo", __doc__)
     parser.add_argument("--task", choices=_TASKS, help="default: segmentation")
     parser.add_argument("--work-dir", metavar="DIR", help="default: runs/demo")
-    parser.add_argument("--backbone", metavar="NAME|FILE", help="default: resnet18.a1_in1k")
+    parser.add_argument(
+        "--backbone",
+        metavar="NAME|FILE",
+        help="pre-train an ensemble from this, in place of the default members",
+    )
     parser.common("--device")
     return parser.run(demo, argv)
 

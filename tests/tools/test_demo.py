@@ -1,4 +1,8 @@
 import json
+from functools import partial
+from pathlib import Path
+
+from samples import tiny_defaults
 
 from qd4v_tools import demo
 from qd4v_tools.cli import main
@@ -15,6 +19,26 @@ def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(
     metrics = json.loads((tmp_path / "segmenter" / "metrics.json").read_text())
     assert len(metrics["members"]) == 3
     assert metrics["fused"] > 45
+
+
+def test_the_demo_shows_the_default_segmenter(tmp_path, monkeypatch):
+    paths = tiny_defaults(tmp_path, monkeypatch)
+    monkeypatch.setattr(demo, "_FEW_SCENES", {"train": 4, "val": 2, "test": 2})
+    monkeypatch.setattr(demo, "_SIZE", (48, 32))
+    quick = {"train_cfg.steps": 4, "train_cfg.max_locations": 2000}
+    monkeypatch.setattr(demo, "train_seg", partial(demo.train_seg, cfg_options=quick))
+    metrics = demo.demo(work_dir=tmp_path / "demo")
+    assert metrics["fit"]["method"] == "detail"
+    assert Path(paths[0]).stem in metrics["backbone"]
+    assert not (tmp_path / "demo/ensemble").exists()
+
+
+def test_with_no_network_the_demo_says_what_it_needs(tmp_path, monkeypatch, refused):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
+    message = refused("demo", "--work-dir", tmp_path / "demo")
+    assert all(x in message for x in (demo.DINOV2, "250 MB", "Connect to the network"))
+    assert not (tmp_path / "demo").exists()
 
 
 def test_the_demo_does_not_write_over_a_users_folder(backbone, tmp_path, refused):
