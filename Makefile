@@ -37,21 +37,25 @@ lint: env
 	$(BIN)/ruff format --check .
 	mkdir -p build/mypy && ln -sfn ../../tools build/mypy/qd4v_tools
 	MYPYPATH=build/mypy:benchmarks $(BIN)/mypy -p qd4v -p qd4v_pretrain -p qd4v_dense \
-		-p qd4v_tools -p study $(patsubst benchmarks/%.py,-m %,$(wildcard benchmarks/[a-z]*.py))
+		-p qd4v_tools -p study -p peers $(patsubst benchmarks/%.py,-m %,$(wildcard benchmarks/[a-z]*.py))
 
 installs: env
 	$(BIN)/python env/try_installs.py $(INSTALLS)
 
+NEEDS := || { echo "Building $(ENV)/ failed. It needs a network that reaches PyPI and conda-forge," \
+	"once. Connect, or see docs/install.md for mirrors, and run make again." >&2; exit 1; }
+
 $(ENV)/.created: env/$(STACK)/conda.txt
+	@echo "Building $(ENV)/, which takes a few minutes."
 	$(PYTHON) -m venv --clear $(ENV)-bootstrap
-	$(ENV)-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0
-	$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL)
+	@$(ENV)-bootstrap/bin/python -m pip install --quiet py-rattler==0.30.0 $(NEEDS)
+	@$(ENV)-bootstrap/bin/python env/create.py $(ENV) $< --channel $(CHANNEL) $(NEEDS)
 	rm -r $(ENV)-bootstrap
 	echo 'export PATH="$(CURDIR)/$(BIN):$$PATH"' > $(BIN)/activate
 	touch $@
 
 $(ENV)/.installed: $(ENV)/.created env/$(STACK)/pip.txt env/$(STACK)/frameworks.txt pyproject.toml setup.py
-	$(PIP) -r env/$(STACK)/pip.txt --no-warn-conflicts
-	$(PIP) -r env/$(STACK)/frameworks.txt --no-deps
+	@$(PIP) -r env/$(STACK)/pip.txt --no-warn-conflicts $(NEEDS)
+	@$(PIP) -r env/$(STACK)/frameworks.txt --no-deps $(NEEDS)
 	$(PIP) -e .
 	touch $@

@@ -30,9 +30,10 @@ BENCHMARKS = {
     "efficiency": Benchmark("efficiency.py", "Fraction of the matrix-multiply rate"),
     "pretraining": Benchmark("pretrain_speed.py", "Times as fast as the published procedure"),
     "whole-run": Benchmark(
-        f"whole_run.py --data {{data}}/camvid {_OURS}",
-        "A whole `train-seg` over its backbone passes",
-        **_CAMVID,
+        "whole_run.py --data {data} --predict",
+        "A whole command over its bare timm passes",
+        ("mmseg", "omegaconf"),
+        ("camvid",),
     ),
     "solver": Benchmark(
         f"solver_vs_stock.py --data {{data}}/camvid {_OURS}",

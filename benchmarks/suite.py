@@ -13,7 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,9 +70,14 @@ def qd4v(*words: object) -> dict[str, float]:
 
 
 def miou(pairs: Pairs, predicted: Path, classes: int) -> float:
+    files = ((mask, predicted / f"{image.stem}.png") for image, mask in pairs)
+    return miou_of(([np.asarray(Image.open(x)) for x in both] for both in files), classes)
+
+
+def miou_of(masks: Iterable[Sequence[np.ndarray]], classes: int) -> float:
+    """Of each image's true mask and its predicted one."""
     confusion = np.zeros((classes, classes), np.int64)
-    for image, mask in pairs:
-        truth, guess = (np.asarray(Image.open(x)) for x in (mask, predicted / f"{image.stem}.png"))
+    for truth, guess in masks:
         np.add.at(confusion, (truth[truth < classes], guess[truth < classes]), 1)
     tp, true = confusion.diagonal(), confusion.sum(axis=1)
     return float(100 * (tp[true > 0] / (true + confusion.sum(axis=0) - tp)[true > 0]).mean())

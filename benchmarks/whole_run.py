@@ -1,7 +1,10 @@
-"""A whole ``qd4v train-seg``, from its first import to its report, against its backbone passes.
+"""Whole ``qd4v train-seg`` and ``qd4v predict`` commands, against the bare timm passes they need.
 
-The passes are timed inside the same run: the median pass, times the number of images. So passes
-that the report adds count against the run.
+A command is timed from outside, with an empty feature cache. Its limit is one pass of each image,
+and of each mirrored view, through timm's own model of each member: at the member's scale, at the
+command's precision, and in the faster of the two memory layouts. A network that only lends its
+early levels is run only that far. The passes are timed right after the command, in turns with
+our own passes over the same images.
 """
 
 from __future__ import annotations
@@ -10,68 +13,108 @@ import argparse
 import json
 import statistics
 import tempfile
-import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import timm
+import torch
+from machine import describe_machine, seconds
+from suite import METHODS, SETS, lay_out, pairs_of, qd4v
+from torch import Tensor
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="CamVid, in SegNet's layout")
-    parser.add_argument("--backbone", required=True)
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--float32", action="store_true")
-    args, start = parser.parse_args(), time.perf_counter()
+from qd4v_dense.seg.commands.predictor import Predictor
+from qd4v_dense.seg.store import Segmenter, load_segmenter
+from qd4v_pretrain.core.devices import choose_device, has_bfloat16
+from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.models.families import VIT, family_of
+from qd4v_pretrain.models.loading import parse_sources
+from qd4v_pretrain.models.sources import Rescale
 
-    import qd4v_dense.seg  # noqa: F401
+Pass = Callable[[Tensor], object]
+_TIMED_IMAGES = 6
+_LENT = (1, 2)  # timm's numbers for a ResNet's first two stages
 
-    # isort: split
-    from machine import cold_cache, describe_machine, seconds
 
-    from qd4v_dense.seg import backbone, fitting
-    from qd4v_dense.seg.commands import training
-    from qd4v_pretrain.core.devices import choose_device, has_bfloat16
-    from qd4v_tools.cli import main as qd4v
+def timm_pass(name: str, scale: float, layout: Any, like: Tensor, **arguments: Any) -> Pass:
+    if family_of(name) is VIT:
+        model: Any = timm.create_model(name, pretrained=True, dynamic_img_size=True)
+        forward, divisor = model.forward_features, model.patch_embed.patch_size[0]
+    else:
+        model = timm.create_model(name, pretrained=True, features_only=True, **arguments)
+        forward, divisor = model, 1
+    model.eval().to(like, memory_format=layout)
+    resize = Rescale(scale, divisor, 32)
+    return lambda image: forward(resize(image).to(like, memory_format=layout))
 
-    device, times = choose_device(args.device), defaultdict(list)
-    times["importing"].append(time.perf_counter() - start)
 
-    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*given: Any, **named: Any) -> Any:
-            result = []
-            times[name].append(seconds(lambda: result.append(function(*given, **named)), device))
-            return result[0]
+@torch.no_grad()
+def seconds_for_an_image(segmenter: Segmenter, images: Sequence[Path]) -> dict[str, float]:
+    """Of timm's passes and of our own, as means over evenly spaced images."""
+    backbone, settings = segmenter.model.backbone, segmenter.cfg.model.backbone
+    device = segmenter.model.fuser.weights.device
+    like = torch.empty(0, device=device, dtype=backbone.dtype_on(device))
+    uses: list[tuple[str, float, dict[str, Any]]] = [
+        (*use, {"output_stride": settings.output_stride}) for use in parse_sources(settings.source)
+    ]
+    if isinstance(lender := settings.get("detail"), str) and (lender, 1) not in [
+        use[:2] for use in uses
+    ]:
+        uses.append((lender, 1, {"out_indices": _LENT}))
+    layouts = (torch.contiguous_format, torch.channels_last)
+    passes = [[timm_pass(x, s, layout, like, **more) for layout in layouts] for x, s, more in uses]
+    pack, timms, ours = Predictor(segmenter).pack, [], []
+    for path in [images[0], *images[:: -(-len(images) // _TIMED_IMAGES)]]:
+        image = segmenter.model.data_preprocessor(pack(read_image(path)), False)["inputs"]
+        timms.append([[seconds(partial(x, image), device) for x in own] for own in passes])
+        ours.append(seconds(partial(backbone.pyramids, image), device))
+    fastest = torch.tensor(timms[1:]).mean(dim=0).amin(dim=1)  # the first image only warms up
+    return {"timm": float(fastest.sum()), "ours": statistics.mean(ours[1:])}
 
-        return run
 
-    for name, owner, attribute in (
-        ("passes", backbone.QDBackbone, "pyramids"),
-        ("checking", training, "prepare"),
-        ("reading locations, with passes", fitting, "sample_cells"),
-        ("solving", fitting, "fit_heads"),
-        ("scoring, with passes", training, "score"),
-        ("reporting", training, "write_results"),
-    ):
-        setattr(owner, attribute, timed(name, getattr(owner, attribute)))
-    with tempfile.TemporaryDirectory() as run, cold_cache():
-        flags = ["--data", str(args.data), "--backbone", args.backbone, "--device", args.device]
-        flags += ["--cfg-options", "model.backbone.amp=False"] * args.float32
-        if qd4v(["train-seg", "camvid_qd.py", "--work-dir", run, *flags]):
-            raise SystemExit(1)
-        metrics = json.loads(Path(run, "metrics.json").read_text())
-    whole = time.perf_counter() - start
-    passes = statistics.median(times.pop("passes")) * sum(metrics["pictures"].values())
-    spent = {"whole": whole, "passes": passes, **{name: sum(x) for name, x in times.items()}}
-    label = f"CamVid, {'bfloat16' if has_bfloat16(device) and not args.float32 else 'float32'}"
-    result = {
-        "machine": describe_machine(),
-        "mIoU": round(metrics["fused"], 2),
-        "seconds": {name: round(x, 1) for name, x in spent.items()},
-        "ratios": {label: round(whole / passes, 2)},
+def measure(args: argparse.Namespace, name: str, method: str, amp: bool, folder: Path) -> Any:
+    splits = {x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}
+    data, run, (_, classes, ignored) = folder / "data", folder / "run", SETS[name]
+    lay_out(splits, classes, data)
+    flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--device", args.device]
+    options = ["--cfg-options", f"model.backbone.amp={amp}"]
+    whole = {"train-seg": qd4v("train-seg", *flags, *METHODS[method], *options)["seconds"]}
+    segmenter, tested = load_segmenter(run), [image for image, _ in splits["test"]]
+    segmenter.model.to(choose_device(args.device))
+    views = sum(map(len, splits.values()))
+    views += len(splits["train"]) * segmenter.record["fit"].get("flip", False)
+    each, passes = seconds_for_an_image(segmenter, tested), {"train-seg": views}
+    if args.predict:
+        predicting = ("predict", run, data / "images/test", "--out", folder / "masks")
+        whole["predict"] = qd4v(*predicting, "--device", args.device)["seconds"]
+        passes["predict"] = len(tested)
+    return {
+        command: {
+            "whole": round(whole[command], 1),
+            **{f"{side} passes": round(count * x, 1) for side, x in each.items()},
+            "mIoU": round(json.loads((run / "metrics.json").read_text())["fused"], 2),
+        }
+        for command, count in passes.items()
     }
-    print(json.dumps(result, indent=2))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="holds camvid/, dubai/ and so on")
+    parser.add_argument("--sets", nargs="+", choices=SETS, default=["camvid"])
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default", "resnet18"])
+    parser.add_argument("--predict", action="store_true", help="also time that, on test")
+    parser.add_argument("--device", default="auto")
+    args, found = parser.parse_args(argv), {}
+    precisions = {"float32": False, "bfloat16": True}
+    for precision in list(precisions)[: 1 + has_bfloat16(choose_device(args.device))]:
+        for name, method in ((x, y) for x in args.sets for y in args.methods):
+            with tempfile.TemporaryDirectory() as folder:
+                own = measure(args, name, method, precisions[precision], Path(folder))
+            found |= {f"`{x}`, {method}, {name}, {precision}": y for x, y in own.items()}
+    ratios = {label: round(x["whole"] / x["timm passes"], 2) for label, x in found.items()}
+    print(json.dumps({"machine": describe_machine(), "seconds": found, "ratios": ratios}, indent=2))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Score against time: our presets beside fine-tuned networks, on one machine."""
