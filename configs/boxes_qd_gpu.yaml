@@ -1,4 +1,4 @@
-# The default on a GPU: Detectron2's full-width detectors, for a few hundred labelled images.
+# As boxes_qd.yaml, on a GPU: Detectron2's full-width detectors.
 # These settings are a judgement, not a measurement: they have never run on a GPU.
 _BASE_: _base_/faster_rcnn_qd.yaml
 INPUT:

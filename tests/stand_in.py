@@ -2,7 +2,8 @@
 
 Real meta tensors hold no values, so they stop at the first ``.item()``. Inside `StandIn`, a tensor
 that is put on the meta device keeps its values in the CPU's memory, and follows a GPU's rules: it
-may not meet a CPU tensor, a CPU generator or NumPy.
+may not meet a CPU tensor, a CPU generator or NumPy. `waits` lists the calls at which the host
+would have waited for a GPU.
 """
 
 from contextlib import ExitStack
@@ -19,6 +20,9 @@ META = torch.device("meta")
 _FUSED_DEVICES = "torch.optim.optimizer._get_fused_kernels_supported_devices"
 # These read only the shape or the type of their second tensor, or cross devices on purpose.
 _MAY_MIX = {"copy_", "expand_as", "view_as", "reshape_as", "_has_compatible_shallow_copy_type"}
+# These read values, or give a tensor whose shape depends on them.
+_WAITING = {"item", "tolist", "cpu", "nonzero", "unique", "bincount", "masked_select", "equal"}
+_WAITING |= {"__bool__", "__int__", "__float__", "__index__", "new_tensor"}
 
 
 def _is_away(tensor):
@@ -50,6 +54,7 @@ class StandIn(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 save(*args, **kwargs)
 
+        self.waits = []
         start, save, self.patches = torch.autocast.__init__, torch.save, ExitStack()
         for patch in (
             mock.patch.object(devices, "KINDS", (*devices.KINDS, "meta")),
@@ -68,6 +73,8 @@ class StandIn(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
         if name in ("__get__", "__set__"):
             return self._attribute(function, args)
+        if name in _WAITING and _is_away(args[0]):
+            self.waits.append(name)
         if name in ("to", "cpu", "type_as"):
             return self._move(name, args, kwargs)
         given = _tensors((args, kwargs))
@@ -81,6 +88,7 @@ class StandIn(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             return self._index(function, args)
         if asked is not None:
+            self.waits += [name] * (away and name in ("tensor", "as_tensor"))
             return _placed(function(*args, **kwargs), away)
         if name in _MAY_MIX:
             return function(*args, **kwargs)
@@ -104,8 +112,10 @@ class StandIn(TorchFunctionMode):
         if rest and isinstance(rest[0], Tensor):
             return _placed(tensor.to(rest[0].dtype), _is_away(rest[0]))
         copy = kwargs.pop("copy", False)
-        device, dtype, _, layout = torch._C._nn._parse_to(*rest, **kwargs)
+        device, dtype, queued, layout = torch._C._nn._parse_to(*rest, **kwargs)
         moved = tensor.to(dtype=dtype, memory_format=layout or torch.preserve_format, copy=copy)
+        if device is not None and (device == META) != _is_away(tensor) and not queued:
+            self.waits.append("to")
         return _placed(moved, _is_away(tensor) if device is None else device == META)
 
     def _index(self, function, args):
@@ -114,5 +124,7 @@ class StandIn(TorchFunctionMode):
         crossing = [x for x in _tensors(args[2:]) if x.ndim and _is_away(x) != away]
         if (indices and crossing) or (not away and any(map(_is_away, indices))):
             raise RuntimeError("indexing was given tensors on two devices")
+        if away and any(x.dtype == torch.bool or not _is_away(x) for x in indices):
+            self.waits.append("indexing")
         result = function(*args)
         return _sent_away(result) if away else result

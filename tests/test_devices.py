@@ -7,9 +7,10 @@ needs neither pytest nor a framework, so that ``python benchmarks --tests`` runs
 import copy
 import tempfile
 import unittest
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,15 +28,21 @@ from qd4v_dense.boxes.fusion import fuse_boxes
 from qd4v_dense.boxes.muon import orthogonalised
 from qd4v_dense.data.boxes.records import Detections
 from qd4v_dense.probe.columns import Columns
+from qd4v_dense.probe.detail_fitting import _Learner
+from qd4v_dense.probe.detail_head import DetailHead
 from qd4v_dense.probe.fitting import SolverSettings, fit_heads
 from qd4v_dense.probe.fusion import Fuser, Fusion
 from qd4v_dense.probe.grids import count_labels, read_locations
 from qd4v_dense.probe.heads import LinearHead
-from qd4v_dense.probe.samples import FeatureSampler
+from qd4v_dense.probe.samples import FeatureSampler, FeatureSamples
 from qd4v_dense.probe.scores import tally
+from qd4v_dense.student import crops
+from qd4v_dense.student.head import PyramidHead
+from qd4v_dense.student.training import Schedule, Trainer
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.branched import BranchedExtractor
+from qd4v_pretrain.models.sources import Sources, combine
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.data.dataset import ImageRef
@@ -94,7 +101,7 @@ class Agreement:
 
     def agree(self, work):
         expected = work(CPU)
-        with self.context():
+        with self.context() as self.entered:
             found = [torch.as_tensor(x).cpu() for x in work(self.device)]
         for ours, theirs in zip(found, map(torch.as_tensor, expected), strict=True):
             torch.testing.assert_close(ours, theirs, atol=self.tolerance, rtol=self.tolerance)
@@ -115,6 +122,69 @@ class Agreement:
 
     def test_sampling_solving_and_fusing_heads(self):
         self.agree(solve_heads)
+
+    def test_unlike_members_and_their_head_never_wait(self):
+        ensembles = [
+            tiny_ensemble(0, name) for name in ("test_vit", "test_convnext", "test_resnet")
+        ]
+        spec = Sources(tuple(x.spec for x in ensembles), ((0, 1.5), (1, 1.0)), 2, True)
+        members = combine(spec, [BranchedExtractor(x) for x in ensembles])
+        images = torch.rand(2, 3, 48, 80, generator=torch.Generator().manual_seed(0))
+        widths = [level.channels for level in members.feature_info[-1].levels]
+        head = DetailHead([*widths, 3], 3, 8, 2).eval()
+
+        @torch.no_grad()
+        def work(device):
+            networks, x = copy.deepcopy(members).to(device), images.to(device)
+            own = copy.deepcopy(head).to(device)
+            networks(x)  # which folds them
+            with self.never_waiting(device):
+                maps = networks(x)
+                return [*maps[0], *maps[1], own([*maps[1], x])]
+
+        self.agree(work)
+
+    def test_training_a_head_on_kept_features_never_waits(self):
+        blocks, labels = generated_features(200, 1)
+        given = (torch.tensor(blocks[0]).bfloat16(), torch.eye(4)[labels], torch.zeros(200))
+
+        @torch.no_grad()
+        def work(device):
+            samples = FeatureSamples(*(x.to(device) for x in given))
+            random = torch.Generator().manual_seed(0)
+            learner = _Learner([samples] * 2, [slice(0, 10)], 8, torch.float32, random)
+            steps = learner.run(4, 0.01, 64)
+            next(steps)
+            with self.never_waiting(device):
+                next(steps), next(steps)
+            return [learner.logits(samples)]
+
+        self.agree(work)
+
+    @mock.patch.object(crops, "SIDE", 64)
+    def test_training_the_small_student_never_waits(self):
+        folder, random = tempfile.TemporaryDirectory(), torch.Generator().manual_seed(0)
+        self.addCleanup(folder.cleanup)
+        targets, image = (
+            crops.Targets(Path(folder.name), 3, True),
+            torch.rand(3, 70, 90, generator=random),
+        )
+        targets.add((255 * image).byte(), image.softmax(dim=0), None)
+        backbone = BranchedExtractor(tiny_ensemble(0))
+        widths = [level.channels for level in backbone.feature_info[0].levels]
+        start = torch.nn.ModuleList([backbone, PyramidHead([*widths, 3], 3, 2)])
+
+        def work(device):
+            body, head = trained = copy.deepcopy(start).to(device)
+            body.train_only(body.stages(), norm_eval=False)
+            trainer = Trainer(trained, lambda x: head([*body(x)[0], x]), 2, Schedule(steps=3))
+            steps = trainer.steps_from(0, targets)
+            first = next(steps)
+            with self.never_waiting(device):
+                return [first, next(steps)]
+
+        with mock.patch("qd4v_dense.student.training.choose_dtype", lambda *_: torch.float32):
+            self.agree(work)
 
     def test_fusing_boxes(self):
         random = torch.Generator().manual_seed(0)
@@ -159,6 +229,20 @@ class Agreement:
 class OnTheStandIn(Agreement, unittest.TestCase):
     device, context, tolerance = META, StandIn, 1e-3
 
+    @contextmanager
+    def never_waiting(self, device):
+        waits = self.entered.waits if device == META else []
+        before = len(waits)
+        yield
+        self.assertEqual(waits[before:], [])
+
+    def test_it_sees_where_a_gpu_would_be_waited_for(self):
+        with StandIn() as stand_in:
+            there = torch.ones(2).to(META, non_blocking=True) * 2
+            self.assertEqual(stand_in.waits, [])
+            there.sum().item(), there[there > 0], torch.ones(2).to(META)
+            self.assertEqual(stand_in.waits, ["item", "indexing", "to"])
+
     def test_it_refuses_what_a_gpu_would(self):
         with StandIn():
             here, there = torch.ones(2), torch.nn.Linear(2, 2).to(META)(torch.ones(2, device=META))
@@ -175,6 +259,14 @@ class OnTheStandIn(Agreement, unittest.TestCase):
 @unittest.skipUnless(torch.cuda.is_available(), "needs a GPU")
 class OnAGpu(Agreement, unittest.TestCase):
     device, context, tolerance = torch.device("cuda"), nullcontext, 0.02
+
+    @contextmanager
+    def never_waiting(self, device):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
 
 
 class Types(unittest.TestCase):

@@ -143,9 +143,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("audit", __doc__)
     parser.common("--data", help="the labelled images, as training takes them", required=True)
     parser.common("--work-dir", help="where results go: a new folder, or a run on the same data")
-    parser.add_argument("--task", choices=TASKS, help="default: the first that the data fits")
+    parser.add_argument(
+        "--task",
+        choices=TASKS,
+        help="default: that of the run in --work-dir, or the first that the data fits",
+    )
     parser.common("--backbone", action="append")
-    parser.add_argument("--preset", choices=PRESETS, help="default: default, and fast for boxes")
+    parser.add_argument(
+        "--preset",
+        choices=PRESETS,
+        help="how much time each fold gets; left out, `default`, and `fast` for boxes",
+    )
     parser.common("--folds", help="default: 5, and 3 for boxes")
     parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
     parser.common("--groups", "--ignore-index", "--drawn-on", "--bands", "--seed", "--device")

@@ -21,11 +21,11 @@ COMMANDS = {
     "audit": "rank the images whose labels look wrong",
     "suggest": "choose the unlabelled images to label next",
     "compare": "make a table of methods by tasks from runs",
-    "prune": "keep only a segmenter's best branches",
+    "prune": "keep only a segmenter's or a detector's best branches",
     "distill": "teach one small network to predict as a fused segmenter does",
     "export": "write a run as an ONNX file, perhaps in int8",
     "cache": "say how much the feature cache holds, or empty it",
-    "demo": "do all of it on small generated scenes",
+    "demo": "train the default segmenter, or a detector, on small generated scenes",
 }
 
 
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
         prog="qd4v",
-        description="Ensembles of diverse invariances from one backbone.",
+        description="Segmenters, detectors and classifiers from a few labels, on frozen backbones.",
         epilog="`qd4v COMMAND --help` gives a command's flags.",
     )
     parser.add_argument("--version", action="version", version=f"qd4v {__version__}")

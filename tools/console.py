@@ -19,11 +19,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import listening, log
 from qd4v_pretrain.core.stopping import stopping_at_once
+from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 
 PathLike = str | Path
+LAUNCHERS = ("none", "pytorch")
+# What to do when a command runs out of memory.
+_LESS_MEMORY = {
+    "pretrain": "Raise the setting accumulate, which splits each batch into parts.",
+    "train-seg": "Lower --max-side or train_cfg.memory_gb, or take --preset fast. A config that "
+    "trains by SGD needs a lower train_dataloader.batch_size.",
+    "train-det": "Lower QD4V.KEEP_GB, SOLVER.IMS_PER_BATCH or INPUT.MIN_SIZE_TRAIN, or take "
+    "--preset fast.",
+    "linear-eval": "Lower the setting batch_size or size, or set grid=1.",
+    "few-shot": "Lower the setting size, or set grid=1.",
+    "predict": "Pass a small --tile, such as 512.",
+    "audit": "Take --preset fast.",
+}
 
 
 def _bands(text: str) -> object:
@@ -41,20 +55,20 @@ def _ignored(text: str) -> object:
 # What each flag that several commands have means, and how it is read.
 _COMMON: dict[str, tuple[str, dict[str, Any]]] = {
     "run": ("a run of train-seg, train-det or linear-eval", {"metavar": "RUN"}),
-    "--data": ("default: where the run's data was", {"metavar": "DIR"}),
+    "--data": ("the labelled images; default: where the run's data was", {"metavar": "DIR"}),
     "--backbone": ("a timm model's name, an ensemble, or a state dict", {"metavar": "NAME|FILE"}),
     "--work-dir": ("where results go", {"metavar": "RUN", "required": True}),
     "--overwrite": ("replace the run in --work-dir", {"action": "store_true"}),
     "--resume": ("go on with the run in --work-dir", {"action": "store_true"}),
-    "--seed": ("default: the config's, or 0", {"type": int}),
+    "--seed": ("of all random choices; default: the config's if any, or 0", {"type": int}),
     "--device": ("auto (default), cpu, cuda or cuda:N", {}),
     "--cfg-options": (
         "settings that override the config's",
         {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"},
     ),
     "--bands": (
-        "the bands to take as red, green and blue, counted from 1; default: the run's, or an "
-        "image's own colours",
+        "the bands to take as red, green and blue, counted from 1; default: those that a "
+        "given run was trained on, or else an image's own colours",
         {"type": _bands, "metavar": "R,G,B"},
     ),
     "--import": (
@@ -65,6 +79,7 @@ _COMMON: dict[str, tuple[str, dict[str, Any]]] = {
         "how images with an EXIF orientation were labelled, where sizes cannot tell",
         {"choices": ("upright", "stored")},
     ),
+    "--launcher": ("pytorch shares the work between torchrun's processes", {"choices": LAUNCHERS}),
     "--folds": (
         "score every image out of fold, and then fit on all of them",
         {"type": int, "metavar": "K"},
@@ -87,6 +102,7 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, summary: str | None) -> None:
         super().__init__(f"qd4v {command}", description=summary, argument_default=argparse.SUPPRESS)
+        self.command = command
 
     def common(self, *flags: str, **changes: Any) -> None:
         for flag in flags:
@@ -115,7 +131,7 @@ class Parser(argparse.ArgumentParser):
                 args["cfg_options"] = (options or split_options)(args["cfg_options"])
             function(**args)
 
-        return run_command(call)
+        return run_command(call, self.command)
 
 
 def shipped_configs() -> Path:
@@ -132,7 +148,7 @@ def find_config(name: PathLike, folder: str = "") -> Path:
     return path if path.exists() else next((found for found in shipped if found.is_file()), path)
 
 
-def run_command(command: Callable[[], object]) -> int:
+def run_command(command: Callable[[], object], name: str = "") -> int:
     """Run with the log on the console. A user's mistake is one message and exit status 2."""
     _keep_freed_memory()
     gc.set_threshold(100_000)  # the default spends a second collecting while the frameworks import
@@ -155,7 +171,28 @@ def run_command(command: Callable[[], object]) -> int:
             file=sys.stderr,
         )
         return 2
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print(f"qd4v: error: {_out_of_memory(error, name)}", file=sys.stderr)
+        return 2
     return 0
+
+
+def _out_of_memory(error: Exception, command: str) -> str:
+    remedy = _LESS_MEMORY.get(command, "Close other programs, or use smaller images.")
+    if re.search("CUDA|CUBLAS|CUDNN", str(error)):
+        return f"The GPU ran out of memory. {remedy} Or pass --device cpu."
+    return f"The machine ran out of memory. {remedy}"
+
+
+def require_launcher(launcher: str, command: str) -> None:
+    require(launcher in LAUNCHERS, "--launcher", launcher, " or ".join(LAUNCHERS))
+    if launcher == "pytorch" and "WORLD_SIZE" not in os.environ:
+        raise InputError(
+            "--launcher pytorch needs processes that torchrun started. Run `torchrun "
+            f"--nproc-per-node N -m qd4v {command} ... --launcher pytorch`."
+        )
 
 
 @contextmanager

@@ -60,7 +60,7 @@ def convert(
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("convert", __doc__)
     parser.add_argument("file", metavar="FILE", help="weights, an ensemble, or a timm name")
-    parser.add_argument("--out", metavar="FILE", required=True)
+    parser.add_argument("--out", metavar="FILE", required=True, help="the file to write")
     parser.add_argument("--member", metavar="N|baseline", help="write this branch for timm")
     parser.add_argument(
         "--architecture", metavar="NAME", help="timm's name for it; default: found from the shapes"

@@ -45,7 +45,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--work-dir", metavar="NEW", required=True, help="where the new run goes")
     parser.common("--data")
     parser.add_argument("--unlabelled", metavar="DIR", help="more images to learn from")
-    parser.common("--backbone", help="the small network to start from; default: resnet18.a1_in1k")
+    parser.common(
+        "--backbone",
+        help="the small network to start from; default: resnet18.a1_in1k, or the best member of "
+        "a pre-trained ensemble with linear heads",
+    )
     parser.add_argument(
         "--no-flip",
         dest="flip",
@@ -59,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=float,
         help="the learning rate; default: 0.003, or for a member 0.004",
     )
-    parser.common("--seed", "--overwrite", "--resume", "--device")
+    parser.common("--seed", help="default: 0")
+    parser.common("--overwrite", "--resume", "--device")
     return parser.run(distill, argv)
 
 

@@ -43,7 +43,7 @@ def _load(run: Path) -> Any:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("export", __doc__)
     parser.common("run")
-    parser.add_argument("--out", metavar="FILE.onnx", required=True)
+    parser.add_argument("--out", metavar="FILE.onnx", required=True, help="the file to write")
     parser.add_argument(
         "--int8",
         action="store_true",

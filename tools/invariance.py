@@ -55,7 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--images", "--pictures", type=int, help="how many to measure on; default: 128"
     )
-    parser.add_argument("--size", type=int, help="in pixels; default: the backbone's own")
+    parser.add_argument(
+        "--size",
+        type=int,
+        help="in pixels; default: the backbone's own, or its pre-training's if that is larger",
+    )
     parser.add_argument(
         "--transforms",
         nargs="+",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.settings import validated
 from qd4v_tools.console import (
     Parser,
@@ -13,6 +15,7 @@ from qd4v_tools.console import (
     as_sources,
     find_config,
     named_bands,
+    require_launcher,
     shipped_configs,
 )
 
@@ -39,10 +42,13 @@ def linear_eval(
     bands: Sequence[int] | None = None,
     folds: int | None = None,
     groups: PathLike | None = None,
+    launcher: str = "none",
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
+    from qd4v_pretrain.core.work.delegating import lead
     from qd4v_tools.readout.training import fit_readout
 
+    require_launcher(launcher, "linear-eval")
     others = None if shift is None else [str(path) for path in shift]
     flags = {
         "data": data,
@@ -55,7 +61,11 @@ def linear_eval(
     }
     reading = {"drawn_on": drawn_on, "bands": named_bands(bands)}
     settings = read_settings(config, cfg_options, {**flags, **reading})
-    return fit_readout(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
+    fit = partial(fit_readout, settings, Path(work_dir), overwrite=overwrite, resume=resume)
+    if launcher == "none":
+        return fit(device=device)
+    require(settings.method == "probe", "method", settings.method, "probe with --launcher")
+    return lead(device, lambda processes: fit(device=str(processes.device))) or {}
 
 
 def read_settings(
@@ -78,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
     )
     parser.add_argument("--method", help="probe (default), finetune or lp_ft")
-    parser.common("--drawn-on", "--folds", "--groups")
+    parser.common("--drawn-on", "--folds", "--groups", "--launcher")
     return parser.run(linear_eval, argv)
 
 

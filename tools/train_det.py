@@ -1,6 +1,7 @@
 """Train a Faster R-CNN on each of several backbones or branches, and fuse what they find."""
 
 import argparse
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,8 @@ def train_det(
     from qd4v_dense.det.commands.training import train_detector
     from qd4v_pretrain.core import runs
     from qd4v_pretrain.core.devices import choose_device
+    from qd4v_pretrain.core.processes import Processes
+    from qd4v_pretrain.core.work.delegating import lead
 
     run, options = Path(work_dir), dict(cfg_options or {})
     chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)
@@ -78,19 +81,23 @@ def train_det(
         config = run / "config.yaml"
     elif config is None:
         config = PLAIN_CONFIGS[chosen.type] if plain else DEFAULT_CONFIG
-        log.info(f"No config is named, so using configs/{config}.")
-    how = Launch(num_gpus, num_machines, machine_rank, dist_url)
-    return train_detector(
-        find_config(config),
-        options,
-        run,
-        how,
-        device=chosen,
-        overwrite=overwrite,
-        resume=resume,
-        choose_size=plain and not any("_SIZE_T" in key for key in options),
-        defaults=defaults,
-    )
+        if os.environ.get("RANK", "0") == "0":
+            log.info(f"No config is named, so using configs/{config}.")
+
+    def train(processes: Processes) -> dict[str, Any]:
+        return train_detector(
+            find_config(config),
+            options,
+            run,
+            Launch(num_gpus, num_machines, machine_rank, dist_url, processes.count),
+            device=processes.device,
+            overwrite=overwrite,
+            resume=resume,
+            choose_size=plain and not any("_SIZE_T" in key for key in options),
+            defaults=defaults,
+        )
+
+    return lead(str(chosen), train) or {}
 
 
 def _wants_plain_detectors(options: Mapping[str, Any]) -> bool:
@@ -115,14 +122,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.common("--drawn-on", "--import", "--folds", "--groups")
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
-    parser.add_argument("--num-gpus", type=int, help="on a CPU, how many processes")
-    parser.add_argument("--num-machines", type=int)
-    parser.add_argument("--machine-rank", type=int)
-    parser.add_argument("--dist-url", help="where several machines meet")
+    parser.add_argument(
+        "--num-gpus", type=int, help="on each machine; on a CPU, how many processes"
+    )
+    parser.add_argument("--num-machines", type=int, help="default: 1")
+    parser.add_argument("--machine-rank", type=int, help="this machine's number, from 0")
+    parser.add_argument("--dist-url", help="where several machines meet: tcp://HOST:PORT")
     parser.add_argument("opts", nargs="*", metavar="KEY VALUE", help="as --cfg-options")
     parser.set_defaults(config=None, config_file=None, opts=[], device="auto")
     args = parser.parse_intermixed_args(argv)
-    return run_command(lambda: _run(args))
+    return run_command(lambda: _run(args), parser.command)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -148,6 +157,8 @@ def _run(args: argparse.Namespace) -> None:
             raise InputError(f"--eval-only scores finished runs, and {weights} is not one's model.")
         if options:
             raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
+        if unused := [f"--{x}" for x in ("backbone", "preset", "folds", "groups") if x in flags]:
+            log.warning(f"--eval-only scores a run as it is, without {', '.join(unused)}.")
         run = run if weights is None else Path(weights).parent
         reading: dict[str, Any] = {
             key: flags.get(key) for key in ("data", "drawn_on", "bands", "imports")

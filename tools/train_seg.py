@@ -6,15 +6,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
-from qd4v_tools.console import Parser, PathLike, as_sources, find_config, named_bands, split_options
+from qd4v_tools.console import (
+    Parser,
+    PathLike,
+    as_sources,
+    find_config,
+    named_bands,
+    require_launcher,
+    split_options,
+)
 from qd4v_tools.modules import import_modules
 
 DEFAULT_CONFIG = "folder_qd.py"
 DETAIL_CONFIG = "folder_detail.py"
 PRESETS = ("fast", "default", "best")
-LAUNCHERS = ("none", "pytorch")
 
 
 def train_seg(
@@ -45,12 +52,7 @@ def train_seg(
     from qd4v_dense.seg.commands.training import train_segmenter
 
     import_modules(imports)
-    require(launcher in LAUNCHERS, "--launcher", launcher, " or ".join(LAUNCHERS))
-    if launcher == "pytorch" and "WORLD_SIZE" not in os.environ:
-        raise InputError(
-            "--launcher pytorch needs processes that torchrun started. Run `torchrun "
-            "--nproc-per-node N -m qd4v train-seg ... --launcher pytorch`."
-        )
+    require_launcher(launcher, "train-seg")
     if backbone is not None and load_from is not None:
         log.warning("--load-from brings its own backbone, so --backbone is not used.")
     flags = {
@@ -93,16 +95,24 @@ def main(argv: Sequence[str] | None = None) -> int:
         "the folder of images and masks", False, several=True
     )
     parser.add_argument(
-        "--preset", choices=PRESETS, help="how much time the non-linear head and its members get"
+        "--preset",
+        choices=PRESETS,
+        help="how much time the members and heads get; with no --backbone, it is `default`",
     )
-    parser.add_argument("--load-from", metavar="RUN", help="start from a finished segmenter")
-    parser.add_argument("--classes", metavar="FILE", help="the names, and any values or colours")
+    parser.add_argument(
+        "--load-from",
+        metavar="RUN",
+        help="a finished segmenter, for a fine-tuning config",
+    )
+    parser.add_argument(
+        "--classes", metavar="FILE", help="the classes' names, and any mask values or colours"
+    )
     parser.common("--ignore-index", "--drawn-on", "--import", "--folds", "--groups")
     parser.add_argument(
         "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
     )
     parser.add_argument("--amp", action="store_true", help="mixed precision")
-    parser.add_argument("--launcher", choices=LAUNCHERS, help="pytorch: torchrun")
+    parser.common("--launcher")
     # torch.distributed.launch, which mmsegmentation's dist_train.sh uses, passes this.
     parser.add_argument("--local-rank", "--local_rank", help=argparse.SUPPRESS)
     return parser.run(lambda local_rank=None, **flags: train_seg(**flags), argv, _parse)

@@ -24,6 +24,7 @@ class Quantiser(nn.Module):
     def __init__(self, channels: Mapping[str, int]) -> None:
         super().__init__()
         self.channels = dict(sorted(channels.items()))
+        self.shared = True  # every process measures at once, and takes the first one's statistics
         self.register_buffer("measured", torch.tensor(False))
         self.register_buffer("mean", torch.zeros(sum(channels.values())))
         self.register_buffer("deviation", torch.ones(sum(channels.values())))
@@ -38,7 +39,7 @@ class Quantiser(nn.Module):
             torch.cat([_moments(maps[name]) for name in self.channels], dim=1) for maps in samples
         ]
         moments = torch.stack(each).mean(dim=0)
-        if distributed.is_available() and distributed.is_initialized():
+        if self.shared and distributed.is_available() and distributed.is_initialized():
             distributed.broadcast(moments, 0)
         self.mean.copy_(moments[0])
         self.deviation.copy_((moments[1] - moments[0] ** 2).clamp(min=0).sqrt())

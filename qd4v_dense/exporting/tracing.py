@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from qd4v_dense.exporting.loops import looped
 from qd4v_dense.probe.grids import average_on_grid
 from qd4v_pretrain.core.errors import InputError, MissingFrameworkError
+from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 
 _OPSET = 17  # the newest that torch 2.1 writes
 
@@ -93,6 +94,8 @@ def trace_graph(module: nn.Module, example: Tensor, axes: Mapping[str, Mapping[i
             module = module.eval().to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
             torch.onnx.export(module, (example,), file, opset_version=_OPSET, **options)
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         cause = str(error).partition("\n")[0][:300]
         raise InputError(f"The model cannot be exported ({cause}). Use `qd4v predict`.") from None
 

@@ -121,9 +121,9 @@ class Job:
         return {self.out / file: name for name in self.source.names for file in self.files(name)}
 
     def _predict(self, done: set[str], write: Callable[[Any], None], processes: Processes) -> None:
-        predictor, items = self.model._predictor, self.source.items(frozenset(done))
-        batch_size = predictor.batch_size(self.source.size)
-        predict_each(items, predictor, self._encode, write, batch_size, processes)
+        items = self.source.items(frozenset(done))
+        batch_size = self.model._predictor.batch_size(self.source.size)
+        predict_each(items, self.model._predict, self._encode, write, batch_size, processes)
 
     def _encode(self, named: Named, result: Result) -> _Done:
         files, entry = self.writer.encode(named, result)

@@ -12,6 +12,7 @@ from PIL import Image
 from qd4v_dense.inference.results import Legend, Result
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import without_bars
+from qd4v_pretrain.core.work.shrinking import Shrinking
 from qd4v_pretrain.data.decoding.bands import Bands, take_bands
 from qd4v_pretrain.data.decoding.images import as_rgb, read_image
 
@@ -40,6 +41,7 @@ class Model(Generic[R]):
 
     def __init__(self, predictor: Predicts, bands: Bands | None = None) -> None:
         self._predictor, self._bands = predictor, bands or predictor.bands
+        self._batches = Shrinking()
 
     @property
     def classes(self) -> list[str]:
@@ -69,7 +71,10 @@ class Model(Generic[R]):
 
     def _results(self, images: Sequence[Any]) -> Iterator[R]:
         for start in range(0, len(images), _LOT):
-            yield from self._predictor([self._read(x) for x in images[start : start + _LOT]])
+            yield from self._predict([self._read(x) for x in images[start : start + _LOT]])
+
+    def _predict(self, images: Sequence[Image.Image]) -> list[R]:
+        return [x for results in self._batches.map(self._predictor, images) for x in results]
 
     def _read(self, image: Any) -> Image.Image:
         if isinstance(image, str | os.PathLike):

@@ -13,6 +13,7 @@ from qd4v_dense.probe.detail_head import DetailHead
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.samples import FeatureSamples
+from qd4v_pretrain.core.devices import fused_steps, send
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import bar
 from qd4v_pretrain.core.verdicts import as_curve
@@ -170,8 +171,8 @@ class _Learner:
         ends = roots.double().cumsum(dim=0)
         bears = roots * roots.sum() / roots.square().sum()
         layers = [*self.first.parameters(), *self.last.parameters()]
-        fused = self.device.type == "cpu" and torch.__version__ >= "2.4"
-        optimiser = torch.optim.AdamW(layers, lr, weight_decay=_WEIGHT_DECAY, fused=fused or None)
+        fused = fused_steps(self.device)
+        optimiser = torch.optim.AdamW(layers, lr, weight_decay=_WEIGHT_DECAY, fused=fused)
         for step in range(steps):
             factor = min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
             optimiser.param_groups[0]["lr"] = lr * factor
@@ -180,7 +181,7 @@ class _Learner:
             batch = (self.labels[rows], bears[rows], bears[rows] / weights[rows])
             with torch.enable_grad():
                 logits = self._forward(self._read(rows))
-                self._loss(logits, *(x.to(self.device) for x in batch)).backward()
+                self._loss(logits, *(send(x, self.device) for x in batch)).backward()
             optimiser.step()
             optimiser.zero_grad()
             yield
@@ -193,9 +194,9 @@ class _Learner:
         """Each block of these rows, which rise and count through the parts, with dropout."""
         first = self.parts[0].features
         pieces = rows.split([cut := int((rows < len(first)).sum()), len(rows) - cut])
-        pieces = (pieces[0].to(self.device), (pieces[1] - len(first)).to(self.device))
+        pieces = (send(pieces[0], self.device), send(pieces[1] - len(first), self.device))
         kept = torch.rand(_MASKS, sum(self.widths), generator=self.generator) >= _DROPOUT
-        masks, found = (kept / (1 - _DROPOUT)).to(self.device, self.dtype), []
+        masks, found = send(kept / (1 - _DROPOUT), self.device).to(self.dtype), []
         for block, mask in zip(self.blocks, masks.split(self.widths, dim=1), strict=True):
             x = first.new_empty(len(rows), mask.shape[1])
             for part, own, out in zip(self.parts, pieces, (x[:cut], x[cut:]), strict=False):

@@ -17,6 +17,7 @@ from qd4v_dense.probe.samples import FeatureSampler, FeatureSamples
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.work.prefetching import ahead
 
 # Some locations' class counts, and what gives the features of those that are chosen.
 Offer = tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]
@@ -28,7 +29,7 @@ def unwrapped(model: Any) -> Any:
     return model.module if is_model_wrapper(model) else model
 
 
-def require_finite(dataloader: Any) -> None:
+def require_one_pass(dataloader: Any) -> None:
     if isinstance(dataloader.sampler, InfiniteSampler):
         name = type(dataloader.sampler).__name__
         raise InputError(f"One pass over the images needs a DefaultSampler, not {name}.")
@@ -38,7 +39,7 @@ def sample_features(
     model: Any, dataloader: Any, read: Reader, sampler: FeatureSampler, part: str
 ) -> FeatureSamples:
     """Each process reads its own images, and all end with the sample that one alone would."""
-    require_finite(dataloader)
+    require_one_pass(dataloader)
     processes = Processes.current(model.fuser.weights.device)
     total, own = len(dataloader.dataset), _images(model, dataloader)
     for first in progress(range(0, total, processes.count), f"Reading {part} images"):
@@ -58,7 +59,7 @@ def sample_features(
 
 
 def _images(model: Any, dataloader: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    for batch in dataloader:
+    for batch in ahead(dataloader):
         for image, sample in zip(batch["inputs"], batch["data_samples"], strict=True):
             data = model.data_preprocessor({"inputs": [image], "data_samples": [sample]}, False)
             inputs, sample = data["inputs"], data["data_samples"][0]

@@ -1,6 +1,5 @@
 """Trains a whole network on crops and their targets."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from qd4v_dense.student.crops import Targets
-from qd4v_pretrain.core.devices import choose_dtype
-from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.devices import choose_dtype, fused_steps, send
 from qd4v_pretrain.core.optimisers import lr_factor
 from qd4v_pretrain.core.settings import SEED, setting
+from qd4v_pretrain.core.work.prefetching import ahead
 
 BATCH = 6
 _BALANCE = 0.25  # a class's weight is its number of pixels to the power of minus this
@@ -45,41 +44,33 @@ class Trainer:
         trained.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         groups = [{"params": list(part.parameters())} for part in trained]
         self.device = groups[0]["params"][0].device
-        fused = self.device.type == "cpu" and torch.__version__ >= "2.4"
+        fused = fused_steps(self.device)
         self.optimiser = torch.optim.AdamW(
-            groups, schedule.lr, (0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=fused or None
+            groups, schedule.lr, (0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=fused
         )
 
-    def steps_from(self, first: int, targets: Targets) -> Iterator[float]:
+    def steps_from(self, first: int, targets: Targets) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""
         schedule, device = self.schedule, self.device
         weights = (targets.pixels.max() / targets.pixels.clamp(min=1)).clamp(max=1e4) ** _BALANCE
         weights, dtype = weights.to(device), choose_dtype("auto", device)
         self.trained.train()
-        for step in range(first, schedule.steps):
-            images, wanted = (
-                x.to(device) for x in targets.batch(schedule.seed, step, BATCH, self.stride)
-            )
+        steps = range(first, schedule.steps)
+        batches = (targets.batch(schedule.seed, step, BATCH, self.stride) for step in steps)
+        # On a CPU, cutting crops meanwhile would only take the network's cores.
+        for step, batch in enumerate(batches if device.type == "cpu" else ahead(batches), first):
+            images, wanted = (send(x, device) for x in batch)
             with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16):
                 logits = self.segment(images)
             loss = student_loss(logits.float(), wanted, weights)
-            require_finite(value := loss.item(), step)
             loss.backward()
             lr = schedule.lr * lr_factor(step, schedule.steps, 0.05)
             for group, factor in zip(self.optimiser.param_groups, (_BACKBONE_LR, 1), strict=True):
                 group["lr"] = lr * factor
             self.optimiser.step()
             self.optimiser.zero_grad()
-            yield value
+            yield loss.detach()
         self.trained.eval()
-
-
-def require_finite(loss: float, step: int) -> None:
-    if not math.isfinite(loss):
-        raise InputError(
-            f"The loss became {loss} at step {step + 1}. Lower --lr. Then --resume goes on from "
-            "the last good checkpoint, if there is one."
-        )
 
 
 def student_loss(logits: Tensor, wanted: Tensor, weights: Tensor) -> Tensor:

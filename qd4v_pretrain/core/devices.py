@@ -1,12 +1,16 @@
 """Chooses, asks about and seeds the device."""
 
 import os
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from qd4v_pretrain.core.errors import InputError, require
 
 KINDS = ("cpu", "cuda")
+# The limits on oneDNN's instructions that leave it those for bfloat16 start with one of these.
+_ISAS_WITH_BFLOAT16 = ("DEFAULT", "ALL", "AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX512_CORE_AMX")
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -28,11 +32,17 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Where it is emulated, bfloat16 is slower than float32."""
+    """In hardware. Where it is emulated, bfloat16 is slower than float32.
+
+    On a CPU only oneDNN uses those instructions, so it must be there, and allowed to.
+    """
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # not in torch 2.1
-    return native is not None and native()
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
+    allowed = limit.upper().startswith((*_ISAS_WITH_BFLOAT16, "AVX10"))
+    onednn: Any = torch.backends.mkldnn
+    return native is not None and native() and allowed and onednn.is_available() and onednn.enabled
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
@@ -54,6 +64,18 @@ def default_workers(device: torch.device) -> int:
 def images_at_once(pixels: int, device: torch.device) -> int:
     """How many images of this size to predict in one pass. A CPU slows once its cache is full."""
     return max(1, min(32, (200_000 if device.type == "cpu" else 4_000_000) // pixels))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To the device. A plain copy to a GPU would first wait for all the work that it has queued."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def fused_steps(device: torch.device) -> bool | None:
+    """For an optimiser's `fused`: one pass over the weights, which a CPU has from torch 2.4."""
+    return device.type != "cpu" or torch.__version__ >= "2.4" or None
 
 
 def seed_torch(seed: int) -> None:

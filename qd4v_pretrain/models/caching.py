@@ -8,6 +8,7 @@ from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from qd4v_pretrain import __version__
@@ -97,7 +98,7 @@ def key_of(*parts: object) -> str:
 def digest_of(tensor: Tensor) -> str:
     values = tensor.movedim(1, -1) if tensor.ndim == 4 else tensor  # as images lie in memory
     flat = values.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return key_of(hashlib.sha256(flat.numpy().data).hexdigest(), tuple(tensor.shape), tensor.dtype)
+    return key_of(xxhash.xxh3_128_hexdigest(flat.numpy().data), tuple(tensor.shape), tensor.dtype)
 
 
 def _settings(layer: nn.Module) -> list[tuple[str, object]]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_pretrain.core.devices import send
 from qd4v_pretrain.models.accel.folding import folded_copy
 from qd4v_pretrain.models.accel.tiled_conv import kernel_bytes
 
@@ -269,7 +270,8 @@ class _Mean(nn.Module):
 def _renormalise(images: Tensor, given: Normalisation, wanted: Normalisation) -> Tensor:
     if given == wanted:
         return images
-    mean, std, new_mean, new_std = (images.new_tensor(x).view(3, 1, 1) for x in (*given, *wanted))
+    values = (torch.tensor(x, dtype=images.dtype).view(3, 1, 1) for x in (*given, *wanted))
+    mean, std, new_mean, new_std = (send(x, images.device) for x in values)
     return (images * std + (mean - new_mean)) / new_std
 
 

@@ -20,6 +20,7 @@ from qd4v_pretrain.core.storage.tensor_files import (
     rebuilding,
     write_tensors,
 )
+from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 from qd4v_pretrain.models.branched import BranchedExtractor, dilate
 from qd4v_pretrain.models.convert import export_branch, import_ensemble
 from qd4v_pretrain.models.ensemble import Ensemble, Preprocessing, Spec
@@ -196,6 +197,8 @@ def _from_name(name: str, output_stride: int) -> Ensemble:
     try:
         model = family_of(name).create(name, output_stride, pretrained=True)
     except Exception as error:  # the hub's client raises types of its own, and of its HTTP library
+        if is_out_of_memory(error):
+            raise
         cause = str(error).partition("\n")[0] or type(error).__name__
         raise InputError(
             f"The weights of '{name}' are not cached and could not be downloaded ({cause}). "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_pretrain.core.devices import send
 from qd4v_pretrain.models import windows
 
 _TOKENS_AT_ONCE = 4096  # on a CPU, so that a block's activations stay in the cache
@@ -105,7 +106,8 @@ class Blocks(nn.Module):
         ys, xs = (torch.arange(side, device=like.device) + 0.5 for side in (height, width))
         ys, xs = (2 * centres / (centres[-1] + 0.5) - 1 for centres in (ys, xs))
         places = torch.stack([ys[:, None].expand(-1, width), xs[None].expand(height, -1)], dim=2)
-        angles = 2 * math.pi * places.reshape(-1, 2, 1) / places.new_tensor(self.periods)
+        periods = send(torch.tensor(self.periods), like.device)
+        angles = 2 * math.pi * places.reshape(-1, 2, 1) / periods
         angles = angles.flatten(1).repeat(1, 2)
         return torch.cat([angles.sin(), angles.cos()], dim=1).to(like.dtype)
 

@@ -21,7 +21,7 @@ from qd4v_pretrain.models.caching import StageKeys, key_of, made_by
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.readout.data.dataset import Data, ImageRef, Rows
 from qd4v_tools.readout.data.views import View
-from qd4v_tools.readout.features import Part, extract
+from qd4v_tools.readout.features import Part, extract_in_shares
 from qd4v_tools.readout.settings import Settings
 
 _ALWAYS_CHECKED, _AT_ONCE = 1000, 4096  # images
@@ -130,7 +130,7 @@ class FeatureCache:
             lot = rows[start : start + _AT_ONCE]
             members = sorted({member for row in lot for member in lacking[row]})
             machine = (self.device, self.batch_size, self.dtype, members)
-            new = extract(network, data.take(lot).images, self.view, parts, *machine)
+            new = extract_in_shares(network, data.take(lot).images, self.view, parts, *machine)
             for part, values in new.items():
                 for member in members if len(values) > 1 else [0]:
                     found[part][member, lot] = values[member]

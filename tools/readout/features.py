@@ -3,7 +3,8 @@
 import copy
 import time
 from collections.abc import Container, Mapping, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +12,11 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from qd4v_dense.probe.grids import average_on_grid
-from qd4v_pretrain.core.devices import default_workers
+from qd4v_pretrain.core.devices import default_workers, send
+from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.work.delegating import has_helpers, in_shares
+from qd4v_pretrain.core.work.shrinking import Shrinking
 from qd4v_pretrain.models.features import DEEPEST, FeatureExtractor, Level, Maps
 from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View, Viewed
@@ -93,10 +97,45 @@ def extract(
     size = max(1, batch_size // view.count)
     workers = min(default_workers(device), len(images) // 64)
     loader = DataLoader(Viewed(images, view), size, num_workers=workers)
-    for index, batch in enumerate(progress(loader, "Extracting features")):
-        for part, values in features_of(network, batch.to(device), parts, dtype, members).items():
-            found[part][:, index * size : (index + 1) * size] = values
+    batches, done = Shrinking(), 0
+
+    def work(views: Tensor) -> dict[Part, Tensor]:
+        return features_of(network, send(views, device), parts, dtype, members)
+
+    for batch in progress(loader, "Extracting features"):
+        for features in batches.map(work, batch):
+            count = features[parts[0]].shape[1]
+            for part, values in features.items():
+                found[part][:, done : done + count] = values
+            done += count
     return found
+
+
+def extract_in_shares(
+    backbone: FeatureExtractor,
+    images: Sequence[ImageRef],
+    view: View,
+    parts: Sequence[Part],
+    device: torch.device,
+    *others: Any,
+) -> dict[Part, Tensor]:
+    """As `extract`, with the help of any other processes that wait for work."""
+    if not has_helpers():
+        return extract(backbone, images, view, parts, device, *others)
+    network = copy.deepcopy(backbone).cpu()
+    shares = in_shares(partial(_extract_a_share, network, view, parts, others), images)
+    return {part: torch.cat([share[part] for share in shares], dim=1) for part in parts}
+
+
+def _extract_a_share(
+    backbone: FeatureExtractor,
+    view: View,
+    parts: Sequence[Part],
+    others: Sequence[Any],
+    images: Sequence[ImageRef],
+    processes: Processes,
+) -> dict[Part, Tensor]:
+    return extract(backbone, images, view, parts, processes.device, *others)
 
 
 def features_of(

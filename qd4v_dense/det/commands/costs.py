@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from detectron2.config import CfgNode
+from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
 from fvcore.nn import FlopCountAnalysis, parameter_count
 from fvcore.nn.jit_handles import elementwise_flop_counter, get_shape
@@ -118,7 +119,8 @@ def seconds_needed(batches: Batches, parts: Parts[GroundTruth], processes: int) 
     pixels = sum(math.prod(schedule.size_of(view)) for view in views)
     frozen, trained = (_seconds(x, model.device) / pixels for x in (extract, step))
     shown = [x for i in range(batches.first, cfg.SOLVER.MAX_ITER) for x in schedule.views(i)]
-    made = [*batches.to_keep(), *(view for view in shown if view.image >= batches.room)]
+    kept = batches.to_keep() * comm.get_world_size()  # under torchrun it has only its own share
+    made = [*kept, *(view for view in shown if view.image >= batches.room)]
     scored = [
         x
         for truth in (*parts.held_out, *parts.report, *parts.out_of_fold)

@@ -14,6 +14,7 @@ from qd4v_dense.det.data.schedule import resized
 from qd4v_dense.det.data.views import model_input
 from qd4v_dense.det.rcnn import QDRCNN, Found
 from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.core.work.prefetching import ahead
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.models.caching import MapCache
 
@@ -64,7 +65,9 @@ def detect(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True) -
 
 def detect_all(model: QDRCNN, cfg: CfgNode, images: Sequence[Path], each: bool = True) -> Detected:
     """For images that may be seen again, whose frozen maps the cache keeps."""
-    read = (read_image(path, bands_of(cfg)) for path in progress(images, "Detecting"))
+    read = ahead(read_image(path, bands_of(cfg)) for path in images)
     with MapCache(model.backbone).in_use(exact=True):
-        results = [detect(model, cfg, image, each) for image in read]
+        results = [
+            detect(model, cfg, image, each) for image in progress(read, "Detecting", len(images))
+        ]
     return Detected([fused for fused, _ in results], [outputs for _, outputs in results])

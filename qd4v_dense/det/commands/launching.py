@@ -1,4 +1,4 @@
-"""Runs a training job in this process, or starts several."""
+"""Runs a training job in this process, in those of torchrun, or in several that it starts."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,26 +22,32 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.ownership import recording
+from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.run_log import logging_to
+from qd4v_pretrain.core.work.delegating import in_every_process
+from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 
 
 @dataclass(frozen=True)
 class Launch:
-    """Detectron2's flags. On a CPU, `num_gpus` is a number of processes."""
+    """Detectron2's flags. On a CPU, `num_gpus` is a number of processes. `started` counts those
+    that torchrun started, which take the place of the flags.
+    """
 
     num_gpus: int = 1
     num_machines: int = 1
     machine_rank: int = 0
     dist_url: str = "auto"
+    started: int = 1
 
     @property
     def processes(self) -> int:
-        return self.num_gpus * self.num_machines
+        return self.started * self.num_gpus * self.num_machines
 
     def check(self, device: torch.device) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise InputError("train-det starts its own processes. Pass --num-gpus, not torchrun.")
+        if 1 < self.started != self.processes:
+            raise InputError("Under torchrun, leave out --num-gpus and --num-machines.")
         on_gpu, machines = device.type == "cuda", self.num_machines
         most = torch.cuda.device_count() if on_gpu else 64
         require(1 <= self.num_gpus <= most, "--num-gpus", self.num_gpus, f"from 1 to {most} here")
@@ -56,8 +63,16 @@ def run_job(job: Job, model: QDRCNN, how: Launch, device: torch.device) -> None:
     if how.processes == 1:
         with _detectron2_log(job.run):
             return train(job, model.to(device))
+    if how.started > 1:
+        in_every_process(partial(_train_a_copy, job))
+        return
     with tempfile.TemporaryDirectory() as scratch:
         _run_in_processes(job, how, device, Path(scratch))
+
+
+def _train_a_copy(job: Job, processes: Processes) -> None:
+    with _detectron2_log(job.run):
+        train(job, starting_model(job.cfg).to(processes.device))
 
 
 def _run_in_processes(job: Job, how: Launch, device: torch.device, scratch: Path) -> None:
@@ -78,6 +93,8 @@ def _run_in_processes(job: Job, how: Launch, device: torch.device, scratch: Path
             child.join()
         raise
     except multiprocessing.ProcessRaisedException as error:
+        if is_out_of_memory(plain := RuntimeError(str(error))):
+            raise plain from None
         # When one process stops, the others fail too, and any of them may be heard first.
         if not (notes := sorted(scratch.glob("error*.txt"))):
             raise error

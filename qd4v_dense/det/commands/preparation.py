@@ -132,10 +132,14 @@ def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[Groun
 
 @contextmanager
 def on_trial(model: QDRCNN) -> Iterator[None]:
-    """The statistics that steps inside gather are forgotten."""
+    """The statistics that steps inside gather are this process's own, and are forgotten."""
     buffers = [x for own in (model.detectors, model.quantiser) if own for x in own.buffers()]
     state = [x.clone() for x in buffers]
+    if model.quantiser:
+        model.quantiser.shared = False
     yield
+    if model.quantiser:
+        model.quantiser.shared = True
     for buffer, before in zip(buffers, state, strict=True):
         buffer.copy_(before)
 

@@ -13,7 +13,8 @@ from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.commands.pruning import keep_branches
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.store import Segmenter
-from qd4v_dense.student.training import Schedule, require_finite
+from qd4v_dense.student.training import Schedule
+from qd4v_pretrain.core.devices import send
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.optimisers import lr_factor
 from qd4v_pretrain.data.decoding.images import read_image
@@ -73,24 +74,23 @@ class Distiller:
         self.trained = Updates(members, input_whiteners(trained, look), 0, torch.Generator())
         self.optimiser = torch.optim.Adam(self.trained.parameters(), betas=(0.9, 0.99))
 
-    def steps_from(self, first: int) -> Iterator[float]:
+    def steps_from(self, first: int) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""
         schedule = self.schedule
         self.trained.write()
         for step in range(first, schedule.steps):
-            total = 0.0
+            losses = []
             for turn in range(step * _BATCH, (step + 1) * _BATCH):
                 loss = self._loss(self._view(turn)) / _BATCH
                 loss.backward()
-                total += loss.item()
-            require_finite(total, step)
+                losses.append(loss.detach())
             lr = schedule.lr * lr_factor(step, schedule.steps, 0.05)
             self.optimiser.param_groups[0]["lr"] = lr
             self.trained.take_gradients()
             self.optimiser.step()
             self.optimiser.zero_grad()
             self.trained.write()
-            yield total
+            yield torch.stack(losses).sum()
         self.extractor.train_only([]).eval()
 
     def _view(self, turn: int) -> Tensor:
@@ -105,7 +105,8 @@ class Distiller:
             length = wanted - int(chance.integers(wanted // 16 + 1))
             image = image.narrow(axis, int(chance.integers(side - length + 1)), length)
         image = resize(image[None].float(), size)[0]
-        packed["inputs"] = [image.flip(2) if chance.integers(2) and self.schedule.flip else image]
+        image = image.flip(2) if chance.integers(2) and self.schedule.flip else image
+        packed["inputs"] = [send(image, self.teacher.fuser.weights.device)]
         return self.teacher.data_preprocessor(packed, False)["inputs"]
 
     def _loss(self, inputs: Tensor) -> Tensor:

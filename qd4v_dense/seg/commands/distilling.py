@@ -1,6 +1,7 @@
 """``qd4v distill``: one network's cost, with as much of the fusion's gain as it can learn."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.seg.commands import branch_student, small_student
@@ -33,6 +34,7 @@ from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.models.defaults import RESNET
 
 _SAVE_SECONDS = 120
+_LOOK_EVERY = 25  # steps, on a GPU, where reading the loss waits for all the queued work
 
 
 class Distiller(Protocol):
@@ -43,7 +45,7 @@ class Distiller(Protocol):
     trained: nn.Module
     optimiser: torch.optim.Optimizer
 
-    def steps_from(self, first: int) -> Iterator[float]:
+    def steps_from(self, first: int) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""
 
 
@@ -158,14 +160,24 @@ def _resume(work_dir: Path, distiller: Distiller, identity: Mapping[str, Any]) -
 
 
 def _teach(distiller: Distiller, done: int, keeper: Keeper, processes: Processes) -> None:
-    steps = distiller.steps_from(done)
-    with stopping_cleanly() as stop, bar("Distilling", distiller.schedule.steps, done) as shown:
+    steps, last = distiller.steps_from(done), distiller.schedule.steps
+    with stopping_cleanly() as stop, bar("Distilling", last, done) as shown:
         for step, loss in enumerate(steps, done + 1):
-            keeper.accept()
+            if loss.is_cpu or keeper.untried or step % _LOOK_EVERY == 0 or step == last:
+                require_finite(value := loss.item(), step)
+                keeper.accept()
+                shown.set_postfix(loss=f"{value:.3f}", refresh=False)
             if stop.poll(processes) or keeper.is_due(_SAVE_SECONDS):
                 state = {"state_dict": distiller.trained.state_dict(), "step": step}
                 keeper.save(
                     f"step_{step}.pth", {**state, "optimizer": distiller.optimiser.state_dict()}
                 )
-            shown.set_postfix(loss=f"{loss:.3f}", refresh=False)
             shown.update()
+
+
+def require_finite(loss: float, step: int) -> None:
+    if not math.isfinite(loss):
+        raise InputError(
+            f"The loss became {loss} by step {step}. Lower --lr. Then --resume goes on from "
+            "the last good checkpoint, if there is one."
+        )

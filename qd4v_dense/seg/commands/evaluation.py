@@ -16,7 +16,7 @@ from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.scores import resampled_miou
 from qd4v_dense.seg.commands.config import for_scoring, with_data
 from qd4v_dense.seg.commands.report import write_report
-from qd4v_dense.seg.commands.runner import loader_of, open_runner
+from qd4v_dense.seg.commands.runner import ReadAhead, loader_of, open_runner
 from qd4v_dense.seg.data.dataset import open_data
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, load_segmenter
@@ -125,6 +125,7 @@ def score(runner: Runner) -> QDMetric:
     """Which holds the scores, and the masks that the report shows, in the first process."""
     metric = runner.test_evaluator.metrics[0]
     metric.for_report = True
+    runner.test_loop.dataloader = ReadAhead(runner.test_loop.dataloader)
     runner.test()
     return metric
 

@@ -32,7 +32,7 @@ from qd4v_dense.seg.commands.resuming import identify, resume_point
 from qd4v_dense.seg.data.dataset import open_data, with_named_classes
 from qd4v_dense.seg.fitting import plan
 from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
-from qd4v_dense.seg.passes import require_finite
+from qd4v_dense.seg.passes import require_one_pass
 from qd4v_dense.seg.store import build_model, read_segmenter, stored_config
 from qd4v_dense.seg.vetting import vet
 from qd4v_pretrain.core import runs
@@ -41,6 +41,7 @@ from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import describe_faults, find_faults, load_strictly
+from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
@@ -178,7 +179,7 @@ def _check_training(cfg: Config, name: Path, model: Any, processes: Processes) -
             # Left to find a seed, a sampler would wait for the other processes.
             loader = Runner.build_dataloader(cfg[key], seed=0)
             if solver or key != "train_dataloader":
-                require_finite(loader)
+                require_one_pass(loader)
     with _building(name, "tta_pipeline"):
         Compose(cfg.get("tta_pipeline"))
     with _building(name, "optim_wrapper"):
@@ -208,6 +209,8 @@ def _building(config: Path, section: str) -> Iterator[None]:
         with DefaultScope.overwrite_default_scope("mmseg"):
             yield
     except Exception as error:  # the registries raise many types, and some versions rewrap ours
+        if is_out_of_memory(error):
+            raise
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, InputError):
             cause = cause.__cause__

@@ -25,6 +25,7 @@ from qd4v_pretrain.core.ownership import claim, claiming_new
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import bar
 from qd4v_pretrain.core.shared_norm import share_batch_norms
+from qd4v_pretrain.core.work.prefetching import ahead
 
 
 @contextmanager
@@ -101,6 +102,19 @@ def loader_of(cfg: Config, key: str, pairs: Sequence[Pair]) -> Any:
     with DefaultScope.overwrite_default_scope("mmseg"):
         dataset = DATASETS.build(cfg[key].dataset).of(pairs)
         return Runner.build_dataloader({**cfg[key], "dataset": dataset}, seed=0)
+
+
+class ReadAhead:
+    """A loop's data loader, whose next images are decoded while the model works on one."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader, self.dataset = loader, loader.dataset
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return ahead(self.loader)
 
 
 class _Watch(Hook):

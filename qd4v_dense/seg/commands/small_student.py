@@ -63,14 +63,14 @@ class Distiller:
         self.trainer = trainer_of(student, schedule)
         self.trained, self.optimiser = self.trainer.trained, self.trainer.optimiser
 
-    def steps_from(self, first: int) -> Iterator[float]:
+    def steps_from(self, first: int) -> Iterator[Tensor]:
         """The teacher's part is done by the time that this returns."""
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             targets = targets_of(self.teacher, self.images, folder, self.schedule.flip)
             return self._steps(first, targets, stack.pop_all())
 
-    def _steps(self, first: int, targets: Targets, cleaning: ExitStack) -> Iterator[float]:
+    def _steps(self, first: int, targets: Targets, cleaning: ExitStack) -> Iterator[Tensor]:
         with cleaning:
             yield from self.trainer.steps_from(first, targets)
 

@@ -16,6 +16,7 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.ownership import rename
 from qd4v_pretrain.core.storage.tensor_files import damaged, write_tensors
 from qd4v_pretrain.core.storage.torch_files import check_archive, container_of
+from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 
 FORMAT = 1
 STATE = Path(runs.CHECKPOINTS, "state.safetensors")
@@ -50,6 +51,8 @@ def read_checkpoint(path: Path, command: str) -> dict[str, Any]:
     except (pickle.UnpicklingError, KeyError, TypeError, IndexError):
         raise foreign from None
     except (OSError, RuntimeError, EOFError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise damaged(path, str(error).partition(". ")[0] or "it is cut off") from None
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this qd4v reads up to {FORMAT}.")

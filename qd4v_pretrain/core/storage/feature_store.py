@@ -15,6 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from imagecodecs import deflate_crc32  # the same sums as zlib's, many times as fast
 from torch import Tensor
 
 from qd4v_pretrain.core.errors import InputError
@@ -63,7 +64,7 @@ class FeatureStore:
             return {}
         path = self.folder / _name(key)
         with suppress(InputError):
-            tensors, header = read_tensors(path, "features")
+            tensors, header = read_tensors(path, "features", deflate_crc32)
             if header.get("key") == key:
                 self._used.add(path.name)
                 with suppress(OSError):
@@ -77,7 +78,7 @@ class FeatureStore:
     def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
         if self.folder is None or not self._writes:
             return
-        content = encode_tensors("features", tensors, {"key": key})
+        content = encode_tensors("features", tensors, {"key": key}, deflate_crc32)
         partial = self.folder / f"{key}.{uuid.uuid4().hex}.partial"
         try:
             if len(content) > self._room:

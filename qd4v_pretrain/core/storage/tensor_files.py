@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ FORMATS = {
     "fine-tuning state": 1,
 }
 _KEY = "qd4v"
+Crc32 = Callable[[Any, int], int]
 
 
 def damaged(path: Path, cause: object) -> InputError:
@@ -48,10 +49,12 @@ def write_tensors(
     write_bytes(path, encode_tensors(kind, tensors, header))
 
 
-def encode_tensors(kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
+def encode_tensors(
+    kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any], crc32: Crc32 = zlib.crc32
+) -> bytes:
     stored = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     full = {"kind": kind, "format": FORMATS[kind], "written_by": __version__, **header}
-    full["crc32"] = checksum(stored, full)
+    full["crc32"] = checksum(stored, full, crc32)
     return save(stored, metadata={_KEY: json.dumps(full)})
 
 
@@ -97,11 +100,13 @@ def kind_of(path: Path) -> object:
             raise damaged(path, "its header cannot be read") from None
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(
+    path: Path, kind: str, crc32: Crc32 = zlib.crc32
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
     with open_safetensors(path) as file:
         header = _read_header(path, file.metadata() or {}, kind)
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    if header.pop("crc32", None) != checksum(tensors, header):
+    if header.pop("crc32", None) != checksum(tensors, header, crc32):
         raise damaged(path, "it does not match its checksum")
     return tensors, header
 
@@ -153,10 +158,12 @@ def _read_header(path: Path, metadata: Mapping[str, str], kind: str) -> dict[str
     return header
 
 
-def checksum(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> int:
+def checksum(
+    tensors: Mapping[str, Tensor], header: Mapping[str, Any], crc32: Crc32 = zlib.crc32
+) -> int:
     # safetensors notices a cut-off file, but not a changed byte.
     value = zlib.crc32(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
         flat = tensors[name].detach().cpu().contiguous().view(-1)
-        value = zlib.crc32(flat.view(torch.uint8).numpy().data, value)
+        value = crc32(flat.view(torch.uint8).numpy().data, value)
     return value

@@ -1,0 +1,28 @@
+"""Makes an iterator's next items in another thread, while the caller works on the last."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from itertools import islice
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def ahead(items: Iterable[T], count: int = 2) -> Iterator[T]:
+    """The same items in the same order, and an error where it would have come. Making them must not
+    draw from a global random generator, since the caller may do so meanwhile.
+    """
+    source, context, thread = iter(items), copy_context(), ThreadPoolExecutor(1)
+
+    def make_one() -> list[T]:
+        return context.run(list, islice(source, 1))
+
+    try:
+        waiting = deque(thread.submit(make_one) for _ in range(count))
+        while made := waiting.popleft().result():
+            waiting.append(thread.submit(make_one))
+            yield made.pop()
+    finally:
+        thread.shutdown(cancel_futures=True)

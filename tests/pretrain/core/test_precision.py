@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from qd4v_pretrain.core.devices import choose_dtype
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def a_processor_with_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True, raising=False)
+    for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize("name", ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"])
+@pytest.mark.parametrize(
+    ("limit", "dtype"),
+    [
+        ("", torch.bfloat16),
+        ("avx512_core_amx", torch.bfloat16),
+        ("AVX512_CORE_VNNI", torch.float32),
+        ("AVX2", torch.float32),
+    ],
+)
+def test_bfloat16_is_chosen_only_if_onednn_may_use_its_instructions(
+    monkeypatch, name, limit, dtype
+):
+    monkeypatch.setenv(name, limit)
+    assert choose_dtype("auto", CPU) == dtype
+
+
+def test_without_onednn_bfloat16_is_not_chosen():
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert choose_dtype("auto", CPU) == torch.float32
