@@ -106,7 +106,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["default", "resnet18"])
     parser.add_argument("--predict", action="store_true", help="also time that, on test")
     parser.add_argument("--device", default="auto")
-    args, found = parser.parse_args(argv), {}
+    args, found = parser.parse_args(argv), dict[str, Any]()
     precisions = {"float32": False, "bfloat16": True}
     for precision in list(precisions)[: 1 + has_bfloat16(choose_device(args.device))]:
         for name, method in ((x, y) for x in args.sets for y in args.methods):

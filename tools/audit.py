@@ -8,10 +8,10 @@ from typing import Any
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools import check
 from qd4v_tools.console import Parser, PathLike, as_sources, find_config, named_bands
 from qd4v_tools.tasks import model_kind
-from qd4v_tools.train_seg import PRESETS
 
 TASKS = check.TASKS[:3]
 _OF_RUNS = dict(zip(("segmenter", "detector", "readout"), TASKS, strict=True))
@@ -42,13 +42,13 @@ def audit(
     from qd4v_pretrain.core.devices import choose_device
     from qd4v_pretrain.core.reports import inline_image
     from qd4v_pretrain.data.placement import require_apart
-    from qd4v_tools.checking.checks import task_of
+    from qd4v_tools.checking.checks import folder_in, task_of
 
     folder, chosen = Path(work_dir), choose_device(device)
     require(task in (None, *TASKS), "--task", task, " or ".join(TASKS))
     require(folds is None or folds >= 2, "--folds", folds, "2 or more")
     if _TABLE not in ownership.Record(folder / ownership.OUTPUTS).read().files:
-        require_apart(folder, [str(data).rpartition("=")[2]], resume=True)
+        require_apart(folder, [folder_in(str(data))], resume=True)
     if task is None and (folder / runs.MODEL).is_file():
         task = _OF_RUNS.get(str(model_kind(folder)))
     flags = {
@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         choices=TASKS,
         help="default: that of the run in --work-dir, or the first that the data fits",
     )
-    parser.common("--backbone", action="append")
+    parser.common("--backbone", action="append", help="as for training; it may be repeated")
     parser.add_argument(
         "--preset",
         choices=PRESETS,

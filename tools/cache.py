@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("cache", __doc__)
     parser.add_argument("--clear", action="store_true", help="remove every entry; no run needs one")
     parser.add_argument(
-        "--folder", metavar="DIR", help="one that a readout's `cache` setting named"
+        "--folder",
+        metavar="DIR",
+        help="another cache, such as one that a readout's `cache` setting named",
     )
     return parser.run(cache, argv)
 

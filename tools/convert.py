@@ -66,7 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--architecture", metavar="NAME", help="timm's name for it; default: found from the shapes"
     )
     parser.add_argument(
-        "--part", metavar="TEXT", help="of several networks in FILE, such as model_ema or encoder_k"
+        "--part",
+        metavar="TEXT",
+        help="which network to take if FILE has several, such as model_ema or encoder_k",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace the output file")
     return parser.run(convert, argv)

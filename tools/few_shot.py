@@ -51,7 +51,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--shots", type=int, help="images of each to learn from; default: 5")
     parser.add_argument("--episodes", type=int, help="default: 2000")
     parser.add_argument(
-        "--fraction", "--share", type=float, help="for regression, of train; default: 0.05"
+        "--fraction",
+        "--share",
+        type=float,
+        help="the fraction of train that regression learns from; default: 0.05",
     )
     parser.common("--drawn-on")
     return parser.run(few_shot, argv)

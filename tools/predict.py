@@ -107,7 +107,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--min-score", metavar="S", type=float, help="leave out a detector's objects below it"
     )
     parser.add_argument(
-        "--tile", metavar="PIXELS", type=int, help="default: only large images are tiled"
+        "--tile",
+        metavar="PIXELS",
+        type=int,
+        help="predict in tiles of this side, or for a detector with 0 in none; default: only large "
+        "images are tiled",
     )
     parser.add_argument(
         "--map-back", action="store_true", help="also write masks in the data set's own values"

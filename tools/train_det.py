@@ -8,6 +8,7 @@ from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools.console import (
     Parser,
     PathLike,
@@ -20,7 +21,6 @@ from qd4v_tools.console import (
 )
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.modules import import_modules
-from qd4v_tools.train_seg import PRESETS
 
 DEFAULT_CONFIG = "folder_det.yaml"
 PLAIN_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}

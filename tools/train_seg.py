@@ -8,6 +8,7 @@ from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools.console import (
     Parser,
     PathLike,
@@ -21,7 +22,6 @@ from qd4v_tools.modules import import_modules
 
 DEFAULT_CONFIG = "folder_qd.py"
 DETAIL_CONFIG = "folder_detail.py"
-PRESETS = ("fast", "default", "best")
 
 
 def train_seg(

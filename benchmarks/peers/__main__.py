@@ -28,7 +28,7 @@ def main() -> None:
         plan.measure_set(args, name)
     if not (results := curves.read_results(args.results)):
         parser.error(f"{args.results} holds no results. Pass --data.")
-    curves.draw(results, args.page.with_name("peers.png"))
+    curves.draw(results, args.page.parent / "figures" / "peers.png")
     write_between_markers(args.page, "peers", table := curves.table(results))
     print(table)
 

@@ -94,7 +94,7 @@ def fit_and_score(
             for group in optimiser.param_groups:
                 group["lr"] = lr * factor
             try:
-                sum(model(batch).values()).backward()
+                torch.stack(list(model(batch).values())).sum().backward()
             except FloatingPointError:
                 return {"score": 0, "steps": steps}
             optimiser.step()

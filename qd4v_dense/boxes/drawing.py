@@ -14,7 +14,7 @@ from qd4v_dense.boxes.mistakes import Judged
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.records import Detections, GroundTruth
 from qd4v_dense.data.boxes.run_lengths import Bitmap
-from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_pretrain.measure.plots import as_png
 
 RIGHT, FALSE, CONFUSED, MISSED = "#3c6", "#f33", "#d5f", "#fd0"

@@ -14,7 +14,7 @@ from PIL.PngImagePlugin import PngInfo
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.data.boxes.records import Detections
 from qd4v_dense.data.boxes.run_lengths import to_coco
-from qd4v_dense.data.masks.files import Palette, with_palette
+from qd4v_dense.data.masks.drawing import Palette, with_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.inference.results import DetectionResult, Legend, SegmentationResult
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, json_list, renamed

@@ -5,7 +5,7 @@ from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
-from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
 from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, shapes_of
 from qd4v_dense.prelabels.texts import add, as_xml, require_text

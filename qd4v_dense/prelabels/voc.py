@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from xml.etree import ElementTree
 
 from qd4v_dense.data.masks.conventions import is_background
-from qd4v_dense.data.masks.files import Palette, default_palette
+from qd4v_dense.data.masks.drawing import Palette, default_palette
 from qd4v_dense.inference.plain import encode_mask
 from qd4v_dense.inference.results import DetectionResult, Legend, SegmentationResult
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, renamed

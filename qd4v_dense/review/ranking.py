@@ -54,8 +54,8 @@ def combined(
     return found
 
 
-def side_by_side(panels: Sequence[Image.Image], gap: int = 4) -> Image.Image:
-    width, height = panels[0].size
+def side_by_side(panels: Sequence[Image.Image]) -> Image.Image:
+    (width, height), gap = panels[0].size, 4
     sheet = Image.new("RGB", (len(panels) * (width + gap) - gap, height), "white")
     for index, panel in enumerate(panels):
         sheet.paste(panel, (index * (width + gap), 0))

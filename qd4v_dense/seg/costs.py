@@ -1,5 +1,6 @@
-"""What each subset of a segmenter's branches costs, in multiply-adds and in time."""
+"""What each subset of a segmenter's branches costs, in multiply-adds and in time, and a run."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial, wraps
@@ -10,12 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from qd4v_dense.probe.detail_fitting import BATCH
+from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.probe.tiles import is_large, tile_side
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDDetailHead
+from qd4v_pretrain.data.roles import Parts
 
 FORMAT = 1
 _ENOUGH_SECONDS = 0.03
+_TIMED_PIXELS = 250_000
 
 
 class Costs:
@@ -128,3 +133,28 @@ def cost_subsets(
         rows.append({**subset, "flops": int(flops(own)), "milliseconds": 1000 * seconds(own)})
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     return {"format": FORMAT, "size": size[::-1], "device": where, "subsets": rows}
+
+
+def seconds_needed(
+    model: Any, size: Sequence[int], parts: Parts[Any], settings: SolverSettings, processes: int
+) -> float:
+    """From the time of one image, and of the product that a step of training mostly is."""
+    shrink, everyone = (
+        min(1, math.sqrt(_TIMED_PIXELS / math.prod(size))),
+        range(len(model.decoders)),
+    )
+    seen = [math.ceil(side * shrink) for side in size]
+    seconds = measure_seconds(model, seen)
+    whole = seconds(everyone) * math.prod(size) / math.prod(seen)
+    backbones = whole * (1 - sum(seconds.each[i] for i in everyone) / seconds(everyone))
+    learnt = len(parts.fit) * (1 + settings.flip) + len(parts.held_out)
+    passes = (learnt * backbones + len(parts.report) * whole) / processes + 2 * whole
+
+    device = model.fuser.weights.device
+    columns = sum(level.channels for own in model.backbone.levels for level in own)
+    batch = torch.ones(BATCH, columns, device=device, dtype=model.backbone.dtype_on(device))
+    for _ in range(3):
+        start = time.perf_counter()
+        (batch @ batch[:128].T).sum().item()
+        step = 3 * (time.perf_counter() - start) + 0.005 * len(everyone)
+    return 1.2 * passes + step * settings.steps * (1 + settings.refit / 2 + 0.7 * len(parts.folds))

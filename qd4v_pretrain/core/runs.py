@@ -56,6 +56,7 @@ _FINISHED, _WAITING = "finished", "waiting"
 _STATES = (f"{CHECKPOINTS}/state.safetensors", f"{CHECKPOINTS}/untried.safetensors")
 _LAST = f"{CHECKPOINTS}/last_checkpoint"
 _SEGMENTER = (MODEL, RESAMPLED, SUBSETS, "config.py")
+PRUNE_A_DETECTOR = "prune a detector"  # whose run is of the kind that its first word says
 # The names that each command needs. Others, such as those of numbered checkpoints, vary.
 _NAMES = {
     kind: (LOG, METRICS, REPORT, SPLITS, *own)
@@ -64,6 +65,7 @@ _NAMES = {
         "invariance": (INVARIANCE, RADAR, "config.yaml"),
         "train-seg": (*_SEGMENTER, _LAST),
         "prune": _SEGMENTER,
+        PRUNE_A_DETECTOR: (MODEL, D2_MODEL, RESAMPLED, "config.yaml"),
         "distill": (*_SEGMENTER, _LAST),
         "train-det": (MODEL, D2_MODEL, RESAMPLED, "config.yaml", _LAST, f"{D2_EVENTS}/{METRICS}"),
         "linear-eval": (MODEL, RESAMPLED, "config.yaml", *_STATES),
@@ -287,14 +289,16 @@ def own_run(
         _check_contents(folder, kind, overwrite, resume)
         record = _current(folder) if resume else _set_aside(folder, kind)
         _stored(record).save()
-        write_text(folder / MARKER, json.dumps({"format": RUN_FORMAT, "kind": kind}) + "\n")
+        write_text(
+            folder / MARKER, json.dumps({"format": RUN_FORMAT, "kind": kind.split()[0]}) + "\n"
+        )
         with recording(record), logging_to(folder / LOG, log) as handler:
             for said in said_so_far():
                 handler.handle(said)
             try:
                 yield folder
             except KeyboardInterrupt:
-                if kind not in ("invariance", "prune"):
+                if kind not in ("invariance", "prune", PRUNE_A_DETECTOR):
                     log.info("To go on, give the command again with --resume.")
                 raise
         _finish(folder, kind)

@@ -6,7 +6,7 @@ MEGAPIXELS = 175
 DECODED_MB = 3000  # all the bands of one TIFF
 CLASSES = {"segmentation": 255, "detection": 10_000, "classification": 50_000}
 DATA_SET_MB = 2000  # a file for a whole data set: JSON, CSV or a list
-SMALL_FILE_MB = 32  # one image's XML or text, a list of classes, or YAML
+SMALL_FILE_MB = 32  # one image's XML or text, or a list of classes
 
 
 def require_classes(count: int, task: str, where: object) -> None:

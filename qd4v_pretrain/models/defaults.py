@@ -6,3 +6,5 @@ Anyone may download their weights without an account, under the Apache License 2
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 CONVNEXT = "convnext_tiny.fb_in1k"
 RESNET = "resnet18.a1_in1k"
+
+PRESETS = ("fast", "default", "best")  # how much time a task's default members are given

@@ -227,11 +227,6 @@ class FeatureExtractor(nn.Module, ABC):
             stage.module.load_state_dict(theirs[stage.name].state_dict())
         self.forget_folded()
 
-    def of_trunk(self, counts: Mapping[str, int], within: nn.Module) -> int:
-        """The trunk's total, of counts by the names that its modules have `within` a model."""
-        names = {module: name for name, module in within.named_modules()}
-        return sum(counts[names[stage.module]] for stage in self.stages() if stage.in_trunk)
-
     def limit_memory(self, spare_bytes: float) -> None:
         """The folded copies keep Winograd's kernels only if those fit."""
         if self._tile != (fits := kernel_bytes(self) <= spare_bytes):

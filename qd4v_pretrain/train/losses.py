@@ -14,7 +14,7 @@ def pairwise_diversity(phenotype: Tensor) -> Tensor:
 def prediction_divergence(logits: Tensor, temperature: float) -> Tensor:
     """(N, B, classes) to the members' symmetrised KL, averaged over pairs and images.
 
-    The mean of (p_i - p_j)(log p_i - log p_j) over pairs is a covariance over the members.
+    Half the mean of (p_i - p_j)(log p_i - log p_j) over pairs is a covariance over the members.
     """
     logs = F.log_softmax(logits / temperature, dim=-1)
     covariance = (logs.exp() * (logs - logs.mean(dim=0))).sum(dim=0) / max(1, len(logits) - 1)

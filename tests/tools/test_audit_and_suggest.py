@@ -20,7 +20,7 @@ def rows_of(path):
     return rows
 
 
-def test_a_spoilt_mask_is_on_top_and_no_file_is_changed(own_scenes, backbone, tmp_path):
+def test_a_spoilt_mask_is_on_top_and_no_file_is_changed(own_scenes, backbone, tmp_path, capsys):
     path = sorted(own_scenes.glob("masks/test/*"))[1]
     write_values(path, np.asarray(Image.open(path))[::-1])
     before, options = contents(own_scenes), ["train_cfg.steps=40", "train_cfg.max_locations=4000"]
@@ -35,6 +35,7 @@ def test_a_spoilt_mask_is_on_top_and_no_file_is_changed(own_scenes, backbone, tm
     ]
     flags = ["--folds", 2, "--preset", "fast", "--cfg-options", *options]
     assert main(list(map(str, [*words, *flags]))) == 0
+    assert capsys.readouterr().out.count("as images and masks") == 1
     rows = rows_of(tmp_path / "audit/suspects.csv")
     assert (len(rows), rows[0]["file_name"].rpartition(".")[0]) == (26, f"images/test/{path.stem}")
     assert "upside down" in rows[0]["reason"]
@@ -92,3 +93,12 @@ def test_what_cannot_be_suggested_is_refused(seg_run, scenes, tmp_path, refused)
     write_image(tmp_path / "pool/a.jpg").with_name("b.jpg").write_text("no image")
     assert "b.jpg" in refused("suggest", seg_run, tmp_path / "pool", *out)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_equals_sign_in_the_datas_path_is_part_of_it(scenes, tmp_path, refused, monkeypatch):
+    data = shutil.copytree(scenes, tmp_path / "year=2024")
+    assert str(data) in refused("audit", "--data", data, "--work-dir", data / "images/train")
+    assert contents(data).keys() == contents(scenes).keys()
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", str(data)]) == 0
+    assert (tmp_path / "runs/check/year=2024").is_dir()

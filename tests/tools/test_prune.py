@@ -58,3 +58,10 @@ def test_mistakes_are_named_before_anything_is_written(own_run, tmp_path, refuse
     )
     assert not (tmp_path / "new").exists()
     assert contents(own_run) == before
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "model_final.pth"])
+def test_pruning_a_detector_does_not_displace_a_users_file(det_run, tmp_path, refused, name):
+    (tmp_path / name).write_text("mine")
+    assert name in refused("prune", det_run, "--keep", 1, "--work-dir", tmp_path)
+    assert [x.read_text() for x in tmp_path.iterdir()] == ["mine"]

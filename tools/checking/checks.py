@@ -58,7 +58,7 @@ def check_data(
     require(layout in ("auto", *FORMATS), _LAYOUT, layout, " or ".join(FORMATS))
     require_drawn_on("--drawn-on", drawn_on)
 
-    name = Path(data.rpartition("=")[2]).resolve().name
+    name = folder_in(data).resolve().name
     outputs = plan_report(out or Path("runs", "check", name))
 
     tasks, posed = _tasks(data, task, options)
@@ -92,6 +92,11 @@ def check_data(
     else:
         log.info("No problems.")
     return result
+
+
+def folder_in(data: str) -> Path:
+    """Of a ``--data`` that may be ``NAME=DIR``. A path that exists is taken whole."""
+    return Path(data if Path(data).exists() else data.split("=", 1)[-1])
 
 
 def task_of(data: str, options: Mapping[str, Any]) -> str:

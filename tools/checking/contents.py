@@ -17,7 +17,7 @@ from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.records import RECTANGLES, GroundTruth, Labelled
 from qd4v_dense.data.masks import data as masks
-from qd4v_dense.data.masks.files import Palette, default_palette, overlay_on
+from qd4v_dense.data.masks.drawing import Palette, default_palette, overlay_on
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, report_problems, some

@@ -11,7 +11,7 @@ import numpy as np
 from qd4v_dense.data.boxes.records import NO_LABEL
 from qd4v_dense.data.masks.census import BLURRED, Census, Tally
 from qd4v_dense.data.masks.class_lists import ClassList
-from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.known_sets import Known
 from qd4v_dense.data.masks.labels import Labels, ignored_codes
 from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN, NO_PIXEL

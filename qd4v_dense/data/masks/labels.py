@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from qd4v_dense.data.boxes.records import NO_LABEL
-from qd4v_dense.data.masks.files import IGNORE, Palette, read_mask
+from qd4v_dense.data.masks.drawing import Palette
+from qd4v_dense.data.masks.files import IGNORE, read_mask
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.masks.polygons import BACKGROUND
 from qd4v_dense.data.masks.values import code_of, in_words, rgb_of

@@ -31,14 +31,14 @@ def prune_detector(
     if best is None:
         most = min(count, len(subsets))
         raise InputError(f"--keep is {keep}, but {run} fuses {most}. Pass from 1 to {most}.")
-    runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
+    runs.check_free(work_dir, runs.PRUNE_A_DETECTOR, overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.QD4V.DATA.ROOT or None])
     pruned = keep_detectors(whole, best)
     chosen, rule = choose_reported(pruned, run, data)
     settings = pruned.cfg.QD4V.DATA
     settings.RULE, pruned.record["report_fingerprint"] = rule, chosen.fingerprint
 
-    with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
+    with runs.own_run(work_dir, runs.PRUNE_A_DETECTOR, overwrite=overwrite) as folder:
         score = f": {best['AP']:.1f} AP held out" if "AP" in best else ", by their weights"
         log.info(f"Keeping {', '.join(best['outputs'])}{score}.")
         names = splitter_of(pruned.cfg, {chosen.split: chosen.items}).names(chosen.items)

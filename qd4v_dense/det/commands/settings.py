@@ -15,8 +15,8 @@ from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, SPLIT_BY, require_folds, require_splits
+from qd4v_pretrain.models.defaults import PRESETS
 
-PRESETS = ("fast", "default", "best")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("QDRCNN",),
     "MODEL.LOAD_PROPOSALS": (False,),

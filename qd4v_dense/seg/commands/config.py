@@ -15,11 +15,10 @@ import torch
 from mmengine.config import Config
 
 from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Layout
 from qd4v_dense.seg.commands.options import check_keys, check_option, uses_solver, value_at
-from qd4v_dense.seg.commands.presets import PRESETS
 from qd4v_dense.seg.data.registered import labels_of, unwrapped
 from qd4v_dense.seg.data.transforms import LOAD_IMAGE
 from qd4v_dense.seg.vetting import OWN_TYPES
@@ -28,6 +27,7 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import as_stored, checked
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_pretrain.models.loading import parse_sources
 
 LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}

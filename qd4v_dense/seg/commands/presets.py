@@ -5,8 +5,7 @@ Nothing here is timed, so the same data on the same kind of device always gets t
 
 import math
 import statistics
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,20 +13,14 @@ import numpy as np
 import torch
 
 from qd4v_dense.data.masks.files import IGNORE
-from qd4v_dense.probe.detail_fitting import BATCH
-from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.seg.costs import measure_seconds
-from qd4v_pretrain.data.roles import Parts
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
 
-PRESETS = ("fast", "default", "best")
 _PATCH_AREA = 14**2
 _MOST_ENLARGED = 4
 _THIN = 0.2  # of a class's pixels lie on its edge: a line 10 pixels wide has this fraction
 _FEW_IMAGES, _MANY_IMAGES = 16, 300
 # Costs are in seconds of two cores with bfloat16, here for one pixel. Only their ratios matter.
 _CONVNEXT_COST, _RESNET_COST = 8.5e-7, 5e-7
-_TIMED_PIXELS = 250_000
 
 
 @dataclass(frozen=True)
@@ -115,28 +108,3 @@ def _roughly(images: int) -> int:
 
 def _vit_cost(tokens: int) -> float:
     return tokens * (1.4e-4 + 8.5e-8 * tokens)
-
-
-def seconds_needed(
-    model: Any, size: Sequence[int], parts: Parts[Any], settings: SolverSettings, processes: int
-) -> float:
-    """From the time of one image, and of the product that a step of training mostly is."""
-    shrink, everyone = (
-        min(1, math.sqrt(_TIMED_PIXELS / math.prod(size))),
-        range(len(model.decoders)),
-    )
-    seen = [math.ceil(side * shrink) for side in size]
-    seconds = measure_seconds(model, seen)
-    whole = seconds(everyone) * math.prod(size) / math.prod(seen)
-    backbones = whole * (1 - sum(seconds.each[i] for i in everyone) / seconds(everyone))
-    learnt = len(parts.fit) * (1 + settings.flip) + len(parts.held_out)
-    passes = (learnt * backbones + len(parts.report) * whole) / processes + 2 * whole
-
-    device = model.fuser.weights.device
-    columns = sum(level.channels for own in model.backbone.levels for level in own)
-    batch = torch.ones(BATCH, columns, device=device, dtype=model.backbone.dtype_on(device))
-    for _ in range(3):
-        start = time.perf_counter()
-        (batch @ batch[:128].T).sum().item()
-        step = 3 * (time.perf_counter() - start) + 0.005 * len(everyone)
-    return 1.2 * passes + step * settings.steps * (1 + settings.refit / 2 + 0.7 * len(parts.folds))

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from qd4v_dense.data.masks.files import IGNORE, error_map, overlay_on
+from qd4v_dense.data.masks.drawing import error_map, overlay_on
+from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.probe.scores import points_lost, summarise
 from qd4v_dense.seg.commands.predictor import Predictor

@@ -13,10 +13,10 @@ from qd4v_dense.seg.commands.config import for_training, read_config
 from qd4v_dense.seg.commands.evaluation import score, write_results
 from qd4v_dense.seg.commands.options import uses_solver
 from qd4v_dense.seg.commands.preparation import SegmenterSetup, prepare
-from qd4v_dense.seg.commands.presets import seconds_needed
 from qd4v_dense.seg.commands.resuming import Saver
 from qd4v_dense.seg.commands.review.folds import cross_validate, describe_folds
 from qd4v_dense.seg.commands.runner import open_runner
+from qd4v_dense.seg.costs import seconds_needed
 from qd4v_dense.seg.fitting import FIT_RECORD, is_linear
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config

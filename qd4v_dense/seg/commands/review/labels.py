@@ -11,7 +11,8 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from qd4v_dense.data.masks.files import IGNORE, error_map, overlay_on
+from qd4v_dense.data.masks.drawing import error_map, overlay_on
+from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.review import masks
 from qd4v_dense.review.coverage import GRID, Look, disagreement, regions_seen
@@ -43,6 +44,7 @@ class Auditor:
         self.segmenter = Segmenter(setup.model.to(device), setup.cfg, {})
         self.splitter, splits = setup.found.splitter, setup.found.splits
         self.folds = self.splitter.in_folds([pair for own in splits.values() for pair in own])
+        self.found = setup.found  # held open, or each fold's data loaders would list it again
         self.bands = setup.found.layout.bands
 
     def __call__(self) -> list[Suspect]:

@@ -4,7 +4,7 @@ import pytest
 from samples import ROOT
 
 import qd4v
-from qd4v_dense.data.masks.files import default_palette
+from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_dense.seg.commands import preparation

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qd4v_dense.seg.commands.presets import PRESETS, Profile, choose, thinness
+from qd4v_dense.seg.commands.presets import Profile, choose, thinness
 from qd4v_pretrain.core.progress import in_words
+from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_pretrain.models.loading import parse_sources
-from qd4v_tools import train_seg
 
 CPU = torch.device("cpu")
 
@@ -20,7 +20,7 @@ def members(preset, images=100, size=(360, 480), thin=0.0, device=CPU):
 
 
 @given(
-    st.sampled_from(train_seg.PRESETS),
+    st.sampled_from(PRESETS),
     st.integers(2, 10**6),
     st.tuples(st.integers(1, 8000), st.integers(1, 8000)),
     st.floats(0, 1),
@@ -29,7 +29,6 @@ def test_any_data_gets_valid_members_with_dinov2_first(preset, images, size, thi
     found = members(preset, images, size, thin)
     assert "dinov2" in found[0][0]
     assert (len(found) == 1) == (preset == "fast")
-    assert train_seg.PRESETS == PRESETS
 
 
 def test_fewer_or_smaller_images_are_seen_larger_and_a_gpu_gets_the_best():
