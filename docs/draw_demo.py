@@ -32,4 +32,4 @@ def draw(demo: Path, target: Path) -> None:
 
 
 if __name__ == "__main__":
-    draw(Path(sys.argv[1]), Path(__file__).with_name("demo.png"))
+    draw(Path(sys.argv[1]), Path(__file__).parent / "figures" / "demo.png")

@@ -3,6 +3,7 @@
 Only the schedules and sizes are cut, and the backbone has random weights.
 """
 
+import argparse
 import json
 import re
 import runpy
@@ -18,6 +19,7 @@ from samples import ROOT, tiny_defaults, tiny_ensemble, write_image, write_value
 
 from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.cli import COMMANDS, main
+from qd4v_tools.console import Parser
 from qd4v_tools.scenes import draw_scene, write_scenes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -30,7 +32,9 @@ SHORTER = {
     "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_images=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
     "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01 train_cfg.steps=2",
+    "qd4v audit --data runs": "--folds 2 --cfg-options train_cfg.max_cells=500 train_cfg.steps=2",
     "qd4v distill": "--steps 1",
+    "python docs/make_scenes.py": "--width 64",
     "qd4v train-det": "SOLVER.MAX_ITER 1 MODEL.RPN.POST_NMS_TOPK_TEST 9 INPUT.MIN_SIZE_TEST 64",
     "python mmsegmentation/tools/train.py": (
         f"--cfg-options train_cfg.max_iters=1 {_CROPS} {_NO_WORKERS.format('train')} "
@@ -116,7 +120,8 @@ def after_the_readme(tmp_path_factory):
         write_image(folder / "image.jpg")
         write_stock_data()
         write_darts(folder / "my_coco", {"train": 4, "val": 1}, (96, 64))
-        (folder / "configs").symlink_to(ROOT / "configs")
+        for name in ("configs", "docs"):
+            (folder / name).symlink_to(ROOT / name)
         follow(PAGES[0], patch)
     return folder
 
@@ -125,7 +130,14 @@ def test_the_readme_ends_with_masks(after_the_readme):
     assert (after_the_readme / "runs/masks/new.png").is_file()
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES[1:] if examples_of(x)], ids=lambda x: x.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(x, id=x.stem, marks=[pytest.mark.lengthy] * ("tutorial" in x.stem))
+        for x in PAGES[1:]
+        if examples_of(x)
+    ],
+)
 def test_a_pages_examples_run(page, after_the_readme, monkeypatch, request):
     monkeypatch.chdir(after_the_readme)
     tiny_defaults(after_the_readme, monkeypatch)
@@ -162,3 +174,19 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
             assert target.exists(), f"{page.name}: {name}"
             assert not anchor or anchor in anchors_of(target), f"{page.name}: {name}#{anchor}"
     assert [x.name for x in PAGES[1:] if f"(docs/{x.name})" not in PAGES[0].read_text()] == []
+
+
+def test_every_flag_has_help_and_is_in_the_manual(monkeypatch):
+    def look(parser, *_):
+        for action in (x for x in parser._actions if x.help != argparse.SUPPRESS):
+            assert action.help, f"{parser.prog} {action.dest}"
+            flags = [x for x in action.option_strings if x.startswith("--")]
+            assert not flags or flags[0] in text, f"{parser.prog} {flags[0]}"
+        raise SystemExit
+
+    text = "".join(page.read_text() for page in PAGES)
+    for method in ("parse_args", "parse_intermixed_args"):
+        monkeypatch.setattr(Parser, method, look)
+    for name in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([name])
