@@ -9,7 +9,7 @@ ENV := .venv$(if $(filter-out current,$(STACK)),-$(STACK))
 BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
 # SLOW=1 adds the slow tests. The upstream stack runs only the two plugins' tests.
-# LENGTHY=1 runs only those that `make test` leaves to .ci/run, most of which start processes.
+# LENGTHY=1 runs only those that `make test` leaves to .ci/run, most of which run whole commands.
 SLOW :=
 LENGTHY :=
 ALL := $(filter-out 0,$(SLOW))

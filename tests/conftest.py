@@ -21,6 +21,13 @@ settings.register_profile("long", deadline=None, max_examples=3000, database=Non
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "shapes_run" in str((item.fixturenames, item.name)):  # which is long to train
+            item.add_marker(pytest.mark.lengthy)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that the frameworks imported
 

@@ -16,6 +16,8 @@ from qd4v_tools.prune import prune
 from qd4v_tools.train_det import train_det
 from qd4v_tools.train_seg import train_seg
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture
 def flags(tmp_path):

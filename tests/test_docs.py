@@ -126,14 +126,16 @@ def after_the_readme(tmp_path_factory):
     return folder
 
 
+@pytest.mark.lengthy
 def test_the_readme_ends_with_masks(after_the_readme):
     assert (after_the_readme / "runs/masks/new.png").is_file()
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(x, id=x.stem, marks=[pytest.mark.lengthy] * ("tutorial" in x.stem))
+        pytest.param(x, id=x.stem, marks=[pytest.mark.slow] * (x.stem == "tutorial-paper"))
         for x in PAGES[1:]
         if examples_of(x)
     ],

@@ -17,6 +17,8 @@ import qd4v
 from qd4v_pretrain.data.finding.files import find_images, subfolders
 from qd4v_tools.cli import main
 
+pytestmark = pytest.mark.lengthy
+
 SHORT = {
     "pretrain": ["steps=3"],
     "sgd": ["train_cfg.max_iters=4"],

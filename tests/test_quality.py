@@ -55,7 +55,7 @@ def test_mocos_loss_falls_and_its_momentum_encoders_follow(data, most, tmp_path)
     assert 0 < distance(trainer.contrast.encoders) < 0.7 * distance(start)
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_the_default_recipes_members_part_on_images_that_they_never_saw(tmp_path):
     write_scenes(tmp_path, {"train": 96, "val": 24}, (96, 96))
     seen, unseen = (ImageFiles(sorted(tmp_path.glob(f"images/{x}/*"))) for x in ("train", "val"))

@@ -23,6 +23,8 @@ from qd4v_pretrain.models.branched import dilate
 from qd4v_pretrain.models.loading import load_extractor
 from qd4v_pretrain.train.recipe import Recipe
 
+pytestmark = pytest.mark.lengthy
+
 STUDY = ROOT / "benchmarks" / "study"
 
 

@@ -12,6 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from qd4v_pretrain.core import runs
 from qd4v_tools.cli import main
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
@@ -21,9 +23,8 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["sgd", "pretrain", "solver", "detection", "instances", slow("lp-ft")]
+    "name", ["sgd", "pretrain", "solver", "detection", slow("instances"), slow("lp-ft")]
 )
-@pytest.mark.lengthy
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
     """Once with a checkpoint to go on from, and once with only the report left to write."""
     # lp-ft keeps its best epoch, which is the second, so that one must come after the kill.

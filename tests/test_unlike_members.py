@@ -6,6 +6,8 @@ from unlike import Unlike
 
 import qd4v
 
+pytestmark = pytest.mark.lengthy
+
 USERS = (
     *("qd4v_dense.seg.backbone", "qd4v_dense.det.backbone"),
     *("qd4v_tools.readout.preparation", "qd4v_tools.readout.store"),

@@ -89,9 +89,11 @@ class Ranking:
 def resample(fused: Ranking, baseline: Ranking | None) -> dict[str, np.ndarray]:
     """Each one's `SCORES` on the same draws of images, (draws, 3)."""
     rankings = {"fused": fused} if baseline is None else {"fused": fused, "baseline": baseline}
-    each = progress(draws(len(fused.wanted)), "Resampling")
+    # Of a few images, most draws are repeats.
+    distinct, places = np.unique(draws(len(fused.wanted)), axis=0, return_inverse=True)
+    each = progress(distinct, "Resampling")
     scores = np.array([[ranking.means(times) for ranking in rankings.values()] for times in each])
-    return {name: scores[:, index] for index, name in enumerate(rankings)}
+    return {name: scores[places.ravel(), index] for index, name in enumerate(rankings)}
 
 
 def intervals(resampled: Mapping[str, np.ndarray]) -> dict[str, Any]:

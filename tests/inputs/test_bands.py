@@ -38,6 +38,7 @@ def in_six_bands(source, target):
         ("linear_eval", "labelled", {}, "val"),
     ],
 )
+@pytest.mark.lengthy
 def test_a_run_on_named_bands_is_the_run_on_their_colours(
     request, tmp_path, backbone, command, fixture, options, images
 ):

@@ -16,6 +16,8 @@ from samples import QUICK_DETECTOR, QUICK_SHAPES, assert_same_state, tiny_defaul
 import qd4v
 from qd4v_dense.det import add_qd4v_config
 
+pytestmark = pytest.mark.lengthy
+
 
 def read(path):
     return json.loads(path.read_text())

@@ -23,6 +23,8 @@ from qd4v_pretrain.models import windows
 from qd4v_pretrain.models.loading import load_extractor
 from qd4v_tools.cli import main
 
+pytestmark = pytest.mark.lengthy
+
 QUICK = {"train_cfg.steps": 30, "train_cfg.max_locations": 8000, "model.backbone.amp": False}
 QUICK_WORDS = ["--cfg-options", *(f"{key}={value}" for key, value in QUICK.items())]
 
@@ -140,6 +142,7 @@ def test_its_student_is_a_small_network_and_a_run_like_any_other(
         assert (mask[0] == Predictor(student)([image])[0].mask).mean() > 0.999
 
 
+@pytest.mark.slow
 def test_int8_is_smaller_and_says_what_it_cost(default_run, tmp_path, caplog):
     path = qd4v.export(default_run, out=tmp_path / "a.onnx", int8=True)
     report = json.loads(

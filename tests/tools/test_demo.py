@@ -2,10 +2,13 @@ import json
 from functools import partial
 from pathlib import Path
 
+import pytest
 from samples import tiny_defaults
 
 from qd4v_tools import demo
 from qd4v_tools.cli import main
+
+pytestmark = pytest.mark.lengthy
 
 
 def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(

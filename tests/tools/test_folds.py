@@ -19,6 +19,8 @@ from qd4v_pretrain.data.roles import Splitter
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
+pytestmark = pytest.mark.lengthy
+
 DETAIL = {"train_cfg.steps": 12, "train_cfg.max_locations": 3000, "train_cfg.flip": False}
 
 
@@ -85,7 +87,6 @@ def test_folds_score_every_image_and_then_fit_on_all(task, tmp_path, caplog):
     assert json.loads((tmp_path / "run/metrics.json").read_text()) == metrics
 
 
-@pytest.mark.lengthy
 def test_more_images_keep_the_sides_and_only_they_are_extracted(task, tmp_path, passes, caplog):
     metrics, before = task(16)
     assert set(before) == {"format", "fit", "held_out", "report"}
@@ -111,7 +112,6 @@ def test_more_images_keep_the_sides_and_only_they_are_extracted(task, tmp_path, 
         )
 
 
-@pytest.mark.lengthy
 def test_a_folds_own_labels_change_nothing_that_it_fits(tmp_path, monkeypatch, passes):
     tiny_defaults(tmp_path, monkeypatch)
     write_scenes(data := tmp_path / "data", {"train": 6}, (48, 40))
@@ -172,7 +172,6 @@ def test_a_table_of_groups_is_no_table_of_labels_and_near_copies_are_named(
     assert f"again.jpg (reported) looks like {paths[-1]}" in caplog.text
 
 
-@pytest.mark.lengthy
 def test_a_run_of_the_first_release_keeps_its_shuffled_splits(task, tmp_path, monkeypatch):
     """Such a run had no ``splits.json``, and no setting that says how it split."""
     run, carve = tmp_path / "run", Splitter._carve

@@ -16,6 +16,8 @@ from samples import QUICK_DETECTOR, ROOT, slow
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_tools import check, linear_eval, pretrain, train_det
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture(scope="module")
 def devkit(tmp_path_factory):

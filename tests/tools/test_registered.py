@@ -13,6 +13,8 @@ import qd4v
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import CLASSES
 
+pytestmark = pytest.mark.lengthy
+
 DETECTRON2 = """
 from detectron2.data.datasets import register_coco_instances
 

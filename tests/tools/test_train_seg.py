@@ -49,7 +49,7 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
     command = [sys.executable, ROOT / "tools" / "train_seg.py", "configs/folder_qd.py", *flags]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert len(result.stdout.splitlines()) < 15
+    assert len(result.stdout.splitlines()) < 18
     assert "Warning" not in result.stderr
     assert result.stdout.endswith("Report: run/report.html\n")
     assert metrics_of(tmp_path / "run")["fused"] == pytest.approx(

@@ -14,6 +14,7 @@ from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import Detections
+from qd4v_pretrain.core.resampling import draws
 from qd4v_tools.scenes import write_voc_scenes
 
 NAMES = ["ball", "house", "tree"]
@@ -92,6 +93,12 @@ def test_an_interval_holds_the_score_and_the_gain_is_paired():
     assert low < ranking.means()[0] < high
     assert found["gain"]["AP"] == [0, 0]
     assert ranking.summary()["by_class"]["AP"][3] is None
+
+
+def test_repeated_draws_score_as_if_each_were_scored():
+    ranking = Ranking(*scene(2, images=3), 4, "coco")
+    literal = [ranking.means(times) for times in draws(3)[:60]]
+    np.testing.assert_array_equal(resample(ranking, None)["fused"][:60], literal)
 
 
 def test_the_threshold_lies_in_the_gap_between_right_and_wrong_boxes():

@@ -12,6 +12,8 @@ from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import prepare
 from qd4v_pretrain.train.recipe import Recipe
 
+pytestmark = pytest.mark.lengthy
+
 CONFIGS = ROOT / "configs" / "pretrain"
 PUBLISHED = sorted(
     p.stem for p in CONFIGS.glob("*.yaml") if "resnet50" in p.stem or "convnext" in p.stem

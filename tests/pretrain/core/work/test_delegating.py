@@ -18,7 +18,7 @@ import json, sys
 from torch import distributed
 from qd4v_tools.cli import main
 distributed.init_process_group("gloo")
-print("statuses", [main(words) for words in json.loads(sys.argv[1])])
+sys.stdout.write(f"statuses {[main(words) for words in json.loads(sys.argv[1])]}")
 """
 
 
