@@ -72,8 +72,16 @@ def test_the_unet_learns(scenes, monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_stock_detector_learns(voc):
+def test_the_stock_detector_learns(voc, monkeypatch):
+    def with_fewer_proposals(*given):
+        cfg, model = stock(*given)
+        model.roi_heads.batch_size_per_image = 48
+        model.proposal_generator.post_nms_topk = {True: 100, False: 100}
+        return cfg, model
+
+    stock = faster_rcnn.stock_detector
+    monkeypatch.setattr(faster_rcnn, "stock_detector", with_fewer_proposals)
     data = read_boxes(voc, ["train"])
     train = check_boxes(data.splits, data.class_names()).truths["train"]
-    scored, gone = detectors.labels_of(voc, "train", None), [i / 40 for i in range(40)]
-    assert faster_rcnn.fit_and_score(train, scored, 0.01, gone, CPU)["score"] > 1
+    scored, gone = detectors.labels_of(voc, "train", None), [i / 50 for i in range(50)]
+    assert faster_rcnn.fit_and_score(train, scored, 0.003, gone, CPU)["score"] > 10
