@@ -35,16 +35,16 @@ def test_the_peers_rate_is_chosen_on_val_and_a_second_run_measures_nothing(tmp_p
     monkeypatch.setattr(plan, "run_ours", lambda *_: {"score": 70, "seconds": 60})
     monkeypatch.setattr(plan, "_unet", lambda *_: (peer, 1e-3))
     for _ in range(2):
-        plan.measure_set(Namespace(results=tmp_path, skip=["best"]), "dubai")
+        plan.measure_set(Namespace(results=tmp_path / "new", skip=["best"]), "dubai")
     assert calls[4:] == [(3e-3, "test")] * 3
-    results = curves.read_results(tmp_path)
+    results = curves.read_results(tmp_path / "new")
     drawn = curves.curves_of("dubai", results["dubai"]["points"])
     assert [x["seconds"] for x in drawn["Fine-tuned U-Net"]] == [20, 60, 180]
     assert [x["preset"] for x in drawn["QD4V"]] == ["fast", "default"]
     curves.draw(results, tmp_path / "plot.png")
 
     monkeypatch.setattr(plan, "describe_machine", lambda: "another")
-    assert plan.Points(tmp_path / "dubai.json").stored["points"] == {}
+    assert plan.Points(tmp_path / "new/dubai.json").stored["points"] == {}
 
 
 def test_the_pages_table_is_the_stored_results():

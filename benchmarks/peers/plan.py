@@ -47,6 +47,7 @@ class Points:
     """
 
     def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
         self.path, self.stored = path, {"format": 1, "machine": describe_machine(), "points": {}}
         if (
             path.is_file()
