@@ -21,11 +21,12 @@ from typing import Any
 import timm
 import torch
 from machine import describe_machine, seconds
+from mmengine.config import Config
 from suite import METHODS, SETS, lay_out, pairs_of, qd4v
 from torch import Tensor
 
 from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_dense.seg.store import Segmenter, load_segmenter
+from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.core.devices import choose_device, has_bfloat16
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.models.families import VIT, family_of
@@ -50,10 +51,12 @@ def timm_pass(name: str, scale: float, layout: Any, like: Tensor, **arguments: A
 
 
 @torch.no_grad()
-def seconds_for_an_image(segmenter: Segmenter, images: Sequence[Path]) -> dict[str, float]:
+def seconds_for_an_image(
+    run: Path, images: Sequence[Path], device: torch.device
+) -> dict[str, float]:
     """Of timm's passes and of our own, as means over evenly spaced images."""
-    backbone, settings = segmenter.model.backbone, segmenter.cfg.model.backbone
-    device = segmenter.model.fuser.weights.device
+    segmenter, settings = load_segmenter(run), Config.fromfile(run / "config.py").model.backbone
+    backbone = segmenter.model.to(device).backbone
     like = torch.empty(0, device=device, dtype=backbone.dtype_on(device))
     uses: list[tuple[str, float, dict[str, Any]]] = [
         (*use, {"output_stride": settings.output_stride}) for use in parse_sources(settings.source)
@@ -70,7 +73,7 @@ def seconds_for_an_image(segmenter: Segmenter, images: Sequence[Path]) -> dict[s
         timms.append([[seconds(partial(x, image), device) for x in own] for own in passes])
         ours.append(seconds(partial(backbone.pyramids, image), device))
     fastest = torch.tensor(timms[1:]).mean(dim=0).amin(dim=1)  # the first image only warms up
-    return {"timm": float(fastest.sum()), "ours": statistics.mean(ours[1:])}
+    return {"timm": float(fastest.sum()), "our": statistics.mean(ours[1:])}
 
 
 def measure(args: argparse.Namespace, name: str, method: str, amp: bool, folder: Path) -> Any:
@@ -80,11 +83,13 @@ def measure(args: argparse.Namespace, name: str, method: str, amp: bool, folder:
     flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--device", args.device]
     options = ["--cfg-options", f"model.backbone.amp={amp}"]
     whole = {"train-seg": qd4v("train-seg", *flags, *METHODS[method], *options)["seconds"]}
-    segmenter, tested = load_segmenter(run), [image for image, _ in splits["test"]]
-    segmenter.model.to(choose_device(args.device))
+    metrics, tested = json.loads((run / "metrics.json").read_text()), [x for x, _ in splits["test"]]
     views = sum(map(len, splits.values()))
-    views += len(splits["train"]) * segmenter.record["fit"].get("flip", False)
-    each, passes = seconds_for_an_image(segmenter, tested), {"train-seg": views}
+    views += len(splits["train"]) * metrics["fit"].get("flip", False)
+    each, passes = (
+        seconds_for_an_image(run, tested, choose_device(args.device)),
+        {"train-seg": views},
+    )
     if args.predict:
         predicting = ("predict", run, data / "images/test", "--out", folder / "masks")
         whole["predict"] = qd4v(*predicting, "--device", args.device)["seconds"]
@@ -93,7 +98,7 @@ def measure(args: argparse.Namespace, name: str, method: str, amp: bool, folder:
         command: {
             "whole": round(whole[command], 1),
             **{f"{side} passes": round(count * x, 1) for side, x in each.items()},
-            "mIoU": round(json.loads((run / "metrics.json").read_text())["fused"], 2),
+            "mIoU": round(metrics["fused"], 2),
         }
         for command, count in passes.items()
     }
