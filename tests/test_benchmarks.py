@@ -94,8 +94,8 @@ def test_tiled_convolutions_count_as_plain_ones():
 
 
 @pytest.mark.slow
-def test_a_whole_run_is_set_against_timms_passes(tmp_path, capsys):
+def test_a_whole_run_is_set_against_timms_passes(tmp_path, capfd):
     write_scenes(tmp_path / "nyu", {"train": 4, "val": 2, "test": 2}, (96, 64))
     whole_run.main(["--data", str(tmp_path), "--sets", "nyu", "--methods", "resnet18"])
-    seconds = json.loads(capsys.readouterr().out)["seconds"]["`train-seg`, resnet18, nyu, float32"]
+    seconds = json.loads(capfd.readouterr().out)["seconds"]["`train-seg`, resnet18, nyu, float32"]
     assert seconds.keys() == {"whole", "timm passes", "our passes", "mIoU"}
