@@ -26,7 +26,7 @@ from stand_in import META, StandIn
 
 from qd4v_dense.boxes.fusion import fuse_boxes
 from qd4v_dense.boxes.muon import orthogonalised
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.probe.columns import Columns
 from qd4v_dense.probe.detail_fitting import _Learner
 from qd4v_dense.probe.detail_head import DetailHead

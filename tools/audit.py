@@ -8,6 +8,7 @@ from typing import Any
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.storage.outputs import Outputs
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools import check
 from qd4v_tools.console import Parser, PathLike, as_sources, find_config, named_bands
@@ -68,7 +69,7 @@ def audit(
     count = sum(len(fold.report) for fold in auditor.folds)
     drawn = [f"{_OVERLAYS}/{rank:04}.jpg" for rank in range(1, min(count, _MOST_DRAWN) + 1)]
 
-    with ownership.Outputs(folder, [_TABLE, _PAGE, *drawn], flag="--work-dir") as outputs:
+    with Outputs(folder, [_TABLE, _PAGE, *drawn], flag="--work-dir") as outputs:
         log.info(f"Predicting each of {count} images out of fold, on {chosen}.")
         suspects = sorted(auditor(), key=lambda x: (-x.finding.score, x.name))
         rows, shown = [], []

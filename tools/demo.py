@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.ownership import GROWING, OUTPUTS, Outputs, Record, checksum_of, write_bytes
+from qd4v_pretrain.core.ownership import GROWING, OUTPUTS, Record, checksum_of, write_bytes
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.storage.outputs import Outputs
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.pretrain import pretrain

@@ -35,8 +35,8 @@ def suggest(
     from qd4v_dense.review.coverage import choose
     from qd4v_dense.review.ranking import write_ranking
     from qd4v_pretrain.core.devices import choose_device
-    from qd4v_pretrain.core.ownership import Outputs
     from qd4v_pretrain.core.reports import inline_image
+    from qd4v_pretrain.core.storage.outputs import Outputs
     from qd4v_pretrain.data.decoding.images import read_image
     from qd4v_pretrain.data.roles import names_under
 
@@ -138,7 +138,8 @@ def _reason(choice: Choice, surer: float) -> str:
     count = choice.stands_for
     like = f"It stands for {count} other unlabelled image{'s' * (count != 1)}"
     like = like if count else "It shows something that the images above it do not"
-    return like + f", and the model is less sure of it than of {surer:.0%}" * (surer >= 0.5) + "."
+    doubt = f", and the model is less sure of it than of {surer:.0%} of the unlabelled images"
+    return like + doubt * (surer >= 0.5) + "."
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -12,7 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.mistakes import Judged
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_pretrain.measure.plots import as_png

@@ -14,7 +14,8 @@ from scipy.special import expit
 from qd4v_dense.boxes.fusion import BoxFusion, fuse_boxes, logits_of
 from qd4v_dense.boxes.matching import match
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.stacking import Stacker
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import box_iou
 
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 
 
 class BoxFusion(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from pycocotools import mask as coco_masks
 from torch import Tensor
 
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.run_lengths import Bitmap, to_coco
 from qd4v_pretrain.data.decoding.frames import Size
 

@@ -8,7 +8,8 @@ import torch
 
 from qd4v_dense.boxes import masks
 from qd4v_dense.boxes.keypoints import similarities
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 RULES = ("voc07", "coco")

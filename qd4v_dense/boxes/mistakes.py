@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from qd4v_dense.boxes.matching import IOU_THRESHOLDS, box_ious
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 
 
 class Judged(NamedTuple):

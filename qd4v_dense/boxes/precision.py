@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from qd4v_dense.boxes.matching import IOU_THRESHOLDS, match
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.resampling import central, draws, with_gain
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_pretrain.data.decoding.frames import Size
 
 OVERLAP = 0.25  # of a tile's side, at least

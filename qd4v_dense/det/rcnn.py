@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.boxes.keypoints import read_heatmaps
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, shapes_of
 from qd4v_dense.det.branch import BranchDetector
 from qd4v_dense.det.fast_layers import use_fast_layers

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qd4v_dense.boxes.fusion import BoxFusion
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 
 
 def fused(fusion: BoxFusion, outputs: Sequence[tuple[int, Detections]]) -> Detections:

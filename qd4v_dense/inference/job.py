@@ -20,7 +20,6 @@ from qd4v_dense.inference.writer import Named, Writer, renamed
 from qd4v_pretrain.core.errors import InputError, ProblemsError, some
 from qd4v_pretrain.core.ownership import (
     OUTPUTS,
-    Outputs,
     Record,
     atomic_path,
     encode_image,
@@ -28,6 +27,7 @@ from qd4v_pretrain.core.ownership import (
 )
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import bar, log
+from qd4v_pretrain.core.storage.outputs import Outputs
 from qd4v_pretrain.data.finding.results import DATA_SET, OVERLAYS
 
 

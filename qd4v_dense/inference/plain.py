@@ -12,7 +12,7 @@ from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
 from qd4v_dense.boxes.masks import paste
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.run_lengths import to_coco
 from qd4v_dense.data.masks.drawing import Palette, with_palette
 from qd4v_dense.data.masks.labels import Labels

@@ -11,7 +11,7 @@ from PIL import Image
 
 from qd4v_dense.boxes.drawing import draw_caption, draw_detections
 from qd4v_dense.boxes.masks import paste
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.masks.drawing import Palette, overlay
 
 Marks = Mapping[str, np.ndarray]  # all that is drawn on an image, which a video's log keeps

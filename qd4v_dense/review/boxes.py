@@ -17,7 +17,8 @@ from torch import Tensor
 from torchvision.ops import box_iou, nms
 
 from qd4v_dense.boxes.matching import box_ious
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.review.ranking import Finding, combined
 from qd4v_pretrain.core.progress import progress
 

@@ -94,3 +94,12 @@ def _expectation(error: Any) -> str:
 
 def both_spellings(record: Mapping[str, Any]) -> dict[str, Any]:
     return {**record, **{_USUAL[key]: value for key, value in record.items() if key in _USUAL}}
+
+
+def flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings, by their dotted keys."""
+    flat = {}
+    for name, value in section.items():
+        key = f"{prefix}{name}"
+        flat.update(flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value})
+    return flat

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.ownership import Outputs, write_bytes
+from qd4v_pretrain.core.ownership import write_bytes
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.storage.outputs import Outputs
 from qd4v_tools.analysis.results import read_result
 from qd4v_tools.analysis.tables import Table
 

@@ -1,8 +1,8 @@
-"""Labelled and detected boxes. Corners are x0, y0, x1, y1, from 0 at the top left edge."""
+"""Labelled boxes. Corners are x0, y0, x1, y1, from 0 at the top left edge."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +14,6 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.finding.files import tidy_name
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from qd4v_dense.data.boxes.run_lengths import Bitmap
 
 # LabelMe reserves these, and they pass from there into the formats that it is converted to.
@@ -156,40 +154,3 @@ class GroundTruth:
         if kind == "keypoint" and self.keypoints is not None:
             return self.wanted & (self.keypoints[..., 2] > 0).any(axis=1)
         return self.wanted
-
-
-class Detections(NamedTuple):
-    """One image's: (n, 4), (n,) and (n,). `masks` (n, S, S) are probabilities from 0 to 255 over
-    each box, and `keypoints` (n, K, 3) are x, y and a score.
-    """
-
-    boxes: Tensor
-    scores: Tensor
-    classes: Tensor
-    masks: Tensor | None = None
-    keypoints: Tensor | None = None
-
-    @classmethod
-    def join(cls, each: Sequence[Detections]) -> Detections:
-        import torch
-
-        fields: Any = (None if x[0] is None else torch.cat(x) for x in zip(*each, strict=True))
-        return cls(*fields)
-
-    def select(self, which: Tensor | slice) -> Detections:
-        return self._each(lambda field: field[which])
-
-    def ranked(self) -> Detections:
-        return self.select(self.scores.argsort(descending=True, stable=True))
-
-    def cpu(self) -> Detections:
-        return self._each(lambda field: field.cpu())
-
-    def moved(self, x: float, y: float) -> Detections:
-        shift, points = self.boxes.new_tensor, self.keypoints
-        points = None if points is None else points + shift([x, y, 0])
-        return self._replace(boxes=self.boxes + shift([x, y, x, y]), keypoints=points)
-
-    def _each(self, change: Callable[[Tensor], Tensor]) -> Detections:
-        fields: Any = (None if field is None else change(field) for field in self)
-        return Detections(*fields)

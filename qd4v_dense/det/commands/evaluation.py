@@ -7,7 +7,8 @@ from typing import Any
 from qd4v_dense.boxes.mistakes import count_confusion, judge, precision_and_recall
 from qd4v_dense.boxes.precision import SCORES, Ranking, intervals, resample
 from qd4v_dense.data.boxes.data import fingerprint_boxes, require_boxes
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.crowding import warn_of_cap
 from qd4v_dense.det.commands.inference import Detected, detect_all

@@ -17,7 +17,8 @@ from torch.nn import functional as F
 
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.inference import detect
 from qd4v_dense.det.commands.reading import check_labels, open_data, splitter_of
 from qd4v_dense.det.commands.store import load_detector

@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from PIL import Image
 
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.data.schedule import resized
 from qd4v_dense.det.data.views import model_input

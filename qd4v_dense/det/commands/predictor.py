@@ -6,7 +6,7 @@ from itertools import groupby
 from detectron2.config import CfgNode
 from PIL import Image
 
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.inference import detect_in_tiles, detect_whole, working_size
 from qd4v_dense.det.commands.store import Detector

@@ -24,7 +24,6 @@ from qd4v_dense.det.commands.reading import (
     open_data,
     splitter_of,
 )
-from qd4v_dense.det.commands.settings import flatten
 from qd4v_dense.det.commands.sizing import fit_size
 from qd4v_dense.det.commands.store import describe_backbone, starting_model
 from qd4v_dense.det.commands.trainer import build_optimiser
@@ -32,6 +31,7 @@ from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log, quietly
+from qd4v_pretrain.core.settings import flatten
 from qd4v_pretrain.core.storage.tensor_files import checksum
 from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.survey import warn_about

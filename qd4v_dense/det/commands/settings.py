@@ -11,7 +11,7 @@ from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.data.boxes.layouts import FORMATS
 from qd4v_dense.det.config import add_qd4v_config, bands_of
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
-from qd4v_pretrain.core.settings import checked
+from qd4v_pretrain.core.settings import checked, flatten
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, SPLIT_BY, require_folds, require_splits
@@ -90,14 +90,6 @@ def set_keys(cfg: CfgNode, values: Mapping[str, Any], where: str) -> None:
         for parent in parents:
             node = node[parent]
         node[name] = _as_type_of(known[key], given, key)
-
-
-def flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for name, value in node.items():
-        key = f"{prefix}{name}"
-        flat.update(flatten(value, f"{key}.") if isinstance(value, Mapping) else {key: value})
-    return flat
 
 
 def check_config(cfg: CfgNode) -> None:

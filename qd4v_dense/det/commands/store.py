@@ -9,10 +9,11 @@ from detectron2.config import CfgNode
 
 from qd4v_dense.det.backbone import SPEC_PREFIX
 from qd4v_dense.det.commands.checkpoints import load_weights, read_checkpoint
-from qd4v_dense.det.commands.settings import default_config, flatten, set_keys
+from qd4v_dense.det.commands.settings import default_config, set_keys
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.devices import seed_torch
 from qd4v_pretrain.core.runs import MODEL, model_file
+from qd4v_pretrain.core.settings import flatten
 from qd4v_pretrain.core.storage.tensor_files import (
     load_strictly,
     read_tensors,

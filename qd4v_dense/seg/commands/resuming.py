@@ -22,6 +22,7 @@ from qd4v_dense.seg.passes import unwrapped
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.core.settings import flatten
 from qd4v_pretrain.core.stopping import Stop
 from qd4v_pretrain.core.storage import checkpoints
 from qd4v_pretrain.core.storage.tensor_files import checksum, describe_faults, find_faults
@@ -44,20 +45,12 @@ def identify(cfg: Config, model: Any, digest: str) -> dict[str, Any]:
     sections["train_dataloader"] = {x: loader.get(x) for x in ("batch_size", "sampler")}
     sections["train_dataloader"]["dataset.pipeline"] = loader["dataset"].get("pipeline")
     return {
-        **{key: value for key, value in _flat(sections).items() if not key.startswith(_FREE)},
+        **{key: value for key, value in flatten(sections).items() if not key.startswith(_FREE)},
         "the checksum of the backbone": checksum(model.backbone.state_dict(), {}),
         "the seed": cfg.randomness.seed,
         "the classes": list(cfg.dataset.classes),
         "the digest of the pictures and masks": digest,
     }
-
-
-def _flat(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
-    for key, value in section.items():
-        inner = isinstance(value, Mapping)
-        flat.update(_flat(value, f"{prefix}{key}.") if inner else {f"{prefix}{key}": value})
-    return flat
 
 
 def resume_point(run: Path, cfg: Config, model: Any, identity: Mapping[str, Any]) -> Any:

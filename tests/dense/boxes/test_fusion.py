@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from samples import DEVICES
 
 from qd4v_dense.boxes.fusion import BoxFusion, fuse_boxes
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 
 # The package's __init__ imports numba, which this module does not use.
 _FILE = importlib.metadata.distribution("ensemble-boxes").locate_file(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_pretrain.core.resampling import draws
 from qd4v_tools.scenes import write_voc_scenes
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qd4v_dense.boxes.tiles import Tiling
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 
 SIDES = st.integers(130, 1500)
 

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 from qd4v_dense.boxes.fusion import BoxFusion
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.exporting.boxes import fused
 from qd4v_dense.exporting.resizing import bicubic, bilinear
 from qd4v_dense.exporting.tracing import trace_graph

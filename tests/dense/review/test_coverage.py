@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.review.boxes import doubt_by_region
 from qd4v_dense.review.coverage import Look, choose, disagreement
 

@@ -11,7 +11,7 @@ from spoiling import OF_BOXES, OF_MASKS
 
 from qd4v_dense.boxes.matching import match
 from qd4v_dense.boxes.mistakes import count_confusion, judge
-from qd4v_dense.data.boxes.records import Detections
+from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.probe.scores import points_lost, summarise, tally
 from qd4v_dense.review import boxes, masks
 from qd4v_dense.review.ranking import NOTHING

@@ -11,7 +11,8 @@ from detectron2.config import CfgNode
 
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.inference import Detected, detect_all
 from qd4v_dense.det.commands.launching import Launch, run_job

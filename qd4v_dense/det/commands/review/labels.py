@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 
 from qd4v_dense.boxes import drawing
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.inference import detect
 from qd4v_dense.det.commands.launching import Launch

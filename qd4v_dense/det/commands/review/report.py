@@ -7,7 +7,8 @@ from typing import Any
 from qd4v_dense.boxes import drawing
 from qd4v_dense.boxes.mistakes import Judged
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.costs import seconds_alone
 from qd4v_dense.det.commands.store import Detector
 from qd4v_dense.det.config import bands_of

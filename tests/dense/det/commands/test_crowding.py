@@ -10,7 +10,8 @@ from samples import QUICK_DETECTOR, write_image
 
 import qd4v
 from qd4v_dense.boxes.precision import Ranking
-from qd4v_dense.data.boxes.records import Detections, GroundTruth
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 
 
 def grid(count, step=8):
