@@ -30,7 +30,7 @@ BENCHMARKS = {
     "efficiency": Benchmark("efficiency.py", "Fraction of the matrix-multiply rate"),
     "pretraining": Benchmark("pretrain_speed.py", "Times as fast as the published procedure"),
     "whole-run": Benchmark(
-        "whole_run.py --data {data}",
+        "whole_run.py --data {data} --predict",
         "A whole command over its bare timm passes",
         ("mmseg", "omegaconf"),
         ("camvid",),

@@ -128,6 +128,7 @@ def run_one(args: argparse.Namespace, name: str, method: str, cell: Path) -> Any
 
     def predicted(folder: Path) -> Any:
         out = folder.with_name(f"{folder.name}-found")
+        shutil.rmtree(out, ignore_errors=True)
         qd4v("predict", run, folder, "--out", out, "--format", "coco", "--device", args.device)
         return json.loads((out / "annotations.json").read_text())
 

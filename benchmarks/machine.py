@@ -15,12 +15,17 @@ from unittest import mock
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from qd4v_pretrain.core.devices import has_bfloat16
+
 
 def describe_machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     processor = names[0] if names else platform.processor()
+    processor += " with bfloat16" * has_bfloat16(
+        torch.device("cpu")
+    )  # a virtual one hides its model
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     return f"{processor}, {torch.get_num_threads()} threads{gpu}, torch {torch.__version__}"
 

@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     args = parser.parse_args()
     for name, part in ((x, y) for x in args.sets for y in args.only):
-        cell = args.out.resolve() / f"{args.split}-{10**6}" / f"{name}-default-all"
+        cell = args.out.resolve() / f"{args.split}-{suite.ALL}" / f"{name}-default-all"
         if not (path := cell / f"{part}.json").is_file():
             result = PARTS[part](args, name, cell)  # type: ignore[operator]
             write_text(path, json.dumps({**result, "machine": describe_machine()}))

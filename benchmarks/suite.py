@@ -40,6 +40,7 @@ METHODS = {
     "fast": ["--preset", "fast"],
     "best": ["--preset", "best"],
 }
+ALL = 10**6  # more images than any set has
 Pairs = list[tuple[Path, Path]]
 
 
@@ -83,6 +84,12 @@ def miou_of(masks: Iterable[Sequence[np.ndarray]], classes: int) -> float:
     return float(100 * (tp[true > 0] / (true + confusion.sum(axis=0) - tp)[true > 0]).mean())
 
 
+def cell_of(args: argparse.Namespace, name: str, method: str, draw: int) -> Path:
+    """The folder for one run, its data and its result."""
+    kind = f"{args.labelled}-labelled-{draw}" if args.labelled else "all"
+    return args.out / f"{args.split}-{args.most_scored}" / f"{name}-{method}-{kind}"
+
+
 def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: Path) -> Any:
     splits = {x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}
     if args.split == "val":
@@ -104,6 +111,7 @@ def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: P
     result["gain"] = metrics["fused"] - result["branches"][np.argmax(metrics["weights"])]
     result["mIoU"] = metrics["fused"]
     if method == "default" and not args.labelled:
+        shutil.rmtree(masks, ignore_errors=True)
         qd4v("predict", run, data / "images/test", "--out", masks, "--device", args.device)
         result["mIoU"] = miou(splits["test"], masks, classes)
     return {**result, "scored": len(splits["test"]), "machine": describe_machine()}
@@ -137,13 +145,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS)[:3])
     parser.add_argument("--labelled", type=int, help="learn from this many images of train alone")
     parser.add_argument("--draws", type=int, default=3, help="of those images")
-    parser.add_argument("--most-scored", type=int, default=10**6, help="evenly spaced images")
+    parser.add_argument("--most-scored", type=int, default=ALL, help="evenly spaced images")
     parser.add_argument("--device", default="auto")
     args, results = parser.parse_args(argv), dict[tuple[str, str], list[Any]]()
     for draw in range(args.draws if args.labelled else 1):
         for name, method in ((x, y) for x in args.sets for y in args.methods):
-            kind = f"{args.labelled}-labelled-{draw}" if args.labelled else "all"
-            cell = args.out / f"{args.split}-{args.most_scored}" / f"{name}-{method}-{kind}"
+            cell = cell_of(args, name, method, draw)
             if not (path := cell / "result.json").is_file():
                 write_text(path, json.dumps(run_one(args, name, method, draw, cell), indent=2))
             results.setdefault((name, method), []).append(json.loads(path.read_text()))

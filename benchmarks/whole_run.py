@@ -76,31 +76,31 @@ def seconds_for_an_image(
     return {"timm": float(fastest.sum()), "our": statistics.mean(ours[1:])}
 
 
+def seconds_of_passes(run: Path, data: Path, device: torch.device) -> dict[str, dict[str, float]]:
+    """For each command, timm's and ours. `run` was trained on `data`, as `lay_out` leaves it."""
+    images = {x.name: sorted(x.iterdir()) for x in (data / "images").iterdir()}
+    mirrored = json.loads((run / "metrics.json").read_text())["fit"].get("flip", False)
+    views = sum(map(len, images.values())) + mirrored * len(images["train"])
+    each = seconds_for_an_image(run, images["test"], device)
+    return {
+        command: {f"{side} passes": round(count * x, 1) for side, x in each.items()}
+        for command, count in (("train-seg", views), ("predict", len(images["test"])))
+    }
+
+
 def measure(args: argparse.Namespace, name: str, method: str, amp: bool, folder: Path) -> Any:
-    splits = {x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}
     data, run, (_, classes, ignored) = folder / "data", folder / "run", SETS[name]
-    lay_out(splits, classes, data)
+    lay_out({x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}, classes, data)
     flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--device", args.device]
     options = ["--cfg-options", f"model.backbone.amp={amp}"]
     whole = {"train-seg": qd4v("train-seg", *flags, *METHODS[method], *options)["seconds"]}
-    metrics, tested = json.loads((run / "metrics.json").read_text()), [x for x, _ in splits["test"]]
-    views = sum(map(len, splits.values()))
-    views += len(splits["train"]) * metrics["fit"].get("flip", False)
-    each, passes = (
-        seconds_for_an_image(run, tested, choose_device(args.device)),
-        {"train-seg": views},
-    )
+    passes = seconds_of_passes(run, data, choose_device(args.device))
     if args.predict:
         predicting = ("predict", run, data / "images/test", "--out", folder / "masks")
         whole["predict"] = qd4v(*predicting, "--device", args.device)["seconds"]
-        passes["predict"] = len(tested)
+    score = round(json.loads((run / "metrics.json").read_text())["fused"], 2)
     return {
-        command: {
-            "whole": round(whole[command], 1),
-            **{f"{side} passes": round(count * x, 1) for side, x in each.items()},
-            "mIoU": round(metrics["fused"], 2),
-        }
-        for command, count in passes.items()
+        name: {"whole": round(x, 1), **passes[name], "mIoU": score} for name, x in whole.items()
     }
 
 

@@ -32,7 +32,7 @@ def test_the_pages_table_is_the_stored_results():
     table = catalogue.make_table(catalogue.HERE / "results")
     assert f"<!-- ratios -->\n{table}\n<!-- end -->" in (ROOT / "docs/speed.md").read_text()
     stored = {path.stem for path in (catalogue.HERE / "results/cpu").iterdir()}
-    assert stored <= set(catalogue.BENCHMARKS)
+    assert stored == set(catalogue.BENCHMARKS)
 
 
 def test_one_that_fails_or_lacks_something_does_not_stop_the_rest(tmp_path, monkeypatch, capsys):

@@ -4,6 +4,7 @@ import math
 from argparse import Namespace
 
 import detectors
+import machine
 import pytest
 import timm
 import torch
@@ -42,9 +43,28 @@ def test_the_peers_rate_is_chosen_on_val_and_a_second_run_measures_nothing(tmp_p
     assert [x["seconds"] for x in drawn["Fine-tuned U-Net"]] == [20, 60, 180]
     assert [x["preset"] for x in drawn["QD4V"]] == ["fast", "default"]
     curves.draw(results, tmp_path / "plot.png")
+    lines = curves.table(results).splitlines()
+    assert "| U-Net, three times that | **333.3** in 3.0 min | 333.3 |" in lines
+    assert not any("`best`" in line for line in lines)
 
     monkeypatch.setattr(plan, "describe_machine", lambda: "another")
     assert plan.Points(tmp_path / "new/dubai.json").stored["points"] == {}
+
+
+@pytest.mark.parametrize(("default", "trial"), [(60, 60), (300, 240), (1500, 500)])
+def test_a_trial_is_a_third_of_our_time_unless_that_is_short(default, trial, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "run_ours", lambda *_: {"score": 70, "seconds": default})
+    monkeypatch.setattr(plan, "_faster_rcnn", lambda *_: (lambda *_: {"score": 1}, 1e-3))
+    plan.measure_set(Namespace(results=tmp_path, skip=[]), "bccd")
+    assert curves.read_results(tmp_path)["bccd"]["points"]["val, lr 0.001"]["seconds"] == trial
+
+
+def test_a_processor_with_bfloat16_is_another_machine(monkeypatch):
+    described = set()
+    for has in (False, True):
+        monkeypatch.setattr(machine, "has_bfloat16", lambda _, has=has: has)
+        described.add(machine.describe_machine())
+    assert len(described) == 2
 
 
 def test_the_pages_table_is_the_stored_results():

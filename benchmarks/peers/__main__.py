@@ -21,6 +21,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", choices=plan.TASKS, default=list(plan.TASKS))
     parser.add_argument("--skip", nargs="+", choices=("fast", "best", "probe"), default=[])
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--out", type=Path, default=Path("runs/suite"), help="for our runs")
     parser.add_argument("--results", type=Path, default=BENCHMARKS / "results" / "peers")
     parser.add_argument("--page", type=Path, default=BENCHMARKS.parent / "docs" / "results.md")
     args = parser.parse_args()

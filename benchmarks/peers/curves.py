@@ -1,6 +1,7 @@
 """The plot and the table of all the points that are stored."""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from pages import markdown_table
 
-from peers.plan import TASKS
+from peers.plan import DETECTION, SEGMENTATION, TASKS, Task
 
 _PRESETS = ("fast", "default", "best")
 _COLUMNS = 4
+_TIMES = {1 / 3: "a third of the default's time", 1: "the default's time", 3: "three times that"}
+_OF_THE_DEFAULT = {
+    "gain": "The default's gain over its heaviest member",
+    "AP50": "The default's AP50",
+    "mosaic_AP": "The default's AP on 4x4 mosaics, in tiles",
+    "over_passes": "The default's time over [its bare passes](speed.md#a-whole-command)",
+    "peak_gb": "The default's peak memory, GB",
+}
 
 
 def read_results(folder: Path) -> dict[str, Any]:
@@ -51,17 +60,34 @@ def draw(results: dict[str, Any], path: Path) -> None:
     figure.savefig(path)
 
 
+def _table_of(task: Task, results: dict[str, Any]) -> str:
+    """A column for each set that is measured, and their mean."""
+    sets = {name: results[name]["points"] for name in task.sets if name in results}
+    labels = {x: f"QD4V, `{x}`" for x in _PRESETS} | {"probe": "Linear probe on DINOv2"}
+    labels |= {task.point(x): f"{task.peer}, {_TIMES[x]}" for x in sorted(task.budgets)}
+    rows = []
+
+    def add(label: str, point: str, key: str, form: str, mean: bool = False) -> None:
+        own = [points.get(point, {}) for points in sets.values()]
+        cells = [form.format(x[key], minutes=x["seconds"] / 60) if key in x else "" for x in own]
+        average = f"{statistics.mean(x[key] for x in own):.1f}" if mean and all(cells) else ""
+        rows.extend([[label, *cells, average]] * any(cells))
+
+    for point, label in labels.items():
+        add(label, point, "score", "**{:.1f}** in {minutes:.1f} min", mean=True)
+    add(f"The {task.peer}'s learning rate", task.point(1), "lr", "{:g}")
+    add("Its steps in the default's time", task.point(1), "steps", "{:.0f}")
+    for key, label in _OF_THE_DEFAULT.items():
+        add(label, "default", key, "{:.1f}", mean=True)
+    return markdown_table([f"Test {task.metric}", *sets, "Mean"], rows)
+
+
 def table(results: dict[str, Any]) -> str:
-    rows, machines = [], dict[str, list[str]]()
+    tasks = [task for task in (SEGMENTATION, DETECTION) if set(task.sets) & set(results)]
+    machines = dict[str, list[str]]()
     for name, stored in results.items():
         machines.setdefault(stored["machine"], []).append(f"`{name}`")
-        for label, own in curves_of(name, stored["points"]).items():
-            for x in own:
-                how = f", `{x['preset']}`" if "preset" in x else ""
-                how += f", {x['steps']:.0f} steps at {x['lr']:g}" if "lr" in x else ""
-                score = f"{x['score']:.1f} {TASKS[name].metric}"
-                rows.append([f"`{name}`", label + how, f"{x['seconds'] / 60:.1f}", score])
     where = [f"{', '.join(names)}: {machine}." for machine, names in machines.items()]
     if missing := [f"`{name}`" for name in TASKS if name not in results]:
         where.append(f"There are no figures for {', '.join(missing)}.")
-    return "\n\n".join([markdown_table(["Data", "Method", "Minutes", "Test score"], rows), *where])
+    return "\n\n".join([*(_table_of(task, results) for task in tasks), *where])

@@ -1,7 +1,6 @@
 """Measures one data set's points, and keeps each as it comes."""
 
 import json
-import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import detectors
 import suite
 from machine import describe_machine
+from whole_run import seconds_of_passes
 
 from peers.budgets import choose_lr, fractions_of
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
@@ -19,25 +19,27 @@ from qd4v_pretrain.core.ownership import write_text
 
 # From a learning rate, the fractions of its time, and the split to score on.
 Peer = Callable[[float, Iterable[float], str], dict[str, float]]
+_SHORTEST_TRIAL = 240  # seconds; fewer steps than that allows would favour a high learning rate
+_KEPT = ("seconds", "peak_gb", "gain", "AP50", "mosaic_AP", "over_passes")
 
 
 class Task(NamedTuple):
-    """`budgets` and `search` are the peer's times, in multiples of our default's: for its points,
-    and for each learning rate that it tries.
-    """
+    """`budgets` are the peer's times, in multiples of our default's."""
 
     sets: Sequence[str]
     metric: str
     ours: Sequence[str]
     peer: str
     budgets: Sequence[float]
-    search: float
+
+    def point(self, multiple: float) -> str:
+        return f"{self.peer} x{multiple:.2g}"
 
 
 SEGMENTATION = Task(
-    list(suite.SETS), "mIoU", ("default", "fast", "probe", "best"), "U-Net", (3, 1, 1 / 3), 1
+    list(suite.SETS), "mIoU", ("default", "fast", "probe", "best"), "U-Net", (3, 1, 1 / 3)
 )
-DETECTION = Task(("bccd", "aquarium"), "AP", ("default", "fast"), "Faster R-CNN", (1, 1 / 3), 1 / 3)
+DETECTION = Task(("bccd", "aquarium"), "AP", ("default", "fast"), "Faster R-CNN", (1, 1 / 3))
 TASKS = {name: task for task in (SEGMENTATION, DETECTION) for name in task.sets}
 
 
@@ -69,28 +71,30 @@ def measure_set(args: Namespace, name: str) -> None:
     seconds = points.get("default", partial(run_ours, args, name, "default"))["seconds"]
     peer, usual = (_unet if task is SEGMENTATION else _faster_rcnn)(args, name)
 
-    def run_peer(lr: float, multiple: float, split: str) -> dict[str, float]:
-        found = peer(lr, fractions_of(multiple * seconds), split)
-        return {**found, "seconds": multiple * seconds, "lr": lr}
+    def run_peer(lr: float, given: float, split: str) -> dict[str, float]:
+        return {**peer(lr, fractions_of(given), split), "seconds": given, "lr": lr}
 
     def on_val(lr: float) -> float:
-        return points.get(f"val, lr {lr:g}", partial(run_peer, lr, task.search, "val"))["score"]
+        trial = min(seconds, max(seconds / 3, _SHORTEST_TRIAL))
+        return points.get(f"val, lr {lr:g}", partial(run_peer, lr, trial, "val"))["score"]
 
     lr = choose_lr(on_val, usual)
     for multiple in task.budgets:
-        points.get(f"{task.peer} x{multiple:.2g}", partial(run_peer, lr, multiple, "test"))
+        points.get(task.point(multiple), partial(run_peer, lr, multiple * seconds, "test"))
     for method in (x for x in task.ours if x not in args.skip):
         points.get(method, partial(run_ours, args, name, method))
 
 
 def run_ours(args: Namespace, name: str, method: str) -> dict[str, float]:
-    given = Namespace(**vars(args), split="test", labelled=None, most_scored=10**6)
-    with tempfile.TemporaryDirectory() as folder:
-        if TASKS[name] is SEGMENTATION:
-            found = suite.run_one(given, name, method, 0, Path(folder))
-        else:
-            found = detectors.run_one(given, name, method, Path(folder))
-    return {"score": found[TASKS[name].metric], "seconds": found["seconds"]}
+    given = Namespace(**vars(args), split="test", labelled=None, most_scored=suite.ALL)
+    if TASKS[name] is SEGMENTATION:
+        found = suite.run_one(given, name, method, 0, cell := suite.cell_of(given, name, method, 0))
+        if method == "default":
+            passes = seconds_of_passes(cell / "run", cell / "data", choose_device(args.device))
+            found["over_passes"] = found["seconds"] / passes["train-seg"]["timm passes"]
+    else:
+        found = detectors.run_one(given, name, method, args.out / "test" / f"{name}-{method}")
+    return {"score": found[TASKS[name].metric], **{x: found[x] for x in _KEPT if x in found}}
 
 
 def _learnt_for(split: str) -> list[str]:
