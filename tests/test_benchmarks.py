@@ -63,6 +63,7 @@ def plain(name):
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
+@pytest.mark.lengthy
 def test_the_device_tests_and_benchmarks_import_with_five_packages():
     allowed, wanted = {"qd4v", "optree"}, list(ENOUGH)  # torch imports optree if it is listed
     while wanted:

@@ -31,6 +31,7 @@ def test_pretraining_and_its_report(labelled, backbone, flags):
     assert (flags["work_dir"] / "report.html").is_file()
 
 
+@pytest.mark.slow
 def test_a_detector_trains_and_predicts(voc, backbone, flags, tmp_path):
     options = {**QUICK_DETECTOR, "DATALOADER.NUM_WORKERS": 0}
     with StandIn():

@@ -69,7 +69,7 @@ def hearing_ctrl_c():
             "default_hooks.checkpoint.interval=99",
             "after iteration 5",
         ),
-        ("detection", signal.SIGTERM, "SOLVER.CHECKPOINT_PERIOD=99", "after iteration 5"),
+        slow("detection", signal.SIGTERM, "SOLVER.CHECKPOINT_PERIOD=99", "after iteration 5"),
         slow("distill", signal.SIGTERM, "--steps=8", "after step 5"),
         slow("lp-ft", signal.SIGTERM, "epochs=3", "after 1 epochs"),
     ],

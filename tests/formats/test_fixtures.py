@@ -79,6 +79,7 @@ def test_finished_runs_predict_as_they_did(stored):
     np.testing.assert_allclose(now, then, atol=1e-3, equal_nan=False)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["pretrain", "sgd", "distill", "detection", "lp-ft"])
 def test_a_stopped_run_goes_on(stored, name, capsys):
     words = json.loads(Path("stopped.json").read_text())[name]

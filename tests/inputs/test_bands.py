@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 from PIL import Image
-from samples import QUICK_DETECTOR
+from samples import QUICK_DETECTOR, slow
 
 import qd4v
 from qd4v_tools.cli import main
@@ -34,7 +34,7 @@ def in_six_bands(source, target):
     ("command", "fixture", "options", "images"),
     [
         ("train_seg", "scenes", {}, "images/test"),
-        ("train_det", "voc", QUICK_DETECTOR, "JPEGImages"),
+        slow("train_det", "voc", QUICK_DETECTOR, "JPEGImages"),
         ("linear_eval", "labelled", {}, "val"),
     ],
 )
@@ -71,6 +71,7 @@ def test_a_run_on_named_bands_is_the_run_on_their_colours(
     assert len(list((tmp_path / "run" / "evaluations").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_pretraining_and_its_measures_take_bands(tmp_path, labelled, backbone):
     many = in_six_bands(labelled, tmp_path / "many")
     flags = {"backbone": backbone, "cfg_options": QUICK, "device": "cpu"}

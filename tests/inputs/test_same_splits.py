@@ -42,6 +42,8 @@ from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
+pytestmark = pytest.mark.lengthy
+
 YAML = "names: [café, no, wet floor]\n"
 STEMS = {split: {x.stem for x in ITEMS if x.split == split} for split in ("train", "val", "test")}
 QUICK = {"members": 1, "size": 32, "batch_size": 4, "reuse": 1, "workers": 0, "report_pictures": 4}

@@ -11,6 +11,8 @@ import qd4v
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import write_scenes
 
+pytestmark = pytest.mark.lengthy
+
 
 def rows_of(path):
     rows = list(csv.DictReader(path.read_text().splitlines()))

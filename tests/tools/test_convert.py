@@ -22,6 +22,8 @@ from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.cli import main
 from qd4v_tools.convert import convert
 
+pytestmark = pytest.mark.lengthy
+
 IMAGES = torch.randn(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
 

@@ -98,6 +98,7 @@ def test_a_large_image_is_predicted_in_tiles(shapes_run, darts, tmp_path, caplog
     assert tiled[1] > max(0.6 * single[1], 2 * shrunk[1])
 
 
+@pytest.mark.slow
 def test_large_images_are_learnt_and_scored_in_tiles(darts, tiny, tmp_path):
     options = {**QUICK_SHAPES, "QD4V.TILES.SIDE": 64, "QD4V.TILES.ABOVE": 0}
     metrics = qd4v.train_det(data=darts, work_dir=tmp_path / "run", cfg_options=options)
@@ -125,6 +126,7 @@ def test_branches_of_one_backbone_are_pruned_too(det_run, tmp_path):
     assert [pruned["scores"][name]["AP"] for name in pruned["outputs"]] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_what_is_not_kept_is_made_again_with_the_same_result(darts, tiny, tmp_path):
     for room in (4, 0):
         options = {**QUICK_SHAPES, "QD4V.KEEP_GB": room}
@@ -143,6 +145,7 @@ def test_unused_labels_are_pointed_out_and_one_backbone_keeps_its_recipe(
         assert words in caplog.text
 
 
+@pytest.mark.slow
 def test_flips_are_turned_off_where_the_pairs_are_unknown(own_darts, tiny, tmp_path, caplog):
     for path in (own_darts / "annotations").iterdir():
         path.write_text(path.read_text().replace("left_", "a ").replace("right_", "b "))

@@ -49,6 +49,7 @@ def test_the_demo_does_not_write_over_a_users_folder(backbone, tmp_path, refused
     assert "other than a demo" in refused("demo", "--backbone", backbone, "--work-dir", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_detection_demo_trains_a_detector(backbone, tmp_path, monkeypatch):
     monkeypatch.setitem(demo._SCHEDULE, "SOLVER.MAX_ITER", 3)
     monkeypatch.setitem(demo._RECIPE, "steps", 1)

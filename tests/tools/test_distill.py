@@ -15,6 +15,8 @@ from qd4v_tools.prune import prune
 from qd4v_tools.scenes import write_scenes
 from qd4v_tools.train_seg import train_seg
 
+pytestmark = pytest.mark.lengthy
+
 
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory, scenes, backbone):

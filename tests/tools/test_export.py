@@ -60,6 +60,7 @@ def test_the_pipelines_resizing_is_inside(own_run, tmp_path, step):
     assert_agrees(with_step(own_run, step), tmp_path, [(90, 70), (431, 300), (700, 120)], share)
 
 
+@pytest.mark.slow
 def test_a_convnext_with_a_joint_head_is_exported(scenes, tmp_path):
     save_ensemble(tiny_ensemble(2, "test_convnext"), tmp_path / "e.safetensors")
     options = {**SCENES, "model.fusion.method": "averaged_features"}
@@ -123,7 +124,7 @@ def test_a_detector_that_finds_nothing_gives_empty_arrays(shapes_run, tmp_path):
     assert shapes == [(0, 4), (0,), (0,), (0, 40, 50), (0, 3, 3)]
 
 
-@pytest.mark.parametrize("case", ["classes", "views", slow("joint"), "keypoints"])
+@pytest.mark.parametrize("case", ["classes", slow("views"), slow("joint"), "keypoints"])
 def test_a_readouts_values_are_torchs_at_any_size(case, backbone, tmp_path, monkeypatch):
     data = (write_dots if case == "keypoints" else write_colours)(tmp_path / "data")
     options = {"views": {"views": 3}, "joint": {"fusion": "concatenated_features"}}.get(case, {})

@@ -201,7 +201,7 @@ def test_a_target_that_never_varies_is_left_out_or_refused(
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("method", ["probe", slow("finetune"), "lp_ft"])
+@pytest.mark.parametrize("method", ["probe", slow("finetune"), slow("lp_ft")])
 def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
     fit, backbone, tmp_path, method, device
 ):

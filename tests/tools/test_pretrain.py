@@ -153,6 +153,7 @@ def test_a_backbone_with_no_classifier_is_distilled_by_its_maps(labelled, tmp_pa
     assert set(record) == {"step", "rate", "loss", "diversity", "maps", "features"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [slow("test_resnet"), "test_convnext"])
 def test_an_early_branch_point_reaches_a_segmenter(family, scenes, tmp_path):
     save_ensemble(tiny_ensemble(0, family), tmp_path / "e.safetensors")
@@ -165,6 +166,7 @@ def test_an_early_branch_point_reaches_a_segmenter(family, scenes, tmp_path):
     assert metrics["members"][0] != metrics["baseline"]
 
 
+@pytest.mark.lengthy
 def test_a_vits_low_rank_members_are_small_and_serve_every_task(labelled, scenes, voc, tmp_path):
     save_ensemble(tiny_ensemble(0, "test_vit", num_classes=0), vit := tmp_path / "vit.safetensors")
     run, options = tmp_path / "qd", {**QUICK, "members": 2, "rank": 2, "lr": 0.1}

@@ -66,6 +66,7 @@ def checked(tmp_path):
     return check_folder
 
 
+@pytest.mark.slow
 def test_train_det_on_voc_trains_on_both_years_trainval_and_reports_on_2007s_test(run, devkit):
     options = [word for pair in {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 2}.items() for word in pair]
     metrics = run(train_det, "--data", devkit.root, ROOT / "configs/voc_qd.yaml", *options)

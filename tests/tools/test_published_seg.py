@@ -38,7 +38,7 @@ def convnext(tmp_path_factory):
         slow("cityscapes", "_finetune", "_convnext"),
         slow("cityscapes", "_fast", ""),
         slow("ade20k", "", "_convnext"),
-        ("ade20k", "_finetune", ""),
+        slow("ade20k", "_finetune", ""),
         ("ade20k", "_fast", "_convnext"),
     ],
 )

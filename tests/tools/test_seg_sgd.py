@@ -23,6 +23,7 @@ def sgd(run, iterations, options=(), config="folder_qd_sgd.py", device="cpu", **
     return train_seg(config, work_dir=run, cfg_options=options, device=device, **flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("amp", [False, slow(True)])
 def test_fine_tuning_beats_the_run_that_it_starts_from(scenes, seg_run, tmp_path, device, amp):
@@ -66,7 +67,7 @@ def test_each_output_trains_as_it_would_alone(scenes, backbone, tmp_path):
     assert_same_state(*({name: x[name] for name in heads} for x in (together, alone)))
 
 
-@pytest.mark.parametrize("by_epoch", [False, True])
+@pytest.mark.parametrize("by_epoch", [False, slow(True)])
 def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_image_again(
     scenes, backbone, tmp_path, monkeypatch, by_epoch
 ):
@@ -105,7 +106,7 @@ def test_a_diverging_loss_stops_and_a_lower_rate_resumes(scenes, backbone, tmp_p
     assert sgd(tmp_path, 5, resume=True, **flags)["fit"]["iterations"] == 5
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):
     tuned = {**SMALL_CROPS, **TUNED, "train_cfg.max_iters": 3, "optim_wrapper.optimizer.lr": 0.003}
     cases = {

@@ -15,7 +15,7 @@ from detectron2.engine import DefaultPredictor
 from forms import ITEMS, as_coco, put, write_images
 from PIL import Image
 from safetensors.torch import load_file
-from samples import QUICK_DETECTOR, ROOT, assert_same_state, assert_same_update, contents, slow
+from samples import QUICK_DETECTOR, ROOT, assert_same_state, assert_same_update, contents
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
@@ -111,7 +111,8 @@ def test_evaluating_repeats_the_score_and_keeps_it_from_other_data(det_run, own_
     assert metrics_of(run) == metrics_of(det_run)
 
 
-@pytest.mark.parametrize("name", ["voc_qd.yaml", slow("voc_qd_finetune.yaml")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["voc_qd.yaml", "voc_qd_finetune.yaml"])
 def test_the_voc_configs_train_resume_and_evaluate(backbone, tmp_path, monkeypatch, name):
     kit, whole, broken = (tmp_path / x for x in ("VOCdevkit", "whole", "broken"))
     write_voc_scenes(kit / "VOC2007", {"trainval": 3, "test": 2}, (128, 96))
@@ -153,7 +154,7 @@ def test_a_finished_run_can_go_on_but_not_with_other_settings(det_run, tmp_path,
     assert "Iteration 61: held-out AP" in (run / "log.txt").read_text()
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_two_processes_take_the_mean_of_the_steps_that_each_would_take_alone(
     voc, backbone, tmp_path, monkeypatch
 ):

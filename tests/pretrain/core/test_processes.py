@@ -45,7 +45,7 @@ print(f"status {main(stopped)}", flush=True)
 """
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_two_processes_give_the_update_of_one_and_stop_together(backbone, labelled, tmp_path):
     def command(name, data, options):
         flags = ["--data", data, "--backbone", backbone, "--work-dir", tmp_path / name]

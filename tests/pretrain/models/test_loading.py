@@ -96,7 +96,7 @@ def test_an_unknown_backbone_is_explained(name, cause):
         load_ensemble(name)
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_weights_that_cannot_be_fetched_suggest_a_local_file(scenes, tmp_path):
     offline = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "empty")}
     flags = ["--data", scenes, "--backbone", "resnet18.a1_in1k", "--work-dir", tmp_path / "run"]

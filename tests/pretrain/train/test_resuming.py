@@ -71,8 +71,8 @@ def test_the_config_of_a_first_release_run_repeats_it(backbone, labelled, tmp_pa
     assert_same_state(*(load_ensemble(run).state_dict() for run in (first, again)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.lengthy
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(
     backbone, labelled, scenes, tmp_path, refused, device
 ):

@@ -98,6 +98,7 @@ def test_torch_itself_reads_the_tar_archive_that_these_tests_write(tmp_path):
     assert torch.equal(torch.load(tmp_path / "w.pth", weights_only=False)["a"], tensor)
 
 
+@pytest.mark.lengthy
 @each_container
 def test_each_container_gives_the_network_whatever_data_lies_beside_it(write, tmp_path):
     model = random_model()
