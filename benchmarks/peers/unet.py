@@ -69,7 +69,7 @@ def fit_and_score(
 ) -> dict[str, float]:
     """Takes a step for each of `gone`. Reading the images and scoring cost it no time."""
     torch.manual_seed(0)
-    model = smp.Unet(f"tu-{RESNET}", encoder_weights="imagenet", classes=classes)
+    model = smp.Unet(f"tu-{RESNET}", encoder_weights=True, classes=classes)
     model.to(device, memory_format=torch.channels_last)
     known, dtype = model.encoder.model.pretrained_cfg, choose_dtype("auto", device)
     mean, std = (255 * torch.tensor(known[key], device=device) for key in ("mean", "std"))
