@@ -13,6 +13,12 @@ from peers.plan import DETECTION, SEGMENTATION, TASKS, Task
 
 _PRESETS = ("fast", "default", "best")
 _COLUMNS = 4
+_STYLES = {
+    "QD4V": "C0o-",
+    "Fine-tuned U-Net": "C1s--",
+    "Linear probe on DINOv2": "C2^",
+    "Fine-tuned Faster R-CNN": "C3D--",
+}
 _TIMES = {1 / 3: "a third of the default's time", 1: "the default's time", 3: "three times that"}
 _OF_THE_DEFAULT = {
     "gain": "The default's gain over its heaviest member",
@@ -51,8 +57,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         panel.margins(0.15)
         for label, own in curves_of(name, stored["points"]).items():
             places = [(x["seconds"] / 60, x["score"]) for x in own]
-            style = {"Q": "C0o-", "F": "C1s--", "L": "C2^"}[label[0]]
-            (lines[label],) = panel.plot(*zip(*places, strict=True), style)
+            (lines[label],) = panel.plot(*zip(*places, strict=True), _STYLES[label])
             for point, at in zip(own, places, strict=True):
                 above: Any = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(point.get("preset", ""), at, fontsize=8, **above)
