@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -112,6 +113,22 @@ class Processes:
 
 
 @contextmanager
+def process_group(backend: str, **options: Any) -> Iterator[None]:
+    """Its threads end only once nothing refers to it, and one that outlives the interpreter may
+    abort a process that had finished its work.
+    """
+    # Optimisers import this, and its default arguments would keep a group that exists by then.
+    import torch.distributed.nn  # noqa: F401
+
+    dist.init_process_group(backend, **options)
+    try:
+        yield
+    finally:
+        gc.collect()
+        dist.destroy_process_group()
+
+
+@contextmanager
 def join_processes(device_name: str) -> Iterator[Processes]:
     device, count = choose_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
     if count == 1:
@@ -120,15 +137,11 @@ def join_processes(device_name: str) -> Iterator[Processes]:
     if device.type == "cuda":
         device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
         torch.cuda.set_device(device)
-    ours, level = not dist.is_initialized(), log.level
-    if ours:  # the wait is long because checking a large folder is
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timedelta(hours=2))
-    try:
+    with ExitStack() as stack:
+        if not dist.is_initialized():  # the wait is long because checking a large folder is
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            stack.enter_context(process_group(backend, timeout=timedelta(hours=2)))
+        stack.callback(log.setLevel, log.level)
         if dist.get_rank():
             log.setLevel(logging.ERROR)
         yield Processes(device, dist.get_rank(), count)
-    finally:
-        log.setLevel(level)
-        if ours:
-            dist.destroy_process_group()

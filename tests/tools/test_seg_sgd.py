@@ -129,9 +129,10 @@ def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):
     # One launch for all, since starting is most of the time.
     commands = [[*command(name, tmp_path / name), "--launcher", "pytorch"] for name in cases]
     (tmp_path / "each.py").write_text(
-        "import torch.distributed\nfrom qd4v_tools.train_seg import main\n"
-        "torch.distributed.init_process_group('gloo')\n"
-        f"for words in {json.dumps(commands)}: main(words)\n"
+        "from qd4v_pretrain.core.processes import process_group\n"
+        "from qd4v_tools.train_seg import main\n"
+        "with process_group('gloo'):\n"
+        f"    for words in {json.dumps(commands)}: main(words)\n"
     )
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     words = [sys.executable, *launcher, "--nproc-per-node", "2", tmp_path / "each.py"]

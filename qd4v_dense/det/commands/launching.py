@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from detectron2.engine import launch
 from detectron2.utils import comm
-from torch import distributed, multiprocessing
+from torch import multiprocessing
 
 from qd4v_dense.det.commands.store import starting_model
 from qd4v_dense.det.commands.trainer import Job, train
@@ -22,7 +22,7 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.ownership import recording
-from qd4v_pretrain.core.processes import Processes
+from qd4v_pretrain.core.processes import Processes, process_group
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.run_log import logging_to
 from qd4v_pretrain.core.work.delegating import in_every_process
@@ -104,9 +104,8 @@ def _run_in_processes(job: Job, how: Launch, device: torch.device, scratch: Path
 def _join_on_cpu(rank: int, job: Job, count: int, scratch: Path) -> None:
     address = (scratch / "store").as_uri()
     torch.set_num_threads(max(1, torch.get_num_threads() // count))
-    distributed.init_process_group("gloo", init_method=address, world_size=count, rank=rank)
-    _work(job, "cpu", scratch)
-    distributed.destroy_process_group()
+    with process_group("gloo", init_method=address, world_size=count, rank=rank):
+        _work(job, "cpu", scratch)
 
 
 def _work(job: Job, device: str, scratch: Path) -> None:

@@ -25,24 +25,42 @@ CASES = {
 # One launch for all, since starting is most of the time. In the last, only the second process is
 # told to stop.
 EACH = """
-import json, os, sys, torch.distributed
+import json, os, sys
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from qd4v_pretrain.core.processes import process_group
 from qd4v_tools.pretrain import main
-torch.distributed.init_process_group("gloo")
 *commands, stopped = json.loads(sys.argv[1])
-for words in commands:
-    try:
-        main(words)
-    except SystemExit:
-        pass
 steps = []
 def count(*_):
     steps.append(1)
     if len(steps) == 2 and os.environ["RANK"] == "1":
         os.kill(os.getpid(), 15)
-register_optimizer_step_post_hook(count)
-print(f"status {main(stopped)}", flush=True)
+with process_group("gloo"):
+    for words in commands:
+        try:
+            main(words)
+        except SystemExit:
+            pass
+    register_optimizer_step_post_hook(count)
+    print(f"status {main(stopped)}", flush=True)
 """
+COUNTING_THREADS = """
+import gc, os, sys, torch
+from qd4v_pretrain.core.processes import process_group
+gc.disable()
+with process_group("gloo", init_method=sys.argv[1], world_size=1, rank=0):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    model.cycle = [model, torch.optim.SGD(model.parameters())]
+    del model
+    inside = len(os.listdir("/proc/self/task"))
+print(inside, len(os.listdir("/proc/self/task")))
+"""
+
+
+def test_a_groups_threads_end_with_it(tmp_path):
+    words = [sys.executable, "-c", COUNTING_THREADS, (tmp_path / "store").as_uri()]
+    inside, after = map(int, subprocess.check_output(words, text=True).split()[-2:])
+    assert after <= inside - 2  # gloo has two workers
 
 
 @pytest.mark.slow

@@ -15,10 +15,10 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 # One launch for both commands, since importing is most of its time.
 PROGRAM = """
 import json, sys
-from torch import distributed
+from qd4v_pretrain.core.processes import process_group
 from qd4v_tools.cli import main
-distributed.init_process_group("gloo")
-sys.stdout.write(f"statuses {[main(words) for words in json.loads(sys.argv[1])]}")
+with process_group("gloo"):
+    sys.stdout.write(f"statuses {[main(words) for words in json.loads(sys.argv[1])]}")
 """
 
 
