@@ -61,14 +61,16 @@ BENCHMARKS = {
 def make_table(results: Path) -> str:
     devices = {kind: title for kind, title in _DEVICES.items() if (results / kind).is_dir()}
     lines: list[list[str]] = []
-    machines: dict[str, None] = {}
+    machines: dict[tuple[str, str], list[str]] = {}
     for name, benchmark in BENCHMARKS.items():
         paths = {title: results / kind / f"{name}.json" for kind, title in devices.items()}
         found = {title: json.loads(x.read_text()) for title, x in paths.items() if x.is_file()}
-        machines.update({f"{title}: {own['machine']}.": None for title, own in found.items()})
+        for title, own in found.items():
+            machines.setdefault((title, own["machine"]), []).append(f"`{name}`")
         columns = [found.get(title, {}).get("ratios", {}) for title in devices.values()]
         heading = [f"**{benchmark.measure}**", *[""] * len(columns)]
         lines += [heading] * bool(found and heading not in lines)
         for label in dict.fromkeys(label for own in columns for label in own):
             lines.append([label, *(f"{own[label]:.3g}" if label in own else "" for own in columns)])
-    return "\n\n".join([markdown_table(["", *devices.values()], lines), *sorted(machines)])
+    where = [f"{title}, {', '.join(names)}: {x}." for (title, x), names in sorted(machines.items())]
+    return "\n\n".join([markdown_table(["", *devices.values()], lines), *where])

@@ -35,6 +35,15 @@ def test_the_pages_table_is_the_stored_results():
     assert stored == set(catalogue.BENCHMARKS)
 
 
+def test_the_table_says_which_machine_ran_which_benchmark(tmp_path):
+    (tmp_path / "cpu").mkdir()
+    for name, machine in (("efficiency", "old"), ("solver", "new"), ("readouts", "old")):
+        result = {"machine": machine, "ratios": {name: 2}}
+        (tmp_path / "cpu" / f"{name}.json").write_text(json.dumps(result))
+    _, *where = catalogue.make_table(tmp_path).split("\n\n")
+    assert where == ["CPU, `solver`: new.", "CPU, `efficiency`, `readouts`: old."]
+
+
 def test_one_that_fails_or_lacks_something_does_not_stop_the_rest(tmp_path, monkeypatch, capsys):
     (tmp_path / "adding.py").write_text(SCRIPT)
     (tmp_path / "broken.py").write_text("raise SystemExit(3)")
