@@ -1,14 +1,11 @@
-"""The default segmenter's small student, against its teacher and against the first release.
+"""The default segmenter's small student, against its teacher and against a frozen ResNet-18.
 
-It goes on from the runs that ``suite.py --methods default`` has left in --out.
+It goes on from the runs that ``suite.py --methods default resnet18`` has left in --out.
 """
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +20,6 @@ from PIL import Image
 import qd4v
 from qd4v_pretrain.core.ownership import write_text
 from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.models.defaults import RESNET
 
 _TIMED = 8
 
@@ -32,26 +28,14 @@ def score_of(run: Path) -> float:
     return json.loads((run / "metrics.json").read_text())["fused"]
 
 
-def first_release(checkout: Path, name: str, cell: Path) -> float:
-    """Its ResNet-18 run, on the same data."""
-    if not ((run := cell / "first-release") / "metrics.json").is_file():
-        flags = ["--data", cell / "data", "--work-dir", run, "--ignore-index", suite.SETS[name][2]]
-        command = [sys.executable, "-m", "qd4v", "train-seg", "--backbone", RESNET, *flags]
-        variables = {**os.environ, "PYTHONPATH": str(checkout.resolve())}
-        subprocess.run(
-            list(map(str, command)), cwd=checkout, env=variables, stdout=sys.stderr, check=True
-        )
-    return score_of(run)
-
-
 def student(args: argparse.Namespace, name: str, cell: Path) -> Any:
     runs = {"teacher": cell / "run", "student": cell / "student"}
+    frozen = score_of(cell.with_name(f"{name}-resnet18-all") / "run")
     result: dict[str, Any] = suite.qd4v(
         "distill", runs["teacher"], "--work-dir", runs["student"], "--overwrite"
     )
-    result |= {key: score_of(run) for key, run in runs.items()}
-    result["first_release"] = first_release(args.first_release, name, cell)
-    gains = [result[key] - result["first_release"] for key in runs]
+    result |= {"frozen": frozen, **{key: score_of(run) for key, run in runs.items()}}
+    gains = [result[key] - frozen for key in runs]
     models, times = [qd4v.load(run, "cpu") for run in runs.values()], []
     for path in sorted((cell / "data/images/test").iterdir())[:_TIMED]:
         image = np.asarray(read_image(path))
@@ -87,7 +71,6 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds camvid/, dubai/ and so on")
-    parser.add_argument("--first-release", type=Path, required=True, help="a checkout of 7d1a296")
     parser.add_argument("--out", type=Path, default=Path("runs/suite"))
     parser.add_argument("--split", choices=("val", "test"), default="val")
     parser.add_argument("--sets", nargs="+", choices=suite.SETS, default=list(suite.SETS))
