@@ -113,13 +113,15 @@ def _train(trainer: Trainer, setup: PretrainingSetup, run: Path) -> None:
 
 def _announce(trainer: Trainer) -> None:
     recipe, batches, processes = trainer.recipe, trainer.batches, trainer.processes
-    order = batches.order
+    order, norms = batches.order, ""
+    if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in trainer.members.modules()):
+        moving = statistics(trainer.members)
+        norms = f" Batch-norm statistics {'follow the batches' if moving else 'are frozen'}."
     log.info(
         f"Training {recipe.members} members of {trainer.ensemble.spec.origin} from stage "
         f"{recipe.branch_stage}, on {processes} in {str(batches.dtype).removeprefix('torch.')}: "
         f"{recipe.objective} objective, {order.images} images, {order.steps} steps of "
-        f"{recipe.batch_size} at {recipe.size} px. Batch-norm statistics "
-        f"{'follow the batches' if statistics(trainer.members) else 'are frozen'}."
+        f"{recipe.batch_size} at {recipe.size} px.{norms}"
     )
     if order.distinct < order.steps:
         log.info(f"Keeping the trunk's outputs for {batches.room()} of {order.distinct} batches.")

@@ -166,6 +166,25 @@ def test_an_early_branch_point_reaches_a_segmenter(family, scenes, tmp_path):
     assert metrics["members"][0] != metrics["baseline"]
 
 
+@pytest.mark.parametrize(
+    ("family", "setting", "ending"),
+    [
+        ("test_resnet", "frozen", "px. Batch-norm statistics are frozen."),
+        ("test_resnet", "batch", "px. Batch-norm statistics follow the batches."),
+        ("test_vit", "frozen", "px."),
+    ],
+)
+def test_batch_norms_are_announced_only_where_there_are_some(
+    family, setting, ending, scenes, tmp_path, caplog
+):
+    caplog.set_level("INFO", logger="qd4v")
+    save_ensemble(tiny_ensemble(0, family), backbone := tmp_path / "e.safetensors")
+    options = {**QUICK, "batch_norm": setting, "report_images": 4}
+    pretrain(data=scenes, backbone=backbone, work_dir=tmp_path / "qd", cfg_options=options)
+    (line,) = (x for x in caplog.messages if x.startswith("Training 3 members"))
+    assert line.endswith(ending)
+
+
 @pytest.mark.lengthy
 def test_a_vits_low_rank_members_are_small_and_serve_every_task(labelled, scenes, voc, tmp_path):
     save_ensemble(tiny_ensemble(0, "test_vit", num_classes=0), vit := tmp_path / "vit.safetensors")
