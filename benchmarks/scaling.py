@@ -1,6 +1,7 @@
 """Peak memory and wall time of a command on CamVid, and on ten times as many images.
 
-The larger set links to each image of every split ten times. Linux only.
+The larger set has ten copies of each image and mask, each shifted by one more pixel, because the
+feature cache would recognise an exact copy and skip its pass. Linux only.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import time
 from pathlib import Path
 
 from machine import cold_cache, describe_machine
+from PIL import Image, ImageChops
 
 
 def repeat(data: Path, every: int, times: int, target: Path) -> Path:
@@ -22,8 +24,10 @@ def repeat(data: Path, every: int, times: int, target: Path) -> Path:
         for name in (split, f"{split}annot"):
             (target / name).mkdir(parents=True)
             for path in sorted((data / name).iterdir())[::every]:
-                for copy in range(times):
-                    (target / name / f"{copy}_{path.name}").symlink_to(path.resolve())
+                with Image.open(path) as image:
+                    for copy in range(times):
+                        shifted = ImageChops.offset(image, copy, 0)
+                        shifted.save(target / name / f"{copy}_{path.name}", quality=95)
     return target
 
 

@@ -8,15 +8,18 @@ import subprocess
 import sys
 
 import catalogue
+import numpy as np
 import pytest
+import scaling
 import torch
 import whole_run
 from machine import count_flops
 from packaging.requirements import Requirement
+from PIL import Image
 from samples import ROOT, tiny_ensemble
 
 from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_tools.scenes import write_scenes
+from qd4v_tools.scenes import draw_scene, write_scenes
 
 # scikit-learn and timm come with their own dependencies.
 ENOUGH = ("torch", "torchvision", "timm", "scikit-learn", "safetensors")
@@ -33,6 +36,20 @@ def test_the_pages_table_is_the_stored_results():
     assert f"<!-- ratios -->\n{table}\n<!-- end -->" in (ROOT / "docs/speed.md").read_text()
     stored = {path.stem for path in (catalogue.HERE / "results/cpu").iterdir()}
     assert stored == set(catalogue.BENCHMARKS)
+
+
+def test_no_two_images_of_the_larger_set_could_share_cached_features(tmp_path):
+    for seed, split in enumerate(("train", "val", "test")):
+        image = draw_scene((64, 48), seed)[0]
+        for name, own in ((split, image), (f"{split}annot", image.getchannel(0))):
+            (tmp_path / name).mkdir()
+            own.save(tmp_path / name / "a.png")
+    large = scaling.repeat(tmp_path, 1, 4, tmp_path / "large")
+    paths = [x for x in large.glob("*/*") if not x.parent.name.endswith("annot")]
+    assert len({Image.open(x).tobytes() for x in paths}) == 12
+    for path in paths:
+        mask = Image.open(large / f"{path.parent.name}annot" / path.name)
+        assert np.array_equal(mask, np.array(Image.open(path))[..., 0])
 
 
 def test_the_table_says_which_machine_ran_which_benchmark(tmp_path):
