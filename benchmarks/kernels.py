@@ -30,6 +30,11 @@ COMMANDS = {
         "--cfg-options precision=float32 steps={steps} report_images={images}",
         ["Winograd in training"],
     ),
+    "pretrain dense.yaml, float32": (
+        "pretrain dense.yaml --data {data}/imagenet-mini --backbone resnet18.a1_in1k "
+        "--cfg-options precision=float32 steps={steps} report_images={images}",
+        ["Winograd in training"],
+    ),
     "train-seg, float32": (
         "train-seg camvid_qd.py --data {part}/camvid --backbone resnet18.a1_in1k "
         "--cfg-options model.backbone.amp=False",
