@@ -72,6 +72,16 @@ def test_a_gain_is_paired():
     assert paired_gain([result(1), None], [result(0)] * 2) is None
 
 
+def test_a_figure_that_rounds_to_zero_has_no_sign(tmp_path):
+    cells = [x for x in read_plan(STUDY / "plan.yaml") if x.table == "default-segmenter"]
+    for cell in cells:
+        score = -0.04 if cell.method == OURS else -0.01
+        cell.write(tmp_path, {"split": "test", "fused": score, "resampled": [score, -score]})
+    (page := tmp_path / "page.md").write_text("<!-- default-segmenter -->\n<!-- end -->\n")
+    write_tables(cells, tmp_path, page)
+    assert page.read_text().count("| 0.0 | 0.0 | 0.0 (0.0 to 0.0) |") == 3
+
+
 @pytest.mark.parametrize("shift", SHIFTS)
 def test_a_shift_changes_the_reported_images_alone(shift, tmp_path):
     for split, index in itertools.product(("train", "val", "test"), range(4)):

@@ -53,9 +53,15 @@ def _table(tasks: Mapping[str, Mapping[str, Seeds]]) -> str:
 def _score(seeds: Seeds) -> str:
     if not (done := [x["fused"] for x in seeds if x]):
         return _MISSING
-    return f"{np.mean(done):.1f}" + f" ({len(done)} of {len(seeds)} seeds)" * (None in seeds)
+    return _figure(np.mean(done)) + f" ({len(done)} of {len(seeds)} seeds)" * (None in seeds)
 
 
 def _gain(ours: Seeds, theirs: Seeds) -> str:
     gain = paired_gain(ours, theirs)
-    return _MISSING if gain is None else "{:+.1f} ({:+.1f} to {:+.1f})".format(*gain)
+    return _MISSING if gain is None else "{} ({} to {})".format(*(_figure(x, "+") for x in gain))
+
+
+def _figure(value: float, sign: str = "") -> str:
+    """What rounds to zero has no sign."""
+    text = f"{value:{sign}.1f}"
+    return text if float(text) else "0.0"
