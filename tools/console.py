@@ -26,6 +26,7 @@ from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 
 PathLike = str | Path
 LAUNCHERS = ("none", "pytorch")
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # What to do when a command runs out of memory.
 _LESS_MEMORY = {
     "pretrain": "Raise the setting accumulate, which splits each batch into parts.",
@@ -163,19 +164,18 @@ def run_command(command: Callable[[], object], name: str = "") -> int:
         if os.environ.get("RANK", "0") == "0":
             print("qd4v: stopped", file=sys.stderr)
         return 128 + getattr(stop, "number", signal.SIGINT)
-    except OSError as error:  # from the frameworks, which write their own scalars
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except (MemoryError, OSError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            message = _out_of_memory(error, name)
+        elif isinstance(error, OSError) and error.errno in _DISK_IS_FULL:
+            # This comes from the frameworks, which write their own scalars.
+            message = (
+                f"{error.filename or 'A file'} cannot be written: {error.strerror}. "
+                "The last checkpoint is whole. Make room, and pass --resume."
+            )
+        else:
             raise
-        print(
-            f"qd4v: error: {error.filename or 'A file'} cannot be written: {error.strerror}. "
-            "The last checkpoint is whole. Make room, and pass --resume.",
-            file=sys.stderr,
-        )
-        return 2
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        print(f"qd4v: error: {_out_of_memory(error, name)}", file=sys.stderr)
+        print(f"qd4v: error: {message}", file=sys.stderr)
         return 2
     return 0
 

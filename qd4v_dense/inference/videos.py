@@ -10,6 +10,7 @@ from PIL import Image
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.ownership import atomic_path
+from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
 from qd4v_pretrain.data.finding.files import open_file
 
 VIDEOS = (
@@ -53,6 +54,7 @@ class VideoReader:
                 lenient: Any = {"metadata_errors": "ignore"} if older else {}
                 container = av.open(file, "r", options=options, **lenient)
             except (av.FFmpegError, OSError) as error:
+                raise_if_out_of_memory(error, self.path)
                 raise InputError(
                     f"{self.path}: is cut off, or is no video ({error.strerror}). An MP4 file "
                     "whose end is missing has no index of its frames. Copy or record it again."

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.storage.pickles import AsksForCodeError, interpret, unpickle
+from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
 
 # torch.save has written a tar archive, then a stream of pickles, and since torch 1.6 a zip archive.
 Container = Literal["tar", "pickles", "zip"]
@@ -45,7 +46,8 @@ def check_archive(path: Path) -> None:
             names = {name.partition("/")[2] for name in archive.namelist()}
             # torch can be told to write no checksums, and then writes zeros.
             changed = any(entry.CRC for entry in archive.infolist()) and archive.testzip()
-    except Exception:  # a damaged archive can raise nearly anything
+    except Exception as error:  # a damaged archive can raise nearly anything
+        raise_if_out_of_memory(error, path)
         raise _unreadable(path) from None
     if changed:
         raise InputError(
@@ -83,7 +85,8 @@ def read_torch_file(path: Path) -> Any:
             f"{path} asks for {error}, so loading it could run code. If you trust it, "
             "load it yourself and save its state dict alone."
         ) from None
-    except Exception:  # a damaged pickle can raise anything
+    except Exception as error:  # a damaged pickle can raise anything
+        raise_if_out_of_memory(error, path)
         raise _unreadable(path) from None
 
 

@@ -1,9 +1,11 @@
 """Running out of memory: how it shows, and doing the same work in smaller batches."""
 
+import errno
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 
 T = TypeVar("T")
@@ -15,7 +17,18 @@ _SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError):
         return True
+    if isinstance(error, OSError):  # as when a large process forks
+        return error.errno == errno.ENOMEM
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+
+
+def raise_if_out_of_memory(error: BaseException, path: object) -> None:
+    """A reader calls this before it blames its file. A damaged header can also ask for too much."""
+    if is_out_of_memory(error):
+        raise InputError(
+            f"The machine ran out of memory while reading {path}. Close other programs. If "
+            "plenty of memory is free, the file is probably damaged."
+        ) from None
 
 
 class Shrinking:

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
 from qd4v_pretrain.data import limits
 from qd4v_pretrain.data.decoding.bands import Bands, take_bands, to_eight_bits
 from qd4v_pretrain.data.finding.files import open_file
@@ -47,6 +48,7 @@ def open_image(path: Path | str) -> Iterator[Image.Image | Tiff]:
         except InputError:
             raise
         except Exception as error:  # the decoders fail in many ways
+            raise_if_out_of_memory(error, path)
             raise InputError(f"{path}: cannot be read ({error}). Replace or remove it.") from None
 
 

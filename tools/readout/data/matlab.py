@@ -10,6 +10,7 @@ from typing import Any
 from scipy.io import loadmat
 
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
 
 
 def read_mat(path: Path, name: str) -> Any:
@@ -19,5 +20,6 @@ def read_mat(path: Path, name: str) -> Any:
         with ProcessPoolExecutor(1, context, faulthandler.disable) as pool:
             return pool.submit(loadmat, str(path), simplify_cells=True).result()[name]
     except Exception as error:  # it fails in many ways
+        raise_if_out_of_memory(error, path)
         cause = "the file is damaged" if isinstance(error, BrokenProcessPool) else repr(error)
         raise InputError(f"{path} has no readable '{name}' ({cause}). Copy it again.") from None

@@ -1,14 +1,27 @@
+import errno
+import os
+import pickle
+import sys
+import zipfile
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from samples import write_image
+from scipy.io import savemat
 
 import qd4v
+from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.core.storage import torch_files
 from qd4v_pretrain.core.work.shrinking import Shrinking
+from qd4v_pretrain.data.decoding.images import open_image
 from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_tools.console import run_command
 from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.predict import predict
+from qd4v_tools.readout.data.matlab import read_mat
 
 TOO_MUCH = 2**60  # bytes
 
@@ -87,3 +100,41 @@ def test_a_full_gpu_is_named(seg_run, scenes, tmp_path, refused, monkeypatch):
     message = refused("predict", seg_run, scenes / "images/test", "--out", tmp_path)
     assert "The GPU ran out of memory" in message
     assert "--device cpu" in message
+
+
+def no_room_to_fork():
+    raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+
+
+def allocate_too_much(*_, **__):
+    np.empty(TOO_MUCH, np.uint8)
+
+
+def test_a_process_that_cannot_be_started_is_a_lack_of_memory(capsys):
+    assert run_command(no_room_to_fork) == 2
+    assert "The machine ran out of memory." in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the reader fork")
+def test_a_good_mat_file_is_not_blamed(tmp_path, monkeypatch):
+    savemat(path := tmp_path / "joints.mat", {"joints": np.ones((3, 14, 2))})
+    assert read_mat(path, "joints").shape == (3, 14, 2)
+    monkeypatch.setattr(os, "fork", no_room_to_fork)
+    with pytest.raises(InputError, match=r"ran out of memory while reading .*joints"):
+        read_mat(path, "joints")
+
+
+def test_a_good_image_is_not_blamed(tmp_path):
+    path = write_image(tmp_path / "a.png")
+    with pytest.raises(InputError, match="ran out of memory while reading"), open_image(path):
+        allocate_too_much()
+
+
+def test_good_weights_are_not_blamed(tmp_path, monkeypatch):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "a.pth")
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"weight": np.ones(2)}))
+    monkeypatch.setattr(zipfile.ZipFile, "testzip", allocate_too_much)
+    monkeypatch.setattr(torch_files, "unpickle", allocate_too_much)
+    for name in ("a.pth", "a.pkl"):
+        with pytest.raises(InputError, match="ran out of memory while reading"):
+            torch_files.read_torch_file(tmp_path / name)
