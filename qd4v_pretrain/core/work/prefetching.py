@@ -7,6 +7,9 @@ from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
+import torch
+from threadpoolctl import threadpool_limits
+
 T = TypeVar("T")
 
 
@@ -14,7 +17,8 @@ def ahead(items: Iterable[T], count: int = 2) -> Iterator[T]:
     """The same items in the same order, and an error where it would have come. Making them must not
     draw from a global random generator, since the caller may do so meanwhile.
     """
-    source, context, thread = iter(items), copy_context(), ThreadPoolExecutor(1)
+    source, context = iter(items), copy_context()
+    thread = ThreadPoolExecutor(1, initializer=_work_alone)
 
     def make_one() -> list[T]:
         return context.run(list, islice(source, 1))
@@ -26,3 +30,9 @@ def ahead(items: Iterable[T], count: int = 2) -> Iterator[T]:
             yield made.pop()
     finally:
         thread.shutdown(cancel_futures=True)
+
+
+def _work_alone() -> None:
+    """Or torch would give this thread helpers of its own, which spin on the network's cores."""
+    torch.get_num_threads()  # a thread's first call sets its number, and would undo the limit
+    threadpool_limits(1, "openmp")  # for this thread only, unlike torch's own setting

@@ -1,6 +1,8 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,3 +37,17 @@ def test_the_next_item_is_made_meanwhile_and_a_left_iterator_stops():
     assert second.wait(60)
     iterator.close()
     assert len(made) <= 3
+
+
+def test_items_are_made_on_one_core_and_other_threads_keep_theirs():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        inside = [
+            (x, torch.get_num_threads()) for x in ahead(torch.get_num_threads() for _ in "ab")
+        ]
+        with ThreadPoolExecutor(1) as later:
+            assert later.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)
+    assert inside == [(1, 3), (1, 3)]
