@@ -22,6 +22,7 @@ from machine import describe_machine
 WITHOUT = {
     "tiled convolutions": {"qd4v_pretrain.models.accel.folding.can_tile": "lambda conv: False"},
     "Winograd in training": {"qd4v_pretrain.train.members.use_winograd": "lambda members: members"},
+    "banded attention": {"qd4v_pretrain.models.accel.attention.bands_pay": "lambda tokens: False"},
     "RoIAlign": {"qd4v_dense.det.fast_layers._ROIAlign": "resolve('detectron2.layers.ROIAlign')"},
 }
 COMMANDS = {
@@ -45,6 +46,7 @@ COMMANDS = {
         "SOLVER.MAX_ITER {iterations}",
         ["RoIAlign"],
     ),
+    "default train-seg": ("train-seg --data {part}/camvid", ["banded attention"]),
 }
 
 

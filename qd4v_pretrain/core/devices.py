@@ -45,6 +45,15 @@ def has_bfloat16(device: torch.device) -> bool:
     return native is not None and native() and allowed and onednn.is_available() and onednn.enabled
 
 
+def onednn_is_faster() -> bool:
+    """Than MKL, which has torch's float32 products and those of its fused attention.
+
+    A CPU with bfloat16 and no AMX is nearly always AMD's, where MKL has half of oneDNN's rate.
+    """
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", None)  # not in torch 2.1
+    return has_amx is not None and not has_amx() and has_bfloat16(torch.device("cpu"))
+
+
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """`auto` and `mixed` are bfloat16 where the hardware has it. Other GPUs mix in float16."""
     if precision not in ("auto", "mixed"):

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from qd4v_pretrain.core.devices import send
 from qd4v_pretrain.models import windows
+from qd4v_pretrain.models.accel.attention import fastest_attention
 
 _TOKENS_AT_ONCE = 4096  # on a CPU, so that a block's activations stay in the cache
 
@@ -93,8 +94,9 @@ class Blocks(nn.Module):
         more = {} if self.periods is None else {"rope": self._rope(height - prefix, width, x)}
         whole, done = torch.jit.is_tracing() or not x.is_cpu, []
         for lot in [x] if whole else x.split(max(1, _TOKENS_AT_ONCE // x.shape[1])):
-            for block in self.blocks:
-                lot = block(lot, **more)
+            with fastest_attention(lot):
+                for block in self.blocks:
+                    lot = block(lot, **more)
             done.append(lot)
         x = torch.cat(done)
         grid = x[:, prefix:].reshape(-1, height - prefix, width, channels)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qd4v_pretrain.core.devices import choose_dtype
+from qd4v_pretrain.core.devices import choose_dtype, onednn_is_faster
 
 CPU = torch.device("cpu")
 
@@ -33,3 +33,14 @@ def test_bfloat16_is_chosen_only_if_onednn_may_use_its_instructions(
 def test_without_onednn_bfloat16_is_not_chosen():
     with torch.backends.mkldnn.flags(enabled=False):
         assert choose_dtype("auto", CPU) == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("amx", "limit", "faster"),
+    [(False, "ALL", True), (True, "ALL", False), (False, "AVX2", False), (None, "ALL", False)],
+)
+def test_onednn_is_preferred_with_bfloat16_and_without_amx(monkeypatch, amx, limit, faster):
+    probe = None if amx is None else lambda: amx
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", probe, raising=False)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert onednn_is_faster() is faster
