@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from logging.handlers import BufferingHandler
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -44,26 +43,49 @@ def in_full() -> Iterator[None]:
         log.removeHandler(handler)
 
 
+class _Listener(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[logging.LogRecord] = []
+        self.warnings: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
+        if record.levelno >= logging.WARNING:
+            self.warnings.append(record.getMessage())
+
+
 @contextmanager
 def listening() -> Iterator[list[logging.LogRecord]]:
-    """Keeps what is logged, as a command decides much before it has a run to log it in."""
-    handler = BufferingHandler(sys.maxsize)
-    log.addHandler(handler)
+    """Keeps what is logged, as a command decides much before it has a run to log it in.
+
+    It decorates the function of each command that writes a report, which lists the warnings.
+    """
+    listener = _Listener()
+    log.addHandler(listener)
     try:
         with in_full():
-            yield handler.buffer
+            yield listener.records
     finally:
-        log.removeHandler(handler)
+        log.removeHandler(listener)
+
+
+def _innermost_listener() -> _Listener:
+    listeners = [handler for handler in log.handlers if isinstance(handler, _Listener)]
+    return listeners[-1] if listeners else _Listener()
 
 
 def said_so_far() -> list[logging.LogRecord]:
     """Each record is handed over once."""
-    records = []
-    for handler in log.handlers:
-        if type(handler) is BufferingHandler:
-            records += handler.buffer
-            handler.buffer.clear()
+    kept = _innermost_listener().records
+    records = kept.copy()
+    kept.clear()
     return records
+
+
+def warnings_so_far() -> list[str]:
+    """All of this command's, in their order."""
+    return _innermost_listener().warnings.copy()
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -13,24 +14,37 @@ import jinja2
 from PIL import Image
 
 from qd4v_pretrain import __version__
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.runs import METRICS, REPORT, write_text
+from qd4v_pretrain.core.progress import log, warnings_so_far
+from qd4v_pretrain.core.runs import MARKER, METRICS, REPORT, write_text
 from qd4v_pretrain.core.settings import both_spellings
-from qd4v_pretrain.core.verdicts import doubt_about, interval_of, read_curve
+from qd4v_pretrain.core.verdicts import counted, doubt_about, interval_of, read_curve
 
 METRICS_FORMAT = 1
-CARVED = "part of train"  # what metrics.json calls a held-out split that is reported on
+CARVED = "part of train"  # what metrics.json calls reported images that were carved from train
 OUT_OF_FOLD = "cross-validation"
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds the run's ``warnings``, unless `metrics` has its own."""
     record = both_spellings({"format": METRICS_FORMAT, **metrics})
+    record.setdefault("warnings", _warnings_of(folder))
     if "fit" in record:
         record["fit"] = both_spellings(record["fit"])
     text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
     write_text(folder / METRICS, text + "\n")
     return record
+
+
+def _warnings_of(folder: Path) -> list[str]:
+    """A run that is scored again keeps those of its training."""
+    earlier = []
+    if (folder / MARKER).is_file():
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            earlier = [str(x) for x in json.loads((folder / METRICS).read_bytes())["warnings"]]
+    # A file's name may be in any encoding.
+    said = [text.encode(errors="backslashreplace").decode() for text in warnings_so_far()]
+    return list(dict.fromkeys([*earlier, *said]))
 
 
 def as_csv(rows: Iterable[Sequence[object]]) -> str:
@@ -74,6 +88,8 @@ def report(
         log.info(doubt)
     if curve := metrics.get("learning_curve"):
         log.info(read_curve(curve))
+    if count := len(metrics["warnings"]):
+        log.info(f"The report lists the run's {counted(count, 'warning')}.")
     log.info(f"Report: {folder / REPORT}")
 
 
@@ -122,7 +138,7 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def split_title(split: str) -> str:
-    return "held-out split" if split == CARVED else split
+    return "a part of train" if split == CARVED else split
 
 
 def _shown(score: float | None) -> str:

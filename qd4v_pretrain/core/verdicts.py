@@ -15,6 +15,10 @@ _CLEAR_GAIN, _SLIGHT_GAIN = 1.0, 0.3  # points for each doubling
 _FEW_SCORED = 8
 
 
+def counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count} {thing}s"
+
+
 def interval_of(metrics: Mapping[str, Any]) -> Sequence[float] | None:
     """Of the headline score."""
     fused = metrics.get("intervals", {}).get("fused")
