@@ -1,14 +1,13 @@
 """Labelled keypoints: which object each belongs to, their names, and which mirror each other."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from qd4v_dense.data.boxes.records import Box, Labelled, Pose
+from qd4v_dense.data.sides import mirror_names
 
 _MARGIN = 0.1  # of the longer side, around keypoints that were drawn with no box
-_SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def points_of(pose: Pose) -> np.ndarray:
@@ -50,12 +49,7 @@ def mirrored_pairs(items: Iterable[Labelled], names: Sequence[str]) -> list[tupl
     if poses and all(pose.mirror for pose in poses):
         partners = {a: b for pose in poses for a, b in zip(pose.names, pose.mirror, strict=True)}
     else:
-        by_words = {_words(name): name for name in names}
-        found = {
-            name: by_words.get(tuple(_SIDES.get(word, word) for word in words))
-            for words, name in by_words.items()
-        }
-        partners = {name: other for name, other in found.items() if other is not None}
+        partners = mirror_names(names)
         sided = len(names) == 1 or any(name != other for name, other in partners.items())
         if len(partners) < len(names) or not sided:
             return None
@@ -107,8 +101,3 @@ def _holds(outer: Sequence[float], inner: Sequence[float]) -> bool:
 
 def _area(corners: Sequence[float]) -> float:
     return (corners[2] - corners[0]) * (corners[3] - corners[1])
-
-
-def _words(name: str) -> tuple[str, ...]:
-    """``left_eye``, ``LeftEye`` and ``LEye`` each have two."""
-    return tuple(x.lower() for x in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+", name))
