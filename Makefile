@@ -10,9 +10,12 @@ BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --root-user-action=ignore
 # SLOW=1 adds the slow tests. The upstream stack runs only the two plugins' tests.
 # LENGTHY=1 runs only those that `make test` leaves to .ci/run, most of which run whole commands.
+# MARKER=name runs only those with that marker. QD4V_PRECISION=float32 or bfloat16 forces one.
 SLOW :=
+MARKER :=
 LENGTHY :=
 ALL := $(filter-out 0,$(SLOW))
+BY_LENGTH := $(if $(ALL),(slow or not slow),not slow and $(if $(LENGTHY),,not) lengthy)
 PLUGINS := tests/dense/seg tests/dense/det $(patsubst %,tests/tools/test_%.py,published_seg \
 	evaluate export predict prune $(if $(ALL),train_seg seg_sgd default_segmenter))
 TESTS ?= $(if $(filter upstream,$(STACK)),$(PLUGINS))
@@ -29,7 +32,7 @@ demo: env
 # The tests' networks are too small to use several threads, so each core takes its own tests.
 test: env
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal \
-		$(if $(ALL),,-m "not slow and $(if $(LENGTHY),,not) lengthy") $(TESTS)
+		-m "$(BY_LENGTH)$(if $(MARKER), and $(MARKER))" $(TESTS)
 
 # mypy finds packages by folder name, so it is shown tools/ under its installed name.
 lint: env

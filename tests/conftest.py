@@ -21,11 +21,30 @@ settings.register_profile("long", deadline=None, max_examples=3000, database=Non
 settings.load_profile("seeded")
 
 
+# These runs are fitted in the processor's own precision, so their weights differ with it.
+RUNS_IN_ANY_PRECISION = {"seg_run", "readout_run"}
+# So are those that these files' tests fit for themselves.
+FILES_IN_ANY_PRECISION = {
+    "test_default_detector.py",
+    "test_default_segmenter.py",
+    "test_distill.py",
+    "test_linear_eval.py",
+    "test_train_seg.py",
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "precision: `.ci/run` runs it in float32 and in bfloat16")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "shapes_run" in str((item.fixturenames, item.name)):  # which is long to train
             item.add_marker(pytest.mark.lengthy)
+        shares_a_run = any(x in str((item.fixturenames, item.name)) for x in RUNS_IN_ANY_PRECISION)
+        if shares_a_run or item.path.name in FILES_IN_ANY_PRECISION:
+            item.add_marker(pytest.mark.precision)
 
 
 def pytest_collection_finish():

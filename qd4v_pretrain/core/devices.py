@@ -9,6 +9,7 @@ from torch import Tensor
 from qd4v_pretrain.core.errors import InputError, require
 
 KINDS = ("cpu", "cuda")
+PRECISION = "QD4V_PRECISION"
 # The limits on oneDNN's instructions that leave it those for bfloat16 start with one of these.
 _ISAS_WITH_BFLOAT16 = ("DEFAULT", "ALL", "AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX512_CORE_AMX")
 
@@ -35,7 +36,12 @@ def has_bfloat16(device: torch.device) -> bool:
     """In hardware. Where it is emulated, bfloat16 is slower than float32.
 
     On a CPU only oneDNN uses those instructions, so it must be there, and allowed to.
+    The environment variable `PRECISION` answers in the hardware's place.
     """
+    forced = os.environ.get(PRECISION) or "auto"
+    require(forced in ("auto", "float32", "bfloat16"), PRECISION, forced, "float32 or bfloat16")
+    if forced != "auto":
+        return forced == "bfloat16"
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # not in torch 2.1

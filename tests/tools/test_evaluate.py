@@ -48,9 +48,21 @@ def test_augmented_scores_stand_beside_the_runs_own(own_run):
     stored = json.loads((own_run / "metrics.json").read_text())
     metrics = evaluate(own_run, tta=True)
     assert metrics["tta"]
-    assert 0 < abs(metrics["members"][0] - stored["members"][0]) < 10
+    assert metrics["members"][0] != stored["members"][0]
     assert json.loads((own_run / "metrics.json").read_text()) == stored
     assert len(list(own_run.glob("evaluations/*-tta/report.html"))) == 1
+
+
+def test_augmenting_with_the_plain_view_alone_gives_the_runs_own_scores(own_run):
+    stored = json.loads((own_run / "metrics.json").read_text())
+    segmenter = load_segmenter(own_run)
+    views = segmenter.cfg.tta_pipeline[-1].transforms
+    views[0] = [step for step in views[0] if step.scale_factor == 1]
+    views[1] = [step for step in views[1] if step.prob == 0]
+    save_segmenter(segmenter, own_run)
+    metrics = evaluate(own_run, tta=True)
+    for key in ("members", "baseline", "fused"):
+        assert metrics[key] == pytest.approx(stored[key], abs=0.3)
 
 
 def test_a_head_that_is_not_registered_is_named(own_run, refused):

@@ -21,8 +21,9 @@ from mmseg.structures import SegDataSample
 
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.data.dataset import QDSegDataset
-from qd4v_dense.seg.store import build_model, load_segmenter
+from qd4v_dense.seg.store import build_model, load_segmenter, save_segmenter
 from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict
 from qd4v_tools.scenes import CLASSES, draw_scene
 
@@ -181,17 +182,24 @@ def test_the_inference_functions_and_the_visualiser_read_a_moved_run(own_run, sc
 
 @on_a_cpu
 @pytest.mark.parametrize("tta", [False, True])
-def test_the_stock_way_to_test_scores_and_draws_a_run(seg_run, tmp_path, tta):
+def test_the_stock_way_to_test_scores_and_draws_a_run(seg_run, own_run, tmp_path, tta):
+    sliding = {"mode": "slide", "crop_size": (75, 80), "stride": (40, 40)}
+    segmenter = load_segmenter(own_run)
+    segmenter.cfg.model.test_cfg.update(sliding)
+    save_segmenter(segmenter, own_run)
+    expected = evaluate(own_run, tta=tta)["fused"]
+
     cfg = Config.fromfile(str(seg_run / "config.py"))
     cfg.update(work_dir=str(tmp_path), load_from=str(seg_run / "model.safetensors"))
     cfg.update(test_evaluator={"type": "IoUMetric"}, experiment_name=tmp_path.name)
     cfg.visualizer.name = tmp_path.name
     cfg.default_hooks.visualization.update(draw=True, interval=1)
-    cfg.model.test_cfg.update(mode="slide", crop_size=(75, 80), stride=(40, 40))
+    cfg.model.test_cfg.update(sliding)
     if tta:
         cfg.test_dataloader.dataset.pipeline = cfg.tta_pipeline
         cfg.model = {**cfg.tta_model, "module": cfg.model}
-    assert Runner.from_cfg(cfg).test()["mIoU"] > 40
+    assert Runner.from_cfg(cfg).test()["mIoU"] == pytest.approx(expected, abs=0.3)
+    assert expected > 25  # guessing one of the six classes scores under 10
     assert len(list(tmp_path.rglob("test_scene_*.png"))) == 5
 
 

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from qd4v_pretrain.core.devices import choose_dtype, onednn_is_faster
+from qd4v_pretrain.core.errors import InputError
 
 CPU = torch.device("cpu")
 
@@ -9,7 +10,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def a_processor_with_bfloat16(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True, raising=False)
-    for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"):
+    for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "QD4V_PRECISION"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -28,6 +29,21 @@ def test_bfloat16_is_chosen_only_if_onednn_may_use_its_instructions(
 ):
     monkeypatch.setenv(name, limit)
     assert choose_dtype("auto", CPU) == dtype
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("forced", ["float32", "bfloat16"])
+def test_either_precision_can_be_forced_on_any_processor(monkeypatch, native, forced):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setenv("QD4V_PRECISION", forced)
+    assert choose_dtype("auto", CPU) == getattr(torch, forced)
+    assert choose_dtype("float32", CPU) == torch.float32
+
+
+def test_an_unknown_precision_is_named(monkeypatch):
+    monkeypatch.setenv("QD4V_PRECISION", "bf16")
+    with pytest.raises(InputError, match=r"QD4V_PRECISION is 'bf16'.*float32 or bfloat16"):
+        choose_dtype("auto", CPU)
 
 
 def test_without_onednn_bfloat16_is_not_chosen():
