@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from qd4v_pretrain.core.errors import InputError, require, some
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.reports import CARVED as CARVED
 from qd4v_pretrain.core.reports import OUT_OF_FOLD, split_title
 from qd4v_pretrain.data import carving
@@ -24,6 +24,9 @@ HELD_OUT = 0.15
 HELD_OUT_LIMITS: dict[str, Any] = {"gt": 0, "le": 0.4}
 BY_NAME, SHUFFLED = SPLIT_BY = ("name", "shuffle")
 LEARNT = "training images"
+# A set of so many images, with no splits of its own, is scored in folds where those are cheap.
+_SMALL = range(6, 100)
+_USUAL_FOLDS = 5
 
 T = TypeVar("T")
 
@@ -119,6 +122,19 @@ class Splitter(Generic[T]):
         folds = self._in_folds(fit + held_out, groups) if self.folds else ()
         split = OUT_OF_FOLD if unreported else others[-1] if others else CARVED
         return Parts(fit, held_out, report, split, folds)
+
+    def usual_folds(self, found: Mapping[str, Sequence[T]]) -> int:
+        """For a model whose folds are cheap: some, if a carved part would be too small to score."""
+        if set(found) != {"train"} or len(found["train"]) not in _SMALL or self.by == SHUFFLED:
+            return 0
+        with quietly():
+            groups = self._groups(found)
+            folds = min(_USUAL_FOLDS, len(set(self._positions(found["train"], groups))))
+            try:
+                replace(self, folds=folds).divide(found)
+            except InputError:
+                return 0
+        return folds
 
     def in_folds(self, items: Sequence[T]) -> list[Parts[T]]:
         """Each fold is reported on once. Part of the rest is then held out."""

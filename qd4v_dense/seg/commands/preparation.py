@@ -37,7 +37,7 @@ from qd4v_dense.seg.store import build_model, read_segmenter, stored_config
 from qd4v_dense.seg.vetting import vet
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import seed_torch
-from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
+from qd4v_pretrain.core.errors import InputError, all_at_once, apart, require, some
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import describe_faults, find_faults, load_strictly
@@ -47,7 +47,7 @@ from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import CARVED, Parts
-from qd4v_pretrain.data.split_records import was_shuffled
+from qd4v_pretrain.data.split_records import read_splits, was_shuffled
 from qd4v_pretrain.models.loading import files_of_sources
 
 _SLOW_TO_CHECK = 1000  # images
@@ -94,6 +94,8 @@ def prepare(
         require_apart(run, [settings["root"]], resume)
         with all_at_once():
             found = open_data(settings)
+            if settings.get("folds") is None and uses_solver(cfg):
+                found = _with_usual_folds(found, settings, run if resume else None)
             parts = found.parts()
             if (
                 len(parts.fit) > _SLOW_TO_CHECK
@@ -127,6 +129,19 @@ def prepare(
             if not parts.report or bool(parts.folds) != ("cross_validation" in record):
                 record = None  # its report needs the folds' models, which are not stored
     return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record, profile)
+
+
+def _with_usual_folds(found: Found, settings: Mapping[str, Any], resumed: Path | None) -> Found:
+    """A `resumed` run keeps the folds that it began with."""
+    recorded = None if resumed is None else read_splits(resumed)
+    folds = found.splitter.usual_folds(found.splits) if recorded is None else len(recorded.folds)
+    if not folds:
+        return found
+    log.info(f"So few images are scored in {folds} folds. --folds 0 is quicker, and less sure.")
+    with quietly(), apart() as problems:  # the first reading has said all of it
+        found = open_data({**settings, "folds": folds})
+        problems.clear()
+    return found
 
 
 def _build(cfg: Config, name: Path, processes: Processes) -> Any:
@@ -230,8 +245,8 @@ def _check_data(
     if unseen:
         log.warning(f"No training image shows {some(unseen)}.")
     seen = {x.path: x for own in census.seen.values() for x in own}
-    apart = parts.kept_apart().items()
-    warn_about({k: [seen[x.image] for x in own if x.image in seen] for k, own in apart})
+    sides_apart = parts.kept_apart().items()
+    warn_about({k: [seen[x.image] for x in own if x.image in seen] for k, own in sides_apart})
     if (labelled := pixels[:-1].sum() / max(1, pixels.sum())) < _SCRIBBLED:
         log.info(
             f"{labelled:.1%} of the training pixels have a label, as scribbles give. A score "
