@@ -1,3 +1,3 @@
 """Makes and stores ensembles, in plain torch and timm."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

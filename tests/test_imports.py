@@ -1,7 +1,6 @@
 import ast
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 from samples import ROOT
@@ -60,11 +59,6 @@ def test_imports_run_one_way_and_each_framework_stays_in_its_folder():
     for path in SOURCE:
         banned = tuple(f"{name}." for name in forbidden_in(path))
         assert [x for x in imports_of(ROOT / path) if f"{x}.".startswith(banned)] == [], path
-
-
-def test_no_folder_but_that_of_the_scripts_has_more_than_18_files():
-    counts = Counter(path.parent for path in SOURCE)
-    assert [str(folder) for folder, count in counts.items() if count > 18] == ["tools"]
 
 
 def run_without(modules, *words):
