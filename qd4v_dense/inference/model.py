@@ -13,8 +13,9 @@ from qd4v_dense.inference.results import Legend, Result
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import without_bars
 from qd4v_pretrain.core.work.shrinking import Shrinking
-from qd4v_pretrain.data.decoding.bands import Bands, take_bands
-from qd4v_pretrain.data.decoding.images import as_rgb, read_image
+from qd4v_pretrain.data.decoding.bands import Bands, numbers_of, range_of, renumbered, take_bands
+from qd4v_pretrain.data.decoding.images import as_rgb, read_image, rgb_of
+from qd4v_pretrain.data.decoding.samples import Samples, white_of
 
 R = TypeVar("R", bound=Result)
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -24,7 +25,7 @@ _LOT = 32  # of a list's images are prepared at a time
 
 class Predicts(Protocol):
     """What each kind of run supplies. Nothing in it changes once it is made, so threads can share
-    one. `bands` are those that the run was trained on.
+    one. `bands` are those that the run was trained on, with its range.
     """
 
     legend: Legend
@@ -40,7 +41,8 @@ class Model(Generic[R]):
     """What `qd4v.load` gives. Call it with a path, a PIL image or an RGB array, or with a list."""
 
     def __init__(self, predictor: Predicts, bands: Bands | None = None) -> None:
-        self._predictor, self._bands = predictor, bands or predictor.bands
+        self._predictor = predictor
+        self._bands = renumbered(predictor.bands, bands)
         self._batches = Shrinking()
 
     @property
@@ -88,15 +90,28 @@ class Model(Generic[R]):
             )
         if not (image.width and image.height):
             raise InputError("The image has no pixels. Check the crop that made it.")
+        if range_of(self._bands) and (path := _untouched_file(image)):
+            return read_image(path, self._bands)
         try:
             return as_rgb(image, "The image", self._bands)
         except (OSError, ValueError) as error:  # Pillow decodes a file only when it is needed
             raise InputError(f"The image cannot be read ({error}). Open it again.") from None
 
 
+def _untouched_file(image: Any) -> str | None:
+    """That of a TIFF which is only opened so far. Pillow would lose its nodata and deep colours."""
+    unread = image.format == "TIFF" and image.tile and getattr(image, "n_frames", 1) == 1
+    return image.filename if unread else None
+
+
 def _from_array(values: np.ndarray, bands: Bands | None) -> Image.Image:
+    numbers, value_range = numbers_of(bands), range_of(bands)
+    deep = value_range is not None and values.dtype.kind in "uif" and values.itemsize > 1
     shape = values.shape
-    if len(shape) != 3 or not values.size or (shape[2] != 3 and bands is None):
+    if deep and values.ndim == 2:
+        values = values[..., None]
+    counts = (1, 3) if deep else (3,)
+    if values.ndim != 3 or not values.size or (values.shape[2] not in counts and numbers is None):
         remedy = "Check the crop that made it."
         if values.size:
             remedy = "For grey or RGBA, pass Image.fromarray(array)."
@@ -105,9 +120,13 @@ def _from_array(values: np.ndarray, bands: Bands | None) -> Image.Image:
         elif len(shape) == 3 and shape[0] == 3 and shape[2] > 4:
             remedy = "The channels come last: pass array.transpose(1, 2, 0)."
         raise InputError(f"The array's shape is {shape}, not (height, width, 3) for RGB. {remedy}")
-    if values.dtype != np.uint8:
+    if values.dtype != np.uint8 and not deep:
         raise InputError(
             f"The array's dtype is {values.dtype}, not uint8. Scale it to the range 0 to 255, "
             "round it, and pass array.astype('uint8')."
         )
-    return Image.fromarray(values if bands is None else take_bands("The array", values, bands))
+    if numbers is not None:
+        values = take_bands("The array", values, numbers)
+    if deep:
+        values = Samples(values, white_of(values.dtype)).eight_bits("The array", value_range)
+    return rgb_of(values)

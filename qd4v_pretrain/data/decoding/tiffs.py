@@ -14,7 +14,8 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG, TiffFi
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.bands import Bands, take_bands, to_eight_bits
+from qd4v_pretrain.data.decoding.bands import Bands, numbers_of, take_bands
+from qd4v_pretrain.data.decoding.samples import Samples, white_of
 
 _ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 _GREY = (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
@@ -84,26 +85,51 @@ class Tiff:
         image.load()
         return image
 
+    @property
+    def is_deep(self) -> bool:
+        """Whether its samples are measurements of more than 8 bits, and not inks or indices."""
+        plain = self._kind in (*_GREY, PHOTOMETRIC.RGB) and not self.needs_pillow
+        return plain and self.bits > 8
+
+    @property
+    def nodata(self) -> float | None:
+        text = self._page.tags.valueof("GDAL_NODATA")
+        return None if text is None else float(text.replace(",", "."))
+
+    def samples(self, bands: Bands | None) -> Samples:
+        """Those of the named `bands`, or else its one or three that are not alpha."""
+        values = self._samples()
+        if numbers_of(bands) is not None:
+            values = take_bands(self._path, values, bands)
+        elif values.shape[2] not in (1, 3) or self._alphas():
+            values = values[..., self._colour_bands(values)]
+        return Samples(values, white_of(values.dtype, self.bits), self.nodata, self._is_inverted)
+
     def colours(self, bands: Bands | None) -> Image.Image:
-        """As stored, with 8 bits a sample. Named `bands` come back as RGB."""
+        """As stored, with 8 bits a sample as their type says. Named `bands` come back as RGB."""
         values, kind = self._samples(), self._kind
         count = values.shape[2] - len(self._alphas())
+        numbers = numbers_of(bands)
         if kind == PHOTOMETRIC.PALETTE and count == 1:
             values = self._palette()[values[..., 0]]
         elif kind == PHOTOMETRIC.SEPARATED and count == 4:
             values = self._as_rgb("CMYK", values[..., :4])
-        elif bands is not None:
-            return Image.fromarray(self._eight_bits(take_bands(self._path, values, bands)))
-        elif count in (1, 3):
-            return self._grey_or_rgb(values, count)
-        elif count == 4 and kind == PHOTOMETRIC.RGB and self._is_opaque(values[..., 3:]):
-            return self._grey_or_rgb(values, 3)  # OpenCV writes alpha without declaring it
+        elif numbers is not None:
+            return Image.fromarray(self._eight_bits(take_bands(self._path, values, numbers)))
         else:
-            raise InputError(
-                f"{self._path}: has {values.shape[2]} bands. Pass --bands R,G,B with the numbers, "
-                "counted from 1, of the three to use as red, green and blue."
-            )
-        return Image.fromarray(values if bands is None else take_bands(self._path, values, bands))
+            return self._grey_or_rgb(values, len(self._colour_bands(values)))
+        return Image.fromarray(take_bands(self._path, values, numbers))
+
+    def _colour_bands(self, values: np.ndarray) -> list[int]:
+        kept = [band for band in range(values.shape[2]) if band not in self._alphas()]
+        if len(kept) in (1, 3):
+            return kept
+        if len(kept) == 4 and self._kind == PHOTOMETRIC.RGB and self._is_opaque(values[..., 3:]):
+            return kept[:3]  # OpenCV writes alpha without declaring it
+        raise InputError(
+            f"{self._path}: has {values.shape[2]} bands. Pass --bands R,G,B with the numbers, "
+            "counted from 1, of the three to use as red, green and blue."
+        )
 
     def classes(self) -> Image.Image:
         """As stored, for a mask, whose numbers are not brightness and so are not scaled."""
@@ -171,7 +197,8 @@ class Tiff:
         return np.asarray(image.convert("RGB"))
 
     def _is_opaque(self, values: np.ndarray) -> bool:
-        return bool((self._scaled(values) == 255).all())
+        white = white_of(values.dtype, self.bits)
+        return bool(((values > 0.996 * white) & (values <= white)).all())
 
     def _alphas(self) -> list[int]:
         extras = self._extras
@@ -189,21 +216,24 @@ class Tiff:
         multiplied = EXTRASAMPLE.ASSOCALPHA in self._extras
         return Image.merge(mode + ("a" if multiplied else "A"), layers).convert(mode + "A")
 
+    @property
+    def _is_inverted(self) -> bool:
+        declared = "PhotometricInterpretation" in self._page.tags or self.bits <= 8
+        return self._kind == PHOTOMETRIC.MINISWHITE and declared
+
     def _eight_bits(self, values: np.ndarray) -> np.ndarray:
         pixels = self._scaled(values)
-        declared = "PhotometricInterpretation" in self._page.tags or self.bits <= 8
-        inverted = self._kind == PHOTOMETRIC.MINISWHITE and declared
-        return 255 - pixels if inverted else pixels
+        return 255 - pixels if self._is_inverted else pixels
 
     def _scaled(self, values: np.ndarray) -> np.ndarray:
+        """By their type alone. Nodata that lies within its range is a value like any other."""
         if values.dtype == np.uint16 and self.bits == 16 and self._kind not in _GREY:
             return (values >> 8).astype(np.uint8)  # as Pillow reads a 16-bit colour PNG
-        white = 1 if values.dtype.kind == "f" else 2 ** min(self.bits, 16) - 1
-        nodata = float(self._page.tags.valueof("GDAL_NODATA", "0").replace(",", "."))
-        if not 0 <= nodata <= white:
-            with np.errstate(over="ignore"):
-                values = np.where(np.isclose(values, nodata, 1e-6, equal_nan=True), 0, values)
-        return to_eight_bits(self._path, values, white)
+        white, nodata = white_of(values.dtype, self.bits), self.nodata
+        if white == 255:
+            return values
+        outside = nodata is not None and not 0 <= nodata <= white
+        return Samples(values, white, nodata if outside else None).eight_bits(self._path)
 
     def _palette(self) -> np.ndarray:
         """(colours, 3)."""
