@@ -11,6 +11,8 @@ import numpy as np
 from qd4v_dense.data.boxes import instances
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
 from qd4v_dense.data.boxes.objects import as_objects
+from qd4v_dense.data.boxes.poses import advice_on_points
+from qd4v_dense.data.boxes.read_as import AUTO, ReadAs
 from qd4v_dense.data.boxes.records import GroundTruth, Labelled
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_pretrain.core.progress import log
@@ -34,11 +36,15 @@ class Checked:
 
 
 def read_boxes(
-    root: Path, wanted: Sequence[str] = SPLITS, layout: str = "auto", keypoints: bool = False
+    root: Path,
+    wanted: Sequence[str] = SPLITS,
+    layout: str = "auto",
+    keypoints: bool = False,
+    read_as: ReadAs = AUTO,
 ) -> BoxData:
     tree = Tree.around(root)
     keys = [x for x in FORMATS if layout in ("auto", x)]
-    data = read_annotations(tree, root, keys, wanted, keypoints=keypoints)
+    data = read_annotations(tree, root, keys, wanted, keypoints=keypoints, read_as=read_as)
     if data is None:
         raise no_labels(
             tree,
@@ -47,14 +53,14 @@ def read_boxes(
             "LabelMe, VIA or Label Studio. Pass the folder above them as --data, or export them "
             "in one of these.",
         )
-    data = as_objects(data, keypoints)
-    if data.layout in TAGGED and data.items and not data.class_names():
-        advice = (
-            "For their tags, use linear-eval" if any(x.tags for x in data.items) else "Draw some"
-        )
-        raise NoLabelsError(
-            f"{data.items[0].source} and its like have no boxes or areas. {advice}."
-        )
+    drawn, data = data.items, as_objects(data, keypoints, read_as.crowds)
+    if data.layout in TAGGED and drawn and not data.class_names():
+        source = next(item.source for item in drawn if item.has_file)
+        lack = f"{source} and its like have no boxes or areas."
+        if advice := advice_on_points(drawn):
+            raise InputError(f"{lack} {advice}")
+        advice = "For their tags, use linear-eval" if any(x.tags for x in drawn) else "Draw some"
+        raise NoLabelsError(f"{lack} {advice}.")
     if root.is_dir():
         name_unread(tree, data.files)
     names = data.class_names()

@@ -3,8 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from qd4v_dense.data.boxes.empty_images import without_unlabelled
+from qd4v_dense.data.boxes.read_as import AUTO, EITHER, ReadAs
 from qd4v_dense.data.boxes.records import Labelled, Reading
 from qd4v_dense.data.boxes.scribbles import read_scribbles
 from qd4v_dense.data.formats import box_tables, coco, cvat, label_studio, labelme, via, voc, yolo
@@ -18,7 +21,7 @@ from qd4v_pretrain.data.labels import formats
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import refuse_format
 
-_SIDECARS: dict[str, Callable[[Tree, Sequence[str]], Sidecars | None]] = {
+_SIDECARS: dict[str, Callable[[Tree, Sequence[str], ReadAs], Sidecars | None]] = {
     "voc": voc.find,
     "labelme": labelme.find,
     "yolo": yolo.find,
@@ -30,6 +33,7 @@ _DOCUMENTS: dict[str, Parse] = {
     "label_studio": label_studio.parse,
     "csv": box_tables.parse,
 }
+_NEEDED_FILES = {"voc": "XML file", "labelme": "JSON file"}
 # Where several are there, the first is read.
 FORMATS = ("voc", "coco", "labelme", "yolo", "cvat", "via", "label_studio", "csv")
 OUTLINED = FORMATS[1:-1]
@@ -61,16 +65,20 @@ def read_annotations(
     parse: bool = True,
     keypoints: bool = False,
     scribbles: bool | str = False,
+    read_as: ReadAs = AUTO,
 ) -> BoxData | None:
     """In the first format of `keys` that is there. `source` is the tree's root, or one file.
 
-    Without `parse`, only the splits are wanted, and files for single images are not opened.
+    Without `parse`, only the splits are wanted, so mistakes in the shapes do not matter.
     """
+    if not parse:
+        read_as = read_as._replace(coordinates=EITHER)
     for key in [_format_of(source, keys)] if source.is_file() else keys:
-        if (reading := _read(tree, source, key, wanted, parse, keypoints)) is not None:
+        if (reading := _read(tree, source, key, wanted, parse, keypoints, read_as)) is not None:
             log.info(f"Reading {source} as {formats.FORMATS[key].title}.")
             rule = "voc07" if key == "voc" and voc.is_2007(tree) else "coco"
             splits = read_scribbles(reading.splits, scribbles) or reading.splits
+            splits = without_unlabelled(splits, read_as.empty_images, _NEEDED_FILES.get(key, ""))
             data = BoxData(splits, key, rule, reading.files)
             _warn_of_unused(data.items, cvat.POSES if keypoints and key == "cvat" else ())
             return data
@@ -89,16 +97,25 @@ def _format_of(path: Path, keys: Sequence[str]) -> str:
 
 
 def _read(
-    tree: Tree, source: Path, key: str, wanted: Sequence[str], parse: bool, keypoints: bool
+    tree: Tree,
+    source: Path,
+    key: str,
+    wanted: Sequence[str],
+    parse: bool,
+    keypoints: bool,
+    read_as: ReadAs,
 ) -> Reading | None:
     if key in _SIDECARS:
-        found = _SIDECARS[key](tree, wanted)
-        return None if found is None else found.parsed() if parse else found.unparsed()
+        found = _SIDECARS[key](tree, wanted, read_as)
+        return None if found is None else found.parsed(strictly=parse)
+    parser = _DOCUMENTS[key]
+    if key == "csv":
+        parser = partial(box_tables.parse, coordinates=read_as.coordinates)
     if source.is_file():
         file = File(source.absolute(), Place(tree.root))
-        return read_documents(tree, [file], _DOCUMENTS[key], wanted, alone=True)
+        return read_documents(tree, [file], parser, wanted, alone=True)
     files = coco.find_files(tree, keypoints) if key == "coco" else tree.in_format(key)
-    return read_documents(tree, files, _DOCUMENTS[key], wanted) if files else None
+    return read_documents(tree, files, parser, wanted) if files else None
 
 
 def _warn_of_unused(items: Sequence[Labelled], used: Sequence[str]) -> None:

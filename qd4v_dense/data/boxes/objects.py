@@ -2,12 +2,14 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from qd4v_dense.data.boxes.layouts import BoxData
 from qd4v_dense.data.boxes.outlines import is_outlined
-from qd4v_dense.data.boxes.poses import attach
+from qd4v_dense.data.boxes.poses import attach, skeletons_of_boxes
+from qd4v_dense.data.boxes.read_as import for_detector
 from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Joined, Labelled, corners_around
 from qd4v_pretrain.core.errors import some
 from qd4v_pretrain.core.progress import log
@@ -16,19 +18,28 @@ _STROKES = "Lines and points, which have no box, are left out"
 _STRAYS = "Points that no object can be found for are left out"
 _RESERVED = f"Shapes called {NO_LABEL} or {NO_OBJECT} are left out"
 _JOINED = "Shapes that share a class and a group are joined into one box"
+_SINGLES = "Annotations with iscrowd 1 are read as single objects (see QD4V.DATA.CROWDS)"
 _ROTATED = "Boxes that are rotated are replaced by the upright box around each"
 
 
-def as_objects(data: BoxData, keypoints: bool = False) -> BoxData:
+def as_objects(data: BoxData, keypoints: bool = False, crowds: str = "auto") -> BoxData:
     """Says what it changes, and warns of a class that would never be trained on."""
     counts: Counter[str] = Counter()
     first: dict[str, Path] = {}
+    is_single = _single_objects(data.items, crowds)
+    of_boxes = skeletons_of_boxes(data.items) if keypoints else {}
+    for skeleton, name in of_boxes.items():
+        log.info(
+            f"The skeletons '{skeleton}' lie in boxes, such as '{name}', and are their keypoints."
+        )
 
     def convert(item: Labelled) -> Labelled:
         shapes = [x for x in item.boxes if not (keypoints and _is_point(x))]
-        boxes, own = _objects(shapes)
+        singles = sum(map(is_single, shapes))
+        boxes, own = _objects([x._replace(crowd=False) if is_single(x) else x for x in shapes])
+        own += Counter({_SINGLES: singles})
         if keypoints and item.poses:
-            boxes, strays = attach(boxes, item.poses)
+            boxes, strays = attach(boxes, item.poses, of_boxes)
             own += Counter({_STRAYS: strays})
         counts.update(own)
         first.update({what: item.image for what in own if what not in first})
@@ -39,13 +50,34 @@ def as_objects(data: BoxData, keypoints: bool = False) -> BoxData:
         level = logging.WARNING if what in (_STROKES, _STRAYS) else logging.INFO
         log.log(level, f"{what}: {count}, such as in {first[what].name}.")
     single = {box.name for item in data.items for box in item.boxes if not box.crowd}
-    if crowds := [name for name in data.class_names() if name not in single]:
+    if only_crowds := [name for name in data.class_names() if name not in single]:
         log.warning(
-            f"Every box of {some(crowds)} has iscrowd 1, so none is trained on or scored. CVAT "
-            "marks brushed masks so. If they are single objects, set iscrowd to 0, or export "
-            "CVAT's own XML."
+            f"Every box of {some(only_crowds)} has iscrowd 1, so none is trained on or scored. If "
+            f"they are single objects, pass {for_detector('crowds', 'objects')}."
         )
     return data
+
+
+def _single_objects(items: Sequence[Labelled], setting: str) -> Callable[[Box], bool]:
+    """The test for a box that is marked as a crowd and is one object.
+
+    CVAT, and converters that follow COCO's text, mark every run-length mask so. A real crowd is
+    the exception in its class.
+    """
+    if setting != "auto":
+        return lambda box: box.crowd and setting == "objects"
+    boxes = [box for item in items for box in item.boxes]
+    masks = [box for box in boxes if isinstance(box.outline, dict)]
+    totals = Counter(box.name for box in boxes)
+    counts = Counter(box.name for box in masks)
+    usual = any(2 * count > max(4, totals[name]) for name, count in counts.items())
+    marks_every_mask = usual and all(box.crowd for box in masks)
+
+    def is_single(box: Box) -> bool:
+        is_mask = isinstance(box.outline, dict)
+        return box.crowd and is_mask and (box.drawn == "brushed" or marks_every_mask)
+
+    return is_single
 
 
 def _objects(shapes: list[Box]) -> tuple[list[Box], Counter[str]]:

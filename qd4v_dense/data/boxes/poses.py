@@ -1,6 +1,7 @@
 """Labelled keypoints: which object each belongs to, their names, and which mirror each other."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -56,16 +57,57 @@ def mirrored_pairs(items: Iterable[Labelled], names: Sequence[str]) -> list[tupl
     return [(a, b) for a, b in partners.items() if a < b and {a, b} <= set(names)]
 
 
-def attach(objects: Sequence[Box], poses: Sequence[Box]) -> tuple[list[Box], int]:
+def advice_on_points(items: Sequence[Labelled]) -> str:
+    """For labels that are points or lines and nothing else. For any others it is empty."""
+    areas = any(box.drawn != "stroke" for item in items for box in item.boxes)
+    if areas or any(item.tags for item in items):
+        return ""
+    if any(pose.name for item in items for pose in item.poses):
+        return (
+            "They hold skeletons of points. To find those, pass `MODEL.KEYPOINT_ON True` to "
+            "train-det."
+        )
+    if not any(item.poses or item.strokes or item.unused for item in items):
+        return ""
+    return (
+        "They hold only points or lines. For keypoints, draw a box around each object, give each "
+        "of its points a label of its own, and pass `MODEL.KEYPOINT_ON True` to train-det. For the "
+        "same landmarks once in each image, give linear-eval a CSV file with a column for each x "
+        "and y. To count objects, draw a small box on each."
+    )
+
+
+def skeletons_of_boxes(items: Sequence[Labelled]) -> dict[str, str]:
+    """The labels of skeletons that mostly lie in boxes with other labels, each with the commonest
+    of those. CVAT gives no box a skeleton's label, so one object is often drawn with two.
+    """
+    boxed = {box.name for item in items for box in item.boxes}
+    around: dict[str, list[str | None]] = {}
+    for item in items:
+        for pose in item.poses:
+            if pose.name and pose.name not in boxed:
+                index = _owner(item.boxes, pose, any_class=True)
+                owner = None if index is None else item.boxes[index].name
+                around.setdefault(pose.name, []).append(owner)
+    return {
+        name: Counter(filter(None, owners)).most_common(1)[0][0]
+        for name, owners in around.items()
+        if 4 * owners.count(None) <= len(owners)
+    }
+
+
+def attach(
+    objects: Sequence[Box], poses: Sequence[Box], of_boxes: Mapping[str, str]
+) -> tuple[list[Box], int]:
     """Gives loose keypoints to the object of their group, or else to the smallest one around them
-    that lacks them. A named skeleton that lies in no object becomes one.
+    that lacks them. A named skeleton that lies in no object becomes one. See `skeletons_of_boxes`.
 
     Also counts the points that are left over.
     """
     found, strays = list(objects), 0
     for pose in sorted(poses, key=lambda x: x.group is None):
         assert pose.keypoints is not None
-        if (index := _owner(found, pose)) is not None:
+        if (index := _owner(found, pose, pose.name in of_boxes)) is not None:
             own, more = found[index].keypoints or Pose([], []), pose.keypoints
             joined = Pose([*own.names, *more.names], [*own.values, *more.values])
             found[index] = found[index]._replace(keypoints=joined)
@@ -73,13 +115,13 @@ def attach(objects: Sequence[Box], poses: Sequence[Box]) -> tuple[list[Box], int
             (x0, y0, x1, y1) = pose.corners
             margin = _MARGIN * max(x1 - x0, y1 - y0)
             corners = (x0 - margin, y0 - margin, x1 + margin, y1 + margin)
-            found.append(pose._replace(corners=corners))
+            found.append(pose._replace(name=of_boxes.get(pose.name, pose.name), corners=corners))
         else:
             strays += len(pose.keypoints.names)
     return found, strays
 
 
-def _owner(objects: Sequence[Box], pose: Box) -> int | None:
+def _owner(objects: Sequence[Box], pose: Box, any_class: bool) -> int | None:
     assert pose.keypoints is not None
     names = set(pose.keypoints.names)
     mine = [i for i, x in enumerate(objects) if pose.group is not None and x.group == pose.group]
@@ -87,15 +129,15 @@ def _owner(objects: Sequence[Box], pose: Box) -> int | None:
         mine = [
             index
             for index, box in enumerate(objects)
-            if _holds(box.corners, pose.corners)
-            and pose.name in ("", box.name)
+            if _holds(box.corners, pose.corners, _MARGIN if pose.name else 0.02)
+            and (any_class or pose.name in ("", box.name))
             and not (box.keypoints and names & set(box.keypoints.names))
         ]
     return min(mine, key=lambda index: _area(objects[index].corners), default=None)
 
 
-def _holds(outer: Sequence[float], inner: Sequence[float]) -> bool:
-    slack = 0.02 * max(outer[2] - outer[0], outer[3] - outer[1])
+def _holds(outer: Sequence[float], inner: Sequence[float], margin: float) -> bool:
+    slack = margin * max(outer[2] - outer[0], outer[3] - outer[1])
     return bool((np.subtract(outer, inner) * (1, 1, -1, -1) <= slack).all())
 
 

@@ -44,9 +44,9 @@ class Box(NamedTuple):
     is not trained on, and excuses whatever is detected inside it. `outline` is a list of
     polygons, each x, y, x, y..., or COCO's run lengths, or a `Bitmap`.
 
-    `drawn` is ``area``, ``rectangle``, ``rotated`` for a turned rectangle, or ``stroke`` for a line
-    or a point. The shapes of one class and `group` are the parts of one object.
-    `area` is the one that COCO's JSON states.
+    `drawn` is ``area``, ``rectangle``, ``rotated`` for a turned rectangle, ``brushed`` for a mask
+    that CVAT wrote as COCO, or ``stroke`` for a line or a point. The shapes of one class and
+    `group` are the parts of one object. `area` is the one that COCO's JSON states.
     """
 
     name: str
@@ -95,6 +95,9 @@ class Labelled:
     that were drawn apart from any box. Those that make an object by themselves have its class.
     `strokes` are its lines and points as scribbles. If it is `sparse`, a pixel under no shape has
     no label.
+
+    An image is `finished` if its file says that somebody labelled it, even with no shape. A `batch`
+    of images was labelled in one go, and `position` is the image's place in its file.
     """
 
     image: Path
@@ -107,6 +110,13 @@ class Labelled:
     poses: Sequence[Box] = ()
     strokes: Sequence[Box] = ()
     sparse: bool = False
+    finished: bool = False
+    batch: str = ""
+    position: int = 0
+
+    @property
+    def has_file(self) -> bool:
+        return self.source != self.image
 
 
 class Reading(NamedTuple):

@@ -27,6 +27,11 @@ def polygon(name: str, points: Any, drawn: str = "area") -> Box:
     return Box(name, corners_around(ring), outline=[ring.ravel().tolist()], drawn=drawn)
 
 
+def spanning(x: float, y: float, width: float, height: float) -> tuple[float, ...]:
+    """A box's corners. One that was dragged upwards or leftwards has a negative side."""
+    return min(x, x + width), min(y, y + height), max(x, x + width), max(y, y + height)
+
+
 def rectangle(name: str, corners: Any, degrees: float = 0, about: Any = None) -> Box:
     """Turned `about` a point: left out, its centre. Its box is the upright one around it."""
     x0, y0, x1, y1 = corners

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.read_as import EITHER, for_detector
 from qd4v_dense.data.boxes.records import UNNAMED, Box, class_name, parsing, stated_size
 from qd4v_dense.data.formats.documents import Entry
 from qd4v_pretrain.core.errors import InputError, some
@@ -21,9 +22,12 @@ _WORDS = {
 }
 
 
-def parse(path: Path, finder: Finder) -> list[Entry]:
+def parse(path: Path, finder: Finder, coordinates: str = "auto") -> list[Entry]:
     table = read_table(path, finder)
     columns, class_at = _columns(path, table)
+    may_be_centre = columns.form == "unstated"
+    if may_be_centre:
+        columns = columns._replace(form="centre" if coordinates == "centre" else "size")
     taken = {table.key, *columns.at}
     size_at = [_titled(table, f"(image|img)?{side}", taken) for side in ("width", "height")]
     angle_at = _titled(table, "angle|rotation", taken)
@@ -34,16 +38,25 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
             if angle_at is not None and _number(row[angle_at] or "0"):
                 raise ValueError("a box is rotated, and tools disagree on how: use COCO's polygons")
             width, height = (0 if at is None else _number(row[at] or "0") for at in size_at)
-            new = Entry(name, stated_size(width, height), [], table.split_of(row))
+            new = Entry(name, stated_size(width, height), [], table.split_of(row), finished=True)
             entry = entries.setdefault((name, new.split), new)
             cells = [row[at] for at in columns.at]
             if not all(cell.strip("[]").lower() in MISSING for cell in cells):  # else background
                 label = UNNAMED if class_at is None else class_name(row[class_at])
                 entry.boxes.append(_box(label, columns.form, cells))
     corners = [x for entry in entries.values() for box in entry.boxes for x in box.corners]
-    relative = max(corners, default=2) <= 1.1 and any(value % 1 for value in corners)
+    # Taken for a corner, a centre puts the box's end up to half an image further.
+    most = 1.6 if may_be_centre else 1.1
+    relative = max(corners, default=2) <= most and any(value % 1 for value in corners)
+    titles = some([table.header[at] for at in columns.at])
+    if may_be_centre and coordinates not in ("corner", "centre", EITHER) and relative:
+        raise InputError(
+            f"{path}: {titles} are fractions of the image's size, and x and y could be a box's "
+            f"top left corner or its centre. Pass {for_detector('coordinates', 'corner')}, or the "
+            "same with `centre`. Or call the columns xmin, ymin, w, h or x_center, y_center, w, h."
+        )
     log.info(
-        f"{path}: taking {some([table.header[at] for at in columns.at])} for "
+        f"{path}: taking {titles} for "
         f"{_WORDS[columns.form]}, {'as fractions of the size' if relative else 'in pixels'}."
     )
     return [entry._replace(relative=relative) for entry in entries.values()]
@@ -85,4 +98,5 @@ def _box(name: str, form: str, cells: list[str]) -> Box:
     x, y, a, b = map(_number, cells)
     if form == "centre":
         x, y = x - a / 2, y - b / 2
-    return shapes.rectangle(name, (x, y, a, b) if form == "corners" else (x, y, x + a, y + b))
+    corners = (x, y, a, b) if form == "corners" else shapes.spanning(x, y, a, b)
+    return shapes.rectangle(name, corners)

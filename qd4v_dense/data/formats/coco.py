@@ -54,10 +54,12 @@ def _entries(data: Any) -> list[Entry]:
     if not isinstance(data, dict):
         raise ValueError("it is a list, as a model's results are")
     images, categories = data["images"], data["categories"]
-    classes = {str(entry["id"]): class_name(entry["name"]) for entry in categories}
+    # VIA lists the categories again for each image.
+    named = {(str(entry["id"]), class_name(entry["name"])) for entry in categories}
+    classes = dict(named)
     skeletons = {str(entry["id"]): entry.get("keypoints") for entry in categories}
     boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in images}
-    if len(boxes) < len(images) or len(classes) < len(categories):
+    if len(boxes) < len(images) or len(classes) < len(named):
         raise ValueError("two images or two categories share an id")
     for entry in data["annotations"]:
         image, category = str(entry["image_id"]), str(entry["category_id"])
@@ -85,20 +87,23 @@ def with_keypoints(box: Box, entry: Any, names: Any) -> Box:
 
 def box_of(name: str, entry: Any) -> Box:
     outline, crowd = entry.get("segmentation"), entry.get("iscrowd") in (1, "1")
+    attributes = entry.get("attributes")
+    attributes = attributes if isinstance(attributes, dict) else {}
+    # CVAT gives every shape this attribute.
+    drawn = "brushed" if isinstance(outline, dict) and "occluded" in attributes else "area"
     numbers = [float(value) for value in entry.get("bbox") or []]
     if outline and not any(numbers):
-        return Box(name, _around(outline), crowd=crowd, outline=outline)
+        return Box(name, _around(outline), crowd=crowd, outline=outline, drawn=drawn)
     if len(numbers) == 5:
         raise ValueError("a bbox has five numbers, and tools disagree on how such a box is rotated")
     if len(numbers) != 4:
         raise ValueError("an annotation has neither a bbox of four numbers nor a segmentation")
-    x, y, width, height = numbers
-    corners, attributes = (x, y, x + width, y + height), entry.get("attributes")
+    corners = shapes.spanning(*numbers)
     # CVAT writes the box as it was before it was turned about its centre.
-    degrees = float(attributes.get("rotation") or 0) if isinstance(attributes, dict) else 0
+    degrees = float(attributes.get("rotation") or 0)
     if degrees and not outline:
         return shapes.rectangle(name, corners, degrees)._replace(crowd=crowd, outline=None)
-    return Box(name, corners, crowd=crowd, outline=outline)
+    return Box(name, corners, crowd=crowd, outline=outline, drawn=drawn)
 
 
 def _around(outline: Any) -> tuple[float, ...]:

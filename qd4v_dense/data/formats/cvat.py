@@ -50,6 +50,7 @@ def _entry(image: Element, finder: Finder) -> Entry:
         unused=[node.tag for node in nodes if node.tag not in (*_SHAPES, "tag")],
         poses=[_grouped(_pose(node), node) for node in nodes if node.tag in POSES],
         strokes=[_stroke(node, stroke_width(size)) for node in nodes if node.tag in CVAT_STROKES],
+        task=image.get("task_id", ""),
     )
 
 

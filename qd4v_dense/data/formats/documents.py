@@ -17,7 +17,10 @@ from qd4v_pretrain.data.splits import assign_splits, leave_out, settle_labelled
 
 
 class Entry(NamedTuple):
-    """An image as a file names it, with its `split` if the file states one. See `Labelled`."""
+    """An image as a file names it, with its `split` if the file states one. See `Labelled`.
+
+    `task` tells apart the batches that one file holds.
+    """
 
     name: str
     size: tuple[int, int] | None
@@ -28,6 +31,15 @@ class Entry(NamedTuple):
     unused: Sequence[str] = ()
     poses: Sequence[Box] = ()
     strokes: Sequence[Box] = ()
+    finished: bool = False
+    task: str = ""
+
+    def labelled(self, image: Path, source: Path, position: int) -> Labelled:
+        drawn = (self.boxes, self.relative, self.tags, self.unused, self.poses, self.strokes)
+        batch = f"{source} {self.task}"
+        return Labelled(
+            image, source, self.size, *drawn, finished=self.finished, batch=batch, position=position
+        )
 
 
 Parse = Callable[[Path, Finder], Iterable[Entry]]
@@ -50,9 +62,11 @@ def read_documents(
     for (path, place), hint in named.items():
         if hint not in (None, *wanted) and not alone:
             continue
-        for entry in parse(path, finder):
+        # Frames are often unpacked into a folder with the name of their file of labels.
+        near = path.with_suffix("") if path.with_suffix("").is_dir() else path.parent
+        for position, entry in enumerate(parse(path, finder)):
             split = entry.split or hint
-            if (image := finder(entry.name, split, path.parent)) is None:
+            if (image := finder(entry.name, split, near)) is None:
                 continue
             if (rival := items.get(image)) is not None:
                 if rival.source != path and hints[image] == split:
@@ -62,7 +76,7 @@ def read_documents(
                     )
                 roles = (hints[image] or "train", split or "train")
                 repeats.append(f"{image}: in {roles[0]} and again in {roles[1]}")
-            items[image] = Labelled(image, path, entry.size, entry.boxes, *entry[4:])
+            items[image] = entry.labelled(image, path, position)
             hints[image] = split
             if split and (entry.split or split != place.split):
                 stated[image] = split

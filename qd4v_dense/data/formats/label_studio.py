@@ -1,8 +1,8 @@
 """Reads Label Studio's exports JSON and JSON-MIN. Its coordinates are percentages."""
 
-import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
@@ -11,88 +11,211 @@ from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.records import UNNAMED, Box, class_name, parsing, stated_size
 from qd4v_dense.data.boxes.run_lengths import from_label_studio
 from qd4v_dense.data.formats.documents import Entry
+from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.frames import Size
 from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.files import IMAGES, same_spelling
+from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.words import split_named
 
-_UPLOADED = re.compile(r"^[0-9a-f]{8}-")  # what Label Studio puts before an uploaded file's name
 _CHOICES = ("choice", "choices", "label", "class", "category")
+# What JSON-MIN adds to a task's own data, after the controls' results.
+_ADDED = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
+
+
+class _Annotation(NamedTuple):
+    """Of one image. `choices` are for the whole of it, and the highest `rank` is read."""
+
+    regions: list[Any]
+    choices: list[Any]
+    rank: tuple[bool, str, str]
 
 
 def parse(path: Path, finder: Finder) -> list[Entry]:
     document = read_json(path)
-    # It also drops or replaces some letters of that name.
-    finder.answer_to(
-        (re.sub(r"[^-\w.]", "", same_spelling(file.path.name).replace(" ", "_")), file)
-        for file in finder.files.values()
-    )
-    versions: dict[str, list[Entry]] = {}
+    versions: dict[str, list[_Annotation]] = {}
+    splits: dict[str, str | None] = {}
     with parsing(path, "Export it again from Label Studio, as JSON"):
-        for task in [document] if isinstance(document, dict) else document:
-            if isinstance(task.get("task"), dict):  # one annotation, as a storage holds them
-                task = {**task["task"], "annotations": [task]}
-            data = task["data"] if isinstance(task.get("data"), dict) else task
-            name, split = _image(data, finder), split_named(str(data.get("split", "")))
-            own = _of_task(task) if data is not task else [_of_row(task)]
-            versions.setdefault(name, []).extend(_entry(name, split, *x) for x in own)
+        tasks = [_as_task(x) for x in ([document] if isinstance(document, dict) else document)]
+        results = (x for task in tasks for own in _done(task) for x in own["result"])
+        shown = sorted({str(result.get("to_name")) for result in results})
+        control = _control_of_choices(path, [task for task in tasks if not _is_full(task)])
+        for task in tasks:
+            if _is_full(task):
+                data, found = task["data"], _of_task(path, task, shown, finder)
+            else:
+                data, found = task, _of_row(path, task, control, finder)
+            for name, annotations in found.items():
+                versions.setdefault(name, []).extend(annotations)
+                splits[name] = split_named(str(data.get("split", "")))
+        entries = [
+            _entry(name, splits[name], max(reversed(own), key=lambda x: x.rank))
+            for name, own in versions.items()
+            if own
+        ]
     if waiting := [name for name, own in versions.items() if not own]:
         log.info(f"{path}: {len(waiting)} tasks were skipped or not yet done, as {waiting[0]}.")
     if several := [name for name, own in versions.items() if len(own) > 1]:
         log.warning(
             f"{path}: {len(several)} images were annotated more than once, such as {several[0]}. "
-            "The annotation marked as ground truth is read, or else the last."
+            "The annotation marked as ground truth is read, or else the newest."
         )
-    return [own[-1] for own in versions.values() if own]
+    return entries
 
 
-def _image(data: Any, finder: Finder) -> str:
-    """The value that is an image's address, as the path that is found here."""
-    addresses = []
-    for value in (x for x in data.values() if isinstance(x, str)):
-        url = urlsplit(value)
-        addresses += parse_qs(url.query).get("d") or [value, unquote(url.path)]
-    images = [x for x in addresses if x.lower().endswith(IMAGES)]
-    if not images:
+def _as_task(item: Any) -> Any:
+    """A storage holds one annotation in a file, with its task inside."""
+    return {**item["task"], "annotations": [item]} if isinstance(item.get("task"), dict) else item
+
+
+def _is_full(task: Any) -> bool:
+    """Whether it is of the export JSON, and not a row of JSON-MIN."""
+    return isinstance(task.get("data"), dict)
+
+
+def _done(task: Any) -> list[Any]:
+    """Predictions and drafts are not labels."""
+    listed = task.get("annotations", task.get("completions")) if _is_full(task) else None
+    return [x for x in listed or [] if not (x.get("was_cancelled") or x.get("skipped"))]
+
+
+def _rank(annotation: Any) -> tuple[bool, str, str]:
+    time = annotation.get("updated_at") or annotation.get("created_at") or ""
+    number = annotation.get("annotation_id") or annotation.get("id") or ""
+    return bool(annotation.get("ground_truth")), str(time), str(number).zfill(20)
+
+
+def _image_in(value: Any) -> list[str]:
+    """The paths that a value could be an image's address for."""
+    if not isinstance(value, str):
+        return []
+    url = urlsplit(value)
+    paths = parse_qs(url.query).get("d") or [value, unquote(url.path)]
+    return [path for path in paths if path.lower().endswith(IMAGES)]
+
+
+def _images(data: Any, finder: Finder) -> dict[str, dict[int, str]]:
+    """By the key of the task's data, and then by the position in its list, if it has one."""
+    found: dict[str, dict[int, str]] = {}
+    for key, value in data.items():
+        for index, own in enumerate(value if isinstance(value, list) else [value]):
+            if paths := _image_in(own):
+                found.setdefault(key, {})[index] = next(filter(finder.knows, paths), paths[0])
+    if not found:
         raise ValueError("a task names no image file")
-    originals = [_UPLOADED.sub("", x.rpartition("/")[2]) for x in images]
-    return next((x for x in images + originals if finder.knows(x)), images[0])
-
-
-_Annotation = tuple[list[Any], list[Any]]  # its regions, and the choices for the whole image
-
-
-def _of_task(task: Any) -> list[_Annotation]:
-    """Predictions and drafts are not labels. The one to read comes last."""
-    done = [x for x in task.get("annotations", task.get("completions")) or [] if _is_done(x)]
-    done.sort(key=lambda x: (bool(x.get("ground_truth")), str(x.get("updated_at") or "")))
-    found = []
-    for annotation in done:
-        regions: dict[object, dict[str, Any]] = {}
-        for index, result in enumerate(annotation["result"]):
-            # A shape and its label, or its further attributes, are results that share an id.
-            sizes = {key: x for key, x in result.items() if key.startswith("original_")}
-            own = regions.setdefault(result.get("id", index), {})
-            own.update({**sizes, **result.get("value", {})})
-        choices = [x for own in regions.values() if not _kind(own) for x in own.get("choices", [])]
-        found.append(([own for own in regions.values() if _kind(own)], choices))
     return found
 
 
-def _is_done(annotation: Any) -> bool:
-    return not (annotation.get("was_cancelled") or annotation.get("skipped"))
+def _only_key(images: dict[str, dict[int, str]], finder: Finder) -> str | None:
+    """That of the one image which is here. Other keys may repeat its name, or name previews."""
+    here: dict[object, str] = {}
+    for key, names in images.items():
+        if any(map(finder.knows, names.values())):
+            here.setdefault(tuple(finder.identity(name) for name in names.values()), key)
+    return None if len(here) > 1 else next(iter(here.values() or images))
 
 
-def _of_row(row: Any) -> _Annotation:
+def _of_task(
+    path: Path, task: Any, shown: list[str], finder: Finder
+) -> dict[str, list[_Annotation]]:
+    """By image. `shown` has every result's ``to_name``, which is that of an <Image> tag."""
+    images = _images(task["data"], finder)
+    if shown and set(shown) <= set(images):
+        keys = {name: name for name in shown}
+    elif len(images) == 1 or (len(shown) < 2 and _only_key(images, finder)):
+        keys = dict.fromkeys(shown or [""], str(_only_key(images, finder)))
+    else:
+        raise InputError(
+            f"{path}: a task has more than one image ({some(list(images))}), and its results' "
+            f"to_name ({some(shown)}) does not say which each was drawn on. Rename those keys of "
+            "each task's data to the names of their <Image> tags."
+        )
+    found: dict[str, list[_Annotation]] = {
+        name: [] for key in keys.values() for name in images[key].values()
+    }
+    for annotation in _done(task):
+        results: dict[str, list[Any]] = {name: [] for name in found}
+        for result in annotation["result"]:
+            names = images[keys[str(result.get("to_name"))]]
+            index = result.get("item_index")
+            for name in names.values() if index is None else [names[index]]:
+                results[name].append(result)
+        for name, own in results.items():
+            found[name].append(_annotation(own, _rank(annotation)))
+    return found
+
+
+def _annotation(results: list[Any], rank: tuple[bool, str, str]) -> _Annotation:
+    parts: dict[object, dict[str, Any]] = {}
+    for index, result in enumerate(results):
+        # A shape and its label, or its further attributes, are results that share an id.
+        sizes = {key: x for key, x in result.items() if key.startswith("original_")}
+        parts.setdefault(result.get("id", index), {}).update({**sizes, **result.get("value", {})})
+    choices = [x for own in parts.values() if not _kind(own) for x in _choices(own)]
+    return _Annotation([own for own in parts.values() if _kind(own)], choices, rank)
+
+
+def _choices(value: Any) -> list[Any]:
+    """Of a result's value. A taxonomy's choice is a path, which ends in its class."""
+    return [*value.get("choices", []), *(path[-1] for path in value.get("taxonomy", []))]
+
+
+def _of_row(
+    path: Path, row: Any, control: str | None, finder: Finder
+) -> dict[str, list[_Annotation]]:
     """In JSON-MIN each control's results lie under the name that the project gave it."""
-    lists = (value for value in row.values() if isinstance(value, list))
-    regions = [x for own in lists for x in own if isinstance(x, dict) and _kind(x)]
-    choice = next((row[key] for key in _CHOICES if isinstance(row.get(key), str | dict)), None)
-    several = choice.get("choices", []) if isinstance(choice, dict) else [choice]
+    images = _images(row, finder)
+    key = _only_key(images, finder)
+    if key is None or len(images[key]) > 1:
+        raise InputError(
+            f"{path}: a task has more than one image ({some(list(images))}), and JSON-MIN does "
+            "not say which a shape was drawn on. Export it as JSON."
+        )
+    [name] = images[key].values()
+    regions, choices = list(_regions(row)), _chosen(row.get(control))
+    if not (regions or choices or row.get("annotation_id") or row.get("annotator")):
+        return {name: []}
     # A separate control for labels repeats each shape, with its label.
-    return [x for x in regions if _classes(x)] or regions, [x for x in several if x]
+    return {
+        name: [_Annotation([x for x in regions if _classes(x)] or regions, choices, _rank(row))]
+    }
+
+
+def _regions(row: Any) -> Iterator[Any]:
+    lists = (value for value in row.values() if isinstance(value, list))
+    return (x for own in lists for x in own if isinstance(x, dict) and _kind(x))
+
+
+def _chosen(value: Any) -> list[Any]:
+    """What a control of JSON-MIN holds, if it may be one for choices."""
+    if isinstance(value, list):
+        return [
+            x for own in value if isinstance(own, dict) and not _kind(own) for x in _choices(own)
+        ]
+    if isinstance(value, dict):
+        return _choices(value)
+    return [value] if isinstance(value, str) and value and not _image_in(value) else []
+
+
+def _control_of_choices(path: Path, rows: list[Any]) -> str | None:
+    """A row has the task's data, then its ``id``, and then each control's results."""
+    found: dict[str, None] = {}
+    for row in rows:
+        keys = list(row)
+        in_order = "id" in keys and not set(keys[: keys.index("id")]) & {*_ADDED}
+        controls = keys[keys.index("id") + 1 :] if in_order else keys
+        found.update(
+            (x, None) for x in controls if x not in (*_ADDED, "id", "split") and _chosen(row[x])
+        )
+    keys = list(found) or [key for key in _CHOICES if any(_chosen(row.get(key)) for row in rows)]
+    keys = [key for key in _CHOICES if key in keys][:1] or keys
+    if len(keys) > 1 and not any(any(_regions(row)) for row in rows):
+        raise InputError(
+            f"{path}: any of {some(keys)} could be the images' class. Export it as JSON, or call "
+            "one of them `choice`."
+        )
+    return keys[0] if len(keys) == 1 else None
 
 
 def _kind(region: Any) -> str | None:
@@ -105,20 +228,25 @@ def _classes(region: Any) -> list[str]:
     return [class_name(x) for key, own in region.items() if key.endswith("labels") for x in own]
 
 
-def _entry(name: str, split: str | None, regions: list[Any], choices: list[Any]) -> Entry:
+def _entry(name: str, split: str | None, annotation: _Annotation) -> Entry:
+    regions = annotation.regions
     sizes = (stated_size(x.get("original_width"), x.get("original_height")) for x in regions)
     size = next((own for own in sizes if own and own != (1, 1)), None)
-    named, boxes, unused = any(map(_classes, regions)), [], []
+    boxes, unused = [], []
+    named = any(map(_classes, regions))
     for region in regions:
         if (kind := _kind(region)) not in ("brush", "polygon", "ellipse", "rectangle"):
             unused.append(str(kind))
             continue
-        classes = _classes(region) if named else [UNNAMED]
+        # A shape with no labels may have its class as a choice that is made for each region.
+        classes = (
+            _classes(region) if named else list(map(class_name, _choices(region))) or [UNNAMED]
+        )
         if len(classes) != 1:
             raise ValueError(f"a region of {name} has {len(classes)} labels, not one")
         boxes.append(_shape(classes[0], kind, region, size))
-    tags = [class_name(choice) for choice in choices]
-    return Entry(name, size, boxes, split, size is None, tags, unused)
+    tags = [class_name(choice) for choice in annotation.choices]
+    return Entry(name, size, boxes, split, size is None, tags, unused, finished=True)
 
 
 def _shape(name: str, kind: str, region: Any, size: Size | None) -> Box:
@@ -138,4 +266,4 @@ def _shape(name: str, kind: str, region: Any, size: Size | None) -> Box:
         centre, radii = pixels((region["x"], region["y"]), (region["radiusX"], region["radiusY"]))
         return shapes.ellipse(name, centre, radii, degrees)
     start, extent = pixels((region["x"], region["y"]), (region["width"], region["height"]))
-    return shapes.rectangle(name, (*start, *(start + extent)), degrees, about=start)
+    return shapes.rectangle(name, shapes.spanning(*start, *extent), degrees, about=start)

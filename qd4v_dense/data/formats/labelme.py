@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.read_as import ReadAs
 from qd4v_dense.data.boxes.records import (
     Box,
     Labelled,
@@ -19,23 +19,22 @@ from qd4v_dense.data.boxes.records import (
     stated_size,
 )
 from qd4v_dense.data.boxes.scribbles import stroke_width
-from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
+from qd4v_dense.data.formats.sidecars import Sidecars, pair_format, pair_strays
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import Pairing, split_pairs
+from qd4v_pretrain.data.pairing import split_pairs
 
 _STROKE = 10  # pixels: the width at which LabelMe's own converters paint a line or a point
 _STROKES = ("line", "linestrip", "point")
 _FEWEST_POINTS = {"line": 2, "linestrip": 2, "rectangle": 2, "circle": 2, "mask": 2}
 
 
-def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+def find(tree: Tree, wanted: Sequence[str], read_as: ReadAs) -> Sidecars | None:
     if not (files := tree.in_format("labelme")):
         return None
-    pairing = _by_image_path(tree, pair_format(tree, "labelme", ".json"))
+    pairing = pair_strays(tree, pair_format(tree, "labelme", ".json"), _image_path)
     if not pairing.labels:
         if not pairing.images:
             raise InputError(
@@ -43,24 +42,15 @@ def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
                 "the JSON is not read: put the images beside their files."
             )
         return None
-    splits = split_pairs(tree.root, pairing, find_lists(tree), wanted, "JSON file")
+    splits = split_pairs(tree.root, pairing, find_lists(tree), wanted, "JSON file", optional=True)
     return Sidecars(splits, pairing, read_shapes)
 
 
-def _by_image_path(tree: Tree, pairing: Pairing) -> Pairing:
+def _image_path(path: Path) -> str | None:
     """A file that was saved under another name than its image's still says which that is."""
-    strays = [file for file in pairing.strays if tree.label_files.get(file) == "labelme"]
-    waiting = [file for file in pairing.images if file.path not in pairing.labels]
-    if not (strays and waiting):
-        return pairing
-    finder, labels = Finder(tree.root, waiting), dict(pairing.labels)
-    for file in strays:
-        with suppress(InputError, LookupError, TypeError):  # it stays a stray
-            name = str(read_json(file.path)["imagePath"])
-            if image := finder(name, file.place.split, file.path.parent):
-                labels.setdefault(image, file)
-    paired = set(labels.values())
-    return replace(pairing, labels=labels, strays=[x for x in pairing.strays if x not in paired])
+    with suppress(InputError, LookupError, TypeError):  # it stays a stray
+        return str(read_json(path)["imagePath"])
+    return None
 
 
 def read_shapes(path: Path, image: Path) -> Labelled:
@@ -75,7 +65,8 @@ def read_shapes(path: Path, image: Path) -> Labelled:
         lines = [x for x in drawn if x.get("shape_type") in _STROKES]
         width = stroke_width(size)
         strokes = [shapes.stroke(class_name(x["label"]), x["points"], width) for x in lines]
-    return Labelled(image, path, size, boxes, False, tags, unused, poses, strokes)
+    # LabelMe saves a file only when it is asked to.
+    return Labelled(image, path, size, boxes, False, tags, unused, poses, strokes, finished=True)
 
 
 def _pose(shape: Any) -> Box:

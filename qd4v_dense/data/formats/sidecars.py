@@ -1,11 +1,14 @@
 """What the formats share that give each image a file of its own."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from qd4v_dense.data.boxes.records import Labelled, Reading
+from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.survey import check_each
+from qd4v_pretrain.data.finding.finder import Finder, before_upload
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.pairing import Paired, Pairing, pair_files
 
@@ -17,20 +20,19 @@ class Sidecars(NamedTuple):
     pairing: Pairing
     read: Callable[[Path, Path], Labelled]
 
-    def unparsed(self) -> Reading:
-        """As if no image had a box, for those who need only the splits."""
-        splits = {
-            split: [Labelled(image, file or image, None, []) for image, file in pairs]
-            for split, pairs in self.splits.items()
-        }
-        return Reading(splits, self.pairing.accounted_for())
-
-    def parsed(self) -> Reading:
-        """An image with no file has no boxes."""
+    def parsed(self, strictly: bool = True) -> Reading:
+        """An image with no file has no boxes. Not `strictly`, a broken file keeps its image."""
 
         def one(item: tuple[str, Paired]) -> Labelled:
             image, file = item[1]
-            return Labelled(image, image, None, []) if file is None else self.read(file, image)
+            if file is None:
+                return Labelled(image, image, None, [])
+            try:
+                return self.read(file, image)
+            except InputError:
+                if strictly:
+                    raise
+                return Labelled(image, file, None, [], finished=True)
 
         found: dict[str, list[Labelled]] = {}
         items = [(split, pair) for split, pairs in self.splits.items() for pair in pairs]
@@ -46,4 +48,22 @@ def pair_format(tree: Tree, key: str, suffix: str) -> Pairing:
     files = [
         file for file in tree.files(suffix) if tree.label_files.get(file, key) in (key, "unknown")
     ]
-    return pair_files(tree.images(), files)
+    return pair_strays(tree, pair_files(tree.images(), files), _uploaded_name)
+
+
+def pair_strays(tree: Tree, pairing: Pairing, name_in: Callable[[Path], str | None]) -> Pairing:
+    """Gives the files with no image to the images with no file that `name_in` them says."""
+    waiting = [file for file in pairing.images if file.path not in pairing.labels]
+    if not (pairing.strays and waiting):
+        return pairing
+    finder, labels = Finder(tree.root, waiting), dict(pairing.labels)
+    for file in pairing.strays:
+        name = name_in(file.path)
+        if name and (image := finder(name, file.place.split, file.path.parent)):
+            labels.setdefault(image, file)
+    paired = set(labels.values())
+    return replace(pairing, labels=labels, strays=[x for x in pairing.strays if x not in paired])
+
+
+def _uploaded_name(path: Path) -> str | None:
+    return path.stem if before_upload(path.stem) != path.stem else None

@@ -29,13 +29,7 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
         of_files = None
         if not any(regions):
             of_files = _class_key(path, (image.get("file_attributes") for image in images))
-        entries = [_entry(*both, key, of_files) for both in zip(images, regions, strict=True)]
-    if any(regions) and (empty := [x.name for x in entries if not (x.boxes or x.unused)]):
-        log.warning(
-            f"{path} has {len(empty)} images with no region, such as {empty[0]}. They count as "
-            "background, so remove those that are only unlabelled."
-        )
-    return entries
+        return [_entry(*both, key, of_files) for both in zip(images, regions, strict=True)]
 
 
 def _values(items: Any) -> list[Any]:
@@ -77,7 +71,7 @@ def _entry(image: Any, regions: list[Any], key: str | None, of_files: str | None
 def _shape(name: str, shape: Any) -> Box:
     if shape["name"] == "rect":
         x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
-        return shapes.rectangle(name, (x, y, x + width, y + height))
+        return shapes.rectangle(name, shapes.spanning(x, y, width, height))
     if shape["name"] == "polygon":
         points = zip(shape["all_points_x"], shape["all_points_y"], strict=True)
         return shapes.polygon(name, list(points))

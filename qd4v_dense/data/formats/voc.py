@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from qd4v_dense.data.boxes import shapes
+from qd4v_dense.data.boxes.read_as import ReadAs
 from qd4v_dense.data.boxes.records import Box, Labelled, class_name, parsing, stated_size
 from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
 from qd4v_pretrain.data.decoding import texts
@@ -13,12 +14,11 @@ from qd4v_pretrain.data.lists import Lists, find_lists
 from qd4v_pretrain.data.pairing import split_pairs
 
 
-def find(tree: Tree, wanted: Sequence[str]) -> Sidecars | None:
+def find(tree: Tree, wanted: Sequence[str], read_as: ReadAs) -> Sidecars | None:
     pairing = pair_format(tree, "voc", ".xml")
     if not pairing.labels:
         return None
-    # An image with no file may be empty, or may not have been labelled yet.
-    splits = split_pairs(tree.root, pairing, _lists(tree), wanted, "XML file")
+    splits = split_pairs(tree.root, pairing, _lists(tree), wanted, "XML file", optional=True)
     return Sidecars(splits, pairing, read_xml)
 
 
@@ -42,7 +42,8 @@ def read_xml(path: Path, image: Path) -> Labelled:
         if root.tag != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         size = stated_size(_number(root, "size/width", 0), _number(root, "size/height", 0))
-        return Labelled(image, path, size, [_box(node) for node in root.findall("object")])
+        boxes = [_box(node) for node in root.findall("object")]
+    return Labelled(image, path, size, boxes, finished=root.get("verified") == "yes")  # by labelImg
 
 
 def _box(node: ElementTree.Element) -> Box:

@@ -38,12 +38,16 @@ class Skeleton(NamedTuple):
 
 
 class YoloSettings(NamedTuple):
-    """`names` is by the folder of labels, and `folders` has the splits of those of images."""
+    """`names` is by the folder of labels, and `folders` has the splits of those of images.
+
+    `skips_missing` is LightlyTrain's word that an image with no text file is not labelled.
+    """
 
     names: dict[Path, Names | None]
     folders: dict[Path, str]
     lists: dict[Path, Lists]
     skeleton: Skeleton | None
+    skips_missing: bool
 
     def placed(self, file: File) -> File:
         named = (self.folders[x] for x in file.path.parents if x in self.folders)
@@ -83,7 +87,10 @@ def read_settings(tree: Tree, label_folders: Collection[Path]) -> YoloSettings:
         if files:
             lists[path.parent if len(documents) > 1 else tree.root] = Lists(files)
     posed = [document for document in documents.values() if "kpt_shape" in document]
-    return YoloSettings(names, folders, lists, _skeleton(posed[0]) if posed else None)
+    skips = any(
+        str(x.get("skip_if_label_file_missing")).lower() == "true" for x in documents.values()
+    )
+    return YoloSettings(names, folders, lists, _skeleton(posed[0]) if posed else None, skips)
 
 
 def _skeleton(document: Mapping[str, Any]) -> Skeleton:

@@ -30,7 +30,11 @@ def class_of(name: str) -> str:
 
 def paint(item: Labelled, drawn_on: str) -> Painting:
     """Later shapes lie on top, but for a small one that a larger one would hide."""
-    frame, boxes = find_frame(item.image, item.source, item.size, drawn_on), item.boxes
+    boxes = item.boxes
+    # With no shape, it does not matter which way up the image was shown.
+    frame = find_frame(
+        item.image, item.source, item.size, drawn_on if boxes or item.size else "upright"
+    )
     uncovered = NO_LABEL if item.sparse else BACKGROUND
     names = list(dict.fromkeys([uncovered, *(class_of(box.name) for box in boxes)]))
     classes = np.array([0, *(names.index(class_of(box.name)) for box in boxes)], np.int32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,13 @@ from qd4v_pretrain.data.finding.files import IMAGES, same_spelling
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
 
+# What Label Studio puts before the name of a file that it was given or has fetched. Not a date.
+_UPLOADED = re.compile(r"^(?!(19|20)\d\d[01]\d[0-3]\d)([0-9a-f]{8}|[0-9a-f]{32})(-|__)(?=.)")
+
+
+def before_upload(name: str) -> str:
+    return _UPLOADED.sub("", name)
+
 
 class _Namesakes:
     """The files whose paths end alike, divided by the folder before that when it is asked for."""
@@ -18,7 +26,14 @@ class _Namesakes:
     def __init__(self) -> None:
         self.files: list[File] = []
         self.chosen: dict[object, list[Path]] = {}
+        self._by_parent: dict[Path, list[Path]] = {}
         self._by_folder: dict[str, _Namesakes] | None = None
+
+    def inside(self, folder: Path) -> list[Path]:
+        if not self._by_parent:
+            for file in self.files:
+                self._by_parent.setdefault(file.path.parent, []).append(file.path)
+        return self._by_parent.get(folder, [])
 
     def within(self, folder: str, depth: int, top: int) -> _Namesakes | None:
         """`depth` counts folders up from the file, and the first `top` parts are the root's."""
@@ -46,6 +61,7 @@ class Finder:
             for name in (file.path.name, file.path.stem):
                 self._by_name[_key(name)].files.append(file)
         self._folders = {same_spelling(path.parent.name) for path in self.files}
+        self._knows_uploads = False
         self._splits = {file.place.split for file in self.files.values()}
 
     def answer_to(self, aliases: Iterable[tuple[str, File]]) -> None:
@@ -61,6 +77,11 @@ class Finder:
     def knows(self, name: str) -> bool:
         return self._parts(name)[-1].casefold() in self._by_name
 
+    def identity(self, name: str) -> object:
+        """The same for two names of one image."""
+        *folders, last = self._parts(name)
+        return tuple(self._best(folders, last, None))
+
     def __call__(
         self, name: str, split: str | None = None, near: Path | None = None
     ) -> Path | None:
@@ -69,17 +90,25 @@ class Finder:
         Of several, those in the folders of `split` come first, and then the one that lies beside
         the folder `near`, where the file that names it is.
         """
-        *folders, last = parts = self._parts(name)
+        *folders, last = self._parts(name)
         best = self._best(folders, last, split)
         if len(best) > 1 and near is not None:
-            homes = (near, near / "images", near.parent / "images", near.parent)
-            paths = (home.joinpath(*parts) for home in homes)
-            best = [path for path in paths if path in self.files][:1] or best
+            best = self._beside(near, folders, last) or best
         if len(best) == 1:
             return best[0]
         cause = f"could be {best[0]} or {best[1]}" if best else f"is not in {self.root}"
         self.problems.append(f"{name}: {cause}")
         return None
+
+    def _beside(self, near: Path, folders: list[str], last: str) -> list[Path]:
+        """Without a search through all of a name's files, which may be thousands."""
+        homes = (near, near / "images", near.parent / "images", near.parent)
+        namesakes = self._by_name[last.casefold()]
+        # CVAT's name for the images of no subset is `default`.
+        for home in (*homes, *(x / "default" for x in homes)):
+            if own := namesakes.inside(home.joinpath(*folders)):
+                return own
+        return []
 
     def _best(self, folders: list[str], last: str, split: str | None) -> list[Path]:
         if (fitting := self._by_name.get(last.casefold())) is None:
@@ -108,8 +137,21 @@ class Finder:
     def _parts(self, name: str) -> list[str]:
         parts = same_spelling(name.strip()).replace("\\", "/").split("/")
         if parts[-1].casefold() not in self._by_name and "%" in name:
-            return [same_spelling(unquote(part)) for part in parts]
+            parts = [same_spelling(unquote(part)) for part in parts]
+        if parts[-1].casefold() not in self._by_name and _UPLOADED.match(parts[-1]):
+            self._answer_to_uploads()
+            return [before_upload(parts[-1])]  # its folders are those of Label Studio's own store
         return parts
+
+    def _answer_to_uploads(self) -> None:
+        """Label Studio also drops or replaces some letters of a name."""
+        if not self._knows_uploads:
+            self._knows_uploads = True
+            self.answer_to(
+                (re.sub(r"[^-\w.]", "", same_spelling(name).replace(" ", "_")), file)
+                for file in self.files.values()
+                for name in (file.path.name, file.path.stem)
+            )
 
 
 def _key(name: str) -> str:

@@ -21,15 +21,17 @@ _FORMS = (
     ("corners", ("x1", "y1", "x2", "y2")),
     ("centre", (*_CENTRE, *_WIDTH_HEIGHT)),
     ("size", (*_LEFT_TOP, *_WIDTH_HEIGHT)),
-    ("size", ("x|x0|x1", "y|y0|y1", *_WIDTH_HEIGHT)),
+    ("size", ("x0|x1", "y0|y1", *_WIDTH_HEIGHT)),
+    ("unstated", ("x", "y", *_WIDTH_HEIGHT)),
 )
 _NUMBER = r"\s*-?\d+(?:\.\d+)?\s*"
 _NO_HEADER = re.compile(rf"[^,]+\.\w{{3,4}}\"?,(?:{_NUMBER},){{4}}[^,]*[^\W\d][^,]*")
 
 
 class BoxColumns(NamedTuple):
-    """`form` is ``corners``, ``size`` (left, top, width, height) or ``centre`` (x, y, width,
-    height). Where `at` has one column, each of its cells holds all four numbers.
+    """`form` is ``corners``, ``size`` (left, top, width, height), ``centre`` (x, y, width,
+    height) or ``unstated``, which is one of the last two. Where `at` has one column, each of its
+    cells holds all four numbers.
     """
 
     form: str
@@ -51,7 +53,7 @@ def find_box_columns(header: Sequence[str]) -> BoxColumns | None:
         at = [next((i for i, x in names.items() if re.fullmatch(own, x)), -1) for own in patterns]
         if min(at) >= 0:
             return BoxColumns(form, tuple(at))
-    return BoxColumns("size", (titles.index("bbox"),)) if "bbox" in titles else None
+    return BoxColumns("unstated", (titles.index("bbox"),)) if "bbox" in titles else None
 
 
 def holds_boxes(text: str) -> bool:
