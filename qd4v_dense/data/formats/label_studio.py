@@ -174,7 +174,9 @@ def _of_row(
         )
     [name] = images[key].values()
     regions, choices = list(_regions(row)), _chosen(row.get(control))
-    if not (regions or choices or row.get("annotation_id") or row.get("annotator")):
+    signed = [row[key] for key in ("annotation_id", "annotator") if key in row]
+    done = any(x not in (None, "") for x in signed) if signed else bool(choices)
+    if not (done or regions):
         return {name: []}
     # A separate control for labels repeats each shape, with its label.
     return {
@@ -200,17 +202,20 @@ def _chosen(value: Any) -> list[Any]:
 
 def _control_of_choices(path: Path, rows: list[Any]) -> str | None:
     """A row has the task's data, then its ``id``, and then each control's results."""
-    found: dict[str, None] = {}
+    with_shapes = any(any(_regions(row)) for row in rows)
+    anywhere: dict[str, None] = {}
+    after_id: dict[str, None] = {}
     for row in rows:
         keys = list(row)
-        in_order = "id" in keys and not set(keys[: keys.index("id")]) & {*_ADDED}
-        controls = keys[keys.index("id") + 1 :] if in_order else keys
-        found.update(
-            (x, None) for x in controls if x not in (*_ADDED, "id", "split") and _chosen(row[x])
-        )
-    keys = list(found) or [key for key in _CHOICES if any(_chosen(row.get(key)) for row in rows)]
-    keys = [key for key in _CHOICES if key in keys][:1] or keys
-    if len(keys) > 1 and not any(any(_regions(row)) for row in rows):
+        fitting = [key for key in keys if key not in (*_ADDED, "id", "split") and _chosen(row[key])]
+        anywhere.update(dict.fromkeys(fitting))
+        if "id" in keys and set(keys[: keys.index("id")]).isdisjoint(_ADDED):
+            after_id.update((key, None) for key in keys[keys.index("id") :] if key in fitting)
+    candidates = after_id or anywhere
+    keys = [key for key in _CHOICES if key in candidates][:1]
+    if not keys and (after_id or not with_shapes):
+        keys = list(candidates)
+    if len(keys) > 1 and not with_shapes:
         raise InputError(
             f"{path}: any of {some(keys)} could be the images' class. Export it as JSON, or call "
             "one of them `choice`."
