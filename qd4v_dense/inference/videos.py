@@ -24,6 +24,10 @@ _BT601 = 6  # FFmpeg's number for the colours that RGB is converted to
 _SLACK = 0.25  # seconds by which a video may be shorter than its header says
 
 
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEOS
+
+
 class VideoReader:
     """Once `frames` has ended, `problem` says why that was too early, if it was."""
 

@@ -17,7 +17,7 @@ from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
 from qd4v_pretrain.data import limits
 from qd4v_pretrain.data.decoding import deep_colour
 from qd4v_pretrain.data.decoding.bands import Bands, numbers_of, range_of, take_bands
-from qd4v_pretrain.data.decoding.kinds import why_unread
+from qd4v_pretrain.data.decoding.kinds import is_dicom, why_unread
 from qd4v_pretrain.data.decoding.ranges import choose_range, levels_of
 from qd4v_pretrain.data.decoding.samples import Samples, white_of
 from qd4v_pretrain.data.finding.files import open_file
@@ -68,7 +68,7 @@ def _read_header(path: Path | str, file: BinaryIO) -> Stored:
         raise InputError(f"{path}: {cause}.")
     start = file.read(132)
     file.seek(0)
-    if start[128:] == b"DICM":  # before TIFF, whose header its preamble may hold
+    if is_dicom(start):  # before TIFF, whose header its preamble may hold
         from qd4v_pretrain.data.decoding.dicom import Dicom
 
         return Dicom(path, file)

@@ -1,5 +1,7 @@
 """The endings of image files: those that are read, and those that are only named."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -34,7 +36,12 @@ _UNREAD = {
         "Convert them to TIFF, PNG or JPEG",
     ),
 }
-UNREAD_IMAGES = tuple(ending for endings, _ in _UNREAD.values() for ending in endings)
+_UNREAD_IMAGES = tuple(ending for endings, _ in _UNREAD.values() for ending in endings)
+_NO_ENDING = re.compile(r"[^.]*|.*\.\d+")  # as scanners name their files: IM0001, or by a UID
+_SNIFFED = 3  # of a folder's files with no ending
+ANY_ENDING = ("",)
+
+Listing = Iterable[tuple[Path, list[str]]]  # folders, each with the names of its files
 
 
 def why_unread(path: Path | str) -> str | None:
@@ -45,13 +52,35 @@ def why_unread(path: Path | str) -> str | None:
     return None
 
 
-def name_unread_images(paths: Iterable[Path]) -> None:
-    """Once, however often a command lists their folder."""
-    by_cause: dict[str, list[str]] = {}
-    for path in sorted(paths):
-        if (cause := why_unread(path)) is not None:
-            by_cause.setdefault(cause, []).append(str(path))
-    for cause, names in by_cause.items():
-        message = f"Left out {some(names, 5)}. {cause}."
-        if message not in warnings_so_far():
+def is_dicom(start: bytes) -> bool:
+    return start[128:132] == b"DICM"
+
+
+def sift(listing: Listing, endings: tuple[str, ...]) -> dict[Path, list[str]]:
+    """Keeps the files that have such endings, and names the images among the others."""
+    kept = {}
+    unread = defaultdict(list)
+    for folder, names in listing:
+        kept[folder] = [name for name in names if name.lower().endswith(endings)]
+        for name in names:
+            if name.lower().endswith(_UNREAD_IMAGES):
+                unread[why_unread(name)].append(str(folder / name))
+        bare = [folder / name for name in names if _NO_ENDING.fullmatch(name)]
+        bare = [path for path in bare if path.name != "DICOMDIR"]
+        if any(map(_holds_dicom, bare[:_SNIFFED])):
+            unread["DICOM files are found by their ending. Add .dcm to each"] += map(str, bare)
+    for cause, paths in unread.items():
+        message = f"Left out {some(paths, 5)}. {cause}."
+        if message not in warnings_so_far():  # a command may list its folder again
             log.warning(message)
+    return kept
+
+
+def _holds_dicom(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with path.open("rb") as file:
+            return is_dicom(file.read(132))
+    except OSError:
+        return False

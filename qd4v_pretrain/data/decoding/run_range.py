@@ -46,15 +46,20 @@ def settle_range(
     return [float(black), float(white)]
 
 
-def _measure(paths: Iterable[Path], bands: Bands | None) -> dict[int, dict[Path, Levels]]:
-    """Some, by the white of their type. A broken file is named later, when all are checked."""
+def deep_among(paths: Iterable[Path]) -> list[Path]:
+    """By their headers, of which at most some thousands are read."""
     deep = []
     possible = sorted({path for path in paths if path.suffix.lower() not in _NEVER_DEEP})
     for path in _spread(possible, _MOST_OPENED):
         with suppress(InputError), open_image(path) as stored:
             if is_deep(stored):
                 deep.append(path)
-    if not deep:
+    return deep
+
+
+def _measure(paths: Iterable[Path], bands: Bands | None) -> dict[int, dict[Path, Levels]]:
+    """Some, by the white of their type. A broken file is named later, when all are checked."""
+    if not (deep := deep_among(paths)):
         return {}
     by_type: dict[int, dict[Path, Levels]] = defaultdict(dict)
     for path in progress(_spread(deep, _MOST_DECODED), "Measuring the images' range"):
