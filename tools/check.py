@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--task", choices=TASKS, help="default: the first that the data fits")
     parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
     parser.common("--ignore-index", "--drawn-on", "--bands")
-    meaning = "the training commands' settings for data: dataset.*, QD4V.DATA.LAYOUT, targets, task"
+    meaning = "the training commands' settings for data: dataset.*, QD4V.DATA.*, targets, task"
     parser.common("--cfg-options", help=meaning)
     return parser.run(check, argv, parse_options)
 

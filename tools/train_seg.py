@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.progress import listening, log
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools.console import (
     Parser,
@@ -24,6 +24,7 @@ DEFAULT_CONFIG = "folder_qd.py"
 DETAIL_CONFIG = "folder_detail.py"
 
 
+@listening()
 def train_seg(
     config: PathLike | None = None,
     *,

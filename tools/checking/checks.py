@@ -8,6 +8,7 @@ from typing import Any
 
 from qd4v_dense.data.boxes.data import read_boxes
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED
+from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES, KEYS, ReadAs
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_pretrain.core.errors import (
     InputError,
@@ -40,7 +41,7 @@ from qd4v_tools.checking.report import plan_report, write_report
 _LAYOUT = "QD4V.DATA.LAYOUT"
 _WARNINGS = ("warning:", "{} warnings:")
 _READOUTS = {"table", "arrays"}  # as single files
-_OPTIONS = (*(f"dataset.{key}" for key in SETTINGS), _LAYOUT, "targets", "task")
+_OPTIONS = (*(f"dataset.{key}" for key in SETTINGS), _LAYOUT, "targets", "task", *DETECTOR_CHOICES)
 
 
 def check_data(
@@ -56,6 +57,7 @@ def check_data(
             raise InputError(f"The option {key} is not one for data.{did_you_mean(key, _OPTIONS)}")
     layout = options.get(_LAYOUT, "auto")
     require(layout in ("auto", *FORMATS), _LAYOUT, layout, " or ".join(FORMATS))
+    ReadAs.of_options(options)
     require_drawn_on("--drawn-on", drawn_on)
 
     name = folder_in(data).resolve().name
@@ -118,9 +120,9 @@ def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> tuple[lis
     path = Path(data)
     if task is not None:
         return [task], False
-    if any(key.startswith("dataset.") for key in options):
+    if any(key.startswith("dataset.") for key in options.keys() - KEYS):
         return ["segmentation"], False
-    if _LAYOUT in options:
+    if options.keys() & {_LAYOUT, *DETECTOR_CHOICES}:
         return ["detection"], False
     if not path.exists() or options.keys() & {"targets", "task"}:
         return ["readout"], False  # NAME=DIR
@@ -147,7 +149,8 @@ def _read(
         settings = {"drawn_on": drawn_on, "bands": bands, **section, "root": data}
         return contents.of_segmentation(settings, or_boxes="detection" in tried)
     if task == "detection":
-        return contents.of_detection(Path(data), options.get(_LAYOUT, "auto"), drawn_on, bands)
+        layout, read_as = options.get(_LAYOUT, "auto"), ReadAs.of_options(options)
+        return contents.of_detection(Path(data), layout, drawn_on, bands, read_as)
     if task == "readout":
         targets, kind = options.get("targets", []), options.get("task", "auto")
         require(isinstance(targets, list), "targets", targets, "a list of columns")

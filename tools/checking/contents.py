@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainabl
 from qd4v_dense.data.boxes.instances import broken_labels
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import keypoint_names, mirrored_pairs
+from qd4v_dense.data.boxes.read_as import AUTO, ReadAs
 from qd4v_dense.data.boxes.records import RECTANGLES, GroundTruth, Labelled
 from qd4v_dense.data.masks import data as masks
 from qd4v_dense.data.masks.drawing import Palette, default_palette, overlay_on
@@ -22,8 +23,9 @@ from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, report_problems, some
 from qd4v_pretrain.core.progress import log, quietly
-from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.bands import Bands, as_settings, bands_in, in_range
 from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.finding.tree import Tree, folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -69,6 +71,9 @@ def open_masks(settings: Mapping[str, Any], or_boxes: bool) -> Found:
 
 def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Contents:
     found = open_masks(settings, or_boxes)
+    images = {split: [pair.image for pair in pairs] for split, pairs in found.splits.items()}
+    bands = _in_training_range(images, bands_in(settings))
+    settings = {**settings, **as_settings(bands)}
     labels, census = masks.examine(found, found.splits, settings, images=True)
     pixels = {split: masks.class_pixels(labels, census, split)[:-1] for split in census.passed}
     with _as_training_would():
@@ -78,8 +83,7 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
             masks.require_labelled(labels, census)
     examples = {
         split: [
-            (pair.image.name, partial(_draw_mask, pair, labels, found.layout.bands))
-            for pair in _some(pairs)
+            (pair.image.name, partial(_draw_mask, pair, labels, bands)) for pair in _some(pairs)
         ]
         for split, pairs in census.passed.items()
     }
@@ -92,11 +96,16 @@ def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
     return overlay_on(_small(read_image(pair.image, bands)), labels.read(pair), labels.palette)
 
 
-def of_detection(root: Path, layout: str, drawn_on: str, bands: Bands | None) -> Contents:
+def of_detection(
+    root: Path, layout: str, drawn_on: str, bands: Bands | None, read_as: ReadAs = AUTO
+) -> Contents:
     """With any outlines and keypoints."""
-    data = read_boxes(root, layout=layout, keypoints=bool(keypoint_names(_posed(root, layout))))
+    posed = bool(keypoint_names(_posed(root, layout, read_as)))
+    data = read_boxes(root, layout=layout, keypoints=posed, read_as=read_as)
     names, keypoints = data.class_names(), keypoint_names(data.items)
     outlined = any(is_outlined(box) for item in data.items for box in item.boxes)
+    images = {split: [item.image for item in items] for split, items in data.splits.items()}
+    bands = _in_training_range(images, bands)
     checked = check_boxes(data.splits, names, drawn_on, bands, outlined, keypoints)
     if outlined:
         log.info("The objects have outlines. For instance masks, train with MODEL.MASK_ON True.")
@@ -131,12 +140,12 @@ def check_keypoints(root: Path, with_outlines: bool) -> None:
     )
 
 
-def _posed(root: Path, layout: str) -> list[Labelled]:
+def _posed(root: Path, layout: str, read_as: ReadAs = AUTO) -> list[Labelled]:
     """A first look, whose remarks and problems are left to the real reading."""
     items = []
     with quietly(), apart() as problems:
         with suppress(InputError):
-            items = read_boxes(root, layout=layout, keypoints=True).items
+            items = read_boxes(root, layout=layout, keypoints=True, read_as=read_as).items
         problems.clear()
     return items
 
@@ -159,6 +168,9 @@ def of_readout(
 
     source = Source.parse(text)
     data, where = source.read(targets, task, drawn_on, bands), str(source.path)
+    images = {x: files_of(data.take(data.rows(x)).images) for x in SPLITS}
+    bands = _in_training_range(images, bands)
+    data = replace(data, images=[image._replace(bands=bands) for image in data.images])
     parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
     with _as_training_would():
         if "train" in parts:
@@ -196,11 +208,17 @@ def of_images(root: Path, bands: Bands | None, asked: bool) -> Contents:
         name_unread(tree, ())
     folder = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
     splits = {"train": folder.train.paths, folder.report_split: folder.report.paths}
+    bands = _in_training_range(splits, bands)
     examples = {
         split: [(path.name, partial(read_image, path, bands)) for path in _some(paths)]
         for split, paths in splits.items()
     }
     return Contents("pretraining", _look_at(splits, bands), examples)
+
+
+def _in_training_range(splits: Mapping[str, Sequence[Path]], bands: Bands | None) -> Bands | None:
+    training = splits.get("train") or [path for paths in splits.values() for path in paths]
+    return in_range(bands, settle_range(training, bands))
 
 
 def _look_at(splits: Mapping[str, Sequence[Path]], bands: Bands | None) -> dict[str, list[Seen]]:

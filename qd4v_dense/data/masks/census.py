@@ -13,6 +13,7 @@ import numpy as np
 from qd4v_dense.data.masks.files import read_mask
 from qd4v_dense.data.masks.layouts import Layout, Pair
 from qd4v_pretrain.core.errors import InputError
+from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, within_memory
 
 BLURRED = "Were they resized smoothly, antialiased, or once JPEGs? Export them with hard edges."
@@ -115,11 +116,13 @@ class Census:
         return other
 
 
-def take_census(parts: Mapping[str, Sequence[Pair]], layout: Layout, images: bool) -> Census:
+def take_census(
+    parts: Mapping[str, Sequence[Pair]], layout: Layout, images: bool, bands: Bands | None = None
+) -> Census:
     """With `images`, those are decoded too. All the files that fail are reported together."""
 
     def examine(item: tuple[str, Pair]) -> tuple[Seen | None, Count]:
-        seen = look_at(item[1].image, layout.bands) if images else None
+        seen = look_at(item[1].image, bands) if images else None
         with within_memory(item[1].image):
             return seen, _count(item[1], layout.drawn_on)
 

@@ -17,9 +17,10 @@ from qd4v_dense.data.masks.legends import Legend
 from qd4v_dense.data.masks.values import code_of, value_of
 from qd4v_pretrain.core.errors import InputError, report_problems, require, some
 from qd4v_pretrain.core.settings import keys_of, validated
+from qd4v_pretrain.data.decoding.bands import bands_in
 from qd4v_pretrain.data.fingerprints import Content, fingerprint
 
-SETTINGS = list(dict.fromkeys([*keys_of(Layout), *keys_of(Labels)]))
+SETTINGS = list(dict.fromkeys([*keys_of(Layout), *keys_of(Labels), "value_range"]))
 
 
 def layout_of(settings: Mapping[str, Any]) -> Layout:
@@ -47,7 +48,7 @@ def examine(
         require(isinstance(value, list | tuple), f"dataset.{key}", value, "a list")
     labels = settled_labels(settings)
     listed = None if labels else _class_list(found, given)
-    census = take_census(parts, found.layout, images)
+    census = take_census(parts, found.layout, images, bands_in(settings))
     if not census.passed:
         raise InputError(f"No image of {found.layout.root} can be used.")
     labels = labels or decide_labels(census, listed, found.known, given)

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from qd4v_dense.data.boxes.layouts import OUTLINED, BoxData, read_annotations
+from qd4v_dense.data.boxes.poses import advice_on_points
+from qd4v_dense.data.boxes.read_as import COORDINATES, EMPTY_IMAGES, ReadAs
 from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
 from qd4v_dense.data.masks.known_sets import Known, recognise
 from qd4v_dense.data.masks.legends import Legend, find_legends
@@ -18,7 +20,7 @@ from qd4v_dense.data.masks.polygons import Painting, paint
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, require
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
-from qd4v_pretrain.data.decoding.bands import Bands, require_bands
+from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.finding.files import find_images, same_spelling
 from qd4v_pretrain.data.finding.places import File, Place
@@ -40,7 +42,8 @@ from qd4v_pretrain.data.roles import (
 )
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
-AS_FIRST_RELEASED = {"split_by": SHUFFLED}  # whose runs' configs lack that key
+# Earlier runs' configs lack these keys.
+AS_FIRST_RELEASED = {"split_by": SHUFFLED, "empty_images": "background"}
 
 
 class Pair(NamedTuple):
@@ -96,12 +99,14 @@ class Layout:
     held_out: float = setting(HELD_OUT, **HELD_OUT_LIMITS)
     seed: int = 0
     drawn_on: str = setting("auto", choices=DRAWN_ON)
-    bands: Bands | None = None
+    bands: Sequence[int] | None = None
     registered: dict[str, list[dict[str, Any]]] = setting({})
     split_by: str = setting(BY_NAME, choices=SPLIT_BY)
     groups: str | None = None
     folds: int = 0
     scribbles: bool | Literal["auto"] = "auto"
+    empty_images: str = setting("auto", choices=EMPTY_IMAGES)
+    coordinates: str = setting("auto", choices=COORDINATES)
 
     def __post_init__(self) -> None:
         require_splits("dataset.splits", self.splits)
@@ -191,7 +196,10 @@ class Layout:
 
     def _read_shapes(self, tree: Tree, source: Path) -> dict[str, list[Pair]] | None:
         kinds = [name for name in OUTLINED if self.layout in ("auto", name)]
-        data = read_annotations(tree, source, kinds, self.splits, scribbles=self.scribbles)
+        read_as = ReadAs(self.empty_images, self.coordinates)
+        data = read_annotations(
+            tree, source, kinds, self.splits, scribbles=self.scribbles, read_as=read_as
+        )
         if data is None:
             return None
         _require_outlines(data)
@@ -236,10 +244,10 @@ def _require_outlines(data: BoxData) -> None:
     areas = [x for x in boxes if data.layout == "labelme" or x.drawn not in RECTANGLES]
     if data.items and (not areas or 2 * sum(bool(box.outline) for box in boxes) < len(boxes)):
         tagged = not boxes and any(item.tags for item in data.items)
+        advice = "For its tags, use linear-eval." if tagged else "For boxes, use train-det."
         raise NoLabelsError(
             f"{data.items[0].source} has {'few' if any(x.outline for x in areas) else 'no'} "
-            "polygons, and there are no masks. "
-            + ("For its tags, use linear-eval." if tagged else "For boxes, use train-det.")
+            f"polygons, and there are no masks. {advice_on_points(data.items) or advice}"
         )
 
 
