@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 OUTPUTS = ".qd4v-outputs"
+LONGEST_NAME = 255  # bytes, on the usual file systems
 GROWING = "any"  # in place of a checksum, for a file that is appended to
 
 _open: ContextVar[Record | None] = ContextVar("record", default=None)
@@ -93,8 +94,8 @@ class Record:
         if checksum not in self.files.get(name, ()):
             self.add(file=name, sum=checksum)
 
-    def owns(self, name: str, by_size: bool = False) -> bool:
-        """Whether the file is there as it was written. `by_size` spares reading it."""
+    def owns(self, name: str) -> bool:
+        """Whether the file is there as it was written."""
         path, sums = self.folder / name, self.files.get(name, ())
         try:
             if not sums or path.is_symlink() or not path.is_file():
@@ -102,7 +103,7 @@ class Record:
             if GROWING in sums:
                 return True
             sized = any(x.startswith(f"{path.stat().st_size}-") for x in sums)
-            return sized and (by_size or checksum_of(path) in sums)
+            return sized and checksum_of(path) in sums
         except OSError:
             return False
 
@@ -164,7 +165,7 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A temporary path to write to, which takes the place of `path` only once it is complete."""
-    partial = path.with_name(f".{path.stem}.partial{path.suffix}")
+    partial = _marked(path, ".", ".partial")
     if (found := _recorded(partial)) and found[0].within:
         claim(partial)  # a checkpoint's name is not used again, so nothing would write over it
     try:
@@ -176,6 +177,15 @@ def atomic_path(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _marked(path: Path, before: str, after: str) -> Path:
+    """With these around its stem, which is shortened if the name would be too long."""
+    name = f"{before}{path.stem}{after}{path.suffix}"
+    if len(os.fsencode(name)) > LONGEST_NAME:
+        checksum = zlib.crc32(os.fsencode(path.name))
+        name = f"{before}{path.stem[:40]}-{checksum:08x}{after}{path.suffix}"
+    return path.with_name(name)
 
 
 def _put(source: Path, path: Path) -> None:
@@ -194,7 +204,7 @@ def rename(source: Path, path: Path) -> None:
 
 def keep_beside(path: Path) -> None:
     """For a user's file that turns up in the way once work has begun, too late to refuse."""
-    names = (path.with_stem(f"{path.stem}.kept{number or ''}") for number in count())
+    names = (_marked(path, "", f".kept{number or ''}") for number in count())
     kept = next(name for name in names if not os.path.lexists(name))
     with writing(kept):
         path.rename(kept)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import filelock
 
 from qd4v_pretrain.core.errors import InputError, raise_problems
 from qd4v_pretrain.core.ownership import (
@@ -15,7 +17,10 @@ from qd4v_pretrain.core.ownership import (
     in_the_way,
     make_folder,
     recording,
+    writing,
 )
+
+LOCK = ".qd4v-lock"
 
 
 class Outputs:
@@ -38,7 +43,10 @@ class Outputs:
         unedited: Callable[[Path], bool] = lambda _: False,
         familiar: Callable[[Path], bool] = lambda _: False,
         flag: str = "--out",
+        locked: bool = False,
     ) -> None:
+        """Pass `locked` from inside `working_alone`."""
+        self._flag, self._locked = flag, locked
         self.record, self._adopted = Record(folder / OUTPUTS).read(), list[str]()
         self._names, given = Counter(iter(names)), {path.resolve() for path in inputs}
         self._stack, problems = ExitStack(), []
@@ -62,6 +70,8 @@ class Outputs:
 
     def __enter__(self) -> Outputs:
         folder = self.record.folder
+        if not self._locked:
+            self._stack.enter_context(working_alone(folder, self._flag))
         for parent in dict.fromkeys((folder / name).parent for name in self._names):
             make_folder(parent)
         for name in self._adopted:
@@ -71,6 +81,24 @@ class Outputs:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+
+@contextmanager
+def working_alone(folder: Path, flag: str = "--out") -> Iterator[None]:
+    """Keeps other commands from writing their results in `folder` meanwhile."""
+    make_folder(folder)
+    lock = filelock.FileLock(folder / LOCK, timeout=0)
+    with writing(folder / LOCK):
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another command is writing to {folder}. Wait for it, or choose another {flag}."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _passes(test: Callable[[Path], bool], path: Path) -> bool:

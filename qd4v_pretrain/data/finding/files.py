@@ -3,14 +3,14 @@
 import os
 import stat
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.ownership import OUTPUTS
 from qd4v_pretrain.core.runs import MARKER
-from qd4v_pretrain.data.finding.results import holds_only_results, results_at_root, results_in
+from qd4v_pretrain.data.finding.results import holds_only_results, not_data_at_root, not_data_in
 
 # HEIC is listed so that a phone's images get a message, and are not passed over.
 IMAGES = (
@@ -49,23 +49,30 @@ def find_files(folder: Path, extensions: tuple[str, ...]) -> list[Path]:
     return sorted(here / name for here, names in walk(folder, extensions) for name in names)
 
 
-def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder, with such files' names in it. Hidden ones, runs and results are skipped."""
+def walk(
+    folder: Path, extensions: tuple[str, ...], only: Collection[str] | None = None
+) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder, with such files' names in it. Hidden ones, runs and overlays are skipped.
+
+    With `only`, so are the subfolders of `folder` that have other names.
+    """
 
     def refuse(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise InputError(f"{error.filename} cannot be listed: {error.strerror}. Allow that.")
 
-    results = results_at_root(folder, is_hidden)
+    results = not_data_at_root(folder, is_hidden)
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
         if MARKER in names and here != folder:
             folders.clear()
             continue
         if OUTPUTS in names and here != folder:
-            results |= results_in(here)
+            results |= not_data_in(here)
         if results:
             names = [name for name in names if here / name not in results]
+        if only is not None and here == folder:
+            folders[:] = [name for name in folders if name in only]
         above = {path.resolve() for path in (here, *here.parents)}  # a link to these would loop
         folders[:] = sorted(
             name for name in folders if not is_hidden(name) and (here / name).resolve() not in above
@@ -74,7 +81,7 @@ def walk(folder: Path, extensions: tuple[str, ...]) -> Iterator[tuple[Path, list
 
 
 def subfolders(folder: Path) -> list[Path]:
-    results = results_at_root(folder, is_hidden)
+    results = not_data_at_root(folder, is_hidden)
     visible = (x for x in sorted(folder.iterdir()) if x.is_dir() and not is_hidden(x.name))
     return [path for path in visible if not holds_only_results(path, results, is_hidden)]
 

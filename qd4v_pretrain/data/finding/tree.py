@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 
 from qd4v_pretrain.data.finding.files import IMAGES, require_folder, subfolders, walk
 from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
-from qd4v_pretrain.data.finding.results import data_set_in
 from qd4v_pretrain.data.finding.sides import Sides, sort_images
 from qd4v_pretrain.data.finding.words import Meaning, meaning
 from qd4v_pretrain.data.labels.formats import SUFFIXES
@@ -19,12 +19,13 @@ _DOCUMENTS = (*SUFFIXES, ".yaml", ".yml", ".names", ".labels")
 
 
 class Tree:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, only: Collection[str] | None = None) -> None:
+        """With `only`, the subfolders of `root` that have other names are not listed."""
         require_folder(root)
         self.root = root
         self._images: list[File] = []
         self._documents: list[File] = []
-        listing = dict(walk(root, IMAGES + _DOCUMENTS))
+        listing = dict(walk(root, IMAGES + _DOCUMENTS, only))
         self._renamed = find_split_folders(listing)
         for folder, names in listing.items():
             place = self.place_of(folder)
@@ -33,31 +34,15 @@ class Tree:
                 own.append(File(folder / name, place))
         for own in (self._images, self._documents):
             own.sort(key=lambda file: file.path.parts)
-        self._add_predicted(listing)
 
-    def _add_predicted(self, folders: Iterable[Path]) -> None:
-        """Results are skipped, but predicted data sets are meant where no other labels are. Their
-        own files that a person has corrected, or has added in the same format, are no others.
-        """
-        predicted = {x: own for x in folders if (own := data_set_in(x))[0]}
-        if not predicted:
-            return
-        paths = {path for _, own in predicted.values() for path in own}
-
-        def is_other(file: File, key: str) -> bool:
-            homes = (predicted[x][0] for x in file.path.parents if x in predicted)
-            added = any(key in keys - {"coco", "cvat"} for keys in homes)
-            return file.path not in paths and not added
-
-        others = {**dict.fromkeys(self.sides.masks, "masks"), **self.label_files}
-        if any(is_other(*pair) for pair in others.items()):
-            return
-        for files, endings in ((self._images, IMAGES), (self._documents, _DOCUMENTS)):
-            more = {
-                File(x, self.place_of(x.parent)) for x in paths if x.name.lower().endswith(endings)
-            }
-            files[:] = sorted({*files, *more}, key=lambda file: file.path.parts)
-        del self.label_files, self.sides
+    def keeping(self, keep: Callable[[Path], bool]) -> Tree:
+        """The same tree, as if it held only those files."""
+        other = copy.copy(self)
+        other._images = [file for file in self._images if keep(file.path)]
+        other._documents = [file for file in self._documents if keep(file.path)]
+        for cached in ("sides", "label_files"):
+            vars(other).pop(cached, None)
+        return other
 
     @classmethod
     def around(cls, source: Path) -> Tree:
