@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from qd4v_dense.inference.videos import VIDEOS, VideoReader, upright
+from qd4v_dense.inference.videos import VIDEOS, VideoReader, is_video, upright
 from qd4v_dense.inference.writer import Named
 from qd4v_pretrain.core.errors import InputError, raise_problems, some
 from qd4v_pretrain.core.progress import log
@@ -93,7 +93,7 @@ def open_source(
     """
     if not source.exists():
         raise InputError(f"{source} does not exist. {_REMEDY}")
-    if source.is_file() and source.suffix.lower() in VIDEOS:
+    if source.is_file() and is_video(source):
         return Frames(source, bands)
     base, images = (source.parent, [source]) if source.is_file() else (source, find_images(source))
     if apart and base.resolve() in (out.resolve(), (out / OVERLAYS).resolve()):

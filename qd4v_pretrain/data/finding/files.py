@@ -10,13 +10,9 @@ from typing import BinaryIO
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.ownership import OUTPUTS
 from qd4v_pretrain.core.runs import MARKER
+from qd4v_pretrain.data.decoding.kinds import ANY_ENDING, IMAGES, sift
 from qd4v_pretrain.data.finding.results import holds_only_results, not_data_at_root, not_data_in
 
-# HEIC is listed so that a phone's images get a message, and are not passed over.
-IMAGES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".avif", ".heic", ".heif"),
-)
 _HIDDEN = (".", "~$", "__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Info", "lost+found")
 
 
@@ -42,7 +38,9 @@ def tidy_name(name: str) -> str:
 
 
 def find_images(folder: Path) -> list[Path]:
-    return find_files(folder, IMAGES)
+    """Those in a format that cannot be read are named in a warning."""
+    listing = sift(walk(folder, ANY_ENDING), IMAGES)
+    return sorted(here / name for here, names in listing.items() for name in names)
 
 
 def find_files(folder: Path, extensions: tuple[str, ...]) -> list[Path]:

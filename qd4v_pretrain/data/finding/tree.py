@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from functools import cached_property
 from pathlib import Path
 
+from qd4v_pretrain.data.decoding.kinds import ANY_ENDING, sift
 from qd4v_pretrain.data.finding.files import IMAGES, require_folder, subfolders, walk
 from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
 from qd4v_pretrain.data.finding.sides import Sides, sort_images
@@ -25,7 +26,7 @@ class Tree:
         self.root = root
         self._images: list[File] = []
         self._documents: list[File] = []
-        listing = dict(walk(root, IMAGES + _DOCUMENTS, only))
+        listing = sift(walk(root, ANY_ENDING, only), IMAGES + _DOCUMENTS)
         self._renamed = find_split_folders(listing)
         for folder, names in listing.items():
             place = self.place_of(folder)
