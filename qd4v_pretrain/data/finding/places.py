@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +14,15 @@ from qd4v_pretrain.data.finding.words import Meaning, meaning, split_in, split_n
 
 class Place(NamedTuple):
     """For ``root/city/images/train/berlin``, `home` is the folder ``train``, the last whose name
-    says anything, and `rest` is ``city/berlin``.
+    says anything, and `rest` is ``city/berlin``. A file is paired with others by its stem, unless
+    it has a `name`: the part that a pattern leaves open or, for a mask, its image's name.
     """
 
     home: Path
     rest: str = ""
     split: str | None = None
     role: str | None = None
+    name: str | None = None
 
 
 class File(NamedTuple):
@@ -38,8 +40,12 @@ class Renamed(NamedTuple):
     rest: str
 
 
-def find_split_folders(folders: Iterable[Path]) -> dict[Path, Renamed]:
-    """Those like ``fire_train`` that lie beside one like ``fire_test``. Alone, it is a class."""
+def find_split_folders(
+    folders: Collection[Path], split_names: Mapping[str, str] | None = None
+) -> dict[Path, Renamed]:
+    """Those that the user's `split_names` name, and those like ``fire_train`` that lie beside one
+    like ``fire_test``. Alone, that is a class.
+    """
     families: dict[object, dict[Path, Renamed]] = defaultdict(dict)
     for folder in folders:
         if split_in(folder.name) and meaning(folder.name) == Meaning():
@@ -50,7 +56,10 @@ def find_split_folders(folders: Iterable[Path]) -> dict[Path, Renamed]:
             own = Renamed(Meaning(split_in(folder.name), role), rest)
             families[folder.parent, tuple(others)][folder] = own
     divided = (own for own in families.values() if len({x.meaning for x in own.values()}) > 1)
-    return {folder: renamed for own in divided for folder, renamed in own.items()}
+    found = {folder: renamed for own in divided for folder, renamed in own.items()}
+    for split, name in (split_names or {}).items():
+        found.update((x, Renamed(Meaning(split), "")) for x in folders if x.name == name)
+    return found
 
 
 def place_of(root: Path, folder: Path, renamed: Mapping[Path, Renamed]) -> Place:

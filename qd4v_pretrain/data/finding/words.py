@@ -60,6 +60,11 @@ def split_in(text: str) -> str | None:
     return next(filter(None, map(split_named, words[::-1])), None)
 
 
+def without_splits(text: str) -> str:
+    """What ``trainannot`` and ``valannot`` have in common."""
+    return re.sub("|".join(sorted(_SPLITS, key=len, reverse=True)), "", text.lower())
+
+
 def is_unlabelled(folder: str) -> bool:
     """Whether a folder's name says that it is no class."""
     return folder.lower() in ("unlabelled", "unlabeled")
