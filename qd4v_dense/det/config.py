@@ -3,6 +3,7 @@
 from detectron2.config import CfgNode
 
 from qd4v_dense.boxes.tiles import Tiling
+from qd4v_dense.data.boxes.read_as import ReadAs
 from qd4v_pretrain.data.decoding.bands import Bands
 
 
@@ -35,6 +36,9 @@ def add_qd4v_config(cfg: CfgNode) -> None:
                 "CLASSES": (),
                 "RULE": "auto",
                 "LAYOUT": "auto",
+                "EMPTY_IMAGES": "auto",
+                "COORDINATES": "auto",
+                "CROWDS": "auto",
                 "DRAWN_ON": "auto",
                 "BANDS": (),
                 "KEYPOINTS": (),
@@ -55,6 +59,11 @@ def add_qd4v_config(cfg: CfgNode) -> None:
 
 def bands_of(cfg: CfgNode) -> Bands | None:
     return cfg.QD4V.DATA.BANDS or None
+
+
+def read_as_of(cfg: CfgNode) -> ReadAs:
+    settings = cfg.QD4V.DATA
+    return ReadAs(settings.EMPTY_IMAGES, settings.COORDINATES, settings.CROWDS)
 
 
 def sources_of(cfg: CfgNode) -> list[str]:

@@ -9,6 +9,7 @@ from detectron2.config import CfgNode, get_cfg
 from qd4v_dense.boxes.fitting import METHODS
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.data.boxes.layouts import FORMATS
+from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES
 from qd4v_dense.det.config import add_qd4v_config, bands_of
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 from qd4v_pretrain.core.settings import checked, flatten
@@ -33,6 +34,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "QD4V.FUSION.METHOD": METHODS,
     "QD4V.DATA.RULE": ("auto", *RULES),
     "QD4V.DATA.LAYOUT": ("auto", *FORMATS),
+    **DETECTOR_CHOICES,
     "QD4V.DATA.DRAWN_ON": DRAWN_ON,
     "QD4V.DATA.SPLIT_BY": SPLIT_BY,
 }

@@ -68,6 +68,7 @@ def load_detector(run: Path) -> Detector:
     with rebuilding(path, "detector"):
         known = flatten(cfg)  # builds of Detectron2 differ in keys that QDRCNN does not read
         cfg.QD4V.DATA.SPLIT_BY = SHUFFLED  # for a run of the first release, which has no such key
+        cfg.QD4V.DATA.EMPTY_IMAGES, cfg.QD4V.DATA.CROWDS = "background", "crowds"  # likewise
         set_keys(cfg, {k: v for k, v in header["config"].items() if k in known}, f"{path} has")
         detector = Detector(QDRCNN(cfg).eval(), cfg, header["record"])
     load_strictly(detector.model, tensors, path)

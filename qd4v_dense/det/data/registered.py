@@ -30,7 +30,7 @@ def read_registered(cfg: CfgNode) -> BoxData:
     }
     log.info(f"Reading the registered data sets {', '.join([*train, *others])}.")
     rule = "voc07" if MetadataCatalog.get([*train, *others][-1]).get("year") == 2007 else "coco"
-    return as_objects(BoxData(splits, REGISTERED, rule, set()))
+    return as_objects(BoxData(splits, REGISTERED, rule, set()), crowds=cfg.QD4V.DATA.CROWDS)
 
 
 def registered_classes(cfg: CfgNode) -> list[str]:
