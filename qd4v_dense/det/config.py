@@ -4,7 +4,7 @@ from detectron2.config import CfgNode
 
 from qd4v_dense.boxes.tiles import Tiling
 from qd4v_dense.data.boxes.read_as import ReadAs
-from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.bands import Bands, in_range
 
 
 def add_qd4v_config(cfg: CfgNode) -> None:
@@ -41,6 +41,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
                 "CROWDS": "auto",
                 "DRAWN_ON": "auto",
                 "BANDS": (),
+                "VALUE_RANGE": (),
                 "KEYPOINTS": (),
                 "KEYPOINT_PAIRS": (),
             },
@@ -58,7 +59,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
 
 
 def bands_of(cfg: CfgNode) -> Bands | None:
-    return cfg.QD4V.DATA.BANDS or None
+    return in_range(cfg.QD4V.DATA.BANDS or None, cfg.QD4V.DATA.VALUE_RANGE)
 
 
 def read_as_of(cfg: CfgNode) -> ReadAs:

@@ -23,14 +23,17 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import write_resampled
 from qd4v_pretrain.core.verdicts import as_matrix
-from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import with_settings
 from qd4v_pretrain.data.roles import Scored, last_split
 
 
 def evaluate_detector(
-    run: Path, data: Path | None, device: str, drawn_on: str | None, bands: Bands | None = None
+    run: Path,
+    data: Path | None,
+    device: str,
+    drawn_on: str | None,
+    bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Scores on other data or settings than the run's own go under ``evaluations/``."""
     chosen_device = choose_device(device)

@@ -30,6 +30,7 @@ from qd4v_dense.exporting.loops import MARKS
 from qd4v_dense.exporting.resizing import bilinear
 from qd4v_dense.exporting.tiles import merged, tiles_of, whole_in
 from qd4v_pretrain.core.errors import all_at_once
+from qd4v_pretrain.data.decoding.bands import as_settings
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.finding.words import SPLITS
 
@@ -46,6 +47,7 @@ class ExportedDetector:
         self.metadata = {
             "classes": detector.classes,
             "threshold": detector.record["fit"]["threshold"],
+            **as_settings(bands_of(cfg)),
         }
         if cfg.MODEL.MASK_ON:
             self.axes["masks"] = {**objects, **sides}

@@ -27,6 +27,7 @@ from qd4v_dense.det.commands.reading import (
 from qd4v_dense.det.commands.sizing import fit_size
 from qd4v_dense.det.commands.store import describe_backbone, starting_model
 from qd4v_dense.det.commands.trainer import build_optimiser
+from qd4v_dense.det.config import bands_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
@@ -34,6 +35,7 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.settings import flatten
 from qd4v_pretrain.core.storage.tensor_files import checksum
 from qd4v_pretrain.data import groups
+from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.roles import Parts, Splitter, last_split
 
@@ -71,7 +73,7 @@ class Prepared(NamedTuple):
     known_by: list[GroundTruth]
 
 
-def prepare(cfg: CfgNode, config: Path, choices: Choices) -> Prepared:
+def prepare(cfg: CfgNode, config: Path, choices: Choices, resumed: Path | None = None) -> Prepared:
     """Completes `cfg` with what the data and the backbone say.
 
     With folds nothing is held out at the end, since the fusion is fitted on what they find.
@@ -86,6 +88,8 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices) -> Prepared:
         with quietly():  # it is done again with the images that pass
             listed = (splitter := splitter_of(cfg, data.splits)).divide(data.splits)
         describe_labels(cfg, data)
+        value_range = settle_range([item.image for item in listed.fit], bands_of(cfg), resumed)
+        settings.VALUE_RANGE = tuple(value_range or ())
         if choices.given is None:  # nothing waits for the images, so find its mistakes at once
             if choices.cap:
                 fit_cap(cfg, max(len(item.boxes) for item in listed.fit + listed.held_out))

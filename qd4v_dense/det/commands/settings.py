@@ -10,10 +10,10 @@ from qd4v_dense.boxes.fitting import METHODS
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.data.boxes.layouts import FORMATS
 from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES
-from qd4v_dense.det.config import add_qd4v_config, bands_of
+from qd4v_dense.det.config import add_qd4v_config
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 from qd4v_pretrain.core.settings import checked, flatten
-from qd4v_pretrain.data.decoding.bands import require_bands
+from qd4v_pretrain.data.decoding.bands import require_bands, require_range
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.roles import HELD_OUT_LIMITS, SPLIT_BY, require_folds, require_splits
 from qd4v_pretrain.models.defaults import PRESETS
@@ -112,7 +112,8 @@ def check_config(cfg: CfgNode) -> None:
     for key in _NAMES:
         texts = all(isinstance(name, str) for name in flat[key])
         check(key, texts and len(set(flat[key])) == len(flat[key]), "names, each once")
-    require_bands("QD4V.DATA.BANDS", bands_of(cfg))
+    require_bands("QD4V.DATA.BANDS", cfg.QD4V.DATA.BANDS or None)
+    require_range("QD4V.DATA.VALUE_RANGE", cfg.QD4V.DATA.VALUE_RANGE or None)
     require_splits("QD4V.DATA.SPLITS", cfg.QD4V.DATA.SPLITS)
     require_folds("--folds", cfg.QD4V.DATA.FOLDS)
     if not cfg.QD4V.DATA.ROOT:
