@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from qd4v_pretrain.core.errors import require
+from qd4v_pretrain.core.progress import listening
 from qd4v_pretrain.core.settings import validated
 from qd4v_tools.console import (
     Parser,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 DATA_HELP = "class folders, a CSV file, keypoints, or NAME=DIR for a published data set"
 
 
+@listening()
 def linear_eval(
     config: PathLike | None = None,
     *,

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import random
 import threading
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qd4v_pretrain.core.isolation import own_random_numbers, quiet_imports
 from qd4v_tools.console import PathLike, named_bands
 from qd4v_tools.tasks import model_kind, require_kind
 
@@ -20,6 +18,11 @@ if TYPE_CHECKING:
     from qd4v_dense.inference.model import Model, Predicts
 
 _loading = threading.Lock()
+_PREDICTORS = {
+    "readout": "qd4v_tools.readout.prediction",
+    "detector": "qd4v_dense.det.commands.predictor",
+    "segmenter": "qd4v_dense.seg.commands.predictor",
+}
 
 
 def load(
@@ -31,33 +34,19 @@ def load(
     bands: Sequence[int] | None = None,
 ) -> Model[Any]:
     """The keywords are those of `predict`. Only the run's ``model.safetensors`` is read."""
-    with _leaving_no_trace():
-        from qd4v_dense.inference.model import Model
-        from qd4v_pretrain.core.devices import choose_device
+    with _loading:
+        with quiet_imports():
+            from qd4v_dense.inference.model import Model
+            from qd4v_pretrain.core.devices import choose_device
 
+            import_module(_PREDICTORS.get(str(model_kind(Path(run))), _PREDICTORS["segmenter"]))
         if tile is not None:
             require_kind(Path(run), "--tile", "segmenter", "detector")
         if min_score is not None:
             require_kind(Path(run), "--min-score", "detector")
         bands, chosen = named_bands(bands), choose_device(device)
-        return Model(_predictor(Path(run), chosen, tile, min_score), bands)
-
-
-@contextmanager
-def _leaving_no_trace() -> Iterator[None]:
-    """Importing a framework sets variables and filters, and building a network draws numbers."""
-    with _loading, warnings.catch_warnings():
-        draws, variables = random.getstate(), dict(os.environ)
-        try:
-            import torch
-
-            with torch.random.fork_rng(devices=[]):
-                yield
-        finally:
-            random.setstate(draws)
-            for name in os.environ.keys() - variables.keys():
-                del os.environ[name]
-            os.environ.update(variables)
+        with own_random_numbers():
+            return Model(_predictor(Path(run), chosen, tile, min_score), bands)
 
 
 def _predictor(run: Path, device: torch.device, tile: int | None, least: float | None) -> Predicts:

@@ -37,6 +37,7 @@ D2_EVENTS = "detectron2"
 METRICS = "metrics.json"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
+FOLDS = "folds"
 EVALUATIONS = "evaluations"
 INVARIANCE = "invariance.json"
 SUBSETS = "subsets.json"
@@ -73,7 +74,7 @@ _NAMES = {
     }.items()
 }
 _RESULTS = (
-    *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS),
+    *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS, FOLDS),
     *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS, RESAMPLED),
 )
 _LOGS = (LOG, STEPS, TENSORBOARD, "mmengine", D2_EVENTS)
@@ -175,7 +176,9 @@ def evaluation(
 
 def remove_checkpoints(run: Path, but: Sequence[str] = ()) -> None:
     """Those that the run wrote, except for the files named in `but`."""
-    record = open_record() or _stored(record_of(run))
+    record = open_record()
+    if record is None or record.folder.resolve() != run.resolve():  # a fold trains elsewhere
+        record = _stored(record_of(run))
     record.read()  # another process may have done the training
     names = [x for x in record.files if _top(x) == CHECKPOINTS and Path(x).name not in but]
     # The pointer goes first, so that it never names a file that is gone.
@@ -218,7 +221,7 @@ def _check_contents(
             )
     results = _results(record)
     if results and not (overwrite or resume):
-        unfinished = CHECKPOINTS in map(_top, results) and METRICS not in results
+        unfinished = {CHECKPOINTS, FOLDS} & set(map(_top, results)) and METRICS not in results
         raise InputError(
             f"{folder} already holds a run. Choose another --work-dir, or pass "
             f"{'--resume or ' if unfinished else ''}--overwrite."
@@ -315,14 +318,24 @@ def _finish(folder: Path, kind: str) -> None:
     _remove_waiting(folder)
 
 
-def _lock(folder: Path) -> filelock.BaseFileLock:
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """For a command that reads a finished run and then writes in it."""
+    lock = _lock(run, "Wait for it, and try again.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _lock(
+    folder: Path, remedy: str = "Wait for it, or choose another --work-dir."
+) -> filelock.BaseFileLock:
     lock = filelock.FileLock(folder / _LOCK, timeout=0)
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise InputError(
-            f"Another run is working in {folder}. Wait for it, or choose another --work-dir."
-        ) from None
+        raise InputError(f"Another run is working in {folder}. {remedy}") from None
     except OSError as error:
         raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
     return lock

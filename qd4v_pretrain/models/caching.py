@@ -5,13 +5,16 @@ from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
+from types import ModuleType
 from weakref import WeakKeyDictionary
 
+import timm
 import torch
 import xxhash
 from torch import Tensor, nn
 
-from qd4v_pretrain import __version__
+from qd4v_pretrain import __version__, models
 from qd4v_pretrain.core.storage.feature_store import KEY_LENGTH, FeatureStore
 from qd4v_pretrain.models.features import ExtractorHost, FeatureExtractor, Maps
 
@@ -87,8 +90,18 @@ class MapCache:
 
 
 def made_by(device: torch.device, dtype: torch.dtype) -> str:
-    """Each of these may round in another way."""
-    return f"{__version__} {torch.__version__} {device.type} {dtype}"
+    """The code that runs the layers, and what may make it round in another way."""
+    return f"{_CODE} {device.type} {dtype}"
+
+
+def digest_of_code(*modules: ModuleType) -> str:
+    """Of the source of modules and whole packages, which may change while the version does not."""
+    files: list[Path] = []
+    for module in modules:
+        path = Path(str(module.__file__))
+        files += sorted(path.parent.rglob("*.py")) if path.stem == "__init__" else [path]
+    # An editor's hidden lock file may be a link to nowhere.
+    return key_of(*(file.read_bytes() for file in files if not file.name.startswith(".")))
 
 
 def key_of(*parts: object) -> str:
@@ -110,3 +123,7 @@ def _settings(layer: nn.Module) -> list[tuple[str, object]]:
 
     own = sorted(vars(layer).items())
     return [(k, x) for k, x in own if k != "training" and not k.startswith("_") and is_plain(x)]
+
+
+# Taken on import, so that it describes the code that runs, even if a file is edited meanwhile.
+_CODE = key_of(__version__, digest_of_code(models), torch.__version__, timm.__version__)

@@ -66,7 +66,11 @@ def export_branch(ensemble: Ensemble, index: int) -> dict[str, Tensor]:
 
 def _build(network: Network, path: Path, output_stride: int, architecture: str | None) -> Ensemble:
     body, head = _separate(network.branches[-1], network.family)
-    name, preprocessing = _stated(path, architecture) or (_recognise(body, network.family), _USUAL)
+    name, preprocessing = _stated(path, architecture) or (_recognise(body, network.family), None)
+    if preprocessing is None:
+        preprocessing = _USUAL
+        if network.bare and _shapes_of(body) == _shapes(name):
+            preprocessing = _of_candidates(path, [name] if architecture else _alike(name, body))
     num_classes, projector = _head_shape(head, contrastive="encoder_" in network.prefix)
     if head and not (num_classes or projector):
         log.warning(f"{path}: its head is of an unknown kind, and is left out.")
@@ -114,7 +118,7 @@ def _head_shape(head: Tensors, contrastive: bool) -> tuple[int, tuple[int, ...]]
     return 0, ()
 
 
-def _stated(path: Path, architecture: str | None) -> tuple[str, Preprocessing] | None:
+def _stated(path: Path, architecture: str | None) -> tuple[str, Preprocessing | None] | None:
     """What the user says the file is, or else the ``config.json`` that timm saves beside it."""
     if architecture is not None:
         family_of(architecture)
@@ -122,7 +126,7 @@ def _stated(path: Path, architecture: str | None) -> tuple[str, Preprocessing] |
         if tag and architecture not in timm.list_pretrained(f"{name}.*"):
             raise InputError(f"timm knows no '{architecture}'. Pass --architecture {name}.")
         known = timm.get_pretrained_cfg(architecture).to_dict() if tag else None
-        return name, _USUAL if known is None else Preprocessing.from_timm(known)
+        return name, None if known is None else Preprocessing.from_timm(known)
     for name_of_file in _names_of(path):
         if name_of_file.stem in ("model", "pytorch_model"):
             with suppress(OSError, ValueError, KeyError, TypeError):
@@ -130,6 +134,42 @@ def _stated(path: Path, architecture: str | None) -> tuple[str, Preprocessing] |
                 preprocessing = Preprocessing.from_timm(config["pretrained_cfg"])
                 return str(config["architecture"]), preprocessing
     return None
+
+
+def _alike(name: str, body: Tensors) -> list[str]:
+    """`name`, and other architectures of the same shapes whose weights expect other inputs."""
+    own = _normalisations(name).keys()
+    others = (x for x in family_of(name).candidates(body) if _normalisations(x).keys() - own)
+    return [name, *(x for x in others if _shapes(x) == _shapes(name))]
+
+
+def _normalisations(architecture: str) -> dict[tuple[tuple[float, ...], ...], str]:
+    """Each mean and standard deviation of timm's weights for it, and one name that has them."""
+    found: dict[tuple[tuple[float, ...], ...], str] = {}
+    for name in timm.list_pretrained(f"{architecture}.*"):
+        steps = Preprocessing.from_timm(timm.get_pretrained_cfg(name).to_dict())
+        found.setdefault((steps.mean, steps.std), name)
+    return found
+
+
+def _of_candidates(path: Path, architectures: list[str]) -> Preprocessing:
+    """A state dict does not say how images were normalised, so its candidates have to agree."""
+    found: dict[tuple[tuple[float, ...], ...], str] = {}
+    for architecture in reversed(architectures):
+        found.update(_normalisations(architecture))
+    if len(found) > 1:
+        lines = (
+            f"  --architecture {name} for mean {mean} and std {std}"
+            for (mean, std), name in sorted(found.items())
+        )
+        raise InputError(
+            f"{path} does not say how its images were normalised, and published weights of its "
+            f"shapes differ in that. Run `qd4v convert {path} --out ensemble.safetensors` with "
+            "timm's full name for these weights, or for those that they were trained from, and "
+            "pass the result as --backbone. For example:\n" + "\n".join(lines)
+        )
+    mean, std = next(iter(found), (_USUAL.mean, _USUAL.std))
+    return replace(_USUAL, mean=mean, std=std)
 
 
 def _names_of(path: Path) -> list[Path]:
@@ -153,7 +193,7 @@ def _recognise(body: Tensors, family: Family) -> str:
     Variants that add no tensor, such as anti-aliasing, cannot be told from the plain model, which
     has the shorter name and so comes first.
     """
-    shapes = {(name, tuple(tensor.shape)) for name, tensor in body.items()}
+    shapes = _shapes_of(body)
     distances = {}
     for name in progress(family.candidates(body), "Recognising"):
         distances[name] = len(shapes ^ _shapes(name))
@@ -166,7 +206,11 @@ def _recognise(body: Tensors, family: Family) -> str:
 def _shapes(architecture: str) -> frozenset[tuple[str, tuple[int, ...]]]:
     with torch.device("meta"):
         model = timm.create_model(architecture, num_classes=0)
-    return frozenset((name, tuple(t.shape)) for name, t in _weights(model).items())
+    return _shapes_of(_weights(model))
+
+
+def _shapes_of(tensors: Tensors) -> frozenset[tuple[str, tuple[int, ...]]]:
+    return frozenset((name, tuple(tensor.shape)) for name, tensor in tensors.items())
 
 
 def _weights(module: nn.Module, without: tuple[str, ...] = ()) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from qd4v_pretrain.models.namings import DETECTRON2, NAMINGS
 
 # Training programs keep slowly moving copies beside the network that they train.
 _SHADOW = re.compile(r"(^|[._])(ema|encoder_k|momentum)[._]")
+_MOCO = re.compile(r"encoder_[qk]\.")
 # The paper's program keeps its members and then the baseline in these two lists.
 _BRANCH = re.compile(r"branches_(layer4|fc)\.(\d{1,4})\.(.+)")
 _CAFFE2_LANDMARK = "res2_0_branch2a_w"
@@ -29,12 +30,14 @@ class Network:
     """The tensors below `prefix`, by timm's names: a whole model for each branch, baseline last.
 
     One that is `maybe_caffe` comes from a program whose ResNets are usually of Caffe's style.
+    One that is `bare` has timm's own names, and no sign of the program that trained it.
     """
 
     prefix: str
     family: Family
     branches: list[dict[str, Tensor]]
     maybe_caffe: bool = False
+    bare: bool = True
 
 
 def read_networks(path: Path) -> list[Network]:
@@ -52,10 +55,13 @@ def read_networks(path: Path) -> list[Network]:
         for name in tensors:
             if f".{name}".endswith(f".{naming.landmark}"):
                 prefix = name.removesuffix(naming.landmark)
-                branches = [*map(naming.to_timm, _outputs(tensors, prefix))]
+                written = _outputs(tensors, prefix)
+                branches = [*map(naming.to_timm, written)]
+                renamed = branches[-1].keys() != written[-1].keys()
+                bare = not (renamed or len(branches) > 1 or _MOCO.search(prefix))
                 # A bare backbone under these names was converted from torchvision's.
                 maybe_caffe = naming is DETECTRON2 and "backbone." in prefix
-                networks.append(Network(prefix, naming.family, branches, maybe_caffe))
+                networks.append(Network(prefix, naming.family, branches, maybe_caffe, bare))
     if not networks:
         seen = f"its first tensor is {next(iter(tensors))}" if tensors else "it holds no tensors"
         raise InputError(

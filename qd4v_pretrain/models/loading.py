@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import timm
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import save
 
 from qd4v_pretrain.core.errors import InputError, did_you_mean
@@ -194,14 +195,29 @@ def _from_file(path: Path, output_stride: int) -> Ensemble:
 
 
 def _from_name(name: str, output_stride: int) -> Ensemble:
+    """The Hub is asked only for weights that are not cached, as it may be slow to answer."""
+    family, cached = family_of(name), _cached_weights(name)
+    # `custom_load` is for the file at a model's first address, and not for the Hub's copy.
+    overlay = {"file": cached, "custom_load": False} if cached else None
     try:
-        model = family_of(name).create(name, output_stride, pretrained=True)
+        model = family.create(name, output_stride, pretrained=True, pretrained_cfg_overlay=overlay)
     except Exception as error:  # the hub's client raises types of its own, and of its HTTP library
         if is_out_of_memory(error):
             raise
         cause = str(error).partition("\n")[0] or type(error).__name__
+        if cached:
+            raise InputError(
+                f"The cached weights of '{name}' cannot be read ({cause}). Remove "
+                f"{Path(cached).resolve()}, and they will be downloaded again."
+            ) from None
         raise InputError(
             f"The weights of '{name}' are not cached and could not be downloaded ({cause}). "
             f"Connect to the network, or pass a local {ENSEMBLE} or state dict as --backbone."
         ) from None
     return from_timm(model)
+
+
+def _cached_weights(name: str) -> str | None:
+    repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
+    found = try_to_load_from_cache(repository, "model.safetensors") if repository else None
+    return found if isinstance(found, str) else None

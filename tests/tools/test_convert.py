@@ -80,7 +80,7 @@ def test_a_timm_folder_and_a_tag_give_the_architecture_and_preprocessing(tmp_pat
     model = random_model("test_resnet")
     save_for_hf(model, str(tmp_path), safe_serialization=True)
     assert load_ensemble(tmp_path / "model.safetensors").spec.preprocessing.mean == (0.5,) * 3
-    assert converted(model.state_dict(), tmp_path).spec.preprocessing.mean[0] == 0.485
+    assert converted(model.state_dict(), tmp_path).spec.preprocessing.size == 224
     named = converted(model.state_dict(), tmp_path, architecture="test_resnet.r160_in1k")
     assert named.spec.preprocessing.size == 160
 

@@ -1,6 +1,9 @@
 import json
+import shutil
 
+import filelock
 import pytest
+import torch
 
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.data import fingerprint_masks
@@ -80,3 +83,26 @@ def test_other_data_need_not_have_the_runs_folder_names(scenes, own_scenes, back
     run = tmp_path / "run"
     metrics = train_seg(data=own_scenes, backbone=backbone, work_dir=run, cfg_options=options)
     assert evaluate(run, data=scenes)["fused"] == metrics["fused"]
+
+
+@pytest.mark.parametrize("name", ["seg_run", "det_run", "readout_run"])
+def test_a_run_that_another_command_is_working_in_is_left_alone(request, name, tmp_path, refused):
+    run = shutil.copytree(request.getfixturevalue(name), tmp_path / "run")
+    (run / "report.html").unlink()
+    with filelock.FileLock(run / ".lock"):
+        assert f"Another run is working in {run}" in refused("evaluate", run)
+    assert not (run / "report.html").exists()
+
+
+def test_no_command_takes_a_run_while_it_is_scored(readout_run, tmp_path, refused):
+    run, messages = shutil.copytree(readout_run, tmp_path / "run"), []
+    command = ["linear-eval", "--data", tmp_path / "none", "--work-dir", run, "--overwrite"]
+
+    def interfere(*_):
+        if not messages:
+            messages.append(refused(*command))
+
+    with torch.nn.modules.module.register_module_forward_hook(interfere):
+        evaluate(run)
+    assert "Another run is working" in messages[0]
+    assert "Another run" not in refused(*command)

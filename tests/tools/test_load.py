@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -130,3 +132,32 @@ def test_it_prints_nothing_and_leaves_the_process_alone(seg_run, shapes_run, rea
     command = [sys.executable, "-c", QUIET, seg_run, shapes_run, readout_run]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("name", ["seg_run", "det_run", "readout_run"])
+def test_what_another_thread_does_meanwhile_is_not_undone(request, name, monkeypatch):
+    run, drawn = request.getfixturevalue(name), []
+    monkeypatch.setenv("OF_ANOTHER_THREAD", "")
+    del os.environ["OF_ANOTHER_THREAD"]
+
+    def draw():
+        return random.random(), torch.rand(1).item()
+
+    def work():
+        drawn.append(draw())
+        os.environ["OF_ANOTHER_THREAD"] = "set"
+
+    def while_building(*_):
+        if not drawn:
+            with ThreadPoolExecutor(1) as other:
+                other.submit(work).result()
+
+    random.seed(0)
+    torch.manual_seed(0)
+    with torch.nn.modules.module.register_module_parameter_registration_hook(while_building):
+        qd4v.load(run)
+    drawn.append(draw())
+    random.seed(0)
+    torch.manual_seed(0)
+    assert drawn == [draw(), draw()]
+    assert os.environ["OF_ANOTHER_THREAD"] == "set"

@@ -6,25 +6,33 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+import PIL
 import torch
 from torch import Tensor
 
+from qd4v_dense.probe import grids
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.storage.feature_store import FeatureStore
+from qd4v_pretrain.data import decoding
+from qd4v_pretrain.data.decoding.bands import as_settings
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, warn_about
 from qd4v_pretrain.data.finding.files import read_bytes
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.limits import DATA_SET_MB
-from qd4v_pretrain.models.caching import StageKeys, key_of, made_by
+from qd4v_pretrain.models.caching import StageKeys, digest_of_code, key_of, made_by
 from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_tools.readout import features
+from qd4v_tools.readout.data import dataset, views
 from qd4v_tools.readout.data.dataset import Data, ImageRef, Rows
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Part, extract_in_shares
 from qd4v_tools.readout.settings import Settings
 
 _ALWAYS_CHECKED, _AT_ONCE = 1000, 4096  # images
+# An entry's key starts from the image's file, so it also covers the code around the layers.
+_CODE = key_of(digest_of_code(decoding, dataset, views, features, grids), PIL.__version__)
 
 
 def fingerprint_images(images: Sequence[ImageRef]) -> str:
@@ -41,7 +49,8 @@ def _content(image: ImageRef) -> bytes:
             content = read_bytes(source, DATA_SET_MB)
         except InputError as error:
             content = str(error).encode()  # decoding will name it, with all others like it
-    return f"{len(content)} {box}{list(bands) if bands else ''}".encode() + content
+    reading = "".join(str(value) for value in as_settings(bands).values())
+    return f"{len(content)} {box}{reading}".encode() + content
 
 
 def files_of(images: Sequence[ImageRef]) -> list[Path]:
@@ -63,13 +72,13 @@ class FeatureCache:
     ) -> None:
         self.ensemble, self.view, self.device = ensemble, view, device
         self.batch_size, self.store = settings.batch_size, FeatureStore.named(settings.cache)
-        self.dtype, self.bands = settings.dtype_on(device), settings.bands
+        self.dtype, self.bands = settings.dtype_on(device), settings.bands_in_range
         keys, self._members = StageKeys(ensemble), []
         for number, member in enumerate(ensemble.feature_info):
             source, layers = keys.path_to(member.last)
             pool = keys.of_module(ensemble.pool_of(number))
             made = (asdict(view), ensemble.inputs[source], made_by(device, self.dtype))
-            self._members.append(key_of(layers, pool, *made))
+            self._members.append(key_of(layers, pool, _CODE, *made))
 
     def check(self, data: Data, apart: Mapping[str, Rows] | None = None) -> Contents:
         """Decodes the images, and warns of those that the parts in `apart`, or the splits, share.

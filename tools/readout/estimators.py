@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.metrics import r2_score
 from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -220,10 +221,20 @@ class StackedRegressor(RegressorMixin, _Stacked):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """R², as a mean over the targets that vary."""
+        predictions = self._predict(X)[-1]
+        targets = _targets(y).reshape(predictions.shape)
+        weights = np.ones(len(targets))
         if sample_weight is not None:
-            return super().score(X, y, sample_weight)
-        predictions, targets = torch.from_numpy(self._predict(X)[-1]), torch.tensor(_targets(y))
-        return scores.r2_each(predictions, targets.reshape(predictions.shape)).nanmean().item()
+            weights = check_array(sample_weight, ensure_2d=False, input_name="sample_weight")
+            check_consistent_length(targets, weights)
+        each = []
+        for truth, guess in zip(targets.T, predictions.T, strict=True):
+            counted = ~np.isnan(truth) & (weights != 0)
+            if len(np.unique(truth[counted])) > 1:
+                each.append(
+                    r2_score(truth[counted], guess[counted], sample_weight=weights[counted])
+                )
+        return float(np.mean(each)) if each else np.nan
 
     def _sweep(self, train: _Pair, held_out: _Pair) -> Choice:
         penalties = ridge.PUBLISHED if self.protocol == "published" else None

@@ -112,7 +112,7 @@ def read_shifted(
 
 def read_like(source: Source, settings: Settings, kind: str) -> Data:
     task = "classification" if kind == "classes" else "regression"
-    return source.read(settings.targets, task, settings.drawn_on, settings.bands)
+    return source.read(settings.targets, task, settings.drawn_on, settings.bands_in_range)
 
 
 def score_and_report(

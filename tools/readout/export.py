@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from qd4v_dense.exporting.job import INPUT, Outputs, Trial
 from qd4v_dense.exporting.resizing import bicubic
+from qd4v_pretrain.data.decoding.bands import as_settings
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View, random_crop
 from qd4v_tools.readout.evaluation import read_like
@@ -30,7 +31,7 @@ class ExportedReadout:
         self.module: nn.Module = _Whole(copy.deepcopy(readout))
         self.output = "probabilities" if readout.kind == "classes" else "values"
         self.axes = {INPUT: {0: "batch", 1: "height", 2: "width"}, self.output: {0: "batch"}}
-        self.metadata = {"classes": readout.names}
+        self.metadata = {"classes": readout.names, **as_settings(readout.settings.bands_in_range)}
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
         (result,) = Predictor(self.readout, torch.device("cpu"))([image])

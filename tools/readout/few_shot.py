@@ -40,7 +40,7 @@ def run_few_shot(
     spatial = setup.data.kind == "keypoints" and not settings.published
     stages = settings.stages if settings.stages != "auto" else "both" if spatial else "last"
     pooling = Pooling(stages, settings.grid or (4 if spatial else 1))
-    cache = FeatureCache(setup.ensemble, setup.view, settings, setup.device)
+    cache = FeatureCache(setup.ensemble, setup.view, setup.settings, setup.device)
     experiment = _episodes if setup.data.kind == "classes" else _low_shot
     return experiment(setup, pooling, cache, run, flags)
 

@@ -22,7 +22,7 @@ _VIEWS_AT_ONCE, _PIXELS_AT_ONCE = 32, 50_000_000
 class Predictor:
     def __init__(self, readout: Readout, device: torch.device) -> None:
         self.readout, self.device = readout, device
-        self.bands: Bands | None = readout.settings.bands
+        self.bands: Bands | None = readout.settings.bands_in_range
         self.network, names = readout.ensemble.eval().to(device), readout.names
         # A keypoint's two targets are named after it, as in `nose x` and `nose y`.
         points = [name[:-2] for name in names[::2]] if readout.kind == "keypoints" else []

@@ -9,16 +9,18 @@ import yaml
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data import groups
+from qd4v_pretrain.data.decoding.run_range import deep_among, settle_range
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import SHUFFLED
 from qd4v_pretrain.data.split_records import was_shuffled
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_pretrain.models.loading import absolute_sources, files_of_sources, load_extractor
+from qd4v_tools.readout.cache import files_of
 from qd4v_tools.readout.data.dataset import METRICS, Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View
@@ -53,11 +55,16 @@ def prepare(
         earlier = as_stored(read_settings(Settings, run / "config.yaml", {}, run))
         if was_shuffled(run):
             settings.split_by = earlier["split_by"] = SHUFFLED
+        settings.value_range = settings.value_range or earlier["value_range"]
         now = {key: value for key, value in as_stored(settings).items() if key not in _FREE}
         runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))
     require_apart(run, [source.path, *(Source.parse(x).path for x in settings.shift)], resume)
     data = source.read(settings.targets, settings.task, settings.drawn_on, settings.bands)
+    training = _training_files(data, source, settings)
+    settings.value_range = settle_range(training, settings.bands_in_range, run if resume else None)
+    bands = settings.bands_in_range
+    data = replace(data, images=[image._replace(bands=bands) for image in data.images])
     task = "classification" if data.kind == "classes" else "regression"
     require(settings.task in ("auto", task), "task", settings.task, f"{task} for {source.path}")
     metrics = METRICS[data.kind]
@@ -80,6 +87,15 @@ def prepare(
     )
     view = View(size, frame, settings.views)
     return ReadoutSetup(resolved, chosen_device, source, data, metric, ensemble, view)
+
+
+def _training_files(data: Data, source: Source, settings: Settings) -> list[Path]:
+    """Those that a range is measured on. Few-shot learning may have no train split."""
+    files = files_of(data.take(data.rows("train")).images) or files_of(data.images)
+    if set(data.splits) == {"train"} and deep_among(files):  # some will be reported on
+        with quietly():
+            return files_of(data.take(data.parts(source.path, settings).fit).images)
+    return files
 
 
 def write_config(settings: Settings, run: Path) -> None:

@@ -7,7 +7,7 @@ import torch
 from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import SEED, setting
-from qd4v_pretrain.data.decoding.bands import require_bands
+from qd4v_pretrain.data.decoding.bands import Bands, in_range, require_bands, require_range
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
 from qd4v_pretrain.data.roles import BY_NAME, HELD_OUT_LIMITS, SPLIT_BY, require_folds
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
@@ -29,6 +29,7 @@ class Settings:
     folds: int = 0
     drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: list[int] | None = None
+    value_range: list[float] | None = None
     shift: list[str] = setting([])
 
     size: int | None = setting(None, ge=32)
@@ -61,6 +62,7 @@ class Settings:
             require(valid, key, getattr(self, key), expected)
 
         require_bands("bands", self.bands)
+        require_range("value_range", self.value_range)
         check("lrs", bool(self.lrs), "a list of learning rates")
         require_folds("--folds", self.folds)
         if self.method != "probe":
@@ -74,6 +76,10 @@ class Settings:
             check(
                 "fusion", not self.fusion.endswith("features"), f"of predictions for {self.method}"
             )
+
+    @property
+    def bands_in_range(self) -> Bands | None:
+        return in_range(self.bands, self.value_range)
 
     @property
     def published(self) -> bool:

@@ -48,7 +48,7 @@ def fit_readout(
         cache = FeatureCache(setup.ensemble, setup.view, settings, setup.device)
         prints = cache.check(data, roles.kept_apart())
         others = [x for other in shifted.values() for x in files_of(other.images)]
-        check_images(others, settings.bands)
+        check_images(others, settings.bands_in_range)
     identity = {
         DATA_DIGEST: data_digest(data, prints.splits),
         "the backbone's checksum": checksum(setup.ensemble.state_dict(), {}),

@@ -30,7 +30,8 @@ def last_checkpoint(run: Path) -> Path | None:
     return run / runs.CHECKPOINTS / Path((run / _LAST).read_text(errors="replace").strip()).name
 
 
-def read_checkpoint(path: Path, command: str) -> dict[str, Any]:
+def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> dict[str, Any]:
+    """A file without our header is of format 1 if its model has the tensor `known_by`."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a checkpoint that {command} wrote.")
     foreign = InputError(
@@ -47,6 +48,8 @@ def read_checkpoint(path: Path, command: str) -> dict[str, Any]:
             raise foreign
         check_archive(path)
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        if known_by is not None and known_by in checkpoint["model"]:
+            checkpoint.setdefault("qd4v", {"format": 1})
         version = int(checkpoint["qd4v"]["format"])
     except (pickle.UnpicklingError, KeyError, TypeError, IndexError):
         raise foreign from None

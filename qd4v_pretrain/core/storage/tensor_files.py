@@ -103,9 +103,12 @@ def kind_of(path: Path) -> object:
 def read_tensors(
     path: Path, kind: str, crc32: Crc32 = zlib.crc32
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors are copies. safetensors' own keep the file mapped into memory, and Windows can
+    neither replace nor remove a file that is mapped.
+    """
     with open_safetensors(path) as file:
         header = _read_header(path, file.metadata() or {}, kind)
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if header.pop("crc32", None) != checksum(tensors, header, crc32):
         raise damaged(path, "it does not match its checksum")
     return tensors, header

@@ -180,3 +180,18 @@ def test_carving_takes_each_classs_share_and_leaves_it_a_sample(labels, count, s
     if count <= len(labels) / 2:
         sizes, taken = (np.bincount(x, minlength=5) for x in (labels, labels[chosen]))
         assert np.abs(taken - sizes * chosen.mean()).max() < 4
+
+
+def test_a_weight_counts_as_that_many_samples_and_missing_targets_as_none():
+    blocks, values, _ = problem(0)
+    X = np.hstack(blocks)
+    values[::4, 0] = np.nan
+    values[:, 2] = 7
+    model = StackedRegressor(BLOCKS).fit(X, values)
+    weights = np.arange(len(X)) % 3
+    repeated = np.repeat(np.arange(len(X)), weights)
+    truth, guess = values[repeated], model.predict(X[repeated])
+    known = ~np.isnan(truth[:, 0])
+    each = [r2_score(truth[known, 0], guess[known, 0]), r2_score(truth[:, 1], guess[:, 1])]
+    assert model.score(X, values, weights) == pytest.approx(np.mean(each))
+    assert model.score(X[repeated], truth) == pytest.approx(np.mean(each))

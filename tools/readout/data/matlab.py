@@ -1,25 +1,44 @@
 """Reads MATLAB's ``.mat`` files, in which many published sets keep their labels."""
 
-import faulthandler
-import multiprocessing
+import pickle
+import subprocess
 import sys
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
-
-from scipy.io import loadmat
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
 
+# Its arguments are the file, the variable and our `sys.path`. It answers with a value or an error.
+_READER = """
+import sys
+path, name, *sys.path = sys.argv[1:]
+import pickle
+try:
+    from scipy.io import loadmat
+    answer = pickle.dumps(loadmat(path, simplify_cells=True)[name])
+except Exception as error:
+    answer = pickle.dumps(error)
+sys.stdout.buffer.write(answer)
+"""
+
 
 def read_mat(path: Path, name: str) -> Any:
-    """In a process of its own, since a damaged file can crash SciPy's reader."""
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    """In an interpreter of its own, since a damaged file can crash SciPy's reader.
+
+    A process that `multiprocessing` spawned would first run the user's script again.
+    """
+    command = [sys.executable, "-c", _READER, str(path), name, *map(str, sys.path)]
     try:
-        with ProcessPoolExecutor(1, context, faulthandler.disable) as pool:
-            return pool.submit(loadmat, str(path), simplify_cells=True).result()[name]
-    except Exception as error:  # it fails in many ways
+        reader = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
         raise_if_out_of_memory(error, path)
-        cause = "the file is damaged" if isinstance(error, BrokenProcessPool) else repr(error)
-        raise InputError(f"{path} has no readable '{name}' ({cause}). Copy it again.") from None
+        raise
+    cause = "the file is damaged"
+    if reader.returncode == 0:
+        answer = pickle.loads(reader.stdout)
+        if not isinstance(answer, Exception):
+            return answer
+        raise_if_out_of_memory(answer, path)
+        cause = repr(answer)
+    raise InputError(f"{path} has no readable '{name}' ({cause}). Copy it again.")

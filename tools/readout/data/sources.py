@@ -14,7 +14,7 @@ from qd4v_pretrain.core.progress import held_back
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
-from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_pretrain.data.finding.words import SPLITS, split_in
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import name_unread, refuse_format
 from qd4v_pretrain.data.limits import require_classes
@@ -112,8 +112,12 @@ def _of_folder(
         if found := [file.path for file in tree.in_format("keypoints")]:
             return read_coco(tree, found, drawn_on), found
         if found := find_tables(tree, folder):
+            # Beside a labelling tool's tags, a table of any other name is a list of the files.
+            meant = columns or any(x.stem == "labels" or split_in(x.stem) for x in found)
+            if not meant and (tagged := _of_tags(tree, tree.root)):
+                return tagged
             return of_rows(read_rows(tree, found), columns, task), found
-    if tree.in_format(*TAGGED) and (tagged := _of_tags(tree, tree.root)):
+    if tagged := _of_tags(tree, tree.root):
         return tagged
     # Beside class folders, a split list's numbers only repeat them.
     return read_class_folders(tree), tree.named(r"(train|val|test)\w*\.txt")
@@ -121,6 +125,8 @@ def _of_folder(
 
 def _of_tags(tree: Tree, source: Path) -> tuple[Data, Collection[Path]] | None:
     """The classes that a labelling tool gave to whole images, if it gave any."""
+    if source.is_dir() and not tree.in_format(*TAGGED):
+        return None
     with suppress(NoLabelsError), held_back(NoLabelsError), apart():
         data = read_annotations(tree, source, TAGGED, SPLITS)
         if data is None or not any(item.tags for item in data.items):

@@ -70,7 +70,7 @@ class Looker:
     def __init__(self, run: Path, device: torch.device) -> None:
         self.readout, self.device = load_readout(run), device
         self.network, settings = self.readout.ensemble.eval().to(device), self.readout.settings
-        self.data, self.bands = Source.parse(settings.named("data")).path, settings.bands
+        self.data, self.bands = Source.parse(settings.named("data")).path, settings.bands_in_range
 
     @torch.no_grad()
     def __call__(self, image: Image.Image) -> Look:

@@ -1,7 +1,6 @@
 import errno
 import os
 import pickle
-import sys
 import zipfile
 
 import numpy as np
@@ -115,11 +114,10 @@ def test_a_process_that_cannot_be_started_is_a_lack_of_memory(capsys):
     assert "The machine ran out of memory." in capsys.readouterr().err
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only there does the reader fork")
 def test_a_good_mat_file_is_not_blamed(tmp_path, monkeypatch):
     savemat(path := tmp_path / "joints.mat", {"joints": np.ones((3, 14, 2))})
     assert read_mat(path, "joints").shape == (3, 14, 2)
-    monkeypatch.setattr(os, "fork", no_room_to_fork)
+    monkeypatch.setattr("subprocess.Popen", lambda *_, **__: no_room_to_fork())
     with pytest.raises(InputError, match=r"ran out of memory while reading .*joints"):
         read_mat(path, "joints")
 
