@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.progress import listening, log
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools.console import (
     Parser,
@@ -26,6 +26,7 @@ DEFAULT_CONFIG = "folder_det.yaml"
 PLAIN_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}
 
 
+@listening()
 def train_det(
     config: PathLike | None = None,
     *,

@@ -5,6 +5,7 @@ joins the cluster of its class whose mean box so far it overlaps most, or starts
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,21 +13,46 @@ from torchvision.ops import box_iou
 
 from qd4v_dense.data.boxes.detections import Detections
 
+SHAPES = ("mask", "keypoint")
+
 
 class BoxFusion(nn.Module):
-    """Until it is fitted, the weights are equal and the scores are left as they are."""
+    """Until it is fitted, the weights are equal and the scores are left as they are.
+
+    It also holds the weights with which the detectors' masks and keypoints are averaged.
+    """
 
     weights: Tensor
-    calibration: Tensor
+    mask_weights: Tensor  # all zero, to take the boxes' weights
+    keypoint_weights: Tensor
+    calibration: Tensor  # for each detector, the slope and the shift of its scores' logits
+    class_calibration: Tensor  # the same for each class's fused scores, or one row for all
     overlap: Tensor  # the IoU threshold, under the name that runs store
 
-    def __init__(self, count: int, iou_threshold: float = 0.55, most: int = 100) -> None:
+    def __init__(
+        self, count: int, iou_threshold: float = 0.55, most: int = 100, classes: int = 1
+    ) -> None:
         super().__init__()
         self.most = most
-        self.register_buffer("weights", torch.full((count,), 1 / count))
-        # For each detector, the slope and the shift of its scores' logits.
-        self.register_buffer("calibration", torch.tensor([[1.0, 0.0]]).repeat(count, 1))
+        for name in ("weights", "mask_weights", "keypoint_weights"):
+            self.register_buffer(name, torch.empty(count))
+        self.register_buffer("calibration", torch.empty(count, 2))
+        self.register_buffer("class_calibration", torch.empty(classes, 2))
         self.register_buffer("overlap", torch.tensor(iou_threshold, dtype=torch.float64))
+        self.reset()
+
+    def reset(self) -> None:
+        self.weights.fill_(1 / len(self.weights))
+        self.mask_weights.zero_()
+        self.keypoint_weights.zero_()
+        for calibration in (self.calibration, self.class_calibration):
+            calibration.copy_(torch.tensor([1.0, 0.0]))
+
+    def weights_for(self, kind: str) -> Tensor:
+        """Of ``box``, ``mask`` or ``keypoint``, with a sum of 1."""
+        own = self.get_buffer(f"{kind}_weights") if kind in SHAPES else self.weights
+        weights = own if own.any() else self.weights
+        return weights / weights.sum()
 
     def calibrated(self, outputs: Sequence[Detections]) -> list[Detections]:
         return [
@@ -34,9 +60,40 @@ class BoxFusion(nn.Module):
             for found, (slope, shift) in zip(outputs, self.calibration, strict=True)
         ]
 
+    def clustered(self, outputs: Sequence[Detections]) -> Detections:
+        """A score is still a sum of votes."""
+        return fuse_boxes(self.calibrated(outputs), self.weights, self.overlap)[0]
+
+    def as_probabilities(self, fused: Detections) -> Detections:
+        """Each class's boxes keep their order."""
+        rows = fused.classes.clamp(max=len(self.class_calibration) - 1)
+        slopes, shifts = self.class_calibration[rows].unbind(dim=1)
+        scores = torch.sigmoid(slopes * logits_of(fused.scores) + shifts)
+        return fused._replace(scores=scores.float())
+
     def forward(self, outputs: Sequence[Detections]) -> Detections:
-        fused, _ = fuse_boxes(self.calibrated(outputs), self.weights, self.overlap)
-        return fused.ranked().select(slice(self.most))
+        best = self.clustered(outputs).ranked().select(slice(self.most))
+        return self.as_probabilities(best).ranked()
+
+
+class Clusters(NamedTuple):
+    """Sums over each detector's boxes in each cluster: of `corners` times scores (detectors,
+    clusters, 4), of `scores`, and of the `counts` of boxes.
+    """
+
+    corners: Tensor
+    scores: Tensor
+    counts: Tensor
+    classes: Tensor
+
+    def fused(self, weights: Tensor) -> Detections:
+        """The weights have a sum of 1. A cluster that gets no vote has a score of 0."""
+        voting = (weights > 0).double()
+        votes = weights @ self.scores
+        boxes = torch.tensordot(weights, self.corners, dims=1) / votes[:, None]
+        # A cluster with more boxes than there are detectors gains nothing by them.
+        scores = votes * (voting.sum() / (voting @ self.counts)).clamp(max=1)
+        return Detections(boxes.float(), scores.clamp(max=1).float(), self.classes)
 
 
 def logits_of(scores: Tensor) -> Tensor:
@@ -45,8 +102,8 @@ def logits_of(scores: Tensor) -> Tensor:
 
 def fuse_boxes(
     outputs: Sequence[Detections], weights: Tensor, iou_threshold: Tensor | float
-) -> tuple[Detections, Tensor]:
-    """The clusters, and each detector's unweighted part (detectors, clusters) of their scores."""
+) -> tuple[Detections, Clusters]:
+    """The fused boxes, and the clusters that they are the weighted means of."""
     corners, scores, classes = Detections.join([Detections(*x[:3]) for x in outputs])[:3]
     owners = torch.cat([torch.full_like(x.classes, i) for i, x in enumerate(outputs)])
     weights = weights.double() / weights.double().sum()
@@ -56,14 +113,14 @@ def fuse_boxes(
     corners, scores, votes = corners[order].double(), scores[order].double(), votes[order]
 
     firsts = _first_of_cluster(corners, votes, classes[order], iou_threshold)
-    firsts, cluster, sizes = firsts.unique(return_inverse=True, return_counts=True)
+    firsts, cluster = firsts.unique(return_inverse=True)
     inside = nn.functional.one_hot(cluster, max(1, len(firsts)))[:, : len(firsts)].double()
-    means = inside.T @ (votes[:, None] * corners) / (inside.T @ votes)[:, None]
-    contributions = nn.functional.one_hot(owners[order], len(outputs)).T * scores @ inside
-    # A cluster with more boxes than there are detectors gains nothing by them.
-    contributions = contributions * ((weights > 0).sum() / sizes.double()).clamp(max=1)
-    fused = (weights @ contributions).clamp(max=1)
-    return Detections(means.float(), fused.float(), classes[order][firsts]), contributions
+    owned = nn.functional.one_hot(owners[order], len(outputs)).double()
+    terms = torch.column_stack([scores[:, None] * corners, scores, torch.ones_like(scores)])
+    sums = inside.T @ (owned[:, :, None] * terms[:, None]).flatten(1)
+    sums = sums.view(len(firsts), len(outputs), 6).transpose(0, 1)
+    clusters = Clusters(sums[..., :4], sums[..., 4], sums[..., 5], classes[order][firsts])
+    return clusters.fused(weights), clusters
 
 
 def _first_of_cluster(

@@ -78,11 +78,12 @@ class QDRCNN(nn.Module):
         require(levels[-1:] == ["res5"], "MODEL.FPN.IN_FEATURES", levels, "levels up to res5")
         backbone = build_qd_backbone(cfg)
         count, most = len(backbone.levels), cfg.TEST.DETECTIONS_PER_IMAGE
+        classes = cfg.MODEL.ROI_HEADS.NUM_CLASSES
         each = zip(backbone.levels, backbone.have_pyramids, strict=True)
         return {
             "backbone": backbone,
             "detectors": [BranchDetector(cfg, shapes_of(own), plain) for own, plain in each],
-            "fusion": BoxFusion(count, cfg.QD4V.FUSION.IOU_THRESH, most),
+            "fusion": BoxFusion(count, cfg.QD4V.FUSION.IOU_THRESH, most, classes),
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
             "quantise": cfg.QD4V.QUANTISE and backbone.frozen,
@@ -117,15 +118,31 @@ class QDRCNN(nn.Module):
         """
         results, found = self._run(inputs, None), []
         for index, entry in enumerate(inputs):
-            size, (height, width) = _output_size(entry), entry["image"].shape[1:]
+            size, scale = _output_size(entry), self._scale_of(entry)
             own = [as_detections(detector_postprocess(x[index], *size)) for x, _ in results]
             features = [{k: x[index : index + 1] for k, x in maps.items()} for _, maps in results]
-            scale = self.pixel_mean.new_tensor([width / size[1], height / size[0]] * 2)
             fused = self._with_shapes(self.fusion(own), features, scale, None)
             if each:
                 own = [self._with_shapes(x, features, scale, i) for i, x in enumerate(own)]
             found.append(Found(fused, own))
         return found
+
+    @torch.no_grad()
+    def each_chances(self, entry: Mapping[str, Any], found: Detections) -> dict[str, Tensor]:
+        """Of masks and of keypoints: every branch's `chances`, stacked on the second axis."""
+        found = Detections(*(x.to(self.device) for x in (found.boxes, found.scores, found.classes)))
+        features = [maps for _, maps in self._run([entry], None)]
+        scale = self._scale_of(entry)
+        each = {}
+        for kind in self.detectors[0].shapes:
+            own = [self.chances(kind, found, features, scale, {i: 1}) for i in range(len(features))]
+            each[kind] = torch.stack(own, dim=1)
+        return each
+
+    def _scale_of(self, entry: Mapping[str, Any]) -> Tensor:
+        """What a box's corners are multiplied by, from the image to the input."""
+        size, (height, width) = _output_size(entry), entry["image"].shape[1:]
+        return self.pixel_mean.new_tensor([width / size[1], height / size[0]] * 2)
 
     def measure(self, entries: Iterable[Mapping[str, Any]]) -> None:
         """The statistics that quantising needs, from these inputs, unless they are known."""
@@ -173,7 +190,7 @@ class QDRCNN(nn.Module):
     ) -> Detections:
         """From one branch's heads, or the weighted mean of what all give for the same boxes."""
         for kind in self.detectors[0].shapes:
-            weights = {branch: 1.0} if branch is not None else self.voters()
+            weights = {branch: 1.0} if branch is not None else self.voters(kind)
             chances = self.chances(kind, found, features, scale, weights)
             if kind == "mask":
                 found = found._replace(masks=(255 * chances).round().byte())
@@ -198,9 +215,9 @@ class QDRCNN(nn.Module):
             total = total + weight * _chances(kind, logits, found.classes)
         return total
 
-    def voters(self) -> dict[int, float]:
-        """The branches that have any weight in the fusion, with that weight."""
-        weights = (self.fusion.weights / self.fusion.weights.sum()).tolist()
+    def voters(self, kind: str = "box") -> dict[int, float]:
+        """The branches that have any weight in the fusion of this kind, with that weight."""
+        weights = self.fusion.weights_for(kind).tolist()
         return {index: weight for index, weight in enumerate(weights) if weight > 0}
 
 

@@ -17,9 +17,8 @@ def fused(fusion: BoxFusion, outputs: Sequence[tuple[int, Detections]]) -> Detec
     calibration = fusion.calibration.tolist()
     rows = [torch.tensor([[0.0, 0, 1, 1, 0, -1]])]
     for index, (boxes, scores, classes, *_) in outputs:
-        (slope, shift), scores = calibration[index], scores.double().clamp(1e-9, 1 - 1e-9)
-        logits = (scores / (1 - scores)).log().float()
-        votes = weights[index] * torch.sigmoid(slope * logits + shift)
+        slope, shift = calibration[index]
+        votes = weights[index] * torch.sigmoid(slope * _logits(scores) + shift)
         rows.append(torch.cat([boxes, votes[:, None], classes[:, None].float()], dim=1))
     ranked = torch.cat(rows)
     ranked = ranked[ranked[:, 4].sort(descending=True).indices]
@@ -29,9 +28,17 @@ def fused(fusion: BoxFusion, outputs: Sequence[tuple[int, Detections]]) -> Detec
     scores = (sums[:, 4] * (len(outputs) / sums[:, 5].clamp(min=1)).clamp(max=1)).clamp(max=1)
     best = scores.sort(descending=True).indices[: fusion.most]
     best = best[scores[best] > 0]
-    found = torch.cat([sums[best, :4] / sums[best, 4:5], scores[best, None], ranked[best, 5:]], 1)
-    found = torch.cat([found, rows[0].clamp(min=0)])
+    classes = ranked[best, 5]
+    own = fusion.class_calibration[classes.long().clamp(max=len(fusion.class_calibration) - 1)]
+    chances = torch.sigmoid(own[:, 0] * _logits(scores[best]) + own[:, 1])
+    found = torch.cat([sums[best, :4] / sums[best, 4:5], chances[:, None], classes[:, None]], 1)
+    found = torch.cat([found[chances.sort(descending=True).indices], rows[0].clamp(min=0)])
     return Detections(found[:, :4], found[:, 4], found[:, 5].long())
+
+
+def _logits(scores: Tensor) -> Tensor:
+    scores = scores.double().clamp(1e-9, 1 - 1e-9)
+    return (scores / (1 - scores)).log().float()
 
 
 def _cluster(boxes: Tensor, votes: Tensor, classes: Tensor, threshold: Tensor) -> Tensor:

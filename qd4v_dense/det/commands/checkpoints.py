@@ -6,7 +6,7 @@ from typing import Any
 
 from detectron2.engine import HookBase
 from detectron2.utils import comm
-from torch import nn
+from torch import Tensor, nn
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError
@@ -22,17 +22,24 @@ def last_checkpoint(run: Path) -> Path | None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    return checkpoints.read_checkpoint(path, "train-det")
+    return checkpoints.read_checkpoint(path, "train-det", known_by="fusion.weights")
+
+
+def completed(tensors: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Before format 3 a fusion had none of these. A new `model`'s own values change nothing."""
+    names = ("fusion.mask_weights", "fusion.keypoint_weights", "fusion.class_calibration")
+    return {**{name: model.get_buffer(name) for name in names}, **tensors}
 
 
 def load_weights(model: nn.Module, checkpoint: Mapping[str, Any], path: Path) -> None:
     """Strictly, where Detectron2 would only warn."""
-    if faults := find_faults(model.state_dict(), checkpoint.get("model", {})):
+    tensors = completed(checkpoint.get("model", {}), model)
+    if faults := find_faults(model.state_dict(), tensors):
         raise InputError(
-            f"{path} does not fit this detector: {describe_faults(faults)}. "
-            "Use the config, backbone and classes that it was trained with."
+            f"{path} does not fit this detector: {describe_faults(faults)}. Pass its run's "
+            "config.yaml as the config, and data with the classes that it was trained on."
         )
-    model.load_state_dict(checkpoint["model"])
+    model.load_state_dict(tensors)
 
 
 class CheckpointHook(HookBase):

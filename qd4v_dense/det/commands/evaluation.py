@@ -111,6 +111,7 @@ def score_and_report(
         **headline(scores, "AP"),
         **shapes,
         "weights": model.fusion.weights.tolist(),
+        **{f"{x}_weights": model.fusion.weights_for(x).tolist() for x in truths[0].kinds[1:]},
         "classes": classes,
         "absent_classes": absent,
         "outputs": names,

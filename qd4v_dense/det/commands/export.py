@@ -86,7 +86,8 @@ class _Whole(nn.Module):
 
     def __init__(self, model: QDRCNN, cfg: CfgNode) -> None:
         super().__init__()
-        self.model, self.cfg, self.voters = model, cfg, model.voters()
+        self.model, self.cfg = model, cfg
+        self.voters = {kind: model.voters(kind) for kind in ("box", *model.detectors[0].shapes)}
         for parent in list(model.modules()):
             for name, child in list(parent.named_children()):
                 if isinstance(child, ROIPooler):
@@ -127,16 +128,17 @@ class _Whole(nn.Module):
         x = F.pad((x - model.pixel_mean) / model.pixel_std, [0, more[0], 0, more[1]])
         maps = model.maps_of(images := ImageList(x, [(seen[1], seen[0])]))
         features, outputs, scale = {}, [], (seen / size).repeat(2)
-        for index in self.voters:
+        for index in sorted(set[int]().union(*self.voters.values())):
             read = {level: maps[name] for level, name in model.reads[index].items()}
             features[index] = model.detectors[index].backbone(read)
+        for index in self.voters["box"]:
             own = self._detect(model.detectors[index], images, features[index])
             boxes = (own.pred_boxes.tensor / scale).clamp(min=0).minimum(size.repeat(2).float())
             kept = (boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])
             outputs.append((index, Detections(boxes, own.scores, own.pred_classes).select(kept)))
         found = fused(model.fusion, outputs)
         for kind in model.detectors[0].shapes:
-            chances = model.chances(kind, found, features, scale, self.voters)
+            chances = model.chances(kind, found, features, scale, self.voters[kind])
             if kind == "mask":
                 found = found._replace(masks=chances)
             else:

@@ -8,6 +8,7 @@ from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 from PIL import Image
 
+from qd4v_dense.boxes.shape_votes import Vote
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.data.schedule import resized
@@ -20,10 +21,13 @@ from qd4v_pretrain.models.caching import MapCache
 
 
 class Detected(NamedTuple):
-    """For each image, the fused objects, and each branch's own."""
+    """For each image, the fused objects, and each branch's own. Images that a fusion is fitted
+    on also have `votes` on some of their objects.
+    """
 
     fused: list[Detections]
     outputs: list[list[Detections]]
+    votes: Sequence[Vote] = ()
 
     def by_name(self, branches: Sequence[str]) -> dict[str, Sequence[Detections]]:
         each = zip(branches, zip(*self.outputs, strict=True), strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 from detectron2.config import CfgNode
 
 from qd4v_dense.det.backbone import SPEC_PREFIX
-from qd4v_dense.det.commands.checkpoints import load_weights, read_checkpoint
+from qd4v_dense.det.commands.checkpoints import completed, load_weights, read_checkpoint
 from qd4v_dense.det.commands.settings import default_config, set_keys
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.devices import seed_torch
@@ -71,5 +71,5 @@ def load_detector(run: Path) -> Detector:
         cfg.QD4V.DATA.EMPTY_IMAGES, cfg.QD4V.DATA.CROWDS = "background", "crowds"  # likewise
         set_keys(cfg, {k: v for k, v in header["config"].items() if k in known}, f"{path} has")
         detector = Detector(QDRCNN(cfg).eval(), cfg, header["record"])
-    load_strictly(detector.model, tensors, path)
+    load_strictly(detector.model, completed(tensors, detector.model), path)
     return detector

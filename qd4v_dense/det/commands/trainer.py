@@ -125,7 +125,7 @@ def _watch(trainer: Any, job: Job, model: QDRCNN) -> None:
     """On the held-out images, never the reported ones."""
     cfg, done = job.cfg, trainer.iter + 1
     if cfg.TEST.EVAL_PERIOD > 0 and done % cfg.TEST.EVAL_PERIOD == 0:
-        fused, _ = detect_all(model, cfg, [truth.image for truth in job.held_out], False)
+        fused = detect_all(model, cfg, [truth.image for truth in job.held_out], False).fused
         ranking = Ranking(fused, job.held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE)
         scores = dict(zip(SCORES, ranking.means().tolist(), strict=True))
         for name, score in scores.items():

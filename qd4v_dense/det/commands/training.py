@@ -15,7 +15,7 @@ from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.costs import seconds_needed
 from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.evaluation import score_and_report
-from qd4v_dense.det.commands.inference import Detected, detect_all
+from qd4v_dense.det.commands.inference import Detected
 from qd4v_dense.det.commands.launching import Launch, run_job
 from qd4v_dense.det.commands.preparation import (
     MAY_CHANGE,
@@ -28,9 +28,11 @@ from qd4v_dense.det.commands.preparation import (
 )
 from qd4v_dense.det.commands.review.curve import learning_curve
 from qd4v_dense.det.commands.review.folds import cross_validate, describe_folds, fuse, load_final
+from qd4v_dense.det.commands.review.kept_folds import KeptFolds
 from qd4v_dense.det.commands.settings import check_config, keys_given, read_config
 from qd4v_dense.det.commands.store import Detector, save_detector
 from qd4v_dense.det.commands.trainer import Job
+from qd4v_dense.det.commands.voting import detect_for_fitting
 from qd4v_dense.det.config import sources_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
@@ -92,7 +94,8 @@ def train_detector(
         runs.make_folder(run / runs.D2_EVENTS)
         runs.write_text(run / "config.yaml", cfg.dump(allow_unicode=True))
         _announce(cfg, model, parts, how, done)
-        out_of_fold = cross_validate(cfg, model, parts.folds, how) if parts.folds else None
+        kept = KeptFolds(run, job.identity)
+        out_of_fold = cross_validate(cfg, model, parts.folds, how, kept) if parts.folds else None
         if done < cfg.SOLVER.MAX_ITER:
             run_job(job, model, how, device)
         detector = _finish(job, prepared, out_of_fold)
@@ -159,8 +162,8 @@ def _finish(job: Job, prepared: Prepared, out_of_fold: Detected | None) -> Detec
     model, parts, _, known_by = prepared
     cfg, run, checkpoint = job.cfg, job.run, load_final(job, model)
     unseen = parts.held_out or parts.out_of_fold
-    found = out_of_fold or detect_all(model, cfg, [truth.image for truth in unseen], False)
-    fit = fuse(cfg, model, found.outputs, unseen)
+    found = out_of_fold or detect_for_fitting(model, cfg, unseen)
+    fit = fuse(cfg, model, found, unseen)
     record: dict[str, Any] = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},

@@ -11,12 +11,13 @@ from detectron2.config import CfgNode
 
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
 from qd4v_dense.boxes.precision import Ranking, intervals, resample
-from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.inference import Detected, detect_all
 from qd4v_dense.det.commands.launching import Launch, run_job
+from qd4v_dense.det.commands.review.kept_folds import KeptFolds
 from qd4v_dense.det.commands.trainer import Job
+from qd4v_dense.det.commands.voting import collect_votes, detect_for_fitting
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.progress import log
@@ -27,7 +28,11 @@ from qd4v_pretrain.data.roles import Parts
 
 
 def cross_validate(
-    cfg: CfgNode, model: QDRCNN, folds: Sequence[Parts[GroundTruth]], how: Launch
+    cfg: CfgNode,
+    model: QDRCNN,
+    folds: Sequence[Parts[GroundTruth]],
+    how: Launch,
+    kept: KeptFolds | None = None,
 ) -> Detected:
     """What is found in all the folds' images, in their order. `model` is left as it was.
 
@@ -45,17 +50,28 @@ def cross_validate(
             f"Fold {number} of {len(folds)}: {len(fold.fit)} images to fit, {len(fold.held_out)} "
             f"held out, {len(fold.report)} to score."
         )
-        with tempfile.TemporaryDirectory() as scratch:
-            job = Job(own, fold.fit, fold.held_out, Path(scratch), {}, None)
-            runs.make_folder(job.run / runs.D2_EVENTS)
-            run_job(job, model, how, model.device)
-            load_final(job, model)
-        held_out = detect_all(model, own, [truth.image for truth in fold.held_out], False)
-        fuse(own, model, held_out.outputs, fold.held_out)
+        if kept is not None and kept.load(number, fold.fit, model):
+            log.info("This fold was trained before, and is only scored again.")
+        else:
+            _train_fold(own, model, fold, how)
+            if kept is not None:
+                kept.save(number, fold.fit, model)
+        fuse(own, model, detect_for_fitting(model, own, fold.held_out), fold.held_out)
         scored = detect_all(model, own, [truth.image for truth in fold.report])
-        found = Detected(found.fused + scored.fused, found.outputs + scored.outputs)
+        votes = collect_votes(model, own, fold.report, scored.fused)
+        found = Detected(
+            found.fused + scored.fused, found.outputs + scored.outputs, [*found.votes, *votes]
+        )
         model.load_state_dict(start)
     return found
+
+
+def _train_fold(cfg: CfgNode, model: QDRCNN, fold: Parts[GroundTruth], how: Launch) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        job = Job(cfg, fold.fit, fold.held_out, Path(scratch), {}, None)
+        runs.make_folder(job.run / runs.D2_EVENTS)
+        run_job(job, model, how, model.device)
+        load_final(job, model)
 
 
 def load_final(job: Job, model: QDRCNN) -> dict[str, Any]:
@@ -70,19 +86,17 @@ def load_final(job: Job, model: QDRCNN) -> dict[str, Any]:
 
 @torch.no_grad()
 def fuse(
-    cfg: CfgNode,
-    model: QDRCNN,
-    outputs: Sequence[Sequence[Detections]],
-    truths: Sequence[GroundTruth],
+    cfg: CfgNode, model: QDRCNN, found: Detected, truths: Sequence[GroundTruth]
 ) -> dict[str, Any]:
     """Fits the model's fusion on what its branches found in images that they had not seen."""
     settings, names = cfg.QD4V.FUSION, model.backbone.branch_names
     used = [i for i, name in enumerate(names) if settings.BASELINE or name != "baseline"] or [0]
     informed = any(truth.wanted.any() for truth in truths)
     model.fusion.overlap.fill_(settings.IOU_THRESH)
+    data, sigmas = cfg.QD4V.DATA, cfg.TEST.KEYPOINT_OKS_SIGMAS
     fit = fit_fusion(
         model.fusion.cpu(),
-        HeldOut(outputs, truths, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE),
+        HeldOut(found.outputs, truths, len(data.CLASSES), data.RULE, found.votes, sigmas),
         used=used,
         method=settings.METHOD if informed else "equal",
         shrinkage=settings.SHRINKAGE,
