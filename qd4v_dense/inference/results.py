@@ -1,6 +1,6 @@
 """What a loaded model gives for one image."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -54,6 +54,21 @@ class SegmentationResult(Result):
 
     mask: np.ndarray
     confidence: np.ndarray
+    _probabilities_of: Callable[[Image.Image], np.ndarray] | None = field(default=None, repr=False)
+    _remark: str = field(default="", repr=False)
+
+    @cached_property
+    def probabilities(self) -> np.ndarray:
+        """Of every class, (classes, H, W) as float32. They take no memory until asked for."""
+        assert self._probabilities_of is not None
+        return self._probabilities_of(self.image)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickle holds the probabilities, and not the model that would give them."""
+        return {**vars(self), "probabilities": self.probabilities, "_probabilities_of": None}
+
+    def _remarks(self) -> list[str]:
+        return [self._remark] if self._remark else []
 
     def _marks(self) -> Marks:
         return {"mask": self.mask}
