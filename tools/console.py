@@ -80,6 +80,11 @@ _COMMON: dict[str, tuple[str, dict[str, Any]]] = {
         "how images with an EXIF orientation were labelled, where sizes cannot tell",
         {"choices": ("upright", "stored")},
     ),
+    "--whole-scenes": (
+        "whether each image is a whole scene, to be resized to the training images' size, or has "
+        "their scale, as a mosaic of them does; default: as the training images' sizes suggest",
+        {"action": argparse.BooleanOptionalAction},
+    ),
     "--launcher": ("pytorch shares the work between torchrun's processes", {"choices": LAUNCHERS}),
     "--folds": (
         "score every image out of fold, and then fit on all of them",

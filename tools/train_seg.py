@@ -48,6 +48,7 @@ def train_seg(
     imports: PathLike | Sequence[PathLike] | None = None,
     folds: int | None = None,
     groups: PathLike | None = None,
+    whole_scenes: bool | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.seg.commands.training import train_segmenter
@@ -66,6 +67,7 @@ def train_seg(
         "dataset.groups": None if groups is None else str(groups),
         "model.backbone.source": as_sources(backbone),
         "preset": preset,
+        "whole_scenes": whole_scenes,
         "load_from": None if load_from is None else str(load_from),
         "randomness.seed": seed,
     }
@@ -112,6 +114,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
     )
+    parser.common("--whole-scenes")
     parser.add_argument("--amp", action="store_true", help="mixed precision")
     parser.common("--launcher")
     # torch.distributed.launch, which mmsegmentation's dist_train.sh uses, passes this.
