@@ -6,12 +6,24 @@ things in more pixels, and is resized.
 """
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.stats import linregress
 
 _SAME_SIZE = 1.3  # the ratio of the longer sides, within which images count as one size
 _FEWEST_MEASURED = 4  # images
+
+
+class Sizing(NamedTuple):
+    """The usual training image has a longer side of `usual_side`, and was seen at `seen_side`."""
+
+    usual_side: int
+    seen_side: int
+    whole_scenes: bool
+
+    def factor(self, side: Any) -> Any:
+        """By which an image with this longer side is resized. In a trace, the side is a tensor."""
+        return self.seen_side / (side if self.whole_scenes else self.usual_side)
 
 
 def have_one_size(sides: Sequence[int]) -> bool:
@@ -30,5 +42,7 @@ def are_whole_scenes(sides: Sequence[int], extents: Sequence[tuple[int, float]])
         return False
     if len(extents) < _FEWEST_MEASURED or len({side for side, _ in extents}) < 2:
         return True
+    from scipy.stats import linregress  # which is slow to import
+
     growth = linregress(*np.log(extents).T)  # a slope of 1 in whole scenes, and of 0 in crops
     return bool(growth.slope + growth.stderr >= 0.5)

@@ -6,16 +6,26 @@ from typing import Any
 
 # A traced module's last outputs: a row for each tile, the first of those, and what it gave.
 TILES, TILE, ROWS = MARKS = ("all tiles", "one tile", "found in a tile")
+# In place of rows, a tile may give a batch of maps of one size. That loop needs no sequences, which
+# several runtimes lack.
+MAPS = "maps of a tile"
+MAP_MARKS = (TILES, TILE, MAPS)
 
 
 def looped(flat: Any) -> Any:
-    """What lies between `TILE` and `ROWS` becomes a Loop, and later nodes get every tile's rows."""
+    """What lies between `TILE` and `ROWS` or `MAPS` becomes a Loop, and later nodes get all the
+    tiles' results, joined along the first axis.
+    """
     from onnx import TensorProto, helper
 
-    if ROWS not in [x.name for x in flat.graph.output]:
+    names = [x.name for x in flat.graph.output]
+    if (result := next((x for x in (ROWS, MAPS) if x in names), None)) is None:
         return flat
     graph = (model := copy.deepcopy(flat)).graph
-    nodes, outputs = list(graph.node), [x for x in graph.output if x.name not in MARKS]
+    nodes, outputs = (
+        list(graph.node),
+        [x for x in graph.output if x.name not in (TILES, TILE, result)],
+    )
     makers = {name: index for index, node in enumerate(nodes) for name in node.output}
 
     def needed_for(names: Iterable[str], given: str) -> set[int]:
@@ -26,11 +36,11 @@ def looped(flat: Any) -> Any:
                 waiting += _reads(nodes[makers[name]])
         return found
 
-    outside = needed_for([TILES, *(x.name for x in outputs)], ROWS)
-    inside = needed_for([ROWS], TILE) - outside
-    before = outside & needed_for([ROWS], "")
+    outside = needed_for([TILES, *(x.name for x in outputs)], result)
+    inside = needed_for([result], TILE) - outside
+    before = outside & needed_for([result], "")
     steps = [copy.deepcopy(nodes[index]) for index in sorted(inside)]
-    steps[-1].output[0] = "its rows"
+    steps[-1].output[0] = "its result"
 
     def value(name: str, kind: int, shape: Any = None) -> Any:
         return helper.make_tensor_value_info(name, kind, shape)
@@ -38,31 +48,42 @@ def looped(flat: Any) -> Any:
     def rows(name: str) -> Any:
         return helper.make_tensor_sequence_value_info(name, TensorProto.FLOAT, None)
 
+    def constant(name: str, kind: int, shape: list[int], values: list[Any]) -> Any:
+        return node("Constant", [], [name], value=helper.make_tensor("", kind, shape, values))
+
     node = helper.make_node
+    if result == ROWS:
+        steps.append(node("SequenceInsert", ["so far", "its result"], ["with those"]))
+        carried, given = [rows("so far")], rows("with those")
+        first = [node("SequenceEmpty", [], ["no rows"], dtype=TensorProto.FLOAT)]
+        last = [node("ConcatFromSequence", ["each tile's"], [ROWS], axis=0)]
+    else:
+        carried, given, first = [], value("its result", TensorProto.FLOAT, [None] * 4), []
+        last = [
+            node("Shape", ["each tile's"], ["a map's shape"], start=2),
+            constant("any number", TensorProto.INT64, [1], [-1]),
+            node("Concat", ["any number", "a map's shape"], ["maps' shape"], axis=0),
+            node("Reshape", ["each tile's", "maps' shape"], [MAPS]),
+        ]
     body = helper.make_graph(
         [
             node("Gather", [TILES, "turn"], [TILE]),
             *steps,
-            node("SequenceInsert", ["so far", "its rows"], ["with those"]),
             node("Identity", ["going"], ["still going"]),
         ],
         "a tile",
-        [
-            value("turn", TensorProto.INT64, []),
-            value("going", TensorProto.BOOL, []),
-            rows("so far"),
-        ],
-        [value("still going", TensorProto.BOOL, []), rows("with those")],
+        [value("turn", TensorProto.INT64, []), value("going", TensorProto.BOOL, []), *carried],
+        [value("still going", TensorProto.BOOL, []), given],
     )
     loop = [
         node("Shape", [TILES], ["tiles' shape"], end=1),
         node("Squeeze", ["tiles' shape"], ["turns"]),
+        constant("always", TensorProto.BOOL, [], [True]),
+        *first,
         node(
-            "Constant", [], ["always"], value=helper.make_tensor("", TensorProto.BOOL, [], [True])
+            "Loop", ["turns", "always", *(x.output[0] for x in first)], ["each tile's"], body=body
         ),
-        node("SequenceEmpty", [], ["no rows"], dtype=TensorProto.FLOAT),
-        node("Loop", ["turns", "always", "no rows"], ["each tile's rows"], body=body),
-        node("ConcatFromSequence", ["each tile's rows"], [ROWS], axis=0),
+        *last,
     ]
     early, late = ([nodes[index] for index in sorted(own)] for own in (before, outside - before))
     whole = helper.make_graph(

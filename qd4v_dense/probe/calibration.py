@@ -1,7 +1,9 @@
-"""What trained heads learn from held-out images: the fusion weights and the class balance."""
+"""What trained heads learn from held-out images: the fusion, the class balance and the
+probabilities.
+"""
 
 from collections.abc import Callable, Sequence
-from itertools import combinations
+from itertools import combinations, groupby
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from qd4v_dense.probe.class_weights import class_moments, class_weights
 from qd4v_dense.probe.fusion import Fuser
+from qd4v_dense.probe.probabilities import fit_calibrator
 from qd4v_dense.probe.scores import summarise
 from qd4v_pretrain.core.stacking import Stacker
 
@@ -61,12 +64,12 @@ class Calibration:
         balance = max(self.balances, key=merit)
         fuser.offsets.copy_(self.offsets(balance))
         record: dict[str, Any] = {"balance": balance, "own_weights": [], "subsets": []}
+        balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
         if settings.joint:
-            return record
+            return {**record, "calibration": self._calibrate(balanced, fuser.weights)}
 
         moments = class_moments(logits, self.counts, self.images)
         stacker = Stacker.from_moments(moments.sum(dim=(0, 1)))
-        balanced = [(own + fuser.offsets).softmax(dim=1) for own in logits]
         subsets, kept = self._subsets(stacker, balanced), fuser.used
         if cost is not None and settings.price:
             kept = self._worth_their_time(subsets, stacker, cost)
@@ -75,7 +78,21 @@ class Calibration:
             for label, own in class_weights(moments, lambda x: self._solve(x, kept)).items():
                 fuser.weights[:, label] = own.to(fuser.weights.device)
                 record["own_weights"].append(label)
+        record["calibration"] = self._calibrate(balanced, fuser.weights)
+        for _, rows in groupby(subsets[:-1], key=lambda row: len(row["outputs"])):
+            best = next(rows)  # which `prune` would keep
+            own_heads = [balanced[fuser.names.index(name)] for name in best["outputs"]]
+            best["calibration"] = self._calibrate(own_heads, best["weights"])
         return {**record, "subsets": subsets}
+
+    def _calibrate(self, probabilities: Sequence[Tensor], weights: Any) -> dict[str, Any]:
+        """For the fusion of these heads. Each has one weight, or one for each class."""
+        total = torch.zeros_like(probabilities[0])
+        for own, weight in zip(probabilities, weights, strict=True):
+            total += own * weight
+        images = len(self.images.cpu().unique())
+        logits = Fuser.finish(total)
+        return fit_calibrator(logits, self.counts, self.fuser.offsets, images)._asdict()
 
     def _worth_their_time(
         self, subsets: Sequence[dict[str, Any]], stacker: Stacker, cost: Cost

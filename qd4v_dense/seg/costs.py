@@ -13,7 +13,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from qd4v_dense.probe.detail_fitting import BATCH
 from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.probe.tiles import is_large, tile_side
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDDetailHead
 from qd4v_pretrain.data.roles import Parts
@@ -55,8 +54,8 @@ def _once(measure: _Measure) -> _Measure:
 
 def working_size(model: Any, size: Sequence[int]) -> list[int]:
     """An input's height and width, or those of one tile of it."""
-    large = is_large(size, size, model.num_classes)
-    return [min(side, tile_side(model.num_classes)) if large else side for side in size]
+    large = model.tiling.cuts(size)
+    return [min(side, model.tiling.side) if large else side for side in size]
 
 
 @_once
@@ -130,7 +129,8 @@ def cost_subsets(
     flops, seconds, rows = count_flops(model, size), measure_seconds(model, size), []
     for subset in subsets:
         own = [model.fuser.names.index(name) for name in subset["outputs"]]
-        rows.append({**subset, "flops": int(flops(own)), "milliseconds": 1000 * seconds(own)})
+        row = {key: value for key, value in subset.items() if key != "calibration"}
+        rows.append({**row, "flops": int(flops(own)), "milliseconds": 1000 * seconds(own)})
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     return {"format": FORMAT, "size": size[::-1], "device": where, "subsets": rows}
 

@@ -18,7 +18,7 @@ from qd4v_dense.seg.backbone import IMAGE
 from qd4v_dense.seg.costs import count_flops, working_size
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDDetailHead, QDHead
-from qd4v_dense.seg.passes import Offer, both, sample_features, some_pixels, whole_grid
+from qd4v_dense.seg.passes import Offer, both, by_tile, sample_features, some_pixels, whole_grid
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 
@@ -75,10 +75,17 @@ def solve_heads(
 
     def read(wanted: int, flip: bool, inputs: Tensor, mask: Tensor, number: int) -> Offer:
         sizes.append(inputs.shape[2:])
-        drawing = (wanted // (1 + flip), torch.Generator().manual_seed(seed * 1_000_003 + number))
-        offer = view(inputs, mask, *drawing)
+        generator = torch.Generator().manual_seed(seed * 1_000_003 + number)
+        whole = partial(
+            by_tile,
+            partial(view, generator=generator),
+            tiling=model.tiling,
+            wanted=(wanted if detail else _MOST_PIXELS) // (1 + flip),
+            generator=generator,
+        )
+        offer = whole(inputs, mask)
         # Features know left from right, so it is the image that is mirrored, and not its maps.
-        return both(offer, view(inputs.flip(3), mask.flip(1), *drawing)) if flip else offer
+        return both(offer, whole(inputs.flip(3), mask.flip(1))) if flip else offer
 
     samples = []
     loaders = {"training": training, "held-out": held_out}
@@ -113,11 +120,15 @@ def solve_heads(
 def fit_fusion(model: Any, held_out: Any, seed: int) -> dict[str, Any]:
     device, classes = model.eval().fuser.weights.device, model.num_classes
 
-    def read(inputs: Tensor, mask: Tensor, _: int) -> Offer:
+    def view(inputs: Tensor, mask: Tensor, _: int) -> Offer:
         pyramids = model.extract_feat(inputs)
         grid = sampling_grid(pyramids[0][1])
         logits = [decode(model.decoders[i], maps, grid) for i, maps in pyramids.items()]
         return whole_grid(logits, grid, mask, classes)
+
+    def read(inputs: Tensor, mask: Tensor, number: int) -> Offer:
+        generator = torch.Generator().manual_seed(seed * 1_000_003 + number)
+        return by_tile(view, inputs, mask, model.tiling, _MOST_PIXELS, generator)
 
     width = len(model.decoders) * classes
     sampler = FeatureSampler(_FUSION_LOCATIONS, width, classes, device, seed, torch.float32)

@@ -14,6 +14,7 @@ from qd4v_dense.probe.detail_head import on_grid, read_patches
 from qd4v_dense.probe.grids import count_labels, read_locations
 from qd4v_dense.probe.pixels import locations_of
 from qd4v_dense.probe.samples import FeatureSampler, FeatureSamples
+from qd4v_dense.probe.tiles import Tiling
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log, progress
@@ -98,6 +99,44 @@ def some_pixels(
         ]
 
     return drawn[1], read
+
+
+def by_tile(
+    view: Callable[[Tensor, Tensor, int], Offer],
+    inputs: Tensor,
+    mask: Tensor,
+    tiling: Tiling,
+    wanted: int,
+    generator: torch.Generator,
+) -> Offer:
+    """What `view` offers of an image, its mask and the number of locations that are wanted.
+
+    A large image is viewed tile by tile. Only the features of about `wanted` locations are then
+    held, with rare classes favoured, so that memory does not grow with the image.
+    """
+    if not tiling.cuts(mask.shape):
+        return view(inputs, mask, wanted)
+    counts, features = [], []
+    labelled = max(1, int((mask != IGNORE).sum()))
+    for window, core in tiling.tiles(mask.shape):
+        own = torch.full_like(mask[window], IGNORE)
+        pairs = zip(core, window, strict=True)
+        own[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)] = mask[core]
+        share = -(-wanted * int((own != IGNORE).sum()) // labelled)
+        if not share:
+            continue
+        offered, read = view(inputs[..., window[0], window[1]], own, share)
+        worth = offered @ offered.sum(dim=0).clamp(min=1).rsqrt()
+        chances = (share * worth / worth.sum()).clamp(max=1)
+        if len(offered) <= 2 * share:
+            chances = torch.ones_like(chances)
+        chosen = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
+        counts.append(offered[chosen] / chances[chosen, None])
+        features.append(torch.cat(list(read(chosen.to(inputs.device))), dim=1))
+    if not counts:
+        return torch.zeros(0, tiling.num_classes), lambda chosen: []
+    kept = torch.cat(features)
+    return torch.cat(counts), lambda chosen: [kept[chosen]]
 
 
 def both(first: Offer, second: Offer) -> Offer:

@@ -9,7 +9,8 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_dense.probe.tiles import Window, masks_by_tile
+from qd4v_dense.probe.probabilities import Calibrator
+from qd4v_dense.probe.tiles import Segmented, Tiling, Window, masks_by_tile
 
 
 def mask_of(logits: Tensor) -> Tensor:
@@ -37,10 +38,15 @@ def attach(sample: SegDataSample, masks: Tensor, logits: Tensor | None = None) -
 
 
 def tiled_masks(
-    model: Any, image: Tensor, sample: SegDataSample, side: int
-) -> tuple[Tensor, Tensor]:
-    """What `attach` takes, and the fusion's confidence. `image` is still in bytes, so that only a
-    tile at a time is held as floats.
+    model: Any,
+    image: Tensor,
+    sample: SegDataSample,
+    tiling: Tiling,
+    calibrator: Calibrator | None = None,
+    keep_probabilities: bool = False,
+) -> Segmented:
+    """The masks are what `attach` takes. `image` is still in bytes, so that only a tile at a time
+    is held as floats.
     """
 
     def segment(window: Window) -> Iterator[Tensor]:
@@ -51,8 +57,12 @@ def tiled_masks(
             yield logits[0, :, : tile.shape[1], : tile.shape[2]]
 
     with torch.no_grad():
-        masks, confidence = masks_by_tile(segment, image.shape[1:], sample.ori_shape, side)
-    return _unflipped(masks, sample.metainfo), _unflipped(confidence, sample.metainfo)
+        masks, confidence, kept = masks_by_tile(
+            segment, image.shape[1:], sample.ori_shape, tiling, calibrator, keep_probabilities
+        )
+    meta = sample.metainfo
+    kept = None if kept is None else _unflipped(kept, meta)
+    return Segmented(_unflipped(masks, meta), _unflipped(confidence, meta), kept)
 
 
 def _unflipped(maps: Tensor, meta: Mapping[str, Any]) -> Tensor:

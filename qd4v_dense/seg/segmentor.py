@@ -1,6 +1,7 @@
 """A segmentor with a decoder for each branch of an ensemble, on one pass of the trunk."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -14,7 +15,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from qd4v_dense.probe.fusion import Fuser, Fusion, as_probabilities
-from qd4v_dense.probe.tiles import is_large, sliding_windows, tile_side
+from qd4v_dense.probe.tiles import Tiling, sliding_windows
 from qd4v_dense.seg.decoders import build_decoder, decode, last_head
 from qd4v_dense.seg.head import READ_THE_IMAGE
 from qd4v_dense.seg.samples import attach, mask_of, restore, tiled_masks
@@ -70,6 +71,8 @@ class QDSegmentor(BaseSegmentor):
         )
         self.align_corners = self.decoders[0].align_corners
         self.num_classes = self.out_channels = self.decoders[0].num_classes
+        scales = [scale for _, scale in getattr(self.backbone.spec, "uses", ())]
+        self.tiling = Tiling(self.num_classes, zoom=max([1, *scales]))
         self.fuser = Fuser(settings, names, self.num_classes)
         if settings.joint:
             self.decoders.append(build_decoder(parts, self.fuser.joint_channels(levels), fit=True))
@@ -108,12 +111,16 @@ class QDSegmentor(BaseSegmentor):
         self, inputs: Tensor, heads: Sequence[int] | None = None
     ) -> Iterator[tuple[int, Tensor]]:
         """Decoders' numbers with their balanced logits at the inputs' size, one at a time."""
-        if self.test_cfg.mode == "whole":
+        size, totals = inputs.shape[-2:], {}
+        if self.test_cfg.mode == "slide":
+            windows = list(sliding_windows(size, self.test_cfg.crop_size, self.test_cfg.stride))
+        elif not torch.jit.is_tracing() and self.tiling.cuts(size):
+            windows = [window for window, _ in self.tiling.tiles(size)]
+        else:
             yield from self._whole(inputs, heads)
             return
-        size, totals = inputs.shape[-2:], {}
         visits = inputs.new_zeros(size)
-        for ys, xs in sliding_windows(size, self.test_cfg.crop_size, self.test_cfg.stride):
+        for ys, xs in windows:
             visits[ys, xs] += 1
             for head, part in self._whole(inputs[..., ys, xs], heads):
                 if head not in totals:
@@ -167,11 +174,11 @@ class QDSegmentor(BaseSegmentor):
     def test_step(self, data: Mapping[str, Any]) -> list[SegDataSample]:
         if self.tile is None:
             return super().test_step(data)
-        side = self.tile if isinstance(self.tile, int) else tile_side(self.num_classes)
+        tiling = replace(self.tiling, forced=self.tile if isinstance(self.tile, int) else None)
         found = []
         for image, sample in zip(data["inputs"], data["data_samples"], strict=True):
-            if self.tile == side or is_large(image.shape[1:], sample.ori_shape, self.num_classes):
-                found.append(attach(sample, tiled_masks(self, image, sample, side)[0]))
+            if tiling.cuts(image.shape[1:], sample.ori_shape):
+                found.append(attach(sample, tiled_masks(self, image, sample, tiling).masks))
             else:
                 found += super().test_step({"inputs": [image], "data_samples": [sample]})
         return found

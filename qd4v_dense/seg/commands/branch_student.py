@@ -43,6 +43,8 @@ def best_branch(teacher: Segmenter, run: Path) -> Segmenter:
     student = keep_branches(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))
     del student.record["fit"]["pruned_from"]
     student.record["fit"]["subsets"] = []
+    # It learns to give the fusion's logits, so it takes the fusion's calibration.
+    student.record["fit"]["calibration"] = teacher.record["fit"].get("calibration", {})
     return student
 
 

@@ -18,12 +18,15 @@ from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Layout
+from qd4v_dense.data.sides import has_sides
+from qd4v_dense.data.sizing import Sizing
 from qd4v_dense.seg.commands.options import check_keys, check_option, uses_solver, value_at
 from qd4v_dense.seg.data.registered import labels_of, unwrapped
 from qd4v_dense.seg.data.transforms import LOAD_IMAGE
 from qd4v_dense.seg.vetting import OWN_TYPES
 from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import InputError, require
+from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import as_stored, checked
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.finding.words import SPLITS
@@ -104,6 +107,9 @@ def read_config(
     cfg.setdefault("randomness", {}).setdefault("seed", 0)
     if amp_on is not None:
         _mix_precision(cfg, amp_on)
+    if checked("whole_scenes", cfg.get("whole_scenes"), bool | None) is not None:
+        expected = "left out, as this config's pipelines have no QDLimitSize"
+        require(bool(_size_steps(cfg)), "--whole-scenes", cfg.whole_scenes, expected)
     if max_side is not None:
         _limit_size(cfg, max_side)
     return cfg
@@ -149,12 +155,44 @@ def _mix_precision(cfg: Config, device: torch.device) -> None:
 def _limit_size(cfg: Config, max_side: int) -> None:
     """For ``--max-side``."""
     require(max_side >= 32, "--max-side", max_side, "32 or more")
-    pipelines = [*(cfg[name].dataset.pipeline for name in LOADERS), cfg.get("tta_pipeline") or []]
-    steps = [step for pipeline in pipelines for step in pipeline if step["type"] == "QDLimitSize"]
-    if not steps:
+    if not (steps := _size_steps(cfg)):
         raise InputError("This config's pipelines have no QDLimitSize. Leave out --max-side.")
     for step in steps:
         step["max_side"] = max_side
+
+
+def _pipelines(cfg: Config) -> list[Any]:
+    loaders = (value_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS)
+    return list(filter(None, [*loaders, cfg.get("test_pipeline"), cfg.get("tta_pipeline")]))
+
+
+def _size_steps(cfg: Config) -> list[Any]:
+    return [step for own in _pipelines(cfg) for step in own if step["type"] == "QDLimitSize"]
+
+
+def with_sizing(written: Config, sizing: Sizing | None) -> Config:
+    """In every pipeline, so that mmsegmentation's own tools keep to the run's scale too."""
+    cfg = copy.deepcopy(written)
+    if sizing is not None:
+        for step in _size_steps(cfg):
+            step["learnt"] = sizing._asdict()
+    return cfg
+
+
+def _stop_mirroring(cfg: Config) -> None:
+    """A mirrored "left hand" is a right hand. A step that swaps such labels is left as it is."""
+
+    def mirrors(step: Mapping[str, Any]) -> bool:
+        flips = step["type"] == "RandomFlip" and step.get("prob") not in (None, 0)
+        return flips and not step.get("swap_seg_labels")
+
+    for pipeline in _pipelines(cfg):
+        pipeline[:] = [step for step in pipeline if not mirrors(step)]
+        for views in (step for step in pipeline if step["type"] == "TestTimeAug"):
+            choices = ([x for x in own if not mirrors(x)] for own in views["transforms"])
+            views["transforms"] = list(filter(None, choices))
+    if value_at(cfg, "train_cfg.flip"):
+        cfg.train_cfg.flip = False
 
 
 def with_choices(written: Config, chosen: Mapping[str, Any]) -> Config:
@@ -181,6 +219,9 @@ def resolve(
     for head in _heads_of(cfg):
         head.num_classes = len(labels.classes)
     _use_bands(cfg, layout.bands)
+    if has_sides(labels.classes):
+        log.info("Some classes name a side, such as left or right, so no image is mirrored.")
+        _stop_mirroring(cfg)
     if start is not None:
         cfg.load_from, cfg.model.backbone.source = str(start[0].resolve()), None
         for key, default in _OF_THE_START.items():

@@ -19,7 +19,10 @@ from qd4v_dense.seg.segmentor import QDSegmentor
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 from qd4v_pretrain.core.settings import keys_of
 
-_OTHER_KEYS = ("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline", "preset")
+_OTHER_KEYS = (
+    *("custom_imports", "find_unused_parameters", "share_batch", "tta_pipeline"),
+    *("preset", "whole_scenes"),
+)
 _REGISTRIES = (
     *("MODELS", "TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "TASK_UTILS", "HOOKS"),
     *("LOOPS", "OPTIMIZERS", "OPTIM_WRAPPERS", "PARAM_SCHEDULERS", "VISUALIZERS", "VISBACKENDS"),

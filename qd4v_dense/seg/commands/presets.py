@@ -1,6 +1,6 @@
-"""Chooses members, scales and a schedule from the data's size, its labels and the device.
+"""Chooses members, scales and a schedule from the data's size and its labels.
 
-Nothing here is timed, so the same data on the same kind of device always gets the same choices.
+Nothing here is timed, so the same data gets the same choices on every device.
 """
 
 import math
@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.data.sizing import Sizing
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
 
 _PATCH_AREA = 14**2
@@ -27,38 +27,42 @@ _CONVNEXT_COST, _RESNET_COST = 8.5e-7, 5e-7
 class Profile:
     """Of the images that are learnt from: their number, their usual size as the network is given
     them, and the fraction of a class's pixels that lie on its edge, as a median over the classes
-    other than the commonest.
+    other than the commonest. `sizing` is how they are resized, if the config leaves that open.
     """
 
     images: int
     size: tuple[int, int]
     thinness: float
+    sizing: Sizing | None = None
 
     @property
     def thin(self) -> bool:
         return self.thinness > _THIN
 
 
-def thinness(masks: Iterable[np.ndarray], num_classes: int, max_side: float = math.inf) -> float:
+def on_edges(mask: np.ndarray) -> np.ndarray:
+    """Whether each pixel touches one of another class."""
+    edge = np.zeros(mask.shape, bool)
+    for own, marks in ((mask, edge), (mask.T, edge.T)):
+        differs = (own[1:] != own[:-1]) & (own[1:] != IGNORE) & (own[:-1] != IGNORE)
+        marks[1:] |= differs
+        marks[:-1] |= differs
+    return edge
+
+
+def thinness(masks: Iterable[np.ndarray], num_classes: int, _: object = None) -> float:
     pixels, edges = np.zeros(IGNORE + 1), np.zeros(IGNORE + 1)
-    for whole in masks:
-        step = max(1, round(max(whole.shape) / max_side))
-        mask = whole[::step, ::step]
-        edge = np.zeros(mask.shape, bool)
-        for own, marks in ((mask, edge), (mask.T, edge.T)):
-            differs = (own[1:] != own[:-1]) & (own[1:] != IGNORE) & (own[:-1] != IGNORE)
-            marks[1:] |= differs
-            marks[:-1] |= differs
+    for mask in masks:
         pixels += np.bincount(mask.ravel(), minlength=IGNORE + 1)
-        edges += np.bincount(mask[edge], minlength=IGNORE + 1)
+        edges += np.bincount(mask[on_edges(mask)], minlength=IGNORE + 1)
     others = [i for i in np.argsort(pixels[:num_classes])[:-1] if pixels[i]]
     return float(statistics.median(edges[others] / pixels[others])) if others else 0.0
 
 
-def choose(preset: str, data: Profile, device: torch.device) -> dict[str, Any]:
-    """Settings by their dotted keys. On a GPU the default is the best."""
+def choose(preset: str, data: Profile, _: object = None) -> dict[str, Any]:
+    """Settings by their dotted keys."""
     area, thin = math.prod(data.size), data.thin
-    best = preset == "best" or (preset == "default" and device.type != "cpu")
+    best = preset == "best"
     flip = preset != "fast" and (best or data.images <= _FEW_IMAGES)
 
     def at(name: str, pixels: float) -> str:
@@ -92,7 +96,7 @@ def choose(preset: str, data: Profile, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _allowance(data: Profile) -> float:
+def _allowance(data: Profile, _: object = None) -> float:
     """For the backbones on one image: a multiple of what ResNet-18 at stride 16 takes, and a part
     of what any run spends on starting and on fitting.
     """

@@ -43,7 +43,11 @@ def identify(cfg: Config, model: Any, digest: str) -> dict[str, Any]:
     sections = json.loads(text.replace(LOAD_IMAGE[0], LOAD_IMAGE[1]))  # as first released
     loader = sections["train_dataloader"]
     sections["train_dataloader"] = {x: loader.get(x) for x in ("batch_size", "sampler")}
-    sections["train_dataloader"]["dataset.pipeline"] = loader["dataset"].get("pipeline")
+    sections["train_dataloader"]["dataset.pipeline"] = steps = loader["dataset"].get("pipeline")
+    for step in steps or ():
+        step.pop("learnt", None)  # the sizing follows from the images, and from this:
+    if cfg.get("whole_scenes") is not None:
+        sections["whole_scenes"] = cfg.whole_scenes
     return {
         **{key: value for key, value in flatten(sections).items() if not key.startswith(_FREE)},
         "the checksum of the backbone": checksum(model.backbone.state_dict(), {}),

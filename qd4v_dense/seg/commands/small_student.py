@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.probe.tiles import sliding_windows, tile_side
+from qd4v_dense.probe.tiles import sliding_windows
 from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.head import QDDetailHead, QDPyramidHead
 from qd4v_dense.seg.store import Segmenter, build_model
@@ -106,7 +106,7 @@ def _taught(
     if labels is not None:
         fitted = Image.fromarray(labels).resize(pixels.shape[:0:-1], Image.Resampling.NEAREST)
         mask = torch.from_numpy(np.array(fitted)).to(model.fuser.weights.device)
-    sides = [tile_side(model.num_classes)] * 2
+    sides = [model.tiling.side] * 2
     for ys, xs in sliding_windows(pixels.shape[1:], sides, sides):
         part = pixels[:, ys, xs]
         inputs = model.data_preprocessor({"inputs": [part], "data_samples": None}, False)["inputs"]

@@ -1,5 +1,6 @@
 """Pipeline steps that read images and masks through QD4V's own readers."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from mmseg.registry import TRANSFORMS
 from PIL import Image
 
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.data.sizing import Sizing
 from qd4v_pretrain.core.settings import checked
 from qd4v_pretrain.data.decoding.bands import Bands, require_bands
 from qd4v_pretrain.data.decoding.images import read_image
@@ -52,15 +54,25 @@ class QDLoadMask(BaseTransform):
 
 @TRANSFORMS.register_module()
 class QDLimitSize(BaseTransform):
-    """Shrinks an image, and its mask if loaded, whose longer side is above `max_side`."""
+    """Resizes an image, and its mask if loaded, to the scale that a run learns.
 
-    def __init__(self, max_side: int) -> None:
+    Args:
+        max_side: The most that the usual training image's longer side is seen at.
+        learnt: The fields of `Sizing`, which ``qd4v train-seg`` fills in from the training images.
+            Without them, each image is shrunk to `max_side` if it is larger.
+    """
+
+    def __init__(self, max_side: int, learnt: Mapping[str, Any] | None = None) -> None:
         self.max_side = checked("max_side", max_side, int, gt=0)
+        self.sizing = Sizing(**learnt) if learnt else None
+
+    def factor(self, side: int) -> float:
+        """For an image with this longer side."""
+        return self.sizing.factor(side) if self.sizing else min(1, self.max_side / side)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         height, width = results["img"].shape[:2]
-        scale = self.max_side / max(height, width)
-        if scale >= 1:
+        if (scale := self.factor(max(height, width))) == 1:
             return results
         size = (max(1, round(width * scale)), max(1, round(height * scale)))
         filters = {"img": Image.Resampling.BILINEAR, "gt_seg_map": Image.Resampling.NEAREST}

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import seg_samples  # noqa: F401
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -10,13 +9,9 @@ from qd4v_pretrain.core.progress import in_words
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_pretrain.models.loading import parse_sources
 
-CPU = torch.device("cpu")
 
-
-def members(preset, images=100, size=(360, 480), thin=0.0, device=CPU):
-    return parse_sources(
-        choose(preset, Profile(images, size, thin), device)["model.backbone.source"]
-    )
+def members(preset, images=100, size=(360, 480), thin=0.0):
+    return parse_sources(choose(preset, Profile(images, size, thin))["model.backbone.source"])
 
 
 @given(
@@ -31,14 +26,13 @@ def test_any_data_gets_valid_members_with_dinov2_first(preset, images, size, thi
     assert (len(found) == 1) == (preset == "fast")
 
 
-def test_fewer_or_smaller_images_are_seen_larger_and_a_gpu_gets_the_best():
+def test_fewer_or_smaller_images_are_seen_larger():
     def scale(*arguments, **changes):
         return members(*arguments, **changes)[0][1]
 
     assert scale("default", 20) > scale("default", 2000)
     assert scale("default", size=(180, 240)) > 1.3 > 0.7 > scale("default", size=(1000, 1000))
     assert scale("fast") < scale("default") < scale("best")
-    assert members("default", device=torch.device("cuda")) == members("best")
 
 
 def test_thin_labels_get_heads_at_full_resolution():
@@ -47,9 +41,7 @@ def test_thin_labels_get_heads_at_full_resolution():
     assert thinness([line], 2) == 0.5
     assert thinness([np.where(line, 1, 255).astype(np.uint8), block * 0], 2) == 0
     strides = [
-        choose("default", Profile(50, (400, 400), thinness([x], 2)), CPU)[
-            "model.decode_head.stride"
-        ]
+        choose("default", Profile(50, (400, 400), thinness([x], 2)))["model.decode_head.stride"]
         for x in (line, block)
     ]
     assert strides == [1, 2]
