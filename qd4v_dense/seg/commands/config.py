@@ -28,7 +28,7 @@ from qd4v_pretrain.core.devices import choose_dtype
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import as_stored, checked
-from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.bands import Bands, as_settings, bands_in, in_range, numbers_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_pretrain.models.loading import parse_sources
@@ -218,7 +218,7 @@ def resolve(
         cfg[name].dataset = {**cfg[name].dataset, **cfg.dataset, "part": part}
     for head in _heads_of(cfg):
         head.num_classes = len(labels.classes)
-    _use_bands(cfg, layout.bands)
+    _use_bands(cfg, in_range(layout.bands, value_at(written, "dataset.value_range")))
     if has_sides(labels.classes):
         log.info("Some classes name a side, such as left or right, so no image is mirrored.")
         _stop_mirroring(cfg)
@@ -259,7 +259,7 @@ def for_scoring(resolved: Config, work_dir: str, tta: bool) -> Config:
 
 def with_data(resolved: Config, dataset: Mapping[str, Any], part: str) -> Config:
     """To report on this `part` of the data that a ``dataset`` section describes."""
-    cfg = with_bands(resolved, dataset.get("bands"))
+    cfg = with_bands(resolved, bands_in(dataset))
     cfg.dataset = dataset
     cfg.test_dataloader.dataset = {**cfg.test_dataloader.dataset, **dataset, "part": part}
     return cfg
@@ -280,14 +280,14 @@ def _use_bands(cfg: Config, bands: Bands | None) -> None:
     """In every pipeline, so that mmsegmentation's own tools read a run's images as it does."""
     if bands is None:
         return
-    cfg.dataset.bands = list(bands)
+    cfg.dataset.update(as_settings(bands))
     pipelines = [value_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS]
     for pipeline in filter(None, [*pipelines, cfg.get("test_pipeline"), cfg.get("tta_pipeline")]):
         loading = [step for step in pipeline if step["type"] in LOAD_IMAGE]
-        if not loading and any(pipeline is own for own in pipelines):
+        if numbers_of(bands) and not loading and any(pipeline is own for own in pipelines):
             raise InputError("Only QDLoadImage takes bands. Begin each pipeline with it.")
         for step in loading:
-            step["bands"] = list(bands)
+            step.update(as_settings(bands))
 
 
 def _heads_of(cfg: Config) -> list[Any]:

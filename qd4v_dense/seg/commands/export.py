@@ -26,6 +26,7 @@ from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.store import load_segmenter
 from qd4v_pretrain.core.errors import InputError, all_at_once
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.decoding.bands import as_settings, bands_in
 from qd4v_pretrain.data.decoding.images import read_image
 
 _TOLERANCE = 0.01
@@ -48,6 +49,7 @@ class ExportedSegmenter:
         if module.tiled:
             self.axes.update({name: {} for name in MAP_MARKS})
         self.metadata = {"classes": list(cfg.dataset.classes), "palette": list(cfg.dataset.palette)}
+        self.metadata |= as_settings(bands_in(cfg.dataset))
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
         wanted, found = self.predictor([image])[0].probabilities, outputs["probabilities"][0]
@@ -65,7 +67,7 @@ class ExportedSegmenter:
             ]
             return summarise(torch.stack(tallies).sum(dim=0))["mIoU"]
 
-        bands = dataset.get("bands")
+        bands = bands_in(dataset)
         return Trial(parts.fit, parts.held_out, lambda x: read_image(x.image, bands), score, "mIoU")
 
 

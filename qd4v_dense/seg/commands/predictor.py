@@ -22,6 +22,7 @@ from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core.devices import images_at_once
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.progress import without_bars
+from qd4v_pretrain.data.decoding.bands import bands_in
 
 LOADING = (*LOAD_IMAGE, "LoadImageFromFile", "QDLoadMask", "LoadAnnotations")
 
@@ -43,7 +44,7 @@ class Predictor:
         self.tiling = replace(self.model.tiling, forced=tile)
         self.calibrator = Calibrator.of(segmenter.record.get("fit", {}))
         self.legend = Legend(list(dataset.classes), list(dataset.palette))
-        self.bands, self.labels = dataset.get("bands"), segmenter.labels
+        self.bands, self.labels = bands_in(dataset), segmenter.labels
         steps = override(segmenter.cfg.test_dataloader.dataset.pipeline, whole_scenes)
         self.steps = [step for step in steps if step.type not in LOADING]
         self.size_step = size_step(steps)

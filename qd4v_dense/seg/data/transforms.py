@@ -12,7 +12,7 @@ from PIL import Image
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.sizing import Sizing
 from qd4v_pretrain.core.settings import checked
-from qd4v_pretrain.data.decoding.bands import Bands, require_bands
+from qd4v_pretrain.data.decoding.bands import Bands, ValueRange, in_range, require_bands
 from qd4v_pretrain.data.decoding.images import read_image
 
 LOAD_IMAGE = ["QDLoadImage", "QDLoadPicture"]
@@ -24,11 +24,12 @@ class QDLoadImage(BaseTransform):
 
     Args:
         bands: The three bands to take as red, green and blue, counted from 1.
+        value_range: The values of black and white in images of more than 8 bits.
     """
 
-    def __init__(self, bands: Bands | None = None) -> None:
+    def __init__(self, bands: Bands | None = None, value_range: ValueRange | None = None) -> None:
         require_bands("bands", bands)
-        self.bands = bands
+        self.bands = in_range(bands, value_range)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         return {**results, **as_loaded(read_image(results["img_path"], self.bands))}
