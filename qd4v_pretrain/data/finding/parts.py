@@ -4,11 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from qd4v_pretrain.data.decoding.texts import mentions
 from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.results import is_prelabel, is_unedited
 from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import SPLITS
+
+T = TypeVar("T")
 
 MASKS = "masks"
 ONE_FILE_FOR_EACH = (MASKS, "voc", "labelme", "yolo")
@@ -28,7 +32,7 @@ def parts_of(tree: Tree, keys: Sequence[str]) -> list[Tree]:
     Where a folder is labelled in several formats, the first of `keys` is for its reader to take.
     But pre-labels give way to a corrected export, so they are left out of its tree.
     """
-    kinds = kinds_of_labels(tree, keys)
+    kinds = kinds_of_labels(tree, keys) if len(keys) > 1 else {}
     if len(set(kinds.values())) < 2:
         return [tree]
     images = {file.path for file in tree.files(*IMAGES)} - kinds.keys()
@@ -52,6 +56,12 @@ def parts_of(tree: Tree, keys: Sequence[str]) -> list[Tree]:
     found = [key for key in keys if key in chosen.values()]
     parts = [part(key, key == found[0]) for key in found]
     return [own for index, own in enumerate(parts) if not _repeats(own, parts[:index], images)]
+
+
+def joined_splits(parts: Sequence[Mapping[str, Sequence[T]]]) -> dict[str, list[T]]:
+    """What was read from each part, as one data set."""
+    joined = {name: [item for own in parts for item in own.get(name, ())] for name in SPLITS}
+    return {name: items for name, items in joined.items() if items}
 
 
 def _nearest(path: Path, folders: Collection[Path]) -> Path | None:
