@@ -10,6 +10,7 @@ from pathlib import Path
 
 from qd4v_pretrain.data.decoding.kinds import ANY_ENDING, sift
 from qd4v_pretrain.data.finding.files import IMAGES, require_folder, subfolders, walk
+from qd4v_pretrain.data.finding.patterns import NO_PATTERNS, Patterns, less_sidecars, passed_over
 from qd4v_pretrain.data.finding.places import File, Place, find_split_folders, place_of
 from qd4v_pretrain.data.finding.sides import Sides, sort_images
 from qd4v_pretrain.data.finding.words import Meaning, meaning
@@ -20,14 +21,17 @@ _DOCUMENTS = (*SUFFIXES, ".yaml", ".yml", ".names", ".labels")
 
 
 class Tree:
-    def __init__(self, root: Path, only: Collection[str] | None = None) -> None:
+    def __init__(
+        self, root: Path, only: Collection[str] | None = None, patterns: Patterns = NO_PATTERNS
+    ) -> None:
         """With `only`, the subfolders of `root` that have other names are not listed."""
         require_folder(root)
         self.root = root
+        self.patterns = patterns
         self._images: list[File] = []
         self._documents: list[File] = []
         listing = sift(walk(root, ANY_ENDING, only), IMAGES + _DOCUMENTS)
-        self._renamed = find_split_folders(listing)
+        self._renamed = find_split_folders(listing, patterns.split_names)
         for folder, names in listing.items():
             place = self.place_of(folder)
             for name in names:
@@ -35,6 +39,9 @@ class Tree:
                 own.append(File(folder / name, place))
         for own in (self._images, self._documents):
             own.sort(key=lambda file: file.path.parts)
+        self._images = patterns.mark(root, self._images, self.place_of)
+        self._documents = less_sidecars(self._documents, self._images)
+        self.passed_over = passed_over(self._images)
 
     def keeping(self, keep: Callable[[Path], bool]) -> Tree:
         """The same tree, as if it held only those files."""
@@ -46,8 +53,8 @@ class Tree:
         return other
 
     @classmethod
-    def around(cls, source: Path) -> Tree:
-        return cls(folder_of(source))
+    def around(cls, source: Path, patterns: Patterns = NO_PATTERNS) -> Tree:
+        return cls(folder_of(source), patterns=patterns)
 
     def place_of(self, folder: Path) -> Place:
         return place_of(self.root, folder, self._renamed)
@@ -80,10 +87,8 @@ class Tree:
         return [file for file, key in self.label_files.items() if key in keys]
 
     def images(self) -> list[File]:
-        """Less previews and the like, and those in a folder of labels if there are any others."""
-        images, masks, _ = self.sides
-        files = sorted(images + masks, key=lambda file: file.path.parts) if masks else images
-        return [file for file in files if file.place.role != "labels"] or files
+        """Less masks, previews and the like. Flat drawings with no other images count."""
+        return self.sides.images or self.sides.masks
 
     def images_and_masks(self) -> tuple[list[File], list[File]]:
         return self.sides.images, self.sides.masks
