@@ -11,6 +11,7 @@ dataset = dict(
     splits=("train", "val"),
     split_names=dict(train="training", val="validation"),
     held_out=0.05,
+    split_by="published",
     classes="ade20k",
     mask_values=list(range(1, 151)),
     ignore_index=0,

@@ -3,6 +3,7 @@
 # docs/results.md has the score that it reaches.
 _base_ = ["./camvid_qd.py"]
 
+dataset = dict(split_by="published")
 model = dict(
     decode_head=dict(in_index=(3,)),
     fusion=dict(method="least_squares", baseline=False, per_class=False, balance=0),

@@ -12,6 +12,7 @@ dataset = dict(
     mask_suffix="_gtFine_labelIds",
     splits=("train", "val"),
     held_out=0.05,
+    split_by="published",
     classes="cityscapes",
     mask_values=[7, 8, 11, 12, 13, 17, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 31, 32, 33],
     ignore_index="others",

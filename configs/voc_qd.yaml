@@ -12,5 +12,7 @@ SOLVER:
   STEPS: [96000, 128000]
   MAX_ITER: 144000
 QD4V:
-  DATA: {HELD_OUT: 0.03} # ours: about 500 images, to fit the fusion on
+  DATA:
+    SPLIT_BY: published
+    HELD_OUT: 0.03 # ours: about 500 images, to fit the fusion on
   FUSION: {BASELINE: false}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +65,10 @@ def audit(
         "seed": seed,
     }
     given, options = {k: x for k, x in flags.items() if x is not None}, dict(cfg_options or {})
-    auditor = _auditor(task or task_of(str(data), options), given, options, chosen)
+    task = task or task_of(str(data), options)
+    if (folder / runs.MODEL).is_file() and _OF_RUNS.get(str(model_kind(folder))) == task:
+        options = _as_the_run_read(folder / runs.MODEL, task, {*given, *options}) | options
+    auditor = _auditor(task, given, options, chosen)
     count = sum(len(fold.report) for fold in auditor.folds)
     drawn = [f"{_OVERLAYS}/{rank:04}.jpg" for rank in range(1, min(count, _MOST_DRAWN) + 1)]
 
@@ -112,6 +115,31 @@ _DETECTION = {
     **{x: f"QD4V.DATA.{x.upper()}" for x in ("folds", "groups", "drawn_on", "bands")},
 }
 _READOUT = {x: x for x in ("data", "backbone", "seed", "folds", "groups", "drawn_on", "bands")}
+
+
+def _as_the_run_read(model: Path, task: str, given: Collection[str]) -> dict[str, Any]:
+    """The settings by which that run read its data and grouped its images."""
+    from qd4v_dense.data.masks.data import SETTINGS
+    from qd4v_dense.data.masks.labels import Labels
+    from qd4v_pretrain.core.settings import keys_of
+    from qd4v_pretrain.core.storage.tensor_files import read_tensors
+
+    if task == "segmentation":
+        from qd4v_dense.seg.store import read_segmenter
+
+        stored = read_segmenter(model)[1].to_dict()["dataset"]
+        config = {f"dataset.{key}": x for key, x in stored.items()}
+        others = {"root", "registered", "folds", "held_out", "seed", "split_by", "earlier_runs"}
+        if {"classes", "ignore_index"} & {key.removeprefix("dataset.") for key in given}:
+            others |= set(keys_of(Labels)) - {"ignore_index"}  # which then follow from those
+        keys = [f"dataset.{key}" for key in SETTINGS if key not in others]
+    elif task == "detection":
+        config = read_tensors(model, "detector")[1]["config"]
+        keys = [f"QD4V.DATA.{key}" for key in ("SPLITS", "LAYOUT", "GROUPS", "DRAWN_ON", "BANDS")]
+    else:
+        config = read_tensors(model, "readout")[1]["config"]
+        keys = ["groups", "drawn_on", "bands", "targets", "task"]
+    return {key: config[key] for key in keys if config.get(key) not in (None, "", [], {})}
 
 
 def _auditor(task: str, flags: dict[str, Any], options: dict[str, Any], device: Any) -> Any:

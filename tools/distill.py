@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from qd4v_pretrain.core.progress import listening
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import require_segmenter
 
 
+@listening()
 def distill(
     run: PathLike,
     *,

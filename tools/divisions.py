@@ -3,7 +3,7 @@
 Pre-training keeps to these, so that it never learns from an image that another command reports on.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import foreign_labels
-from qd4v_pretrain.data.roles import Splitter
+from qd4v_pretrain.data.roles import BY_CONTENT, CARVED, Splitter
 from qd4v_pretrain.data.selection import Division
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
@@ -23,16 +23,20 @@ from qd4v_tools.readout.data.tables import find_tables, read_rows
 from qd4v_tools.readout.settings import Settings
 
 
-def find_divisions(tree: Tree, seed: int) -> list[Division]:
-    """With those commands' default settings. Mistakes in the labels are theirs to report."""
+def find_divisions(tree: Tree, seed: int, by: str = BY_CONTENT) -> list[Division]:
+    """With those commands' default settings, but no folds: they make none after pre-training.
+
+    Mistakes in the labels are theirs to report.
+    """
     found: list[Division] = []
-    readers: list[Callable[[Tree, int], Division | None]] = [_of_masks, _of_boxes, _of_readout]
+    splitter = Splitter[Any](tree.root, seed=seed, by=by)
+    readers = [_of_masks, _of_boxes, _of_readout]
     for read in readers:
         if read is _of_readout and found and not tree.in_format("table", "keypoints", *TAGGED):
             break
         try:
             with quietly(), apart() as problems:
-                found += filter(None, [read(tree, seed)])
+                found += filter(None, [read(tree, splitter)])
                 problems.clear()
         except NoLabelsError:
             pass
@@ -44,29 +48,31 @@ def find_divisions(tree: Tree, seed: int) -> list[Division]:
     return found
 
 
-def _of_masks(tree: Tree, seed: int) -> Division | None:
+def _of_masks(tree: Tree, splitter: Splitter[Any]) -> Division | None:
     if not tree.sides.masks:
         return None
     found = Layout(str(tree.root), layout="masks").read(tree)
-    return _of_items("train-seg", found.splits, tree, seed)
+    return _of_items("train-seg", found.splits, splitter)
 
 
-def _of_boxes(tree: Tree, seed: int) -> Division | None:
+def _of_boxes(tree: Tree, splitter: Splitter[Any]) -> Division | None:
     if (data := read_annotations(tree, tree.root, FORMATS, SPLITS, parse=False)) is None:
         return None
     command = "train-det" + " or train-seg" * (data.layout in OUTLINED)
-    return _of_items(command, data.splits, tree, seed)
+    return _of_items(command, data.splits, splitter)
 
 
-def _of_items(command: str, found: Mapping[str, Sequence[Any]], tree: Tree, seed: int) -> Division:
+def _of_items(
+    command: str, found: Mapping[str, Sequence[Any]], splitter: Splitter[Any]
+) -> Division:
     splits = {item.image: split for split, items in found.items() for item in items}
     with suppress(InputError):  # too few to train on
-        parts = Splitter[Any](tree.root, seed=seed).divide(found)
-        return Division(command, splits, [x.image for x in parts.report], parts.report_split)
+        parts = splitter.divide(found)
+        return _division(command, splits, [x.image for x in parts.report], parts.report_split)
     return Division(command, splits, [], "")
 
 
-def _of_readout(tree: Tree, seed: int) -> Division | None:
+def _of_readout(tree: Tree, splitter: Splitter[Any]) -> Division | None:
     has_files = bool(tree.in_format("table", "keypoints", "leeds", *TAGGED))
     if not has_files and len({x.place.split for x in tree.images()} - {None}) > 1:
         return None  # the folders say all, and there may be millions of images
@@ -83,6 +89,17 @@ def _of_readout(tree: Tree, seed: int) -> Division | None:
     paths = [Path(str(image.source)) for image in data.images]
     splits = dict(zip(paths, data.splits, strict=True))
     with suppress(InputError):
-        roles = data.parts(tree.root, Settings(seed=seed))
-        return Division("linear-eval", splits, [paths[x] for x in roles.report], roles.report_split)
+        roles = data.parts(tree.root, Settings(seed=splitter.seed, split_by=splitter.by, folds=0))
+        return _division(
+            "linear-eval", splits, [paths[x] for x in roles.report], roles.report_split
+        )
     return Division("linear-eval", splits, [], "")
+
+
+def _division(
+    command: str, splits: Mapping[Path, str], reported: Sequence[Path], report_split: str
+) -> Division:
+    """A command that carves what it reports on has no use for the data's own splits."""
+    if report_split == CARVED:
+        splits = dict.fromkeys(splits, "train")
+    return Division(command, splits, reported, report_split)

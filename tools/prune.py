@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from qd4v_pretrain.core.progress import listening
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.modules import import_modules
 from qd4v_tools.tasks import require_kind
 
 
+@listening()
 def prune(
     run: PathLike,
     *,

@@ -45,7 +45,7 @@ def suggest(
     looker = _looker(Path(run), choose_device(device))
     bands = named_bands(bands) or looker.bands
     learnt, reported = _labelled(Path(run), data or looker.data, data is not None)
-    pool = _unlabelled(Path(images), learnt + reported, bands)
+    pool = _unlabelled(Path(images), learnt, reported, bands)
     if len(pool) < count:
         log.warning(f"{images} has only {len(pool)} images that could be labelled.")
 
@@ -113,12 +113,19 @@ def _labelled(run: Path, data: PathLike | None, given: bool) -> tuple[list[Path]
     return sides
 
 
-def _unlabelled(folder: Path, labelled: Sequence[Path], bands: Any) -> list[Path]:
-    """One of each image that is not labelled already, under any name."""
+def _unlabelled(
+    folder: Path, learnt: Sequence[Path], reported: Sequence[Path], bands: Any
+) -> list[Path]:
+    """One of each image that is not labelled already, nor a near-duplicate of one that is.
+
+    Where only near-duplicates of training images are left, as in a slow video, those will do.
+    """
     from qd4v_pretrain.data.decoding.survey import check_each, look_at
     from qd4v_pretrain.data.finding.tree import Tree
+    from qd4v_pretrain.data.relations import related_files
     from qd4v_pretrain.data.selection import plain_images
 
+    labelled = [*learnt, *reported]
     if not (paths := [file.path for file in plain_images(Tree(folder))]):
         raise InputError(f"{folder} holds no images. Pass the folder of unlabelled ones.")
     every = list(dict.fromkeys([*labelled, *paths]))
@@ -126,11 +133,14 @@ def _unlabelled(folder: Path, labelled: Sequence[Path], bands: Any) -> list[Path
     known, new = {seen[path].digest for path in labelled}, dict[bytes, Path]()
     for path in (path for path in paths if seen[path].digest not in known):
         new.setdefault(seen[path].digest, path)
-    if not new:
+    barred = related_files(list(new.values()), reported)
+    allowed = [path for path in new.values() if path not in barred]
+    familiar = related_files(allowed, learnt)
+    if not (pool := [path for path in allowed if path not in familiar] or allowed):
         raise InputError(f"Every image in {folder} is labelled already. Pass a folder of new ones.")
-    if len(new) < len(paths):
-        log.info(f"Left out {len(paths) - len(new)} images that are labelled, or are copies.")
-    return list(new.values())
+    if len(pool) < len(paths):
+        log.info(f"Left out {len(paths) - len(pool)} images that are labelled, or are copies.")
+    return pool
 
 
 def _reason(choice: Choice, surer: float) -> str:

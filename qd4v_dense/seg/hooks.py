@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmengine.hooks import Hook
-from mmengine.runner import Runner
+from mmengine.runner import IterBasedTrainLoop, Runner
 from mmseg.registry import HOOKS
 
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.seg.fitting import FIT_RECORD, fit_fusion, solve_heads
+from qd4v_dense.seg.held_out import carved_loaders
 from qd4v_dense.seg.loop import QDSolverLoop
 from qd4v_dense.seg.passes import unwrapped
 
@@ -28,12 +29,12 @@ class QDSolverHook(Hook):
     def before_train(self, runner: Runner) -> None:
         if runner.iter or runner.cfg.get("load_from"):
             return
+        carved = carved_loaders(runner)
+        training = carved.training if carved else runner.cfg.train_dataloader
         loader = copy.deepcopy(runner.cfg.val_dataloader)
-        loader.dataset = {
-            **runner.cfg.train_dataloader.dataset,
-            "pipeline": loader.dataset.pipeline,
-        }
-        loaders = (runner.build_dataloader(loader), runner.val_dataloader)
+        loader.dataset = {**training.dataset, "pipeline": loader.dataset.pipeline}
+        held_out = runner.build_dataloader(carved.held_out) if carved else runner.val_dataloader
+        loaders = (runner.build_dataloader(loader), held_out)
         solve_heads(unwrapped(runner.model), *loaders, self.settings, runner.seed)
 
 
@@ -42,19 +43,25 @@ class QDFusionHook(Hook):
     """Fits the fusion and the class balance as SGD ends, in time for the last checkpoint.
 
     Args:
-        dataloader: Held-out images. Left out, ``val_dataloader``'s.
+        dataloader: Held-out images. Left out, they are ``val_dataloader``'s if the test loader
+            has others, and else a part of train, on which SGD then does not train.
     """
 
     def __init__(self, dataloader: Mapping[str, Any] | None = None) -> None:
         self.dataloader = dataloader
 
     def before_train(self, runner: Runner) -> None:
-        cfg = runner.cfg
-        if self.dataloader is None and cfg.get("val_dataloader") == cfg.get("test_dataloader"):
-            runner.logger.warning(
-                "The fusion will be fitted on the images that it is tested on, which flatters "
-                "it. Give QDFusionHook a `dataloader` of images held out from training."
-            )
+        loop = runner.train_loop
+        if self.dataloader is not None or isinstance(loop, QDSolverLoop):
+            return
+        if (carved := carved_loaders(runner)) is None:
+            return
+        self.dataloader = carved.held_out
+        by_rank = runner.cfg.get("randomness", {}).get("diff_rank_seed", False)
+        loop.dataloader = runner.build_dataloader(carved.training, runner.seed, by_rank)
+        if isinstance(loop, IterBasedTrainLoop):
+            loop.dataloader_iterator = type(loop.dataloader_iterator)(loop.dataloader)
+        runner.logger.info("A part of train is held out for the fusion, since val is reported on.")
 
     def after_train_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         if self.is_last_train_iter(runner):

@@ -74,6 +74,22 @@ def sides_of(
     return [side[position] for position in positions]
 
 
+def unseen_side(positions: Sequence[float], seen: Sequence[bool], fraction: float) -> set[float]:
+    """The positions to report on, where an earlier run has `seen` some of the images.
+
+    Groups of which it saw nothing come first. If those are few, as the ones that it set aside are,
+    all are taken.
+    """
+    pairs = list(zip(positions, seen, strict=True))
+    touched = {position for position, own in pairs if own}
+    usable = {position for position, own in pairs if not own}
+    units = sorted(usable - touched)
+    expected = max(1, round(fraction * len(set(positions))))
+    if not units:
+        return set(sorted(usable)[:expected])
+    return set(units if len(units) <= max(4, 2 * expected) else units[:expected])
+
+
 def folds_of(positions: Sequence[float], count: int, labels: Sequence[Hashable] = ()) -> list[int]:
     """As even in size, and in each of the `labels`, as groups of one position allow."""
     members = defaultdict(list)

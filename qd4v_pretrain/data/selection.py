@@ -1,20 +1,22 @@
 """Chooses the images that pre-training may learn from: none that a command reports on."""
 
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qd4v_pretrain.core.errors import apart
+from qd4v_pretrain.core.errors import InputError, apart, some
 from qd4v_pretrain.core.progress import log, quietly
-from qd4v_pretrain.data.carving import at_random
-from qd4v_pretrain.data.copies import without_copies
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import bare, meaning
+from qd4v_pretrain.data.groups import find_groups
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import pair_files
-from qd4v_pretrain.data.roles import CARVED
+from qd4v_pretrain.data.relations import Relations
+from qd4v_pretrain.data.roles import CARVED, names_under
+from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT, BY_NAME
 from qd4v_pretrain.data.splits import Assigned, assign_splits
 
 _FRACTION, _FEWEST, _MOST = 0.15, 4, 512  # of the images that are set aside for the report
@@ -100,15 +102,60 @@ def _assigned(tree: Tree, images: Sequence[File], again: bool) -> Assigned:
     return assigned
 
 
-def set_aside(train: Sequence[File], seed: int) -> tuple[list[File], list[File]]:
+def set_aside(
+    train: Sequence[File], seed: int, root: Path | None = None, by: str = BY_NAME
+) -> tuple[list[File], list[File]]:
     """The rest, and a seeded part to report on, where the data has no other."""
+    groups = [[file] for file in train]
+    if by == BY_CONTENT:
+        relations = _relations(train, root, by)
+        keys, members = relations.keys(list(relations.files)), defaultdict(list)
+        for name, file in zip(relations.files, train, strict=True):
+            members[keys[name]].append(file)
+        groups = list(members.values()) if len(members) > 1 else groups
     count = min(max(_FEWEST, min(int(_FRACTION * len(train)), _MOST)), len(train) // 2)
-    rest, chosen = at_random((count + 0.5) / len(train), seed)(train, 1)
-    return rest, chosen
+    chosen = set[Path]()
+    random.Random(seed).shuffle(groups)
+    for group in sorted(groups, key=lambda group: len(group) > 2 * count):
+        if len(chosen) < count:
+            chosen.update(file.path for file in group)
+    return [x for x in train if x.path not in chosen], [x for x in train if x.path in chosen]
 
 
-def less_copies(train: Sequence[File], reported: Sequence[File]) -> list[File]:
-    return without_copies(train, [file.path for file in reported], lambda file: file.path)
+def less_copies(
+    train: Sequence[File], reported: Sequence[File], root: Path | None = None, by: str = BY_NAME
+) -> list[File]:
+    """Less the images that are related to `reported` ones."""
+    if by == AS_PUBLISHED or not reported:
+        return list(train)
+    relations = _relations([*train, *reported], root, by)
+    own, others = (_names(files, root) for files in (train, reported))
+    twins = relations.twins(own, others)
+    kept = [file for file, name in zip(train, own, strict=True) if name not in twins]
+    if not twins:
+        return kept
+    what = f"related to reported ones, such as {some(list(twins), 3)}"
+    if 2 * len(kept) < len(train) and by != BY_CONTENT:
+        log.warning(f"Most of the training images are {what}, so the score means little.")
+        return list(train)
+    if len(kept) < 2:
+        raise InputError(
+            f"Nearly all the training images of {root} are {what}. Add some that are not. If they "
+            "only look alike, pass --cfg-options split_by=name."
+        )
+    log.warning(f"Not training on {len(twins)} images that are {what}.")
+    return kept
+
+
+def _relations(files: Sequence[File], root: Path | None, by: str) -> Relations:
+    names = _names(files, root)
+    groups = find_groups(None, root, names) if root and by == BY_CONTENT else None
+    paths = {name: file.path for name, file in zip(names, files, strict=True)}
+    return Relations(paths, groups, by == BY_CONTENT)
+
+
+def _names(files: Sequence[File], root: Path | None) -> list[str]:
+    return names_under(root or Path(), (file.path for file in files))
 
 
 def class_folders(root: Path, files: Sequence[File]) -> dict[Path, str]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_pretrain.data.folders import ImageFolder, read_folder
+from qd4v_pretrain.data.learnt import seen_by
 from qd4v_pretrain.data.roles import names_under
 from qd4v_pretrain.data.selection import FindDivisions
-from qd4v_pretrain.data.split_records import SplitRecord
+from qd4v_pretrain.data.split_records import SplitRecord, records_of, runs_among
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.measure.targets import read_targets
@@ -30,6 +31,7 @@ from qd4v_pretrain.models.loading import load_ensemble
 
 INVARIANCE_FORMAT = 1
 _COLLAPSED = 0.05
+_FEWEST_UNSEEN = 4  # images
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,25 @@ def survey_backbone(
     with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
         config = {"data": str(data.resolve()), "backbone": backbone, **as_stored(survey)}
         runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))
-        return describe(ensemble, folder, survey, chosen_device, run, "invariance")
+        earlier = runs_among([backbone])
+        return describe(ensemble, folder, survey, chosen_device, run, "invariance", (), earlier)
+
+
+def _less_learnt(folder: ImageFolder, earlier: Sequence[str]) -> ImageFolder:
+    """No top-1 comes from images that those runs learnt from."""
+    report = folder.report
+    if report.labels is None or not (records := records_of(earlier)):
+        return folder
+    names = names_under(folder.root, report.paths)
+    present = [*names, *names_under(folder.root, folder.train.paths)]
+    files = dict(zip(names, report.paths, strict=True))
+    seen = seen_by(records.values(), folder.root, files, present)
+    rows = [row for row, name in enumerate(names) if name not in seen]
+    if len(rows) < min(_FEWEST_UNSEEN, len(names)):
+        why = f"{earlier[0]} has learnt from these images"
+        return replace(folder, report=replace(report, labels=None), why_unlabelled=why)
+    paths, labels = [report.paths[row] for row in rows], [report.labels[row] for row in rows]
+    return replace(folder, report=replace(report, paths=paths, labels=labels))
 
 
 def describe(
@@ -87,8 +107,13 @@ def describe(
     run: Path,
     task: str,
     steps: Sequence[dict[str, float]] = (),
+    earlier: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Measure, and write the scores, the plot and the report."""
+    """Measure, and write the scores, the plot and the report.
+
+    The ensemble comes from the `earlier` runs.
+    """
+    folder = _less_learnt(folder, earlier)
     spec, names = ensemble.spec, branch_names(ensemble.spec.num_members)
     if folder.why_unlabelled:
         log.info(f"No top-1 is reported, since {folder.why_unlabelled}.")
@@ -127,7 +152,7 @@ def describe(
     runs.write_bytes(run / runs.RADAR, radar)
     learnt = folder.train.paths if task == "pretraining" else []
     fit, reported = (names_under(folder.root, own) for own in (learnt, folder.report.paths))
-    SplitRecord(fit, [], reported).write(run)
+    SplitRecord(fit, [], reported, earlier=earlier).under(folder.root).write(run)
     metrics = write_metrics(run, metrics)
     curves = inline_png(plots.loss_curves(steps)) if steps else None
     report(run, metrics, "qd4v_pretrain", "ensemble", radar=inline_png(radar), curves=curves)

@@ -16,6 +16,7 @@ from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
 from qd4v_pretrain.data.folders import ImageFolder
 from qd4v_pretrain.data.selection import FindDivisions
+from qd4v_pretrain.data.split_records import runs_among
 from qd4v_pretrain.measure.invariance import Survey, describe
 from qd4v_pretrain.models.ensemble import Ensemble
 from qd4v_pretrain.models.loading import absolute_backbone, load_ensemble, save_ensemble
@@ -134,6 +135,7 @@ def _finish(
 ) -> dict[str, Any]:
     runs.remove_checkpoints(run)
     survey = Survey(recipe.report_images, seed=recipe.seed)
-    metrics = describe(ensemble, folder, survey, device, run, "pretraining", read_steps(run))
+    steps, earlier = read_steps(run), runs_among([str(recipe.backbone)])
+    metrics = describe(ensemble, folder, survey, device, run, "pretraining", steps, earlier)
     log.info(f"Ensemble: {run / runs.ENSEMBLE}")
     return metrics

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qd4v_dense.det.commands.evaluation import choose_reported, score_and_report
-from qd4v_dense.det.commands.reading import splitter_of
+from qd4v_dense.det.commands.reading import data_name, splitter_of
 from qd4v_dense.det.commands.store import Detector, load_detector, save_detector
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
@@ -15,8 +15,10 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
+from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
+from qd4v_pretrain.data.learnt import NothingUnseenError
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.split_records import derive_splits
+from qd4v_pretrain.data.roles import Scored
 
 
 def prune_detector(
@@ -34,20 +36,36 @@ def prune_detector(
     runs.check_free(work_dir, runs.PRUNE_A_DETECTOR, overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.QD4V.DATA.ROOT or None])
     pruned = keep_detectors(whole, best)
-    chosen, rule = choose_reported(pruned, run, data)
     settings = pruned.cfg.QD4V.DATA
+    try:
+        chosen, rule = choose_reported(pruned, run, data)
+    except NothingUnseenError:
+        chosen, rule = Scored([], "", "", False), settings.RULE
     settings.RULE, pruned.record["report_fingerprint"] = rule, chosen.fingerprint
 
     with runs.own_run(work_dir, runs.PRUNE_A_DETECTOR, overwrite=overwrite) as folder:
         score = f": {best['AP']:.1f} AP held out" if "AP" in best else ", by their weights"
         log.info(f"Keeping {', '.join(best['outputs'])}{score}.")
-        names = splitter_of(pruned.cfg, {chosen.split: chosen.items}).names(chosen.items)
-        derive_splits(run, names).write(folder)
+        splitter = splitter_of(pruned.cfg, {chosen.split: chosen.items})
+        derive_splits(run, splitter.root, splitter.names(chosen.items)).write(folder)
         runs.write_text(folder / "config.yaml", pruned.cfg.dump(allow_unicode=True))
         save_detector(pruned, folder)
         write_checkpoint(folder / runs.D2_MODEL, {"model": pruned.model.state_dict()})
+        if not chosen.items:
+            return write_without_score(folder, run, _about(pruned))
         pruned.model.to(chosen_device)
         return score_and_report(pruned, chosen.items, chosen.split, rule, folder)
+
+
+def _about(detector: Detector) -> dict[str, Any]:
+    return {
+        "task": "detection",
+        "metric": "AP",
+        "classes": detector.classes,
+        "outputs": detector.model.backbone.branch_names,
+        "data": Path(data_name(detector.cfg)).name,
+        "pictures": {**detector.record["pictures"], "report": 0},
+    }
 
 
 def keep_detectors(whole: Detector, subset: Mapping[str, Any]) -> Detector:

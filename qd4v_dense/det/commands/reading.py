@@ -14,12 +14,14 @@ from qd4v_dense.data.boxes.layouts import BoxData
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import has_keypoints, keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.records import Labelled
-from qd4v_dense.det.config import bands_of
+from qd4v_dense.det.config import bands_of, sources_of
 from qd4v_dense.det.data.registered import REGISTERED, read_registered, registered_classes
 from qd4v_pretrain.core.errors import InputError, require, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.finding.tree import folder_of
 from qd4v_pretrain.data.roles import Splitter
+from qd4v_pretrain.data.split_records import runs_among
+from qd4v_pretrain.models.loading import files_of_sources
 
 _SIGMA = 0.05  # of any keypoint but COCO's own
 
@@ -43,7 +45,9 @@ def splitter_of(cfg: CfgNode, splits: Mapping[str, Sequence[Any]]) -> Splitter[A
     own = cfg.QD4V.DATA
     folders = (item.image.absolute().parent for items in splits.values() for item in items)
     root = folder_of(Path(own.ROOT)) if own.ROOT else Path(os.path.commonpath([*folders] or ["."]))
-    return Splitter(root, own.HELD_OUT, cfg.SEED, own.SPLIT_BY, own.GROUPS or None, own.FOLDS)
+    earlier = runs_among([*files_of_sources(sources_of(cfg)), cfg.MODEL.WEIGHTS])
+    settings = (own.HELD_OUT, cfg.SEED, own.SPLIT_BY, own.GROUPS or None, own.FOLDS)
+    return Splitter(root, *settings, earlier=earlier)
 
 
 def check_labels(cfg: CfgNode, splits: Mapping[str, Sequence[Labelled]]) -> Checked:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.seg.commands import branch_student, small_student
-from qd4v_dense.seg.commands.evaluation import Reported, choose_reported, score_stored
-from qd4v_dense.seg.commands.pruning import reporting_on, write_splits
+from qd4v_dense.seg.commands.evaluation import Reported, choose_reported
+from qd4v_dense.seg.commands.pruning import reporting_on, score_derived, write_splits
 from qd4v_dense.seg.store import Segmenter, load_segmenter, save_segmenter, write_config
 from qd4v_dense.student.training import Schedule
 from qd4v_pretrain.core import runs
@@ -31,6 +31,8 @@ from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.folders import find_splits
 from qd4v_pretrain.data.placement import require_apart
+from qd4v_pretrain.data.relations import related_files
+from qd4v_pretrain.data.roles import BY_CONTENT
 from qd4v_pretrain.models.defaults import RESNET
 
 _SAVE_SECONDS = 120
@@ -73,7 +75,7 @@ def distill_segmenter(
         student = small_student.new_student(teacher, backbone or RESNET, schedule.seed)
     else:
         student = branch_student.best_branch(teacher, run)
-    reported = choose_reported(student, run, data, {})
+    reported = choose_reported(student, run, data, {}, needed=False)
     student, images = reporting_on(student, reported), _images(reported, unlabelled)
     pairs = {x.image: x for own in reported.found.splits.values() for x in own} if small else {}
     labels_of = {seen.path: pairs.get(seen.path) for seen in images}
@@ -98,7 +100,7 @@ def distill_segmenter(
         )
         if done:
             log.info(f"Resuming after step {done}.")
-        write_splits(run, reported, work_dir, labelled)
+        write_splits(run, reported, work_dir, labelled, list(labels_of))
         write_config(student, work_dir)
         if done < schedule.steps or checkpoints.last_checkpoint(work_dir):
             _teach(distiller, done, Keeper(work_dir, identity), processes)
@@ -111,7 +113,7 @@ def distill_segmenter(
         student.record["identity"] = identity
         save_segmenter(student, work_dir)
         runs.remove_checkpoints(work_dir)
-        metrics = score_stored(student, reported.chosen, work_dir, processes.device)
+        metrics = score_derived(student, run, reported, work_dir, processes.device)
         with suppress(OSError, ValueError, LookupError, TypeError):
             if reported.chosen.own:
                 score = json.loads((run / runs.METRICS).read_bytes())["fused"]
@@ -120,13 +122,20 @@ def distill_segmenter(
 
 
 def _images(reported: Reported, unlabelled: Path | None) -> list[Seen]:
-    """No reported image is learnt from, under any name. Of copies, a labelled one is kept."""
-    scored = [pair.image for pair in reported.chosen.items]
+    """Nothing related to a reported image is learnt from. Of copies, a labelled one is kept."""
+    scored = {pair.image for pair in reported.chosen.items}
     paths = [pair.image for pairs in reported.found.splits.values() for pair in pairs]
+    splitter = reported.found.splitter
+    if splitter.by == BY_CONTENT:
+        every = [pair for pairs in reported.found.splits.values() for pair in pairs]
+        kept_apart = {pair.image for pair in splitter.unrelated(every, reported.chosen.items)}
+        paths = [path for path in paths if path in kept_apart or path in scored]
     if unlabelled is not None:
         if not (more := [x for own in find_splits(unlabelled).values() for x in own]):
             raise InputError(f"{unlabelled} holds no images. Pass a folder that does.")
-        paths += more
+        if twins := related_files(more, sorted(scored)):
+            log.info(f"Left out {len(twins)} images that are near-duplicates of reported ones.")
+        paths += [path for path in more if path not in twins]
     look = partial(look_at, bands=reported.dataset.get("bands"))
     seen = dict(check_each(list(dict.fromkeys(paths)), look, "Checking images"))
     barred, kept = {seen[path].digest for path in scored}, dict[bytes, Seen]()

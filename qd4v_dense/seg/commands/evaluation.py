@@ -30,6 +30,7 @@ from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_pretrain.core.verdicts import as_matrix
 from qd4v_pretrain.data.fingerprints import with_settings
+from qd4v_pretrain.data.learnt import NothingUnseenError
 from qd4v_pretrain.data.roles import CARVED, Scored, last_split
 from qd4v_pretrain.models.caching import MapCache
 
@@ -87,16 +88,26 @@ def find_data(
 
 
 def choose_reported(
-    segmenter: Segmenter, run: Path, data: Path | None, reading: Mapping[str, Any]
+    segmenter: Segmenter,
+    run: Path,
+    data: Path | None,
+    reading: Mapping[str, Any],
+    needed: bool = True,
 ) -> Reported:
-    """Checks them too."""
+    """Checks them too. Unless they are `needed`, there may be none."""
     with all_at_once():
         dataset, found = find_data(segmenter, data, reading)
         if not found.splits:
             raise InputError(f"{dataset.root} has no {' or '.join(dataset.splits)} split. Add one.")
-        chosen = found.splitter.to_score(found.splits, fingerprint_masks, segmenter.record, run)
+        try:
+            chosen = found.splitter.to_score(found.splits, fingerprint_masks, segmenter.record, run)
+        except NothingUnseenError:
+            if needed:
+                raise
+            return Reported(dataset, last_split(found.splits), Scored([], "", "", False), found)
         require_labelled(*examine(found, {"reported": chosen.items}, dataset, images=True))
-    part = "report" if chosen.split == CARVED else last_split(found.splits)
+    is_part = chosen.split == CARVED and not segmenter.record.get("folds")
+    part = "report" if is_part else last_split(found.splits)
     return Reported(dataset, part, chosen, found)
 
 
@@ -172,6 +183,7 @@ def write_results(
         "intervals": write_resampled(folder, resampled),
         "confusion": as_matrix(scored.confusion, len(classes)),
         **{key: segmenter.record.get(key) for key in ("cross_validation", "learning_curve")},
+        "twins_left_out": segmenter.record.get("twins_left_out", 0),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,
         "data": data_name or Path(segmenter.cfg.dataset.root).name,

@@ -23,7 +23,7 @@ from qd4v_dense.data.masks.data import (
     require_trainable,
 )
 from qd4v_dense.data.masks.labels import Labels
-from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Found, Pair
+from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve, with_choices
 from qd4v_dense.seg.commands.options import uses_solver
@@ -47,7 +47,7 @@ from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import CARVED, Parts
-from qd4v_pretrain.data.split_records import read_splits, was_shuffled
+from qd4v_pretrain.data.split_records import began_with, read_splits
 from qd4v_pretrain.models.loading import files_of_sources
 
 _SLOW_TO_CHECK = 1000  # images
@@ -82,8 +82,8 @@ def prepare(
         inputs = [cfg.load_from] if cfg.get("load_from") else inputs
         runs.check_free(run, "train-seg", overwrite=overwrite, resume=resume, inputs=inputs)
         settings = {"seed": seed, **cfg.get("dataset", {})}
-        if resume and was_shuffled(run):
-            settings = {**AS_FIRST_RELEASED, **settings}
+        if resume and (split_by := began_with(run)):
+            settings.setdefault("split_by", split_by)
         settings["root"] = str(Path(layout_of(settings).root).resolve())
         settings["groups"] = groups.as_stored(settings.get("groups"))
         if settings.get("folds") and not uses_solver(cfg):

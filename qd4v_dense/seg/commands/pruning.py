@@ -21,8 +21,8 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.split_records import derive_splits
 
 
 def prune_segmenter(
@@ -43,7 +43,7 @@ def prune_segmenter(
     runs.check_free(work_dir, "prune", overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or whole.cfg.dataset.root])
     pruned = keep_branches(whole, best)
-    reported = choose_reported(pruned, run, data, {})
+    reported = choose_reported(pruned, run, data, {}, needed=False)
     pruned = reporting_on(pruned, reported)
 
     with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
@@ -51,7 +51,7 @@ def prune_segmenter(
         write_splits(run, reported, folder)
         write_config(pruned, folder)
         save_segmenter(pruned, folder)
-        return score_stored(pruned, reported.chosen, folder, chosen_device)
+        return score_derived(pruned, run, reported, folder, chosen_device)
 
 
 def reporting_on(segmenter: Segmenter, reported: Reported) -> Segmenter:
@@ -61,10 +61,34 @@ def reporting_on(segmenter: Segmenter, reported: Reported) -> Segmenter:
     return replace(reported.given_to(segmenter), record=record)
 
 
-def write_splits(source: Path, reported: Reported, run: Path, more: Sequence[Pair] = ()) -> None:
-    """For a `run` that is made from `source`, and learns from `more`."""
-    names = reported.found.splitter.names
-    derive_splits(source, names(reported.chosen.items), names(more)).write(run)
+def write_splits(
+    source: Path,
+    reported: Reported,
+    run: Path,
+    more: Sequence[Pair] = (),
+    unlabelled: Sequence[Path] = (),
+) -> None:
+    """For a `run` that is made from `source`, and learns from `more` and from `unlabelled`."""
+    splitter = reported.found.splitter
+    scored, learnt = splitter.names(reported.chosen.items), splitter.names(more)
+    derive_splits(source, splitter.root, scored, learnt, unlabelled).write(run)
+
+
+def score_derived(
+    segmenter: Segmenter, source: Path, reported: Reported, run: Path, device: torch.device
+) -> dict[str, Any]:
+    """The contents of ``metrics.json``, for a `run` that is made from `source`."""
+    if reported.chosen.items:
+        return score_stored(segmenter, reported.chosen, run, device)
+    about = {
+        "task": "segmentation",
+        "metric": "mIoU",
+        "classes": list(segmenter.cfg.dataset.classes),
+        "outputs": segmenter.model.fuser.names,
+        "data": Path(segmenter.cfg.dataset.root).name,
+        "pictures": {**segmenter.record["pictures"], "report": 0},
+    }
+    return write_without_score(run, source, about)
 
 
 def keep_branches(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:

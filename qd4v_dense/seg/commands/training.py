@@ -149,6 +149,7 @@ def _describe_fit(
         "fit": {**fit, "fine_tuned": model.backbone.fine_tuned},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
         "report_fingerprint": fingerprint_masks(parts.report or splits[last_split(splits)]),
+        "twins_left_out": len(parts.left_out),
         "identity": setup.identity,
     }
     record["learning_curve"] = record["fit"].pop("learning_curve", None)

@@ -107,14 +107,13 @@ def warn_about(splits: Mapping[str, Sequence[Seen]]) -> None:
             f"{len(twice)} images are in two splits, which flatters the score: {twice[0]}. "
             "`qd4v check` lists them."
         )
-    warn_of_look_alikes(look_alikes(splits))
 
 
 def warn_of_look_alikes(alike: Sequence[str]) -> None:
     if alike:
         log.warning(
-            f"{len(alike)} images look like one in another split, which flatters the score: "
-            f"{some(alike, 10)}. Remove one of each, or keep them together with --groups."
+            f"{len(alike)} images look like one in another split: {some(alike, 10)}. "
+            "Training leaves out those that would flatter its score."
         )
 
 

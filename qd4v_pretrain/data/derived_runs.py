@@ -1,0 +1,37 @@
+"""What a run that is made from another, by pruning or distilling, records of its images."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.reports import write_metrics
+from qd4v_pretrain.data.learnt import learnt_under
+from qd4v_pretrain.data.split_records import SplitRecord, read_splits
+
+
+def derive_splits(
+    run: Path,
+    root: Path,
+    reported: Sequence[str],
+    more: Sequence[str] = (),
+    unlabelled: Iterable[Path] = (),
+) -> SplitRecord:
+    """It has learnt from all that `run` did, from `more` under `root`, and from `unlabelled`."""
+    source = read_splits(run) or SplitRecord([], [], [])
+    learnt = learnt_under(root, source, [*reported, *more]) or source.learnt
+    fit, held_out = learnt[: len(source.fit)], learnt[len(source.fit) :]
+    known = set(learnt)
+    fit += [name for name in more if name not in known]
+    derived = source._replace(fit=fit, held_out=held_out, report=reported, folds=())
+    return derived.under(root, unlabelled)
+
+
+def write_without_score(folder: Path, source: Path, about: Mapping[str, Any]) -> dict[str, Any]:
+    """``metrics.json``, where `source` has learnt from every labelled image."""
+    log.warning(
+        f"There is no score, since {source} has learnt from every labelled image. To get one, "
+        f"label some others and run `qd4v evaluate {folder} --data DIR`."
+    )
+    scores: dict[str, Any] = {"split": None, "fused": None, "baseline": None, "members": []}
+    return write_metrics(folder, {**about, **scores})
