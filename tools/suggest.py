@@ -37,15 +37,16 @@ def suggest(
     from qd4v_pretrain.core.devices import choose_device
     from qd4v_pretrain.core.reports import inline_image
     from qd4v_pretrain.core.storage.outputs import Outputs
+    from qd4v_pretrain.data.decoding.bands import renumbered
     from qd4v_pretrain.data.decoding.images import read_image
     from qd4v_pretrain.data.roles import names_under
 
     require(type(count) is int and count >= 1, "--count", count, "1 or more")
     folder, outputs = Path(out), Outputs(Path(out), [_TABLE, _PAGE])
     looker = _looker(Path(run), choose_device(device))
-    bands = named_bands(bands) or looker.bands
+    own_bands = renumbered(looker.bands, named_bands(bands))
     learnt, reported = _labelled(Path(run), data or looker.data, data is not None)
-    pool = _unlabelled(Path(images), learnt, reported, bands)
+    pool = _unlabelled(Path(images), learnt, reported, own_bands)
     if len(pool) < count:
         log.warning(f"{images} has only {len(pool)} images that could be labelled.")
 
@@ -53,7 +54,7 @@ def suggest(
         paths, looks = [*pool, *learnt[:: len(learnt) // _MOST_LABELLED + 1]], []
         for path in progress(paths, "Looking at images"):
             with without_bars():
-                looks.append(looker(read_image(path, bands)))
+                looks.append(looker(read_image(path, own_bands)))
         choices, rows = choose(looks[: len(pool)], looks[len(pool) :], count), []
         doubts = np.array([float(look.doubt.mean()) for look in looks[: len(pool)]])
         names = names_under(Path(images), pool)
@@ -64,7 +65,9 @@ def suggest(
             rows.append(
                 {**row, "reason": reason} | {k: round(float(x), 4) for k, x in figures.items()}
             )
-        shown = [inline_image(read_image(pool[x.image], bands), 320) for x in choices[:_MOST_SHOWN]]
+        shown = [
+            inline_image(read_image(pool[x.image], own_bands), 320) for x in choices[:_MOST_SHOWN]
+        ]
         page = {"shown": shown, "unlabelled": len(pool), "labelled": len(learnt)}
         write_ranking(folder / _TABLE, folder / _PAGE, rows, **page)
     log.info("\n".join(f"  {row['file_name']}" for row in rows[:_MOST_SHOWN]))

@@ -16,7 +16,8 @@ from qd4v_pretrain.core.devices import choose_device, seed_torch
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import inline_png, report, write_metrics
 from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
-from qd4v_pretrain.data.decoding.bands import Bands
+from qd4v_pretrain.data.decoding.bands import in_range
+from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.data.learnt import seen_by
@@ -42,7 +43,7 @@ class Survey:
     size: int | None = setting(None, ge=32)
     transforms: list[str] | None = None
     seed: int = 0
-    bands: Bands | None = None
+    bands: Sequence[int] | None = None
 
     def size_for(self, ensemble: Ensemble) -> int:
         """The backbone's own, at which it will be used, even if the members trained on less."""
@@ -72,9 +73,11 @@ def survey_backbone(
     ensemble = load_ensemble(backbone)
     survey.transforms_for(ensemble)
     reading: dict[str, Any] = {"need_train": False, "find_divisions": find_divisions}
-    folder = read_folder(data, ensemble.spec.num_classes, **reading).with_bands(survey.bands)
+    folder = read_folder(data, ensemble.spec.num_classes, **reading)
+    value_range = settle_range(folder.train.paths or folder.report.paths, survey.bands)
+    folder = folder.with_bands(in_range(survey.bands, value_range))
     runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=[backbone])
-    check_images(folder.report.paths, survey.bands)
+    check_images(folder.report.paths, folder.report.bands)
     with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
         config = {"data": str(data.resolve()), "backbone": backbone, **as_stored(survey)}
         runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))

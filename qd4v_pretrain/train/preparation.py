@@ -11,6 +11,8 @@ from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import is_ours
+from qd4v_pretrain.data.decoding.bands import in_range
+from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.data.placement import require_apart
@@ -69,11 +71,13 @@ def prepare(
     stopped = resume and (run / STATE).exists()
     if stopped:
         folder = _as_it_began(run, Path(recipe.data), ensemble.spec.num_classes, folder)
-    folder = folder.with_bands(recipe.bands)
+    given = in_range(recipe.bands, recipe.value_range)
+    recipe.value_range = settle_range(folder.train.paths, given, run if resume else None)
+    folder = folder.with_bands(in_range(recipe.bands, recipe.value_range))
     _require_terms(recipe, ensemble.spec, folder)
     if recipe.check_images and not stopped:
         paths = sorted({*folder.train.paths, *folder.report.paths})
-        check_images(paths[processes.rank :: processes.count], recipe.bands)
+        check_images(paths[processes.rank :: processes.count], folder.train.bands)
     identity = resuming.identify(recipe, ensemble, folder.train)
     return PretrainingSetup(ensemble, momentum_encoder, folder, identity)
 

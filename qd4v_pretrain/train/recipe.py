@@ -6,7 +6,7 @@ from typing import Any
 from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.settings import FRACTION, setting
-from qd4v_pretrain.data.decoding.bands import require_bands
+from qd4v_pretrain.data.decoding.bands import require_bands, require_range
 from qd4v_pretrain.measure.targets import read_targets, with_wished_transforms
 from qd4v_pretrain.models.ensemble import DILATIONS
 
@@ -23,6 +23,7 @@ class Recipe:
     class_list: str | None = None
     check_images: bool = setting(True, was="check_pictures")
     bands: list[int] | None = None
+    value_range: list[float] | None = None
 
     members: int = setting(3, gt=0, le=256)
     branch_stage: int = setting(4, ge=2, le=4)
@@ -83,6 +84,7 @@ class Recipe:
             require(condition, name, getattr(self, name), expected)
 
         require_bands("bands", self.bands)
+        require_range("value_range", self.value_range)
         check("steps", (self.steps is None) != (self.epochs is None), "set, or else epochs")
         check("min_crop", self.min_crop < 1 or self.objective != "moco", "below 1 for moco's views")
         check(

@@ -275,7 +275,7 @@ def test_a_copy_of_a_reported_image_is_not_fitted_on(tmp_path, caplog):
     first, last = (place(tmp_path, "images/{s}/{n}.png", x) for x in (ITEMS[0], ITEMS[-1]))
     shutil.copy(last, first)
     assert len(Layout(str(tmp_path)).read().parts().fit) == 3
-    assert f"copies of reported ones, such as {first}" in caplog.text
+    assert f"or in a group with one: {first.relative_to(tmp_path).as_posix()}" in caplog.text
 
 
 def few_masks(root, count):
@@ -316,7 +316,7 @@ def targets(*values):
         ("train-seg", lambda root: few_masks(root, 2), "at least 3"),
         ("train-seg", class_in_one_image, "one class only"),
         ("train-det", lambda root: write_voc_scenes(root, {"train": 2}, (64, 48)), "at least 3"),
-        ("train-det", boxes_in_one_image, "no box to find"),
+        ("train-det", boxes_in_one_image, "at least 3"),
         ("linear-eval", one_class, "all of one class"),
         ("linear-eval", targets(0, 1.5, 3), "too few training images"),
         ("linear-eval", targets(*[2.5] * 9), "No target"),
@@ -339,7 +339,8 @@ def test_the_fewest_images_that_check_passes_are_trained_on(tmp_path, backbone):
         assert qd4v.check(tmp_path / name, out=tmp_path / "out")["problems"] == []
         options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 1} if name == "boxes" else {}
         flags = {"backbone": backbone, "work_dir": tmp_path / f"{name} run", "device": "cpu"}
-        assert train(data=tmp_path / name, cfg_options=options, **flags)["split"] == "part of train"
+        split = "cross-validation" if name == "numbers" else "part of train"
+        assert train(data=tmp_path / name, cfg_options=options, **flags)["split"] == split
 
 
 @pytest.mark.parametrize("cell", ["1,210.50", "1.5%", "1.5 kg", "$12.50", "1 210,5", "12 kg"])

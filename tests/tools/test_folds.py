@@ -82,26 +82,27 @@ def test_folds_score_every_image_and_then_fit_on_all(task, tmp_path, caplog):
         "more labels",
     ):
         assert part in page
-    assert qd4v.evaluate(tmp_path / "run")["split"] == "training images"
-    assert "was fitted on every image" in caplog.text
+    assert qd4v.evaluate(tmp_path / "run") == metrics
+    assert "nothing is scored again" in caplog.text
+    assert not (tmp_path / "run/evaluations").exists()
     assert json.loads((tmp_path / "run/metrics.json").read_text()) == metrics
 
 
 def test_more_images_keep_the_sides_and_only_they_are_extracted(task, tmp_path, passes, caplog):
-    metrics, before = task(16)
-    assert set(before) == {"format", "fit", "held_out", "report"}
+    metrics, before = task(16, folds=0)
+    assert set(before) == {"format", "fit", "held_out", "report", "split_by", "root", "digests"}
     assert "Train with --folds 5" in caplog.text
     assert np.sum(metrics["confusion"]) > 0
     first = len(passes)
     passes.clear()
-    grown, after = task(18, "grown")
+    grown, after = task(18, "grown", folds=0)
     assert all(set(before[side]) <= set(after[side]) for side in ("fit", "held_out", "report"))
     assert first >= 16 > 7 >= len(passes) >= 2  # with the images that are timed
     assert qd4v.evaluate(tmp_path / "run")["images"]["report"] == len(after["report"])
 
     for path in sorted((tmp_path / "cache/features").iterdir())[::2]:
         path.write_bytes(path.read_bytes()[:-2] + b"\1\2")
-    again, _ = task(18, "again")
+    again, _ = task(18, "again", folds=0)
     assert "is damaged" in caplog.text
     if grown["task"] == "classification":  # whose images go through in batches
         assert again["fused"] == grown["fused"]
@@ -169,15 +170,15 @@ def test_a_table_of_groups_is_no_table_of_labels_and_near_copies_are_named(
     )
     held_out = json.loads((tmp_path / "run/splits.json").read_text())["held_out"]
     assert len(held_out) == 5 * len({names.index(name) // 5 for name in held_out})
-    assert f"again.jpg (reported) looks like {paths[-1]}" in caplog.text
+    assert paths[-1].relative_to(data).as_posix() in caplog.text.partition("Not training on 1 ")[2]
 
 
 def test_a_run_of_the_first_release_keeps_its_shuffled_splits(task, tmp_path, monkeypatch):
     """Such a run had no ``splits.json``, and no setting that says how it split."""
-    run, carve = tmp_path / "run", Splitter._carve
+    run, divide = tmp_path / "run", Splitter.divide
     with monkeypatch.context() as patch:
-        patch.setattr(Splitter, "_carve", lambda x, *own: carve(replace(x, by="shuffle"), *own))
-        metrics, _ = task(14)
+        patch.setattr(Splitter, "divide", lambda x, found: divide(replace(x, by="shuffle"), found))
+        metrics, _ = task(14, folds=0)
     tensors, header = read_tensors(path := run / "model.safetensors", kind := kind_of(path))
     config = header["config"]
     del (config.get("dataset") or config)[("split_by", "QD4V.DATA.SPLIT_BY")[kind == "detector"]]

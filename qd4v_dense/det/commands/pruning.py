@@ -14,7 +14,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
+from qd4v_pretrain.core.storage.checkpoints import FORMAT, write_checkpoint
 from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
 from qd4v_pretrain.data.learnt import NothingUnseenError
 from qd4v_pretrain.data.placement import require_apart
@@ -50,7 +50,8 @@ def prune_detector(
         derive_splits(run, splitter.root, splitter.names(chosen.items)).write(folder)
         runs.write_text(folder / "config.yaml", pruned.cfg.dump(allow_unicode=True))
         save_detector(pruned, folder)
-        write_checkpoint(folder / runs.D2_MODEL, {"model": pruned.model.state_dict()})
+        weights = {"model": pruned.model.state_dict(), "qd4v": {"format": FORMAT}}
+        write_checkpoint(folder / runs.D2_MODEL, weights)
         if not chosen.items:
             return write_without_score(folder, run, _about(pruned))
         pruned.model.to(chosen_device)
@@ -80,14 +81,16 @@ def keep_detectors(whole: Detector, subset: Mapping[str, Any]) -> Detector:
         detector.load_state_dict(old.detectors[index].state_dict())
     if model.quantiser is not None and old.quantiser is not None:
         model.quantiser.copy_from(old.quantiser)
-    state = {"weights": torch.tensor(subset["weights"]), "overlap": old.fusion.overlap}
-    model.fusion.load_state_dict({**state, "calibration": old.fusion.calibration[kept]})
+    state = model.fusion.state_dict()
+    state |= {name: torch.tensor(subset[name]) for name in state if name in subset}
+    state |= {"overlap": old.fusion.overlap, "calibration": old.fusion.calibration[kept]}
+    model.fusion.load_state_dict(state)
 
     fit = whole.record["fit"]
     fit = {
         **fit,
         "calibration": model.fusion.calibration.tolist(),
-        "threshold": subset.get("threshold", fit["threshold"]),
+        **{key: subset[key] for key in ("threshold", "class_calibration") if key in subset},
         "subsets": [x for x in fit.get("subsets", ()) if set(x["outputs"]) <= set(names)],
         "pruned_from": old.backbone.branch_names,
     }

@@ -27,6 +27,7 @@ from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage import checkpoints
 from qd4v_pretrain.core.storage.checkpoints import Keeper
 from qd4v_pretrain.core.storage.tensor_files import checksum, load_strictly
+from qd4v_pretrain.data.decoding.bands import bands_in
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.folders import find_splits
@@ -136,7 +137,7 @@ def _images(reported: Reported, unlabelled: Path | None) -> list[Seen]:
         if twins := related_files(more, sorted(scored)):
             log.info(f"Left out {len(twins)} images that are near-duplicates of reported ones.")
         paths += [path for path in more if path not in twins]
-    look = partial(look_at, bands=reported.dataset.get("bands"))
+    look = partial(look_at, bands=bands_in(reported.dataset))
     seen = dict(check_each(list(dict.fromkeys(paths)), look, "Checking images"))
     barred, kept = {seen[path].digest for path in scored}, dict[bytes, Seen]()
     for own in (x for x in seen.values() if x.digest not in barred):

@@ -43,6 +43,8 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.tensor_files import describe_faults, find_faults, load_strictly
 from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 from qd4v_pretrain.data import groups
+from qd4v_pretrain.data.decoding.bands import bands_in
+from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
@@ -97,6 +99,10 @@ def prepare(
             if settings.get("folds") is None and uses_solver(cfg):
                 found = _with_usual_folds(found, settings, run if resume else None)
             parts = found.parts()
+            training = [pair.image for pair in parts.fit]
+            value_range = settle_range(training, bands_in(settings), run if resume else None)
+            settings["value_range"] = value_range
+            cfg = with_choices(cfg, {"dataset.value_range": value_range})
             if (
                 len(parts.fit) > _SLOW_TO_CHECK
                 and not cfg.get("load_from")

@@ -18,10 +18,10 @@ from PIL import Image
 from qd4v_pretrain.core.errors import InputError, report_problems, some
 from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.images import open_image, read_image
+from qd4v_pretrain.data.decoding.images import is_deep, open_image, read_image
 
 if TYPE_CHECKING:
-    from qd4v_pretrain.data.decoding.tiffs import Tiff
+    from qd4v_pretrain.data.decoding.images import Stored
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +32,7 @@ _ALIKE = 0.95  # the correlation of two thumbnails
 _FLAT = 20  # the length of a thumbnail whose values vary by about one grey level
 _TOO_FEW_TO_AVERAGE = 2
 _AT_ONCE, _MOST_COMPARED = 512, 50_000  # images
-_DARK = 16
+_DARK, _BRIGHT = 16, 250
 _DARK_IF_DEEP = 65  # 14 bits in a file of 16 reach 64
 _one_at_a_time = threading.Lock()
 
@@ -55,14 +55,14 @@ def within_memory(image: Path) -> AbstractContextManager[object]:
         return _turn_for(header)
 
 
-def _turn_for(header: Image.Image | Tiff) -> AbstractContextManager[object]:
+def _turn_for(header: Stored) -> AbstractContextManager[object]:
     weight = 1 if isinstance(header, Image.Image) else max(1, header.bands * header.bits / 32)
     return _one_at_a_time if header.width * header.height * weight > _LARGE else nullcontext()
 
 
 def look_at(path: Path, bands: Bands | None = None) -> Seen:
     with open_image(path) as header:
-        deep = header.mode.startswith("I") if isinstance(header, Image.Image) else header.bits > 8
+        deep = is_deep(header)
     with _turn_for(header):
         image = read_image(path, bands)
         digest = hashlib.sha256(str(image.size).encode())
@@ -169,13 +169,16 @@ def _pixels(seen: Seen) -> np.ndarray:
 
 
 def _is_dark(seen: Seen) -> bool:
+    """Or, for a deep image, white: either way its range is not the one that it was read in."""
+    if seen.deep and min(seen.thumbnail) > _BRIGHT:
+        return True
     return max(seen.thumbnail) < (_DARK_IF_DEEP if seen.deep else _DARK)
 
 
 def _warn_of_dark(dark: Sequence[Path], total: int) -> None:
     if 2 * len(dark) > total:
         log.warning(
-            f"{len(dark)} of {total} images are nearly black, such as {dark[0]}. In a 16-bit "
-            "file white is 65535, so scale up those that use fewer bits, all alike. For "
-            "reflectances: `gdal_translate -ot Byte -scale 0 3000 0 255 in.tif out.tif`."
+            f"{len(dark)} of {total} images are nearly black or white, such as {dark[0]}. A run "
+            "reads images of more than 8 bits in the range of its training images, so give it "
+            "images on that scale."
         )

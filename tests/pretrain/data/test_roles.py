@@ -6,12 +6,9 @@ from typing import NamedTuple
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageEnhance
-from samples import write_image
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data import carving
-from qd4v_pretrain.data.decoding.survey import look_alikes, look_at
 from qd4v_pretrain.data.roles import Splitter
 
 ROOT = Path("/data")
@@ -143,12 +140,3 @@ def test_folds_leave_a_test_split_alone(tmp_path):
 def test_folds_that_cannot_be_made_are_refused(folds, message):
     with pytest.raises(InputError, match=message):
         Splitter(ROOT, folds=folds).divide({"train": items(f"{i}.jpg" for i in range(8))})
-
-
-def test_cropped_and_brightened_copies_are_found_and_other_images_are_not(tmp_path):
-    paths = [write_image(tmp_path / f"{i}.png", (200, 160), seed=i) for i in range(20)]
-    Image.open(paths[0]).crop((4, 3, 200, 160)).save(tmp_path / "cropped.jpg")
-    ImageEnhance.Brightness(Image.open(paths[1])).enhance(0.8).save(tmp_path / "dim.jpg")
-    later = [*paths[15:], tmp_path / "cropped.jpg", tmp_path / "dim.jpg"]
-    found = look_alikes({"a": list(map(look_at, paths[:15])), "b": list(map(look_at, later))})
-    assert found == [f"{x} (b) looks like {y} (a)" for x, y in zip(later[-2:], paths, strict=False)]

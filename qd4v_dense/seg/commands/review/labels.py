@@ -25,6 +25,7 @@ from qd4v_dense.seg.fitting import is_linear
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import progress
+from qd4v_pretrain.data.decoding.bands import bands_in
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.models.caching import MapCache
 
@@ -45,7 +46,7 @@ class Auditor:
         self.splitter, splits = setup.found.splitter, setup.found.splits
         self.folds = self.splitter.in_folds([pair for own in splits.values() for pair in own])
         self.found = setup.found  # held open, or each fold's data loaders would list it again
-        self.bands = setup.found.layout.bands
+        self.bands = bands_in(setup.cfg.dataset)
 
     def __call__(self) -> list[Suspect]:
         model, labels = self.segmenter.model, self.segmenter.labels
