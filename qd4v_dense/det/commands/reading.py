@@ -14,11 +14,7 @@ from qd4v_dense.data.boxes.layouts import BoxData
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import has_keypoints, keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.records import Labelled
-<<<<<<< ours
-from qd4v_dense.det.config import bands_of, sources_of
-=======
-from qd4v_dense.det.config import bands_of, read_as_of
->>>>>>> theirs
+from qd4v_dense.det.config import bands_of, read_as_of, sources_of
 from qd4v_dense.det.data.registered import REGISTERED, read_registered, registered_classes
 from qd4v_pretrain.core.errors import InputError, require, some
 from qd4v_pretrain.core.progress import log
