@@ -14,7 +14,7 @@ from qd4v_pretrain.data.decoding.texts import read_lines
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS, is_unlabelled
-from qd4v_pretrain.data.roles import CARVED
+from qd4v_pretrain.data.roles import BY_CONTENT, CARVED
 from qd4v_pretrain.data.selection import (
     Division,
     FindDivisions,
@@ -63,6 +63,7 @@ def read_folder(
     need_labels: bool = False,
     seed: int = 0,
     find_divisions: FindDivisions | None = None,
+    split_by: str = BY_CONTENT,
 ) -> ImageFolder:
     """Labels are kept only if they are those of a classifier with `num_classes` classes.
 
@@ -92,10 +93,12 @@ def read_folder(
 
     reported = _reported(others, owners, divisions)
     if need_train:
-        train = less_copies(train, [file for own in others.values() for file in own])
+        train = less_copies(
+            train, [file for own in others.values() for file in own], root, split_by
+        )
     if reported is None and need_train and len(train) >= 4:
-        train, others[CARVED] = set_aside(train, seed)
-        train, reported = less_copies(train, others[CARVED]), CARVED
+        train, others[CARVED] = set_aside(train, seed, root, split_by)
+        train, reported = less_copies(train, others[CARVED], root, split_by), CARVED
     report = train if reported is None else others[reported]
     for name, own in (("train", train), (reported or "train", report))[not need_train :]:
         if len(own) < 2:

@@ -27,13 +27,13 @@ from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.frames import require_drawn_on
 from qd4v_pretrain.data.decoding.survey import (
     in_two_splits,
-    look_alikes,
     warn_of_darkness,
     warn_of_look_alikes,
 )
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import foreign_labels
+from qd4v_pretrain.data.relations import look_alikes
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
 from qd4v_tools.checking.report import plan_report, write_report

@@ -30,7 +30,7 @@ from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
 from qd4v_pretrain.data.finding.tree import Tree, folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import name_unread
-from qd4v_pretrain.data.roles import Splitter
+from qd4v_pretrain.data.roles import BY_NAME, Splitter
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
@@ -206,7 +206,9 @@ def of_images(root: Path, bands: Bands | None, asked: bool) -> Contents:
         raise InputError(f"{root} holds no images. Pass the folder that holds the data.")
     if not asked:
         name_unread(tree, ())
-    folder = read_folder(root, 0, find_divisions=partial(find_divisions, seed=0))
+    # By name, so that near-duplicates stay in, to be checked and listed.
+    divisions = partial(find_divisions, seed=0)
+    folder = read_folder(root, 0, find_divisions=divisions, split_by=BY_NAME)
     splits = {"train": folder.train.paths, folder.report_split: folder.report.paths}
     bands = _in_training_range(splits, bands)
     examples = {

@@ -31,7 +31,7 @@ from qd4v_pretrain.data.labels.unread import name_unread, no_labels
 from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import Pairing, pair_files, split_pairs
 from qd4v_pretrain.data.roles import (
-    BY_NAME,
+    BY_CONTENT,
     HELD_OUT,
     HELD_OUT_LIMITS,
     SHUFFLED,
@@ -73,7 +73,8 @@ class Found:
     @property
     def splitter(self) -> Splitter[Pair]:
         own = self.layout
-        return Splitter(self.tree.root, own.held_out, own.seed, own.split_by, own.groups, own.folds)
+        settings = (own.held_out, own.seed, own.split_by, own.groups, own.folds)
+        return Splitter(self.tree.root, *settings, earlier=own.earlier_runs)
 
     @cached_property
     def _parts(self) -> Parts[Pair]:
@@ -101,9 +102,10 @@ class Layout:
     drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: Sequence[int] | None = None
     registered: dict[str, list[dict[str, Any]]] = setting({})
-    split_by: str = setting(BY_NAME, choices=SPLIT_BY)
+    split_by: str = setting(BY_CONTENT, choices=SPLIT_BY)
     groups: str | None = None
     folds: int = 0
+    earlier_runs: Sequence[str] = ()  # that the model starts from, whose images are not scored
     scribbles: bool | Literal["auto"] = "auto"
     empty_images: str = setting("auto", choices=EMPTY_IMAGES)
     coordinates: str = setting("auto", choices=COORDINATES)
