@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.probe.tiles import sliding_windows
 from qd4v_dense.seg.commands.predictor import Predictor
+from qd4v_dense.seg.commands.runner import loader_of
+from qd4v_dense.seg.fitting import fit_fusion
 from qd4v_dense.seg.head import QDDetailHead, QDPyramidHead
 from qd4v_dense.seg.store import Segmenter, build_model
 from qd4v_dense.student.crops import Targets
@@ -47,6 +49,14 @@ def new_student(teacher: Segmenter, backbone: str, seed: int) -> Segmenter:
         raise InputError(f"{backbone} is a ViT, and a student is not. Name a ResNet or a ConvNeXt.")
     fit = {"method": "distilled", "fine_tuned": True, "own_weights": [], "subsets": []}
     return Segmenter(model, cfg, {**teacher.record, "fit": fit})
+
+
+def calibrate(student: Segmenter, held_out: Sequence[Pair]) -> None:
+    """Fits a trained student's probabilities, on images whose labels it has not learnt from."""
+    if held_out:
+        loader = loader_of(student.cfg, "test_dataloader", held_out)
+        record = fit_fusion(student.model, loader, seed=0)
+        student.record["fit"]["calibration"] = record["calibration"]
 
 
 class Distiller:
