@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -23,10 +24,14 @@ INPUT = "picture"
 Outputs = Mapping[str, np.ndarray]  # by their names in the graph
 
 _CALIBRATING, _SCORING = 24, 100  # images, at most
+_TIMED = 3  # images, where none is scored
 
 
 class Trial(NamedTuple):
-    """A run's own images. `score` takes some held-out ones, and the graph's outputs for each."""
+    """A run's own images. It was not fitted on those in `held_out`, of which there may be none.
+
+    `score` takes some of them, and the graph's outputs for each.
+    """
 
     fit: Sequence[Any]
     held_out: Sequence[Any]
@@ -107,7 +112,9 @@ def _in_int8(whole: Graph, trial: Trial) -> tuple[Graph, dict[str, Any]]:
         return (np.asarray(trial.read(item))[None] for item in progress(items, label))
 
     def timed(graph: Graph, label: str) -> Iterator[Outputs]:
-        for image in images(trial.held_out, f"Scoring {label}"):
+        for image in images(trial.held_out or trial.fit[:_TIMED], f"Running {label}"):
+            if not seconds[label]:
+                graph(image)  # which loads the model
             start = time.perf_counter()
             outputs = graph(image)
             seconds[label].append(time.perf_counter() - start)
@@ -119,13 +126,23 @@ def _in_int8(whole: Graph, trial: Trial) -> tuple[Graph, dict[str, Any]]:
     seconds: dict[str, list[float]] = {label: [] for label in graphs}
     report: dict[str, Any] = {"metric": trial.metric, "held_out_images": len(trial.held_out)}
     for label, graph in graphs.items():
+        outputs = timed(graph, label)
+        score = trial.score(trial.held_out, outputs) if trial.held_out else None
+        deque(outputs, maxlen=0)  # with nothing to score, training images are only timed
         report[label] = {
-            "score": trial.score(trial.held_out, timed(graph, label)),
+            "score": score,
             "megabytes": graph.model.ByteSize() / 1e6,
             "milliseconds": 1000 * float(np.median(seconds[label])),
         }
-        shown = "{}: {score:.1f} {}, {megabytes:.0f} MB, {milliseconds:.0f} ms for an image."
-        log.info(shown.format(label, trial.metric, **report[label]))
+        scored = "no score" if score is None else f"{score:.1f} {trial.metric}"
+        shown = "{}: {}, {megabytes:.0f} MB, {milliseconds:.0f} ms for an image."
+        log.info(shown.format(label, scored, **report[label]))
+    if not trial.held_out:
+        log.warning(
+            "What int8 costs is not measured, since the run has learnt from all these images. "
+            "To measure it, pass other labelled images as --data."
+        )
+        return small, report
     cost = report["float32"]["score"] - report["int8"]["score"]
     (log.warning if cost > 1 else log.info)(
         f"On {len(trial.held_out)} held-out images, int8 {'costs' if cost >= 0 else 'gains'} "

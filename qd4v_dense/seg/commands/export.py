@@ -34,6 +34,7 @@ _TOLERANCE = 0.01
 
 class ExportedSegmenter:
     def __init__(self, run: Path, whole_scenes: bool | None = None) -> None:
+        self.run = run
         self.segmenter = load_segmenter(run)
         self.predictor = predictor = Predictor(self.segmenter, whole_scenes=whole_scenes)
         model, cfg = self.segmenter.model, self.segmenter.cfg
@@ -58,7 +59,8 @@ class ExportedSegmenter:
     def trial(self, data: Path | None) -> Trial:
         with all_at_once():
             dataset, found = find_data(self.segmenter, data, {})
-            parts, labels = found.parts(), self.segmenter.labels
+            fit, unseen = found.splitter.for_trial(found.splits, self.segmenter.record, self.run)
+        labels = self.segmenter.labels
 
         def score(pairs: Sequence[Pair], each: Iterable[Outputs]) -> float:
             tallies = [
@@ -68,7 +70,7 @@ class ExportedSegmenter:
             return summarise(torch.stack(tallies).sum(dim=0))["mIoU"]
 
         bands = bands_in(dataset)
-        return Trial(parts.fit, parts.held_out, lambda x: read_image(x.image, bands), score, "mIoU")
+        return Trial(fit, unseen, lambda x: read_image(x.image, bands), score, "mIoU")
 
 
 class _Traced(nn.Module):
