@@ -7,15 +7,16 @@ is then the only evidence.
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.read_as import for_either
 from qd4v_dense.data.boxes.records import Labelled
 from qd4v_pretrain.core.errors import report_problems
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.finding.results import is_prelabel
 
 _FEWEST = 3  # fewer empty images are no pattern
 _MANY = 0.3
@@ -25,6 +26,11 @@ _NEGATIVE_WORDS = frozenset(
     ("negative", "negatives", "neg", "background", "backgrounds", "bg", "empty", "null")
 ) | {"good", "normal", "healthy"}
 _AS_NEGATIVES = f"If they show no object, pass {for_either('empty_images', 'background')}."
+_ORDERS: tuple[Callable[[Labelled], Any], ...] = (
+    lambda item: item.position,
+    lambda item: item.image.name,
+    lambda item: re.sub(r"\d+", lambda number: number[0].zfill(20), item.image.name),
+)
 
 
 def without_unlabelled(
@@ -79,11 +85,10 @@ def _doubtful(items: Sequence[Labelled], empty: set[Path]) -> set[Path]:
         return set()
     said_of_others = {word for x in items if x.image not in empty for word in _words(x.image)}
     telling = _NEGATIVE_WORDS - said_of_others
-    return {
-        item.image
-        for item in items
-        if item.image in empty and not item.finished and telling.isdisjoint(_words(item.image))
-    }
+    unsaid = [x for x in items if x.image in empty and telling.isdisjoint(_words(x.image))]
+    # A model looked at every image that it has written labels for.
+    predicted = set(filter(is_prelabel, {item.source for item in unsaid if item.has_file}))
+    return {item.image for item in unsaid if not (item.finished or item.source in predicted)}
 
 
 def _words(image: Path) -> list[str]:
@@ -121,7 +126,7 @@ def _unfinished_in(
     empty = {item.image for item in batch} & doubtful
     if not empty:
         return set()
-    tail = max((_tail(order, empty) for order in _orders(batch)), key=len)
+    tail = _tail(batch, empty)
     chance = math.prod((len(empty) - i) / (len(batch) - i) for i in range(len(tail)))
     if len(tail) < fewest or chance > by_chance:
         tail = set()
@@ -132,15 +137,13 @@ def _are_many(count: int, total: int, fewest: int) -> bool:
     return count >= fewest and count > _MANY * total
 
 
-def _orders(batch: Sequence[Labelled]) -> list[list[Path]]:
-    """Those that a tool may have shown the images in: the file's, by letters, and by numbers."""
-    listed = [item.image for item in sorted(batch, key=lambda item: item.position)]
-    return [listed, sorted(listed), sorted(listed, key=_with_padded_numbers)]
-
-
-def _with_padded_numbers(image: Path) -> str:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), image.name)
-
-
-def _tail(order: Sequence[Path], empty: set[Path]) -> set[Path]:
-    return set(takewhile(empty.__contains__, reversed(order)))
+def _tail(batch: Sequence[Labelled], empty: set[Path]) -> set[Path]:
+    """The longest, in the orders that a tool may have shown the images in."""
+    others = [item for item in batch if item.image not in empty]
+    if not others:
+        return empty
+    tails = []
+    for place in _ORDERS:
+        last = max(map(place, others))
+        tails.append({x.image for x in batch if x.image in empty and place(x) > last})
+    return max(tails, key=len)

@@ -55,14 +55,14 @@ def _entries(data: Any) -> list[Entry]:
         raise ValueError("it is a list, as a model's results are")
     images, categories = data["images"], data["categories"]
     # VIA lists the categories again for each image.
-    named = {(str(entry["id"]), class_name(entry["name"])) for entry in categories}
+    named = {(_id(entry["id"]), class_name(entry["name"])) for entry in categories}
     classes = dict(named)
-    skeletons = {str(entry["id"]): entry.get("keypoints") for entry in categories}
-    boxes: dict[str, list[Box]] = {str(image["id"]): [] for image in images}
+    skeletons = {_id(entry["id"]): entry.get("keypoints") for entry in categories}
+    boxes: dict[str, list[Box]] = {_id(image["id"]): [] for image in images}
     if len(boxes) < len(images) or len(classes) < len(named):
         raise ValueError("two images or two categories share an id")
     for entry in data["annotations"]:
-        image, category = str(entry["image_id"]), str(entry["category_id"])
+        image, category = _id(entry["image_id"]), _id(entry["category_id"])
         if image not in boxes or category not in classes:
             unknown = f"image {image}" if image not in boxes else f"category {category}"
             raise ValueError(f"an annotation names {unknown}, which is not listed")
@@ -72,6 +72,11 @@ def _entries(data: Any) -> list[Entry]:
         Entry(image["file_name"].strip(), stated_size(image.get("width"), image.get("height")), own)
         for image, own in zip(images, boxes.values(), strict=True)
     ]
+
+
+def _id(written: object) -> str:
+    """One file may write the same id as 3, 3.0 and "3"."""
+    return str(written).removesuffix(".0")
 
 
 def with_keypoints(box: Box, entry: Any, names: Any) -> Box:
