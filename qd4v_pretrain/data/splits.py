@@ -3,6 +3,7 @@
 What a label file states of an image comes first, then split lists, and then folders.
 """
 
+import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
@@ -13,7 +14,8 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.places import File
-from qd4v_pretrain.data.finding.words import bare
+from qd4v_pretrain.data.finding.results import holds_prelabels
+from qd4v_pretrain.data.finding.words import Meaning, bare, meaning
 from qd4v_pretrain.data.lists import Lists
 
 Assigned = dict[Path, str | None]
@@ -56,6 +58,34 @@ def settle(assigned: Assigned) -> dict[Path, str]:
     return {path: split or "train" for path, split in assigned.items()}
 
 
+def with_later_rounds(root: Path, assigned: Assigned) -> Assigned:
+    """Of images with masks or shapes. Those with no split, as in ``round2/`` beside ``train/``, are
+    train too, unless they are held back, or are a copy of the data set before it was divided.
+    """
+    if "train" not in assigned.values():
+        return assigned
+    divided = {path.name: path for path, split in assigned.items() if split}
+
+    def is_later(path: Path) -> bool:
+        if path.name in divided and _size(path) == _size(divided[path.name]):
+            return False
+        return not is_held_back(os.path.relpath(path.parent, root))
+
+    later = [path for path, split in assigned.items() if split is None and is_later(path)]
+    if later:
+        log.info(f"{len(later)} images that are in no split are train, such as {later[0]}.")
+    return {**assigned, **dict.fromkeys(later, "train")}
+
+
+def is_held_back(name: str) -> bool:
+    """Whether a file or folder is named for scoring, as ``holdout`` and ``minival`` are."""
+    return bool(re.search("val|test|dev|hold|held|unseen", name, re.I))
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
 def settle_labelled(
     assigned: Assigned, labelled: Collection[Path], alone: bool = False
 ) -> dict[Path, str]:
@@ -90,10 +120,13 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
     elif problems:
         log.warning(f"{heading} They count where they do. {some(problems, 3)}")
 
+    apart = _in_sets_of_their_own(top, files, listed)
     found: Assigned = {
         path: listed.get(path, place.split)
         for path, place in files
-        if path in listed or not (complete.get(place.split or "train") or (binding and problems))
+        if path in listed
+        or path in apart
+        or not (complete.get(place.split or "train") or (binding and problems))
     }
     if listed:
         names = ", ".join(path.relative_to(root).as_posix() for path, _ in lists.files)
@@ -102,6 +135,26 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
         overrule = f" For {moved} images they overrule the folder." * (moved > 0)
         log.info(f"The splits are those of {names}.{overrule}{rest * (len(files) > len(found))}")
     return found
+
+
+def _in_sets_of_their_own(top: Path, files: Sequence[File], listed: Collection[Path]) -> set[Path]:
+    """The images that lists were not made for: those of a later round, in a folder of its own."""
+    drawn_on = {above for folder in {path.parent for path in listed} for above in folder.parents}
+    drawn_on |= {top, *top.parents, *(path.parent for path in listed)}
+    # Lists that choose among a folder's data sets may leave one out on purpose.
+    choose = any(x.parent == top and meaning(x.name) == Meaning() for x in drawn_on - {top})
+
+    @cache
+    def is_apart(folder: Path, role: str | None) -> bool:
+        unlisted = [x for x in (folder, *folder.parents) if x not in drawn_on]
+        if any(map(holds_prelabels, unlisted)):
+            return True
+        is_a_set = role == "images" and bool(unlisted) and meaning(unlisted[-1].name) == Meaning()
+        if choose or not is_a_set:
+            return False
+        return unlisted[-1].parent == top and not is_held_back(unlisted[-1].name)
+
+    return {path for path, place in files if is_apart(path.parent, place.role)}
 
 
 def _follow(

@@ -92,7 +92,10 @@ def test_cocos_own_crowds_stay_crowds_unless_the_user_says_otherwise(tmp_path):
 
 
 def yolo_rows(root, rows):
-    files = {f"labels/{x.stem}.txt": " ".join(map(str, [0, *row])) for x, row in zip(ITEMS, rows, strict=True)}
+    files = {
+        f"labels/{x.stem}.txt": " ".join(map(str, [0, *row]))
+        for x, row in zip(ITEMS, rows, strict=True)
+    }
     return with_images(root, files)
 
 
@@ -125,7 +128,7 @@ def test_yolos_keypoints_are_never_taken_for_polygons_nor_polygons_for_keypoints
         try:
             items = read_boxes(yolo_rows(tmp_path / str(seed), rows)).items
         except InputError as error:
-            assert "kpt_shape" in str(error)  # noqa: PT017
+            assert "kpt_shape" in str(error)
             refusals += not posed
             continue
         assert bool(items[0].boxes[0].keypoints) == posed, seed
@@ -138,7 +141,9 @@ def table(header, centred):
         for name, (x0, y0, x1, y1) in item.boxes:
             x, y = ((x0 + x1) / 2, (y0 + y1) / 2) if centred else (x0, y0)
             numbers = np.divide([x, y, x1 - x0, y1 - y0], SIZE * 2).tolist()
-            rows.append([f"{item.stem}.png", name, *([str(numbers)] if "bbox" in header else numbers)])
+            rows.append(
+                [f"{item.stem}.png", name, *([str(numbers)] if "bbox" in header else numbers)]
+            )
     return {"boxes.csv": as_csv(rows)}
 
 
@@ -157,7 +162,9 @@ def test_normalised_x_and_y_in_a_table_are_refused_until_the_user_chooses(tmp_pa
 
 
 def test_normalised_columns_that_say_corner_need_no_answer(tmp_path):
-    assert read_detection(with_images(tmp_path, table("file,class,xmin,ymin,w,h", False))) == ALL_TRAIN
+    assert (
+        read_detection(with_images(tmp_path, table("file,class,xmin,ymin,w,h", False))) == ALL_TRAIN
+    )
 
 
 def two_images(data, names):

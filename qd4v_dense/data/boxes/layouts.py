@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from qd4v_dense.data.formats.documents import Parse, read_documents
 from qd4v_dense.data.formats.sidecars import Sidecars
 from qd4v_pretrain.core.errors import some
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.finding.parts import joined_splits, parts_of
 from qd4v_pretrain.data.finding.places import File, Place
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.labels import formats
@@ -67,22 +68,34 @@ def read_annotations(
     scribbles: bool | str = False,
     read_as: ReadAs = AUTO,
 ) -> BoxData | None:
-    """In the first format of `keys` that is there. `source` is the tree's root, or one file.
+    """Each folder in the first format of `keys` that it has. `source` is the root, or one file.
 
     Without `parse`, only the splits are wanted, so mistakes in the shapes do not matter.
     """
     if not parse:
         read_as = read_as._replace(coordinates=EITHER)
-    for key in [_format_of(source, keys)] if source.is_file() else keys:
-        if (reading := _read(tree, source, key, wanted, parse, keypoints, read_as)) is not None:
+    if source.is_file():
+        keys = [_format_of(source, keys)]
+
+    def read_part(part: Tree) -> BoxData | None:
+        for key in keys:
+            reading = _read(part, source, key, wanted, parse, keypoints, read_as)
+            if reading is None:
+                continue
             log.info(f"Reading {source} as {formats.FORMATS[key].title}.")
-            rule = "voc07" if key == "voc" and voc.is_2007(tree) else "coco"
+            rule = "voc07" if key == "voc" and voc.is_2007(part) else "coco"
             splits = read_scribbles(reading.splits, scribbles) or reading.splits
             splits = without_unlabelled(splits, read_as.empty_images, _NEEDED_FILES.get(key, ""))
             data = BoxData(splits, key, rule, reading.files)
             _warn_of_unused(data.items, cvat.POSES if keypoints and key == "cvat" else ())
             return data
-    return None
+        return None
+
+    found = [data for data in map(read_part, parts_of(tree, keys)) if data is not None]
+    if len(found) < 2:
+        return found[0] if found else None
+    files = {path for data in found for path in data.files}
+    return replace(found[0], splits=joined_splits([data.splits for data in found]), files=files)
 
 
 def _format_of(path: Path, keys: Sequence[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -98,6 +98,7 @@ class Labelled:
 
     An image is `finished` if its file says that somebody labelled it, even with no shape. A `batch`
     of images was labelled in one go, and `position` is the image's place in its file.
+    `numbering` has the names of the classes by their numbers, where the file holds only those.
     """
 
     image: Path
@@ -113,6 +114,7 @@ class Labelled:
     finished: bool = False
     batch: str = ""
     position: int = 0
+    numbering: Mapping[int, str] | None = None
 
     @property
     def has_file(self) -> bool:

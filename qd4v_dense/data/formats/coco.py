@@ -69,7 +69,7 @@ def _entries(data: Any) -> list[Entry]:
         box = box_of(classes[category], entry)
         boxes[image].append(with_keypoints(box, entry, skeletons[category]))
     return [
-        Entry(image["file_name"].strip(), stated_size(image.get("width"), image.get("height")), own)
+        Entry(_text(image["file_name"]), stated_size(image.get("width"), image.get("height")), own)
         for image, own in zip(images, boxes.values(), strict=True)
     ]
 
@@ -77,6 +77,12 @@ def _entries(data: Any) -> list[Entry]:
 def _id(written: object) -> str:
     """One file may write the same id as 3, 3.0 and "3"."""
     return str(written).removesuffix(".0")
+
+
+def _text(name: Any) -> str:
+    if not isinstance(name, str):
+        raise ValueError("an image's file_name is not text")
+    return name
 
 
 def with_keypoints(box: Box, entry: Any, names: Any) -> Box:

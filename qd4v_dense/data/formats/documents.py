@@ -1,5 +1,6 @@
 """What the formats share that label many images in one file: finding those, and their splits."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,10 +11,11 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
 from qd4v_pretrain.data.finding.places import File
+from qd4v_pretrain.data.finding.results import is_prelabel, is_unedited
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS, split_in
 from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.splits import assign_splits, leave_out, settle_labelled
+from qd4v_pretrain.data.splits import assign_splits, is_held_back, leave_out, settle_labelled
 
 
 class Entry(NamedTuple):
@@ -52,23 +54,39 @@ def read_documents(
     train unless it has a train split and another.
     """
     named = {file: split_in(file.path.stem) or file.place.split for file in files}
-    if "train" in named.values():  # so that a file of all the labels does not add to it
-        named = {file: split for file, split in named.items() if split}
+    has_train = "train" in named.values()
+    prelabels = {file.path for file in files if len(files) > 1 and is_unedited(file.path)}
+    # What comes later gives way: a file with no split to the splits, and pre-labels to any other.
+    order = sorted(files, key=lambda x: (x.path in prelabels, has_train and not named[x]))
     finder = Finder(tree.root, tree.files(*IMAGES))
     items: dict[Path, Labelled] = {}
     hints: dict[Path, str | None] = {}
     stated: dict[Path, str] = {}
     repeats = []
-    for (path, place), hint in named.items():
+    for file in order:
+        (path, place), hint = file, named[file]
         if hint not in (None, *wanted) and not alone:
             continue
         # Frames are often unpacked into a folder with the name of their file of labels.
         near = path.with_suffix("") if path.with_suffix("").is_dir() else path.parent
-        for position, entry in enumerate(parse(path, finder)):
+        is_loose = has_train and not hint and not is_prelabel(path)
+        if is_loose and is_held_back(os.path.relpath(path, tree.root)):
+            del named[file]
+            continue
+        entries = list(parse(path, finder))
+        if is_loose:
+            listed = {finder(entry.name, None, near) for entry in entries}
+            finder.problems = []
+            if listed == {None} or not listed.isdisjoint(items):  # as a file of all the labels does
+                del named[file]
+                continue
+        for position, entry in enumerate(entries):
             split = entry.split or hint
             if (image := finder(entry.name, split, near)) is None:
                 continue
             if (rival := items.get(image)) is not None:
+                if path in prelabels:
+                    continue
                 if rival.source != path and hints[image] == split:
                     raise InputError(
                         f"{rival.source} and {path} could both be the {split or 'train'} split. "

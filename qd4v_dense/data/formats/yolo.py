@@ -59,7 +59,7 @@ def read_labels(
             boxes.append(box)
         except (ValueError, OverflowError) as error:
             raise InputError(f"{path}: in `{line:.60}`, {error}. Correct it.") from None
-    return Labelled(image, path, None, boxes, relative=True)
+    return Labelled(image, path, None, boxes, relative=True, numbering=names)
 
 
 def _box(numbers: Sequence[float], names: Mapping[int, str] | None) -> Box:

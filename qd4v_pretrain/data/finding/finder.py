@@ -60,6 +60,8 @@ class Finder:
         for file in self.files.values():
             for name in (file.path.name, file.path.stem):
                 self._by_name[_key(name)].files.append(file)
+        # Lists and tables drop the spaces that a name starts with.
+        self.answer_to((name.strip(), x) for x in self.files.values() for name in _spaced(x.path))
         self._folders = {same_spelling(path.parent.name) for path in self.files}
         self._knows_uploads = False
         self._splits = {file.place.split for file in self.files.values()}
@@ -135,7 +137,9 @@ class Finder:
         return fitting.chosen[last, split, elsewhere]
 
     def _parts(self, name: str) -> list[str]:
-        parts = same_spelling(name.strip()).replace("\\", "/").split("/")
+        parts = same_spelling(name).replace("\\", "/").split("/")
+        if parts[-1].casefold() not in self._by_name:
+            parts = same_spelling(name.strip()).replace("\\", "/").split("/")
         if parts[-1].casefold() not in self._by_name and "%" in name:
             parts = [same_spelling(unquote(part)) for part in parts]
         if parts[-1].casefold() not in self._by_name and _UPLOADED.match(parts[-1]):
@@ -152,6 +156,10 @@ class Finder:
                 for file in self.files.values()
                 for name in (file.path.name, file.path.stem)
             )
+
+
+def _spaced(path: Path) -> list[str]:
+    return [name for name in (path.name, path.stem) if name != name.strip()]
 
 
 def _key(name: str) -> str:

@@ -15,7 +15,6 @@ from qd4v_pretrain.data.finding.files import IMAGES, open_file, same_spelling
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.words import (
     CLASS_LISTS,
-    GROUPS_FILE,
     SPLIT_FILES,
     Meaning,
     bare,
@@ -34,7 +33,7 @@ _LABEL_WORD = re.compile("label|annot|anno|mask|truth|target|(^|[-_])gt", re.I)
 _NEVER = re.compile(
     r"(readme|licen[cs]e|changelog|citation|notes|requirements|predictions)\b.*|.*\.aux\.xml"
     rf"|.*\.(ya?ml|names|labels)|(check|detections|image_info\w*)\.json|{SPLIT_FILES}"
-    rf"|{re.escape(GROUPS_FILE)}",
+    r"|groups(_\d+)?\.csv",
     re.I,
 )
 
