@@ -15,10 +15,9 @@ from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.data.boxes.run_lengths import Bitmap
-from qd4v_dense.data.masks.drawing import default_palette
+from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, RIGHT, default_palette
 from qd4v_pretrain.measure.plots import as_png
 
-RIGHT, FALSE, CONFUSED, MISSED = "#3c6", "#f33", "#d5f", "#fd0"
 _MOST_PANELS = _MOST_NAMED = 24
 _LARGEST_MARKED = 1600  # pixels: beyond this side, lines and letters grow no more
 _SURE = 0.1  # the score above which a keypoint is drawn

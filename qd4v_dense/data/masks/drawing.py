@@ -8,6 +8,8 @@ from PIL import Image
 
 Palette = Sequence[Sequence[int]]
 
+RIGHT, FALSE, CONFUSED, MISSED = "#3c6", "#f33", "#86f", "#fd0"  # of pixels and of boxes
+
 
 def overlay(image: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
     """The image under its classes' colours. Ignored pixels are darkened."""

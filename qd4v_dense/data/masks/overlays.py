@@ -1,0 +1,78 @@
+"""Draws masks and their mistakes over an image, which stays visible."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageColor
+
+from qd4v_dense.data.masks.conventions import is_background
+from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, Palette, with_palette
+from qd4v_dense.data.masks.files import IGNORE
+
+_INSIDE, _OUTLINE = 85, 200  # opacities, of 255
+_SIDE_FOR_A_PIXEL = 700  # an outline is this many times thinner than the image is long
+
+
+def unpainted_class(classes: Sequence[str]) -> int | None:
+    """The class that is called background, or else the first of two, or an unnamed 0."""
+    for index, name in enumerate(classes):
+        if is_background(name):
+            return index
+    return 0 if len(classes) == 2 or classes[0] == "0" else None
+
+
+def legend_of(classes: Sequence[str], palette: Palette) -> dict[str, str | None]:
+    """Each class's colour in an overlay, as a page writes it."""
+    legend: dict[str, str | None] = {}
+    for name, (red, green, blue) in zip(classes, palette, strict=True):
+        legend[name] = f"#{red:02x}{green:02x}{blue:02x}"
+    if (unpainted := unpainted_class(classes)) is not None:
+        legend[classes[unpainted]] = None
+    return legend
+
+
+def overlay(
+    image: Image.Image, mask: np.ndarray, palette: Palette, classes: Sequence[str]
+) -> Image.Image:
+    """A copy with each class tinted and outlined, but for the background. Ignored pixels are
+    darkened. `image` may have been shrunk.
+    """
+    mask = np.asarray(Image.fromarray(mask).resize(image.size, Image.Resampling.NEAREST))
+    opacity = np.full(mask.shape, _INSIDE, np.uint8)
+    width = max(1, max(image.size) // _SIDE_FOR_A_PIXEL)
+    opacity[_outlines(mask, width) & (mask != IGNORE)] = _OUTLINE
+    if (unpainted := unpainted_class(classes)) is not None:
+        opacity[mask == unpainted] = 0
+    colours = with_palette(mask, palette).convert("RGB")
+    return Image.composite(colours, image, Image.fromarray(opacity))
+
+
+def _outlines(mask: np.ndarray, width: int) -> np.ndarray:
+    found = np.zeros(mask.shape, bool)
+    for own, marks in ((mask, found), (mask.T, found.T)):
+        differs = own[width:] != own[:-width]
+        marks[width:] |= differs
+        marks[:-width] |= differs
+    return found
+
+
+def mistakes(
+    image: Image.Image, truth: np.ndarray, found: np.ndarray, classes: Sequence[str]
+) -> tuple[Image.Image, str]:
+    """A grey copy with the missed and the false pixels of one class, and that class's name.
+
+    A wrong pixel is missed by one class and false for another, so the colours are those of the
+    class with the most wrong pixels, besides the background. Other mistakes get a third colour.
+    """
+    wrong = (truth != found) & (truth != IGNORE)
+    counts = np.bincount(np.concatenate([truth[wrong], found[wrong]]), minlength=len(classes))
+    if (unpainted := unpainted_class(classes)) is not None:
+        counts[unpainted] = -1
+    chosen = int(counts.argmax())
+    missed = wrong & (truth == chosen)
+    false = wrong & (found == chosen)
+    drawn = image.convert("L").point(lambda value: value * 2 // 3).convert("RGB")
+    for colour, pixels in ((CONFUSED, wrong & ~missed & ~false), (MISSED, missed), (FALSE, false)):
+        marks = Image.fromarray(pixels).convert("L").resize(image.size, Image.Resampling.BOX)
+        drawn.paste(ImageColor.getrgb(colour), mask=marks)
+    return drawn, classes[chosen]
