@@ -80,11 +80,16 @@ def draw_caption(image: Image.Image, text: str, points: np.ndarray | None = None
 
 
 def precision_curves(
-    rankings: Mapping[str, Ranking], names: Sequence[str], threshold: float
+    rankings: Mapping[str, Ranking], titles: Mapping[str, str], names: Sequence[str], threshold: float
 ) -> bytes:
-    """A panel for each of the commonest classes, at IoU 0.5, with a dot at the `threshold`."""
+    """A panel for each of the commonest classes, at IoU 0.5, with a dot at the `threshold`.
+    `titles` are the branches'.
+    """
+    labels = {**titles, "fused": "fused"}
+    if len(titles) == 1:
+        labels = {"fused": next(iter(titles.values()))}
     recalls = np.linspace(0, 1, 101)
-    curves = {name: ranking.curves(recalls=recalls)[:, 0] for name, ranking in rankings.items()}
+    curves = {name: rankings[name].curves(recalls=recalls)[:, 0] for name in labels}
     counts = rankings["fused"].wanted.sum(axis=0)
     shown = sorted(n for n in np.argsort(-counts, kind="stable")[:_MOST_PANELS] if counts[n])
     columns = min(4, len(shown))
@@ -95,7 +100,7 @@ def precision_curves(
         for name, curve in curves.items():
             style = {"fused": ("k", 2, "-"), "baseline": ("grey", 1.2, "--")}
             colour, width, dashes = style.get(name, (None, 1, "-"))
-            axes.plot(100 * recalls, curve[number], c=colour, lw=width, ls=dashes, label=name)
+            axes.plot(100 * recalls, curve[number], c=colour, lw=width, ls=dashes, label=labels[name])
         fused = rankings["fused"]
         kept = fused.rows[number][fused.scores[fused.rows[number]] >= threshold]
         tp, fp = (100 * x[kept, 0].sum() for x in (fused.tp, fused.fp))
@@ -103,7 +108,7 @@ def precision_curves(
         axes.plot(*point, "o", c="crimson", clip_on=False, label=f"score {threshold:.2f}")
         axes.set_title(f"{names[number]} ({counts[number]})", parse_math=False, fontsize=10)
         axes.set(xlabel="recall", ylabel="" if place % columns else "precision")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=max(2, columns))
     return as_png(figure)
 
 
@@ -113,7 +118,7 @@ def _fill(image: Image.Image, masks: Sequence[Bitmap], size: tuple[int, int]) ->
         return image.copy()
     layer = Image.new("RGBA", size)
     for index, mask in enumerate(x for x in masks if x.width):
-        layer.paste((*_colour(index), 130), mask[:2], Image.fromarray(mask.patch()))
+        layer.paste((*_colour(index), 100), mask[:2], Image.fromarray(mask.patch()))
     return Image.alpha_composite(image.convert("RGBA"), layer.resize(image.size)).convert("RGB")
 
 

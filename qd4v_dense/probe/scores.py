@@ -1,6 +1,6 @@
 """Segmentation scores, from pixel tallies that add up over images."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,31 @@ def resampled_miou(tallies: np.ndarray, times: np.ndarray) -> np.ndarray:
     iou = np.where(true > 0, 100 * tp / np.maximum(true + predicted - tp, 1), 0)
     with np.errstate(invalid="ignore"):
         return iou.sum(axis=1) / (true > 0).sum(axis=1)
+
+
+class Coverage(NamedTuple):
+    """How much of some masks is labelled. An edge is a pair of neighbouring pixels: at a closed
+    one a class borders on another class, and at an open one on no label.
+    """
+
+    pixels: int
+    labelled: int
+    closed_edges: int
+    open_edges: int
+
+    @property
+    def is_scribbled(self) -> bool:
+        """Whole masks with a wide margin of no data still show where their classes meet."""
+        return 2 * self.labelled < self.pixels and self.open_edges > self.closed_edges
+
+
+def coverage_of(truth: Tensor, num_classes: int) -> Coverage:
+    labelled = truth < num_classes
+    closed_edges = open_edges = 0
+    for mask, known in ((truth, labelled), (truth.T, labelled.T)):
+        closed_edges += int(((mask[1:] != mask[:-1]) & known[1:] & known[:-1]).sum())
+        open_edges += int((known[1:] != known[:-1]).sum())
+    return Coverage(truth.numel(), int(labelled.sum()), closed_edges, open_edges)
 
 
 def points_lost(tallies: np.ndarray) -> np.ndarray:

@@ -11,7 +11,8 @@ import torch
 from mmengine.evaluator import BaseMetric
 from mmseg.registry import METRICS
 
-from qd4v_dense.probe.scores import confusion_of, summarise, tally_of
+from qd4v_dense.probe.scores import Coverage, confusion_of, coverage_of, summarise, tally_of
+from qd4v_pretrain.core.score_tables import SCRIBBLE_MIOU
 
 
 class _Result(NamedTuple):
@@ -20,6 +21,7 @@ class _Result(NamedTuple):
     confusion: dict[tuple[int, int], int]
     packed: bytes
     shape: tuple[int, ...]
+    coverage: Coverage
 
 
 @METRICS.register_module()
@@ -47,6 +49,15 @@ class QDMetric(BaseMetric):
             total.update(result.confusion)
         return total
 
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(*np.sum([result.coverage for result in self.each], axis=0).tolist())
+
+    @property
+    def name(self) -> str:
+        """Of the headline score, which each of the `summaries` has."""
+        return SCRIBBLE_MIOU if self.coverage.is_scribbled else "mIoU"
+
     def mask(self, path: Path) -> np.ndarray:
         own = next(result for result in self.each if result.path == str(path))
         return np.frombuffer(zlib.decompress(own.packed), np.uint8).reshape(own.shape)
@@ -65,14 +76,17 @@ class QDMetric(BaseMetric):
                 cells = {(a, b): int(each[-1][a, b]) for a, b in each[-1].nonzero().tolist()}
                 packed = zlib.compress(fused[0].byte().cpu().numpy().tobytes(), 1)
             tallies = [tally_of(confusion).tolist() for confusion in each]
-            result = _Result(tallies, sample.get("img_path"), cells, packed, tuple(truth.shape))
-            self.results.append(result)
+            path, coverage = sample.get("img_path"), coverage_of(truth, count)
+            self.results.append(_Result(tallies, path, cells, packed, tuple(truth.shape), coverage))
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         self.each = [_Result(*result) for result in results]
         rows = min(len(own.tallies) for own in self.each)
         self.tallies = torch.tensor([own.tallies[-rows:] for own in self.each])
         self.summaries = [summarise(total) for total in self.tallies.sum(dim=0)]
+        name = self.name
+        for summary in self.summaries:
+            summary[name] = summary["mIoU"]
         *branches, fused = self.summaries
         return {
             **{key: fused[key] for key in ("mIoU", "aAcc", "mAcc")},

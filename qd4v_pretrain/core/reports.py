@@ -14,14 +14,24 @@ import jinja2
 from PIL import Image
 
 from qd4v_pretrain import __version__
+from qd4v_pretrain.core.learning_curves import advice_from
 from qd4v_pretrain.core.progress import log, warnings_so_far
 from qd4v_pretrain.core.runs import MARKER, METRICS, REPORT, write_text
+from qd4v_pretrain.core.score_tables import (
+    SCRIBBLE_MIOU,
+    branch_rows,
+    class_rows,
+    class_table,
+    metric_title,
+    shown_score,
+    titles_in,
+)
 from qd4v_pretrain.core.settings import both_spellings
-from qd4v_pretrain.core.verdicts import counted, doubt_about, interval_of, read_curve
+from qd4v_pretrain.core.verdicts import OUT_OF_FOLD as OUT_OF_FOLD
+from qd4v_pretrain.core.verdicts import counted, doubt_about, interval_of
 
 METRICS_FORMAT = 1
 CARVED = "part of train"  # what metrics.json calls reported images that were carved from train
-OUT_OF_FOLD = "cross-validation"
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -77,20 +87,53 @@ def inline_png(png: bytes) -> str:
 def report(
     folder: Path, metrics: Mapping[str, Any], package: str, page: str, **values: Any
 ) -> None:
-    write_text(folder / REPORT, render(package, page, m=metrics, **values))
-    log.info(f"\n{_score_table(metrics)}\n")
-    if interval := interval_of(metrics):
-        log.info(f"The 95% interval of the fused score is {' to '.join(map(_shown, interval))}.")
-    if (folds := metrics.get("cross_validation")) and metrics["split"] != OUT_OF_FOLD:
-        spread = " to ".join(map(_shown, folds["interval"] or ())) or "no interval"
-        log.info(f"Out of fold, {folds['images']} images score {folds['fused']:.1f} ({spread}).")
-    if doubt := doubt_about(metrics):
-        log.info(doubt)
-    if curve := metrics.get("learning_curve"):
-        log.info(read_curve(curve))
-    if count := len(metrics["warnings"]):
-        log.info(f"The report lists the run's {counted(count, 'warning')}.")
+    shown = {"titles": titles_in(metrics), "by_class": class_table(metrics)}
+    write_text(folder / REPORT, render(package, page, m=metrics, **shown, **values))
+    for table in filter(None, (class_rows(metrics), branch_rows(metrics))):
+        log.info(f"\n{as_table(table)}")
+    log.info("")
+    for sentence in _findings(metrics):
+        log.info(sentence)
     log.info(f"Report: {folder / REPORT}")
+
+
+def _findings(metrics: Mapping[str, Any]) -> list[str]:
+    said = []
+    if "scores" in metrics:
+        said.append(score_in_words(metrics))
+    if (folds := metrics.get("cross_validation")) and metrics["split"] != OUT_OF_FOLD:
+        said.append(out_of_fold_in_words(folds, metrics["metric"]))
+    if doubt := doubt_about(metrics):
+        said.append(doubt)
+    if advice := advice_from(metrics.get("learning_curve")):
+        said.append(advice)
+    if count := len(metrics["warnings"]):
+        said.append(f"The report lists the run's {counted(count, 'warning')}.")
+    return said
+
+
+def score_in_words(metrics: Mapping[str, Any]) -> str:
+    score = f"{shown_score(metrics['fused'])} {metric_title(metrics['metric'])}"
+    images = counted(metrics["images"]["report"], "image")
+    said = f"The model scores {score} on {images} ({split_title(metrics['split'])})"
+    if interval := interval_of(metrics):
+        said += f", with a 95% interval of {interval[0]:.1f} to {interval[1]:.1f}"
+        if metrics["task"] in ("few-shot", "low-shot"):
+            said += " over draws from these images"
+    if metrics["metric"] == SCRIBBLE_MIOU:
+        said += (
+            f". Only {metrics['labelled_fraction']:.1%} of their pixels have a label, and few at "
+            "an edge, so whole masks would score lower"
+        )
+    return f"{said}."
+
+
+def out_of_fold_in_words(folds: Mapping[str, Any], metric: str) -> str:
+    score = f"{shown_score(folds['fused'])} {metric_title(folds.get('metric', metric))}"
+    said = f"Out of fold, {folds['images']} images score {score}"
+    if folds["interval"] and "units" in folds:  # release 0.1 stored one that was too narrow
+        said += f", with a 95% interval of {folds['interval'][0]:.1f} to {folds['interval'][1]:.1f}"
+    return f"{said}."
 
 
 def render(package: str, page: str, **values: Any) -> str:
@@ -104,32 +147,15 @@ def render(package: str, page: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        score=_shown, split=split_title, doubt=doubt_about, verdict=read_curve
+        score=shown_score,
+        metric=metric_title,
+        split=split_title,
+        in_words=score_in_words,
+        out_of_fold=out_of_fold_in_words,
+        doubt=doubt_about,
+        advice=advice_from,
     )
     return environment.get_template(f"{page}.html").render(version=__version__, **values)
-
-
-def _score_table(metrics: Mapping[str, Any]) -> str:
-    scores = [*metrics["members"], metrics["baseline"]]
-    if "invariance" in metrics:
-        columns = ["agrees", *metrics["invariance"]["transforms"]]
-        pairs = zip(metrics["agreement"], metrics["invariance"]["centred"], strict=False)
-        extras = [[_shown(agreed), *(f"{x:.2f}" for x in row)] for agreed, row in pairs]
-    else:
-        columns, extras = ["weight"], [[f"{weight:.2f}"] for weight in metrics["weights"]]
-    more = ["AP50", "AP75"] if metrics["metric"] == "AP" else []
-    more += [key for key in ("mask_AP", "keypoint_AP") if key in metrics]
-
-    def others(name: str) -> list[str]:
-        return [_shown(metrics["scores"][name][key]) for key in more]
-
-    rows = [[split_title(metrics["split"]), metrics["metric"], *more, *columns]]
-    for name, score, extra in zip(metrics["outputs"], scores, extras, strict=False):
-        rows.append([name, _shown(score), *others(name), *extra])
-    if metrics["fused"] is None:  # there are no labels
-        return as_table([[name, *rest] for name, _, *rest in rows])
-    rows.append(["fused", _shown(metrics["fused"]), *others("fused")])
-    return as_table(rows)
 
 
 def as_table(rows: Sequence[Sequence[str]]) -> str:
@@ -139,7 +165,3 @@ def as_table(rows: Sequence[Sequence[str]]) -> str:
 
 def split_title(split: str) -> str:
     return "a part of train" if split == CARVED else split
-
-
-def _shown(score: float | None) -> str:
-    return "n/a" if score is None else f"{score:.1f}"

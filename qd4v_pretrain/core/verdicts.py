@@ -1,18 +1,19 @@
-"""What every task's report says of its results: how sure a score is, which classes are confused,
-and whether more labels would help.
-"""
+"""What every task's report says of its results: how sure a score is, and what is confused."""
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qd4v_pretrain.core.resampling import FEWEST_UNITS, Interval, Resampler
+
 Confusion = Mapping[tuple[int, int], int]  # by the labelled class and the predicted one
 
-_FEW_IMAGES, _SOME_IMAGES, _WIDE = 20, 100, 10.0
-_MOST_SHOWN, _MOST_STORED = 20, 256  # classes
-_CLEAR_GAIN, _SLIGHT_GAIN = 1.0, 0.3  # points for each doubling
-_FEW_SCORED = 8
+OUT_OF_FOLD = "cross-validation"
+_SOME_IMAGES = 100
+_WIDE = 10.0  # points
+_MOST_SHOWN = 20  # classes
+_MOST_STORED = 256
 
 
 def counted(count: int, thing: str) -> str:
@@ -26,19 +27,24 @@ def interval_of(metrics: Mapping[str, Any]) -> Sequence[float] | None:
 
 
 def doubt_about(metrics: Mapping[str, Any]) -> str | None:
-    """A sentence, if the score comes from too few images."""
+    """A few sentences, if the score comes from too few images."""
     if "cross_validation" not in metrics:  # a task that has no folds
         return None
-    count, (low, high) = metrics["images"]["report"], interval_of(metrics) or (0, 0)
-    if count >= _SOME_IMAGES or (count >= _FEW_IMAGES and high - low <= _WIDE):
+    count, interval = metrics["images"]["report"], interval_of(metrics)
+    if interval is None:
+        said = (
+            f"This score is from {counted(count, 'image')}, and may be far from that on others. "
+            f"An interval needs at least {FEWEST_UNITS} unrelated images, or groups of like size."
+        )
+    elif count < _SOME_IMAGES and interval[1] - interval[0] > _WIDE:
+        said = f"The interval is wide, as the score is from only {count} images."
+    else:
         return None
-    said = f"This score comes from only {count} image{'s' * (count != 1)}, too few to trust"
-    said += ", and its interval is as unsure." if count < _FEW_IMAGES else "."
     if (folds := metrics["cross_validation"]) is None:
         return f"{said} Train with --folds 5 to score every image."
     if folds["images"] > count:
-        return f"{said} The score from --folds rests on {folds['images']}."
-    return f"{said} Even with --folds, only more labelled images can make it surer."
+        return f"{said} The score from the folds rests on {folds['images']}."
+    return f"{said} Only more labelled images can make it surer."
 
 
 def summarise_folds(
@@ -47,6 +53,30 @@ def summarise_folds(
     """``cross_validation`` in ``metrics.json``, from the `headline` of all out-of-fold images."""
     by_fold = [x if x is not None and math.isfinite(x) else None for x in each]
     return {"folds": len(each), "images": images, **scores, "interval": interval, "each": by_fold}
+
+
+def describe_out_of_fold(
+    scores: Mapping[str, Any],
+    metric: str,
+    each: Sequence[float | None],
+    interval: Interval,
+    resampler: Resampler,
+) -> dict[str, Any]:
+    """``cross_validation`` in ``metrics.json``, from the `headline` of all out-of-fold images."""
+    return {
+        "folds": len(each),
+        "images": resampler.times.shape[1],
+        "units": resampler.units,
+        "metric": metric,
+        **scores,
+        "interval": interval,
+        "each": [x if x is not None and math.isfinite(x) else None for x in each],
+    }
+
+
+def folds_behind(record: Mapping[str, Any], split: str) -> int:
+    """The number of folds that a stored run's score on `split` is from, or 0."""
+    return record["cross_validation"]["folds"] if split == OUT_OF_FOLD else 0
 
 
 def as_matrix(confusion: Confusion, count: int) -> list[list[int]] | None:
@@ -86,21 +116,3 @@ def as_curve(
     slope = (scores[-1] - scores[0]) / math.log2(images[-1] / images[0])
     about = {"metric": metric, "scored_on": scored, "learner": learner}
     return {"images": images, "scores": scores, "gain_per_doubling": slope, **about}
-
-
-def read_curve(curve: Mapping[str, Any]) -> str:
-    gain, (*_, before, last) = curve["gain_per_doubling"], curve["scores"]
-    added = f"each doubling of the images has added {gain:.1f} points"
-    if 100 - last < _CLEAR_GAIN:
-        said = "The curve has reached the top, so these images cannot show a gain from more labels."
-    elif gain >= _CLEAR_GAIN and last - before >= _SLIGHT_GAIN:
-        said = f"More labels would probably help: {added}."
-    elif gain >= _SLIGHT_GAIN:
-        said = (
-            f"More labels would probably help a little: {added}, and the last {last - before:.1f}."
-        )
-    else:
-        said = "The curve is flat, so more labels of the same kind would probably change little."
-    count = curve["scored_on"]
-    rough = f" That is a rough guide, from only {count} scored image{'s' * (count != 1)}."
-    return said + rough * (count < _FEW_SCORED)

@@ -51,7 +51,9 @@ def read_result(text: str) -> Result:
         fit, single = metrics.get("fit") or {}, None
         # A baseline on a trunk that moved with the members is not the single backbone.
         if metrics["members"] and metrics["baseline"] is not None and not fit.get("fine_tuned"):
-            single = (metrics["backbone"] + _variant(fit), dict(_scores(metrics, "baseline")))
+            # Of unlike backbones, it is the last one.
+            backbone = metrics.get("sources", [metrics["backbone"]])[-1]
+            single = (backbone + _variant(fit), dict(_scores(metrics, "baseline")))
         method = name or metrics["ensemble"] + _variant(fit)
         weights = [float(x) for x in metrics["weights"][: len(metrics["members"])]]
         scores = dict(_scores(metrics, "fused"))

@@ -37,6 +37,12 @@ def default_palette(count: int) -> list[list[int]]:
     return [[round(255 * x) for x in colorsys.hsv_to_rgb(h % 1, s, v)] for h, s, v in shades]
 
 
+def legend_of(classes: Sequence[str], palette: Palette) -> dict[str, str]:
+    """Each class's colour, as a page writes it."""
+    pairs = zip(classes, palette, strict=True)
+    return {name: "#" + bytes(list(colour)).hex() for name, colour in pairs}
+
+
 def with_palette(mask: np.ndarray, palette: Palette) -> Image.Image:
     image = Image.fromarray(mask.astype(np.uint8))
     values = [int(value) for colour in palette for value in colour]

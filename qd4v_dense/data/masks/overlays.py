@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from qd4v_dense.data.masks.conventions import is_background
-from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, Palette, with_palette
+from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, Palette, legend_of, with_palette
 from qd4v_dense.data.masks.files import IGNORE
 
 _INSIDE, _OUTLINE = 85, 200  # opacities, of 255
@@ -21,11 +21,9 @@ def unpainted_class(classes: Sequence[str]) -> int | None:
     return 0 if len(classes) == 2 or classes[0] == "0" else None
 
 
-def legend_of(classes: Sequence[str], palette: Palette) -> dict[str, str | None]:
-    """Each class's colour in an overlay, as a page writes it."""
-    legend: dict[str, str | None] = {}
-    for name, (red, green, blue) in zip(classes, palette, strict=True):
-        legend[name] = f"#{red:02x}{green:02x}{blue:02x}"
+def overlay_legend(classes: Sequence[str], palette: Palette) -> dict[str, str | None]:
+    """With no colour for the class that is not painted."""
+    legend: dict[str, str | None] = {**legend_of(classes, palette)}
     if (unpainted := unpainted_class(classes)) is not None:
         legend[classes[unpainted]] = None
     return legend

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from PIL import Image
 
-from qd4v_dense.data.masks.drawing import error_map, overlay_on
+from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED
 from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.data.masks.overlays import mistakes, overlay, overlay_legend
 from qd4v_dense.probe.scores import points_lost, summarise
 from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.costs import cost_subsets
@@ -40,14 +43,12 @@ def write_report(
     for index in np.argsort(-lost, kind="stable")[:_WORST]:
         pair = by_path[str(scored.each[index].path)]
         (image := read_image(pair.image, bands)).thumbnail((_SIDE, _SIDE))
-        truth, found = labels.read(pair), scored.mask(pair.image)
-        panels = [image, *(overlay_on(image, mask, labels.palette) for mask in (truth, found))]
-        panels.append(error_map(image, (truth != found) & (truth != IGNORE)))
-        own = {"lost": lost[index], "accuracy": summarise(tallies[index])["aAcc"]}
-        examples.append({"name": pair.image.name, "panels": list(map(inline_image, panels)), **own})
+        shown = _example(image, labels.read(pair), scored.mask(pair.image), labels)
+        accuracy = summarise(tallies[index])["aAcc"]
+        examples.append({"name": pair.image.name, "lost": lost[index], "accuracy": accuracy, **shown})
 
     values: dict[str, Any] = {
-        "palette": labels.palette,
+        "legend": overlay_legend(labels.classes, labels.palette),
         "examples": examples,
         "confusion": show_confusion(scored.confusion, metrics["classes"]),
         "times": {},
@@ -63,6 +64,26 @@ def write_report(
         if len(subsets) > 1:
             values["plot"] = inline_png(_score_against_cost(costs["subsets"]))
     report(folder, metrics, "qd4v_dense", "segmentation", **values)
+
+
+def _example(
+    image: Image.Image, truth: np.ndarray, found: np.ndarray, labels: Labels
+) -> dict[str, Any]:
+    classes, palette = labels.classes, labels.palette
+    overlays = [overlay(image, mask, palette, classes) for mask in (truth, found)]
+    wrong, name = mistakes(image, truth, found, classes)
+    colours = {f"missed {name}": MISSED, f"false {name}": FALSE}
+    if len(classes) > 2:
+        colours["other mistakes"] = CONFUSED
+    present = np.bincount(truth.ravel(), minlength=IGNORE + 1)
+    present += np.bincount(found.ravel(), minlength=IGNORE + 1)
+    legend = overlay_legend(classes, palette)
+    return {
+        "panels": [inline_image(panel) for panel in (image, *overlays, wrong)],
+        "legend": {x: legend[x] for x, count in zip(classes, present, strict=False) if count},
+        "mistakes": colours,
+        "ignores": bool(present[IGNORE]),
+    }
 
 
 def best_of_each_size(subsets: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:

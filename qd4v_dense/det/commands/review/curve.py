@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.structures import ImageList
-from sklearn.metrics import average_precision_score
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_iou, roi_align
@@ -17,8 +16,9 @@ from torchvision.ops import box_iou, roi_align
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_pretrain.core.learning_curves import as_curve
 from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.core.verdicts import as_curve
+from qd4v_pretrain.core.resampling import Resampler
 
 _TURNS, _MOST_IMAGES = 4, 1000
 _BOXES, _WIDTH = 4000, 768  # labelled boxes in all, and features of each
@@ -40,6 +40,7 @@ def learning_curve(
         return None
     x = F.pad((x - x.mean(dim=0)) / (x.std(dim=0, correction=0) + 1e-6), (0, 1), value=1)
     targets, points = F.one_hot(labels, classes + 1).float(), {}
+    resampler = Resampler(range(len(truths)))
     for step in (4, 2, 1):
         guesses, counts = torch.zeros_like(targets), []
         for turn in range(_TURNS):
@@ -48,11 +49,29 @@ def learning_curve(
             gram = x[rows].T @ x[rows] + (1 + _PENALTY * rows.sum()) * torch.eye(x.shape[1])
             guesses[scored] = x[scored] @ torch.linalg.solve(gram, x[rows].T @ targets[rows])
             counts.append(len(chosen))
-        present = [c for c in range(classes) if targets[:, c].any()]
-        scores = [average_precision_score(targets[:, c], guesses[:, c]) for c in present]
-        points[round(float(np.mean(counts)))] = 100 * float(np.mean(scores))
+        scores = mean_precision(guesses[:, :-1], labels, images, resampler.times)
+        points[round(float(np.mean(counts)))] = scores
     learner = "a linear probe that tells labelled boxes from misplaced ones on the same features"
-    return as_curve(points, "The probe's AP", len(truths), learner)
+    return as_curve(points, resampler, "The probe's AP", learner)
+
+
+def mean_precision(guesses: Tensor, labels: Tensor, images: Tensor, times: np.ndarray) -> np.ndarray:
+    """The mean over classes of the average precision of `guesses` (boxes, classes), for each row
+    of `times`, which says how often each image's boxes count.
+    """
+    totals, present = np.zeros(len(times)), np.zeros(len(times))
+    for number in labels[labels < guesses.shape[1]].unique().tolist():
+        order = guesses[:, number].argsort(descending=True)
+        ranked, hits = images[order].numpy(), np.flatnonzero(labels[order].numpy() == number)
+        # For each hit, how many of each image's boxes rank as high.
+        ahead = np.zeros((len(hits) + 1, times.shape[1]))
+        np.add.at(ahead, (hits.searchsorted(np.arange(len(ranked))), ranked), 1)
+        boxes = times @ ahead[:-1].cumsum(axis=0).T
+        weights = times[:, ranked[hits]]
+        precision = weights.cumsum(axis=1) / np.maximum(boxes, 1)
+        totals += (weights * precision).sum(axis=1) / np.maximum(weights.sum(axis=1), 1)
+        present += weights.any(axis=1)
+    return 100 * totals / np.where(present > 0, present, np.nan)
 
 
 def _examples(

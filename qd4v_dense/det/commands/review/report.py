@@ -9,10 +9,12 @@ from qd4v_dense.boxes.mistakes import Judged
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, RIGHT, default_palette, legend_of
 from qd4v_dense.det.commands.costs import seconds_alone
 from qd4v_dense.det.commands.store import Detector
 from qd4v_dense.det.config import bands_of
 from qd4v_pretrain.core.reports import inline_image, inline_png, report
+from qd4v_pretrain.core.score_tables import titles_in
 from qd4v_pretrain.core.verdicts import Confusion, show_confusion
 from qd4v_pretrain.data.decoding.images import read_image
 
@@ -27,21 +29,40 @@ def write_report(
     images: Sequence[tuple[GroundTruth, Detections, Judged]],
     confusion: Confusion,
 ) -> None:
-    names, bands, examples = metrics["classes"], bands_of(detector.cfg), []
+    names, threshold = metrics["classes"], metrics["fit"]["threshold"]
+    bands, examples = bands_of(detector.cfg), []
+    legend = legend_of(names, default_palette(len(names)))
     for truth, fused, judged in sorted(images, key=lambda own: -own[2].mistakes)[:_WORST]:
         image = read_image(truth.image, bands)
         panels = [
             drawing.draw_truth(image, truth, names),
-            drawing.draw_detections(image, fused, names, metrics["fit"]["threshold"]),
+            drawing.draw_detections(image, fused, names, threshold),
             drawing.draw_mistakes(image, truth, fused, judged),
         ]
-        shown = [inline_image(panel, 560) for panel in panels]
-        examples.append({"name": truth.image.name, "panels": shown, "judged": judged})
+        drawn = {*truth.classes.tolist(), *fused.classes[fused.scores >= threshold].tolist()}
+        examples.append(
+            {
+                "name": truth.image.name,
+                "panels": [inline_image(panel, 560) for panel in panels],
+                "legend": {names[number]: legend[names[number]] for number in sorted(drawn)},
+                "mistakes": _mistakes_legend(judged),
+            }
+        )
+    titles = titles_in(metrics)
     values = {
-        "curves": inline_png(
-            drawing.precision_curves(rankings, names, metrics["fit"]["threshold"])
-        ),
+        "legend": legend,
+        "curves": inline_png(drawing.precision_curves(rankings, titles, names, threshold)),
         "confusion": show_confusion(confusion, [*names, "(no box)"]),
         "seconds": seconds_alone(detector.model, detector.cfg, image),
     }
     report(folder, metrics, "qd4v_dense", "detection", examples=examples, **values)
+
+
+def _mistakes_legend(judged: Judged) -> dict[str, str]:
+    right = int(judged.right.sum())
+    return {
+        f"{right} right": RIGHT,
+        f"{len(judged.missed)} missed": MISSED,
+        f"{len(judged.false)} false": FALSE,
+        f"{judged.right.size - right} of the wrong class": CONFUSED,
+    }
