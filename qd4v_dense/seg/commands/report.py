@@ -23,6 +23,7 @@ from qd4v_dense.seg.store import Segmenter
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.reports import inline_image, inline_png, report
 from qd4v_pretrain.core.verdicts import show_confusion
+from qd4v_pretrain.data.decoding.bands import bands_in
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.measure.plots import as_png
 
@@ -37,7 +38,7 @@ def write_report(
     pairs: Sequence[Pair],
     scored: QDMetric,
 ) -> None:
-    labels, bands = segmenter.labels, segmenter.cfg.dataset.get("bands")
+    labels, bands = segmenter.labels, bands_in(segmenter.cfg.dataset)
     by_path, tallies = {str(pair.image): pair for pair in pairs}, scored.tallies[:, -1]
     lost, examples = points_lost(tallies.numpy()), []
     for index in np.argsort(-lost, kind="stable")[:_WORST]:
