@@ -80,7 +80,10 @@ def draw_caption(image: Image.Image, text: str, points: np.ndarray | None = None
 
 
 def precision_curves(
-    rankings: Mapping[str, Ranking], titles: Mapping[str, str], names: Sequence[str], threshold: float
+    rankings: Mapping[str, Ranking],
+    titles: Mapping[str, str],
+    names: Sequence[str],
+    threshold: float,
 ) -> bytes:
     """A panel for each of the commonest classes, at IoU 0.5, with a dot at the `threshold`.
     `titles` are the branches'.
@@ -100,7 +103,9 @@ def precision_curves(
         for name, curve in curves.items():
             style = {"fused": ("k", 2, "-"), "baseline": ("grey", 1.2, "--")}
             colour, width, dashes = style.get(name, (None, 1, "-"))
-            axes.plot(100 * recalls, curve[number], c=colour, lw=width, ls=dashes, label=labels[name])
+            axes.plot(
+                100 * recalls, curve[number], c=colour, lw=width, ls=dashes, label=labels[name]
+            )
         fused = rankings["fused"]
         kept = fused.rows[number][fused.scores[fused.rows[number]] >= threshold]
         tp, fp = (100 * x[kept, 0].sum() for x in (fused.tp, fused.fp))
@@ -108,7 +113,9 @@ def precision_curves(
         axes.plot(*point, "o", c="crimson", clip_on=False, label=f"score {threshold:.2f}")
         axes.set_title(f"{names[number]} ({counts[number]})", parse_math=False, fontsize=10)
         axes.set(xlabel="recall", ylabel="" if place % columns else "precision")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=max(2, columns))
+    figure.legend(
+        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=max(2, columns)
+    )
     return as_png(figure)
 
 

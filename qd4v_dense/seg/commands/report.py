@@ -46,7 +46,9 @@ def write_report(
         (image := read_image(pair.image, bands)).thumbnail((_SIDE, _SIDE))
         shown = _example(image, labels.read(pair), scored.mask(pair.image), labels)
         accuracy = summarise(tallies[index])["aAcc"]
-        examples.append({"name": pair.image.name, "lost": lost[index], "accuracy": accuracy, **shown})
+        examples.append(
+            {"name": pair.image.name, "lost": lost[index], "accuracy": accuracy, **shown}
+        )
 
     values: dict[str, Any] = {
         "legend": overlay_legend(labels.classes, labels.palette),

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qd4v_dense.probe.scores import resampled_miou, summarise, tally
+from qd4v_dense.probe.scores import coverage_of, resampled_miou, summarise, tally
 from qd4v_pretrain.core.resampling import draws
 
 
@@ -32,3 +32,13 @@ def test_a_resampled_score_is_that_of_the_drawn_images():
         summarise(tallies.repeat_interleave(torch.tensor(x), 0).sum(0))["mIoU"] for x in times
     ]
     assert resampled_miou(tallies.numpy(), times) == pytest.approx(literal)
+
+
+def test_strokes_are_scribbles_and_a_whole_mask_in_a_wide_margin_is_not():
+    truth = torch.full((40, 40), 255)
+    truth[5, 2:30], truth[20:30, 9] = 0, 1
+    assert coverage_of(truth, 2) == (1600, 38, 0, 80)
+    assert coverage_of(truth, 2).is_scribbled
+    truth = torch.full((40, 40), 255)
+    truth[:, :12] = (torch.arange(40) // 8 % 2)[:, None]
+    assert not coverage_of(truth, 2).is_scribbled

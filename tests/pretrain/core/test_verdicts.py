@@ -1,33 +1,24 @@
 import pytest
 
-from qd4v_pretrain.core.verdicts import as_curve, doubt_about, read_curve, show_confusion
+from qd4v_pretrain.core.verdicts import doubt_about, show_confusion
 
 
 @pytest.mark.parametrize(
     ("images", "interval", "folds", "words"),
     [
-        (3, [50, 51], None, "Train with --folds 5"),
+        (3, None, None, "Train with --folds 5"),
         (30, [40, 60], None, "Train with --folds 5"),
+        (50, None, None, "at least 8 unrelated images"),
         (30, [50, 55], None, None),
         (500, [40, 60], None, None),
-        (3, [50, 51], {"images": 40}, "rests on 40"),
-        (8, [50, 51], {"images": 8}, "only more labelled images"),
+        (3, None, {"images": 40}, "rests on 40"),
+        (8, [40, 61], {"images": 8}, "Only more labelled images"),
     ],
 )
 def test_a_score_from_too_few_images_is_doubted(images, interval, folds, words):
     metrics = {"images": {"report": images}, "intervals": {"fused": interval}}
     said = doubt_about({**metrics, "cross_validation": folds})
     assert said is None if words is None else words in said
-
-
-def test_the_curve_is_read_by_its_gain_for_each_doubling():
-    rising, flat = (as_curve({5: 40, 10: 45, 20: last}, "mIoU", 9, "") for last in (46, 40.2))
-    assert rising["gain_per_doubling"] == 3
-    assert read_curve(rising).startswith("More labels would probably help:")
-    assert read_curve(flat).startswith("The curve is flat")
-    assert "a little" in read_curve(as_curve({5: 40, 10: 50, 20: 50}, "mIoU", 9, ""))
-    assert "reached the top" in read_curve(as_curve({5: 80, 10: 100}, "top1", 9, ""))
-    assert as_curve({5: 40, 10: float("nan")}, "mIoU", 9, "") is None
 
 
 def test_of_many_classes_the_confused_ones_are_shown():

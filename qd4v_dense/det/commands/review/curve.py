@@ -55,7 +55,9 @@ def learning_curve(
     return as_curve(points, resampler, "The probe's AP", learner)
 
 
-def mean_precision(guesses: Tensor, labels: Tensor, images: Tensor, times: np.ndarray) -> np.ndarray:
+def mean_precision(
+    guesses: Tensor, labels: Tensor, images: Tensor, times: np.ndarray
+) -> np.ndarray:
     """The mean over classes of the average precision of `guesses` (boxes, classes), for each row
     of `times`, which says how often each image's boxes count.
     """
