@@ -9,7 +9,7 @@ from qd4v_dense.probe.fusion import Fuser, Fusion
 def test_each_point_has_its_held_out_score_and_the_slope_an_interval():
     torch.manual_seed(0)
     counts = torch.eye(3)[torch.multinomial(torch.tensor([8.0, 3, 1]), 3000, True)] * 4
-    fuser = Fuser(["baseline"], 3, Fusion())
+    fuser = Fuser(Fusion(), ["baseline"], 3)
     fuser.class_pixels.copy_(counts.sum(dim=0))
     calibration = Calibration(fuser, counts, 7 * torch.randint(12, (3000,)))
     logits = {images: counts * images / 40 + torch.randn(3000, 3) for images in (5, 10, 20)}
