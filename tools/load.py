@@ -32,6 +32,7 @@ def load(
     tile: int | None = None,
     min_score: float | None = None,
     bands: Sequence[int] | None = None,
+    whole_scenes: bool | None = None,
 ) -> Model[Any]:
     """The keywords are those of `predict`. Only the run's ``model.safetensors`` is read."""
     with _loading:
@@ -42,14 +43,22 @@ def load(
             import_module(_PREDICTORS.get(str(model_kind(Path(run))), _PREDICTORS["segmenter"]))
         if tile is not None:
             require_kind(Path(run), "--tile", "segmenter", "detector")
+        if whole_scenes is not None:
+            require_kind(Path(run), "--whole-scenes", "segmenter")
         if min_score is not None:
             require_kind(Path(run), "--min-score", "detector")
         bands, chosen = named_bands(bands), choose_device(device)
         with own_random_numbers():
-            return Model(_predictor(Path(run), chosen, tile, min_score), bands)
+            return Model(_predictor(Path(run), chosen, tile, min_score, whole_scenes), bands)
 
 
-def _predictor(run: Path, device: torch.device, tile: int | None, least: float | None) -> Predicts:
+def _predictor(
+    run: Path,
+    device: torch.device,
+    tile: int | None,
+    least: float | None,
+    whole_scenes: bool | None,
+) -> Predicts:
     if (kind := model_kind(run)) == "readout":
         from qd4v_tools.readout import prediction, store
 
@@ -64,4 +73,4 @@ def _predictor(run: Path, device: torch.device, tile: int | None, least: float |
     from qd4v_dense.seg.store import load_segmenter
 
     (segmenter := load_segmenter(run)).model.to(device)
-    return Predictor(segmenter, tile)
+    return Predictor(segmenter, tile, whole_scenes)

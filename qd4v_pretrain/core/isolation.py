@@ -4,6 +4,8 @@ Saving all that state and restoring it afterwards would also undo what those did
 """
 
 import os
+import random
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -23,10 +25,10 @@ _SET_BY_IMPORTS = (
 
 @contextmanager
 def quiet_imports() -> Iterator[None]:
-    """Undoes the environment variables and warning filters that importing the frameworks sets."""
+    """Undoes what importing the frameworks does to variables, warning filters and `random`."""
     before = {name: os.environ.get(name) for name in _SET_BY_IMPORTS}
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _without_the_draw_of_rich():
             yield
     finally:
         for name, value in before.items():
@@ -34,6 +36,20 @@ def quiet_imports() -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def _without_the_draw_of_rich() -> Iterator[None]:
+    """mmengine imports rich, which draws one number. That is taken back only if it was the only
+    draw, since another thread would otherwise get its numbers twice.
+    """
+    before, imported = random.getstate(), "rich.style" in sys.modules
+    yield
+    alone = random.Random()
+    alone.setstate(before)
+    alone.getrandbits(24)
+    if not imported and "rich.style" in sys.modules and random.getstate() == alone.getstate():
+        random.setstate(before)
 
 
 def own_random_numbers() -> AbstractContextManager[Any]:

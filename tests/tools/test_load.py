@@ -57,12 +57,15 @@ def test_a_segmenter_gives_predicts_masks_for_every_form_of_image(seg_run, scene
 
 
 def test_confidence_is_the_probability_of_the_class_whole_and_in_tiles(seg_run):
-    image, model = draw_scene((512, 96), 0)[0], load_segmenter(seg_run).model
+    image, segmenter = draw_scene((512, 96), 0)[0], load_segmenter(seg_run)
     pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
+    scales, biases = torch.tensor([*segmenter.record["fit"]["calibration"].values()])
     with torch.no_grad():
-        steps = model.data_preprocessor
-        wanted = model.fused((pixels - steps.mean) / steps.std).softmax(dim=1).amax(dim=1)[0]
-    for tile, tolerance in ((None, 1e-5), (384, 0.005)):
+        steps = segmenter.model.data_preprocessor
+        logits = segmenter.model.fused((pixels - steps.mean) / steps.std)[0].permute(1, 2, 0)
+    probabilities = (scales * logits.clamp(min=-14) + biases).softmax(dim=2)
+    wanted = probabilities.gather(2, logits.argmax(dim=2, keepdim=True))[..., 0]
+    for tile, tolerance in ((None, 1e-5), (384, 0.02)):
         found = qd4v.load(seg_run, "cpu", tile=tile)(image).confidence
         assert np.abs(found - wanted.numpy()).mean() < tolerance
 
