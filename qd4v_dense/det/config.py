@@ -30,7 +30,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
                 "ROOT": "",
                 "SPLITS": ("train", "val", "test"),
                 "HELD_OUT": 0.15,
-                "SPLIT_BY": "name",
+                "SPLIT_BY": "content",
                 "GROUPS": "",
                 "FOLDS": 0,
                 "CLASSES": (),

@@ -25,7 +25,7 @@ from qd4v_pretrain.core.resampling import write_resampled
 from qd4v_pretrain.core.verdicts import as_matrix
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import with_settings
-from qd4v_pretrain.data.roles import Scored, last_split
+from qd4v_pretrain.data.roles import Scored
 
 
 def evaluate_detector(
@@ -68,9 +68,8 @@ def choose_reported(
         found = open_data(cfg)
         if not found.splits:
             raise InputError(f"{data_name(cfg)} has no labelled images. Pass another --data.")
-        split = last_split(found.splits)
-        checked = check_labels(cfg, {split: found.splits[split]})
-    splitter = splitter_of(cfg, found.splits)
+        splitter = splitter_of(cfg, found.splits)
+        checked = check_labels(cfg, splitter.candidates(found.splits, run))
     chosen = splitter.to_score(checked.truths, fingerprint_boxes, detector.record, run)
     require_boxes(chosen.items, f"The reported images of {data_name(cfg)}")
     return chosen, settings.RULE if chosen.own else found.rule
@@ -127,6 +126,7 @@ def score_and_report(
         "at_threshold": {"score": threshold, **precision_and_recall(judged)},
         "confusion": as_matrix(confusion, len(classes) + 1),
         **{key: detector.record.get(key) for key in ("cross_validation", "learning_curve")},
+        "twins_left_out": detector.record.get("twins_left_out", 0),
         "costs": count_costs(model, detector.cfg, truths[0].size),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,

@@ -39,6 +39,7 @@ _COMPARED, _TOLERANCE = 10, 0.05  # the best scores, and their median error
 
 class ExportedDetector:
     def __init__(self, run: Path) -> None:
+        self.run = run
         self.detector = detector = load_detector(run)
         detector.model.precision, cfg = "float32", detector.cfg
         self.module: nn.Module = _Whole(copy.deepcopy(detector.model), cfg)
@@ -69,16 +70,14 @@ class ExportedDetector:
             settings.ROOT, settings.SPLITS, settings.LAYOUT = str(data.resolve()), SPLITS, "auto"
         with all_at_once():
             truths = check_labels(cfg, open_data(cfg).splits).truths
-        parts = splitter_of(cfg, truths).divide(truths)
+        fit, unseen = splitter_of(cfg, truths).for_trial(truths, self.detector.record, self.run)
 
         def score(own: Sequence[GroundTruth], each: Iterable[Outputs]) -> float:
             keys = ("boxes", "scores", "labels")
             found = [Detections(*(torch.from_numpy(x[key]) for key in keys)) for x in each]
             return float(Ranking(found, own, classes, settings.RULE).means()[0])
 
-        return Trial(
-            parts.fit, parts.held_out, lambda x: read_image(x.image, bands_of(cfg)), score, "AP"
-        )
+        return Trial(fit, unseen, lambda x: read_image(x.image, bands_of(cfg)), score, "AP")
 
 
 class _Whole(nn.Module):

@@ -41,8 +41,8 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import in_words, log
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.roles import SHUFFLED, Parts
-from qd4v_pretrain.data.split_records import was_shuffled
+from qd4v_pretrain.data.roles import Parts
+from qd4v_pretrain.data.split_records import began_with
 from qd4v_pretrain.models.loading import files_of_sources
 
 _WORTH_TIMING = 50  # iterations
@@ -68,8 +68,8 @@ def train_detector(
     cfg = read_config(config, options)
     given = keys_given(cfg, options, defaults) if defaults and cfg.QD4V.PRESET else None
     cfg = settle(cfg, run, how, device)
-    if resume and was_shuffled(run):
-        cfg.QD4V.DATA.SPLIT_BY = SHUFFLED
+    if resume and (split_by := began_with(run)):
+        cfg.QD4V.DATA.SPLIT_BY = split_by
     if how.machine_rank == 0:
         inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
@@ -167,6 +167,7 @@ def _finish(job: Job, prepared: Prepared, out_of_fold: Detected | None) -> Detec
     record: dict[str, Any] = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
+        "twins_left_out": len(parts.left_out),
         "report_fingerprint": fingerprint_boxes(known_by),
         "learning_curve": learning_curve(cfg, model.eval(), parts.fit),
     }
