@@ -26,6 +26,10 @@ from qd4v_pretrain.core.work.shrinking import is_out_of_memory
 
 PathLike = str | Path
 LAUNCHERS = ("none", "pytorch")
+_PATHS = {
+    *("dataset.images", "dataset.masks", "QD4V.DATA.IMAGES", "images"),
+    *(f"dataset.split_names.{split}" for split in ("train", "val", "test")),
+}
 _DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # What to do when a command runs out of memory.
 _LESS_MEMORY = {
@@ -57,6 +61,15 @@ def _ignored(text: str) -> object:
 _COMMON: dict[str, tuple[str, dict[str, Any]]] = {
     "run": ("a run of train-seg, train-det or linear-eval", {"metavar": "RUN"}),
     "--data": ("the labelled images; default: where the run's data was", {"metavar": "DIR"}),
+    "--images": (
+        "which files are the images: a folder inside the data, or a quoted pattern such as "
+        "'scans/*.jpg'; default: found",
+        {"metavar": "PATTERN"},
+    ),
+    "--masks": (
+        "which files are the masks, in the same way, such as '*_drawn.png'; default: found",
+        {"metavar": "PATTERN"},
+    ),
     "--backbone": ("a timm model's name, an ensemble, or a state dict", {"metavar": "NAME|FILE"}),
     "--work-dir": ("where results go", {"metavar": "RUN", "required": True}),
     "--overwrite": ("replace the run in --work-dir", {"action": "store_true"}),
@@ -230,6 +243,10 @@ def as_sources(backbone: PathLike | Sequence[PathLike] | None) -> str | list[str
     return str(backbone[0]) if len(backbone) == 1 else [str(source) for source in backbone]
 
 
+def as_text(path: PathLike | None) -> str | None:
+    return None if path is None else str(path)
+
+
 def named_bands(bands: Sequence[int] | None) -> list[int] | None:
     """A function's keyword, checked, and in the form that a run stores."""
     from qd4v_pretrain.data.decoding.bands import require_bands
@@ -247,6 +264,30 @@ def split_options(words: Sequence[str]) -> dict[str, str]:
                 f"The option '{word}' is not KEY=VALUE. A config goes before --cfg-options."
             )
         options[key] = text
+    return options
+
+
+def read_options(words: Sequence[str], read: Callable[[str], Any]) -> dict[str, Any]:
+    """Paths stay text, and the splits' names may be written as in a config or as in YAML. `read`
+    takes any other value.
+    """
+    import yaml
+
+    options: dict[str, Any] = {}
+    for key, text in split_options(words).items():
+        mapping = re.fullmatch(r"dict\((.*)\)|\{(.*[:=].*)\}", text)
+        try:
+            if key in _PATHS:
+                options[key] = None if text in ("None", "null") else text
+            elif mapping and key == "dataset.split_names":
+                pairs = re.sub("[:=]", ": ", mapping[1] or mapping[2] or "")
+                options[key] = yaml.load(f"{{{pairs}}}", yaml.BaseLoader)  # 007 stays a name
+            else:
+                options[key] = read(text)
+        except (AssertionError, IndexError, RecursionError, yaml.YAMLError):
+            raise InputError(
+                f"The option {key}={text} cannot be read. Check its brackets."
+            ) from None
     return options
 
 

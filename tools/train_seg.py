@@ -6,17 +6,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import listening, log
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools.console import (
     Parser,
     PathLike,
     as_sources,
+    as_text,
     find_config,
     named_bands,
+    read_options,
     require_launcher,
-    split_options,
 )
 from qd4v_tools.modules import import_modules
 
@@ -30,6 +30,8 @@ def train_seg(
     *,
     work_dir: PathLike | None = None,
     data: PathLike | None = None,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
     backbone: PathLike | Sequence[PathLike] | None = None,
     load_from: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
@@ -59,6 +61,8 @@ def train_seg(
         log.warning("--load-from brings its own backbone, so --backbone is not used.")
     flags = {
         "dataset.root": None if data is None else str(data),
+        "dataset.images": as_text(images),
+        "dataset.masks": as_text(masks),
         "dataset.ignore_index": ignore_index,
         "dataset.classes": None if classes is None else str(classes),
         "dataset.drawn_on": drawn_on,
@@ -97,6 +101,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("train-seg", __doc__).training(
         "the folder of images and masks", False, several=True
     )
+    parser.common("--images", "--masks")
     parser.add_argument(
         "--preset",
         choices=PRESETS,
@@ -129,15 +134,7 @@ def _parse(words: Sequence[str]) -> dict[str, Any]:
     # isort: split
     from mmengine.config import DictAction
 
-    options = {}
-    for key, text in split_options(words).items():
-        try:
-            options[key] = DictAction._parse_iterable(text)
-        except (AssertionError, IndexError, RecursionError):
-            raise InputError(
-                f"The option {key}={text} cannot be read. Check its brackets."
-            ) from None
-    return options
+    return read_options(words, DictAction._parse_iterable)
 
 
 if __name__ == "__main__":

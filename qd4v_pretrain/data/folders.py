@@ -11,6 +11,7 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import split_title
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.texts import read_lines
+from qd4v_pretrain.data.finding.patterns import NO_PATTERNS, Patterns
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS, is_unlabelled
@@ -64,13 +65,19 @@ def read_folder(
     seed: int = 0,
     find_divisions: FindDivisions | None = None,
     split_by: str = BY_CONTENT,
+    patterns: Patterns = NO_PATTERNS,
 ) -> ImageFolder:
     """Labels are kept only if they are those of a classifier with `num_classes` classes.
 
     `class_list` names the only class folders to read, and `classes` is how many there must be.
     With `need_labels`, the images of a folder such as ``unlabelled/`` are left out.
     """
-    tree = Tree(root)
+    tree = Tree(root, patterns=patterns)
+    if tree.sides.masks and not tree.sides.images:
+        raise InputError(
+            f"{root} holds masks, such as {tree.sides.masks[0].path}, but no images. Pass the "
+            "folder of the images as --data. If these are the images, add --images '**'."
+        )
     divisions = () if find_divisions is None else find_divisions(tree)
     train, others, unsplit = select(tree, divisions)
     if not train and need_train and len(others) == 1:

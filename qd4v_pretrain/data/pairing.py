@@ -1,5 +1,6 @@
 """Pairs each image with its own file of labels, and gives the pairs their splits."""
 
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,10 @@ from typing import NamedTuple
 from qd4v_pretrain.core.errors import report_problems
 from qd4v_pretrain.data.finding.files import same_spelling
 from qd4v_pretrain.data.finding.places import File
+from qd4v_pretrain.data.finding.results import is_unedited
 from qd4v_pretrain.data.finding.words import SPLITS, bare, meaning
 from qd4v_pretrain.data.lists import Lists
-from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
+from qd4v_pretrain.data.splits import assign_splits, leave_out, settle, with_later_rounds
 
 _NOTES = re.compile(r"_?(classes|labels|labelmap|readme|notes|licen[cs]e|data|obj)\b", re.I)
 
@@ -40,19 +42,18 @@ class Pairing:
         return {file.path for file in (*self.labels.values(), *_real_strays(self, SPLITS))}
 
 
-def pair_files(
-    images: Sequence[File], labels: Sequence[File], suffixes: tuple[str, str] = ("", "")
-) -> Pairing:
+def pair_files(images: Sequence[File], labels: Sequence[File]) -> Pairing:
     """By their names and subfolders, and more loosely only where that pairs more of them."""
     by_split = all(any(file.place.split for file in side) for side in (images, labels))
 
-    def key(name: Callable[[str], str], suffix: str, flat: bool) -> _Key:
+    def key(name: Callable[[str], str], flat: bool, whole: bool) -> _Key:
         def of(file: File) -> object:
-            stem, place = name(same_spelling(file.path.stem).removesuffix(suffix)), file.place
+            place = file.place
+            stem = file.path.stem if whole or place.name is None else place.name
             return (
                 place.split if by_split else None,
                 "" if flat and place.role else place.rest,
-                stem,
+                name(same_spelling(stem)),
             )
 
         return of
@@ -62,9 +63,10 @@ def pair_files(
         *((str, str, False), (str.casefold, bare, False), (bare, bare, False)),
         *((str, str, True), (bare, bare, True)),
     ]
-    for ours, theirs, flat in ways:
-        keys = key(ours, suffixes[0], flat), key(theirs, suffixes[1], flat)
-        found = _pair(images, labels, *keys)
+    # A label file may have its image's whole stem, or only the part that a pattern leaves open.
+    stems = (False, True) if any(file.place.name is not None for file in images) else (False,)
+    for (ours, theirs, flat), whole in itertools.product(ways, stems):
+        found = _pair(images, labels, key(ours, flat, whole), key(theirs, flat, whole))
         if best is None or len(found.strays) < len(best.strays):
             best = found
         if not best.strays:
@@ -81,6 +83,8 @@ def _pair(images: Sequence[File], labels: Sequence[File], ours: _Key, theirs: _K
     paired, clashes = {}, []
     for file in images:
         if own := by_key.get(key := ours(file)):
+            if len(own) > 1:  # a pre-label gives way to its correction
+                own = [x for x in own if not is_unedited(x.path)] or own
             paired[file.path] = own[0]
             if owners.setdefault(key, file.path) != file.path:
                 clashes.append(f"{file.path}: has the same name as {owners[key]}")
@@ -115,7 +119,8 @@ def split_pairs(
     assigned = {file.path: assigned[file.path] for file in images if file.path in assigned}
     # A loose image with no labels is a problem, and not one to leave out.
     lacking = [] if optional else [x for x, own in assigned.items() if not own and x not in labels]
-    splits = settle({x: own for x, own in assigned.items() if own or optional or x in labels})
+    usable = {x: own for x, own in assigned.items() if own or optional or x in labels}
+    splits = settle(with_later_rounds(root, usable))
     splits.update(dict.fromkeys(lacking, "train"))
 
     found: dict[str, list[Paired]] = {}

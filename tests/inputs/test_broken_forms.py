@@ -176,7 +176,7 @@ CASES = [
         {"masks": lambda x: [p.rename(p.with_stem(f"x{p.stem}")) for p in [*x.rglob("*.png")]]},
         "masks/",
         "has the name",
-        "mask_suffix",
+        "--masks",
     ),
     (
         "polygons",

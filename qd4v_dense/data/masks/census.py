@@ -12,14 +12,16 @@ import numpy as np
 
 from qd4v_dense.data.masks.files import read_mask
 from qd4v_dense.data.masks.layouts import Layout, Pair
+from qd4v_dense.data.masks.objects import OBJECTS
+from qd4v_dense.data.masks.values import NO_DATA
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, within_memory
+from qd4v_pretrain.data.finding.looks import HANDFUL, is_smooth
 
 BLURRED = "Were they resized smoothly, antialiased, or once JPEGs? Export them with hard edges."
 _MOST_VALUES = 1000
 _EXAMPLES = 5
-_SMOOTH_VALUES = 32
 
 
 class Count(NamedTuple):
@@ -49,14 +51,17 @@ class Tally:
     def add(self, part: str, pair: Pair, pixels: Mapping[Any, int], solid: set[Any]) -> None:
         path, self.each[pair.image] = pair.mask, pixels
         self.pixels[part].update(pixels)
-        self.masks.update(pixels.keys())
+        values = [key for key in pixels if key != NO_DATA]
+        self.masks.update(values)
         self.solid |= solid
         self.one_beside_255 |= 1 in pixels and 255 in pixels
-        for key in pixels:
+        for key in values:
             if len(self.examples[key]) < _EXAMPLES:
                 self.examples[key].append(path)
         if len(self.masks) > 20 * _MOST_VALUES:
-            raise InputError(f"The masks up to {path} have {len(self.masks)} values. {BLURRED}")
+            raise InputError(
+                f"The masks up to {path} have {len(self.masks)} values. {BLURRED} {OBJECTS}"
+            )
 
 
 class Census:
@@ -87,13 +92,14 @@ class Census:
         self.numbers.add(part, pair, pixels, solid)
         if colours is not None:
             self.has_palettes, shown = True, Counter[Any]()
+            shows = {**dict(enumerate(colours.tolist())), NO_DATA: NO_DATA}
             for index, number in pixels.items():
-                colour = int(colours[index])
+                colour = shows[index]
                 if self._palette.setdefault(index, colour) != colour:
                     self.recoloured = self.recoloured or pair.mask
                 self.renumbered |= self._indices.setdefault(colour, index) != index
                 shown[colour] += number
-            pixels, solid = shown, {int(colours[index]) for index in solid}
+            pixels, solid = shown, {shows[index] for index in solid}
         self.colours.add(part, pair, pixels, solid)
 
     def tally(self, by_colour: bool) -> Tally:
@@ -124,7 +130,7 @@ def take_census(
     def examine(item: tuple[str, Pair]) -> tuple[Seen | None, Count]:
         seen = look_at(item[1].image, bands) if images else None
         with within_memory(item[1].image):
-            return seen, _count(item[1], layout.drawn_on)
+            return seen, _count(item[1], layout.drawn_on, layout.numbers == "objects")
 
     census = Census()
     items = [(part, pair) for part, pairs in parts.items() for pair in pairs]
@@ -135,29 +141,21 @@ def take_census(
     return census
 
 
-def _count(pair: Pair, drawn_on: str) -> Count:
+def _count(pair: Pair, drawn_on: str, objects: bool) -> Count:
     if pair.shapes is not None:
         (painted, names, remarks), pixels = pair.by_name(drawn_on), Counter[Any]()
         for index, number in _histogram(painted).items():
             pixels[names[index]] += number
         return Count(pixels, set(pixels), None, remarks=remarks)
-    codes, colours = read_mask(pair.mask, pair.image, drawn_on)
+    codes, colours = read_mask(pair.mask, pair.image, drawn_on, objects)
     counts = _histogram(codes)
     if len(counts) > _MOST_VALUES:
-        raise InputError(f"{pair.mask}: has {len(counts)} values or colours. {BLURRED}")
+        raise InputError(f"{pair.mask}: has {len(counts)} values or colours. {BLURRED} {OBJECTS}")
     corner = codes[:-2, :-2]
     others = (codes[2:, :-2], codes[:-2, 2:], codes[2:, 2:], codes[1:-1, 1:-1])
     patches = corner[np.logical_and.reduce([corner == other for other in others])]
-    smooth = len(counts) >= _SMOOTH_VALUES and _is_smooth(codes)
+    smooth = len(counts) > HANDFUL and is_smooth(codes)
     return Count(counts, set(_histogram(patches)), colours, smooth)
-
-
-def _is_smooth(codes: np.ndarray) -> bool:
-    """Whether neighbours that differ are mostly close in the order of the mask's values."""
-    values, ranks = np.unique(codes, return_inverse=True)
-    ranks = ranks.reshape(codes.shape)
-    steps = np.concatenate([np.abs(np.diff(ranks, axis=axis)).ravel() for axis in (0, 1)])
-    return bool((steps[steps > 0] <= len(values) // 16).mean() > 0.7)
 
 
 def _histogram(codes: np.ndarray) -> dict[Any, int]:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from qd4v_dense.data.masks.class_lists import ClassList
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.known_sets import Known
 from qd4v_dense.data.masks.labels import Labels, ignored_codes
+from qd4v_dense.data.masks.objects import OBJECTS, require_classes_not_objects
 from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN, NO_PIXEL
-from qd4v_dense.data.masks.values import code_of, in_words, is_colour, rgb_of, value_of
+from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, is_colour, rgb_of, value_of
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.limits import require_classes
@@ -43,6 +45,8 @@ def decide_labels(
     ignore = given.get("ignore_index")
     asked = None if ignore is None else ignored_codes(ignore)
     tally = census.numbers
+    if not tally.masks:
+        raise InputError(f"Masks such as {_any_mask(census)} hold only nodata. Label some pixels.")
     if census.painted:
         choice = _of_polygons(tally, listed)
         for remark, images in census.remarks.items():
@@ -52,6 +56,8 @@ def decide_labels(
         ignore = known.ignore_index if ignore is None else ignore
         choice = Choice(dict(known.classes), ignored_codes(ignore), f"as in {known.name}")
     else:
+        if given.get("numbers", "auto") == "auto":
+            _require_classes(census, listed, given.get("drawn_on", "auto"))
         choice = _of_masks(census, listed, asked)
     ignored = set(choice.ignored)
     if asked is None and not census.painted:
@@ -80,7 +86,12 @@ def decide_labels(
         [value_of(code, choice.by_colour) for code in kept],
         ignore if ignore == "others" else values,
         given.get("drawn_on", "auto"),
+        given.get("numbers", "auto"),
     )
+
+
+def _any_mask(census: Census) -> Path:
+    return next(iter(census.passed.values()))[0].mask
 
 
 def one_class(folder: object, ignored: set[int]) -> InputError:
@@ -105,8 +116,6 @@ def _of_polygons(tally: Tally, listed: ClassList | None) -> Choice:
 
 def _of_masks(census: Census, listed: ClassList | None, asked: set[int] | None) -> Choice:
     by_colour = any(map(is_colour, census.numbers.masks)) or _palettes_show(census, listed)
-    if listed is None:
-        _require_classes_not_quantities(census)
     if listed is not None and listed.values is not None:
         return _of_table(census, listed, asked, by_colour)
     tally = census.tally(by_colour)
@@ -146,21 +155,20 @@ def _palettes_show(census: Census, listed: ClassList | None) -> bool:
     return len(census.numbers.masks) < len(census.colours.masks) == len(listed.names)
 
 
-def _require_classes_not_quantities(census: Census) -> None:
-    each = list(census.numbers.each.values())
-    if 2 * len(census.smooth) > len(each):
+def _require_classes(census: Census, listed: ClassList | None, drawn_on: str) -> None:
+    """Not depths, nor a number for each object. A list that is long enough settles it."""
+    each = census.numbers.each
+    if listed is not None and len(census.numbers.masks) <= len(listed.names) + 2:
+        return
+    if listed is None and 2 * len(census.smooth) > len(each):
         raise InputError(
             f"Masks such as {census.smooth[0]} have many values that change smoothly, as depth "
             "maps and photos do. Pass masks with one number for each class. If all those values "
-            "are classes, list them in classes.txt."
+            f"are classes, list them in classes.txt. {OBJECTS}"
         )
-    counted = [len(own) for own in each if set(own) == set(range(len(own)))]
-    if len(counted) == len(each) and len(set(counted)) > 2 and max(counted) > 5:
-        log.warning(
-            f"Each mask counts from 0 without a gap, up to {max(counted) - 1}, as the numbers of "
-            "objects do. Every number is taken for a class. If they are objects, save their "
-            "classes in their place."
-        )
+    if 3 * len(census.numbers.solid) >= 2 * len(census.numbers.masks):  # else they are blurred
+        masks = {pair.image: pair.mask for pairs in census.passed.values() for pair in pairs}
+        require_classes_not_objects(each, masks, drawn_on)
 
 
 def _usually_ignored(found: set[int]) -> set[int]:
@@ -187,7 +195,7 @@ def _of_table(census: Census, listed: ClassList, asked: set[int] | None, shown: 
     found = set(census.tally(by_colour).masks)
     if not coloured and sorted(codes) == [0, 1] and found == {0, 255} and asked is None:
         codes = [255 * code for code in codes]
-    usual = {255, *(code for code in found if code < 0 or code in (65535, _VOC_VOID))} - set(codes)
+    usual = _usually_ignored(found | set(codes)) - set(codes)
     classes = dict(zip(codes, listed.names, strict=True))
     return Choice(classes, usual if asked is None else asked, f"by {listed.source}", by_colour)
 
@@ -200,8 +208,6 @@ def _of_names(tally: Tally, listed: ClassList, asked: set[int] | None, by_colour
         named = [name for name in names if name.lower() not in _IGNORED_NAMES]
         require_classes(len(named), "segmentation", listed.source)
     ignored = _usually_ignored(found) if asked is None else asked
-    if asked is None and len(names) == len(found) - 1 and len(found) > 2 and 255 in found:
-        ignored = {255}
     rest = sorted(found - ignored)
     if len(names) == 1 and len(rest) == 2:
         names = [BACKGROUND, *names]
@@ -212,22 +218,23 @@ def _of_names(tally: Tally, listed: ClassList, asked: set[int] | None, by_colour
         codes = rest
     elif beyond and ignored == {0} and beyond == [count]:
         codes = range(1, count + 1)
-    elif asked is None and len(beyond) == 1 and 255 not in found:
-        ignored = _lone_stray(tally, listed, beyond[0]) | ignored
+    elif asked is None and len(rest) == count + 1:
+        stretched = rest[-1] == 255
+        if stretched or (beyond == [count] and not is_background(names[0])):
+            raise _one_name_short(tally, listed, rest)
     why = f"named in order by {listed.source}"
     return Choice(dict(zip(codes, names, strict=True)), ignored, why, by_colour)
 
 
-def _lone_stray(tally: Tally, listed: ClassList, code: int) -> set[int]:
-    """One value beyond the list means no label, unless the list may only lack a first line."""
-    if code == len(listed.names) and not is_background(listed.names[0]):
-        raise InputError(
-            f"{listed.source} names {code} classes, but the masks go from 0 to {code}, as in "
-            f"{tally.examples[code][0]}. Pass --ignore-index {code} or 0, whichever means no "
-            "label, or add the missing name, such as a first line `background`."
-        )
-    # In one mask of many, it is more likely a slip.
-    return {code} if 10 * tally.masks[code] >= max(tally.masks.values()) else set()
+def _one_name_short(tally: Tally, listed: ClassList, codes: Sequence[int]) -> InputError:
+    """The list may lack its first line or its last, or either value may mean no label."""
+    first, last = codes[0], codes[-1]
+    return InputError(
+        f"{listed.source} names {len(codes) - 1} classes, but the masks go from {first} to {last} "
+        f"in {len(codes)} values, as in {tally.examples[last][0]}. Pass --ignore-index {last} or "
+        f"{first}, whichever means no label, or add the missing name, such as a first line "
+        "`background`."
+    )
 
 
 def _of_values_alone(tally: Tally, asked: set[int] | None, by_colour: bool) -> Choice:
@@ -236,7 +243,7 @@ def _of_values_alone(tally: Tally, asked: set[int] | None, by_colour: bool) -> C
     codes = sorted(found - ignored)
     thin = [code for code in codes if code not in tally.solid]
     pixels = sum(tally.pixels.values(), Counter[Any]())
-    scribbled = 2 * sum(pixels[code] for code in ignored) > pixels.total()
+    scribbled = 2 * sum(pixels[code] for code in {*ignored, NO_DATA}) > pixels.total()
     if 1 < len(thin) < len(codes) <= 3 * len(thin) and not scribbled:
         raise InputError(
             f"Masks such as {tally.examples[thin[0]][0]} have {len(codes)} values or colours, of "

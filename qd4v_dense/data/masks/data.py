@@ -68,10 +68,23 @@ def class_pixels(labels: Labels, census: Census, part: str) -> np.ndarray:
 def require_labelled(labels: Labels, census: Census) -> None:
     for part, pairs in census.passed.items():
         if not class_pixels(labels, census, part)[:-1].any():
-            raise InputError(
-                f"Every pixel of the {part} images is ignored, as in {pairs[0].mask}. "
-                "Check --ignore-index and the classes."
-            )
+            raise _nothing_labelled(labels, census, part, pairs)
+
+
+def _nothing_labelled(
+    labels: Labels, census: Census, part: str, pairs: Sequence[Pair]
+) -> InputError:
+    """Where other masks have labels, these are blank. Only otherwise are the settings at fault."""
+    if all(labels.position(key) == IGNORE for key in census.tally(labels.by_colour).masks):
+        return InputError(
+            f"Every pixel of the {part} images is ignored, as in {pairs[0].mask}. "
+            "Check --ignore-index and the classes."
+        )
+    blank = [pair.mask if pair.shapes is None else pair.image for pair in pairs]
+    return InputError(
+        f"The {part} images have no labelled pixel, since these are blank: "
+        f"{some([str(path) for path in blank], 5)}. Label them, or remove each image with its mask."
+    )
 
 
 def require_trainable(labels: Labels, census: Census) -> None:

@@ -1,5 +1,6 @@
 """A segmentation data set's classes, and how the values in its masks map to them."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,10 +14,11 @@ from qd4v_dense.data.masks.drawing import Palette
 from qd4v_dense.data.masks.files import IGNORE, read_mask
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.masks.polygons import BACKGROUND
-from qd4v_dense.data.masks.values import code_of, in_words, rgb_of
+from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, rgb_of, value_of
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 
 UNKNOWN = -1
+_MOST_NAMED = 8
 
 
 def ignored_codes(ignore_index: Any) -> set[int]:
@@ -41,6 +43,7 @@ class Labels:
     mask_values: Sequence[Any]
     ignore_index: Any = "none"
     drawn_on: str = "auto"
+    numbers: str = "auto"
 
     def __post_init__(self) -> None:
         count = len(self.classes)
@@ -67,7 +70,7 @@ class Labels:
     @cached_property
     def _table(self) -> dict[Any, int]:
         table: dict[Any, int] = dict.fromkeys(
-            [*ignored_codes(self.ignore_index), BACKGROUND, NO_LABEL], IGNORE
+            [*ignored_codes(self.ignore_index), NO_DATA, BACKGROUND, NO_LABEL], IGNORE
         )
         for position, (name, value) in enumerate(zip(self.classes, self.mask_values, strict=True)):
             table[name] = table[code_of(value)] = position
@@ -83,10 +86,9 @@ class Labels:
         if pair.shapes is not None:
             indices, keys, _ = pair.by_name(self.drawn_on)
         else:
-            indices, colours = read_mask(pair.mask, pair.image, self.drawn_on)
-            if colours is not None and self.by_colour:
-                keys = colours.tolist()
-            elif indices.dtype == np.uint8:
+            stored = read_mask(pair.mask, pair.image, self.drawn_on, self.numbers == "objects")
+            indices = stored.in_colours() if self.by_colour else stored.codes
+            if indices.dtype == np.uint8:
                 keys = range(256)
             else:
                 codes = np.unique(indices)
@@ -101,9 +103,13 @@ class Labels:
         if isinstance(name := keys[0], str):
             return f"'{name}', which is no class.{did_you_mean(name, self.classes)} Rename it."
         known = in_words(key for key in map(code_of, self.mask_values) if key is not None)
+        strays = sorted({*keys, *ignored_codes(self.ignore_index)})
+        flag = shlex.quote(",".join(str(value_of(x, self.by_colour)) for x in strays))
+        flag = f"={flag}" if flag.startswith("-") else f" {flag}"  # or it would be read as a flag
         return (
             f"{in_words(keys, self.by_colour)}, but the classes are {known}. If that means no "
-            "label, pass it as --ignore-index. Otherwise list it as a class, or correct the mask."
+            f"label, add --ignore-index{flag if len(strays) <= _MOST_NAMED else ' others'} to the "
+            "command. Otherwise list it as a class, or correct the mask."
         )
 
     def as_stored(self, mask: np.ndarray) -> Image.Image:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -17,14 +18,15 @@ from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
 from qd4v_dense.data.masks.known_sets import Known, recognise
 from qd4v_dense.data.masks.legends import Legend, find_legends
 from qd4v_dense.data.masks.polygons import Painting, paint
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, require
+from qd4v_dense.data.masks.refusals import lone_masks, require_masks_to_learn_from, unpaired
+from qd4v_pretrain.core.errors import NoLabelsError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.finding.files import find_images, same_spelling
-from qd4v_pretrain.data.finding.places import File, Place
-from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.patterns import Patterns
+from qd4v_pretrain.data.finding.readings import require_one_reading
+from qd4v_pretrain.data.finding.tree import Tree, folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import name_unread, no_labels
@@ -83,7 +85,7 @@ class Found:
 
 @dataclass(frozen=True)
 class Layout:
-    """`images` and `masks` are folders under `root`. Left out, they are found.
+    """`images` and `masks` are `Patterns` under `root`. One that is left out is found.
 
     `split_names` gives a split's folder name where that is not train, val or test. `registered` has
     each split's configs of mmsegmentation's data sets, which that plugin lists in place of `read`.
@@ -109,82 +111,56 @@ class Layout:
     scribbles: bool | Literal["auto"] = "auto"
     empty_images: str = setting("auto", choices=EMPTY_IMAGES)
     coordinates: str = setting("auto", choices=COORDINATES)
+    numbers: str = setting("auto", choices=("auto", "classes", "objects"))
 
     def __post_init__(self) -> None:
         require_splits("dataset.splits", self.splits)
         require_bands("dataset.bands", self.bands)
         for split in self.split_names:
             checked("dataset.split_names", split, str, " in its keys", choices=SPLITS)
-        together = (self.images is None) == (self.masks is None)
-        require(together, "dataset.masks", self.masks, "given together with dataset.images")
+
+    @property
+    def patterns(self) -> Patterns:
+        images = _with_suffix(self.images, self.image_suffix)
+        return Patterns(images, _with_suffix(self.masks, self.mask_suffix), self.split_names)
+
+    def has_its_files(self) -> bool:
+        """Whether each pattern names some."""
+        return self.patterns.if_found(folder_of(Path(self.root))) == self.patterns
+
+    folders = has_its_files
 
     def read(self, tree: Tree | None = None) -> Found:
         """`tree` is that around `root`, if it has been listed already."""
-        root, given = Path(self.root), self.images is not None
-        if (given and not self.folders()) or not (root.is_dir() or _may_label(root)):
+        root, pairing = Path(self.root), None
+        if not (root.is_dir() or _may_label(root)) or not self.has_its_files():
             raise NoLabelsError(self._not_found())
-        tree, layout, pairing = tree or Tree.around(root), self, None
+        tree = tree or Tree.around(root, self.patterns)
+        given = tree.patterns.masks is not None
         if root.is_dir() and self.layout in ("auto", "masks"):
+            layout = self
             if (known := recognise(tree)) is not None and not given:
                 splits = [name for name in self.splits if name in known.splits]
                 layout = replace(self, splits=splits, **known.layout)
-            pairing = layout._pair(tree)
+                if known.layout and layout.has_its_files():
+                    tree = Tree(root, patterns=layout.patterns)
+            pairing = pair_files(*tree.images_and_masks())
             if pairing.labels and (given or not _are_segment_ids(tree, pairing)):
+                require_one_reading(tree)
+                require_masks_to_learn_from(tree, pairing)
                 return Found(self, tree, layout._read_masks(tree, pairing), known)
         if not given and (shapes := self._read_shapes(tree, root)) is not None:
             return Found(self, tree, shapes, None)
         if pairing and pairing.strays and not pairing.labels:
-            raise _unpaired(pairing)
-        raise no_labels(tree, self._not_found())
-
-    def folders(self) -> dict[str | None, tuple[Path, Path]]:
-        """Those that `images` and `masks` name, by split, or nothing if they are not there."""
-        images, masks = str(self.images), str(self.masks)
-        found: dict[str | None, tuple[Path, Path]] = {
-            name: (
-                Path(self.root, self._fill(images, name)),
-                Path(self.root, self._fill(masks, name)),
-            )
-            for name in (self.splits if "{split}" in images + masks else [None])
-        }
-        return found if any(a.is_dir() and b.is_dir() for a, b in found.values()) else {}
-
-    def _fill(self, pattern: str, split: str | None = "train") -> str:
-        return pattern.replace("{split}", self.split_names.get(str(split), str(split)))
-
-    def _pair(self, tree: Tree) -> Pairing:
-        suffixes = (self.image_suffix, self.mask_suffix)
-        if self.images is None and not self.mask_suffix:
-            images, masks = tree.images_and_masks()
-        else:
-            images, masks = (self._files(tree, side, suffixes[side]) for side in (0, 1))
-            taken = {file.path for file in masks}
-            images = [file for file in images if file.path not in taken]
-        return pair_files(images, masks, suffixes)
-
-    def _files(self, tree: Tree, side: int, suffix: str) -> list[File]:
-        if self.images is None:
-            sides = tree.sides if suffix else tree.images_and_masks()
-            files = [file for own in sides for file in own]
-            return sorted(file for file in files if file.path.stem.endswith(suffix))
-        by_split = "{split}" in str((self.images, self.masks)[side])
-        folders = {
-            pair[side]: split if by_split else None for split, pair in self.folders().items()
-        }
-        role = ("images", "labels")[side]
-        return [
-            File(path, Place(home, same_spelling(str(path.parent.relative_to(home))), split, role))
-            for home, split in folders.items()
-            for path in find_images(home)
-            if path.stem.endswith(suffix)
-        ]
+            raise unpaired(tree)
+        raise no_labels(tree, lone_masks(tree) or self._not_found())
 
     def _read_masks(self, tree: Tree, pairing: Pairing) -> dict[str, list[Pair]]:
         image, mask = next(iter(pairing.labels.items()))
         shown = [os.path.relpath(path, tree.root) for path in (image, mask.path)]
         log.info(f"Reading {tree.root} as images and masks, such as {shown[0]} and {shown[1]}.")
         found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
-        if self.images is None:
+        if tree.patterns.masks is None:
             name_unread(tree, pairing.accounted_for())
         legends = find_legends(tree, {file.path.parent for file in pairing.labels.values()})
         if legends:
@@ -217,16 +193,17 @@ class Layout:
             "test/; VOC's, Cityscapes' or CamVid's folders; or shapes from COCO, LabelMe, YOLO, "
             "CVAT, VIA or Label Studio"
         )
-        if self.images is not None:
-            others = ", ".join(self._fill("{split}", x) for x in self.splits if x != "train")
-            expected = self._fill(
-                f"{self.images}{_named(self.image_suffix)} beside "
-                f"{self.masks}{_named(self.mask_suffix)}"
-            ) + f"; and likewise for {others}" * (bool(others) and "{split}" in self.images)
+        if given := [x for x in (self.patterns.images, self.patterns.masks) if x]:
+            expected = " beside ".join(given)
+            if "{split}" in expected:
+                first, *others = (self.split_names.get(x, x) for x in self.splits)
+                expected = expected.replace("{split}", first)
+                if others:
+                    expected += f"; and likewise for {', '.join(others)}"
         return (
-            f"{root.absolute()} {'lacks the expected folders' if root.is_dir() else cause}. "
-            f"It should hold {expected}. "
-            "Pass the folder above them as --data, or set dataset.images and dataset.masks."
+            f"{root.absolute()} {'lacks the expected files' if root.is_dir() else cause}. "
+            f"It should hold {expected}. Pass the folder above them as --data, or name them by "
+            "their paths inside it, as in --images 'scans/*.jpg' --masks 'drawn/*.png'."
         )
 
 
@@ -253,15 +230,8 @@ def _require_outlines(data: BoxData) -> None:
         )
 
 
-def _unpaired(pairing: Pairing) -> InputError:
-    example = f", such as {pairing.images[0].path}" if pairing.images else ""
-    # Beside no folder of images, ``mask/`` is more likely a class.
-    sure = any(file.place.role == "images" for file in pairing.images)
-    return (InputError if sure else NoLabelsError)(
-        f"No mask, such as {pairing.strays[0].path}, has the name of an image{example}. Rename "
-        "them, or set dataset.image_suffix and dataset.mask_suffix to the parts that differ."
-    )
-
-
-def _named(suffix: str) -> str:
-    return f"/**/*{suffix}.*" if suffix else ""
+def _with_suffix(folder: str | None, suffix: str) -> str | None:
+    if not suffix:
+        return folder
+    pattern = f"**/*{glob.escape(suffix)}.*"
+    return f"{folder}/{pattern}" if folder else pattern

@@ -11,6 +11,7 @@ import numpy as np
 from qd4v_pretrain.core.errors import some
 
 NUMBERS = range(-32768, 65536)
+NO_DATA = NUMBERS[0]  # the code of pixels that a file itself says have no value
 _COLOUR = 1 << 24
 
 Value = int | str

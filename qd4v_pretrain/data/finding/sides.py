@@ -1,17 +1,19 @@
-"""Sorts a data set's image files into images, masks, and what was derived from either."""
+"""The one place where image files are sorted into images, masks, and what was derived from either.
+
+A file's pixels say whether it is a mask. Its name speaks only for a mask that is spoilt or has no
+image, so that this is reported.
+"""
 
 import re
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.data.finding.places import File
+from qd4v_pretrain.data.finding.looks import Look, have_one_size, kinds_of, look_of
+from qd4v_pretrain.data.finding.places import File, Place
+from qd4v_pretrain.data.finding.twins import find_twins
+from qd4v_pretrain.data.finding.words import meaning
 
 _MASK_NAME = re.compile(r"(^|[-_. ])(mask|label|gt|seg|segmentation)$|^(mask|label|gt)[-_]", re.I)
 _SHOWN = "viz|vis|visuali[sz](?:ed|ations?)|previews?|overlays?|thumbnails?"
@@ -22,12 +24,12 @@ _DERIVED_FOLDER = re.compile(
 )
 _DERIVED_NAME = re.compile(rf"(.+?)[-_. ](?:{_SHOWN}|depth|disparity|(colou?r(?:ed)?))", re.I)
 _TRAILING_WORDS = re.compile(r"([-_. ][^\W\d_][^\W_]*)+$")
-_LOSSY = (".jpg", ".jpeg", ".jpe", ".jfif")
+_FLAT = (Look.FLAT, Look.BLANK)
 
 
 class Sides(NamedTuple):
-    """`masks` may be masks, by their folders or names. `derived` are previews, depth maps and the
-    like: named after an image, but neither one to train on nor its mask.
+    """`derived` are previews, depth maps and the like: named after an image, but neither one to
+    train on nor its mask.
     """
 
     images: list[File]
@@ -36,19 +38,123 @@ class Sides(NamedTuple):
 
 
 def sort_images(root: Path, files: Sequence[File]) -> Sides:
+    """What `Patterns.mark` has marked is as the user says. The other side is found."""
+    said = [file for file in files if file.place.name is not None]
+    images = [file for file in said if file.place.role == "images"]
+    masks = [file for file in said if file.place.role == "labels"]
+    derived: list[File] = []
+    if not (images and masks):
+        found = _sort(root, files, images)
+        if not masks:
+            return found._replace(masks=_placed(found.images, found.masks, trusted=False))
+        taken = {file.path for file in masks}
+        images, derived = ([x for x in own if x.path not in taken] for own in found[::2])
+    return Sides(images, _placed(images, masks, trusted=True), derived)
+
+
+def _sort(root: Path, files: Sequence[File], given: Sequence[File]) -> Sides:
+    """`given` are the images, if the user has said which those are."""
     derived = _in_derived_folders(root, files) | _beside_originals(files)
-    images, named = by_name([file for file in files if file.path not in derived])
-    flat, others = _folders_of_flat_twins(images)
-    if flat:
-        top = len(root.parts)
-        drawn = [x for x in images if flat.intersection(x.path.parts[top:-1])]
-        images = [x for x in images if not flat.intersection(x.path.parts[top:-1])]
-        if len(flat) == 1 and not named:
-            images = [_as(x, "images", others) for x in images]
-            named = [_as(x, "labels", flat) for x in drawn]
-        else:
-            derived.update(file.path for file in drawn)
-    return Sides(images, named, [file for file in files if file.path in derived])
+    derived -= {file.path for file in given}
+    plain = [file for file in files if file.path not in derived]
+    masks = _find_masks(root, plain, given)
+    images = list(given) or [x for x in plain if x.path not in masks]
+    if masks and not given and _are_further_masks(images):
+        derived.update(file.path for file in images)
+        images = []
+    return Sides(
+        [_as_image(file) for file in images],
+        [file for file in plain if file.path in masks],
+        [file for file in files if file.path in derived],
+    )
+
+
+def _find_masks(root: Path, files: Sequence[File], given: Sequence[File]) -> set[Path]:
+    """Flat files that are named after other images, and files that are called masks and may be."""
+    taken = {file.path for file in given}
+    others, called = ([x for x in own if x.path not in taken] for own in by_name(files))
+    if _lie_apart(root, [*given, *others], called):
+        named = called
+    else:  # a folder ``mask`` may be a class of photos
+        named = [x for kind in kinds_of(called) if look_of(kind) != Look.COLOUR for x in kind]
+    masks = {file.path for file in named}
+    kinds = kinds_of([x for x in files if x.path not in masks and x.path not in taken])
+    if len(kinds) == 1 and not given and kinds[0][0].place.role != "labels":
+        shaded, flat = kinds[0], []  # with no others beside them, these are the images
+    else:
+        looks = [(kind, look_of(kind)) for kind in kinds]
+        shaded = list(given) or [x for kind, look in looks if look not in _FLAT for x in kind]
+        flat = [(kind, look) for kind, look in looks if look in _FLAT]
+    if not shaded and not named and all(file.place.role == "labels" for file in files):
+        return {file.path for file in files}
+
+    adopted = _named_after(shaded, flat)
+    if named or any(look == Look.FLAT for _, look in adopted):  # blank files alone prove nothing
+        masks.update(file.path for kind, _ in adopted for file in kind)
+    images = list(given) or [file for file in files if file.path not in masks]
+    if named and not _lie_apart(root, images, named) and not _are_masks(named, images):
+        masks -= {file.path for file in named}
+    return masks
+
+
+def _lie_apart(root: Path, images: Sequence[File], masks: Sequence[File]) -> bool:
+    """As ``images/`` and ``masks/`` do. ``images/mask/`` is more likely a class."""
+    if not masks or masks[0].place.role != "labels":
+        return False
+    above = masks[0].path.parts[len(root.parts) : -1]
+    among_images = any(meaning(name).role == "images" for name in above)
+    return not among_images and any(file.place.role == "images" for file in images)
+
+
+def _named_after(
+    images: Sequence[File], kinds: Sequence[tuple[list[File], Look]]
+) -> list[tuple[list[File], Look]]:
+    """The kinds in which most files have an image of their name and size."""
+    files = [file for kind, _ in kinds for file in kind]
+    twins = {twin.mask.path: twin for twin in find_twins(images, files)} if files else {}
+    adopted = []
+    for kind, look in kinds:
+        own = [twins[file.path] for file in kind if file.path in twins]
+        sizes = (have_one_size(twin.mask.path, twin.images[0].path) for twin in own[:3])
+        if 2 * len(own) >= len(kind) and any(sizes):
+            adopted.append((kind, look))
+    return adopted
+
+
+def _are_masks(called: Sequence[File], images: Sequence[File]) -> bool:
+    """With no image of their names they must look it, as the other files must not."""
+    if any(twin.sure for twin in find_twins(images, called)):
+        return True
+    return look_of(called) != Look.GREY and not (images and look_of(images) in _FLAT)
+
+
+def _are_further_masks(images: Sequence[File]) -> bool:
+    """As a tool's export without images has. Drawings in a folder of images or a split are not."""
+    for file in images:
+        if file.place.role == "images" or (file.place.split and not file.place.rest):
+            return False
+    return bool(images) and look_of(images) in _FLAT
+
+
+def _as_image(file: File) -> File:
+    if file.place.role != "labels":
+        return file
+    return File(file.path, file.place._replace(role=None))
+
+
+def _placed(images: Sequence[File], masks: Sequence[File], trusted: bool) -> list[File]:
+    """Each with its image's name and subfolders, by which it is paired. For masks that the user
+    has named, any likeness of the names is `trusted`.
+    """
+    twins = find_twins(images, masks) if masks else []
+    owners = {x.mask.path: x.images[0] for x in twins if len(x.images) == 1 and (x.sure or trusted)}
+    placed = []
+    for path, place in masks:
+        if (image := owners.get(path)) is not None:
+            name = image.path.stem if image.place.name is None else image.place.name
+            place = Place(place.home, image.place.rest, place.split, "labels", name)
+        placed.append(File(path, place))
+    return placed
 
 
 def by_name(images: Sequence[File]) -> tuple[list[File], list[File]]:
@@ -97,49 +203,3 @@ def _beside_originals(images: Sequence[File]) -> set[Path]:
         if (file.path.parent, found[1]) in stems
         and (not found[2] or file.place.role == "labels" or _MASK_NAME.search(found[1]))
     }
-
-
-def _folders_of_flat_twins(images: Sequence[File]) -> tuple[set[str], set[str]]:
-    """Where folders hold the same file names, those whose files are painted in flat colours, as
-    masks are, and the others.
-    """
-    by_name: dict[object, list[Path]] = defaultdict(list)
-    for path, place in images:
-        by_name[place.split, path.stem].append(path)
-    twins: dict[tuple[str, ...], list[list[Path]]] = defaultdict(list)
-    for paths in (own for own in by_name.values() if 2 <= len(own) <= 4):
-        if len({len(path.parts) for path in paths}) == 1:
-            levels = zip(*(path.parts[:-1] for path in paths), strict=True)
-            differing = [names for names in levels if len(set(names)) > 1]
-            if len(differing) == 1 and len(set(differing[0])) == len(paths):
-                twins[differing[0]].append(paths)
-    if not twins:
-        return set(), set()
-    folders, groups = max(twins.items(), key=lambda item: len(item[1]))
-    flat, sample = Counter[str](), groups[:: max(1, len(groups) // 3)][:3]
-    for paths in sample:
-        if all(path.suffix.lower() in _LOSSY for path in paths):
-            return set(), set()
-        try:
-            arrays = [np.asarray(read_image(path)) for path in paths]
-        except InputError:  # which is reported when the images are checked
-            return set(), set()
-        if len({array.shape for array in arrays}) == 1:
-            flat.update(name for name, x in zip(folders, arrays, strict=True) if _is_flat(x))
-    masks = {name for name, count in flat.items() if count == len(sample)}
-    others = set(folders) - set(flat)
-    return (masks, others) if others else (set(), set())
-
-
-def _is_flat(pixels: np.ndarray) -> bool:
-    rows = pixels[:: max(1, len(pixels) // 256)]
-    same = (rows[:, 1:] == rows[:, :-1]).all(axis=-1)
-    return same.size > 0 and same.mean() > 0.8 and len(np.unique(rows[..., 0])) <= 64
-
-
-def _as(file: File, role: str, folders: set[str]) -> File:
-    """As if those `folders` had the usual name for `role`."""
-    if not folders.intersection(file.path.parts[:-1]):
-        return file
-    rest = "/".join(part for part in file.place.rest.split("/") if part not in folders)
-    return File(file.path, file.place._replace(rest=rest, role=role))

@@ -1,6 +1,8 @@
 """What the names of folders and files say: which split, and whether images or labels."""
 
+import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 SPLITS = ("train", "val", "test")
@@ -63,6 +65,13 @@ def split_in(text: str) -> str | None:
 def without_splits(text: str) -> str:
     """What ``trainannot`` and ``valannot`` have in common."""
     return re.sub("|".join(sorted(_SPLITS, key=len, reverse=True)), "", text.lower())
+
+
+def shared_ends(names: Sequence[str]) -> tuple[str, str]:
+    """The letters that all of them start with, and those that all end in."""
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    end = os.path.commonprefix([name[::-1] for name in names])  # noqa: RUF071
+    return start, end[::-1]
 
 
 def is_unlabelled(folder: str) -> bool:

@@ -1,0 +1,63 @@
+"""Says why a segmenter cannot learn from a folder's masks as they lie, and what to pass."""
+
+from qd4v_pretrain.core.errors import InputError, NoLabelsError
+from qd4v_pretrain.data.finding.looks import Look, look_of
+from qd4v_pretrain.data.finding.readings import flag_for, how_to_pair
+from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.pairing import Pairing
+
+_ADD_IMAGES = (
+    "Put the images that they were drawn on in a folder images/ there, or export the labels again "
+    "with their images."
+)
+
+
+def unpaired(tree: Tree) -> InputError:
+    """For masks of which none has an image."""
+    images, masks, derived = tree.sides
+    # Other labels may serve another task, unless the folders say that these masks are meant.
+    meant = not tree.label_files or any(file.place.role == "images" for file in images)
+    error = InputError if meant else NoLabelsError
+    if images:
+        return error(
+            f"No mask, such as {masks[0].path}, has the name of an image, such as "
+            f"{images[0].path}. {how_to_pair(tree)}"
+        )
+    message = f"{tree.root} holds masks, such as {masks[0].path}, but no images. {_ADD_IMAGES}"
+    if derived:
+        flag = flag_for(tree, "--images", derived)
+        message += f" If files such as {derived[0].path.name} are the images, add {flag}"
+    return error(message)
+
+
+def lone_masks(tree: Tree) -> str | None:
+    """The message, if nothing but their pixels says that a folder's only files are masks."""
+    images = tree.sides.images
+    if tree.patterns.images or any(file.place.role == "images" for file in images):
+        return None
+    if not images or tree.label_files or look_of(images) != Look.FLAT:
+        return None
+    return f"{tree.root} holds only masks, such as {images[0].path}, and no images. {_ADD_IMAGES}"
+
+
+def require_masks_to_learn_from(tree: Tree, pairing: Pairing) -> None:
+    """A set for anomaly detection has masks only for those of its test images that show a flaw."""
+    labelled = [file for file in pairing.images if file.path in pairing.labels]
+    if {file.place.split for file in labelled} - {"val", "test"}:
+        return
+    others = [file for file in pairing.images if file.path not in pairing.labels]
+    in_train = {file.place.rest for file in others if file.place.split == "train"}
+    homes = pairing.labelled_homes()
+    flawless = [x for x in others if x.place.home in homes and x.place.rest in in_train]
+    if not flawless or {x.place.rest for x in flawless} & {x.place.rest for x in labelled}:
+        return
+    flags = (
+        flag_for(tree, "--images", labelled),
+        flag_for(tree, "--masks", pairing.labels.values()),
+    )
+    raise InputError(
+        f"{tree.root} is laid out for anomaly detection, as MVTec AD is: no training image has a "
+        f"mask, nor have those in {flawless[0].path.parent}. A segmenter has to see defects to "
+        f"learn them. To learn from the {len(labelled):,} images that have masks, and score on a "
+        f"part of those, add these flags:\n    {' '.join(flags)}"
+    )
