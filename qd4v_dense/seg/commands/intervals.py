@@ -4,9 +4,18 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.probe.scores import resampled_miou
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_pretrain.core.resampling import Interval, Resampler
+from qd4v_pretrain.data.roles import Splitter
+
+
+def resampler_of(
+    scored: QDMetric, pairs: Sequence[Pair], splitter: Splitter[Pair], folds: int
+) -> Resampler:
+    groups = dict(zip((str(x.image) for x in pairs), splitter.groups_of(pairs), strict=True))
+    return Resampler([groups[str(result.path)] for result in scored.each], folds)
 
 
 def intervals_of(
