@@ -1,12 +1,12 @@
 """Says whether more labels would help, where a learning curve is surer than its noise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from qd4v_pretrain.core.resampling import Interval, Resampler
+from qd4v_pretrain.core.resampling import FEWEST_UNITS, Interval, Resampler
 
 # Points for each doubling of the images.
 _CLEAR_GAIN = 1.0
@@ -50,6 +50,19 @@ def _gain_interval(
     slope_error = math.sqrt(scatter / (len(images) * doublings.var()))
     margin = math.hypot(margin, 2 * slope_error)
     return [float(gains[0]) - margin, float(gains[0]) + margin]
+
+
+def among_groups(curve: dict[str, Any] | None, groups: Sequence[Hashable]) -> dict[str, Any] | None:
+    """For a curve whose scored images were taken to be unrelated, and are in these `groups`.
+    At worst a group's images are copies, so its interval is widened as if they were.
+    """
+    if curve is None or curve["gain_interval"] is None:
+        return curve
+    units, gain = Resampler(groups).units, curve["gain_per_doubling"]
+    if units < FEWEST_UNITS:
+        return {**curve, "gain_interval": None}
+    margin = (curve["gain_interval"][1] - gain) * math.sqrt(len(groups) / units)
+    return {**curve, "gain_interval": [gain - margin, gain + margin]}
 
 
 def advice_from(curve: Mapping[str, Any] | None) -> str | None:

@@ -9,6 +9,11 @@ from torch import Tensor
 from qd4v_pretrain.core.resampling import Interval, Resampler
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import resampled
+from qd4v_tools.readout.settings import Settings
+
+
+def groups_in(data: Data, root: Path, settings: Settings) -> list[str]:
+    return data.splitter(root, settings).groups_of(range(len(data.images)))
 
 
 def intervals_of(

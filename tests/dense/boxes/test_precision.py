@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +11,12 @@ from detectron2.structures import Boxes, Instances
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qd4v_dense.boxes.intervals import intervals_of
 from qd4v_dense.boxes.matching import RULES
-from qd4v_dense.boxes.precision import Ranking, intervals, resample
+from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_pretrain.core.resampling import draws
+from qd4v_pretrain.core.resampling import Resampler, draws
 from qd4v_tools.scenes import write_voc_scenes
 
 NAMES = ["ball", "house", "tree"]
@@ -88,17 +90,19 @@ def test_counting_an_image_twice_is_the_same_as_listing_it_twice(rule):
 
 def test_an_interval_holds_the_score_and_the_gain_is_paired():
     ranking = Ranking(*scene(2, images=20), 4, "coco")
-    found = intervals(resample(ranking, ranking))
+    found = intervals_of({"fused": ranking, "baseline": ranking}, Resampler(range(20)))
     low, high = found["fused"]["AP"]
     assert low < ranking.means()[0] < high
-    assert found["gain"]["AP"] == [0, 0]
+    assert found["gain"]["AP"] is None  # as no draw has any
     assert ranking.summary()["by_class"]["AP"][3] is None
 
 
-def test_repeated_draws_score_as_if_each_were_scored():
+def test_repeated_draws_score_as_if_each_were_scored(tmp_path):
     ranking = Ranking(*scene(2, images=3), 4, "coco")
-    literal = [ranking.means(times) for times in draws(3)[:60]]
-    np.testing.assert_array_equal(resample(ranking, None)["fused"][:60], literal)
+    literal = [ranking.means(times)[0] for times in draws(3)[:60]]
+    intervals_of({"fused": ranking}, Resampler(range(3)), tmp_path)
+    stored = json.loads((tmp_path / "resampled.json").read_text())["fused"]
+    np.testing.assert_allclose(np.array(stored[:60], float), literal, atol=1e-3)
 
 
 def test_the_threshold_lies_in_the_gap_between_right_and_wrong_boxes():

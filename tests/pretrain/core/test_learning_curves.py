@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qd4v_pretrain.core.learning_curves import advice_from, as_curve
+from qd4v_pretrain.core.learning_curves import advice_from, among_groups, as_curve
 from qd4v_pretrain.core.resampling import Resampler
 
 
@@ -33,6 +33,14 @@ def test_a_sure_slope_gives_advice():
 )
 def test_a_slope_within_its_noise_gives_none(scores, noise, images):
     assert advice_from(curve(scores, noise, images)) is None
+
+
+def test_frames_of_a_few_scenes_give_no_advice():
+    rising = curve((40, 43, 46), noise=1)
+    assert among_groups(rising, range(16))["gain_interval"] == pytest.approx(
+        rising["gain_interval"]
+    )
+    assert advice_from(among_groups(rising, [0, 1, 2, 3] * 4)) is None
 
 
 def test_one_point_is_no_curve_and_a_stored_curve_with_no_noise_gives_no_advice():
