@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import listening
 from qd4v_tools.console import Parser, PathLike, named_bands
 from qd4v_tools.modules import import_modules
-from qd4v_tools.tasks import model_kind, require_segmenter
+from qd4v_tools.tasks import model_kind, require_kind, require_segmenter
 
 
 @listening()
@@ -21,37 +22,69 @@ def evaluate(
     device: str = "auto",
     bands: Sequence[int] | None = None,
     imports: PathLike | Sequence[PathLike] | None = None,
+    shift: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Write ``metrics.json`` and ``report.html`` again, and give the contents of the first."""
+    """Write ``metrics.json`` and ``report.html`` again, and give the contents of the first.
+
+    `shift` takes the place of `data`, to score a classifier only among the classes both have.
+    """
     from qd4v_pretrain.core import runs
+    from qd4v_pretrain.data.learnt import NothingUnseenError, out_of_fold_scores
 
     import_modules(imports)
-    folder, bands = None if data is None else Path(data), named_bands(bands)
     if tta or ignore_index is not None:
         require_segmenter(Path(run), "--tta" if tta else "--ignore-index")
+    if shift is not None:
+        require_kind(Path(run), "--shift", "readout")
+        if data is not None:
+            raise InputError("--data and --shift both name the data to score. Pass only one.")
+    flags = {"ignore_index": ignore_index, "drawn_on": drawn_on, "bands": named_bands(bands)}
+    reading = {key: value for key, value in flags.items() if value is not None}
     kind = model_kind(Path(run))
     # From before the model is read, or its scores could be written into the run that replaced it.
     with runs.locked(Path(run)):
-        if kind == "readout":
-            from qd4v_tools.readout.evaluation import evaluate_readout
+        try:
+            return _score(Path(run), kind, shift or data, device, tta, reading, shift is not None)
+        except NothingUnseenError as error:
+            as_trained = error.own_data and not (tta or reading or shift)
+            if as_trained and (metrics := out_of_fold_scores(Path(run))):
+                return metrics
+            raise
 
-            return evaluate_readout(
-                Path(run), None if data is None else str(data), device, drawn_on, bands
-            )
-        if kind == "detector":
-            from qd4v_dense.det.commands.evaluation import evaluate_detector
 
-            return evaluate_detector(Path(run), folder, device, drawn_on, bands)
-        from qd4v_dense.seg.commands.evaluation import evaluate_segmenter
+def _score(
+    run: Path,
+    kind: object,
+    data: PathLike | None,
+    device: str,
+    tta: bool,
+    reading: dict[str, Any],
+    shift: bool,
+) -> dict[str, Any]:
+    folder = None if data is None else Path(data)
+    drawn_on, bands = reading.get("drawn_on"), reading.get("bands")
+    if kind == "readout":
+        from qd4v_tools.readout.evaluation import evaluate_readout
 
-        flags = {"ignore_index": ignore_index, "drawn_on": drawn_on, "bands": bands}
-        reading = {key: value for key, value in flags.items() if value is not None}
-        return evaluate_segmenter(Path(run), folder, device, tta, reading)
+        source = None if data is None else str(data)
+        return evaluate_readout(run, source, device, drawn_on, bands, shift)
+    if kind == "detector":
+        from qd4v_dense.det.commands.evaluation import evaluate_detector
+
+        return evaluate_detector(run, folder, device, drawn_on, bands)
+    from qd4v_dense.seg.commands.evaluation import evaluate_segmenter
+
+    return evaluate_segmenter(run, folder, device, tta, reading)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("evaluate", __doc__)
     parser.common("run", "--data")
+    parser.add_argument(
+        "--shift",
+        metavar="DIR",
+        help="in place of --data: score a classifier only among the classes that DIR has too",
+    )
     parser.add_argument("--tta", action="store_true", help="average over scales and flips")
     parser.common("--ignore-index", "--drawn-on", "--bands", "--import", "--device")
     return parser.run(evaluate, argv)

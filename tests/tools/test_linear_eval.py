@@ -135,7 +135,7 @@ def test_features_are_kept_and_never_stale(fit, colours, tmp_path, caplog):
     write_image(changed)
     os.utime(changed, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert images_read() == 1
-    assert images_read({"size": 40}) == images_read({"view": "whole"}) == 42
+    assert images_read({"size": 40}) == images_read({"view": "centre"}) == 42
     other = tiny_ensemble()
     next(other.members[1].parameters()).data[0] += 1e-3
     save_ensemble(other, tmp_path / "other.safetensors")
@@ -162,7 +162,7 @@ def test_rare_and_missing_classes_get_a_right_answer(fit, colours, caplog):
 def test_unsplit_images_are_scored_again_on_the_same_part(fit, colours, tmp_path):
     shuffled = fit(data=colours / "train", cfg_options={"split_by": "shuffle"})
     assert shuffled["pictures"] == {"fit": 14, "held_out": 5, "report": 5}
-    metrics = fit(data=colours / "train")
+    metrics = fit(data=colours / "train", folds=0)
     assert sum(metrics["pictures"].values()) == 24
     assert evaluate(tmp_path / "run", device="cpu") == metrics
     assert evaluate(tmp_path / "run", data=colours / "val")["pictures"]["report"] == 9
@@ -215,7 +215,7 @@ def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
     # So short a fine-tuning of a random network tells such colours apart only for some seeds.
     assert metrics["shift"]["dim"]["fused"] > (70 if method == "probe" else 40)
     assert (
-        evaluate(tmp_path / "run", data=other, device=device)["fused"]
+        evaluate(tmp_path / "run", shift=other, device=device)["fused"]
         == metrics["shift"]["dim"]["fused"]
     )
     start, end = read_tensors(backbone, "ensemble")[0], tensors_of(tmp_path / "run")

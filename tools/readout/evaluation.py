@@ -31,43 +31,52 @@ from qd4v_tools.readout.scoring import (
     require_scorable,
     resampled,
     score_all,
+    widened,
 )
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.store import Readout, load_readout
+from qd4v_tools.readout.store import Readout, load_readout, warn_about_crops
 
 DATA_DIGEST = "the digest of the pictures and labels"
 
 
 def evaluate_readout(
-    run: Path, data: str | None, device: str, drawn_on: str | None, bands: list[int] | None = None
+    run: Path,
+    data: str | None,
+    device: str,
+    drawn_on: str | None,
+    bands: list[int] | None = None,
+    shift: bool = False,
 ) -> dict[str, Any]:
-    """Scores on other images, labels or settings than the run's own go under ``evaluations/``."""
+    """Scores on other images, labels or settings than the run's own go under ``evaluations/``.
+
+    Every image counts and every class may be predicted, unless `data` is named as a `shift`.
+    """
     chosen_device, readout = choose_device(device), load_readout(run)
     settings, own = readout.settings, Source.parse(readout.settings.named("data"))
     asked: dict[str, object] = {"drawn_on": drawn_on, "bands": bands}
     changed = {key: x for key, x in asked.items() if x not in (None, getattr(settings, key))}
     vars(settings).update(changed)
     source = own if data is None else Source.parse(data)
-    whole, where = read_like(source, settings, readout.kind), str(source.path)
+    whole, where = read_like(source, settings, readout.kind, readout.crops), str(source.path)
 
     def identify(rows: Sequence[int]) -> str:
         return fingerprint_images([whole.images[row] for row in rows])
 
     splitter = whole.splitter(source.path, settings)
     chosen = splitter.to_score(whole.by_split(), identify, readout.record, run)
-    report = align(whole.take(chosen.items), readout.kind, readout.names, where)
+    report = align(whole.take(chosen.items), readout.kind, readout.names, where, shift)
     require_scorable(report, readout.metric, where)
     targets = (readout.kind, readout.names, readout.metric)
-    shifted = read_shifted(settings, *targets) if chosen.own else {}
+    shifted = read_shifted(settings, *targets, readout.crops) if chosen.own and not shift else {}
 
     cache = FeatureCache(readout.ensemble, readout.view, settings, chosen_device)
     predictions = readout.predict(cache.of(report, readout.pooling.parts))
     labels = labels_digest(report, shifted)
-    if not chosen.own:
-        predictions = among_present(predictions, report)
-    again = chosen.own and not changed and _has_own_labels(readout, labels, whole)
+    predictions = among_present(predictions, report) if shift else widened(predictions, report)
+    again = chosen.own and not (changed or shift) and _has_own_labels(readout, labels, whole)
     digest = with_settings(chosen.fingerprint, {"labels": labels, **changed})
-    with runs.evaluation(run, source.path, digest, chosen.split, own=again) as folder:
+    variant = "-shift" if shift else ""
+    with runs.evaluation(run, source.path, digest, chosen.split, again, variant) as folder:
         place = ((own if again else source).name, chosen.split, folder)
         return score_and_report(readout, predictions, report, shifted, cache, *place)
 
@@ -95,24 +104,24 @@ def _has_own_labels(readout: Readout, labels: str, whole: Data) -> bool:
 
 
 def read_shifted(
-    settings: Settings, kind: str, names: Sequence[str], metric: str
+    settings: Settings, kind: str, names: Sequence[str], metric: str, crops: bool | None
 ) -> dict[str, Data]:
     """Each other data set's test split, else its val split, else all of it."""
     found = {}
     for source in map(Source.parse, settings.shift):
         if source.name in found:
             raise InputError(f"Two data sets in --shift are called {source.name}. Rename one.")
-        data = read_like(source, settings, kind)
-        found[source.name] = align(
-            data.take(data.rows(data.last_split)), kind, names, str(source.path)
-        )
+        data = read_like(source, settings, kind, crops)
+        scored = data.take(data.rows(data.last_split))
+        found[source.name] = align(scored, kind, names, str(source.path), shift=True)
         require_scorable(found[source.name], metric, str(source.path))
     return found
 
 
-def read_like(source: Source, settings: Settings, kind: str) -> Data:
+def read_like(source: Source, settings: Settings, kind: str, crops: bool | None) -> Data:
     task = "classification" if kind == "classes" else "regression"
-    return source.read(settings.targets, task, settings.drawn_on, settings.bands_in_range)
+    bands = settings.bands_in_range
+    return source.read(settings.targets, task, settings.drawn_on, bands, crops=crops)
 
 
 def score_and_report(
@@ -126,7 +135,8 @@ def score_and_report(
     folder: Path,
 ) -> dict[str, Any]:
     scored, metric = score_all(predictions, report), readout.metric
-    pairs = zip(readout.names, scored["fused"]["each"], strict=True)
+    warn_about_crops(readout)
+    pairs = zip(report.names, scored["fused"]["each"], strict=True)
     if absent := [target for target, score in pairs if score is None]:
         cause = "no reported image shows them" if report.kind == "classes" else "they do not vary"
         log.warning(f"Left out of the means, as {cause}: {some(absent)}.")
@@ -151,20 +161,21 @@ def score_and_report(
         "metric": metric,
         **headline(scored, metric),
         "weights": readout.heads.weights.tolist(),
-        "classes": readout.names,
+        "classes": report.names,
         "absent_classes": absent,
         **about(readout.ensemble),
         "data": name,
         "scores": scored,
         "intervals": write_resampled(folder, by_draw),
         "shift": shift,
-        "confusion": as_matrix(confusion, len(readout.names)) if confusion else None,
+        "confusion": as_matrix(confusion, len(report.names)) if confusion else None,
         **{key: readout.record.get(key) for key in ("cross_validation", "learning_curve")},
+        "twins_left_out": readout.record.get("twins_left_out", 0),
         "fit": readout.record["fit"],
         "pictures": {**readout.record["pictures"], "report": len(report.images)},
     }
     metrics = write_metrics(folder, metrics)
     seconds = seconds_alone(readout.ensemble.to(cache.device), readout.view, cache.dtype)
-    matrix = show_confusion(confusion, readout.names) if confusion else None
+    matrix = show_confusion(confusion, report.names) if confusion else None
     write_report(folder, metrics, worst_images(report, predictions[-1]), matrix, seconds)
     return metrics

@@ -18,20 +18,26 @@ from qd4v_tools.readout.data.views import View, random_crop
 from qd4v_tools.readout.evaluation import read_like
 from qd4v_tools.readout.features import features_of
 from qd4v_tools.readout.prediction import Predictor
-from qd4v_tools.readout.scoring import align, score_one
-from qd4v_tools.readout.store import Readout, load_readout
+from qd4v_tools.readout.scoring import align, score_one, widened
+from qd4v_tools.readout.store import CROPS, Readout, load_readout
 
 _TOLERANCE = 0.02
 
 
 class ExportedReadout:
     def __init__(self, run: Path) -> None:
+        self.run = run
         self.readout = readout = load_readout(run)
         readout.settings.precision = "float32"
         self.module: nn.Module = _Whole(copy.deepcopy(readout))
         self.output = "probabilities" if readout.kind == "classes" else "values"
         self.axes = {INPUT: {0: "batch", 1: "height", 2: "width"}, self.output: {0: "batch"}}
-        self.metadata = {"classes": readout.names, **as_settings(readout.settings.bands_in_range)}
+        self.metadata: dict[str, Any] = {
+            "classes": readout.names,
+            **as_settings(readout.settings.bands_in_range),
+        }
+        if readout.crops:
+            self.metadata["expects"] = CROPS
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
         (result,) = Predictor(self.readout, torch.device("cpu"))([image])
@@ -42,8 +48,9 @@ class ExportedReadout:
     def trial(self, data: Path | None) -> Trial:
         readout, settings = self.readout, self.readout.settings
         source = Source.parse(str(data or settings.named("data")))
-        whole, where = read_like(source, settings, readout.kind), str(source.path)
-        parts = whole.parts(source.path, settings)
+        whole, where = read_like(source, settings, readout.kind, readout.crops), str(source.path)
+        splitter = whole.splitter(source.path, settings)
+        fit, unseen = splitter.for_trial(whole.by_split(), readout.record, self.run)
 
         def score(rows: Sequence[int], each: Iterable[Outputs]) -> float:
             own = align(whole.take(rows), readout.kind, readout.names, where)
@@ -51,11 +58,9 @@ class ExportedReadout:
             if readout.kind == "keypoints":  # which are scored as fractions of the image
                 sizes = [image.read().size * (len(readout.names) // 2) for image in own.images]
                 values = values / np.array(sizes)
-            return score_one(torch.from_numpy(values), own)[readout.metric] or 0
+            return score_one(widened(torch.from_numpy(values), own), own)[readout.metric] or 0
 
-        return Trial(
-            parts.fit, parts.held_out, lambda row: whole.images[row].read(), score, readout.metric
-        )
+        return Trial(fit, unseen, lambda row: whole.images[row].read(), score, readout.metric)
 
 
 class _Whole(nn.Module):
@@ -70,7 +75,7 @@ class _Whole(nn.Module):
         for seed in range(1, readout.view.count):
             *box, mirrored = random_crop(size[0], size[1], seed, torch.minimum)
             view = bicubic(x, box, readout.view.size)
-            views.append(view.flip(3) if mirrored else view)
+            views.append(view.flip(3) if mirrored and readout.view.mirrors else view)
         features = features_of(
             self.network, torch.stack(views, 1), readout.pooling.parts, torch.float32
         )

@@ -81,7 +81,7 @@ def _low_shot(
     settings, data, where = setup.settings, setup.data, str(setup.source.path)
     splitter = data.splitter(setup.source.path, settings)
     roles = splitter.divide(data.by_split())
-    train = np.setdiff1d(data.rows("train"), roles.report)
+    train = np.intersect1d(data.rows("train"), roles.fit + roles.held_out)
     count, report = round(settings.fraction * len(train)), data.take(roles.report)
     if count < _FEWEST_DRAWN:
         raise InputError(

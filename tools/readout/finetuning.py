@@ -28,6 +28,7 @@ from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
 
 KIND = "fine-tuning state"
+_AS_LIKELY = 0.01  # nats for each image
 
 
 class _Tuned(nn.Module):
@@ -43,7 +44,8 @@ class _Tuned(nn.Module):
 
 
 class FineTuning:
-    """Keeps the learning rate and epoch with the best held-out accuracy, and fits the fusion there.
+    """Keeps the learning rate and epoch with the best held-out accuracy. Each head's temperature
+    and the fusion are fitted on the held-out images there.
 
     Its state is saved after each epoch, with the `identity` that a resumed run must share.
     """
@@ -88,7 +90,7 @@ class FineTuning:
                 model.load_state_dict(initial)
                 optimiser = _optimiser(model)
             self._epoch(model, optimiser, lr, epoch)
-            predictions = self._predict(model)
+            predictions = self._logits(model).softmax(dim=2)
             if not predictions.isfinite().all():
                 log.warning(f"At the learning rate {lr:g} the loss stopped being finite.")
                 record["done"] = (turn + 1) * settings.epochs
@@ -109,16 +111,19 @@ class FineTuning:
                 "Fine-tuning diverged at every learning rate. Lower the setting `lrs`."
             )
 
+        logits = self._logits(best)
+        scales = torch.stack([_calibrating_scale(own, labels) for own in logits])[:, None]
+        head = Head(best.head.weight * scales[..., None], best.head.bias * scales)
         stacker = Stacker(shape[0])
-        stacker.add(self._predict(best), F.one_hot(labels, shape[1]))
+        stacker.add((logits * scales[..., None]).softmax(dim=2), F.one_hot(labels, shape[1]))
         weights = stacker.solve(settings.fusion_method if len(used) > 1 else "equal", used=used)
-        heads = StackedHeads(best.head, weights.double(), None, True)
+        heads = StackedHeads(head, weights.double(), None, True)
         return best.ensemble.cpu(), heads, record["chosen"]
 
-    def _predict(self, model: _Tuned) -> Tensor:
+    def _logits(self, model: _Tuned) -> Tensor:
         images, size = self.held_out.images, self.settings.batch_size
         features = extract(model.ensemble, images, self.view, [POOLED], self.device, size)
-        return model.head(features[POOLED]).softmax(dim=2)
+        return model.head(features[POOLED])
 
     def _epoch(self, model: _Tuned, optimiser: Any, lr: float, epoch: int) -> None:
         """With a cosine decay. Each branch has its own loss. Batch norm stays frozen."""
@@ -138,6 +143,14 @@ class FineTuning:
             F.cross_entropy(logits.flatten(0, 1), answers[step].repeat(len(logits))).backward()
             optimiser.step()
             optimiser.zero_grad()
+
+
+def _calibrating_scale(logits: Tensor, labels: Tensor) -> Tensor:
+    """Temperature scaling. Of the scales that held-out images cannot tell apart, that nearest 1."""
+    exponents = torch.arange(-16, 49, dtype=torch.float64) / 4
+    losses = torch.stack([F.cross_entropy(logits * 2**x, labels) for x in exponents])
+    good = exponents[losses <= losses.min() + _AS_LIKELY]
+    return 2 ** good[good.abs().argmin()]
 
 
 def _optimiser(model: _Tuned) -> torch.optim.Optimizer:

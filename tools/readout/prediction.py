@@ -13,7 +13,7 @@ from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
 from qd4v_pretrain.core.reports import as_csv
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_tools.readout.features import features_of
-from qd4v_tools.readout.store import Readout
+from qd4v_tools.readout.store import Readout, warn_about_crops
 
 _FIRST = ["file_name", "prediction"]
 _VIEWS_AT_ONCE, _PIXELS_AT_ONCE = 32, 50_000_000
@@ -21,6 +21,7 @@ _VIEWS_AT_ONCE, _PIXELS_AT_ONCE = 32, 50_000_000
 
 class Predictor:
     def __init__(self, readout: Readout, device: torch.device) -> None:
+        warn_about_crops(readout)
         self.readout, self.device = readout, device
         self.bands: Bands | None = readout.settings.bands_in_range
         self.network, names = readout.ensemble.eval().to(device), readout.names

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import yaml
 
+from qd4v_dense.data.sides import has_sides
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import require
@@ -15,8 +16,7 @@ from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.run_range import deep_among, settle_range
 from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.roles import SHUFFLED
-from qd4v_pretrain.data.split_records import was_shuffled
+from qd4v_pretrain.data.split_records import began_with
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2
 from qd4v_pretrain.models.features import FeatureExtractor
 from qd4v_pretrain.models.loading import absolute_sources, files_of_sources, load_extractor
@@ -51,10 +51,16 @@ def prepare(
         run, command, overwrite=overwrite, resume=resume, inputs=files_of_sources(backbone)
     )
     settings = replace(settings, groups=groups.as_stored(settings.groups))
+    crops_classes = False
     if resume and (run / "config.yaml").is_file():
         earlier = as_stored(read_settings(Settings, run / "config.yaml", {}, run))
-        if was_shuffled(run):
-            settings.split_by = earlier["split_by"] = SHUFFLED
+        crops_classes = earlier["view"] == "auto"  # only the first release left the view open
+        if settings.view == "auto":
+            settings.view = earlier["view"]
+        if split_by := began_with(run):
+            settings.split_by = earlier["split_by"] = split_by
+        if settings.folds is None:
+            settings.folds = earlier["folds"]
         settings.value_range = settings.value_range or earlier["value_range"]
         now = {key: value for key, value in as_stored(settings).items() if key not in _FREE}
         runs.require_same(run, earlier, now, may_change=())
@@ -76,16 +82,17 @@ def prepare(
         log.info("No backbone is named, so the default members are used.")
     for member in (x for x in ensemble.feature_info if x.source):
         log.info(f"  {member.name}: {member.source}")
-    centre = data.kind == "classes" or settings.published
+    centre = settings.published or (crops_classes and data.kind == "classes")
     frame = settings.view if settings.view != "auto" else "centre" if centre else "whole"
     size = settings.size or (224 if settings.published else ensemble.spec.preprocessing.size)
     resolved = replace(
         settings,
         data=str(source),
+        view=frame,
         shift=[str(Source.parse(text)) for text in settings.shift],
         backbone=absolute_sources(backbone),
     )
-    view = View(size, frame, settings.views)
+    view = View(size, frame, settings.views, settings.published or not has_sides(data.names))
     return ReadoutSetup(resolved, chosen_device, source, data, metric, ensemble, view)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
@@ -106,23 +107,38 @@ def require_scorable(data: Data, metric: str, where: str) -> None:
         )
 
 
-def align(data: Data, kind: str, names: Sequence[str], where: str) -> Data:
-    """`data` in another data set's numbering. What that one has no name for is left out."""
+def align(data: Data, kind: str, names: Sequence[str], where: str, shift: bool = False) -> Data:
+    """`data` in another data set's numbering. Classes that it has no name for are numbered after
+    its own, or under a `shift` are left out with their images. So are numbers without a name.
+    """
     shared = [name for name in data.names if name in names]
-    if data.kind != kind or len(shared) < (2 if kind == "classes" else 1):
+    if data.kind != kind or len(shared) < (2 if kind == "classes" and shift else 1):
         raise InputError(
             f"{where} has the {data.kind} {some(data.names, 5)}, and the run has the {kind} "
             f"{some(names, 5)}. Give them the same names."
         )
-    if unknown := [name for name in data.names if name not in shared]:
+    unknown = [name for name in data.names if name not in shared]
+    if kind == "classes" and not shift:
+        present = {data.names[label] for label in set(data.targets.tolist())}
+        if unknown := [name for name in unknown if name in present]:
+            log.warning(
+                f"Counted as wrong in {where}, as the run does not know them: {some(unknown)}."
+            )
+        names = [*names, *unknown]
+    elif unknown:
         log.warning(f"Left out of {where}, as the run does not know them: {some(unknown)}.")
     if kind == "classes":
-        labels = np.array([names.index(x) if x in shared else -1 for x in data.names])[data.targets]
+        labels = np.array([names.index(x) if x in names else -1 for x in data.names])[data.targets]
         return replace(data, names=list(names), targets=labels).take(np.flatnonzero(labels >= 0))
     targets = np.full((len(data.images), len(names)), np.nan)
     for name in shared:
         targets[:, names.index(name)] = data.targets[:, data.names.index(name)]
     return replace(data, names=list(names), targets=targets)
+
+
+def widened(predictions: Tensor, data: Data) -> Tensor:
+    """With a probability of 0 for each class that `align` added."""
+    return F.pad(predictions, (0, len(data.names) - predictions.shape[-1]))
 
 
 def among_present(predictions: Tensor, data: Data) -> Tensor:

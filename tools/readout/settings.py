@@ -9,7 +9,7 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import SEED, setting
 from qd4v_pretrain.data.decoding.bands import Bands, in_range, require_bands, require_range
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.roles import BY_NAME, HELD_OUT_LIMITS, SPLIT_BY, require_folds
+from qd4v_pretrain.data.roles import BY_CONTENT, HELD_OUT_LIMITS, SPLIT_BY, require_folds
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
 
@@ -24,9 +24,9 @@ class Settings:
     targets: list[str] = setting([])
     metric: str = setting("auto", choices=("auto", "top1", "mean_per_class", "R2", "PCK"))
     held_out: float = setting(0.2, **HELD_OUT_LIMITS)
-    split_by: str = setting(BY_NAME, choices=SPLIT_BY)
+    split_by: str = setting(BY_CONTENT, choices=SPLIT_BY)
     groups: str | None = None
-    folds: int = 0
+    folds: int | None = None
     drawn_on: str = setting("auto", choices=DRAWN_ON)
     bands: list[int] | None = None
     value_range: list[float] | None = None
@@ -64,7 +64,7 @@ class Settings:
         require_bands("bands", self.bands)
         require_range("value_range", self.value_range)
         check("lrs", bool(self.lrs), "a list of learning rates")
-        require_folds("--folds", self.folds)
+        require_folds("--folds", self.folds or 0)
         if self.method != "probe":
             check("folds", not self.folds, f"left out for {self.method}, which keeps no features")
             for key, allowed in (

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import as_stored, keys_of, validated
 from qd4v_pretrain.core.storage.tensor_files import (
     load_strictly,
@@ -21,6 +22,8 @@ from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
+
+CROPS = "a close crop around one object"
 
 
 @dataclass(frozen=True)
@@ -37,9 +40,23 @@ class Readout:
     settings: Settings
     record: dict[str, Any]
 
+    @property
+    def crops(self) -> bool | None:
+        """Whether it learnt from a crop around each object. The first release did not record it."""
+        return self.record["fit"].get("crops")
+
     def predict(self, features: Features, rows: object = slice(None)) -> Tensor:
         """Each branch's predictions and then the fusion's, (branches + 1, rows, K)."""
         return self.heads(self.pooling.blocks(features, rows))
+
+
+def warn_about_crops(readout: Readout) -> None:
+    if readout.crops:
+        log.warning(
+            f"This model takes {CROPS}, since it learnt from such crops. On a whole scene its "
+            "keypoints are wrong. Crop each object first, or use `qd4v train-det`, which finds "
+            "the objects too."
+        )
 
 
 def save_readout(readout: Readout, run: Path) -> None:

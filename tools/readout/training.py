@@ -8,13 +8,13 @@ import numpy as np
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
-from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
 from qd4v_pretrain.data.decoding.survey import check_images
 from qd4v_pretrain.data.roles import Parts
 from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
-from qd4v_tools.readout.data.requirements import require_trainable
+from qd4v_tools.readout.data.requirements import differ, require_trainable
 from qd4v_tools.readout.evaluation import (
     DATA_DIGEST,
     data_digest,
@@ -39,10 +39,12 @@ def fit_readout(
     with all_at_once():
         setup = prepare(settings, run, "linear-eval", device, **flags)
         settings, data = setup.settings, setup.data
+        if settings.folds is None:
+            settings.folds = _usual_folds(setup)
         splitter = data.splitter(setup.source.path, settings)
         roles = splitter.divide(data.by_split())
         _check_roles(setup, roles)
-        shifted = read_shifted(settings, data.kind, data.names, setup.metric)
+        shifted = read_shifted(settings, data.kind, data.names, setup.metric, data.crops)
         poolings = candidates(settings, setup.ensemble, len(data.images))
         parts = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
         cache = FeatureCache(setup.ensemble, setup.view, settings, setup.device)
@@ -93,9 +95,11 @@ def fit_readout(
         assert heads is not None
 
         fit.update(features=str(pooling), fusion=settings.fusion_method, protocol=settings.protocol)
+        fit.update(view=setup.view.frame, crops=data.crops)
         record |= {
             "fit": {**fit, "views": settings.views, "fine_tuned": settings.method != "probe"},
             "pictures": {"fit": len(roles.fit), "held_out": len(roles.held_out)},
+            "twins_left_out": len(roles.left_out),
             "report_fingerprint": fingerprint_images(own.images),
             "report_labels": labels_digest(report, shifted),
             "identity": identity,
@@ -108,6 +112,19 @@ def fit_readout(
         metrics = score_and_report(readout, predictions, report, shifted, cache, *place)
         runs.remove_checkpoints(run)
         return metrics
+
+
+def _usual_folds(setup: ReadoutSetup) -> int:
+    """A probe's folds are cheap, so a small set gets some, if each has something to learn."""
+    splitter, found = setup.data.splitter(setup.source.path, setup.settings), setup.data.by_split()
+    if setup.settings.method != "probe" or not (folds := splitter.usual_folds(found)):
+        return 0
+    with quietly():
+        roles = replace(splitter, folds=folds).divide(found)
+    if not all(differ(setup.data, fold.fit) for fold in roles.folds):
+        return 0
+    log.info(f"So few images are scored in {folds} folds. --folds 0 is quicker, and less sure.")
+    return folds
 
 
 def _check_roles(setup: ReadoutSetup, roles: Parts[int]) -> None:

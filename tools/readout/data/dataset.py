@@ -17,6 +17,8 @@ from qd4v_pretrain.data.finding.files import tidy_name
 from qd4v_pretrain.data.finding.tree import folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.roles import Parts, Splitter, last_split
+from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT, runs_among
+from qd4v_pretrain.models.loading import files_of_sources
 from qd4v_tools.readout.data.carving import carve
 from qd4v_tools.readout.settings import Settings
 
@@ -51,7 +53,8 @@ class Data:
 
     For classes, `targets` (n,) are positions in `names`. Otherwise they are (n, names), with NaN
     where missing. Keypoints are x, y, x, y... as fractions of the image, and `units` (n, 2) is its
-    size over the longer side of the object's box.
+    size over the longer side of the object's box. Where keypoints were read on whole images,
+    `as_crops` has the same objects, each in a crop around its box.
     """
 
     kind: str
@@ -61,6 +64,7 @@ class Data:
     splits: np.ndarray
     units: np.ndarray | None = None
     metric: str | None = None
+    as_crops: Data | None = None
 
     @classmethod
     def of_classes(cls, rows: Iterable[tuple[ImageRef, str, str]]) -> Data:
@@ -83,7 +87,13 @@ class Data:
     def take(self, rows: Rows) -> Data:
         images, units = [self.images[row] for row in rows], self.units
         parts: dict[str, Any] = {"targets": self.targets[rows], "splits": self.splits[rows]}
-        return replace(self, images=images, units=None if units is None else units[rows], **parts)
+        parts.update(units=None if units is None else units[rows], as_crops=None)
+        return replace(self, images=images, **parts)
+
+    @property
+    def crops(self) -> bool:
+        """Whether its images are parts of their files, each around one object."""
+        return any(image.box is not None for image in self.images)
 
     def carve(self, rows: np.ndarray, count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
         """The rest of `rows`, and `count` of them. Every class keeps an image in the rest."""
@@ -111,9 +121,13 @@ class Data:
 
     def splitter(self, source: Path, settings: Settings) -> Splitter[int]:
         """`source` is the folder or file that it was read from."""
+        as_published = settings.published and settings.split_by == BY_CONTENT
         return Splitter(
             *(folder_of(source), settings.held_out, settings.seed),
-            *(settings.split_by, settings.groups, settings.folds),
+            by=AS_PUBLISHED if as_published else settings.split_by,
+            groups=settings.groups,
+            folds=settings.folds or 0,
+            earlier=runs_among(files_of_sources(settings.backbone)),
             file_of=self._whole_file,
             source_of=self._source,
             label_of=self.targets.item if self.kind == "classes" else None,

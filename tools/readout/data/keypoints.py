@@ -49,16 +49,28 @@ def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto
     cut = max(Counter(str(pose.image.source) for pose in listed).values(), default=0) > 1
     if cut:
         log.info("Some images have several objects, so each is cut out around its box.")
-    rows, units, problems = [], [], []
-    for image, points, split, box, size, source in listed:
+    upright, problems = [], []
+    for pose in listed:
         try:
-            drawn = find_frame(str(image.source), source, size, drawn_on)
+            drawn = find_frame(str(pose.image.source), pose.source, pose.size, drawn_on)
         except InputError as error:
             problems.append(str(error))
             continue
-        origin, frame, points = np.zeros(2), np.array(drawn.upright), drawn.points(points)
-        around = points if box is None else drawn.points(np.reshape(box, (2, 2)))
-        low, high = np.nanmin(around, axis=0), np.nanmax(around, axis=0)
+        points = drawn.points(pose.points)
+        around = points if pose.box is None else drawn.points(np.reshape(pose.box, (2, 2)))
+        box = [*np.nanmin(around, axis=0), *np.nanmax(around, axis=0)]
+        upright.append(pose._replace(points=points, box=box, size=drawn.upright))
+    report_problems("These images cannot be used:", list(dict.fromkeys(problems)))
+    crops = _as_data(joints, upright, cut=True)
+    return crops if cut else replace(_as_data(joints, upright, cut=False), as_crops=crops)
+
+
+def _as_data(joints: Sequence[str], poses: Sequence[Pose], cut: bool) -> Data:
+    """Each pose is upright, and has its box and its image's size."""
+    rows, units = [], []
+    for image, points, split, box, size, _ in poses:
+        origin, frame = np.zeros(2), np.array(size)
+        low, high = np.array(box).reshape(2, 2)
         extent = max(1, *(high - low))
         if cut:
             frame = np.minimum(np.ceil(_CROP * np.maximum(high - low, extent / 4)), 2 * frame)
@@ -67,7 +79,6 @@ def of_poses(joints: Sequence[str], poses: Iterable[Pose], drawn_on: str = "auto
             image = image._replace(box=(left, top, right, bottom))
         rows.append((image, ((points - origin) / frame).ravel(), split))
         units.append(frame / extent)
-    report_problems("These images cannot be used:", list(dict.fromkeys(problems)))
     data = Data.of_numbers([f"{joint} {axis}" for joint in joints for axis in "xy"], rows)
     return replace(data, kind="keypoints", units=np.array(units))
 

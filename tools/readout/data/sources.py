@@ -58,9 +58,11 @@ class Source(NamedTuple):
         drawn_on: str = "auto",
         bands: Bands | None = None,
         tree: Tree | None = None,
+        crops: bool | None = None,
     ) -> Data:
         """`columns` and `task` are for tables, and `drawn_on` for keypoints. `tree` is the
-        folder's, if it has been listed already.
+        folder's, if it has been listed already. `crops` is whether the model that will see these
+        images learnt from a crop around each object.
         """
         if self.known_as is not None:
             data = read_named(self.known_as, self.path)
@@ -68,6 +70,13 @@ class Source(NamedTuple):
             data = _recognise(self.path, tree, columns, task, drawn_on)
         if not data.images:
             raise InputError(f"{self.path} labels no images. Add some.")
+        if crops and data.as_crops is not None:
+            data = data.as_crops
+        if crops is False and data.crops:
+            raise InputError(
+                f"{self.path} has images with several objects, and the run learnt from whole "
+                "images of one. Leave those images out, or train on these data."
+            )
         if data.kind == "classes":
             require_classes(len(data.names), "classification", self.path)
         if bands is None:

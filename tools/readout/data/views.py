@@ -23,11 +23,13 @@ class View:
 
     With a `count` above 1 the others are random crops and flips of it, as in MeTTA. They are the
     same ones for every image, so that an image's features do not depend on its neighbours.
+    Without `mirrors` none is flipped.
     """
 
     size: int
     frame: str
     count: int = 1
+    mirrors: bool = True
 
     def __call__(self, image: Image.Image) -> Tensor:
         """Bytes, (count, 3, size, size)."""
@@ -40,10 +42,17 @@ class View:
         others = (self.random(image, seed) for seed in range(1, self.count))
         return torch.stack([T.pil_to_tensor(clean), *others])
 
+    def for_training(self, image: Image.Image, seed: int) -> Tensor:
+        """A random view, as stretched as the plain one is."""
+        if self.frame == "whole":
+            side = min(2 * self.size, max(image.size))
+            image = image.resize((side, side), _BICUBIC)
+        return self.random(image, seed)
+
     def random(self, image: Image.Image, seed: int) -> Tensor:
         left, top, right, bottom, mirrored = random_crop(*image.size, seed)
         crop = image.resize((self.size, self.size), _BICUBIC, (left, top, right, bottom))
-        return T.pil_to_tensor(ImageOps.mirror(crop) if mirrored else crop)
+        return T.pil_to_tensor(ImageOps.mirror(crop) if mirrored and self.mirrors else crop)
 
 
 def random_crop(width: Any, height: Any, seed: int, least: Any = min) -> tuple[Any, ...]:
@@ -71,7 +80,7 @@ class Viewed(Dataset[Tensor]):
         image = self.images[index].read()
         if self.seed is None:
             return self.view(image)
-        return self.view.random(image, self.seed * len(self) + index)
+        return self.view.for_training(image, self.seed * len(self) + index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Tensor]:
         """On the cores that the network leaves idle meanwhile. A loader's worker has one."""
