@@ -1,5 +1,6 @@
 """Reads a video's frames, and writes others at the same times, through PyAV."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -8,9 +9,13 @@ from typing import Any
 
 from PIL import Image
 
+from qd4v_dense.inference.display import turn_of
+from qd4v_dense.inference.display import upright as upright
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.ownership import atomic_path
 from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
+from qd4v_pretrain.data.decoding.images import is_animation, open_image
+from qd4v_pretrain.data.decoding.kinds import ANIMATIONS
 from qd4v_pretrain.data.finding.files import open_file
 
 VIDEOS = (
@@ -18,14 +23,20 @@ VIDEOS = (
     *(".wmv", ".flv", ".ogv", ".3gp"),
 )
 # Not all that FFmpeg knows: a playlist would have it open other files, or addresses.
-_CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,m4v"
+_CONTAINERS = "mov,avi,matroska,mpeg,mpegvideo,mpegts,asf,flv,ogg,m4v,gif,apng"
+# With AVX-512 and threads, x264's macroblock tree gives the same frames other bytes now and then.
+_X264 = {"crf": "20", "preset": "veryfast", "mbtree": "0"}
 _TICKS = 20  # of the written video's clock in a frame, for frames that come unevenly
 _BT601 = 6  # FFmpeg's number for the colours that RGB is converted to
 _SLACK = 0.25  # seconds by which a video may be shorter than its header says
 
 
 def is_video(path: Path) -> bool:
-    return path.suffix.lower() in VIDEOS
+    """An animated GIF or PNG is one too."""
+    if path.suffix.lower() not in ANIMATIONS:
+        return path.suffix.lower() in VIDEOS
+    with open_image(path) as stored:
+        return is_animation(stored) and stored.format in ("GIF", "PNG")
 
 
 class VideoReader:
@@ -43,8 +54,10 @@ class VideoReader:
             with suppress(av.FFmpegError):  # which decoding meets again
                 for packet in container.demux(stream):
                     self.most_frames += bool(packet.size)
-        if next(self.frames(), None) is None:
+        if (first := next(self.frames(), None)) is None:
             raise InputError(f"{path}: has no frame that can be read. Copy or record it again.")
+        if self.aspect and turn_of(first[0])[1] in (90, 270):
+            self.aspect = 1 / Fraction(self.aspect)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -73,10 +86,11 @@ class VideoReader:
         step, causes = 1 / float(self.rate), set[str]()
         count, first, seconds, end = 0, None, -step, 0.0
         with self._opened() as (container, stream):
-            for count, frame in enumerate(_decoded(container, stream, causes), 1):  # noqa: B007
-                first = frame.time if first is None else first
-                stated = frame.time is not None and frame.time - first > seconds
-                seconds = frame.time - first if stated else seconds + step
+            for frame, time in _decoded(container, stream, causes):
+                count += 1
+                first = time if first is None else first
+                stated = time is not None and time - first > seconds
+                seconds = time - first if stated else seconds + step
                 end = seconds + max(step, float((frame.duration or 0) * stream.time_base))
                 yield frame, seconds
         if end < self._stated - max(_SLACK, 3 * step):
@@ -87,8 +101,12 @@ class VideoReader:
             )
 
 
-def _decoded(container: Any, stream: Any, causes: set[str]) -> Iterator[Any]:
-    """A damaged packet is passed over, and noted in `causes`."""
+def _decoded(container: Any, stream: Any, causes: set[str]) -> Iterator[tuple[Any, Any]]:
+    """Each with any time that it has. A damaged packet is passed over, and noted in `causes`.
+
+    AVI and ASF have only the times of packets, which B-frames take out of the order of showing.
+    So there the nth frame takes the nth packet's time.
+    """
     import av
 
     def packets() -> Iterator[Any]:
@@ -98,13 +116,20 @@ def _decoded(container: Any, stream: Any, causes: set[str]) -> Iterator[Any]:
             causes.add(str(error.strerror))
             yield None  # for the frames that the decoder still holds
 
+    by_packet = container.format.name in ("avi", "asf")
+    waiting: deque[float] = deque()
     for packet in packets():
         if packet is not None and packet.is_corrupt:
             causes.add("some of its data is missing")
         try:
-            yield from stream.decode(packet)
+            frames = stream.decode(packet)
         except av.FFmpegError as error:
             causes.add(str(error.strerror))
+            continue
+        if by_packet and packet is not None and packet.dts is not None:
+            waiting.append(float(packet.dts * stream.time_base))
+        for frame in frames:
+            yield frame, waiting.popleft() if waiting else frame.time
 
 
 def _stated_seconds(container: Any, stream: Any) -> float:
@@ -120,12 +145,6 @@ def _stated_seconds(container: Any, stream: Any) -> float:
         hours, minutes, seconds = map(float, stream.metadata["DURATION"].split(":"))
         return 3600 * hours + 60 * minutes + seconds - start
     return (container.duration or 0) / 1e6 - start if len(container.streams) == 1 else 0
-
-
-def upright(frame: Any) -> Image.Image:
-    """A phone stores its frames on their side, with a note of how to turn them."""
-    image = frame.to_image()
-    return image.rotate(frame.rotation, expand=True) if frame.rotation % 360 else image
 
 
 @contextmanager
@@ -144,7 +163,7 @@ def writing_video(
         av.open(file, "w", "mp4") as video,
     ):
         codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
-        stream: Any = video.add_stream(codec, like.rate, {"crf": "20", "preset": "veryfast"})
+        stream: Any = video.add_stream(codec, like.rate, dict(_X264))
         context = stream.codec_context
         context.width, context.height = size
         # The usual layout of colours needs even sides.

@@ -14,6 +14,7 @@ IMAGES = (
     *(".tif", ".tiff", ".btf", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
     *(".dcm", ".dicom", ".ima", *JPEG_2000),
 )
+ANIMATIONS = (".gif", ".png", ".apng")  # which may be, and are then read as videos
 CAMERA_RAW = (
     *(".dng", ".cr2", ".cr3", ".crw", ".nef", ".nrw", ".arw", ".orf", ".raf", ".rw2", ".pef"),
     *(".srw", ".x3f", ".3fr", ".iiq"),
@@ -39,6 +40,7 @@ _UNREAD = {
 _UNREAD_IMAGES = tuple(ending for endings, _ in _UNREAD.values() for ending in endings)
 _NO_ENDING = re.compile(r"[^.]*|.*\.\d+")  # as scanners name their files: IM0001, or by a UID
 _SNIFFED = 3  # of a folder's files with no ending
+_RENAME = "DICOM files are found by their ending. Add .dcm to each"
 ANY_ENDING = ("",)
 
 Listing = Iterable[tuple[Path, list[str]]]  # folders, each with the names of its files
@@ -68,7 +70,7 @@ def sift(listing: Listing, endings: tuple[str, ...]) -> dict[Path, list[str]]:
         bare = [folder / name for name in names if _NO_ENDING.fullmatch(name)]
         bare = [path for path in bare if path.name != "DICOMDIR"]
         if any(map(_holds_dicom, bare[:_SNIFFED])):
-            unread["DICOM files are found by their ending. Add .dcm to each"] += map(str, bare)
+            unread[_RENAME] += [str(path) for path in bare if _holds_dicom(path)]
     for cause, paths in unread.items():
         message = f"Left out {some(paths, 5)}. {cause}."
         if message not in warnings_so_far():  # a command may list its folder again
