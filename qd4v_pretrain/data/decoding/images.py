@@ -164,7 +164,7 @@ def read_image(path: Path | str, bands: Bands | None = None) -> Image.Image:
         if is_animation(stored):
             raise InputError(
                 f"{path}: is an animation. Save its frames as images, or remove it. To predict "
-                "every frame, name the file itself in `qd4v predict`."
+                "every frame of a GIF or PNG, name the file itself in `qd4v predict`."
             )
         return as_rgb(stored, path, bands)
 
@@ -187,9 +187,11 @@ def read_unscaled(path: Path | str) -> Image.Image:
 def as_rgb(stored: Stored, name: Path | str, bands: Bands | None = None) -> Image.Image:
     """As `read_image`, of one that is open. It gives a copy."""
     numbers, value_range = numbers_of(bands), range_of(bands)
-    # Pillow's own conversion of a deep mode clips at 255, which would turn a 16-bit image white.
-    clipped = isinstance(stored, Image.Image) and _has_deep_mode(stored)
-    if clipped or (value_range and is_deep(stored)):
+    # Pillow's conversion clips deep grey at 255, and turns JPEG 2000's brightest colours black.
+    spoilt = isinstance(stored, Image.Image) and (
+        _has_deep_mode(stored) or stored.format == "JPEG2000"
+    )
+    if (value_range or spoilt) and is_deep(stored):
         pixels = samples_of(stored, name, numbers).eight_bits(name, value_range)
         return _turn(rgb_of(pixels), stored)
     if not isinstance(stored, Image.Image) and not stored.needs_pillow:
