@@ -15,6 +15,7 @@ def few_shot(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
+    images: PathLike | None = None,
     backbone: PathLike | Sequence[PathLike] | None = None,
     ways: int | None = None,
     shots: int | None = None,
@@ -39,6 +40,7 @@ def few_shot(
     flags["fraction"] = share if fraction is None else fraction
     inputs = {
         "data": data,
+        "images": images,
         "backbone": as_sources(backbone),
         "drawn_on": drawn_on,
         "bands": named_bands(bands),
@@ -58,7 +60,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         type=float,
         help="the fraction of train that regression learns from; default: 0.05",
     )
-    parser.common("--drawn-on")
+    parser.common("--images", "--drawn-on")
     return parser.run(few_shot, argv)
 
 

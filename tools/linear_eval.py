@@ -32,6 +32,7 @@ def linear_eval(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
+    images: PathLike | None = None,
     backbone: PathLike | Sequence[PathLike] | None = None,
     shift: Sequence[PathLike] | None = None,
     method: str | None = None,
@@ -54,6 +55,7 @@ def linear_eval(
     others = None if shift is None else [str(path) for path in shift]
     flags = {
         "data": data,
+        "images": images,
         "backbone": as_sources(backbone),
         "shift": others,
         "method": method,
@@ -90,7 +92,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--shift", nargs="+", action="extend", metavar="DIR", help="other data sets to test on"
     )
     parser.add_argument("--method", help="probe (default), finetune or lp_ft")
-    parser.common("--drawn-on", "--folds", "--groups", "--launcher")
+    parser.common("--images", "--drawn-on", "--folds", "--groups", "--launcher")
     return parser.run(linear_eval, argv)
 
 

@@ -35,9 +35,10 @@ def test_other_data_is_scored_whole_and_replaces_nothing(own_run, own_scenes, tm
     before = (own_run / "metrics.json").read_text()
     (tmp_path / "other").mkdir()
     for kind in ("images", "masks"):
-        (own_scenes / kind / "val").rename(tmp_path / "other" / kind)
+        (own_scenes / kind / "test").rename(tmp_path / "other" / kind)
+        min((tmp_path / "other" / kind).iterdir()).unlink()
     metrics = evaluate(own_run, data=tmp_path / "other")
-    assert (metrics["split"], metrics["pictures"]["report"]) == ("all", 5)
+    assert (metrics["split"], metrics["pictures"]["report"]) == ("all", 4)
     assert (own_run / "metrics.json").read_text() == before
     (written,) = own_run.glob("evaluations/other-*/metrics.json")
     assert json.loads(written.read_text()) == metrics

@@ -14,22 +14,24 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline, write_metrics
-from qd4v_pretrain.core.resampling import draws, write_resampled
+from qd4v_pretrain.core.resampling import Resampler
 from qd4v_pretrain.core.settings import both_spellings
-from qd4v_pretrain.core.verdicts import as_matrix, show_confusion
+from qd4v_pretrain.core.verdicts import as_matrix, folds_behind, show_confusion
+from qd4v_pretrain.data.finding.patterns import Patterns
+from qd4v_pretrain.data.finding.tree import folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import fingerprint, with_settings
 from qd4v_tools.readout.cache import FeatureCache, fingerprint_images
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.features import seconds_alone
+from qd4v_tools.readout.intervals import groups_in, intervals_of
 from qd4v_tools.readout.report import worst_images, write_report
 from qd4v_tools.readout.scoring import (
     about,
     align,
     among_present,
     require_scorable,
-    resampled,
     score_all,
     widened,
 )
@@ -46,6 +48,7 @@ def evaluate_readout(
     drawn_on: str | None,
     bands: list[int] | None = None,
     shift: bool = False,
+    images: str | None = None,
 ) -> dict[str, Any]:
     """Scores on other images, labels or settings than the run's own go under ``evaluations/``.
 
@@ -53,11 +56,12 @@ def evaluate_readout(
     """
     chosen_device, readout = choose_device(device), load_readout(run)
     settings, own = readout.settings, Source.parse(readout.settings.named("data"))
-    asked: dict[str, object] = {"drawn_on": drawn_on, "bands": bands}
+    asked: dict[str, object] = {"drawn_on": drawn_on, "bands": bands, "images": images}
     changed = {key: x for key, x in asked.items() if x not in (None, getattr(settings, key))}
     vars(settings).update(changed)
     source = own if data is None else Source.parse(data)
-    whole, where = read_like(source, settings, readout.kind, readout.crops), str(source.path)
+    whole = read_like(source, settings, readout.kind, readout.crops, images)
+    where = str(source.path)
 
     def identify(rows: Sequence[int]) -> str:
         return fingerprint_images([whole.images[row] for row in rows])
@@ -78,7 +82,8 @@ def evaluate_readout(
     variant = "-shift" if shift else ""
     with runs.evaluation(run, source.path, digest, chosen.split, again, variant) as folder:
         place = ((own if again else source).name, chosen.split, folder)
-        return score_and_report(readout, predictions, report, shifted, cache, *place)
+        groups = groups_in(report, source.path, settings)
+        return score_and_report(readout, predictions, report, groups, shifted, cache, *place)
 
 
 def data_digest(data: Data, prints: Mapping[str, str]) -> int:
@@ -118,16 +123,29 @@ def read_shifted(
     return found
 
 
-def read_like(source: Source, settings: Settings, kind: str, crops: bool | None) -> Data:
+def read_like(
+    source: Source, settings: Settings, kind: str, crops: bool | None, images: str | None = None
+) -> Data:
+    """Other data may be laid out another way, so the run's pattern holds only where it fits."""
+    patterns = Patterns(images or (None if source.known_as else settings.images))
+    if images is None:
+        patterns = patterns.if_found(folder_of(source.path))
     task = "classification" if kind == "classes" else "regression"
-    bands = settings.bands_in_range
-    return source.read(settings.targets, task, settings.drawn_on, bands, crops=crops)
+    return source.read(
+        settings.targets,
+        task,
+        settings.drawn_on,
+        settings.bands_in_range,
+        crops=crops,
+        patterns=patterns,
+    )
 
 
 def score_and_report(
     readout: Readout,
     predictions: Tensor,
     report: Data,
+    groups: Sequence[str],
     shifted: Mapping[str, Data],
     cache: FeatureCache,
     name: str,
@@ -145,12 +163,8 @@ def score_and_report(
         found = among_present(readout.predict(cache.of(data, readout.pooling.parts)), data)
         scores = headline(score_all(found, data), metric)
         shift[other] = both_spellings({**scores, "pictures": len(data.images)})
-        log.info(
-            f"{other}: fused {shift[other]['fused']:.1f}, baseline {shift[other]['baseline']:.1f}"
-        )
-    times = draws(len(report.images))
-    rows = {"fused": predictions[-1], "baseline": predictions[-2]}
-    by_draw = {output: resampled(own, report, metric, times) for output, own in rows.items()}
+        log.info(f"On {other}, the model scores {shift[other]['fused']:.1f}.")
+    resampler = Resampler(groups, folds_behind(readout.record, split))
     confusion = Counter[tuple[int, int]]()
     if report.kind == "classes":
         guesses = predictions[-1].argmax(dim=1).tolist()
@@ -166,7 +180,7 @@ def score_and_report(
         **about(readout.ensemble),
         "data": name,
         "scores": scored,
-        "intervals": write_resampled(folder, by_draw),
+        "intervals": intervals_of(predictions, report, metric, resampler, folder),
         "shift": shift,
         "confusion": as_matrix(confusion, len(report.names)) if confusion else None,
         **{key: readout.record.get(key) for key in ("cross_validation", "learning_curve")},

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.progress import log, progress
+from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.reports import headline, write_metrics
 from qd4v_pretrain.core.resampling import draws, write_resampled
 from qd4v_pretrain.data.roles import Parts
@@ -142,6 +142,5 @@ def _finish(
     write_resampled(run, {"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
     write_config(setup.settings, run)
     metrics = write_metrics(run, metrics)
-    log.info(f"Fused: {means[-1]:.2f} ± {intervals['fused'][1] - means[-1]:.2f} (95%).")
     write_report(run, metrics)
     return metrics

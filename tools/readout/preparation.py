@@ -15,6 +15,7 @@ from qd4v_pretrain.core.setting_files import read_settings
 from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.data import groups
 from qd4v_pretrain.data.decoding.run_range import deep_among, settle_range
+from qd4v_pretrain.data.finding.patterns import Patterns
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.split_records import began_with
 from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2
@@ -66,7 +67,10 @@ def prepare(
         runs.require_same(run, earlier, now, may_change=())
     source = Source.parse(settings.named("data"))
     require_apart(run, [source.path, *(Source.parse(x).path for x in settings.shift)], resume)
-    data = source.read(settings.targets, settings.task, settings.drawn_on, settings.bands)
+    patterns = Patterns(settings.images)
+    data = source.read(
+        settings.targets, settings.task, settings.drawn_on, settings.bands, patterns=patterns
+    )
     training = _training_files(data, source, settings)
     settings.value_range = settle_range(training, settings.bands_in_range, run if resume else None)
     bands = settings.bands_in_range
@@ -81,7 +85,7 @@ def prepare(
     if settings.backbone is None:
         log.info("No backbone is named, so the default members are used.")
     for member in (x for x in ensemble.feature_info if x.source):
-        log.info(f"  {member.name}: {member.source}")
+        log.info(f"  {member.source}")
     centre = settings.published or (crops_classes and data.kind == "classes")
     frame = settings.view if settings.view != "auto" else "centre" if centre else "whole"
     size = settings.size or (224 if settings.published else ensemble.spec.preprocessing.size)

@@ -16,6 +16,7 @@ from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 @dataclass
 class Settings:
     data: str | None = None
+    images: str | None = None
     backbone: str | list[str] | None = None
     seed: int = setting(0, **SEED)
     protocol: str = setting("default", choices=PROTOCOLS)

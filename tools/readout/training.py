@@ -24,6 +24,7 @@ from qd4v_tools.readout.evaluation import (
 )
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.finetuning import KIND, FineTuning
+from qd4v_tools.readout.intervals import groups_in
 from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
 from qd4v_tools.readout.probing import candidates, choose_pooling, probe
 from qd4v_tools.readout.review.folds import cross_validate, describe_folds, learning_curve
@@ -109,7 +110,8 @@ def fit_readout(
         save_readout(readout, run)
         predictions = readout.predict(features, reported_rows) if roles.report else out_of_fold
         place = (setup.source.name, roles.report_split, run)
-        metrics = score_and_report(readout, predictions, report, shifted, cache, *place)
+        groups = groups_in(report, setup.source.path, settings)
+        metrics = score_and_report(readout, predictions, report, groups, shifted, cache, *place)
         runs.remove_checkpoints(run)
         return metrics
 

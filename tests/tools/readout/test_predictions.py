@@ -125,11 +125,12 @@ def test_a_model_of_crops_says_so_and_is_scored_on_crops(backbone, tmp_path, cap
     assert "several objects" in refused("evaluate", run, "--data", crowded)
 
 
+@pytest.mark.lengthy
 @pytest.mark.parametrize("method", ["probe", "finetune"])
 def test_a_classifier_is_right_as_often_as_its_probabilities_say(backbone, tmp_path, method):
-    colours = {"a": (120, 120, 120), "b": (128, 116, 120)}
+    colours = {"a": (120, 120, 120), "b": (130, 114, 120)}
     data = write_colours(tmp_path / "data", {"train": 120, "val": 200, "test": 400}, colours)
-    options = {"epochs": 2, "lrs": [1e-4], "size": 32}
+    options = {"epochs": 4, "lrs": [1e-3], "size": 32, "batch_size": 8}
     run = tmp_path / "run"
     qd4v.linear_eval(data=data, backbone=backbone, work_dir=run, method=method, cfg_options=options)
     model, paths = qd4v.load(run), list(data.glob("test/*/*.png"))

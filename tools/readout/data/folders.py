@@ -1,16 +1,17 @@
 """Class folders."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.finding.files import IMAGES, find_images, subfolders, walk
+from qd4v_pretrain.data.finding.readings import flag_for
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import is_unlabelled, meaning, split_named
 from qd4v_pretrain.data.labels.unread import foreign_labels, no_labels
 from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 
@@ -20,13 +21,8 @@ _Row = tuple[ImageRef, str, str]
 def read_class_folders(tree: Tree) -> Data:
     """``<class>/...``, with a level of split folders above or below, or with split lists."""
     root = tree.root
-    if masks := pair_files(*tree.images_and_masks()).labels:
-        raise InputError(
-            f"{root} holds images and masks, such as {next(iter(masks.values())).path}. Use "
-            "train-seg, or if that is a class's folder, give it another name."
-        )
-    derived = {file.path for file in tree.sides.derived}
-    files = {file.path: file for file in tree.files(*IMAGES) if file.path not in derived}
+    _require_masks_beside_images(tree)
+    files = {file.path: file for file in tree.sides.images}
     inside, paths = _classes_in(tree, root), list(files)
     splits = [(x, split) for x in subfolders(inside) if (split := tree.split_of(x))]
     # One among other folders, with no classes inside, is a class itself: a train.
@@ -60,12 +56,32 @@ def read_class_folders(tree: Tree) -> Data:
     return Data.of_classes((x, name, split) for (x, name, _), split in pairs if split)
 
 
+def _require_masks_beside_images(tree: Tree) -> None:
+    """Those are left out. A folder of them may as well be a class."""
+    images, masks, _ = tree.sides
+    if tree.patterns.images or not masks:
+        return
+    folders = {file.path.parent for file in images}
+    if not (apart := [file for file in masks if file.path.parent not in folders]):
+        log.info(f"Left out the masks in {tree.root}, such as {masks[0].path}.")
+        return
+    ways = [f"If they are images of a class, add {flag_for(tree, '--images', images + apart)}"]
+    if len({file.place.rest for file in images}) > 1:
+        ways.append(f"To classify the other files, add {flag_for(tree, '--images', images)}")
+    cause = f"{tree.root} holds masks, such as {apart[0].path}. To learn them, use train-seg."
+    raise InputError("\n  ".join([cause, *ways]))
+
+
 def _are_batches(rows: Sequence[_Row]) -> bool:
     return all(meaning(folder).role for folder in {x.name.split("/")[-2] for x, _, _ in rows})
 
 
 def _classes_in(tree: Tree, folder: Path) -> Path:
     """Below a lone ``images/``, or a lone folder of its parent's name, as archives leave."""
+    if tree.patterns.images:  # the deepest folder whose subfolders hold all of those
+        named = _below(folder, [file.path for file in tree.sides.images])
+        above = {path.parent.parent for path in named if path.parent != folder}
+        return Path(os.path.commonpath(above)) if above else folder
     inner = [x for x in subfolders(folder) if any(names for _, names in walk(x, IMAGES))]
     lone = inner[0] if len(inner) == 1 and subfolders(inner[0]) else None
     if lone and (lone.name == folder.name or meaning(lone.name).role == "images"):

@@ -13,6 +13,7 @@ from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, did_you_
 from qd4v_pretrain.core.progress import held_back
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.finding.files import IMAGES
+from qd4v_pretrain.data.finding.patterns import NO_PATTERNS, Patterns
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import SPLITS, split_in
 from qd4v_pretrain.data.labels.label_files import identify
@@ -59,15 +60,18 @@ class Source(NamedTuple):
         bands: Bands | None = None,
         tree: Tree | None = None,
         crops: bool | None = None,
+        patterns: Patterns = NO_PATTERNS,
     ) -> Data:
         """`columns` and `task` are for tables, and `drawn_on` for keypoints. `tree` is the
         folder's, if it has been listed already. `crops` is whether the model that will see these
         images learnt from a crop around each object.
         """
         if self.known_as is not None:
+            if patterns.images:
+                raise InputError(f"{self.known_as} has a layout of its own. Leave out --images.")
             data = read_named(self.known_as, self.path)
         else:
-            data = _recognise(self.path, tree, columns, task, drawn_on)
+            data = _recognise(self.path, tree, patterns, columns, task, drawn_on)
         if not data.images:
             raise InputError(f"{self.path} labels no images. Add some.")
         if crops and data.as_crops is not None:
@@ -85,23 +89,32 @@ class Source(NamedTuple):
 
 
 def _recognise(
-    path: Path, tree: Tree | None, columns: Sequence[str], task: str, drawn_on: str
+    path: Path,
+    tree: Tree | None,
+    patterns: Patterns,
+    columns: Sequence[str],
+    task: str,
+    drawn_on: str,
 ) -> Data:
     if not path.exists():
         known = f", or {path}=DIR for that data set" * (str(path) in CATALOGUE)
         raise InputError(f"{path} does not exist. Pass the folder that holds the data{known}.")
+    tree = tree or Tree.around(path, patterns)
     if path.is_file():
-        return _of_file(path, columns, task, drawn_on)
-    tree = tree or Tree(path)
-    data, files = _of_folder(tree, columns, task, drawn_on)
-    name_unread(tree, files, masks=False)
-    return data
+        data = _of_file(tree, path, columns, task, drawn_on)
+    else:
+        data, files = _of_folder(tree, columns, task, drawn_on)
+        name_unread(tree, files, masks=False)
+    if not tree.passed_over:
+        return data
+    rows = [row for row, image in enumerate(data.images) if image.source not in tree.passed_over]
+    return data.take(rows)
 
 
-def _of_file(path: Path, columns: Sequence[str], task: str, drawn_on: str) -> Data:
+def _of_file(tree: Tree, path: Path, columns: Sequence[str], task: str, drawn_on: str) -> Data:
     if path.suffix == ".mat":
         return read_leeds(path.parent, drawn_on)
-    tree, key = Tree.around(path), identify(path)
+    key = identify(path)
     if key in TAGGED and (tagged := _of_tags(tree, path)):
         return tagged[0]
     if key not in (None, "keypoints", "coco", "csv") or path.suffix.lower() in IMAGES:

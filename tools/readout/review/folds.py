@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qd4v_pretrain.core.learning_curves import as_curve
 from qd4v_pretrain.core.progress import progress, without_bars
 from qd4v_pretrain.core.reports import headline
-from qd4v_pretrain.core.resampling import central, draws
-from qd4v_pretrain.core.verdicts import as_curve, summarise_folds
+from qd4v_pretrain.core.resampling import Resampler
+from qd4v_pretrain.core.verdicts import describe_out_of_fold
 from qd4v_pretrain.data.roles import Parts
 from qd4v_tools.readout.data.requirements import differ
 from qd4v_tools.readout.features import Features, Pooling
+from qd4v_tools.readout.intervals import groups_in, intervals_of
 from qd4v_tools.readout.preparation import ReadoutSetup
 from qd4v_tools.readout.probing import choose_pooling, probe
 from qd4v_tools.readout.scoring import resampled, score_all, score_one
@@ -44,10 +46,10 @@ def describe_folds(setup: ReadoutSetup, predictions: Tensor, roles: Parts[int]) 
     scored, fused = data.take(roles.out_of_fold), predictions[-1]
     pairs = zip(fused.split([len(fold.report) for fold in roles.folds]), roles.folds, strict=True)
     each = [score_one(own, data.take(fold.report))[metric] for own, fold in pairs]
-    by_draw = resampled(fused, scored, metric, draws(len(fused)))
-    interval = None if np.isnan(by_draw).all() else central(by_draw)
+    resampler = Resampler(groups_in(scored, setup.source.path, setup.settings), len(roles.folds))
+    interval = intervals_of(predictions, scored, metric, resampler)["fused"]
     scores = headline(score_all(predictions, scored), metric)
-    return summarise_folds(scores, interval, each, len(fused))
+    return describe_out_of_fold(scores, metric, each, interval, resampler)
 
 
 def learning_curve(
@@ -59,10 +61,11 @@ def learning_curve(
     settings = replace(setup.settings, fusion="equal", refit=False)
     alone = {x: features[x][min(branch, len(features[x]) - 1)][None] for x in pooling.parts}
     held_out, scored = np.array(roles.held_out), data.take(roles.held_out)
+    resampler = Resampler(groups_in(scored, setup.source.path, setup.settings))
     for fit in (np.array(roles.fit[::step]) for step in (4, 2, 1)):
         if differ(data, fit):
             rows = (fit, held_out)
             heads, _ = probe(pooling, alone, data, rows, settings, setup.device, setup.metric)
-            score = score_one(heads(pooling.blocks(alone, held_out))[-1], scored)[setup.metric]
-            points[len(fit)] = np.nan if score is None else score
-    return as_curve(points, setup.metric, len(held_out), "a head on the heaviest branch")
+            predictions = heads(pooling.blocks(alone, held_out))[-1]
+            points[len(fit)] = resampled(predictions, scored, setup.metric, resampler.times)
+    return as_curve(points, resampler, setup.metric, "one linear head")
