@@ -198,7 +198,7 @@ class Tiff:
 
     def _is_opaque(self, values: np.ndarray) -> bool:
         white = white_of(values.dtype, self.bits)
-        return bool(((values > 0.996 * white) & (values <= white)).all())
+        return bool(((values > 0.9961 * white) & (values <= white)).all())
 
     def _alphas(self) -> list[int]:
         extras = self._extras
