@@ -27,6 +27,7 @@ def pretrain(
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
     from qd4v_pretrain.core.runs import is_run_of
     from qd4v_pretrain.core.setting_files import read_settings
+    from qd4v_pretrain.data.roles import BY_NAME
     from qd4v_pretrain.train.pretraining import pretrain_ensemble
     from qd4v_pretrain.train.recipe import Recipe
     from qd4v_tools.divisions import find_divisions
@@ -47,7 +48,9 @@ def pretrain(
         bands=named_bands(bands) or recipe.bands,
         precision="mixed" if amp else recipe.precision,
     )
-    divisions = partial(find_divisions, seed=recipe.seed)
+    if resume and under and b"\nsplit_by:" not in under[-1].read_bytes():
+        recipe = replace(recipe, split_by=BY_NAME)  # as it began, before there was such a setting
+    divisions = partial(find_divisions, seed=recipe.seed, by=recipe.split_by)
     return pretrain_ensemble(
         recipe, run, device=device, overwrite=overwrite, resume=resume, find_divisions=divisions
     )

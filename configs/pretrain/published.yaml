@@ -2,6 +2,7 @@
 #   0.9 mean_i CE_i + 0.1 x 6^2 sum_i KL(baseline || member_i) + 0.2 sum_i<j exp(-mean_k |p_ik - p_jk|)
 # These are for GPUs and ImageNet, and have not been run in full. Every setting that shapes the
 # result is spelled out, so that none follows QD4V's own defaults.
+split_by: published
 members: 5
 branch_stage: 4
 dilations: []

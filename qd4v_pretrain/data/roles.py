@@ -343,8 +343,8 @@ class _Division(Generic[T]):
         if held_out and not kept_out and self.splitter.by == BY_CONTENT:
             kept, kept_out = self.carve(kept, 1)
         kept_out = kept_out or held_out
-        if not folds:
-            kept = self._apart_from_held_out(kept, kept_out)
+        if len(others) == 2 and not folds:
+            kept = self._apart_from_val(kept, kept_out)
         if not kept:
             raise self._too_few(found["train"], wanted + 2, "to hold some out")
         used = set(map(id, [*kept, *kept_out]))
@@ -369,7 +369,7 @@ class _Division(Generic[T]):
             fit, held_out = self.carve(rest, 1) if rest else ([], [])
             if not fit:
                 raise self._too_few(items, least + 1, f"for {count} folds")
-            folds.append(Parts(self._apart_from_held_out(fit, held_out), held_out, report, CARVED))
+            folds.append(Parts(fit, held_out, report, CARVED))
         return folds
 
     def carve(self, train: Sequence[T], parts: int, learnt: Container[str] = ()) -> list[list[T]]:
@@ -454,7 +454,7 @@ class _Division(Generic[T]):
         twins = self.relations.twins(own, theirs)
         return [x for x, name in zip(items, self.names(items), strict=True) if name not in twins]
 
-    def _apart_from_held_out(self, fit: list[T], held_out: Sequence[T]) -> list[T]:
+    def _apart_from_val(self, fit: list[T], held_out: Sequence[T]) -> list[T]:
         """Choices are better made on unrelated images, but not at the price of half the rest."""
         if self.splitter.by != BY_CONTENT:
             return fit

@@ -16,7 +16,7 @@ from qd4v_pretrain.data.lists import find_lists
 from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.relations import Relations
 from qd4v_pretrain.data.roles import CARVED, names_under
-from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT, BY_NAME
+from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT
 from qd4v_pretrain.data.splits import Assigned, assign_splits
 
 _FRACTION, _FEWEST, _MOST = 0.15, 4, 512  # of the images that are set aside for the report
@@ -103,7 +103,7 @@ def _assigned(tree: Tree, images: Sequence[File], again: bool) -> Assigned:
 
 
 def set_aside(
-    train: Sequence[File], seed: int, root: Path | None = None, by: str = BY_NAME
+    train: Sequence[File], seed: int, root: Path, by: str
 ) -> tuple[list[File], list[File]]:
     """The rest, and a seeded part to report on, where the data has no other."""
     groups = [[file] for file in train]
@@ -122,9 +122,7 @@ def set_aside(
     return [x for x in train if x.path not in chosen], [x for x in train if x.path in chosen]
 
 
-def less_copies(
-    train: Sequence[File], reported: Sequence[File], root: Path | None = None, by: str = BY_NAME
-) -> list[File]:
+def less_copies(train: Sequence[File], reported: Sequence[File], root: Path, by: str) -> list[File]:
     """Less the images that are related to `reported` ones."""
     if by == AS_PUBLISHED or not reported:
         return list(train)
@@ -147,15 +145,15 @@ def less_copies(
     return kept
 
 
-def _relations(files: Sequence[File], root: Path | None, by: str) -> Relations:
+def _relations(files: Sequence[File], root: Path, by: str) -> Relations:
     names = _names(files, root)
-    groups = find_groups(None, root, names) if root and by == BY_CONTENT else None
+    groups = find_groups(None, root, names) if by == BY_CONTENT else None
     paths = {name: file.path for name, file in zip(names, files, strict=True)}
     return Relations(paths, groups, by == BY_CONTENT)
 
 
-def _names(files: Sequence[File], root: Path | None) -> list[str]:
-    return names_under(root or Path(), (file.path for file in files))
+def _names(files: Sequence[File], root: Path) -> list[str]:
+    return names_under(root, (file.path for file in files))
 
 
 def class_folders(root: Path, files: Sequence[File]) -> dict[Path, str]:

@@ -67,6 +67,7 @@ def prepare(
         need_labels=recipe.objective == "supervised",
         seed=recipe.seed,
         find_divisions=find_divisions,
+        split_by=recipe.split_by,
     )
     stopped = resume and (run / STATE).exists()
     if stopped:

@@ -7,6 +7,7 @@ from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.core.errors import require
 from qd4v_pretrain.core.settings import FRACTION, setting
 from qd4v_pretrain.data.decoding.bands import require_bands, require_range
+from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT, BY_NAME
 from qd4v_pretrain.measure.targets import read_targets, with_wished_transforms
 from qd4v_pretrain.models.ensemble import DILATIONS
 
@@ -24,6 +25,7 @@ class Recipe:
     check_images: bool = setting(True, was="check_pictures")
     bands: list[int] | None = None
     value_range: list[float] | None = None
+    split_by: str = setting(BY_CONTENT, choices=(BY_CONTENT, BY_NAME, AS_PUBLISHED))
 
     members: int = setting(3, gt=0, le=256)
     branch_stage: int = setting(4, ge=2, le=4)

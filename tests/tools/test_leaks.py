@@ -39,7 +39,9 @@ def scored_by(run):
 def add_scene(data, name, seed, size=SIZE):
     image, mask, _ = draw_scene(SIZE, seed)
     save(data / f"images/{name}.jpg", image.resize(size))
-    write_values(data / f"masks/{name}.png", np.asarray(mask.resize(size, Image.Resampling.NEAREST)))
+    write_values(
+        data / f"masks/{name}.png", np.asarray(mask.resize(size, Image.Resampling.NEAREST))
+    )
 
 
 @pytest.fixture(params=["masks", "boxes", "classes"])

@@ -49,7 +49,7 @@ from qd4v_pretrain.data.decoding.survey import warn_about
 from qd4v_pretrain.data.fingerprints import fingerprint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import CARVED, Parts
-from qd4v_pretrain.data.split_records import began_with, read_splits
+from qd4v_pretrain.data.split_records import began_with, read_splits, runs_among
 from qd4v_pretrain.models.loading import files_of_sources
 
 _SLOW_TO_CHECK = 1000  # images
@@ -87,6 +87,7 @@ def prepare(
         if resume and (split_by := began_with(run)):
             settings.setdefault("split_by", split_by)
         settings["root"] = str(Path(layout_of(settings).root).resolve())
+        settings["earlier_runs"] = runs_among([*inputs, *settings.get("earlier_runs", ())])
         settings["groups"] = groups.as_stored(settings.get("groups"))
         if settings.get("folds") and not uses_solver(cfg):
             raise InputError(
@@ -173,9 +174,12 @@ def _read_start(
     if list(earlier.dataset.classes) != list(labels.classes):
         raise InputError(f"{path} was fitted for other classes. Pass --backbone in its place.")
     log.info(f"The backbone and the heads start from {path}.")
-    carved = parts.report_split == CARVED
-    if carved and record["report_fingerprint"] != fingerprint_masks(parts.report):
-        log.warning(f"{path} reported on other images, so it may have been fitted on these.")
+    unrecorded = parts.report_split == CARVED and read_splits(path.parent) is None
+    if unrecorded and record["report_fingerprint"] != fingerprint_masks(parts.report):
+        raise InputError(
+            f"{path} has no {runs.SPLITS} beside it, and reported on other images, so it may have "
+            "been fitted on those that would be scored. Pass its whole run, or add a test split."
+        )
     if record["fit"].get("refit") and not uses_solver(cfg):
         log.warning(
             "Its heads were refitted with the held-out images, so held-out scores will be a "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-import numpy as np
 from PIL import Image
 
 from qd4v_pretrain.core.errors import InputError, report_problems, some
@@ -28,10 +26,6 @@ R = TypeVar("R")
 
 _SIDE = 12
 _LARGE = 30e6  # pixels
-_ALIKE = 0.95  # the correlation of two thumbnails
-_FLAT = 20  # the length of a thumbnail whose values vary by about one grey level
-_TOO_FEW_TO_AVERAGE = 2
-_AT_ONCE, _MOST_COMPARED = 512, 50_000  # images
 _DARK, _BRIGHT = 16, 250
 _DARK_IF_DEEP = 65  # 14 bits in a file of 16 reach 64
 _one_at_a_time = threading.Lock()
@@ -130,42 +124,6 @@ def in_two_splits(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
             if other != split:
                 found.append(f"{seen.path} ({split}) is {path} ({other})")
     return found
-
-
-def look_alikes(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
-    """Images of two splits that are not the same, but nearly: one saved again, a little cropped or
-    brightened, or a video's next frame. What all the images have in common does not count.
-    """
-    filled = {name: images for name, images in splits.items() if images}
-    if len(filled) < 2:
-        return []
-    everything = [seen for images in filled.values() for seen in images]
-    usual = _patterns(everything[:: -(-len(everything) // _AT_ONCE)])
-    common = usual.sum(axis=0) / (len(usual) + _TOO_FEW_TO_AVERAGE)
-    found = []
-    for (a, earlier), (b, later) in itertools.combinations(filled.items(), 2):
-        earlier = earlier[:: -(-len(earlier) // _MOST_COMPARED)]
-        theirs = _patterns(earlier, common)
-        for start in range(0, len(later), _AT_ONCE):
-            own = later[start : start + _AT_ONCE]
-            likeness = _patterns(own, common) @ theirs.T
-            for seen, row in zip(own, likeness, strict=True):
-                if row.max() > _ALIKE and (twin := earlier[row.argmax()]).digest != seen.digest:
-                    found.append(f"{seen.path} ({b}) looks like {twin.path} ({a})")
-    return found
-
-
-def _patterns(images: Sequence[Seen], less: np.ndarray | float = 0) -> np.ndarray:
-    """A row of length 1 for each thumbnail, whatever its brightness. A flat image's is zero."""
-    pixels = np.stack([_pixels(seen) for seen in images])
-    rows = (pixels - pixels.mean(axis=(1, 2), keepdims=True)).reshape(len(images), -1)
-    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
-    rows = (rows / np.maximum(lengths, _FLAT) - less) * (lengths > _FLAT)
-    return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-6)
-
-
-def _pixels(seen: Seen) -> np.ndarray:
-    return np.frombuffer(seen.thumbnail, np.uint8).reshape(_SIDE, _SIDE, 3).astype(np.float32)
 
 
 def _is_dark(seen: Seen) -> bool:
