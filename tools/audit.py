@@ -11,7 +11,7 @@ from qd4v_pretrain.core.progress import log, progress
 from qd4v_pretrain.core.storage.outputs import Outputs
 from qd4v_pretrain.models.defaults import PRESETS
 from qd4v_tools import check
-from qd4v_tools.console import Parser, PathLike, as_sources, find_config, named_bands
+from qd4v_tools.console import Parser, PathLike, as_sources, as_text, find_config, named_bands
 from qd4v_tools.tasks import model_kind
 
 TASKS = check.TASKS[:3]
@@ -24,6 +24,8 @@ def audit(
     *,
     data: PathLike,
     work_dir: PathLike,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
     task: str | None = None,
     backbone: PathLike | Sequence[PathLike] | None = None,
     preset: str | None = None,
@@ -54,6 +56,8 @@ def audit(
         task = _OF_RUNS.get(str(model_kind(folder)))
     flags = {
         "data": str(data),
+        "images": as_text(images),
+        "masks": as_text(masks),
         "backbone": as_sources(backbone),
         "preset": preset,
         "folds": folds,
@@ -65,7 +69,9 @@ def audit(
         "seed": seed,
     }
     given, options = {k: x for k, x in flags.items() if x is not None}, dict(cfg_options or {})
-    task = task or task_of(str(data), options)
+    task = task or task_of(
+        str(data), options | {x: given[x] for x in ("images", "masks") if x in given}
+    )
     if (folder / runs.MODEL).is_file() and _OF_RUNS.get(str(model_kind(folder))) == task:
         options = _as_the_run_read(folder / runs.MODEL, task, {*given, *options}) | options
     auditor = _auditor(task, given, options, chosen)
@@ -88,6 +94,7 @@ def audit(
         outputs.record.remove(sorted(stale))
         doubted = sum(row["reason"] != NOTHING for row in rows)
         page = {"shown": shown, "doubted": doubted, "titles": auditor.titles}
+        page["legend"] = getattr(auditor, "legend", {})  # of the classes' colours
         write_ranking(folder / _TABLE, folder / _PAGE, rows, folds=len(auditor.folds), **page)
     log.info(f"{doubted} of {count} images stand out.")
     for row in rows[: min(doubted, 10)]:
@@ -104,7 +111,16 @@ _SEGMENTATION = {
     "seed": "randomness.seed",
     **{
         x: f"dataset.{x}"
-        for x in ("folds", "groups", "classes", "ignore_index", "drawn_on", "bands")
+        for x in (
+            "images",
+            "masks",
+            "folds",
+            "groups",
+            "classes",
+            "ignore_index",
+            "drawn_on",
+            "bands",
+        )
     },
 }
 _DETECTION = {
@@ -112,9 +128,11 @@ _DETECTION = {
     "backbone": "QD4V.BACKBONES",
     "preset": "QD4V.PRESET",
     "seed": "SEED",
-    **{x: f"QD4V.DATA.{x.upper()}" for x in ("folds", "groups", "drawn_on", "bands")},
+    **{x: f"QD4V.DATA.{x.upper()}" for x in ("images", "folds", "groups", "drawn_on", "bands")},
 }
-_READOUT = {x: x for x in ("data", "backbone", "seed", "folds", "groups", "drawn_on", "bands")}
+_READOUT = {
+    x: x for x in ("data", "images", "backbone", "seed", "folds", "groups", "drawn_on", "bands")
+}
 
 
 def _as_the_run_read(model: Path, task: str, given: Collection[str]) -> dict[str, Any]:
@@ -131,14 +149,17 @@ def _as_the_run_read(model: Path, task: str, given: Collection[str]) -> dict[str
         config = {f"dataset.{key}": x for key, x in stored.items()}
         others = {"root", "registered", "folds", "held_out", "seed", "split_by", "earlier_runs"}
         if {"classes", "ignore_index"} & {key.removeprefix("dataset.") for key in given}:
-            others |= set(keys_of(Labels)) - {"ignore_index"}  # which then follow from those
+            others |= set(keys_of(Labels)) - {"ignore_index", "drawn_on", "numbers"}
         keys = [f"dataset.{key}" for key in SETTINGS if key not in others]
     elif task == "detection":
         config = read_tensors(model, "detector")[1]["config"]
-        keys = [f"QD4V.DATA.{key}" for key in ("SPLITS", "LAYOUT", "GROUPS", "DRAWN_ON", "BANDS")]
+        keys = [
+            f"QD4V.DATA.{key}"
+            for key in ("IMAGES", "SPLITS", "LAYOUT", "GROUPS", "DRAWN_ON", "BANDS")
+        ]
     else:
         config = read_tensors(model, "readout")[1]["config"]
-        keys = ["groups", "drawn_on", "bands", "targets", "task"]
+        keys = ["images", "groups", "drawn_on", "bands", "targets", "task"]
     return {key: config[key] for key in keys if config.get(key) not in (None, "", [], {})}
 
 
@@ -171,6 +192,7 @@ def _auditor(task: str, flags: dict[str, Any], options: dict[str, Any], device: 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("audit", __doc__)
     parser.common("--data", help="the labelled images, as training takes them", required=True)
+    parser.common("--images", "--masks")
     parser.common("--work-dir", help="where results go: a new folder, or a run on the same data")
     parser.add_argument(
         "--task",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.settings import checked
-from qd4v_tools.console import Parser, PathLike, find_config, named_bands, shipped_configs
+from qd4v_tools.console import Parser, PathLike, as_text, find_config, named_bands, shipped_configs
 
 
 def pretrain(
@@ -15,6 +15,8 @@ def pretrain(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
     backbone: PathLike | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     seed: int | None = None,
@@ -43,6 +45,8 @@ def pretrain(
     recipe = replace(
         recipe,
         data=recipe.data if data is None else str(data),
+        images=as_text(images) or recipe.images,
+        masks=as_text(masks) or recipe.masks,
         backbone=recipe.backbone if backbone is None else str(backbone),
         seed=recipe.seed if seed is None else checked("--seed", seed, int, ge=0),
         bands=named_bands(bands) or recipe.bands,
@@ -58,6 +62,7 @@ def pretrain(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("pretrain", __doc__).training("any folder of images")
+    parser.common("--images", "--masks")
     parser.add_argument("--amp", action="store_true", help="half precision, if the device has it")
     return parser.run(pretrain, argv)
 

@@ -14,6 +14,9 @@ _LEAST_POINTS = 4  # that one motion must explain
 _NEAR = 2.0  # pixels
 _WORTH_REFINING = 0.35
 _ENOUGH_DETAIL = 0.3  # of a thumbnail. With less, the agreement has to be closer
+# With less detail, an image is one simple thing on a plain ground. Another with that thing in
+# another place is then another sample, and no shifted copy.
+_PLAIN = 0.15
 _CENTRE = (SIDE - 1) / 2
 _GRID = np.stack(np.mgrid[1:SIDE:2, 1:SIDE:2]).reshape(2, -1) - _CENTRE
 _PLACES = np.vstack([_GRID, np.ones(_GRID.shape[1])])
@@ -38,6 +41,7 @@ class View:
         fine, middle, coarse = (ndimage.gaussian_filter(grey, sigma) for sigma in (0.7, 1.8, 4))
         self.detail = _levelled(fine - middle, 7)
         self.samples = self.detail[1::2, 1::2].ravel()
+        self.amount = float(np.mean(self.samples**2))
         shapes = _levelled(middle - coarse, 15)[_TURNED[:, 0], _TURNED[:, 1]]
         # Its larger shapes under each of `_TURNS`, which even a much smaller copy keeps.
         self.shapes = shapes / (np.linalg.norm(shapes, axis=1, keepdims=True) + 1e-6)
@@ -58,6 +62,8 @@ def compare(first: View, second: View) -> Match:
     if first.sketch.digest == second.sketch.digest:
         return Match(1.0, False)
     correlations = second.shapes @ first.shapes[0]
+    if min(first.amount, second.amount) < _PLAIN:
+        return Match(1 - _FOR_SHAPES * (1 - float(correlations[0])), False)
     turn = int(correlations.argmax())
     whole = Match(1 - _FOR_SHAPES * (1 - float(correlations[turn])), turn != 0)
     motions = [np.pad(_TURNS[turn], ((0, 0), (0, 1))), *_by_keypoints(first.sketch, second.sketch)]

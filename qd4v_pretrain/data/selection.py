@@ -10,10 +10,9 @@ from qd4v_pretrain.core.errors import InputError, apart, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import bare, meaning
+from qd4v_pretrain.data.finding.words import bare
 from qd4v_pretrain.data.groups import find_groups
 from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.relations import Relations
 from qd4v_pretrain.data.roles import CARVED, names_under
 from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT
@@ -43,17 +42,11 @@ class Selection(NamedTuple):
 
 
 def plain_images(tree: Tree) -> list[File]:
-    """Less masks and previews. A folder that is only called ``mask`` may be a class."""
+    """Less masks and previews."""
     images, masks, _ = tree.sides
-    if not masks:
-        return images
-    top = len(tree.root.parts)
-    among_images = any(meaning(x).role == "images" for x in masks[0].path.parts[top:-1])
-    apart_from_them = any(x.place.role == "images" for x in images) and not among_images
-    if apart_from_them or pair_files(images, masks).labels:
+    if masks:
         log.info(f"Left out the masks in {tree.root}, such as {masks[0].path}.")
-        return images
-    return sorted(images + masks, key=lambda file: file.path.parts)
+    return images
 
 
 def select(tree: Tree, divisions: Sequence[Division] = ()) -> Selection:

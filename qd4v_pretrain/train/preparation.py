@@ -14,6 +14,7 @@ from qd4v_pretrain.core.storage.tensor_files import is_ours
 from qd4v_pretrain.data.decoding.bands import in_range
 from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import check_images
+from qd4v_pretrain.data.finding.patterns import Patterns
 from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.selection import FindDivisions
@@ -68,6 +69,7 @@ def prepare(
         seed=recipe.seed,
         find_divisions=find_divisions,
         split_by=recipe.split_by,
+        patterns=Patterns(recipe.images, recipe.masks),
     )
     stopped = resume and (run / STATE).exists()
     if stopped:

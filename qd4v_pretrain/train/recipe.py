@@ -18,6 +18,8 @@ _CENTRED = {"ge": 4, "why": ", to be centred"}
 @dataclass
 class Recipe:
     data: str | None = None
+    images: str | None = None
+    masks: str | None = None
     backbone: str | None = None
     seed: int = setting(0, ge=0)
     classes: int | None = setting(None, gt=0)

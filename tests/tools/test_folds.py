@@ -107,7 +107,7 @@ def test_more_images_keep_the_sides_and_only_they_are_extracted(task, tmp_path, 
     if grown["task"] == "classification":  # whose images go through in batches
         assert again["fused"] == grown["fused"]
     else:
-        assert again == grown
+        assert {**again, "warnings": grown["warnings"]} == grown
         assert_same_state(
             *(load_file(tmp_path / x / "model.safetensors") for x in ("grown", "again"))
         )

@@ -14,6 +14,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.core.storage.checkpoints import FORMAT, write_checkpoint
 from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
 from qd4v_pretrain.data.learnt import NothingUnseenError
@@ -45,7 +46,9 @@ def prune_detector(
 
     with runs.own_run(work_dir, runs.PRUNE_A_DETECTOR, overwrite=overwrite) as folder:
         score = f": {best['AP']:.1f} AP held out" if "AP" in best else ", by their weights"
-        log.info(f"Keeping {', '.join(best['outputs'])}{score}.")
+        backbone = whole.model.backbone
+        titles = branch_titles(backbone.branch_names, backbone.extractor.sources)
+        log.info(f"Keeping {', '.join(titles[name] for name in best['outputs'])}{score}.")
         splitter = splitter_of(pruned.cfg, {chosen.split: chosen.items})
         derive_splits(run, splitter.root, splitter.names(chosen.items)).write(folder)
         runs.write_text(folder / "config.yaml", pruned.cfg.dump(allow_unicode=True))

@@ -94,7 +94,7 @@ def distill_segmenter(
     done = _resume(work_dir, distiller, identity) if resume else 0
 
     with runs.own_run(work_dir, "distill", **flags):
-        name = student.model.backbone.spec.origin if small else student.model.fuser.names[0]
+        name = student.model.backbone.extractor.sources[0]
         log.info(
             f"Teaching {name} to predict as {run} does, from {len(images)} images and the labels "
             f"of {len(labelled) or 'none'}, in {schedule.steps} steps on {processes.device}."

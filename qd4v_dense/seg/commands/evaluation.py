@@ -13,8 +13,8 @@ from mmengine.runner import Runner
 
 from qd4v_dense.data.masks.data import examine, fingerprint_masks, layout_of, require_labelled
 from qd4v_dense.data.masks.layouts import Found, Pair
-from qd4v_dense.probe.scores import resampled_miou
 from qd4v_dense.seg.commands.config import for_scoring, with_data
+from qd4v_dense.seg.commands.intervals import intervals_of, resampler_of
 from qd4v_dense.seg.commands.report import write_report
 from qd4v_dense.seg.commands.runner import ReadAhead, loader_of, open_runner
 from qd4v_dense.seg.data.dataset import open_data
@@ -27,11 +27,11 @@ from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline, write_metrics
-from qd4v_pretrain.core.resampling import draws, write_resampled
-from qd4v_pretrain.core.verdicts import as_matrix
+from qd4v_pretrain.core.score_tables import branch_titles
+from qd4v_pretrain.core.verdicts import as_matrix, folds_behind
 from qd4v_pretrain.data.fingerprints import with_settings
 from qd4v_pretrain.data.learnt import NothingUnseenError
-from qd4v_pretrain.data.roles import CARVED, Scored, last_split
+from qd4v_pretrain.data.roles import CARVED, Scored, Splitter, last_split
 from qd4v_pretrain.models.caching import MapCache
 
 _ANY_LAYOUT: dict[str, Any] = {
@@ -70,7 +70,9 @@ def evaluate_segmenter(
     digest, own = with_settings(chosen.fingerprint, changed), chosen.own and not (tta or changed)
     name = Path(stored.root if chosen.own else root).name
     with runs.evaluation(run, root, digest, chosen.split, own, "-tta" * tta) as folder:
-        return score_stored(reported.given_to(segmenter), chosen, folder, chosen_device, tta, name)
+        return score_stored(
+            reported.given_to(segmenter), reported, folder, chosen_device, tta, name
+        )
 
 
 def find_data(
@@ -78,12 +80,12 @@ def find_data(
 ) -> tuple[Any, Found]:
     """A ``dataset`` section, and what it names. `reading` has keys that override the run's."""
     dataset = copy.deepcopy(segmenter.cfg.dataset)
-    dataset.update(reading)
     if data is not None:  # other data may be laid out another way
         dataset.update(root=str(data.resolve()), layout="auto", registered={})
-        if dataset.images is not None and not layout_of(dataset).folders():
+        if not layout_of(dataset).has_its_files():
             for key, value in _ANY_LAYOUT.items():
                 dataset[key] = value
+    dataset.update(reading)
     return dataset, open_data(dataset)
 
 
@@ -113,12 +115,13 @@ def choose_reported(
 
 def score_stored(
     segmenter: Segmenter,
-    chosen: Scored[Pair],
+    reported: Reported,
     folder: Path,
     device: torch.device,
     tta: bool = False,
     name: str | None = None,
 ) -> dict[str, Any]:
+    chosen, splitter = reported.chosen, reported.found.splitter
     segmenter.model.tile = "auto"
     model = QDTTAModel(segmenter.model) if tta else segmenter.model
     with tempfile.TemporaryDirectory() as scratch:
@@ -129,7 +132,7 @@ def score_stored(
         with open_runner(cfg, model, Processes(device), Path(scratch, runs.LOG)) as runner, kept:
             runner.test_loop.dataloader = loader_of(cfg, "test_dataloader", chosen.items)
             scored = score(runner)
-    return write_results(segmenter, scored, chosen.items, chosen.split, folder, tta, name)
+    return write_results(segmenter, scored, chosen.items, splitter, chosen.split, folder, tta, name)
 
 
 def score(runner: Runner) -> QDMetric:
@@ -145,6 +148,7 @@ def write_results(
     segmenter: Segmenter,
     scored: QDMetric,
     pairs: Sequence[Pair],
+    splitter: Splitter[Pair],
     split: str,
     folder: Path,
     tta: bool = False,
@@ -152,22 +156,21 @@ def write_results(
 ) -> dict[str, Any]:
     model, classes = segmenter.model, list(segmenter.cfg.dataset.classes)
     *each, fused = scored.summaries
-    branches, times = dict(zip(model.fuser.names, each, strict=True)), draws(len(scored.tallies))
-    resampled = {
-        name: resampled_miou(scored.tallies[:, row].numpy(), times)
-        for name, row in (("fused", -1), ("baseline", -2))[: 1 + ("baseline" in branches)]
-    }
+    branches, record = dict(zip(model.fuser.names, each, strict=True)), segmenter.record
+    resampler = resampler_of(scored, pairs, splitter, folds_behind(record, split))
     absent = [name for name, iou in zip(classes, fused["IoU"], strict=True) if iou is None]
     if absent:
         log.warning(f"Left out of the means, as no reported image shows them: {some(absent)}.")
-    if model.backbone.fine_tuned and "baseline" in branches and len(branches) > 1:
+    titles = branch_titles(model.fuser.names, model.backbone.extractor.sources)
+    if model.backbone.fine_tuned and titles.get("baseline") == "baseline":
         log.info("This baseline was fine-tuned with the members. One backbone is a run of its own.")
     fit = {key: value for key, value in segmenter.record["fit"].items() if key != "subsets"}
     metrics = {
         "task": "segmentation",
         "split": split,
-        "metric": "mIoU",
+        "metric": scored.name,
         **headline({**branches, "fused": fused}, "mIoU"),
+        "labelled_fraction": scored.coverage.labelled / scored.coverage.pixels,
         "weights": model.fuser.branch_weights(),
         "class_weights": {
             classes[label]: model.fuser.weights[:, label].tolist()
@@ -180,9 +183,11 @@ def write_results(
         "sources": model.backbone.extractor.sources,
         "pruned": model.fuser.pruned,
         "scores": {**branches, "fused": fused},
-        "intervals": write_resampled(folder, resampled),
+        "intervals": intervals_of(scored, model.fuser.names, resampler, folder),
         "confusion": as_matrix(scored.confusion, len(classes)),
-        **{key: segmenter.record.get(key) for key in ("cross_validation", "learning_curve")},
+        "cross_validation": record.get("cross_validation"),
+        # A student's record has its teacher's.
+        "learning_curve": None if "distilled" in fit else record.get("learning_curve"),
         "twins_left_out": segmenter.record.get("twins_left_out", 0),
         "backbone": model.backbone.spec.origin,
         "ensemble": model.backbone.spec.label,

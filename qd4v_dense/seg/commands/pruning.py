@@ -21,6 +21,7 @@ from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
 from qd4v_pretrain.data.placement import require_apart
 
@@ -47,7 +48,9 @@ def prune_segmenter(
     pruned = reporting_on(pruned, reported)
 
     with runs.own_run(work_dir, "prune", overwrite=overwrite) as folder:
-        log.info(f"Keeping {', '.join(best['outputs'])}: {best['mIoU']:.1f} mIoU held out.")
+        titles = branch_titles(whole.model.fuser.names, whole.model.backbone.extractor.sources)
+        kept = ", ".join(titles[name] for name in best["outputs"])
+        log.info(f"Keeping {kept}: {best['mIoU']:.1f} mIoU held out.")
         write_splits(run, reported, folder)
         write_config(pruned, folder)
         save_segmenter(pruned, folder)
@@ -79,7 +82,7 @@ def score_derived(
 ) -> dict[str, Any]:
     """The contents of ``metrics.json``, for a `run` that is made from `source`."""
     if reported.chosen.items:
-        return score_stored(segmenter, reported.chosen, run, device)
+        return score_stored(segmenter, reported, run, device)
     about = {
         "task": "segmentation",
         "metric": "mIoU",

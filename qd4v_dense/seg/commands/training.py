@@ -21,8 +21,10 @@ from qd4v_dense.seg.fitting import FIT_RECORD, is_linear
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_dense.seg.store import Segmenter, save_segmenter, write_config
 from qd4v_pretrain.core import runs
+from qd4v_pretrain.core.learning_curves import among_groups
 from qd4v_pretrain.core.processes import Processes, join_processes
 from qd4v_pretrain.core.progress import in_full, in_words, log
+from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import Keeper
 from qd4v_pretrain.data.roles import last_split
@@ -79,7 +81,9 @@ def train_segmenter(
         if not processes.main:
             return {}
         reported = parts.report or parts.out_of_fold
-        return write_results(segmenter, scored, reported, parts.report_split, run)
+        return write_results(
+            segmenter, scored, reported, setup.found.splitter, parts.report_split, run
+        )
 
 
 def _train(
@@ -96,7 +100,8 @@ def _train(
 
 
 def _announce_pruned(model: Any) -> None:
-    if names := model.fuser.pruned:
+    titles = branch_titles(model.fuser.names, model.backbone.extractor.sources)
+    if names := [titles[name] for name in model.fuser.pruned]:
         log.info(
             f"The fusion gives no weight to {', '.join(names)}. Such a branch is scored for the "
             "report, and is not computed for a prediction."
@@ -110,13 +115,11 @@ def _announce(setup: SegmenterSetup, processes: Processes) -> None:
     if not uses_solver(cfg):
         batch = cfg.train_dataloader.batch_size * (1 if cfg.get("share_batch") else processes.count)
         how = f"{'Fine-tuning' if backbone.fine_tuned else 'Fitting'} in batches of {batch}"
+    titles = branch_titles(backbone.branch_names, backbone.extractor.sources)
     log.info(
         f"{len(cfg.dataset.classes)} classes. {parts} "
-        f"Branches: {', '.join(backbone.branch_names)}. {how} on {processes}."
+        f"Branches: {', '.join(titles.values())}. {how} on {processes}."
     )
-    for member in backbone.extractor.feature_info:
-        if member.source:
-            log.info(f"  {member.name}: {member.source}")
     if cfg.get("preset") and setup.record is None:
         _announce_choices(setup, processes)
     if setup.checkpoint is not None:
@@ -152,8 +155,13 @@ def _describe_fit(
         "twins_left_out": len(parts.left_out),
         "identity": setup.identity,
     }
-    record["learning_curve"] = record["fit"].pop("learning_curve", None)
+    curve = record["fit"].pop("learning_curve", None)
+    record["learning_curve"] = curve and among_groups(
+        curve, setup.found.splitter.groups_of(parts.held_out)
+    )
     if parts.folds:
-        record["cross_validation"] = describe_folds(out_of_fold, model.fuser.names, parts.folds)
+        record["cross_validation"] = describe_folds(
+            out_of_fold, model.fuser.names, parts.folds, setup.found.splitter
+        )
         record["folds"] = 0 if parts.report else len(parts.folds)
     return record

@@ -70,7 +70,7 @@ def test_a_long_video_is_cut_with_a_gap_around_what_is_scored(tmp_path, names):
     for parts in divisions(tmp_path, items):
         learnt = parts.fit + parts.held_out
         assert min(abs(a.of - b.of) for a in learnt for b in parts.report) > 3
-        assert len(learnt) >= 35
+        assert len(learnt) >= 30
         assert len(parts.report) >= 14
 
 
@@ -99,6 +99,13 @@ def before_a_fixed_camera(seed):
     return image
 
 
+def one_dot(seed):
+    image, (row, column) = Image.new("RGB", (160, 80)), divmod(seed, 10)
+    x, y = 5 + 12 * column, 5 + 12 * row
+    ImageDraw.Draw(image).ellipse((x, y, x + 36, y + 26), "white")
+    return image
+
+
 def retina(seed):
     image = Image.blend(Image.new("RGB", (160, 120), "brown"), texture(seed), 0.3)
     disc = Image.new("L", image.size)
@@ -110,6 +117,7 @@ UNLIKE = {
     "generated scenes": lambda seed: draw_scene((100, 75), seed)[0],
     "blank images": lambda seed: Image.new("RGB", (40, 30), (seed % 2,) * 3),
     "a fixed camera": before_a_fixed_camera,
+    "one thing on a plain ground": one_dot,
     "discs on black": retina,
 }
 

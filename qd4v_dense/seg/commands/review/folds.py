@@ -9,15 +9,15 @@ from mmengine.config import Config
 
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.probe.scores import resampled_miou, summarise
+from qd4v_dense.probe.scores import summarise
+from qd4v_dense.seg.commands.intervals import intervals_of, resampler_of
 from qd4v_dense.seg.commands.runner import loader_of
 from qd4v_dense.seg.fitting import solve_heads
 from qd4v_dense.seg.metric import QDMetric
 from qd4v_pretrain.core.progress import log, progress, quietly
 from qd4v_pretrain.core.reports import headline
-from qd4v_pretrain.core.resampling import central, draws
-from qd4v_pretrain.core.verdicts import summarise_folds
-from qd4v_pretrain.data.roles import Parts
+from qd4v_pretrain.core.verdicts import describe_out_of_fold
+from qd4v_pretrain.data.roles import Parts, Splitter
 
 _FEWEST_LOCATIONS = 50_000
 
@@ -55,10 +55,12 @@ def cross_validate(cfg: Config, model: Any, folds: Sequence[Parts[Pair]]) -> QDM
 
 
 def describe_folds(
-    scored: QDMetric, names: Sequence[str], folds: Sequence[Parts[Pair]]
+    scored: QDMetric, names: Sequence[str], folds: Sequence[Parts[Pair]], splitter: Splitter[Pair]
 ) -> dict[str, Any]:
     fused = scored.tallies[:, -1]
     each = [summarise(x.sum(dim=0))["mIoU"] for x in fused.split([len(x.report) for x in folds])]
     scores = headline(dict(zip([*names, "fused"], scored.summaries, strict=True)), "mIoU")
-    interval = central(resampled_miou(fused.numpy(), draws(len(fused))))
-    return summarise_folds(scores, interval, each, len(fused))
+    pairs = [pair for fold in folds for pair in fold.report]
+    resampler = resampler_of(scored, pairs, splitter, len(folds))
+    interval = intervals_of(scored, names, resampler)["fused"]
+    return describe_out_of_fold(scores, scored.name, each, interval, resampler)

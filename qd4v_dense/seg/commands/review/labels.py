@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from qd4v_dense.data.masks.drawing import error_map, overlay_on
-from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.boxes.drawing import draw_caption
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.data.masks.overlays import mistakes, overlay, overlay_legend
 from qd4v_dense.review import masks
 from qd4v_dense.review.coverage import GRID, Look, disagreement, regions_seen
 from qd4v_dense.review.ranking import Suspect, side_by_side
@@ -35,7 +35,11 @@ _SHOWN, _MOST_PIXELS = 420, 1 << 21
 class Auditor:
     """Making one checks the data, and calling it does the work."""
 
-    titles = ("Labels", "Predicted out of fold", "Where they differ")
+    titles = (
+        "Labels",
+        "Predicted out of fold",
+        "Missed (yellow) and false (red) pixels of one class, and other differences (violet)",
+    )
 
     def __init__(self, config: Path, options: Mapping[str, Any], device: torch.device) -> None:
         written = read_config(config, options)
@@ -43,6 +47,7 @@ class Auditor:
             run, flags = Path(scratch, "run"), {"overwrite": False, "resume": False}
             setup = prepare(written, config, run, Processes(device), **flags)
         self.segmenter = Segmenter(setup.model.to(device), setup.cfg, {})
+        self.legend = overlay_legend(self.segmenter.labels.classes, self.segmenter.labels.palette)
         self.splitter, splits = setup.found.splitter, setup.found.splits
         self.folds = self.splitter.in_folds([pair for own in splits.values() for pair in own])
         self.found = setup.found  # held open, or each fold's data loaders would list it again
@@ -63,9 +68,9 @@ class Auditor:
 
     def _draw(self, pair: Pair, compared: masks.Compared) -> Image.Image:
         (image := read_image(pair.image, self.bands)).thumbnail((_SHOWN, _SHOWN))
-        truth, found, palette = compared.truth, compared.found, self.segmenter.labels.palette
-        panels = [overlay_on(image, mask, palette) for mask in (truth, found)]
-        return side_by_side([*panels, error_map(image, (truth != found) & (truth != IGNORE))])
+        truth, found, labels = compared.truth, compared.found, self.segmenter.labels
+        panels = [overlay(image, mask, labels.palette, labels.classes) for mask in (truth, found)]
+        return side_by_side([*panels, draw_caption(*mistakes(image, truth, found, labels.classes))])
 
 
 class Looker:
