@@ -65,6 +65,8 @@ def looped(flat: Any) -> Any:
             node("Concat", ["any number", "a map's shape"], ["maps' shape"], axis=0),
             node("Reshape", ["each tile's", "maps' shape"], [MAPS]),
         ]
+    # ONNX Runtime rearranges a convolution's weights only if they belong to its own graph.
+    read_outside = {name for index in outside for name in _reads(nodes[index])}
     body = helper.make_graph(
         [
             node("Gather", [TILES, "turn"], [TILE]),
@@ -74,6 +76,7 @@ def looped(flat: Any) -> Any:
         "a tile",
         [value("turn", TensorProto.INT64, []), value("going", TensorProto.BOOL, []), *carried],
         [value("still going", TensorProto.BOOL, []), given],
+        [x for x in graph.initializer if x.name not in read_outside],
     )
     loop = [
         node("Shape", [TILES], ["tiles' shape"], end=1),
@@ -86,9 +89,8 @@ def looped(flat: Any) -> Any:
         *last,
     ]
     early, late = ([nodes[index] for index in sorted(own)] for own in (before, outside - before))
-    whole = helper.make_graph(
-        [*early, *loop, *late], graph.name, graph.input, outputs, graph.initializer
-    )
+    weights = [x for x in graph.initializer if x.name in read_outside]
+    whole = helper.make_graph([*early, *loop, *late], graph.name, graph.input, outputs, weights)
     graph.CopyFrom(whole)
     return model
 
