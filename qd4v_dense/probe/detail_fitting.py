@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from qd4v_dense.probe.calibration import Calibration, Cost
 from qd4v_dense.probe.columns import Columns
+from qd4v_dense.probe.curve import curve_of
 from qd4v_dense.probe.detail_head import DetailHead
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.probe.fusion import Fuser
@@ -16,7 +17,6 @@ from qd4v_dense.probe.samples import FeatureSamples
 from qd4v_pretrain.core.devices import fused_steps, send
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import bar
-from qd4v_pretrain.core.verdicts import as_curve
 
 BATCH = 1024
 BALANCE = 0.25  # a class weighs as its pixels to the power of minus this
@@ -92,9 +92,8 @@ def fit_detail_heads(
                 min(_CURVE_STEPS, -(-settings.steps // 4)), settings.lr, _CURVE_BATCH
             ):
                 pass
-            points[count] = calibration.score(learner.logits(held_out))
-        about = (len(held_out.images.unique()), "a briefly trained head on the heaviest branch")
-        record["learning_curve"] = as_curve(points, "mIoU", *about)
+            points[count] = learner.logits(held_out)
+        record["learning_curve"] = curve_of(points, calibration, "one briefly trained head")
     return {**record, "steps": settings.steps, "flip": settings.flip}
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from qd4v_dense.probe.calibration import Calibration, Cost
 from qd4v_dense.probe.columns import Columns
+from qd4v_dense.probe.curve import curve_of
 from qd4v_dense.probe.fusion import Fuser
 from qd4v_dense.probe.heads import LinearHead
 from qd4v_dense.probe.samples import FeatureSamples, bytes_per_location
@@ -18,7 +19,6 @@ from qd4v_dense.probe.solver import Solution, Solver
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import progress
 from qd4v_pretrain.core.settings import setting, validated
-from qd4v_pretrain.core.verdicts import as_curve
 
 _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _L2_FIRST = _L2_PATH.index(1e-3)
@@ -134,12 +134,12 @@ def _curve(
 ) -> dict[str, Any] | None:
     """`whole` is the held-out logits of the head that was solved on all of `train`."""
     *parts, (everything, _) = train.growing()
-    points, solution, read = {everything: calibration.score(whole)}, None, solver.rows_read
+    points, solution, read = {everything: whole}, None, solver.rows_read
     for count, part in parts:
         solution = solver.solve([part], l2, solution, _CURVE_ITERATIONS, 1e-3)
-        points[count] = calibration.score(solver.logits(held_out, solution))
+        points[count] = solver.logits(held_out, solution)
     solver.rows_read = read
-    return as_curve(points, "mIoU", len(held_out.images.unique()), "the last branch's linear head")
+    return curve_of(points, calibration, "one branch's linear head")
 
 
 def _choose_l2(
