@@ -331,7 +331,7 @@ def test_cvats_skeleton_that_only_sometimes_lies_in_a_box_is_an_object(tmp_path)
 @pytest.mark.parametrize("task", [None, "segmentation", "detection"])
 def test_points_alone_are_refused_with_what_to_draw(tmp_path, task):
     points = as_cvat(ITEMS, lambda _: '<points label="mark" points="5,6"/>' * 2)
-    with pytest.raises(InputError, match="only points or lines. For keypoints, draw a box"):
+    with pytest.raises(InputError, match=r"only points or lines\. For keypoints, draw a box"):
         checked(with_images(tmp_path / "data", {"annotations.xml": points}), task=task)
 
 

@@ -7,6 +7,7 @@ import pytest
 from exports import as_cvat, as_studio_min, as_via, cvat_shapes
 from forms import (
     ITEMS,
+    NAMES,
     as_coco,
     as_labelme,
     as_xml,
@@ -83,6 +84,8 @@ def write(root, form, items):
         put(root / "images" / f"{item.stem}.png", item.pixels)
     for name, content in FORMS[form](items).items():
         put(root / name, content)
+    if "YOLO" in form:
+        put(root / "obj.names", "\n".join(NAMES[1:]))
     return root
 
 
@@ -167,14 +170,8 @@ def test_yolos_polygons_for_some_images_leave_the_others_out(tmp_path):
     form, items = "YOLO's missing files", frames([2, 5], 8)
     assert_reads(write(tmp_path / "a", form, items), form, labelled(items))
     items = frames([2])
-    put(tmp_path / "b" / "data.yaml", "skip_if_label_file_missing: true\nnames: [a, b, c]")
+    put(tmp_path / "b" / "data.yaml", "skip_if_label_file_missing: true\nnames: [café, no, wet floor]")
     assert len(read_detection(write(tmp_path / "b", form, items))) == 19
-
-
-@pytest.fixture(autouse=True)
-def names_for_yolo(tmp_path):
-    for root in (tmp_path, tmp_path / "a", tmp_path / "data"):
-        put(root / "obj.names", "café\nno\nwet floor")
 
 
 def checked(root, key=None, value=None):
@@ -216,5 +213,5 @@ def test_training_and_evaluating_follow_the_setting(tmp_path, backbone, setting,
         **common, work_dir=tmp_path / "seg", cfg_options={"dataset.empty_images": setting}
     )
     for run in (tmp_path / "det", tmp_path / "seg"):
-        assert json.loads((run / "metrics.json").read_text())["images"] == count
-        assert qd4v.evaluate(run, device="cpu")["images"] == count
+        assert json.loads((run / "metrics.json").read_text())["images"]["report"] == count
+        assert qd4v.evaluate(run, device="cpu")["images"]["report"] == count
