@@ -9,6 +9,7 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.data.decoding.texts import read_json, read_lines, read_yaml
 from qd4v_pretrain.data.finding.files import IMAGES
 from qd4v_pretrain.data.finding.finder import Finder
+from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLIT_FILES, SPLITS, meaning, split_named
 from qd4v_pretrain.data.labels.tables import read_table
@@ -27,6 +28,7 @@ class Lists(NamedTuple):
     files: Sequence[tuple[Path, str | None]]
     certain: bool = True
     rivals: Sequence[Path] = ()
+    passed_over: Sequence[File] = ()  # by --images. A list may name them
 
     def read(self, finder: Finder) -> Iterator[tuple[Path, str, list[str]]]:
         """Each file's lines for each split, train first."""
@@ -57,8 +59,11 @@ def find_lists(tree: Tree, masks: bool = False) -> dict[Path, Lists]:
         while top not in above_images and top != tree.root:  # as in meta/train.txt
             top, rank = top.parent, _ELSEWHERE
         found.setdefault(top, {}).setdefault((rank, _is_for_all(path)), []).append(path)
+    others = [file for file in tree.files(*IMAGES) if file.path in tree.passed_over]
     return {
-        top: _by_split(ranked[min(ranked)], min(ranked)[0] != _ELSEWHERE)
+        top: _by_split(ranked[min(ranked)], min(ranked)[0] != _ELSEWHERE)._replace(
+            passed_over=others
+        )
         for top, ranked in found.items()
     }
 

@@ -113,7 +113,9 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
             raise InputError(f"{clash}. Move one away.")
         log.warning(f"{clash}, so no list is used. Move one away.")
 
-    listed, complete, problems = _follow(Finder(top, files), lists, in_folders)
+    listed, complete, problems = _follow(
+        Finder(top, [*lists.passed_over, *files]), lists, in_folders
+    )
     heading = f"The split lists of {root} do not fit its images."
     if binding:
         report_problems(f"{heading} Correct them:", problems)

@@ -163,7 +163,7 @@ def test_masks_in_a_folder_of_any_name_are_known_by_their_looks(tmp_path, images
 def test_of_two_such_folders_neither_is_guessed(tmp_path):
     write_masks(tmp_path, "first/{n}.png", "shots/{n}.png")
     shutil.copytree(tmp_path / "first", tmp_path / "second")
-    with pytest.raises(InputError, match=rf"first/{N}\.png.*dataset\.masks"):
+    with pytest.raises(InputError, match=r"(?s)--masks 'first/\*\.png'.*--masks 'second/\*\.png'"):
         read_segmentation(tmp_path)
 
 
@@ -174,14 +174,14 @@ def test_previews_beside_masks_are_not_masks(tmp_path):
     assert read_segmentation(tmp_path)[1] == MASKS
 
 
-def test_depth_maps_are_not_masks_and_numbered_objects_are_warned_of(tmp_path, caplog):
+def test_depth_maps_are_not_masks_and_numbered_objects_are_no_classes(tmp_path):
     ramp = (2 * np.add.outer(np.arange(32), np.arange(48))).astype(np.uint8)
     with pytest.raises(InputError, match="depth"):
         read_segmentation(write_masks(tmp_path, change=lambda _: ramp))
     counts = iter(range(3, 11))
     stripes = np.tile(np.arange(48, dtype=np.uint8) // 4, (32, 1))
-    read_segmentation(write_masks(tmp_path, change=lambda _: stripes % next(counts)))
-    assert "as the numbers of objects do" in caplog.text
+    with pytest.raises(InputError, match="a number for each object"):
+        read_segmentation(write_masks(tmp_path, change=lambda _: stripes % next(counts)))
 
 
 def test_one_palette_of_other_colours_is_not_another_class(tmp_path):

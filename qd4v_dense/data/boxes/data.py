@@ -19,6 +19,7 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.frames import Frame, find_frame
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
+from qd4v_pretrain.data.finding.patterns import NO_PATTERNS, Patterns
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import fingerprint
@@ -41,8 +42,9 @@ def read_boxes(
     layout: str = "auto",
     keypoints: bool = False,
     read_as: ReadAs = AUTO,
+    patterns: Patterns = NO_PATTERNS,
 ) -> BoxData:
-    tree = Tree.around(root)
+    tree = Tree.around(root, patterns)
     keys = [x for x in FORMATS if layout in ("auto", x)]
     data = read_annotations(tree, root, keys, wanted, keypoints=keypoints, read_as=read_as)
     if data is None:

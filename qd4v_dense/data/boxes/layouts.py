@@ -84,7 +84,8 @@ def read_annotations(
                 continue
             log.info(f"Reading {source} as {formats.FORMATS[key].title}.")
             rule = "voc07" if key == "voc" and voc.is_2007(part) else "coco"
-            splits = read_scribbles(reading.splits, scribbles) or reading.splits
+            splits = _less_passed_over(reading.splits, tree)
+            splits = read_scribbles(splits, scribbles) or splits
             splits = without_unlabelled(splits, read_as.empty_images, _NEEDED_FILES.get(key, ""))
             data = BoxData(splits, key, rule, reading.files)
             _warn_of_unused(data.items, cvat.POSES if keypoints and key == "cvat" else ())
@@ -96,6 +97,12 @@ def read_annotations(
         return found[0] if found else None
     files = {path for data in found for path in data.files}
     return replace(found[0], splits=joined_splits([data.splits for data in found]), files=files)
+
+
+def _less_passed_over(splits: dict[str, list[Labelled]], tree: Tree) -> dict[str, list[Labelled]]:
+    """A file of labels may list images that ``--images`` leaves out."""
+    kept = {k: [x for x in own if x.image not in tree.passed_over] for k, own in splits.items()}
+    return {split: items for split, items in kept.items() if items}
 
 
 def _format_of(path: Path, keys: Sequence[str]) -> str:

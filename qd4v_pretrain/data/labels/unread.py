@@ -79,5 +79,5 @@ def _advice(own: Format) -> str:
     if own.commands:
         return f"That form can be read by {own.commands}."
     if own is _DERIVED:
-        return "If they are the masks, set dataset.images and dataset.masks."
+        return "If they are the masks, name them with --masks."
     return "If they are labels, export them as PNG masks, COCO's JSON or a CSV file."
