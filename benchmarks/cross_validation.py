@@ -1,51 +1,79 @@
-"""How far the score of 20 labelled images is from that of the set's other images: with five folds,
-and with one shuffled split. Each score is compared with its own run's model.
+"""Whether the 95% interval of a run on 20 labelled images holds its score on a set's other images.
+
+Each draw trains as a user would, and adds one line to draws.jsonl in --out, so the same command
+goes on where it stopped. The feature cache shares the backbones' passes between the draws.
 """
 
-import argparse
+import json
 import random
-from functools import partial
+import shutil
+import time
 from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from few_labels import every_pair, kept, parser_for, print_table, train
+from few_labels import every_pair, parser_for, print_table, spaced, train
 from suite import SETS, lay_out
 
 import qd4v
 
-_LIGHT = {"train_cfg.max_locations": 50_000, "train_cfg.learning_curve": False}
+Draw = dict[str, Any]
 
 
-def one_draw(args: argparse.Namespace, name: str, draw: int, cell: Path) -> dict[str, Any]:
-    pairs = every_pair(args.data, name)
-    drawn = sorted(random.Random(draw).sample(pairs, 20))
-    lay_out({"test": [x for x in pairs if x not in drawn]}, SETS[name][1], cell / "rest")
-    result = {}
-    for way, own in (("folds", {"dataset.folds": 5}), ("split", {"dataset.split_by": "shuffle"})):
-        options = {**_LIGHT, **own}
-        metrics = train(name, {"train": drawn}, cell, preset=args.preset, cfg_options=options)
-        rest = qd4v.evaluate(cell / "run", data=cell / "rest")["fused"]
-        result[way] = {"score": metrics["fused"], "interval": metrics["intervals"]["fused"]}
-        result[way]["rest"] = rest
-    (cell / "run" / "model.safetensors").unlink()
-    return result
+def one_draw(data: Path, wanted: Draw, folder: Path) -> Draw:
+    name, start = wanted["set"], time.perf_counter()
+    pairs = every_pair(data, name)
+    drawn = sorted(random.Random(wanted["draw"]).sample(pairs, wanted["images"]))
+    others = spaced([pair for pair in pairs if pair not in drawn], wanted["most_others"])
+    lay_out({"test": others}, SETS[name][1], folder / "others")
+    options = {"train_cfg.learning_curve": False}  # which changes neither the model nor its score
+    own = train(name, {"train": drawn}, folder, preset=wanted["preset"], cfg_options=options)
+    rest = qd4v.evaluate(folder / "run", data=folder / "others")
+    shutil.rmtree(folder)
+    return {
+        **wanted,
+        "split": own["split"],
+        "score": own["fused"],
+        "interval": own["intervals"]["fused"],
+        "others": rest["images"]["report"],
+        "others_score": rest["fused"],
+        "seconds": round(time.perf_counter() - start),
+    }
+
+
+def summary_of(name: str, draws: list[Draw]) -> list[Any]:
+    errors = [x["score"] - x["others_score"] for x in draws]
+    printed = [x for x in draws if x["interval"]]
+    held = sum(x["interval"][0] <= x["others_score"] <= x["interval"][1] for x in printed)
+    width = mean(x["interval"][1] - x["interval"][0] for x in printed) if printed else "n/a"
+    return [name, mean(map(abs, errors)), mean(errors), f"{held} of {len(printed)}", width]
 
 
 def main() -> None:
     parser = parser_for(__doc__, "cross-validation", ("dubai", "cracks"))
+    parser.add_argument("--preset", default="default")
     parser.add_argument("--draws", type=int, default=10)
-    parser.add_argument("--preset", default="fast")
+    parser.add_argument("--images", type=int, default=20, help="in each draw")
+    parser.add_argument("--most-others", type=int, default=100, help="to score each model on")
     args = parser.parse_args()
-    rows: list[list[Any]] = [["", "Mean error", "Mean signed error", "Intervals that hold it"]]
+    args.out.mkdir(parents=True, exist_ok=True)
+    (lines := args.out / "draws.jsonl").touch()
+    done = [json.loads(line) for line in lines.read_text().splitlines()]
+    settings = {key: getattr(args, key) for key in ("preset", "images", "most_others")}
+
+    rows = [["", "Mean absolute error", "Mean error", "Intervals that hold", "Mean width"]]
     for name in args.sets:
-        cells = ((draw, args.out / f"{name}-{draw}") for draw in range(args.draws))
-        results = [kept(cell, partial(one_draw, args, name, draw, cell)) for draw, cell in cells]
-        for way in ("split", "folds"):
-            own = [result[way] for result in results]
-            errors = [x["score"] - x["rest"] for x in own]
-            held = sum(x["interval"][0] <= x["rest"] <= x["interval"][1] for x in own)
-            rows.append([f"{name}, {way}", mean(map(abs, errors)), mean(errors), held])
+        draws = []
+        for number in range(args.draws):
+            wanted = {"set": name, "draw": number, **settings}
+            found = next((x for x in done if wanted.items() <= x.items()), None)
+            if found is None:
+                found = one_draw(args.data, wanted, args.out / f"{name}-{number}")
+                with lines.open("a") as file:
+                    file.write(json.dumps(found) + "\n")
+            print(json.dumps(found), flush=True)
+            draws.append(found)
+        rows.append(summary_of(name, draws))
     print_table(rows)
 
 
