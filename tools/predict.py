@@ -31,6 +31,8 @@ def predict(
     format: str | None = None,
     min_score: float | None = None,
     resume: bool = False,
+    overwrite: bool = False,
+    whole_scenes: bool | None = None,
 ) -> list[Path]:
     """Give the path of each image's mask or labels, or of the one file of results.
 
@@ -40,61 +42,86 @@ def predict(
     if (source := pictures if images is None else images) is None:
         raise TypeError("predict() needs `images`: an image, a folder of them, or a video")
     require(format in (None, *FORMATS), "--format", format, f"one of {', '.join(FORMATS)}")
+    if resume and overwrite:
+        raise InputError("--overwrite and --resume contradict each other. Pass only one.")
     if map_back:
         require_kind(Path(run), "--map-back", "segmenter")
     if format is not None:
         require_kind(Path(run), "--format", "segmenter", "detector")
         if map_back:
             raise InputError("--map-back is for plain masks. Leave out either it or --format.")
-    from qd4v_dense.inference.job import Job
+    from qd4v_dense.inference.job import Job, Settings
+    from qd4v_dense.prelabels.origin import origin_of
     from qd4v_pretrain.core.ownership import checksum_of
     from qd4v_pretrain.core.processes import join_processes
     from qd4v_pretrain.core.runs import model_file
 
     with join_processes(device) as processes:
         with processes.together():
-            model = load(run, str(processes.device), tile=tile, min_score=min_score, bands=bands)
+            model = load(
+                run,
+                str(processes.device),
+                tile=tile,
+                min_score=min_score,
+                bands=bands,
+                whole_scenes=whole_scenes,
+            )
             kind, predictor = model_kind(Path(run)), model._predictor
-            if kind == "detector" and min_score is None:
-                _choose_scores(predictor, format)
             identity = {"the model's checksum": checksum_of(model_file(Path(run)))}
             flags = {"tile": tile, "map-back": map_back, "min-score": min_score, "bands": bands}
+            if whole_scenes is not None:
+                flags["whole-scenes"] = whole_scenes
             identity |= {f"--{name}": str(value) for name, value in flags.items()}
-            writer = _writer(kind, predictor, format, map_back, exact=min_score is None)
-            job = Job(model, writer, Path(source), Path(out), identity)
-        return job.run(resume, processes)
+            if kind == "detector" and min_score is None:
+                _choose_scores(predictor, format)
+                if format == "coco":  # earlier versions' journals hold every box
+                    identity["the least score"] = str(predictor.least)
+            writer = _writer(kind, predictor, format, map_back, Path(out), exact=min_score == 0)
+            origin = origin_of(model_file(Path(run)))
+            settings = Settings(identity, origin, kind == "detector", resume, overwrite)
+            job = Job(model, writer, Path(source), Path(out), settings)
+        return job.run(processes)
 
 
 def _choose_scores(detector: Any, key: str | None) -> None:
-    """A format in which nobody could sort out the unlikely boxes gets only the likely ones."""
+    """Whatever a data set holds is trained on as truth, so it gets only the likely boxes."""
     best = f"{detector.best:.2f}, which gave the best F1 on the held-out images"
     if key is None:
         log.info(f"Writing every box that AP counts, and drawing those from a score of {best}.")
-    elif key == "coco":
-        log.info(f"Writing every box that AP counts. For pre-labels, pass --min-score {best}.")
     else:
         detector.least = detector.best
         log.info(f"Writing the boxes from a score of {best}. --min-score sets another.")
 
 
-def _writer(kind: object, predictor: Any, key: str | None, map_back: bool, exact: bool) -> Writer:
-    from qd4v_dense.inference.plain import Masks, Objects
-
+def _writer(
+    kind: object, predictor: Any, key: str | None, map_back: bool, out: Path, exact: bool
+) -> Writer:
     legend, detects = predictor.legend, kind == "detector"
     if kind == "readout":
         from qd4v_tools.readout.prediction import Table
 
         return Table(legend, predictor.readout.kind == "classes")
+    from qd4v_dense.inference.plain import Masks, Objects
+    from qd4v_dense.prelabels.destination import takes_labels
+    from qd4v_dense.prelabels.masks import LabelMasks
+
+    if key is None and detects:
+        return Objects(legend)
+    if key is None and takes_labels(out):
+        return LabelMasks(legend, predictor.labels, map_back)
     if key is None:
-        return Objects(legend) if detects else Masks(legend, predictor.labels if map_back else None)
+        return Masks(legend, predictor.labels if map_back else None)
     from qd4v_dense.prelabels import coco, cvat, labelme, voc, yolo
 
     if key == "coco":
+        if legend.keypoints:
+            log.info('CVAT reads the keypoints if the file is uploaded as "COCO Keypoints 1.0".')
         return coco.Coco(legend, exact)
-    in_voc = voc.VocBoxes if detects else voc.VocMasks
-    return {"yolo": yolo.Yolo, "voc": in_voc, "labelme": labelme.LabelMe, "cvat": cvat.Cvat}[key](
-        legend
-    )
+    if key == "yolo":
+        return yolo.Yolo(legend, detects)
+    if key == "voc":
+        return voc.VocBoxes(legend) if detects else voc.VocMasks(legend, predictor.labels)
+    return labelme.LabelMe(legend) if key == "labelme" else cvat.Cvat(legend)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -116,8 +143,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--map-back", action="store_true", help="also write masks in the data set's own values"
     )
-    parser.common("--resume", help="skip the images whose results are in --out already")
-    parser.common("--bands", "--device")
+    parser.common("--resume", help="skip the images whose results or labels are in --out already")
+    parser.common("--overwrite", help="replace earlier pre-labels that nobody has corrected")
+    parser.common("--whole-scenes", "--bands", "--device")
     return parser.run(predict, argv)
 
 

@@ -21,7 +21,7 @@ from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, json_li
 from qd4v_pretrain.core.ownership import encode_image
 from qd4v_pretrain.data.decoding.frames import Size
 from qd4v_pretrain.data.decoding.images import open_image
-from qd4v_pretrain.data.finding.results import OVERLAYS
+from qd4v_pretrain.data.finding.results import MAPPED_BACK, OVERLAYS
 
 _TAGS = {"Software": "qd4v"}
 _QUALITY = 90
@@ -37,11 +37,17 @@ class Masks(Writer):
         self.legend, self.labels = legend, labels
 
     def files(self, name: str) -> list[str]:
-        return [renamed(name, ".png", x) for x in ("", "mapped_back")[: 1 + bool(self.labels)]]
+        folders = ["", MAPPED_BACK] if self.labels else [""]
+        return [renamed(name, ".png", folder) for folder in folders]
 
     def encode(self, named: Named, result: SegmentationResult) -> Encoded:
-        files = [encode_mask(result.mask, self.legend.palette)]
-        return Encoded(files + ([_png(self.labels.as_stored(result.mask))] if self.labels else []))
+        files = [self.encode_mask(result.mask)]
+        if self.labels:
+            files.append(encode_png(self.labels.as_stored(result.mask)))
+        return Encoded(files)
+
+    def encode_mask(self, mask: np.ndarray) -> bytes:
+        return encode_mask(mask, self.legend.palette)
 
     def is_unedited(self, path: Path, out: Path, name: str, image: Path) -> bool:
         if path.suffix == ".png":
@@ -66,6 +72,12 @@ class Objects(Writer):
 
     def finish(self, entries: Entries) -> list[Iterable[str]]:
         return [chain(json_list(json.dumps(x) for _, own in entries() for x in own), ["\n"])]
+
+    def read(self, path: Path) -> Iterator[tuple[str, Any]]:
+        with path.open(encoding="utf-8") as file:
+            for line in (line for line in file if line.startswith("{")):
+                entry = json.loads(line.rstrip(",\n"))
+                yield entry["file_name"], [entry]
 
     def is_familiar(self, path: Path) -> bool:
         try:
@@ -104,10 +116,10 @@ def encode_overlay(image: Image.Image) -> bytes:
 
 
 def encode_mask(mask: np.ndarray, palette: Palette) -> bytes:
-    return _png(with_palette(mask, palette))
+    return encode_png(with_palette(mask, palette))
 
 
-def _png(image: Image.Image) -> bytes:
+def encode_png(image: Image.Image) -> bytes:
     tags = PngInfo()
     for key, value in _TAGS.items():
         tags.add_text(key, value)

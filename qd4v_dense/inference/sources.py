@@ -17,7 +17,7 @@ from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_pretrain.data.decoding.images import as_rgb, read_image
 from qd4v_pretrain.data.decoding.survey import look_at, warn_of_darkness, within_memory
 from qd4v_pretrain.data.finding.files import find_files, find_images
-from qd4v_pretrain.data.finding.results import OVERLAYS
+from qd4v_pretrain.data.finding.results import OVERLAYS, is_prelabel
 
 _SAMPLED = 3
 _REMEDY = "Pass an image, a folder of images, or a video."
@@ -86,16 +86,19 @@ class Frames:
 
 
 def open_source(
-    source: Path, out: Path, bands: Bands | None, mirrored: bool, apart: bool
+    source: Path, out: Path, bands: Bands | None, mirrored: bool, apart: bool, home: Path | None
 ) -> Images | Frames:
     """`mirrored` results have a file for each image, under another extension. Those that are
-    images themselves must lie `apart` from their sources.
+    images themselves must lie `apart` from their sources. Images that lie in a data set's `home`
+    for them already are named from there.
     """
     if not source.exists():
         raise InputError(f"{source} does not exist. {_REMEDY}")
     if source.is_file() and is_video(source):
         return Frames(source, bands)
     base, images = (source.parent, [source]) if source.is_file() else (source, find_images(source))
+    if source.is_dir():
+        images = [path for path in images if not (path.suffix == ".png" and is_prelabel(path))]
     if apart and base.resolve() in (out.resolve(), (out / OVERLAYS).resolve()):
         raise InputError(
             f"The results would be mixed with the images in {base}. Choose another --out."
@@ -114,11 +117,14 @@ def open_source(
         claims[image.with_suffix("")].append(str(image))
     clashes = [" and ".join(names) for names in claims.values() if len(names) > 1]
     raise_problems("These images would share one result's file. Rename one of each:", clashes)
-    return Images({image.relative_to(base).as_posix(): image for image in images}, bands)
+    names = [image.relative_to(base) for image in images]
+    if home is not None and all((base.resolve() / x).is_relative_to(home.resolve()) for x in names):
+        names = [(base.resolve() / name).relative_to(home.resolve()) for name in names]
+    return Images({name.as_posix(): x for name, x in zip(names, images, strict=True)}, bands)
 
 
 def _outside(out: Path, images: list[Path]) -> list[Path]:
-    """Recorded results are gone from `images` already, so those under `out` are the user's."""
+    """Predicted masks and overlays are gone from `images` already."""
     home = out.resolve()
     under = {path for path in images if path.parent.resolve().is_relative_to(home)}
     named = some([str(path) for path in sorted(under)], 5)

@@ -1,10 +1,16 @@
 """What ``qd4v predict`` needs of a format."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, count
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from qd4v_dense.inference.results import Legend
+
+if TYPE_CHECKING:
+    from qd4v_dense.prelabels.destination import Destination
 
 # Each image's name and its entry, in order. They are read from disk anew at each call.
 Entries = Callable[[], Iterator[tuple[str, Any]]]
@@ -28,10 +34,12 @@ class Encoded(NamedTuple):
 class Writer:
     """Each image may have files of its own, and all may have a part in the `shared` ones.
 
-    A format that is a data set has a `key`, and keeps its images in `image_folder`.
+    A format that is a data set has a `key`, and keeps its images in `image_folder`. Labels have
+    the `kind` under which training finds them.
     """
 
     key: str | None = None
+    kind: str | None = None
     shared: Sequence[str] = ()
     image_folder = "images"
     overlays = False
@@ -50,7 +58,22 @@ class Writer:
         """The text of each shared file, a piece at a time."""
         return []
 
-    def check(self, names: Iterable[str]) -> None:
+    def read(self, path: Path) -> Iterator[tuple[str, Any]]:
+        """The entries of its shared file, as an earlier job wrote it. They are kept."""
+        return iter(())
+
+    def can_extend(self, path: Path) -> bool:
+        """Whether those entries and this run's can share a file."""
+        return True
+
+    def fit_into(self, place: Destination) -> dict[str, str]:
+        """Take on the meaning of the labels that are there, or refuse.
+
+        Gives the text of each list of classes to write, by its name.
+        """
+        return {}
+
+    def check(self, names: Sequence[str]) -> None:
         """Refuse, before any work, the names that the format cannot hold."""
 
     def is_familiar(self, path: Path) -> bool:
@@ -66,8 +89,16 @@ def renamed(name: str, suffix: str, folder: str = "") -> str:
     return (folder / PurePosixPath(name)).with_suffix(suffix).as_posix()
 
 
+def numbered(name: str, is_free: Callable[[str], bool]) -> str:
+    """The first of ``a.json``, ``a_2.json`` and so on that is free."""
+    path = PurePosixPath(name)
+    later = (f"{path.stem}_{number}{path.suffix}" for number in count(2))
+    return next(filter(is_free, chain([name], later)))
+
+
 def json_list(items: Iterable[str]) -> Iterator[str]:
     """With a line for each."""
     yield "[\n"
-    yield from (",\n" * bool(index) + item for index, item in enumerate(items))
+    for index, item in enumerate(items):
+        yield f",\n{item}" if index else item
     yield "\n]"

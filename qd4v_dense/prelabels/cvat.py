@@ -1,22 +1,37 @@
 """Writes CVAT's XML, which it imports as "CVAT 1.1"."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement
 
 import numpy as np
 
 from qd4v_dense.data.masks.drawing import default_palette
-from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
+from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, numbered
+from qd4v_dense.prelabels.destination import Destination
 from qd4v_dense.prelabels.shapes import DESCRIPTION, Dense, shapes_of
 from qd4v_dense.prelabels.texts import add, as_xml, require_text
+from qd4v_pretrain.data.decoding.texts import read_xml
+from qd4v_pretrain.data.limits import DATA_SET_MB
 
 
 class Cvat(Writer):
     """An object's parts and keypoints share a group. A skeleton would need a drawing of its own."""
 
-    key, shared = "cvat", ("annotations.xml",)
+    key = kind = "cvat"
+    shared: Sequence[str] = ("annotations.xml",)
 
-    def check(self, names: Iterable[str]) -> None:
+    def fit_into(self, place: Destination) -> dict[str, str]:
+        self.shared = (numbered("annotations.xml", place.is_ours),)
+        return {}
+
+    def read(self, path: Path) -> Iterator[tuple[str, Any]]:
+        for image in read_xml(path, DATA_SET_MB).findall("image"):
+            size = [image.attrib["width"], image.attrib["height"]]
+            yield image.attrib["name"], [size, [(node.tag, node.attrib) for node in image]]
+
+    def check(self, names: Sequence[str]) -> None:
         require_text([*names, *self.legend.classes, *self.legend.keypoints], "cvat")
 
     def encode(self, named: Named, result: Dense) -> Encoded:
@@ -33,7 +48,8 @@ class Cvat(Writer):
                 pairs = zip(self.legend.keypoints, shape.keypoints, strict=True)
                 parts += [("points", own, _points(point[None])) for own, point in pairs]
             usual = {"source": "auto", "occluded": "0", "z_order": "0"}
-            usual |= {"group_id": str(number)} if len(parts) > 1 else {}
+            if len(parts) > 1:
+                usual["group_id"] = str(number)
             nodes += [(tag, {"label": label, **own, **usual}) for tag, label, own in parts]
         return Encoded(entry=[result.image.size, nodes])
 
@@ -43,10 +59,10 @@ class Cvat(Writer):
     def _document(self, entries: Entries) -> Iterator[str]:
         meta, count = Element("meta"), sum(1 for _ in entries())
         labels = add(add(meta, "task", name=DESCRIPTION, size=count, mode="annotation"), "labels")
-        names = list(dict.fromkeys([*self.legend.classes, *self.legend.keypoints]))
-        for name, colour in zip(
-            names, self.legend.palette or default_palette(len(names)), strict=True
-        ):
+        drawn = (own["label"] for _, (_, nodes) in entries() for _, own in nodes)
+        names = list(dict.fromkeys([*self.legend.classes, *self.legend.keypoints, *drawn]))
+        colours = [*self.legend.palette, *default_palette(len(names))[len(self.legend.palette) :]]
+        for name, colour in zip(names, colours, strict=True):
             add(
                 labels,
                 "label",

@@ -15,7 +15,8 @@ _VERSION = "5.4.1"  # of LabelMe, whose keys these are
 
 
 class LabelMe(Writer):
-    key, image_folder = "labelme", ""
+    key = kind = "labelme"
+    image_folder = ""
 
     def files(self, name: str) -> list[str]:
         return [renamed(name, ".json")]

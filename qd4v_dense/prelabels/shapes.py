@@ -25,11 +25,16 @@ class Shape(NamedTuple):
     keypoints: np.ndarray | None = None
 
 
+def background_of(classes: Sequence[str]) -> int | None:
+    """The position of a segmenter's class that stands for all that has no shape."""
+    return next((index for index, name in enumerate(classes) if is_background(name)), None)
+
+
 def shapes_of(result: Dense) -> list[Shape]:
     """The background gets no shape. An object whose mask has no pixel is outlined by its box."""
     if isinstance(result, SegmentationResult):
-        skipped = [i for i, name in enumerate(result._legend.classes) if is_background(name)][:1]
-        regions = [own for own in trace_classes(result.mask) if own.label not in skipped]
+        skipped = background_of(result._legend.classes)
+        regions = [own for own in trace_classes(result.mask) if own.label != skipped]
         boxes = [corners_around(ring) for _, ring in regions]
         return [
             Shape(label, _confidence(result, label, box), box, [ring])

@@ -120,9 +120,14 @@ def test_two_processes_write_what_one_does(seg_run, tmp_path):
     assert contents(tmp_path / "two") == contents(tmp_path / "one")
 
 
-def test_resuming_does_not_take_another_jobs_mask_for_its_own(seg_run, tmp_path):
-    for name, size in (("a/0", (40, 32)), ("a/1", (40, 32)), ("b/0", (50, 32))):
+def test_another_folders_namesake_replaces_a_mask_only_if_asked(seg_run, tmp_path):
+    for name, size in (("a/0", (40, 32)), ("a/1", (40, 32)), ("b/0", (50, 32)), ("b/2", (40, 32))):
         write_image(tmp_path / f"{name}.png", size)
-    for folder in "aba":
-        first, *_ = predict(seg_run, tmp_path / folder, out=tmp_path / "out", resume=True)
+    first, _ = predict(seg_run, tmp_path / "a", out=tmp_path / "out")
+    with pytest.raises(InputError, match=r"0\.png: has a result"):
+        predict(seg_run, tmp_path / "b", out=tmp_path / "out", resume=True)
+    assert Image.open(first).size == (40, 32)
+    predict(seg_run, tmp_path / "b", out=tmp_path / "out", overwrite=True)
+    assert Image.open(first).size == (50, 32)
+    predict(seg_run, tmp_path / "a", out=tmp_path / "out", resume=True)
     assert Image.open(first).size == (40, 32)

@@ -46,7 +46,7 @@ def lies_as_labels(folder: Path) -> bool:
     They would in ``masks/`` or ``masks/train/`` beside ``images/``. So they would in a folder of
     any name that is alone with ``images/``, or that lies beside it and holds masks of the user's.
     """
-    folder = folder.resolve()
+    folder = Path(os.path.abspath(folder))  # noqa: PTH100  (masks/ may be a link)
     for branch in (folder, *folder.parents)[:_MOST_DEPTH]:
         if meaning(branch.name).role == "labels" and any(map(_is_for_images, _in(branch.parent))):
             return True
