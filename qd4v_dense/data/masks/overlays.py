@@ -9,7 +9,10 @@ from qd4v_dense.data.masks.conventions import is_background
 from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, Palette, legend_of, with_palette
 from qd4v_dense.data.masks.files import IGNORE
 
-_INSIDE, _OUTLINE = 85, 200  # opacities, of 255
+# Opacities, of 255.
+_INSIDE = 85
+_OUTLINE = 200
+_MISTAKE = 200
 _SIDE_FOR_A_PIXEL = 700  # an outline is this many times thinner than the image is long
 
 
@@ -71,6 +74,6 @@ def mistakes(
     false = wrong & (found == chosen)
     drawn = image.convert("L").point(lambda value: value * 2 // 3).convert("RGB")
     for colour, pixels in ((CONFUSED, wrong & ~missed & ~false), (MISSED, missed), (FALSE, false)):
-        marks = Image.fromarray(pixels).convert("L").resize(image.size, Image.Resampling.BOX)
-        drawn.paste(ImageColor.getrgb(colour), mask=marks)
+        marks = Image.fromarray(pixels * np.uint8(_MISTAKE))
+        drawn.paste(ImageColor.getrgb(colour), mask=marks.resize(image.size, Image.Resampling.BOX))
     return drawn, classes[chosen]

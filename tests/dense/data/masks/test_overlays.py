@@ -34,4 +34,5 @@ def test_missed_and_false_pixels_of_the_worst_class_have_a_colour_each():
     drawn, name = mistakes(Image.new("RGB", (8, 1)), truth, found, ["background", "a", "b"])
     expected = [MISSED, MISSED, FALSE, CONFUSED, *["black"] * 4]
     assert name == "b"
-    assert [drawn.getpixel((x, 0)) for x in range(8)] == list(map(ImageColor.getrgb, expected))
+    colours = np.array(list(map(ImageColor.getrgb, expected)))
+    np.testing.assert_allclose(np.asarray(drawn)[0], 0.78 * colours, atol=2)
