@@ -11,6 +11,8 @@ from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.run_lengths import Bitmap, to_coco
 from qd4v_pretrain.data.decoding.frames import Size
 
+MOST_PIXELS = 500_000_000  # in all the masks of an image, for them to be given at its size at once
+
 
 def paste(found: Detections, size: Size) -> list[Bitmap]:
     """Each mask, stretched over its box and cut at a probability of a half, as Detectron2 does."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qd4v_dense.boxes.fusion import BoxFusion
+from qd4v_dense.boxes.masks import MOST_PIXELS
 from qd4v_dense.data.boxes.detections import Detections
 
 
@@ -58,28 +59,30 @@ def _cluster(boxes: Tensor, votes: Tensor, classes: Tensor, threshold: Tensor) -
     return sums
 
 
-def pasted(chances: Tensor, boxes: Tensor, height: Tensor, width: Tensor) -> Tensor:
-    """As `boxes.masks.paste`, from probabilities (n, S, S) to booleans (n, height, width)."""
-    places = torch.arange(chances.shape[1])
-    down, across = (
-        _stretching(boxes[:, axis, None], boxes[:, axis + 2, None], pixels, places)
-        for axis, pixels in ((1, height), (0, width))
-    )
-    return torch.jit.script(_one_by_one)(down @ (255 * chances).round(), across.transpose(1, 2))
+def pasted(masks: Tensor, boxes: Tensor, size: Tensor) -> Tensor:
+    """As `boxes.masks.paste`, from bytes (n, S, S) to booleans (n, height, width), for an image of
+    this width and height. Where that would be too large, the result is (n, 0, 0).
+    """
+    return torch.jit.script(_one_by_one)(masks.float(), boxes, size, torch.tensor(MOST_PIXELS))
 
 
-def _stretching(start: Tensor, end: Tensor, pixels: Tensor, places: Tensor) -> Tensor:
-    """(n, pixels, S)."""
-    centres = torch.arange(pixels) + 0.5  # type: ignore[call-overload]
-    own = (centres - start) * (len(places) / (end - start).clamp(min=1e-6)) - 0.5
-    weights = (1 - (own[:, :, None] - places).abs()).clamp(min=0)
-    near = (centres > start.floor() - 1) & (centres < end.floor() + 2)
-    return weights * near[:, :, None].float()
-
-
-def _one_by_one(left: Tensor, right: Tensor) -> Tensor:
+def _one_by_one(masks: Tensor, boxes: Tensor, size: Tensor, most: Tensor) -> Tensor:
     """So that only one mask at a time is held as floats."""
-    masks: list[Tensor] = []
-    for index in range(left.size(0)):
-        masks.append(left[index] @ right[index] >= 127.5)
-    return torch.stack(masks)
+    fits = (size[0] * size[1] * masks.size(0) <= most).long()
+    width, height, count = int(size[0] * fits), int(size[1] * fits), int(fits * masks.size(0))
+    each = [torch.zeros([masks.size(0) - count, height, width], dtype=torch.bool)]
+    for index in range(count):
+        box = boxes[index]
+        down = _stretching(box[1], box[3], height, masks.size(1))
+        across = _stretching(box[0], box[2], width, masks.size(1))
+        each.append((down @ masks[index] @ across.transpose(0, 1) >= 127.5).unsqueeze(0))
+    return torch.cat(each)
+
+
+def _stretching(start: Tensor, end: Tensor, pixels: int, side: int) -> Tensor:
+    """(pixels, side)."""
+    centres = torch.arange(pixels).float() + 0.5
+    own = (centres - start) * (side / (end - start).clamp(min=1e-6)) - 0.5
+    weights = (1 - (own.unsqueeze(1) - torch.arange(side).float()).abs()).clamp(min=0.0)
+    near = torch.logical_and(centres > start.floor() - 1, centres < end.floor() + 2)
+    return weights * near.unsqueeze(1).float()

@@ -13,6 +13,7 @@ from qd4v_dense.boxes.drawing import draw_caption, draw_detections
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.masks.drawing import Palette, overlay
+from qd4v_dense.inference.object_masks import ObjectMasks, whole_masks
 
 Marks = Mapping[str, np.ndarray]  # all that is drawn on an image, which a video's log keeps
 
@@ -101,14 +102,11 @@ class DetectionResult(Result):
         return None if self._found.keypoints is None else self._found.keypoints.numpy()
 
     @cached_property
-    def masks(self) -> np.ndarray | None:
+    def masks(self) -> np.ndarray | ObjectMasks | None:
         """Booleans (n, H, W), which take no memory until they are asked for."""
         if self._found.masks is None:
             return None
-        masks = np.zeros((len(self.boxes), self.image.height, self.image.width), bool)
-        for whole, own in zip(masks, paste(self._found, self.image.size), strict=True):
-            whole[own.top : own.top + own.height, own.left : own.left + own.width] = own.patch()
-        return masks
+        return whole_masks(paste(self._found, self.image.size), self.image.size)
 
     def _remarks(self) -> list[str]:
         return [self._remark] if self._remark else []
