@@ -84,7 +84,7 @@ def compare(args: argparse.Namespace) -> None:
     config, device = find_config(args.config), choose_device(args.device)
     named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
     cfg = read_config(config, {**split_options(args.cfg_options), **named})
-    model, parts, *_ = prepare(cfg, config, Choices(cap=True))
+    model, parts, *_ = prepare(cfg, config, Choices())
     truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.fraction * len(parts.fit)))]
     cfg.SOLVER.MAX_ITER = max(2, round(args.fraction * cfg.SOLVER.MAX_ITER))
     cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)

@@ -1,4 +1,4 @@
-# For one convolutional backbone on a CPU: thin detectors, for a few hundred labelled images.
+# For one convolutional backbone: thin detectors, for a few hundred labelled images.
 _BASE_: _base_/faster_rcnn_qd.yaml
 MODEL:
   FPN: {IN_FEATURES: [res3, res4, res5], OUT_CHANNELS: 64}

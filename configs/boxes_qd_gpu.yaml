@@ -1,4 +1,4 @@
-# As boxes_qd.yaml, on a GPU: Detectron2's full-width detectors.
+# As boxes_qd.yaml, for those who have a GPU: Detectron2's full-width detectors.
 # These settings are a judgement, not a measurement: they have never run on a GPU.
 _BASE_: _base_/faster_rcnn_qd.yaml
 INPUT:

@@ -1,5 +1,6 @@
 # The default: light heads on frozen, unlike members. QD4V.PRESET chooses the members, the sizes,
-# the anchors, the views and the schedule from the data.
+# the anchors, the views and the schedule from the data. To change a key, set it in a config whose
+# _BASE_ is this file. In an edited copy, delete ANCHOR_GENERATOR, or the preset will keep it.
 _BASE_: _base_/faster_rcnn_qd.yaml
 MODEL:
   FPN: {OUT_CHANNELS: 96}

@@ -23,7 +23,7 @@ from qd4v_tools.evaluate import evaluate
 from qd4v_tools.modules import import_modules
 
 DEFAULT_CONFIG = "folder_det.yaml"
-PLAIN_CONFIGS = {"cpu": "boxes_qd.yaml", "cuda": "boxes_qd_gpu.yaml"}
+PLAIN_CONFIG = "boxes_qd.yaml"
 
 
 @listening()
@@ -49,6 +49,7 @@ def train_det(
     imports: PathLike | Sequence[PathLike] | None = None,
     folds: int | None = None,
     groups: PathLike | None = None,
+    whole_scenes: bool | None = None,
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.det.commands.launching import Launch
@@ -71,17 +72,17 @@ def train_det(
         "QD4V.BACKBONE": "" if isinstance(sources, list) else sources,
         "QD4V.BACKBONES": sources if isinstance(sources, list) else None,
         "QD4V.PRESET": preset,
+        "QD4V.TILES.WHOLE_SCENES": whole_scenes,
         "SOLVER.AMP.ENABLED": amp or None,
         "SEED": seed,
     }
     options.update((key, value) for key, value in flags.items() if value is not None)
     begun = resume and runs.is_run_of(run, "train-det") and (run / "config.yaml").is_file()
     plain = config is None and not begun and _wants_plain_detectors(options)
-    defaults = None if begun and config is None else shipped_configs() / DEFAULT_CONFIG
     if config is None and begun:
         config = run / "config.yaml"
     elif config is None:
-        config = PLAIN_CONFIGS[chosen.type] if plain else DEFAULT_CONFIG
+        config = PLAIN_CONFIG if plain else DEFAULT_CONFIG
         if os.environ.get("RANK", "0") == "0":
             log.info(f"No config is named, so using configs/{config}.")
 
@@ -95,7 +96,7 @@ def train_det(
             overwrite=overwrite,
             resume=resume,
             choose_size=plain and not any("_SIZE_T" in key for key in options),
-            defaults=defaults,
+            defaults=shipped_configs() / DEFAULT_CONFIG,
         )
 
     return lead(str(chosen), train) or {}
@@ -120,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("train-det", __doc__).training(data, needs_work_dir=False, several=True)
     parser.add_argument("--preset", choices=PRESETS, help="how much time the members and heads get")
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
-    parser.common("--drawn-on", "--import", "--folds", "--groups")
+    parser.common("--drawn-on", "--import", "--folds", "--groups", "--whole-scenes")
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
     parser.add_argument(
@@ -158,7 +159,8 @@ def _run(args: argparse.Namespace) -> None:
             raise InputError(f"--eval-only scores finished runs, and {weights} is not one's model.")
         if options:
             raise InputError(f"--eval-only scores a run as it is. Leave out {', '.join(options)}.")
-        if unused := [f"--{x}" for x in ("backbone", "preset", "folds", "groups") if x in flags]:
+        of_training = ("backbone", "preset", "folds", "groups", "whole_scenes")
+        if unused := [f"--{x.replace('_', '-')}" for x in of_training if x in flags]:
             log.warning(f"--eval-only scores a run as it is, without {', '.join(unused)}.")
         run = run if weights is None else Path(weights).parent
         reading: dict[str, Any] = {

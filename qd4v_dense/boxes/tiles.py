@@ -37,12 +37,22 @@ class Tile(NamedTuple):
 
 class Tiling(NamedTuple):
     """An image with a side longer than `above` is cut. At the finest level a tile is `side` of its
-    pixels, and is enlarged `zoom` times. With no `side`, nothing is cut.
+    pixels, and is enlarged `zoom` times. With no `side`, nothing is cut. An image that is not cut
+    is enlarged by a factor between the two `zooms`, if there are any.
     """
 
     side: int = 0
     zoom: float = 1.0
     above: int = 0
+    zooms: Sequence[float] = ()
+
+    def at_learnt_scale(self, size: Size, resized: Size) -> Size:
+        """For an image that is not cut, the nearest to `resized` that the `zooms` allow."""
+        if not self.zooms:
+            return resized
+        lowest, highest = (np.multiply(size, zoom) + 0.5 for zoom in self.zooms)
+        width, height = np.clip(resized, lowest.astype(int), highest.astype(int)).tolist()
+        return max(1, width), max(1, height)
 
     def cuts(self, size: Size) -> bool:
         return self.side > 0 and max(size) > max(self.side, self.above)

@@ -53,7 +53,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             "KEEP_GB": 4.0,
             "QUANTISE": False,
             "PRECISION": "float32",
-            "TILES": {"SIDE": 0, "ZOOM": 1.0, "ABOVE": 0},
+            "TILES": {"SIDE": 0, "ZOOM": 1.0, "ABOVE": 0, "ZOOMS": (), "WHOLE_SCENES": False},
         }
     )
 
@@ -73,7 +73,9 @@ def sources_of(cfg: CfgNode) -> list[str]:
 
 def tiling_of(cfg: CfgNode) -> Tiling:
     tiles = cfg.QD4V.TILES
-    return Tiling(tiles.SIDE, tiles.ZOOM, tiles.ABOVE)
+    if tiles.WHOLE_SCENES or not tiles.SIDE:
+        return Tiling()
+    return Tiling(tiles.SIDE, tiles.ZOOM, tiles.ABOVE, tiles.ZOOMS)
 
 
 def mirror_of(cfg: CfgNode) -> list[int]:

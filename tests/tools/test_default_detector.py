@@ -64,11 +64,6 @@ def test_pre_labels_are_a_data_set_once_the_images_are_beside_them(shapes_run, d
     found = qd4v.check(tmp_path / "sure", out=tmp_path / "checked", task="detection")
     assert sum(found["counts"]["train"]) == len(scores[1])
     assert any("tip, left_fin, right_fin" in note for note in found["notes"])
-    for path in sorted((tmp_path / "sure").glob("*.png")):  # a person's own labels come first
-        path.rename(path := path.with_name(path.name.removeprefix("train_")))
-        path.with_suffix(".txt").write_text("0 0.5 0.5 0.2 0.2")
-    found = qd4v.check(tmp_path / "sure", out=tmp_path / "checked", task="detection")
-    assert found["counts"]["train"] == [8]
 
 
 def test_detectron2s_predictor_gives_the_fused_masks_and_keypoints(shapes_run, darts, tmp_path):

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.box_heads import QDROIHeads
+from qd4v_dense.det.commands.inference import working_size
 from qd4v_dense.det.config import tiling_of
 from qd4v_dense.det.data.batches import Batches
-from qd4v_dense.det.data.schedule import resized
 from qd4v_dense.det.data.views import model_input
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.data.roles import Parts
@@ -161,4 +161,4 @@ def _passes(cfg: CfgNode, size: tuple[int, int]) -> list[tuple[int, int]]:
     """The width and height of each input that predicting such an image takes."""
     if (tiling := tiling_of(cfg)).cuts(size):
         return [tile.seen_at for tile in tiling.tiles(size)]
-    return [resized(size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)]
+    return [working_size(cfg, size)]

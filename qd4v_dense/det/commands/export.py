@@ -21,6 +21,7 @@ from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands.inference import detect
 from qd4v_dense.det.commands.reading import check_labels, open_data, splitter_of
+from qd4v_dense.det.commands.scale import override_scale
 from qd4v_dense.det.commands.store import load_detector
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.rcnn import QDRCNN
@@ -38,10 +39,11 @@ _COMPARED, _TOLERANCE = 10, 0.05  # the best scores, and their median error
 
 
 class ExportedDetector:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Path, whole_scenes: bool | None = None) -> None:
         self.run = run
         self.detector = detector = load_detector(run)
         detector.model.precision, cfg = "float32", detector.cfg
+        override_scale(cfg, detector.record, None, whole_scenes)
         self.module: nn.Module = _Whole(copy.deepcopy(detector.model), cfg)
         sides, objects = {1: "height", 2: "width"}, {0: "objects"}
         self.axes = {INPUT: sides, **dict.fromkeys(("boxes", "scores", "labels"), objects)}
@@ -54,6 +56,8 @@ class ExportedDetector:
             self.axes["masks"] = {**objects, **sides}
         if cfg.MODEL.KEYPOINT_ON:
             self.axes["keypoints"], self.metadata["keypoints"] = objects, cfg.QD4V.DATA.KEYPOINTS
+        if cfg.MODEL.MASK_ON:
+            self.axes["box_masks"] = objects
         self.axes |= {name: {0: name} for name in MARKS}
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
@@ -111,12 +115,17 @@ class _Whole(nn.Module):
 
         # A last row of zeros, so that no layer gets an empty batch.
         found = merged(F.pad(rows, (0, 0, 0, 1)), tiles)
-        boxes, results, start = found[:, :4], [found[:, :4], found[:, 4], found[:, 5].long()], 6
+        results = [found[:-1, :4], found[:-1, 4], found[:-1, 5].long()]
+        start, box_masks = 6, []
         for own in shapes:
             shape = [int(side) for side in own.shape[1:]]
-            values = found[:, start : (start := start + math.prod(shape))].reshape(-1, *shape)
-            results.append(pasted(values, boxes, size[1], size[0]) if own is masks else values)
-        return (*(x[:-1] for x in results), tiles, tile, rows)
+            values = found[:, start : start + math.prod(shape)].reshape(-1, *shape)[:-1]
+            start += math.prod(shape)
+            if own is masks:
+                box_masks = [(255 * values).round().byte()]
+                values = pasted(box_masks[0], results[0], size)
+            results.append(values)
+        return (*results, *box_masks, tiles, tile, rows)
 
     def _in_tile(self, image: Tensor, size: Any, seen: Any) -> Detections:
         """Both are a width and a height. Masks are probabilities from 0 to 1."""
@@ -145,11 +154,14 @@ class _Whole(nn.Module):
         return found
 
     def _working_size(self, sides: Tensor) -> Tensor:
-        """As `ResizeShortestEdge`. The exporter would narrow a scalar, and so round otherwise."""
+        """As `working_size`. The exporter would narrow a scalar, and so round otherwise."""
         least, most = self.cfg.INPUT.MIN_SIZE_TEST, self.cfg.INPUT.MAX_SIZE_TEST
-        sides = sides * (torch.full_like(sides, least) / sides.minimum(sides.flip(0)))
-        factor = (torch.full_like(sides, most) / sides.maximum(sides.flip(0))).clamp(max=1)
-        return (sides * factor + 0.5).long().clamp(min=1)
+        seen = sides * (torch.full_like(sides, least) / sides.minimum(sides.flip(0)))
+        seen = seen * (torch.full_like(sides, most) / seen.maximum(seen.flip(0))).clamp(max=1)
+        if zooms := tiling_of(self.cfg).zooms:
+            lowest, highest = (sides * torch.tensor([x, x], dtype=torch.float64) for x in zooms)
+            seen = seen.maximum(lowest).minimum(highest)
+        return (seen + 0.5).long().clamp(min=1)
 
     def _detect(self, detector: Any, images: ImageList, features: Any) -> Instances:
         """The heads split their outputs by a count that a trace would fix. So the last proposal is

@@ -35,7 +35,9 @@ class Detected(NamedTuple):
 
 
 def working_size(cfg: CfgNode, size: tuple[int, int]) -> tuple[int, int]:
-    return resized(size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
+    """At which an image that is not cut into tiles is seen."""
+    usual = resized(size, cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST)
+    return tiling_of(cfg).at_learnt_scale(size, usual)
 
 
 def detect_whole(

@@ -15,7 +15,8 @@ from detectron2.utils.events import EventStorage
 
 from qd4v_dense.data.boxes.data import fingerprint_boxes, require_trainable
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.commands.crowding import fit_cap, most_at_once
+from qd4v_dense.data.sides import has_sides
+from qd4v_dense.det.commands.crowding import CAP, fit_cap, most_at_once
 from qd4v_dense.det.commands.presets import apply_preset
 from qd4v_dense.det.commands.reading import (
     check_labels,
@@ -24,10 +25,11 @@ from qd4v_dense.det.commands.reading import (
     open_data,
     splitter_of,
 )
+from qd4v_dense.det.commands.scale import fit_scale
 from qd4v_dense.det.commands.sizing import fit_size
 from qd4v_dense.det.commands.store import describe_backbone, starting_model
 from qd4v_dense.det.commands.trainer import build_optimiser
-from qd4v_dense.det.config import bands_of
+from qd4v_dense.det.config import bands_of, sources_of, tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
@@ -43,7 +45,7 @@ from qd4v_pretrain.data.roles import Parts, Splitter, last_split
 _FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS", "DATASETS."),
     *("TEST.", "QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.DATA.LAYOUT"),
-    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.DATA.GROUPS", "QD4V.FUSION."),
+    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.DATA.GROUPS", "QD4V.FUSION.", "QD4V.TILES.ZOOMS"),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )
@@ -55,13 +57,12 @@ MAY_CHANGE = (
 
 @dataclass(frozen=True)
 class Choices:
-    """What is left to be found from the data: the `size` of the plain detectors' images, the `cap`
-    on their boxes and, unless `given` is None, a preset's settings other than those.
+    """The keys that the user has `given` stay as they are. With `size`, the plain detectors' image
+    size is found from the data.
     """
 
+    given: Collection[str] = ()
     size: bool = False
-    cap: bool = False
-    given: Collection[str] | None = None
 
 
 class Prepared(NamedTuple):
@@ -82,16 +83,19 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices, resumed: Path | None =
     if settings.ROOT and (named := [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
         log.warning(f"The data is {root}, so DATASETS ({some(list(map(str, named)))}) is not used.")
         cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
-    cfg.QD4V.SPEC, settings.GROUPS = "", groups.as_stored(settings.GROUPS) or ""
+    settings.GROUPS = groups.as_stored(settings.GROUPS) or ""
+    if sources_of(cfg) or not cfg.MODEL.WEIGHTS:  # a pruned run's config only describes its own
+        cfg.QD4V.SPEC = ""
     with all_at_once():
         data = open_data(cfg)
         with quietly():  # it is done again with the images that pass
             listed = (splitter := splitter_of(cfg, data.splits)).divide(data.splits)
         describe_labels(cfg, data)
+        _keep_sides(cfg, choices.given)
         value_range = settle_range([item.image for item in listed.fit], bands_of(cfg), resumed)
         settings.VALUE_RANGE = tuple(value_range or ())
-        if choices.given is None:  # nothing waits for the images, so find its mistakes at once
-            if choices.cap:
+        if not cfg.QD4V.PRESET:  # nothing waits for the images, so find its mistakes at once
+            if CAP not in choices.given:
                 fit_cap(cfg, max(len(item.boxes) for item in listed.fit + listed.held_out))
             with _as_mistake(config):
                 model = starting_model(cfg)
@@ -113,15 +117,29 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices, resumed: Path | None =
             own.fit[:] = [truth for truth in own.fit if not truth.crowd.all()]
     if choices.size:
         fit_size(cfg, parts.fit)
+    if cfg.QD4V.PRESET:
+        apply_preset(cfg, choices.given, parts.fit)
+    fit_scale(cfg, choices.given, parts)
     if model is None:
-        apply_preset(cfg, choices.given or (), parts.fit)
-        if choices.cap:
+        if CAP not in choices.given:
             fit_cap(cfg, max(most_at_once(cfg, truth) for truth in parts.fit + parts.held_out))
         with _as_mistake(config):
             model = starting_model(cfg)
     describe_backbone(cfg, model)
     last = checked.truths[last_split(checked.truths)]
     return Prepared(model, parts, splitter, parts.report or last)
+
+
+def _keep_sides(cfg: CfgNode, given: Collection[str]) -> None:
+    """A mirrored left hand would be taught as a left one. Only the user's own flips stay."""
+    if not has_sides(cfg.QD4V.DATA.CLASSES):
+        return
+    cause = "A mirror would exchange classes whose names say left or right"
+    if "INPUT.RANDOM_FLIP" not in given and cfg.INPUT.RANDOM_FLIP != "none":
+        cfg.INPUT.RANDOM_FLIP = "none"
+        log.info(f"{cause}, so images are not mirrored. INPUT.RANDOM_FLIP overrides this.")
+    if cfg.INPUT.RANDOM_FLIP != "none" or cfg.QD4V.VERTICAL_FLIP:
+        log.warning(f"{cause}, and yet the config sets INPUT.RANDOM_FLIP or QD4V.VERTICAL_FLIP.")
 
 
 def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:
@@ -151,8 +169,10 @@ def on_trial(model: QDRCNN) -> Iterator[None]:
 def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth]) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
     settings = json.loads(json.dumps(flatten(cfg)))  # YAML turns inner tuples into lists
+    in_tiles = any(tiling_of(cfg).cuts(truth.size) for truth in parts.fit)
+    free = _FREE if in_tiles else (*_FREE, "QD4V.TILES.")
     return {
-        **{key: value for key, value in settings.items() if not key.startswith(_FREE)},
+        **{key: value for key, value in settings.items() if not key.startswith(free)},
         "the training pictures' digest": fingerprint_boxes(parts.fit)[:16],
         "the backbone's checksum": checksum(model.backbone.state_dict(), {}),
     }

@@ -1,6 +1,6 @@
-"""Chooses members, sizes, anchors, views and a schedule from the data and the device.
+"""Chooses members, sizes, anchors, views and a schedule from the data.
 
-Nothing here is timed, so the same data on the same kind of device always gets the same choices.
+Nothing here is timed, so the same data gets the same choices on every device.
 """
 
 import math
@@ -12,6 +12,7 @@ import numpy as np
 from detectron2.config import CfgNode
 
 from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.det.commands.scale import LARGER, SIDE, usual_size
 from qd4v_dense.det.commands.settings import set_keys
 from qd4v_dense.det.config import sources_of, tiling_of
 from qd4v_pretrain.core.progress import log
@@ -64,7 +65,7 @@ class Profile:
 
     @classmethod
     def of(cls, truths: Sequence[GroundTruth]) -> "Profile":
-        size = sorted((truth.size for truth in truths), key=math.prod)[len(truths) // 2]
+        size = usual_size(truths)
         boxes = [
             (x.boxes[:, 2:] - x.boxes[:, :2])[~x.crowd] * (min(size) / min(x.size)) for x in truths
         ]
@@ -81,7 +82,8 @@ def apply_preset(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundTr
     sizes, side = cfg.INPUT, 0
     if "INPUT.MIN_SIZE_TEST" in given or "INPUT.MIN_SIZE_TRAIN" in given:
         side = sizes.MIN_SIZE_TEST if "INPUT.MIN_SIZE_TEST" in given else max(sizes.MIN_SIZE_TRAIN)
-    chosen = choose(cfg.QD4V.PRESET, Profile.of(truths), cfg.MODEL.DEVICE != "cpu", side)
+    no_tiles = cfg.QD4V.TILES.WHOLE_SCENES or (SIDE in given and not cfg.QD4V.TILES.SIDE)
+    chosen = choose(cfg.QD4V.PRESET, Profile.of(truths), side, may_tile=not no_tiles)
     taken = {*given, *(("QD4V.BACKBONES", "QD4V.DETAIL") if sources_of(cfg) else ())}
     set_keys(cfg, {key: x for key, x in chosen.items() if key not in taken}, "The preset has")
     seen = f"Images are seen at {sizes.MIN_SIZE_TEST} pixels on the shorter side"
@@ -95,15 +97,18 @@ def apply_preset(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundTr
     )
 
 
-def choose(preset: str, data: Profile, on_gpu: bool, given_side: int = 0) -> dict[str, Any]:
-    """Settings by their dotted keys. On a GPU the default is the best. `given_side` is the shorter
-    side at which the user wants whole images seen.
+def choose(
+    preset: str, data: Profile, given_side: int = 0, may_tile: bool = True
+) -> dict[str, Any]:
+    """Settings by their dotted keys. `given_side` is the shorter side at which the user wants whole
+    images seen.
     """
-    effort = EFFORTS["best" if on_gpu and preset == "default" else preset]
+    effort = EFFORTS[preset]
     area, small = math.prod(data.size), float(np.quantile(data.sides, 0.25))
     wanted = min(_MOST_ENLARGED, (_SMALL_MASK if "mask" in data.kinds else _SMALL) / small)
     whole = math.sqrt(effort.pixels / area)
-    tiled = not given_side and whole * small < _TOO_SMALL and 1.5 * whole < min(1, wanted)
+    too_small = whole * small < _TOO_SMALL and 1.5 * whole < min(1, wanted)
+    tiled = too_small and may_tile and not given_side
     if tiled:
         zoom = min(1, wanted)
         tile = round(math.sqrt(effort.pixels) / zoom)
@@ -128,7 +133,7 @@ def choose(preset: str, data: Profile, on_gpu: bool, given_side: int = 0) -> dic
         "INPUT.MAX_SIZE_TEST": _multiple(1.3 * long),
         "QD4V.TILES.SIDE": tile,
         "QD4V.TILES.ZOOM": round(zoom, 3),
-        "QD4V.TILES.ABOVE": round(1.25 * tile if tiled else 1.5 * data.longest),
+        "QD4V.TILES.ABOVE": round(1.25 * tile if tiled else LARGER * data.longest),
         **anchors_for(zoom * data.boxes),
         "QD4V.VIEWS": max(1, views if tiled else min(views, _MOST_VIEWS)),
         "QD4V.ROTATE": not data.upright,

@@ -76,10 +76,22 @@ def read_config(path: Path, options: Mapping[str, Any]) -> CfgNode:
     return cfg
 
 
-def keys_given(cfg: CfgNode, options: Mapping[str, Any], shipped: Path) -> set[str]:
-    """By the user: as options, or in a config that differs there from the `shipped` one."""
+def keys_given(cfg: CfgNode, options: Mapping[str, Any], config: Path, shipped: Path) -> set[str]:
+    """By the user: as options, or in `config` and its bases, apart from the `shipped` default.
+
+    A config that does not inherit from that one also gives all the keys in which they differ.
+    """
+
+    class WithoutShipped(CfgNode):
+        @classmethod
+        def load_yaml_with_base(cls, filename: str, allow_unsafe: bool = False) -> Any:
+            if Path(filename).read_bytes() == shipped.read_bytes():
+                return {}
+            return super().load_yaml_with_base(filename, allow_unsafe)
+
+    written = flatten(WithoutShipped.load_yaml_with_base(str(config)))
     usual = flatten(read_config(shipped, {}))
-    return {*options, *(key for key, value in flatten(cfg).items() if value != usual[key])}
+    return {*options, *written, *(key for key, x in flatten(cfg).items() if x != usual[key])}
 
 
 def set_keys(cfg: CfgNode, values: Mapping[str, Any], where: str) -> None:

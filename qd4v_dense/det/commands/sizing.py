@@ -8,7 +8,7 @@ from detectron2.config import CfgNode
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_pretrain.core.progress import log
 
-_LARGEST_ON_A_CPU, _LARGEST = 800, 1344
+_LARGEST = 800  # pixels on the shorter side
 
 
 def fit_size(cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
@@ -23,8 +23,7 @@ def fit_size(cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
     )
     small, usual = float(np.quantile(sides, 0.25)), sizes.MIN_SIZE_TEST
     own = float(np.median([min(x.size) for x in truths]))
-    largest = _LARGEST_ON_A_CPU if cfg.MODEL.DEVICE.startswith("cpu") else _LARGEST
-    wanted = min(usual * anchor / small, own, largest)
+    wanted = min(usual * anchor / small, own, _LARGEST)
     factor = max(1, 32 * round(wanted / 32) / usual)
     sizes.MIN_SIZE_TRAIN = tuple(round(factor * side) for side in sizes.MIN_SIZE_TRAIN)
     for key in ("MIN_SIZE_TEST", "MAX_SIZE_TRAIN", "MAX_SIZE_TEST"):

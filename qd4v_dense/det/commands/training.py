@@ -13,7 +13,6 @@ from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.costs import seconds_needed
-from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.evaluation import score_and_report
 from qd4v_dense.det.commands.inference import Detected
 from qd4v_dense.det.commands.launching import Launch, run_job
@@ -33,7 +32,7 @@ from qd4v_dense.det.commands.settings import check_config, keys_given, read_conf
 from qd4v_dense.det.commands.store import Detector, save_detector
 from qd4v_dense.det.commands.trainer import Job
 from qd4v_dense.det.commands.voting import detect_for_fitting
-from qd4v_dense.det.config import sources_of
+from qd4v_dense.det.config import sources_of, tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
@@ -57,16 +56,15 @@ def train_detector(
     device: torch.device,
     overwrite: bool,
     resume: bool,
+    defaults: Path,
     choose_size: bool = False,
-    defaults: Path | None = None,
 ) -> dict[str, Any]:
     """With several machines, the first owns the run, and the others give an empty result.
 
-    A preset sets what `config` and `options` leave as it is in the config `defaults`. With none,
-    it has made its choices already.
+    Keys that `config` and `options` leave to the config `defaults` may be chosen from the data.
     """
     cfg = read_config(config, options)
-    given = keys_given(cfg, options, defaults) if defaults and cfg.QD4V.PRESET else None
+    choices = Choices(keys_given(cfg, options, config, defaults), choose_size)
     cfg = settle(cfg, run, how, device)
     if resume and (split_by := began_with(run)):
         cfg.QD4V.DATA.SPLIT_BY = split_by
@@ -74,9 +72,7 @@ def train_detector(
         inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
-    prepared = prepare(
-        cfg, config, Choices(choose_size, CAP not in options, given), run if resume else None
-    )
+    prepared = prepare(cfg, config, choices, run if resume else None)
     model, parts, splitter, _ = prepared
     shorten_warm_up(cfg)
     try_a_step(cfg, config, model.to(device), parts.fit)
@@ -164,6 +160,7 @@ def _finish(job: Job, prepared: Prepared, out_of_fold: Detected | None) -> Detec
     unseen = parts.held_out or parts.out_of_fold
     found = out_of_fold or detect_for_fitting(model, cfg, unseen)
     fit = fuse(cfg, model, found, unseen)
+    fit["in_tiles"] = any(tiling_of(cfg).cuts(truth.size) for truth in parts.fit)
     record: dict[str, Any] = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},

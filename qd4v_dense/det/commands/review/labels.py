@@ -11,7 +11,6 @@ from PIL import Image
 from qd4v_dense.boxes import drawing
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.commands.crowding import CAP
 from qd4v_dense.det.commands.inference import detect
 from qd4v_dense.det.commands.launching import Launch
 from qd4v_dense.det.commands.preparation import Choices, prepare, try_a_step
@@ -40,7 +39,7 @@ class Auditor:
 
     def __init__(self, config: Path, options: Mapping[str, Any], device: torch.device) -> None:
         cfg = read_config(config, options)
-        choices = Choices(False, CAP not in options, keys_given(cfg, options, config))
+        choices = Choices(keys_given(cfg, options, config, config))
         self.cfg = cfg = settle(cfg, Path(), Launch(), device)
         self.model, parts, self.splitter, _ = prepare(cfg, config, choices)
         shorten_warm_up(cfg)

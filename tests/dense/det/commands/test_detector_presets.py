@@ -15,10 +15,10 @@ from qd4v_dense.det.data.schedule import resized
 CONFIG = ROOT / "configs" / "folder_det.yaml"
 
 
-def chosen(size, side, images=100, preset="default", on_gpu=False):
+def chosen(size, side, images=100, preset="default"):
     boxes = side * np.exp(np.random.default_rng(0).normal(0, 0.3, (5 * images, 2)))
     cfg = read_config(CONFIG, {"QD4V.DATA.ROOT": "data"})
-    set_keys(cfg, choose(preset, Profile(images, size, max(size), boxes), on_gpu), "")
+    set_keys(cfg, choose(preset, Profile(images, size, max(size), boxes)), "")
     return cfg
 
 
@@ -39,11 +39,10 @@ def test_only_small_objects_in_large_images_are_tiled():
     assert [tiling_of(chosen(*case)).cuts(case[0]) for case in cases] == [True, False, False]
 
 
-def test_the_anchors_follow_the_boxes_and_a_gpu_gets_more():
+def test_the_anchors_follow_the_boxes():
     small, large = (chosen((500, 400), x).MODEL.ANCHOR_GENERATOR.SIZES for x in (30, 200))
     assert small[0][0] < 30 < small[-1][-1]
     assert large[0][0] > 3 * small[0][0]
-    assert chosen((500, 400), 30, on_gpu=True) == chosen((500, 400), 30, preset="best")
 
 
 @pytest.mark.parametrize("in_file", [False, True])
@@ -53,6 +52,6 @@ def test_what_the_user_sets_is_kept(voc, tmp_path, in_file):
     config, options = (path, {}) if in_file else (CONFIG, options)
     cfg = read_config(config, options)
     truths = check_boxes(read_boxes(voc).splits, ["ball", "house", "tree"]).truths["train"]
-    apply_preset(cfg, keys_given(cfg, options, CONFIG), truths)
+    apply_preset(cfg, keys_given(cfg, options, config, CONFIG), truths)
     assert (cfg.SOLVER.MAX_ITER, sources_of(cfg), cfg.QD4V.DETAIL) == (7, ["mine"], "")
     assert cfg.INPUT.MIN_SIZE_TEST == 288
