@@ -32,6 +32,7 @@ def train_det(
     *,
     work_dir: PathLike,
     data: PathLike | None = None,
+    images: PathLike | None = None,
     backbone: PathLike | Sequence[PathLike] | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     drawn_on: str | None = None,
@@ -65,6 +66,7 @@ def train_det(
     sources = as_sources(backbone)
     flags = {
         "QD4V.DATA.ROOT": data,
+        "QD4V.DATA.IMAGES": images,
         "QD4V.DATA.DRAWN_ON": drawn_on,
         "QD4V.DATA.BANDS": named_bands(bands),
         "QD4V.DATA.FOLDS": folds,
@@ -121,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("train-det", __doc__).training(data, needs_work_dir=False, several=True)
     parser.add_argument("--preset", choices=PRESETS, help="how much time the members and heads get")
     parser.add_argument("--config-file", metavar="FILE", help="the config, as Detectron2 names it")
-    parser.common("--drawn-on", "--import", "--folds", "--groups", "--whole-scenes")
+    parser.common("--images", "--drawn-on", "--import", "--folds", "--groups", "--whole-scenes")
     parser.add_argument("--eval-only", action="store_true", help="score RUN, as qd4v evaluate does")
     parser.add_argument("--amp", action="store_true", help="mixed precision, on a GPU")
     parser.add_argument(
@@ -164,7 +166,7 @@ def _run(args: argparse.Namespace) -> None:
             log.warning(f"--eval-only scores a run as it is, without {', '.join(unused)}.")
         run = run if weights is None else Path(weights).parent
         reading: dict[str, Any] = {
-            key: flags.get(key) for key in ("data", "drawn_on", "bands", "imports")
+            key: flags.get(key) for key in ("data", "images", "drawn_on", "bands", "imports")
         }
         evaluate(_require_run(run), device=device, **reading)
     else:

@@ -1,6 +1,6 @@
-"""Average precision over a set of images, and its bootstrap intervals. Scores are in percent."""
+"""Average precision over a set of images. Scores are in percent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,6 @@ import numpy as np
 from qd4v_dense.boxes.matching import IOU_THRESHOLDS, match
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.core.resampling import central, draws, with_gain
 
 RECALLS = {"voc07": np.arange(0, 1.1, 0.1), "coco": np.linspace(0, 1, 101)}
 SCORES = {"AP": slice(None), "AP50": slice(0, 1), "AP75": slice(5, 6)}
@@ -85,20 +83,6 @@ class Ranking:
             return 0.5
         last = int((tp / (tp + fp + self.wanted.sum())).argmax())
         return float(np.append(self.scores, 0)[last : last + 2].mean())
-
-
-def resample(fused: Ranking, baseline: Ranking | None) -> dict[str, np.ndarray]:
-    """Each one's `SCORES` on the same draws of images, (draws, 3)."""
-    rankings = {"fused": fused} if baseline is None else {"fused": fused, "baseline": baseline}
-    # Of a few images, most draws are repeats.
-    distinct, places = np.unique(draws(len(fused.wanted)), axis=0, return_inverse=True)
-    each = progress(distinct, "Resampling")
-    scores = np.array([[ranking.means(times) for ranking in rankings.values()] for times in each])
-    return {name: scores[places.ravel(), index] for index, name in enumerate(rankings)}
-
-
-def intervals(resampled: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    return {k: dict(zip(SCORES, central(x), strict=True)) for k, x in with_gain(resampled).items()}
 
 
 def _by_class(curves: np.ndarray) -> np.ndarray:

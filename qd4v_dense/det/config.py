@@ -28,6 +28,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             },
             "DATA": {
                 "ROOT": "",
+                "IMAGES": "",
                 "SPLITS": ("train", "val", "test"),
                 "HELD_OUT": 0.15,
                 "SPLIT_BY": "content",

@@ -12,7 +12,8 @@ from PIL import Image
 from qd4v_dense.boxes.drawing import draw_caption, draw_detections
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_dense.data.masks.drawing import Palette, overlay
+from qd4v_dense.data.masks.drawing import Palette
+from qd4v_dense.data.masks.overlays import overlay
 from qd4v_dense.inference.object_masks import ObjectMasks, whole_masks
 
 Marks = Mapping[str, np.ndarray]  # all that is drawn on an image, which a video's log keeps
@@ -143,7 +144,7 @@ class ReadoutResult(Result):
 
 def draw(image: Image.Image, marks: Marks, legend: Legend) -> Image.Image:
     if "mask" in marks:
-        return overlay(image, marks["mask"], legend.palette)
+        return overlay(image, marks["mask"], legend.palette, legend.classes)
     if "caption" in marks:
         return draw_caption(image, str(marks["caption"]), marks.get("points"))
     found = Detections(**{name: torch.from_numpy(x) for name, x in marks.items()})

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from qd4v_dense.boxes.intervals import intervals_of
 from qd4v_dense.boxes.mistakes import count_confusion, judge, precision_and_recall
-from qd4v_dense.boxes.precision import SCORES, Ranking, intervals, resample
+from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.data.boxes.data import fingerprint_boxes, require_boxes
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
@@ -13,6 +14,7 @@ from qd4v_dense.det.commands.costs import count_costs
 from qd4v_dense.det.commands.crowding import warn_of_cap
 from qd4v_dense.det.commands.inference import Detected, detect_all
 from qd4v_dense.det.commands.reading import check_labels, data_name, open_data, splitter_of
+from qd4v_dense.det.commands.review.folds import groups_of
 from qd4v_dense.det.commands.review.report import write_report
 from qd4v_dense.det.commands.store import Detector, load_detector
 from qd4v_dense.det.config import tiling_of
@@ -21,8 +23,10 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline, write_metrics
-from qd4v_pretrain.core.resampling import write_resampled
-from qd4v_pretrain.core.verdicts import as_matrix
+from qd4v_pretrain.core.resampling import Resampler
+from qd4v_pretrain.core.verdicts import as_matrix, folds_behind
+from qd4v_pretrain.data.finding.patterns import Patterns
+from qd4v_pretrain.data.finding.tree import folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.fingerprints import with_settings
 from qd4v_pretrain.data.roles import Scored
@@ -34,6 +38,7 @@ def evaluate_detector(
     device: str,
     drawn_on: str | None,
     bands: Sequence[int] | None = None,
+    images: str | None = None,
 ) -> dict[str, Any]:
     """Scores on other data or settings than the run's own go under ``evaluations/``."""
     chosen_device = choose_device(device)
@@ -48,22 +53,28 @@ def evaluate_detector(
         changed["drawn_on"] = settings.DRAWN_ON = drawn_on
     if bands is not None and tuple(bands) != tuple(settings.BANDS):
         changed["bands"] = settings.BANDS = tuple(bands)
-    chosen, rule = choose_reported(detector, run, data)
+    if images not in (None, settings.IMAGES):
+        changed["images"] = images
+    chosen, rule = choose_reported(detector, run, data, images)
+    groups = groups_of(detector.cfg, chosen.items)  # while the root is where they lie
     if chosen.own and data is not None:
         settings.ROOT = own_root
     scored = (name, with_settings(chosen.fingerprint, changed), chosen.split)
     detector.model.to(chosen_device)
     with runs.evaluation(run, *scored, own=chosen.own and not changed) as folder:
-        return score_and_report(detector, chosen.items, chosen.split, rule, folder)
+        return score_and_report(detector, chosen.items, chosen.split, rule, folder, groups=groups)
 
 
 def choose_reported(
-    detector: Detector, run: Path, data: Path | None
+    detector: Detector, run: Path, data: Path | None, images: str | None = None
 ) -> tuple[Scored[GroundTruth], str]:
     """Checks them too, and gives the rule to score them by. `data` becomes the detector's own."""
     cfg, settings = detector.cfg, detector.cfg.QD4V.DATA
     if data is not None:
         settings.ROOT, settings.SPLITS, settings.LAYOUT = str(data.resolve()), SPLITS, "auto"
+        # Other data may be laid out another way.
+        settings.IMAGES = Patterns(settings.IMAGES).if_found(folder_of(data)).images or ""
+    settings.IMAGES = images or settings.IMAGES
     with all_at_once():
         found = open_data(cfg)
         if not found.splits:
@@ -82,6 +93,7 @@ def score_and_report(
     rule: str,
     folder: Path,
     detected: Detected | None = None,
+    groups: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`detected` is what has been found in them already, as it has out of fold."""
     model, classes = detector.model, detector.classes
@@ -97,11 +109,11 @@ def score_and_report(
     absent = [name for name, count in zip(classes, counts, strict=True) if not count]
     if absent:
         log.warning(f"Left out of the means, as no reported image shows them: {some(absent)}.")
-    resampled = resample(rankings["fused"], rankings.get("baseline"))
-    write_resampled(folder, {name: own[:, 0] for name, own in resampled.items()})
-    spread = intervals(resampled)
+    groups = groups or groups_of(detector.cfg, truths)
+    resampler = Resampler(groups, folds_behind(detector.record, split))
+    spread = intervals_of(rankings, resampler, folder)
     for kind in truths[0].kinds[1:]:
-        _score_shapes(kind, found, truths, detector, scores, spread)
+        _score_shapes(kind, found, truths, detector, scores, spread, resampler)
     shapes = {f"{kind}_AP": scores["fused"][f"{kind}_AP"] for kind in truths[0].kinds[1:]}
     metrics = {
         "task": "detection",
@@ -147,6 +159,7 @@ def _score_shapes(
     detector: Detector,
     scores: dict[str, Any],
     spread: dict[str, Any],
+    resampler: Resampler,
 ) -> None:
     """Adds ``mask_AP`` or ``keypoint_AP`` and its like to `scores`, and intervals to `spread`."""
     judging = (len(detector.classes), "coco", kind, detector.cfg.TEST.KEYPOINT_OKS_SIGMAS)
@@ -159,4 +172,4 @@ def _score_shapes(
         summary = ranking.summary()
         scores[name].update(named(summary))
         scores[name]["by_class"].update(named(summary["by_class"]))
-    spread["fused"].update(named(intervals(resample(rankings["fused"], None))["fused"]))
+    spread["fused"].update(named(intervals_of({"fused": rankings["fused"]}, resampler)["fused"]))

@@ -38,6 +38,7 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import in_words, log
+from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import Parts
@@ -136,9 +137,7 @@ def _announce(
     cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth], how: Launch, done: int
 ) -> None:
     where = cfg.MODEL.DEVICE if how.processes == 1 else f"{how.processes} processes"
-    names, sources = model.backbone.branch_names, model.backbone.extractor.sources
-    if len(set(sources)) > 1:
-        names = [f"{name} ({source})" for name, source in zip(names, sources, strict=True)]
+    names = branch_titles(model.backbone.branch_names, model.backbone.extractor.sources).values()
     log.info(
         f"{len(cfg.QD4V.DATA.CLASSES)} classes. {parts} "
         f"Branches: {', '.join(names)}. "

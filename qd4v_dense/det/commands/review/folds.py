@@ -10,11 +10,13 @@ import torch
 from detectron2.config import CfgNode
 
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
-from qd4v_dense.boxes.precision import Ranking, intervals, resample
+from qd4v_dense.boxes.intervals import intervals_of
+from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import checkpoints
 from qd4v_dense.det.commands.inference import Detected, detect_all
 from qd4v_dense.det.commands.launching import Launch, run_job
+from qd4v_dense.det.commands.reading import splitter_of
 from qd4v_dense.det.commands.review.kept_folds import KeptFolds
 from qd4v_dense.det.commands.trainer import Job
 from qd4v_dense.det.commands.voting import collect_votes, detect_for_fitting
@@ -22,8 +24,9 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.reports import headline
+from qd4v_pretrain.core.resampling import Resampler
 from qd4v_pretrain.core.stopping import Stopped
-from qd4v_pretrain.core.verdicts import summarise_folds
+from qd4v_pretrain.core.verdicts import describe_out_of_fold
 from qd4v_pretrain.data.roles import Parts
 
 
@@ -116,5 +119,11 @@ def describe_folds(
     scores = headline({name: ranking.summary() for name, ranking in rankings.items()}, "AP")
     fused = iter(found.fused)
     alone = (Ranking([next(fused) for _ in x.report], x.report, *judging) for x in parts.folds)
-    interval = intervals(resample(rankings["fused"], None))["fused"]["AP"]
-    return summarise_folds(scores, interval, [float(x.means()[0]) for x in alone], len(truths))
+    resampler = Resampler(groups_of(cfg, truths), len(parts.folds))
+    interval = intervals_of({"fused": rankings["fused"]}, resampler)["fused"]["AP"]
+    each = [float(ranking.means()[0]) for ranking in alone]
+    return describe_out_of_fold(scores, "AP", each, interval, resampler)
+
+
+def groups_of(cfg: CfgNode, truths: Sequence[GroundTruth]) -> list[str]:
+    return splitter_of(cfg, {"train": truths}).groups_of(truths)
