@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
-from qd4v_tools.console import Parser, PathLike, named_bands, split_options
+from qd4v_tools.console import Parser, PathLike, as_text, named_bands, read_options
 
 TASKS = ("segmentation", "detection", "readout", "pretraining")
 
@@ -15,6 +15,8 @@ def check(
     *,
     out: PathLike | None = None,
     task: str | None = None,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
     classes: PathLike | None = None,
     ignore_index: int | str | Sequence[int | str] | None = None,
     drawn_on: str | None = None,
@@ -27,6 +29,8 @@ def check(
     flags = {
         "dataset.classes": None if classes is None else str(classes),
         "dataset.ignore_index": ignore_index,
+        "images": as_text(images),
+        "masks": as_text(masks),
     }
     options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
     if task not in (None, *TASKS):
@@ -41,24 +45,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", metavar="DIR", help="default: runs/check/<the data's name>")
     parser.add_argument("--task", choices=TASKS, help="default: the first that the data fits")
     parser.add_argument("--classes", metavar="FILE", help="as for train-seg")
-    parser.common("--ignore-index", "--drawn-on", "--bands")
+    parser.common("--images", "--masks", "--ignore-index", "--drawn-on", "--bands")
     meaning = "the training commands' settings for data: dataset.*, QD4V.DATA.*, targets, task"
     parser.common("--cfg-options", help=meaning)
     return parser.run(check, argv, parse_options)
 
 
 def parse_options(words: Sequence[str]) -> dict[str, Any]:
+    return read_options(words, _read_value)
+
+
+def _read_value(text: str) -> Any:
+    """As YAML, and with the tuples and the None of the frameworks' own options."""
     import yaml
 
-    options: dict[str, Any] = {}
-    for key, text in split_options(words).items():
-        try:
-            options[key] = text if text[:1] in ("{", "#", "") else yaml.safe_load(text)
-        except yaml.YAMLError:
-            raise InputError(
-                f"The option {key}={text} cannot be read. Check its brackets."
-            ) from None
-    return options
+    if text[:1] in ("{", "#", ""):
+        return text
+    if text[0] + text[-1] == "()":
+        text = f"[{text[1:-1]}]"
+    return None if text == "None" else yaml.safe_load(text)
 
 
 if __name__ == "__main__":

@@ -64,9 +64,9 @@ def pair_files(images: Sequence[File], labels: Sequence[File]) -> Pairing:
         *((str, str, True), (bare, bare, True)),
     ]
     # A label file may have its image's whole stem, or only the part that a pattern leaves open.
-    stems = (False, True) if any(file.place.name is not None for file in images) else (False,)
+    stems = (True, False) if any(file.place.name is not None for file in images) else (True,)
     for (ours, theirs, flat), whole in itertools.product(ways, stems):
-        found = _pair(images, labels, key(ours, flat, whole), key(theirs, flat, whole))
+        found = _pair(images, labels, key(ours, flat, whole), key(theirs, flat, False))
         if best is None or len(found.strays) < len(best.strays):
             best = found
         if not best.strays:

@@ -30,7 +30,9 @@ from qd4v_pretrain.data.decoding.survey import (
     warn_of_darkness,
     warn_of_look_alikes,
 )
+from qd4v_pretrain.data.finding.patterns import Patterns
 from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.label_files import identify
 from qd4v_pretrain.data.labels.unread import foreign_labels
 from qd4v_pretrain.data.relations import look_alikes
@@ -41,7 +43,13 @@ from qd4v_tools.checking.report import plan_report, write_report
 _LAYOUT = "QD4V.DATA.LAYOUT"
 _WARNINGS = ("warning:", "{} warnings:")
 _READOUTS = {"table", "arrays"}  # as single files
-_OPTIONS = (*(f"dataset.{key}" for key in SETTINGS), _LAYOUT, "targets", "task", *DETECTOR_CHOICES)
+_IMAGES = ("images", "dataset.images", "QD4V.DATA.IMAGES")
+_MASKS = ("masks", "dataset.masks")
+_OPTIONS = (
+    *(f"dataset.{key}" for key in SETTINGS),
+    *(f"dataset.split_names.{split}" for split in SPLITS),
+    *(_LAYOUT, "targets", "task", *DETECTOR_CHOICES, *_IMAGES, *_MASKS),
+)
 
 
 def check_data(
@@ -69,7 +77,7 @@ def check_data(
         try:
             with held_back(NoLabelsError) as records, all_at_once():
                 if posed and attempt != "detection":
-                    contents.check_keypoints(Path(data), with_outlines=attempt == "readout")
+                    contents.check_keypoints(Path(data), _patterns(options), attempt == "readout")
                 found = _read(data, attempt, tasks, options, drawn_on, bands)
                 heading = "These images are in two splits. Remove one of each:"
                 report_problems(heading, in_two_splits(found.seen))
@@ -107,9 +115,9 @@ def task_of(data: str, options: Mapping[str, Any]) -> str:
     for task in tasks[:-1]:
         with suppress(NoLabelsError), quietly(), apart() as problems:
             if task == "segmentation":
-                contents.open_masks({"root": data}, or_boxes=True)
+                contents.open_masks(_dataset_section(data, options), or_boxes=True)
             else:
-                read_boxes(Path(data))
+                read_boxes(Path(data), patterns=_patterns(options))
             problems.clear()
             return task
     return tasks[-1]
@@ -120,14 +128,14 @@ def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> tuple[lis
     path = Path(data)
     if task is not None:
         return [task], False
-    if any(key.startswith("dataset.") for key in options.keys() - KEYS):
+    if any(key.startswith(("dataset.", "masks")) for key in options.keys() - KEYS):
         return ["segmentation"], False
-    if options.keys() & {_LAYOUT, *DETECTOR_CHOICES}:
+    if options.keys() & {_LAYOUT, "QD4V.DATA.IMAGES", *DETECTOR_CHOICES}:
         return ["detection"], False
     if not path.exists() or options.keys() & {"targets", "task"}:
         return ["readout"], False  # NAME=DIR
     if path.is_dir():
-        keys = set(Tree(path).label_files.values())
+        keys = set(Tree(path, patterns=_patterns(options)).label_files.values())
     else:
         keys = {identify(path) or ("coco" if path.suffix.lower() == ".json" else "table")}
     if ("keypoints" in keys and "coco" not in keys) or (path.is_file() and keys & _READOUTS):
@@ -144,20 +152,44 @@ def _read(
     drawn_on: str,
     bands: Bands | None,
 ) -> Contents:
+    patterns = _patterns(options)
     if task == "segmentation":
-        section = {k.removeprefix("dataset."): x for k, x in options.items() if "dataset." in k}
-        settings = {"drawn_on": drawn_on, "bands": bands, **section, "root": data}
+        settings = {"drawn_on": drawn_on, "bands": bands, **_dataset_section(data, options)}
         return contents.of_segmentation(settings, or_boxes="detection" in tried)
+    if task != "pretraining" and patterns.masks:
+        raise InputError(f"--masks is not for {task}. Leave it out.")
     if task == "detection":
         layout, read_as = options.get(_LAYOUT, "auto"), ReadAs.of_options(options)
-        return contents.of_detection(Path(data), layout, drawn_on, bands, read_as)
+        return contents.of_detection(Path(data), patterns, layout, drawn_on, bands, read_as)
     if task == "readout":
         targets, kind = options.get("targets", []), options.get("task", "auto")
         require(isinstance(targets, list), "targets", targets, "a list of columns")
-        return contents.of_readout(data, [str(name) for name in targets], kind, drawn_on, bands)
-    if len(tried) > 1 and (foreign := foreign_labels(Tree(Path(data)))):
+        columns = [str(name) for name in targets]
+        return contents.of_readout(data, patterns, columns, kind, drawn_on, bands)
+    tree = Tree(Path(data), patterns=patterns)
+    if len(tried) > 1 and (foreign := foreign_labels(tree)):
         raise NoLabelsError(f"{foreign}\nTo check only its images, pass --task pretraining.")
-    return contents.of_images(Path(data), bands, asked=len(tried) == 1)
+    return contents.of_images(tree, bands, asked=len(tried) == 1)
+
+
+def _patterns(options: Mapping[str, Any]) -> Patterns:
+    """From the flags, or else from any training command's keys."""
+
+    def first(keys: Sequence[str]) -> str | None:
+        return next((str(options[key]) for key in keys if options.get(key)), None)
+
+    return Patterns(first(_IMAGES), first(_MASKS))
+
+
+def _dataset_section(data: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """As train-seg merges its options into a config."""
+    section: dict[str, Any] = {}
+    for key in (key for key in options if key.startswith("dataset.")):
+        name, _, inner = key.removeprefix("dataset.").partition(".")
+        earlier = section.get(name) if isinstance(section.get(name), Mapping) else None
+        section[name] = {**(earlier or {}), inner: options[key]} if inner else options[key]
+    patterns = _patterns(options)
+    return {**section, "root": data, "images": patterns.images, "masks": patterns.masks}
 
 
 def _remark_on(found: Contents) -> list[str]:

@@ -27,6 +27,7 @@ from qd4v_pretrain.data.decoding.bands import Bands, as_settings, bands_in, in_r
 from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_pretrain.data.decoding.run_range import settle_range
 from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
+from qd4v_pretrain.data.finding.patterns import Patterns
 from qd4v_pretrain.data.finding.tree import Tree, folder_of
 from qd4v_pretrain.data.finding.words import SPLITS
 from qd4v_pretrain.data.labels.unread import name_unread
@@ -97,11 +98,16 @@ def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
 
 
 def of_detection(
-    root: Path, layout: str, drawn_on: str, bands: Bands | None, read_as: ReadAs = AUTO
+    root: Path,
+    patterns: Patterns,
+    layout: str,
+    drawn_on: str,
+    bands: Bands | None,
+    read_as: ReadAs = AUTO,
 ) -> Contents:
     """With any outlines and keypoints."""
-    posed = bool(keypoint_names(_posed(root, layout, read_as)))
-    data = read_boxes(root, layout=layout, keypoints=posed, read_as=read_as)
+    posed = bool(keypoint_names(_posed(root, patterns, layout, read_as)))
+    data = read_boxes(root, layout=layout, keypoints=posed, read_as=read_as, patterns=patterns)
     names, keypoints = data.class_names(), keypoint_names(data.items)
     outlined = any(is_outlined(box) for item in data.items for box in item.boxes)
     images = {split: [item.image for item in items] for split, items in data.splits.items()}
@@ -133,19 +139,19 @@ def of_detection(
     return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
 
 
-def check_keypoints(root: Path, with_outlines: bool) -> None:
+def check_keypoints(root: Path, patterns: Patterns, with_outlines: bool) -> None:
     """COCO's, for the tasks that read such a file in another way, or not at all."""
     report_problems(
-        "These labels cannot be used:", broken_labels(_posed(root, "coco"), with_outlines)
+        "These labels cannot be used:", broken_labels(_posed(root, patterns, "coco"), with_outlines)
     )
 
 
-def _posed(root: Path, layout: str, read_as: ReadAs = AUTO) -> list[Labelled]:
+def _posed(root: Path, patterns: Patterns, layout: str, read_as: ReadAs = AUTO) -> list[Labelled]:
     """A first look, whose remarks and problems are left to the real reading."""
     items = []
     with quietly(), apart() as problems:
         with suppress(InputError):
-            items = read_boxes(root, layout=layout, keypoints=True, read_as=read_as).items
+            items = read_boxes(root, SPLITS, layout, True, read_as, patterns).items
         problems.clear()
     return items
 
@@ -157,7 +163,12 @@ def _draw_boxes(truth: GroundTruth, names: Sequence[str], bands: Bands | None) -
 
 
 def of_readout(
-    text: str, targets: Sequence[str], task: str, drawn_on: str, bands: Bands | None
+    text: str,
+    patterns: Patterns,
+    targets: Sequence[str],
+    task: str,
+    drawn_on: str,
+    bands: Bands | None,
 ) -> Contents:
     from qd4v_tools.readout.cache import files_of
     from qd4v_tools.readout.data import requirements
@@ -167,7 +178,7 @@ def of_readout(
     from qd4v_tools.readout.settings import Settings
 
     source = Source.parse(text)
-    data, where = source.read(targets, task, drawn_on, bands), str(source.path)
+    data, where = source.read(targets, task, drawn_on, bands, patterns=patterns), str(source.path)
     images = {x: files_of(data.take(data.rows(x)).images) for x in SPLITS}
     bands = _in_training_range(images, bands)
     data = replace(data, images=[image._replace(bands=bands) for image in data.images])
@@ -197,18 +208,20 @@ def _is_leeds(path: Path) -> bool:
     return path.suffix == ".mat" or any(path.glob("joints.mat")) or any(path.glob("*/joints.mat"))
 
 
-def of_images(root: Path, bands: Bands | None, asked: bool) -> Contents:
+def of_images(tree: Tree, bands: Bands | None, asked: bool) -> Contents:
     """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
     from qd4v_pretrain.data.folders import read_folder
     from qd4v_tools.divisions import find_divisions
 
-    if not (tree := Tree(root)).images():
-        raise InputError(f"{root} holds no images. Pass the folder that holds the data.")
+    if not tree.images():
+        raise InputError(f"{tree.root} holds no images. Pass the folder that holds the data.")
     if not asked:
         name_unread(tree, ())
     # By name, so that near-duplicates stay in, to be checked and listed.
     divisions = partial(find_divisions, seed=0)
-    folder = read_folder(root, 0, find_divisions=divisions, split_by=BY_NAME)
+    folder = read_folder(
+        tree.root, 0, find_divisions=divisions, split_by=BY_NAME, patterns=tree.patterns
+    )
     splits = {"train": folder.train.paths, folder.report_split: folder.report.paths}
     bands = _in_training_range(splits, bands)
     examples = {

@@ -18,7 +18,7 @@ from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
 from qd4v_dense.data.masks.known_sets import Known, recognise
 from qd4v_dense.data.masks.legends import Legend, find_legends
 from qd4v_dense.data.masks.polygons import Painting, paint
-from qd4v_dense.data.masks.refusals import lone_masks, require_masks_to_learn_from, unpaired
+from qd4v_dense.data.masks.refusals import require_images, require_masks_to_learn_from, unpaired
 from qd4v_pretrain.core.errors import NoLabelsError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
@@ -153,7 +153,8 @@ class Layout:
             return Found(self, tree, shapes, None)
         if pairing and pairing.strays and not pairing.labels:
             raise unpaired(tree)
-        raise no_labels(tree, lone_masks(tree) or self._not_found())
+        require_images(tree)
+        raise no_labels(tree, self._not_found())
 
     def _read_masks(self, tree: Tree, pairing: Pairing) -> dict[str, list[Pair]]:
         image, mask = next(iter(pairing.labels.items()))

@@ -2,7 +2,7 @@
 
 from qd4v_pretrain.core.errors import InputError, NoLabelsError
 from qd4v_pretrain.data.finding.looks import Look, look_of
-from qd4v_pretrain.data.finding.readings import flag_for, how_to_pair
+from qd4v_pretrain.data.finding.readings import flag_for, how_to_pair, require_one_reading
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.pairing import Pairing
 
@@ -18,6 +18,8 @@ def unpaired(tree: Tree) -> InputError:
     # Other labels may serve another task, unless the folders say that these masks are meant.
     meant = not tree.label_files or any(file.place.role == "images" for file in images)
     error = InputError if meant else NoLabelsError
+    if images and meant:
+        require_one_reading(tree)
     if images:
         return error(
             f"No mask, such as {masks[0].path}, has the name of an image, such as "
@@ -30,14 +32,18 @@ def unpaired(tree: Tree) -> InputError:
     return error(message)
 
 
-def lone_masks(tree: Tree) -> str | None:
-    """The message, if nothing but their pixels says that a folder's only files are masks."""
+def require_images(tree: Tree) -> None:
+    """Nothing but their pixels may say that a folder's only files are masks. Those in several
+    folders, or with labels, are drawings to classify.
+    """
     images = tree.sides.images
-    if tree.patterns.images or any(file.place.role == "images" for file in images):
-        return None
-    if not images or tree.label_files or look_of(images) != Look.FLAT:
-        return None
-    return f"{tree.root} holds only masks, such as {images[0].path}, and no images. {_ADD_IMAGES}"
+    if tree.patterns.images or tree.label_files or len({x.place.rest for x in images}) != 1:
+        return
+    if all(file.place.role != "images" for file in images) and look_of(images) == Look.FLAT:
+        raise InputError(
+            f"{tree.root} holds masks, such as {images[0].path}, but no images. {_ADD_IMAGES} "
+            "If these are the images, add --images '**'"
+        )
 
 
 def require_masks_to_learn_from(tree: Tree, pairing: Pairing) -> None:

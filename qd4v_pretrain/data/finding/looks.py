@@ -47,11 +47,13 @@ def kinds_of(files: Sequence[File]) -> list[list[File]]:
     return list(kinds.values())
 
 
-def _words_of(folders: str, stem: str) -> tuple[str, str, str, str]:
-    """The first and last folder, and the name's first word and last that is no number."""
+def _words_of(folders: str, stem: str) -> tuple[str, ...]:
+    """The first and last folder, the name's first word, its last that is no number, and how many
+    words it has.
+    """
     words = _SEPARATOR.split(stem)
     last = next(filter(_LETTER.search, reversed(words)), "")
-    return folders.partition("/")[0], folders.rpartition("/")[2], words[0], last
+    return folders.partition("/")[0], folders.rpartition("/")[2], words[0], last, str(len(words))
 
 
 def _commonest(words: Iterable[str]) -> set[str]:

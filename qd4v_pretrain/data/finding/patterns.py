@@ -116,17 +116,15 @@ def less_sidecars(documents: Sequence[File], files: Sequence[File]) -> list[File
     """Without the files that are named after an image which is passed over, and after no other."""
     if not (left_out := passed_over(files)):
         return list(documents)
-    namesakes: dict[str | None, list[File]] = defaultdict(list)
-    for file in files:
-        for name in {file.path.stem, file.place.name}:
-            namesakes[name].append(file)
-
-    def is_left_out(document: File) -> bool:
-        named = namesakes.get(document.path.stem, [])
-        near = [file for file in named if file.place[1:3] == document.place[1:3]]
-        return bool(named) and all(file.path in left_out for file in near or named)
-
-    return [document for document in documents if not is_left_out(document)]
+    is_wanted: dict[object, bool] = defaultdict(bool)
+    for path, place in files:
+        for key in (path.stem, (path.stem, place.rest, place.split)):
+            is_wanted[key] |= path not in left_out
+    return [
+        File(path, place)
+        for path, place in documents
+        if is_wanted.get((path.stem, place.rest, place.split), is_wanted.get(path.stem, True))
+    ]
 
 
 def _choices(pattern: str) -> list[str]:

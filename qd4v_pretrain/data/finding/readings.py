@@ -79,9 +79,14 @@ def _families(twins: Sequence[Twin]) -> list[Reading]:
         for image in twin.images:
             folders = set(image.path.parts[:-1]) ^ set(twin.mask.path.parts[:-1])
             words = frozenset(map(without_splits, folders))
-            affix = without_splits(twin.affix)
-            families[words, affix, image.path.suffix, twin.mask.path.suffix][image] = twin.mask
+            affix = _words_of(twin.mask.path.stem) - _words_of(image.path.stem)
+            way = (words, frozenset(affix.items()), image.path.suffix, twin.mask.path.suffix)
+            families[way][image] = twin.mask
     return sorted(families.values(), key=len, reverse=True)
+
+
+def _words_of(stem: str) -> Counter[str]:
+    return Counter(re.findall(r"[^\W\d_]+|\d+", without_splits(stem)))
 
 
 def _paths(reading: Reading) -> set[Path]:

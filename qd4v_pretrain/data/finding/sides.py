@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from qd4v_pretrain.data.finding.looks import Look, have_one_size, kinds_of, look_of
+from qd4v_pretrain.data.finding.patterns import passed_over
 from qd4v_pretrain.data.finding.places import File, Place
 from qd4v_pretrain.data.finding.twins import find_twins
 from qd4v_pretrain.data.finding.words import meaning
@@ -44,12 +45,39 @@ def sort_images(root: Path, files: Sequence[File]) -> Sides:
     masks = [file for file in said if file.place.role == "labels"]
     derived: list[File] = []
     if not (images and masks):
+        images = _less_plain_masks(images)
         found = _sort(root, files, images)
-        if not masks:
-            return found._replace(masks=_placed(found.images, found.masks, trusted=False))
         taken = {file.path for file in masks}
-        images, derived = ([x for x in own if x.path not in taken] for own in found[::2])
-    return Sides(images, _placed(images, masks, trusted=True), derived)
+        images = [file for file in found.images if file.path not in taken]
+        derived = [file for file in found.derived if file.path not in taken]
+    kept = masks or found.masks
+    if left_out := passed_over(files):
+        others = left_out - {file.path for file in kept}
+        kept = _less_those_of([file for file in files if file.path in others], images, kept)
+    return Sides(images, _placed(images, kept, trusted=bool(masks)), derived)
+
+
+def _less_plain_masks(files: list[File]) -> list[File]:
+    """A wide pattern, such as a whole batch's folder, takes in masks too. Only those in a folder of
+    their own, which is not called one of labels, may be meant as images.
+    """
+    looks = [(kind, look_of(kind)) for kind in kinds_of(files)]
+    flat = [file for kind, look in looks if look in _FLAT for file in kind]
+    shaded = [file for kind, look in looks if look not in _FLAT for file in kind]
+    masks = set()
+    for mask, images, _, sure in find_twins(shaded, flat) if flat else ():
+        called = meaning(mask.place.home.name).role == "labels"
+        if sure and (called or mask.path.parent == images[0].path.parent):
+            masks.add(mask.path)
+    return [file for file in files if file.path not in masks]
+
+
+def _less_those_of(others: Sequence[File], images: Sequence[File], masks: list[File]) -> list[File]:
+    """An image that ``--images`` leaves out takes its mask with it."""
+    ours = {file.path for file in images}
+    twins = find_twins([*images, *others], masks)
+    theirs = {x.mask.path for x in twins if x.sure and ours.isdisjoint(y.path for y in x.images)}
+    return [file for file in masks if file.path not in theirs]
 
 
 def _sort(root: Path, files: Sequence[File], given: Sequence[File]) -> Sides:
@@ -151,8 +179,7 @@ def _placed(images: Sequence[File], masks: Sequence[File], trusted: bool) -> lis
     placed = []
     for path, place in masks:
         if (image := owners.get(path)) is not None:
-            name = image.path.stem if image.place.name is None else image.place.name
-            place = Place(place.home, image.place.rest, place.split, "labels", name)
+            place = Place(place.home, image.place.rest, place.split, "labels", image.path.stem)
         placed.append(File(path, place))
     return placed
 

@@ -64,9 +64,16 @@ class _Names:
 
     def __init__(self, images: Sequence[tuple[object, File]]) -> None:
         self._images = images
-        self._whole: dict[object, list[File]] = defaultdict(list)
+        self._stems: dict[object, list[File]] = defaultdict(list)
+        self._names: dict[object, list[File]] = defaultdict(list)
         for where, file in images:
-            self._whole[where, _name(file).casefold()].append(file)
+            self._stems[where, same_spelling(file.path.stem).casefold()].append(file)
+            if file.place.name is not None:
+                self._names[where, _name(file).casefold()].append(file)
+
+    def _called(self, where: object, name: str) -> list[File] | None:
+        key = (where, name.casefold())
+        return self._stems.get(key) or self._names.get(key)
 
     @cached_property
     def _bare(self) -> dict[object, list[File]]:
@@ -91,12 +98,14 @@ class _Names:
         return index
 
     def twin_of(self, mask: File, where: object) -> Twin | None:
-        name = _name(mask)
-        if images := self._whole.get((where, name.casefold())):
+        stem, name = same_spelling(mask.path.stem), _name(mask)
+        if images := self._stems.get((where, stem.casefold())):
+            return Twin(mask, _likeliest(images, stem), "*", True)
+        if images := self._called(where, name):
             return Twin(mask, _likeliest(images, name), "*", True)
         cuts = list(_cuts(name))
         for core, before, after in cuts:
-            if images := self._whole.get((where, core.casefold())):
+            if images := self._called(where, core):
                 # A first word or a number, as in "cat_1" or "a_2", may tell two images apart.
                 sure = _has_usual_affix(mask) if before else not _NUMBER.match(after)
                 return Twin(mask, _likeliest(images, core), f"{before}*{after}", sure)
@@ -128,4 +137,4 @@ def _likeliest(images: list[File], name: str) -> list[File]:
     if not 1 < len(images) <= _MOST_IMAGES:
         return images
     images = [file for file in images if file.place.role == "images"] or images
-    return [file for file in images if _name(file) == name] or images
+    return [file for file in images if name in (file.path.stem, file.place.name)] or images
