@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from qd4v_pretrain.core.errors import InputError
@@ -48,6 +49,7 @@ class ImageFolder:
     name: str
     why_train_unlabelled: str | None = None
     root: Path = Path()
+    report_is_learnt: bool = False  # and then it gives no score
 
     def with_bands(self, bands: Bands | None) -> ImageFolder:
         train, report = (replace(own, bands=bands) for own in (self.train, self.report))
@@ -99,13 +101,17 @@ def read_folder(
         log.info(f"{len(unsplit)} images in no split are trained on too, as {min(unsplit)}.")
 
     reported = _reported(others, owners, divisions)
+    kept_apart = train
     if need_train:
-        train = less_copies(
-            train, [file for own in others.values() for file in own], root, split_by
-        )
-    if reported is None and need_train and len(train) >= 4:
-        train, others[CARVED] = set_aside(train, seed, root, split_by)
-        train, reported = less_copies(train, others[CARVED], root, split_by), CARVED
+        kept_apart = less_copies(train, list(chain(*others.values())), root, split_by)
+    if reported is None and need_train and len(kept_apart) >= 4:
+        train, others[CARVED] = set_aside(kept_apart, seed, root, split_by)
+        kept_apart, reported = less_copies(train, others[CARVED], root, split_by), CARVED
+    all_related = len(kept_apart) < min(2, len(train))
+    if all_related:
+        log.warning(f"Nearly all of {root} is related to its reported images, and is trained on.")
+    else:
+        train = kept_apart
     report = train if reported is None else others[reported]
     for name, own in (("train", train), (reported or "train", report))[not need_train :]:
         if len(own) < 2:
@@ -118,7 +124,8 @@ def read_folder(
     sizes = {"train": train, **others}
     counts = ", ".join(f"{len(own)} for {split_title(name)}" for name, own in sizes.items() if own)
     log.info(f"Images in {root}: {counts}.")
-    return _with_labels(root, num_classes, owners, train, report, reported or "train", spare)
+    folder = _with_labels(root, num_classes, owners, train, report, reported or "train", spare)
+    return replace(folder, report_is_learnt=need_train and (all_related or reported is None))
 
 
 def _reported(

@@ -18,9 +18,10 @@ from qd4v_dense.data.boxes.poses import keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.read_as import AUTO, ReadAs
 from qd4v_dense.data.boxes.records import RECTANGLES, GroundTruth, Labelled
 from qd4v_dense.data.masks import data as masks
-from qd4v_dense.data.masks.drawing import Palette, default_palette, overlay_on
+from qd4v_dense.data.masks.drawing import default_palette, legend_of
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
+from qd4v_dense.data.masks.overlays import overlay, overlay_legend
 from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, report_problems, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.decoding.bands import Bands, as_settings, bands_in, in_range
@@ -48,7 +49,7 @@ class Contents:
     classes: Sequence[str] = ()
     counts: Mapping[str, Sequence[int]] = field(default_factory=dict)
     unit: str = ""
-    palette: Palette | None = None
+    legend: Mapping[str, str | None] = field(default_factory=dict)
 
 
 @contextmanager
@@ -89,12 +90,13 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
         for split, pairs in census.passed.items()
     }
     counts = {split: own.tolist() for split, own in pixels.items()}
-    drawn = (labels.classes, counts, "pixels", labels.palette)
+    drawn = (labels.classes, counts, "pixels", overlay_legend(labels.classes, labels.palette))
     return Contents("segmentation", census.seen, examples, *drawn)
 
 
 def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
-    return overlay_on(_small(read_image(pair.image, bands)), labels.read(pair), labels.palette)
+    image = _small(read_image(pair.image, bands))
+    return overlay(image, labels.read(pair), labels.palette, labels.classes)
 
 
 def of_detection(
@@ -135,8 +137,8 @@ def of_detection(
         if "train" in checked.truths and not empty:
             boxes = {k: [x.boxes_only() for x in own] for k, own in checked.truths.items()}
             require_trainable(Splitter[GroundTruth](folder_of(root)).divide(boxes), root)
-    palette = default_palette(len(names))
-    return Contents("detection", checked.seen, examples, names, counts, "boxes", palette)
+    legend = legend_of(names, default_palette(len(names)))
+    return Contents("detection", checked.seen, examples, names, counts, "boxes", legend)
 
 
 def check_keypoints(root: Path, patterns: Patterns, with_outlines: bool) -> None:

@@ -62,7 +62,7 @@ def write_report(
             with suppress(InputError):  # it is among the problems
                 shown = {"caption": caption, "src": inline_image(draw(), SIDE)}
                 sheet.setdefault(split, []).append(shown)
-    values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "palette": found.palette}
+    values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "legend": found.legend}
     out = outputs.record.folder
     with outputs:
         write_text(out / "check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
