@@ -1,7 +1,6 @@
 """Tells which of several lists of classes are meant for a folder of labels."""
 
 from collections.abc import Iterable
-from itertools import pairwise
 from pathlib import Path
 
 from qd4v_pretrain.data.finding.results import is_prelabel
@@ -23,11 +22,14 @@ class Nearest:
 
     def to(self, folder: Path) -> list[Path]:
         """Those in it or in the first folder above that has any, or else those closest beside."""
-        for inner, above in pairwise((folder, *folder.parents)):
-            if inner in self._inside:
-                break
-            if above in self._own and meaning(inner.name) != Meaning():
+        inner = folder
+        for above in (folder, *folder.parents):
+            names = {meaning(inner.name), meaning(above.name)}
+            if above in self._own and (above == folder or names != {Meaning()}):
                 return [*self._inside.get(above, []), *self._own[above]]
+            if above in self._inside:
+                break
+            inner = above
         for index in (self._inside, self._below):
             for above in (folder, *folder.parents):
                 if above in index:
