@@ -32,6 +32,7 @@ from qd4v_dense.det.commands.trainer import build_optimiser
 from qd4v_dense.det.config import bands_of, sources_of, tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_dense.prelabels.origin import class_numbers
 from qd4v_pretrain.core.errors import InputError, all_at_once, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.settings import flatten
@@ -72,6 +73,7 @@ class Prepared(NamedTuple):
     parts: Parts[GroundTruth]
     splitter: Splitter[GroundTruth]
     known_by: list[GroundTruth]
+    class_numbers: dict[str, str]
 
 
 def prepare(cfg: CfgNode, config: Path, choices: Choices, resumed: Path | None = None) -> Prepared:
@@ -127,7 +129,7 @@ def prepare(cfg: CfgNode, config: Path, choices: Choices, resumed: Path | None =
             model = starting_model(cfg)
     describe_backbone(cfg, model)
     last = checked.truths[last_split(checked.truths)]
-    return Prepared(model, parts, splitter, parts.report or last)
+    return Prepared(model, parts, splitter, parts.report or last, class_numbers(data.items))
 
 
 def _keep_sides(cfg: CfgNode, given: Collection[str]) -> None:

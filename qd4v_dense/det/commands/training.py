@@ -35,6 +35,7 @@ from qd4v_dense.det.commands.voting import detect_for_fitting
 from qd4v_dense.det.config import sources_of, tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_dense.prelabels.origin import CLASS_NUMBERS
 from qd4v_pretrain.core import runs
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import in_words, log
@@ -73,8 +74,15 @@ def train_detector(
         inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
+<<<<<<< ours
     prepared = prepare(cfg, config, choices, run if resume else None)
     model, parts, splitter, _ = prepared
+=======
+    prepared = prepare(
+        cfg, config, Choices(choose_size, CAP not in options, given), run if resume else None
+    )
+    model, parts, splitter, *_ = prepared
+>>>>>>> theirs
     shorten_warm_up(cfg)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
@@ -154,7 +162,7 @@ def _announce(
 
 def _finish(job: Job, prepared: Prepared, out_of_fold: Detected | None) -> Detector:
     """The final weights get their fusion, and are stored for us and for Detectron2."""
-    model, parts, _, known_by = prepared
+    model, parts, _, known_by, numbers = prepared
     cfg, run, checkpoint = job.cfg, job.run, load_final(job, model)
     unseen = parts.held_out or parts.out_of_fold
     found = out_of_fold or detect_for_fitting(model, cfg, unseen)
@@ -165,6 +173,7 @@ def _finish(job: Job, prepared: Prepared, out_of_fold: Detected | None) -> Detec
         "pictures": {"fit": len(parts.fit), "held_out": len(parts.held_out)},
         "twins_left_out": len(parts.left_out),
         "report_fingerprint": fingerprint_boxes(known_by),
+        CLASS_NUMBERS: numbers,
         "learning_curve": learning_curve(cfg, model.eval(), parts.fit),
     }
     if out_of_fold is not None:

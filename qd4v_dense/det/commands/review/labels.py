@@ -41,7 +41,7 @@ class Auditor:
         cfg = read_config(config, options)
         choices = Choices(keys_given(cfg, options, config, config))
         self.cfg = cfg = settle(cfg, Path(), Launch(), device)
-        self.model, parts, self.splitter, _ = prepare(cfg, config, choices)
+        self.model, parts, self.splitter, *_ = prepare(cfg, config, choices)
         shorten_warm_up(cfg)
         try_a_step(cfg, config, self.model.to(device), parts.fit)
         self.folds = self.splitter.in_folds(parts.out_of_fold + parts.report)
