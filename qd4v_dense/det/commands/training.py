@@ -74,15 +74,8 @@ def train_detector(
         inputs = [*files_of_sources(sources_of(cfg)), *filter(None, [cfg.MODEL.WEIGHTS])]
         require_apart(run, [cfg.QD4V.DATA.ROOT or None], resume)
         runs.check_free(run, "train-det", overwrite=overwrite, resume=resume, inputs=inputs)
-<<<<<<< ours
     prepared = prepare(cfg, config, choices, run if resume else None)
-    model, parts, splitter, _ = prepared
-=======
-    prepared = prepare(
-        cfg, config, Choices(choose_size, CAP not in options, given), run if resume else None
-    )
     model, parts, splitter, *_ = prepared
->>>>>>> theirs
     shorten_warm_up(cfg)
     try_a_step(cfg, config, model.to(device), parts.fit)
     cfg.freeze()
