@@ -1,7 +1,7 @@
 """The detector's presets on four data sets, against the plain detector on a ResNet-18.
 
 Each run's result is kept in --out as it finishes, so the same command goes on where it stopped.
-The scores are pycocotools', of what ``qd4v predict --format coco`` writes.
+The scores are pycocotools', of what ``qd4v predict --format coco --min-score 0`` writes.
 """
 
 import argparse
@@ -129,7 +129,8 @@ def run_one(args: argparse.Namespace, name: str, method: str, cell: Path) -> Any
     def predicted(folder: Path) -> Any:
         out = folder.with_name(f"{folder.name}-found")
         shutil.rmtree(out, ignore_errors=True)
-        qd4v("predict", run, folder, "--out", out, "--format", "coco", "--device", args.device)
+        every_box = ("--format", "coco", "--min-score", 0)
+        qd4v("predict", run, folder, "--out", out, *every_box, "--device", args.device)
         return json.loads((out / "annotations.json").read_text())
 
     paths, labels = labels_of(args.data / name, args.split, file)

@@ -27,8 +27,8 @@ def labels_of(darts, split="test"):
     return read(darts / "annotations" / f"instances_{split}.json")
 
 
-def as_coco(run, images, out, **flags):
-    return read(qd4v.predict(run, images, out=out, format="coco", **flags)[0])
+def as_coco(run, images, out, min_score=0, **flags):
+    return read(qd4v.predict(run, images, out=out, format="coco", min_score=min_score, **flags)[0])
 
 
 @pytest.fixture

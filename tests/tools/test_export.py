@@ -121,7 +121,7 @@ def test_a_detector_that_finds_nothing_gives_empty_arrays(shapes_run, tmp_path):
     detector.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 1.0
     save_detector(detector, tmp_path)
     shapes = [x.shape for x in opened(tmp_path, tmp_path)[0](Image.new("RGB", (50, 40))).values()]
-    assert shapes == [(0, 4), (0,), (0,), (0, 40, 50), (0, 3, 3)]
+    assert shapes == [(0, 4), (0,), (0,), (0, 40, 50), (0, 3, 3), (0, 28, 28)]
 
 
 @pytest.mark.parametrize("case", ["classes", slow("views"), slow("joint"), "keypoints"])

@@ -18,7 +18,7 @@ _LARGEST = 2000  # fusing takes memory that grows with the square of this
 
 def fit_cap(cfg: CfgNode, most: int) -> None:
     """Raises Detectron2's usual cap, and the proposals with it, if `most` boxes need more."""
-    if cfg.TEST.DETECTIONS_PER_IMAGE == COCO_MOST < most:
+    if cfg.TEST.DETECTIONS_PER_IMAGE == COCO_MOST < _ROOM * most:
         cap = cfg.TEST.DETECTIONS_PER_IMAGE = min(100 * math.ceil(_ROOM * most / 100), _LARGEST)
         for key, times in (("PRE_NMS_TOPK_TEST", 4), ("POST_NMS_TOPK_TEST", 2)):
             cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], times * cap)

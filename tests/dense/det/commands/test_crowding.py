@@ -38,6 +38,7 @@ def write_crowds(root, counts):
     ("counts", "options", "cap"),
     [
         ((130, 9, 9), {}, 200),
+        ((90, 9, 130), {}, 200),
         ((130, 9, 9), {"TEST.DETECTIONS_PER_IMAGE": 100}, 100),
         ((9, 9, 130), {}, 100),
     ],
