@@ -23,7 +23,7 @@ def export(
     if data is not None and not int8:
         raise InputError("--data is where --int8 finds its images. Add --int8, or leave it out.")
     if whole_scenes is not None:
-        require_kind(Path(run), "--whole-scenes", "segmenter")
+        require_kind(Path(run), "--whole-scenes", "segmenter", "detector")
     from qd4v_dense.exporting.job import export_run
 
     folder = None if data is None else Path(data)
@@ -39,7 +39,7 @@ def _load(run: Path, whole_scenes: bool | None) -> Any:
     if kind == "detector":
         from qd4v_dense.det.commands.export import ExportedDetector
 
-        return ExportedDetector(run)
+        return ExportedDetector(run, whole_scenes)
     from qd4v_dense.seg.commands.export import ExportedSegmenter
 
     return ExportedSegmenter(run, whole_scenes)

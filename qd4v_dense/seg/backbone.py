@@ -8,6 +8,7 @@ from mmengine.model import BaseModule
 from mmseg.registry import MODELS
 from torch import Tensor
 
+from qd4v_dense.seg.stock_inputs import require_own_normalisation
 from qd4v_pretrain.core.devices import choose_dtype, has_bfloat16
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.settings import checked
@@ -91,6 +92,7 @@ class QDBackbone(ExtractorHost, BaseModule):
         self.chosen = _choose(outputs if branches is None else branches, whole)
         extractor = whole.select(self.chosen)
         self.host(extractor.train_only(extractor.deeper_than(frozen_stages), norm_eval))
+        self._source = source
         self._unread = source if spec is not None else None
         self.amp, self.frozen_stages = amp, frozen_stages
 
@@ -107,6 +109,7 @@ class QDBackbone(ExtractorHost, BaseModule):
         ]
 
     def init_weights(self) -> None:
+        require_own_normalisation(self._source, self.extractor.normalisation)
         if self._unread is not None:
             self.extractor.copy_weights(load_extractor(self._unread, None, 32, (), *self._lending))
             self._unread = None
