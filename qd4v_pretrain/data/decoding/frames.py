@@ -7,6 +7,7 @@ import numpy as np
 
 from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.data.decoding.images import open_image, orientation
+from qd4v_pretrain.data.finding.results import is_prelabel
 
 DRAWN_ON = ("auto", "upright", "stored")
 
@@ -56,6 +57,8 @@ def find_frame(image: Path | str, source: object, size: Size | None, drawn_on: s
         )
     if len(set(fitting.values())) == 1:
         return next(iter(fitting.values()))
+    if is_prelabel(Path(str(source))):  # the model saw the image upright
+        return frames["upright"]
     if drawn_on == "auto":
         raise InputError(
             f"{image}: its EXIF orientation is {stored.turn}, and {Path(str(source)).name} could "
