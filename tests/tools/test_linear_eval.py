@@ -273,7 +273,11 @@ def test_few_shot_gives_intervals_or_says_what_to_lower(
 
 
 def test_low_shot_regression_gains_from_a_larger_share(dots, backbone, tmp_path, refused):
-    flags = {"data": dots, "backbone": backbone, "cfg_options": {"draws": 4, "size": 96}}
+    flags = {
+        "data": dots,
+        "backbone": backbone,
+        "cfg_options": {"draws": 4, "size": 96, "split_by": "name"},
+    }
     few, many = (few_shot(work_dir=tmp_path / str(x), share=x, **flags) for x in (0.1, 0.6))
     assert (few["pictures"], many["pictures"]["fit"]) == ({"fit": 7, "report": 27}, 43)
     assert few["fused"] < many["intervals"]["fused"][0] < many["fused"]

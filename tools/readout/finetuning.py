@@ -28,7 +28,7 @@ from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
 
 KIND = "fine-tuning state"
-_AS_LIKELY = 0.01  # nats for each image
+_AS_LIKELY = 0.001  # nats for each image
 
 
 class _Tuned(nn.Module):

@@ -125,17 +125,34 @@ def test_a_model_of_crops_says_so_and_is_scored_on_crops(backbone, tmp_path, cap
     assert "several objects" in refused("evaluate", run, "--data", crowded)
 
 
-@pytest.mark.lengthy
-@pytest.mark.parametrize("method", ["probe", "finetune"])
-def test_a_classifier_is_right_as_often_as_its_probabilities_say(backbone, tmp_path, method):
-    colours = {"a": (120, 120, 120), "b": (130, 114, 120)}
-    data = write_colours(tmp_path / "data", {"train": 120, "val": 200, "test": 400}, colours)
-    options = {"epochs": 4, "lrs": [1e-3], "size": 32, "batch_size": 8}
-    run = tmp_path / "run"
+def fitted_on_noisy_labels(backbone, folder, split, method):
+    """The probabilities of one split's images, and their labels."""
+    colours = {"a": (200, 40, 40), "b": (40, 40, 200)}
+    data = write_colours(folder / "data", {"train": 100, "val": 100, "test": 100}, colours)
+    for path in list(data.rglob("*[01].png")):  # a fifth of the labels cannot be predicted
+        path.rename(path.parents[1] / {"a": "b", "b": "a"}[path.parent.name] / path.name)
+    options = {"epochs": 2, "lrs": [1e-3], "size": 32, "batch_size": 8, "split_by": "name"}
+    run = folder / "run"
     qd4v.linear_eval(data=data, backbone=backbone, work_dir=run, method=method, cfg_options=options)
-    model, paths = qd4v.load(run), list(data.glob("test/*/*.png"))
-    results = model(paths)
-    right = [model.classes[x.label] == p.parent.name for x, p in zip(results, paths, strict=True)]
-    assert 0.6 < np.mean(right) < 0.97
-    confidence = np.mean([result.probabilities.max() for result in results])
-    assert confidence == pytest.approx(np.mean(right), abs=0.06)
+    model, paths = qd4v.load(run), list(data.glob(f"{split}/*/*.png"))
+    labels = [model.classes.index(path.parent.name) for path in paths]
+    return np.array([result.probabilities for result in model(paths)]), np.array(labels)
+
+
+@pytest.mark.lengthy
+def test_a_probe_is_right_as_often_as_its_probabilities_say(backbone, tmp_path):
+    probabilities, labels = fitted_on_noisy_labels(backbone, tmp_path, "test", "probe")
+    accuracy = np.mean(probabilities.argmax(axis=1) == labels)
+    assert accuracy == pytest.approx(0.8, abs=0.05)
+    assert probabilities.max(axis=1).mean() == pytest.approx(accuracy, abs=0.06)
+
+
+@pytest.mark.lengthy
+def test_no_other_temperature_suits_a_fine_tuned_classifier_better(backbone, tmp_path):
+    probabilities, labels = fitted_on_noisy_labels(backbone, tmp_path, "val", "finetune")
+
+    def loss(power):
+        sharpened = probabilities**power
+        return -np.log(sharpened[np.arange(len(labels)), labels] / sharpened.sum(axis=1)).mean()
+
+    assert loss(1) < min(map(loss, (0.5, 2, 4))) + 0.005

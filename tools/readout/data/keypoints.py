@@ -90,9 +90,7 @@ def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
     if joints.ndim != 3 or sorted(joints.shape[:2]) != [3, 14] or joints.dtype.kind not in "fiu":
         raise InputError(f"{path}: joints is {joints.shape}, not 14 x 3 x N or 3 x 14 x N numbers.")
     joints = joints.transpose((2, 1, 0) if len(joints) == 3 else (2, 0, 1)).astype(float)
-    # The extended set flags the visible joints, and the original set the hidden ones.
-    flags = joints[..., 2:] != 0
-    points = np.where(flags == (flags.mean() > 0.5), joints[..., :2], np.nan)
+    points = np.where(_visible(joints)[..., None], joints[..., :2], np.nan)
 
     tree, folder = Tree(root), root / "images" if (root / "images").is_dir() else root
     images = [file for file in tree.images() if folder in file.path.parents]
@@ -107,6 +105,17 @@ def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
             problems.append(f"{file.name}: its number is not from 1 to {len(points)}")
     report_problems(f"These do not fit {path}. Correct or remove them:", problems)
     return of_poses(_LEEDS, poses, drawn_on)
+
+
+def _visible(joints: np.ndarray) -> np.ndarray:
+    """Of (N, 14, 3). The extended set flags the visible joints, and the original the hidden ones.
+
+    The extended set puts hidden joints outside the image. Failing that, most joints are visible.
+    """
+    flagged, inside = joints[..., 2] != 0, (joints[..., :2] > 0).all(axis=2)
+    if flagged.any() and not flagged.all() and inside[~flagged].mean() < 0.5:
+        return flagged
+    return flagged if flagged.mean() > 0.5 else ~flagged
 
 
 def _as_listed(
