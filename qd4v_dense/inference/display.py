@@ -11,9 +11,10 @@ from PIL import Image
 _PQ, _HLG, _BT709, _BT2020 = 16, 18, 1, 9  # the numbers of ITU-T H.273
 _WHITE = 203  # cd/m2, at which ITU-R BT.2408 puts a white sheet in HDR
 _HLG_PEAK, _HLG_GAMMA = 1000, 1.2  # of the reference screen
-_LUMINANCE = np.float32([0.2627, 0.6780, 0.0593])
-_TO_BT709 = np.float32(
-    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
+_LUMINANCE = np.array([0.2627, 0.6780, 0.0593], np.float32)
+_TO_BT709 = np.array(
+    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],
+    np.float32,
 )
 _GAMMA = 2.2
 _KNEE = 0.8  # of white. Brighter light is compressed into what is left.
@@ -34,7 +35,7 @@ def turn_of(frame: Any) -> tuple[bool, int]:
     from av.sidedata.sidedata import SideDataContainer
 
     try:  # `frame.side_data` would make a cycle, which keeps the frame until garbage is collected
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
     except ValueError:  # PyAV lists none of a frame's notes if it does not know one's type
         return False, -frame.rotation % 360
     if matrix is None:

@@ -18,7 +18,6 @@ class Dicom:
 
     format = "DICOM"
     orientation = 1
-    needs_pillow = False
 
     def __init__(self, path: Path | str, file: BinaryIO) -> None:
         self._path, self._file = path, file

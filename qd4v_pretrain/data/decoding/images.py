@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -18,8 +18,8 @@ from qd4v_pretrain.data import limits
 from qd4v_pretrain.data.decoding import deep_colour
 from qd4v_pretrain.data.decoding.bands import Bands, numbers_of, range_of, take_bands
 from qd4v_pretrain.data.decoding.kinds import is_dicom, why_unread
-from qd4v_pretrain.data.decoding.ranges import choose_range, levels_of
 from qd4v_pretrain.data.decoding.samples import Samples, white_of
+from qd4v_pretrain.data.decoding.unscaled import blended, in_own_range
 from qd4v_pretrain.data.finding.files import open_file
 
 if TYPE_CHECKING:
@@ -120,9 +120,20 @@ def orientation(image: Stored) -> int:
 def decode_upright(image: Stored) -> Image.Image:
     """With the values that are stored, as a mask needs them."""
     if not isinstance(image, Image.Image):
-        return image.decode_with_pillow() if image.needs_pillow else _turn(image.classes(), image)
+        tiff = _for_pillow(image)
+        return tiff.decode_with_pillow() if tiff else _turn(image.classes(), image)
     image.load()  # a PNG's tags may follow its pixels
     return _turn(image, image)
+
+
+def _as_tiff(stored: Stored) -> Tiff | None:
+    is_ours = stored.format == "TIFF" and not isinstance(stored, Image.Image)
+    return cast("Tiff", stored) if is_ours else None
+
+
+def _for_pillow(stored: Stored) -> Tiff | None:
+    tiff = _as_tiff(stored)
+    return tiff if tiff and tiff.needs_pillow else None
 
 
 def _turn(pixels: Image.Image, header: Stored) -> Image.Image:
@@ -170,18 +181,15 @@ def read_image(path: Path | str, bands: Bands | None = None) -> Image.Image:
 
 
 def read_unscaled(path: Path | str) -> Image.Image:
-    """For comparing images before a run's bands and range are known. It gives the first bands of
-    many, and a deep image in a range of its own.
+    """For comparing images before a run's bands and range are known. It gives a blend of many
+    bands, and a deep image in a range of its own.
     """
     with open_image(path) as stored:
-        bands = None
-        if not isinstance(stored, Image.Image) and stored.bands > 1:
-            bands = (1, 2, 3) if stored.bands > 2 else (1, 1, 1)
-        if not is_deep(stored):
-            return as_rgb(stored, path, bands)
-        samples = samples_of(stored, path, bands)
-        pixels = samples.eight_bits(path, choose_range([levels_of(samples)]))
-        return _turn(rgb_of(pixels), stored)
+        if (tiff := _as_tiff(stored)) and tiff.has_many_bands:
+            return _turn(rgb_of(blended(tiff.every_band())), stored)
+        if is_deep(stored):
+            return _turn(rgb_of(in_own_range(samples_of(stored, path, None))), stored)
+        return as_rgb(stored, path)
 
 
 def as_rgb(stored: Stored, name: Path | str, bands: Bands | None = None) -> Image.Image:
@@ -194,7 +202,7 @@ def as_rgb(stored: Stored, name: Path | str, bands: Bands | None = None) -> Imag
     if (value_range or spoilt) and is_deep(stored):
         pixels = samples_of(stored, name, numbers).eight_bits(name, value_range)
         return _turn(rgb_of(pixels), stored)
-    if not isinstance(stored, Image.Image) and not stored.needs_pillow:
+    if not isinstance(stored, Image.Image) and not _for_pillow(stored):
         return _turn(stored.colours(numbers), stored).convert("RGB")
     image = decode_upright(stored)
     if image.mode == "P":

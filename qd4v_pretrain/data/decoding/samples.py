@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Samples:
         for top in range(0, len(pixels), step):
             rows = self.values[top : top + step]
             # Single precision would lose a narrow range of large integers.
-            exact = np.float32 if value_range is None else np.float64
+            exact: Any = np.float32 if value_range is None else np.float64
             with np.errstate(over="ignore"):
                 levels = np.rint((rows.astype(exact) - black) * (255 / (white - black)))
             levels = levels.clip(0, 255)

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -96,14 +97,24 @@ class Tiff:
         text = self._page.tags.valueof("GDAL_NODATA")
         return None if text is None else float(text.replace(",", "."))
 
+    @property
+    def has_many_bands(self) -> bool:
+        """Whether it has two, or more than three, that are neither alpha nor inks."""
+        count = self.bands - len(self._alphas())
+        return self._kind in (*_GREY, PHOTOMETRIC.RGB) and count not in (1, 3)
+
+    def every_band(self) -> Samples:
+        values = self._samples()
+        return Samples(values, white_of(values.dtype, self.bits), self.nodata, self._is_inverted)
+
     def samples(self, bands: Bands | None) -> Samples:
         """Those of the named `bands`, or else its one or three that are not alpha."""
-        values = self._samples()
+        values = (whole := self.every_band()).values
         if numbers_of(bands) is not None:
             values = take_bands(self._path, values, bands)
         elif values.shape[2] not in (1, 3) or self._alphas():
             values = values[..., self._colour_bands(values)]
-        return Samples(values, white_of(values.dtype, self.bits), self.nodata, self._is_inverted)
+        return replace(whole, values=values)
 
     def colours(self, bands: Bands | None) -> Image.Image:
         """As stored, with 8 bits a sample as their type says. Named `bands` come back as RGB."""

@@ -149,3 +149,9 @@ def test_any_values_get_a_range(values):
 def test_a_few_bright_objects_on_an_empty_ground_keep_their_levels():
     values = np.concatenate([np.zeros(100_000), np.linspace(200, 500, 20)])
     assert choose_range([Levels(values, 65535)]) == (0, 500)
+
+
+def test_many_bands_are_compared_by_those_that_show_something(tmp_path):
+    noise = np.random.default_rng(0).integers(4096, size=(*RAMP.shape, 3), dtype=np.uint16)
+    path = write(tmp_path / "a.tif", np.dstack([noise, TWELVE_BITS[..., [0, 0]]]))
+    assert np.abs(np.asarray(read_unscaled(path))[..., 0] - RAMP).max() <= 1
