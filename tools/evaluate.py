@@ -6,7 +6,7 @@ from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import listening
-from qd4v_tools.console import Parser, PathLike, named_bands
+from qd4v_tools.console import Parser, PathLike, as_text, named_bands
 from qd4v_tools.modules import import_modules
 from qd4v_tools.tasks import model_kind, require_kind, require_segmenter
 
@@ -16,6 +16,8 @@ def evaluate(
     run: PathLike,
     *,
     data: PathLike | None = None,
+    images: PathLike | None = None,
+    masks: PathLike | None = None,
     tta: bool = False,
     ignore_index: int | str | Sequence[int | str] | None = None,
     drawn_on: str | None = None,
@@ -34,11 +36,14 @@ def evaluate(
     import_modules(imports)
     if tta or ignore_index is not None:
         require_segmenter(Path(run), "--tta" if tta else "--ignore-index")
+    if masks is not None:
+        require_segmenter(Path(run), "--masks")
     if shift is not None:
         require_kind(Path(run), "--shift", "readout")
         if data is not None:
             raise InputError("--data and --shift both name the data to score. Pass only one.")
     flags = {"ignore_index": ignore_index, "drawn_on": drawn_on, "bands": named_bands(bands)}
+    flags |= {"images": as_text(images), "masks": as_text(masks)}
     reading = {key: value for key, value in flags.items() if value is not None}
     kind = model_kind(Path(run))
     # From before the model is read, or its scores could be written into the run that replaced it.
@@ -63,15 +68,15 @@ def _score(
 ) -> dict[str, Any]:
     folder = None if data is None else Path(data)
     drawn_on, bands = reading.get("drawn_on"), reading.get("bands")
+    images = reading.get("images")
     if kind == "readout":
         from qd4v_tools.readout.evaluation import evaluate_readout
 
-        source = None if data is None else str(data)
-        return evaluate_readout(run, source, device, drawn_on, bands, shift)
+        return evaluate_readout(run, as_text(data), device, drawn_on, bands, shift, images)
     if kind == "detector":
         from qd4v_dense.det.commands.evaluation import evaluate_detector
 
-        return evaluate_detector(run, folder, device, drawn_on, bands)
+        return evaluate_detector(run, folder, device, drawn_on, bands, images)
     from qd4v_dense.seg.commands.evaluation import evaluate_segmenter
 
     return evaluate_segmenter(run, folder, device, tta, reading)
@@ -79,7 +84,7 @@ def _score(
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("evaluate", __doc__)
-    parser.common("run", "--data")
+    parser.common("run", "--data", "--images", "--masks")
     parser.add_argument(
         "--shift",
         metavar="DIR",

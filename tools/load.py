@@ -44,7 +44,7 @@ def load(
         if tile is not None:
             require_kind(Path(run), "--tile", "segmenter", "detector")
         if whole_scenes is not None:
-            require_kind(Path(run), "--whole-scenes", "segmenter")
+            require_kind(Path(run), "--whole-scenes", "segmenter", "detector")
         if min_score is not None:
             require_kind(Path(run), "--min-score", "detector")
         bands, chosen = named_bands(bands), choose_device(device)
@@ -68,7 +68,7 @@ def _predictor(
         from qd4v_dense.det.commands.store import load_detector
 
         (detector := load_detector(run)).model.to(device)
-        return DetectorPredictor(detector, tile, least)
+        return DetectorPredictor(detector, tile, least, whole_scenes)
     from qd4v_dense.seg.commands.predictor import Predictor
     from qd4v_dense.seg.store import load_segmenter
 

@@ -15,6 +15,8 @@ from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.tables import Rows
 
 _CLASS_COLUMNS = ("label", "class", "category", "labels", "class_id", "category_id", "target")
+_OF_EITHER_TASK = ("label", "labels", "target")
+_FEW_CLASSES = 20
 _ONE_HOT = "_classes.csv"  # Roboflow's name for a table with a column for each class
 _SEVERAL_NUMBERS = re.compile(r"\d(?:\.\d+)?(?:,? +-?\d+(?:\.\d+)?){3}")
 # A number with thousands marked, a currency or a unit.
@@ -122,9 +124,21 @@ def _guess_task(path: Path, names: Sequence[str], rows: Sequence[Sequence[str]])
         return "classification"
     whole = len(names) == 1 and all(cell.isdecimal() for cell in cells)
     task = "classification" if whole and names[0].lower() in _CLASS_COLUMNS else "regression"
+    if task == "classification" and names[0].lower() in _OF_EITHER_TASK:
+        _require_class_numbers(path, names[0], {int(cell) for cell in cells})
     if whole:
         log.info(f"{path}: taking '{names[0]}' for {task}. The setting `task` overrides that.")
     return task
+
+
+def _require_class_numbers(path: Path, name: str, values: set[int]) -> None:
+    """Many classes are numbered from 0 or 1, with few gaps. Ages and prices are not."""
+    if len(values) > _FEW_CLASSES and (min(values) > 1 or max(values) > 2 * len(values)):
+        raise InputError(
+            f"{path}: '{name}' has {len(values)} whole numbers from {min(values)} to "
+            f"{max(values)}, which may be amounts or classes. Pass --cfg-options task=regression "
+            "or --cfg-options task=classification."
+        )
 
 
 def _require_single_values(path: Path, rows: Sequence[tuple[ImageRef, list[str], str]]) -> None:
