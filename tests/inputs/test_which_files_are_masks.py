@@ -176,6 +176,14 @@ def test_names_that_only_resemble_each_other_are_paired_when_asked(data, refusal
     assert read_segmentation(data, masks=flags[1])[1] == MASKS
 
 
+def test_further_files_of_each_image_can_be_left_out(data, refusal):
+    write_masks(data, "{s}/{n}_masks.tif", "{s}/{n}.tif")
+    write_images(data, "{s}/{n}_flows.tif")
+    (flags,) = flags_in(refusal())
+    found = checked(data, *flags)
+    assert (found["images"], found["counts"]["train"]) == (SIZES, PIXELS)
+
+
 def test_a_mask_whose_image_is_missing_is_not_given_to_another(data, refusal):
     write_masks(data)
     mask = place(data, "masks/{s}/{n}.png", ITEMS[0])

@@ -18,7 +18,12 @@ from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
 from qd4v_dense.data.masks.known_sets import Known, recognise
 from qd4v_dense.data.masks.legends import Legend, find_legends
 from qd4v_dense.data.masks.polygons import Painting, paint
-from qd4v_dense.data.masks.refusals import require_images, require_masks_to_learn_from, unpaired
+from qd4v_dense.data.masks.refusals import (
+    require_images,
+    require_masks_to_learn_from,
+    require_no_further_views,
+    unpaired,
+)
 from qd4v_pretrain.core.errors import NoLabelsError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
@@ -128,8 +133,6 @@ class Layout:
         """Whether each pattern names some."""
         return self.patterns.if_found(folder_of(Path(self.root))) == self.patterns
 
-    folders = has_its_files
-
     def read(self, tree: Tree | None = None) -> Found:
         """`tree` is that around `root`, if it has been listed already."""
         root, pairing = Path(self.root), None
@@ -148,6 +151,7 @@ class Layout:
             if pairing.labels and (given or not _are_segment_ids(tree, pairing)):
                 require_one_reading(tree)
                 require_masks_to_learn_from(tree, pairing)
+                require_no_further_views(tree, pairing)
                 return Found(self, tree, layout._read_masks(tree, pairing), known)
         if not given and (shapes := self._read_shapes(tree, root)) is not None:
             return Found(self, tree, shapes, None)

@@ -4,6 +4,7 @@ from qd4v_pretrain.core.errors import InputError, NoLabelsError
 from qd4v_pretrain.data.finding.looks import Look, look_of
 from qd4v_pretrain.data.finding.readings import flag_for, how_to_pair, require_one_reading
 from qd4v_pretrain.data.finding.tree import Tree
+from qd4v_pretrain.data.finding.twins import find_twins
 from qd4v_pretrain.data.pairing import Pairing
 
 _ADD_IMAGES = (
@@ -67,3 +68,16 @@ def require_masks_to_learn_from(tree: Tree, pairing: Pairing) -> None:
         f"learn them. To learn from the {len(labelled):,} images that have masks, and score on a "
         f"part of those, add these flags:\n    {' '.join(flags)}"
     )
+
+
+def require_no_further_views(tree: Tree, pairing: Pairing) -> None:
+    """Such as another channel, or the ``a_flows.tif`` that Cellpose leaves beside ``a.tif``."""
+    homes = pairing.labelled_homes()
+    lacking = [x for x in pairing.images if x.place.home in homes and x.path not in pairing.labels]
+    labelled = [file for file in pairing.images if file.path in pairing.labels]
+    if len(lacking) > 1 and sum(x.sure for x in find_twins(labelled, lacking)) == len(lacking):
+        raise InputError(
+            f"{len(lacking):,} files have no mask and are named after an image that has one, such "
+            f"as {lacking[0].path}. Give each a mask, or leave them out by adding this flag:\n"
+            f"    {flag_for(tree, '--images', labelled)}"
+        )

@@ -136,4 +136,6 @@ def _name_patterns(paths: Sequence[Path]) -> list[str]:
         gaps = [gap.start() for gap in re.finditer(r"[-_. ]", end)]
         names += [f"*{glob.escape(end[gap:])}" for gap in reversed(gaps)]
         names += [f"{word}*" for word in re.findall(r"^[^\W\d_]+[-_. ]?", start)]
+        if (last := "".join(sorted({stem[-1] for stem in stems}))).isalnum():
+            names.append("*[0-9]" if last.isdigit() else f"*[{last}]")
     return [name + extension for name in names]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from qd4v_pretrain.data.finding.looks import Look, have_one_size, kinds_of, look_of
 from qd4v_pretrain.data.finding.patterns import passed_over
-from qd4v_pretrain.data.finding.places import File, Place
+from qd4v_pretrain.data.finding.places import File, Place, place_of
 from qd4v_pretrain.data.finding.twins import find_twins
 from qd4v_pretrain.data.finding.words import meaning
 
@@ -45,7 +45,7 @@ def sort_images(root: Path, files: Sequence[File]) -> Sides:
     masks = [file for file in said if file.place.role == "labels"]
     derived: list[File] = []
     if not (images and masks):
-        images = _less_plain_masks(images)
+        images = _less_plain_masks(root, images)
         found = _sort(root, files, images)
         taken = {file.path for file in masks}
         images = [file for file in found.images if file.path not in taken]
@@ -57,7 +57,7 @@ def sort_images(root: Path, files: Sequence[File]) -> Sides:
     return Sides(images, _placed(images, kept, trusted=bool(masks)), derived)
 
 
-def _less_plain_masks(files: list[File]) -> list[File]:
+def _less_plain_masks(root: Path, files: list[File]) -> list[File]:
     """A wide pattern, such as a whole batch's folder, takes in masks too. Only those in a folder of
     their own, which is not called one of labels, may be meant as images.
     """
@@ -66,7 +66,7 @@ def _less_plain_masks(files: list[File]) -> list[File]:
     shaded = [file for kind, look in looks if look not in _FLAT for file in kind]
     masks = set()
     for mask, images, _, sure in find_twins(shaded, flat) if flat else ():
-        called = meaning(mask.place.home.name).role == "labels"
+        called = place_of(root, mask.path.parent, {}).role == "labels"
         if sure and (called or mask.path.parent == images[0].path.parent):
             masks.add(mask.path)
     return [file for file in files if file.path not in masks]
