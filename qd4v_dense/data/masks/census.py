@@ -81,8 +81,10 @@ class Census:
         self.remarks: dict[str, list[Path]] = defaultdict(list)
         self._palette: dict[int, int] = {}
         self._indices: dict[int, int] = {}
+        self._counts: list[tuple[str, Pair, Count]] = []
 
     def add(self, part: str, pair: Pair, count: Count) -> None:
+        self._counts.append((part, pair, count))
         self.passed[part].append(pair)
         self.painted |= pair.shapes is not None
         pixels, solid, colours, smooth, remarks = count
@@ -101,6 +103,14 @@ class Census:
                 shown[colour] += number
             pixels, solid = shown, {shows[index] for index in solid}
         self.colours.add(part, pair, pixels, solid)
+
+    def of_plain_masks(self) -> Census:
+        """Without the images whose classes go by name."""
+        other = Census()
+        for part, pair, count in self._counts:
+            if pair.shapes is None:
+                other.add(part, pair, count)
+        return other
 
     def tally(self, by_colour: bool) -> Tally:
         return self.colours if by_colour else self.numbers

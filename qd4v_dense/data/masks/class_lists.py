@@ -3,7 +3,7 @@
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,10 +49,10 @@ class ClassList(NamedTuple):
     values: list[Value] | None = None
 
 
-def find_class_list(tree: Tree) -> ClassList | None:
-    """The one for all masks, or for shapes. Several must agree."""
+def find_class_list(tree: Tree, folders: Collection[Path] = ()) -> ClassList | None:
+    """The one for all masks or those in `folders`, or for shapes. Several must agree."""
     nearest = Nearest(files := list_files(tree))
-    folders = {file.path.parent for file in tree.sides.masks} or {tree.root}
+    folders = folders or {file.path.parent for file in tree.sides.masks} or {tree.root}
     meant = {path for folder in folders for path in nearest.to(folder)}
     lists = [read_class_list(path) for path in files if path in meant]
     if rivals := find_rivals(lists):

@@ -14,7 +14,7 @@ from qd4v_dense.data.masks.census import BLURRED, Census, Tally
 from qd4v_dense.data.masks.class_lists import ClassList
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.known_sets import Known
-from qd4v_dense.data.masks.labels import Labels, ignored_codes
+from qd4v_dense.data.masks.labels import BACKGROUNDS, Labels, ignored_codes
 from qd4v_dense.data.masks.objects import OBJECTS, require_classes_not_objects
 from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN, NO_PIXEL
 from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, is_colour, rgb_of, value_of
@@ -23,7 +23,6 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.limits import require_classes
 
 _IGNORED_NAMES = ("ignore", "ignored", "__ignore__", "_ignore_")
-_BACKGROUNDS = (BACKGROUND, "_background_", "__background__", "bg")
 _VOC_VOID = code_of("#e0e0c0")
 
 
@@ -258,4 +257,4 @@ def _of_values_alone(tally: Tally, asked: set[int] | None, by_colour: bool) -> C
 
 
 def is_background(name: str) -> bool:
-    return name.lower() in _BACKGROUNDS
+    return name.lower() in BACKGROUNDS

@@ -9,8 +9,9 @@ import numpy as np
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.census import BLURRED, Census, take_census
 from qd4v_dense.data.masks.class_lists import ClassList, find_class_list, read_class_list
-from qd4v_dense.data.masks.conventions import decide_labels, one_class
+from qd4v_dense.data.masks.conventions import one_class
 from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.data.masks.joining import decide_joined_labels
 from qd4v_dense.data.masks.labels import UNKNOWN, Labels, ignored_codes
 from qd4v_dense.data.masks.layouts import Found, Layout, Pair
 from qd4v_dense.data.masks.legends import Legend
@@ -51,7 +52,7 @@ def examine(
     census = take_census(parts, found.layout, images, bands_in(settings))
     if not census.passed:
         raise InputError(f"No image of {found.layout.root} can be used.")
-    labels = labels or decide_labels(census, listed, found.known, given)
+    labels = labels or decide_joined_labels(census, listed, found.known, given)
     _report_strays(labels, census)
     return labels, census
 
@@ -108,10 +109,8 @@ def _class_list(found: Found, given: Mapping[str, Any]) -> ClassList | None:
         valid = names and 0 < len(set(classes)) == len(classes)
         require(valid, "dataset.classes", classes, "a list of different names, or a file")
         listed = ClassList("dataset.classes", list(classes))
-    elif any(isinstance(pairs[0].shapes, Legend) for pairs in found.splits.values()):
-        listed = None
     else:
-        listed = find_class_list(found.tree)
+        listed = _found_list(found)
     if values is None:
         return listed
     codes = [code_of(value) for value in values]
@@ -121,6 +120,15 @@ def _class_list(found: Found, given: Mapping[str, Any]) -> ClassList | None:
     written = [value_of(c or 0, not isinstance(x, int)) for c, x in zip(codes, values, strict=True)]
     named = [str(value) for value in written] if listed is None else listed.names
     return ClassList("dataset.mask_values", named, written)
+
+
+def _found_list(found: Found) -> ClassList | None:
+    """Not one that names only its own folder's masks."""
+    pairs = [pair for own in found.splits.values() for pair in own]
+    plain = {pair.mask.parent for pair in pairs if pair.shapes is None}
+    if not plain and any(isinstance(pair.shapes, Legend) for pair in pairs):
+        return None
+    return find_class_list(found.tree, plain)
 
 
 def _report_strays(labels: Labels, census: Census) -> None:

@@ -18,6 +18,7 @@ from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, rgb_of, val
 from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 
 UNKNOWN = -1
+BACKGROUNDS = (BACKGROUND, "_background_", "__background__", "bg")
 _MOST_NAMED = 8
 
 
@@ -70,8 +71,11 @@ class Labels:
     @cached_property
     def _table(self) -> dict[Any, int]:
         table: dict[Any, int] = dict.fromkeys(
-            [*ignored_codes(self.ignore_index), NO_DATA, BACKGROUND, NO_LABEL], IGNORE
+            [*ignored_codes(self.ignore_index), NO_DATA, NO_LABEL], IGNORE
         )
+        # What lies under no polygon is the background, however the masks' list spells that.
+        backgrounds = [at for at, name in enumerate(self.classes) if name.lower() in BACKGROUNDS]
+        table[BACKGROUND] = backgrounds[0] if backgrounds else IGNORE
         for position, (name, value) in enumerate(zip(self.classes, self.mask_values, strict=True)):
             table[name] = table[code_of(value)] = position
         return table

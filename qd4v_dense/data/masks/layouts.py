@@ -6,6 +6,7 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -29,6 +30,7 @@ from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
 from qd4v_pretrain.data.decoding.bands import require_bands
 from qd4v_pretrain.data.decoding.frames import DRAWN_ON
+from qd4v_pretrain.data.finding.parts import MASKS, joined_splits, parts_of
 from qd4v_pretrain.data.finding.patterns import Patterns
 from qd4v_pretrain.data.finding.readings import require_one_reading
 from qd4v_pretrain.data.finding.tree import Tree, folder_of
@@ -147,12 +149,16 @@ class Layout:
                 layout = replace(self, splits=splits, **known.layout)
                 if known.layout and layout.has_its_files():
                     tree = Tree(root, patterns=layout.patterns)
-            pairing = pair_files(*tree.images_and_masks())
-            if pairing.labels and (given or not _are_segment_ids(tree, pairing)):
-                require_one_reading(tree)
-                require_masks_to_learn_from(tree, pairing)
-                require_no_further_views(tree, pairing)
-                return Found(self, tree, layout._read_masks(tree, pairing), known)
+            is_free = self.layout == "auto" and tree.patterns.masks is None
+            first, *others = parts_of(tree, (MASKS, *OUTLINED)) if is_free else [tree]
+            pairing = pair_files(*first.images_and_masks())
+            if pairing.labels and (given or not _are_segment_ids(first, pairing)):
+                require_one_reading(first)
+                require_masks_to_learn_from(first, pairing)
+                require_no_further_views(first, pairing)
+                rounds = [self._read_round(other) for other in others]
+                masks = layout._read_masks(first, pairing, alone=not any(rounds))
+                return Found(self, tree, joined_splits([masks, *rounds]), known)
         if not given and (shapes := self._read_shapes(tree, root)) is not None:
             return Found(self, tree, shapes, None)
         if pairing and pairing.strays and not pairing.labels:
@@ -160,15 +166,15 @@ class Layout:
         require_images(tree)
         raise no_labels(tree, self._not_found())
 
-    def _read_masks(self, tree: Tree, pairing: Pairing) -> dict[str, list[Pair]]:
+    def _read_masks(self, tree: Tree, pairing: Pairing, alone: bool) -> dict[str, list[Pair]]:
         image, mask = next(iter(pairing.labels.items()))
         shown = [os.path.relpath(path, tree.root) for path in (image, mask.path)]
         log.info(f"Reading {tree.root} as images and masks, such as {shown[0]} and {shown[1]}.")
         found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
         if tree.patterns.masks is None:
             name_unread(tree, pairing.accounted_for())
-        legends = find_legends(tree, {file.path.parent for file in pairing.labels.values()})
-        if legends:
+        legends = find_legends(tree, {x.path.parent for x in pairing.labels.values()}, alone)
+        if any(legend.values is None for legend in legends.values()):
             log.info("The lists of classes disagree, so each names the masks in its own folder.")
         return {
             split: [
@@ -176,6 +182,14 @@ class Layout:
             ]
             for split, pairs in found.items()
         }
+
+    def _read_round(self, part: Tree) -> dict[str, list[Pair]]:
+        """The shapes of a folder that lies beside masks. It may have only boxes."""
+        with suppress(NoLabelsError):
+            if (shapes := self._read_shapes(part, part.root)) is not None:
+                return shapes
+        name_unread(part, ())
+        return {}
 
     def _read_shapes(self, tree: Tree, source: Path) -> dict[str, list[Pair]] | None:
         kinds = [name for name in OUTLINED if self.layout in ("auto", name)]
