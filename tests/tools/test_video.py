@@ -84,8 +84,9 @@ def test_a_phones_video_is_turned_upright(readout_run, seg_run, tmp_path):
 
 @pytest.mark.parametrize("key", ["yolo", slow("voc"), slow("labelme"), "cvat"])
 def test_pre_labels_come_with_the_frames(det_run, tmp_path, key):
-    qd4v.predict(det_run, write_video(tmp_path / "a.mp4", 4), out=tmp_path / "out", format=key)
-    assert qd4v.check(tmp_path / "out", out=tmp_path / "checked")["images"] == {"train": 4}
+    video = write_video(tmp_path / "a.mp4", 24, Fraction(1))  # long enough to cut into stretches
+    qd4v.predict(det_run, video, out=tmp_path / "out", format=key)
+    assert qd4v.check(tmp_path / "out", out=tmp_path / "checked")["images"] == {"train": 24}
 
 
 @pytest.mark.parametrize(
