@@ -16,3 +16,4 @@ QD4V:
     SPLIT_BY: published
     HELD_OUT: 0.03 # ours: about 500 images, to fit the fusion on
   FUSION: {BASELINE: false}
+  TILES: {SIDE: 0} # every image is resized, whatever its size

@@ -74,6 +74,18 @@ def sides_of(
     return [side[position] for position in positions]
 
 
+def majority_in_the_middle(positions: Sequence[float]) -> list[float]:
+    """So that a group with most of the images is fitted on, wherever its name would put it."""
+    largest, size = Counter(positions).most_common(1)[0]
+    if 2 * size <= len(positions):
+        return list(positions)
+    others = sorted(set(positions) - {largest})
+    if len(others) < 2:
+        return list(positions)
+    middle = min(max(0.5, (others[0] + others[1]) / 2), (others[-2] + others[-1]) / 2)
+    return [middle if position == largest else position for position in positions]
+
+
 def unseen_side(positions: Sequence[float], seen: Sequence[bool], fraction: float) -> set[float]:
     """The positions to report on, where an earlier run has `seen` some of the images.
 

@@ -379,6 +379,8 @@ class _Division(Generic[T]):
             shuffle = splitter.shuffle or carving.at_random(splitter.fraction, splitter.seed)
             return shuffle(train, parts)
         positions, labels = self.positions(train), self._labels(train)
+        if splitter.by == BY_CONTENT and positions:
+            positions = carving.majority_in_the_middle(positions)
         sides = carving.sides_of(positions, splitter.fraction, parts, labels)
         seen = [name in learnt for name in self.names(train)]
         if any(own and side == parts for own, side in zip(seen, sides, strict=True)):

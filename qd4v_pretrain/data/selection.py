@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qd4v_pretrain.core.errors import InputError, apart, some
+from qd4v_pretrain.core.errors import apart, some
 from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.data.finding.places import File
 from qd4v_pretrain.data.finding.tree import Tree
@@ -129,12 +129,8 @@ def less_copies(train: Sequence[File], reported: Sequence[File], root: Path, by:
     if 2 * len(kept) < len(train) and by != BY_CONTENT:
         log.warning(f"Most of the training images are {what}, so the score means little.")
         return list(train)
-    if len(kept) < 2:
-        raise InputError(
-            f"Nearly all the training images of {root} are {what}. Add some that are not. If they "
-            "only look alike, pass --cfg-options split_by=name."
-        )
-    log.warning(f"Not training on {len(twins)} images that are {what}.")
+    if len(kept) >= 2:  # with fewer, all are trained on, and give no score
+        log.warning(f"Not training on {len(twins)} images that are {what}.")
     return kept
 
 

@@ -98,10 +98,16 @@ def was_shuffled(run: Path) -> bool:
 
 
 def runs_among(sources: Iterable[str | Path]) -> list[str]:
-    """The runs that these backbones or weights come from, and that recorded their splits."""
+    """The runs that these backbones or weights lie in."""
     paths = (Path(source) for source in sources if source)
-    folders = (path if path.is_dir() else path.parent for path in paths if path.exists())
-    return sorted({str(x.resolve()) for x in folders if (x / runs.MARKER).is_file()})
+    found = set()
+    for path in filter(Path.exists, paths):
+        folder = path if path.is_dir() else path.parent
+        if folder.name == runs.CHECKPOINTS:
+            folder = folder.parent
+        if (folder / runs.MARKER).is_file():
+            found.add(str(folder.resolve()))
+    return sorted(found)
 
 
 def records_of(folders: Iterable[str | Path]) -> dict[Path, SplitRecord]:

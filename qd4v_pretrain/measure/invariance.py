@@ -86,8 +86,11 @@ def survey_backbone(
 
 
 def _less_learnt(folder: ImageFolder, earlier: Sequence[str]) -> ImageFolder:
-    """No top-1 comes from images that those runs learnt from."""
+    """No top-1 comes from images that this run or those learnt from."""
     report = folder.report
+    if report.labels is not None and folder.report_is_learnt:
+        why = "the members have learnt from these images"
+        return replace(folder, report=replace(report, labels=None), why_unlabelled=why)
     if report.labels is None or not (records := records_of(earlier)):
         return folder
     names = names_under(folder.root, report.paths)

@@ -100,6 +100,15 @@ def test_a_small_set_is_scored_in_folds_unless_that_is_turned_off(kind, backbone
     assert train(work_dir=tmp_path / "plain", resume=True)["split"] == "part of train"
 
 
+def test_the_default_folds_bear_masks_that_are_blank_or_unlabelled(backbone, tmp_path):
+    write_scenes(data := tmp_path / "data", {"train": 8}, SIZE)
+    for path, value in zip(sorted(data.rglob("*.png")), (0, 0, 0, 0, 255, 255), strict=False):
+        write_values(path, np.full(SIZE[::-1], value, np.uint8))
+    for seed in range(4):
+        flags = {"backbone": backbone, "work_dir": tmp_path / str(seed), "seed": seed}
+        assert qd4v.train_seg(data=data, ignore_index=255, **flags)["fused"] > 0
+
+
 def test_after_folds_only_new_images_are_scored(task, tmp_path):
     write, train = task
     write(data := tmp_path / "data", {"train": 9})

@@ -91,6 +91,12 @@ def test_copies_of_two_images_are_too_few_and_the_message_says_why(tmp_path):
         Splitter(tmp_path).divide({"train": written(tmp_path, images)})
 
 
+def test_a_group_with_most_of_the_images_is_fitted_on(tmp_path):
+    items = written(tmp_path, [*frames(12, 1), *map(texture, range(1, 9))])
+    for seed in range(12):
+        assert set(items[:12]) <= set(Splitter(tmp_path, seed=seed).divide({"train": items}).fit)
+
+
 def before_a_fixed_camera(seed):
     image, chance = texture(0), random.Random(seed)
     for _ in range(2):
