@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--no-flip",
         dest="flip",
         action="store_false",
-        help="mirror no image, as for classes such as 'left hand'",
+        help="mirror no image; classes such as 'left hand' are never mirrored",
     )
     parser.add_argument("--steps", type=int, help="default: 800, or for a member 600")
     parser.add_argument(

@@ -1,11 +1,8 @@
 """What a run that is made from another, by pruning or distilling, records of its images."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import write_metrics
 from qd4v_pretrain.data.learnt import learnt_under
 from qd4v_pretrain.data.split_records import SplitRecord, read_splits
 
@@ -25,13 +22,3 @@ def derive_splits(
     fit += [name for name in more if name not in known]
     derived = source._replace(fit=fit, held_out=held_out, report=reported, folds=())
     return derived.under(root, unlabelled)
-
-
-def write_without_score(folder: Path, source: Path, about: Mapping[str, Any]) -> dict[str, Any]:
-    """``metrics.json``, where `source` has learnt from every labelled image."""
-    log.warning(
-        f"There is no score, since {source} has learnt from every labelled image. To get one, "
-        f"label some others and run `qd4v evaluate {folder} --data DIR`."
-    )
-    scores: dict[str, Any] = {"split": None, "fused": None, "baseline": None, "members": []}
-    return write_metrics(folder, {**about, **scores})

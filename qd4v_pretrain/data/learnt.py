@@ -2,13 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import OUT_OF_FOLD
+from qd4v_pretrain.core.reports import OUT_OF_FOLD, write_metrics
 from qd4v_pretrain.core.runs import METRICS
 from qd4v_pretrain.data.copies import digest_of
 from qd4v_pretrain.data.groups import Groups
@@ -24,6 +24,19 @@ class NothingUnseenError(InputError):
     def __init__(self, message: str, own_data: bool = False) -> None:
         super().__init__(message)
         self.own_data = own_data
+
+
+def write_without_score(
+    run: Path, task: str, metric: str, classes: Sequence[str], record: Mapping[str, Any]
+) -> dict[str, Any]:
+    """``metrics.json``, for a `run` that has learnt from every image that it could be scored on."""
+    log.warning(
+        "There is no score, since the model has learnt from every labelled image, or from one "
+        f"like it. To get one, label some others and run `qd4v evaluate {run} --data DIR`."
+    )
+    metrics: dict[str, Any] = {"task": task, "split": None, "metric": metric}
+    metrics |= {"fused": None, "baseline": None, "members": [], "classes": list(classes)}
+    return write_metrics(run, {**metrics, "pictures": {**record["pictures"], "report": 0}})
 
 
 def out_of_fold_scores(run: Path) -> dict[str, Any] | None:

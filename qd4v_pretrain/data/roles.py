@@ -194,7 +194,7 @@ class Splitter(Generic[T]):
         ((name, items),) = self.candidates(found, run).items()
         own, recorded = record["report_fingerprint"], read_splits(run)
         split, digest = "all" if name == "train" else name, fingerprint(items)
-        if not record.get("folds"):
+        if not record.get("folds") and (recorded is None or recorded.report):
             if digest == own:
                 return Scored(items, split, digest, True)
             if carved := self._carved_again(items, name, recorded, fingerprint, own, run):
@@ -232,9 +232,9 @@ class Splitter(Generic[T]):
             parts = self.divide(found)
             return parts.fit, parts.report if _was_refitted(record) else parts.held_out
         fit, held_out, report = (self._among(every, set(names)) for names in recorded[:3])
-        if held_out and not _was_refitted(record):
-            return fit, held_out
-        return fit, self.unseen(every, run) if record.get("folds") else report
+        if not recorded.report:
+            return fit, self.unseen(every, run)
+        return fit, held_out if held_out and not _was_refitted(record) else report
 
     def unseen(self, items: Sequence[T], run: Path, data: Sequence[T] = ()) -> list[T]:
         """Less those related to what the `run` learnt from. They are part of the `data`."""

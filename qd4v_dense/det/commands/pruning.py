@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qd4v_dense.det.commands.evaluation import choose_reported, score_and_report
-from qd4v_dense.det.commands.reading import data_name, splitter_of
+from qd4v_dense.det.commands.reading import splitter_of
 from qd4v_dense.det.commands.store import Detector, load_detector, save_detector
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core import runs
@@ -16,8 +16,8 @@ from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.core.storage.checkpoints import FORMAT, write_checkpoint
-from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
-from qd4v_pretrain.data.learnt import NothingUnseenError
+from qd4v_pretrain.data.derived_runs import derive_splits
+from qd4v_pretrain.data.learnt import NothingUnseenError, write_without_score
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import Scored
 
@@ -56,20 +56,9 @@ def prune_detector(
         weights = {"model": pruned.model.state_dict(), "qd4v": {"format": FORMAT}}
         write_checkpoint(folder / runs.D2_MODEL, weights)
         if not chosen.items:
-            return write_without_score(folder, run, _about(pruned))
+            return write_without_score(folder, "detection", "AP", pruned.classes, pruned.record)
         pruned.model.to(chosen_device)
         return score_and_report(pruned, chosen.items, chosen.split, rule, folder)
-
-
-def _about(detector: Detector) -> dict[str, Any]:
-    return {
-        "task": "detection",
-        "metric": "AP",
-        "classes": detector.classes,
-        "outputs": detector.model.backbone.branch_names,
-        "data": Path(data_name(detector.cfg)).name,
-        "pictures": {**detector.record["pictures"], "report": 0},
-    }
 
 
 def keep_detectors(whole: Detector, subset: Mapping[str, Any]) -> Detector:

@@ -18,6 +18,7 @@ from qd4v_dense.det.config import bands_of, read_as_of, sources_of
 from qd4v_dense.det.data.registered import REGISTERED, read_registered, registered_classes
 from qd4v_pretrain.core.errors import InputError, require, some
 from qd4v_pretrain.core.progress import log
+from qd4v_pretrain.data.finding.patterns import Patterns
 from qd4v_pretrain.data.finding.tree import folder_of
 from qd4v_pretrain.data.roles import Splitter
 from qd4v_pretrain.data.split_records import runs_among
@@ -32,7 +33,8 @@ def open_data(cfg: CfgNode) -> BoxData:
     if settings.ROOT:
         root = Path(settings.ROOT)
         keypoints, read_as = cfg.MODEL.KEYPOINT_ON, read_as_of(cfg)
-        return read_boxes(root, settings.SPLITS, settings.LAYOUT, keypoints, read_as)
+        patterns = Patterns(settings.IMAGES or None)
+        return read_boxes(root, settings.SPLITS, settings.LAYOUT, keypoints, read_as, patterns)
     return read_registered(cfg)
 
 

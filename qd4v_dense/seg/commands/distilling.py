@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.data.sides import has_sides
 from qd4v_dense.seg.commands import branch_student, small_student
 from qd4v_dense.seg.commands.evaluation import Reported, choose_reported
 from qd4v_dense.seg.commands.pruning import reporting_on, score_derived, write_splits
@@ -34,6 +35,7 @@ from qd4v_pretrain.data.folders import find_splits
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.relations import related_files
 from qd4v_pretrain.data.roles import BY_CONTENT
+from qd4v_pretrain.data.split_records import read_splits
 from qd4v_pretrain.models.defaults import RESNET
 
 _SAVE_SECONDS = 120
@@ -69,6 +71,8 @@ def distill_segmenter(
     teacher = load_segmenter(run)
     small = backbone is not None or not branch_student.has_branches(teacher)
     kind: Any = small_student if small else branch_student
+    if has_sides(teacher.cfg.dataset.classes):
+        given = {**given, "flip": False}
     schedule = validated(Schedule, given if small else {**branch_student.DEFAULTS, **given}, "--")
     runs.check_free(work_dir, "distill", inputs=[run / runs.MODEL], **flags)
     require_apart(work_dir, [data or teacher.cfg.dataset.root, unlabelled], resume)
@@ -88,6 +92,8 @@ def distill_segmenter(
         "the pictures' digest": fingerprint(x.digest for x in images)[:16],
         "the labels' digest": _digest_of_labels(teacher, labelled),
     }
+    held_out = _held_out(run, reported, labelled)
+    labels_of.update(dict.fromkeys(pair.image for pair in held_out))
     for model in (teacher.model, student.model):
         model.to(processes.device)
     distiller = kind.Distiller(reported.given_to(teacher), student.model, labels_of, schedule)
@@ -112,9 +118,10 @@ def distill_segmenter(
         }
         student.record["fit"]["distilled"] = both_spellings({**taught, **as_stored(schedule)})
         student.record["identity"] = identity
+        small_student.calibrate(student, held_out)
         save_segmenter(student, work_dir)
         runs.remove_checkpoints(work_dir)
-        metrics = score_derived(student, run, reported, work_dir, processes.device)
+        metrics = score_derived(student, reported, work_dir, processes.device)
         with suppress(OSError, ValueError, LookupError, TypeError):
             if reported.chosen.own:
                 score = json.loads((run / runs.METRICS).read_bytes())["fused"]
@@ -145,6 +152,15 @@ def _images(reported: Reported, unlabelled: Path | None) -> list[Seen]:
     if not kept:
         raise InputError(f"All of {reported.dataset.root} is reported on. Pass --unlabelled.")
     return list(kept.values())
+
+
+def _held_out(teacher: Path, reported: Reported, labelled: list[Pair]) -> list[Pair]:
+    """The teacher's. Their labels calibrate a small student, so it does not learn from them."""
+    recorded = read_splits(teacher)
+    names = set(recorded.held_out if recorded else ())
+    pairs = zip(labelled, reported.found.splitter.names(labelled), strict=True)
+    held_out = [pair for pair, name in pairs if name in names]
+    return held_out if len(held_out) < len(labelled) else []
 
 
 def _digest_of_labels(teacher: Segmenter, pairs: list[Pair]) -> str:

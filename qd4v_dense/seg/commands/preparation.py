@@ -1,9 +1,8 @@
 """Everything that ``qd4v train-seg`` reads, builds and checks before it touches the run."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +21,16 @@ from qd4v_dense.data.masks.data import (
     layout_of,
     require_trainable,
 )
+from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve, with_choices
+from qd4v_dense.seg.commands.config import LOADERS, on_trial, resolve, with_choices, with_sizing
 from qd4v_dense.seg.commands.options import uses_solver
-from qd4v_dense.seg.commands.presets import Profile, choose, thinness
+from qd4v_dense.seg.commands.presets import Profile, choose
 from qd4v_dense.seg.commands.resuming import identify, resume_point
+from qd4v_dense.seg.commands.review.folds import with_labels_held_out
+from qd4v_dense.seg.commands.sizing import profile_images
 from qd4v_dense.seg.data.dataset import open_data, with_named_classes
 from qd4v_dense.seg.fitting import plan
 from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
@@ -53,7 +55,6 @@ from qd4v_pretrain.data.split_records import began_with, read_splits, runs_among
 from qd4v_pretrain.models.loading import files_of_sources
 
 _SLOW_TO_CHECK = 1000  # images
-_PROFILED = 16  # masks
 _SCRIBBLED = 0.2  # of the pixels
 
 
@@ -71,6 +72,7 @@ class SegmenterSetup:
     checkpoint: dict[str, Any] | None
     record: dict[str, Any] | None
     profile: Profile
+    blank: set[Path]
 
 
 def prepare(
@@ -115,9 +117,11 @@ def prepare(
                 checked = _check_data(cfg, found, parts, with_named_classes(settings, found))
     decided = processes.collect(checked)[0]
     assert decided is not None
-    labels, digest, profile = decided
+    labels, digest, profile, blank = decided
+    parts = replace(parts, folds=with_labels_held_out(parts.folds, blank, found.splitter))
+    cfg = with_sizing(cfg, profile.sizing)
     if cfg.get("preset"):
-        cfg = with_choices(cfg, choose(cfg.preset, profile, processes.device))
+        cfg = with_choices(cfg, choose(cfg.preset, profile))
 
     with processes.together():
         start, first_weights = _read_start(cfg, labels, parts)
@@ -133,9 +137,10 @@ def prepare(
             tensors, _, record = read_segmenter(run / runs.MODEL)
             runs.require_same(run, record["identity"], identity, may_change=())
             load_strictly(model, tensors, run / runs.MODEL)
-            if not parts.report or bool(parts.folds) != ("cross_validation" in record):
+            scored_in_folds = parts.folds and not parts.report
+            if scored_in_folds or bool(parts.folds) != ("cross_validation" in record):
                 record = None  # its report needs the folds' models, which are not stored
-    return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record, profile)
+    return SegmenterSetup(cfg, model, found, parts, identity, checkpoint, record, profile, blank)
 
 
 def _with_usual_folds(found: Found, settings: Mapping[str, Any], resumed: Path | None) -> Found:
@@ -246,8 +251,8 @@ def _building(config: Path, section: str) -> Iterator[None]:
 
 def _check_data(
     cfg: Config, found: Found, parts: Parts[Pair], settings: Mapping[str, Any]
-) -> tuple[Labels, str, Profile]:
-    """The labels, and a digest and a profile of what is trained on."""
+) -> tuple[Labels, str, Profile, set[Path]]:
+    """The labels, a digest and a profile of what is trained on, and the images with blank masks."""
     labels, census = examine(found, parts.by_role(), settings, images=True)
     require_trainable(labels, census)
     pixels = class_pixels(labels, census, "training")
@@ -264,22 +269,11 @@ def _check_data(
             "are whole."
         )
 
-    sides, limit = [max(seen.size) for own in census.seen.values() for seen in own], math.inf
-    for step in cfg.test_dataloader.dataset.pipeline:
-        limit = step["max_side"] if step["type"] == "QDLimitSize" else limit
-        if step["type"] == "QDLimitSize" and (large := sum(x > step["max_side"] for x in sides)):
-            log.info(
-                f"{large} images, of up to {max(sides)} pixels on the longer side, are seen at "
-                f"{step['max_side']} and scored at full size. --max-side overrides this."
-            )
     contents: list[Any] = []
     for role in ("training", "held-out"):
         contents += [*(x.digest for x in census.seen[role]), class_pixels(labels, census, role)]
-    sizes = sorted((x.size for x in census.seen.get("training", ())), key=math.prod) or [(1, 1)]
-    usual = sizes[len(sizes) // 2]
-    width, height = (max(1, round(side * min(1, limit / max(usual)))) for side in usual)
-    pairs = census.passed.get("training", []) if cfg.get("preset") else []
-    masks = map(labels.read, pairs[:: max(1, len(pairs) // _PROFILED)])
-    thin = thinness(masks, len(labels.classes), limit)
-    profile = Profile(len(parts.fit) + len(parts.held_out), (height, width), thin)
-    return labels, fingerprint(contents)[:16], profile
+    sizes, images = {path: x.size for path, x in seen.items()}, len(parts.fit) + len(parts.held_out)
+    profile = profile_images(cfg, census.passed.get("training", []), sizes, labels, images)
+    counts = census.tally(labels.by_colour).each.items()
+    blank = {path for path, own in counts if all(labels.position(key) == IGNORE for key in own)}
+    return labels, fingerprint(contents)[:16], profile, blank

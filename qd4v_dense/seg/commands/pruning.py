@@ -22,7 +22,8 @@ from qd4v_pretrain.core.devices import choose_device
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.score_tables import branch_titles
-from qd4v_pretrain.data.derived_runs import derive_splits, write_without_score
+from qd4v_pretrain.data.derived_runs import derive_splits
+from qd4v_pretrain.data.learnt import write_without_score
 from qd4v_pretrain.data.placement import require_apart
 
 
@@ -54,7 +55,7 @@ def prune_segmenter(
         write_splits(run, reported, folder)
         write_config(pruned, folder)
         save_segmenter(pruned, folder)
-        return score_derived(pruned, run, reported, folder, chosen_device)
+        return score_derived(pruned, reported, folder, chosen_device)
 
 
 def reporting_on(segmenter: Segmenter, reported: Reported) -> Segmenter:
@@ -78,20 +79,13 @@ def write_splits(
 
 
 def score_derived(
-    segmenter: Segmenter, source: Path, reported: Reported, run: Path, device: torch.device
+    segmenter: Segmenter, reported: Reported, run: Path, device: torch.device
 ) -> dict[str, Any]:
-    """The contents of ``metrics.json``, for a `run` that is made from `source`."""
+    """The contents of ``metrics.json``, for a `run` that is made from another."""
     if reported.chosen.items:
         return score_stored(segmenter, reported, run, device)
-    about = {
-        "task": "segmentation",
-        "metric": "mIoU",
-        "classes": list(segmenter.cfg.dataset.classes),
-        "outputs": segmenter.model.fuser.names,
-        "data": Path(segmenter.cfg.dataset.root).name,
-        "pictures": {**segmenter.record["pictures"], "report": 0},
-    }
-    return write_without_score(run, source, about)
+    classes = segmenter.cfg.dataset.classes
+    return write_without_score(run, "segmentation", "mIoU", classes, segmenter.record)
 
 
 def keep_branches(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
@@ -112,4 +106,6 @@ def keep_branches(whole: Segmenter, subset: Mapping[str, Any]) -> Segmenter:
     fit = whole.record["fit"]
     within = [row for row in fit["subsets"] if set(row["outputs"]) <= set(names)]
     fit = {**fit, "subsets": within, "own_weights": [], "pruned_from": old.fuser.names}
+    if "calibration" in subset:
+        fit["calibration"] = subset["calibration"]
     return Segmenter(model, cfg, {**whole.record, "fit": fit})

@@ -8,6 +8,7 @@ from typing import Any
 from mmengine.runner import Runner
 
 from qd4v_dense.data.masks.data import fingerprint_masks
+from qd4v_dense.prelabels.origin import CLASS_NUMBERS, class_numbers
 from qd4v_dense.probe.fitting import SolverSettings
 from qd4v_dense.seg.commands.config import for_training, read_config
 from qd4v_dense.seg.commands.evaluation import score, write_results
@@ -27,6 +28,7 @@ from qd4v_pretrain.core.progress import in_full, in_words, log
 from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.core.stopping import stopping_cleanly
 from qd4v_pretrain.core.storage.checkpoints import Keeper
+from qd4v_pretrain.data.learnt import write_without_score
 from qd4v_pretrain.data.roles import last_split
 from qd4v_pretrain.models.caching import MapCache
 
@@ -80,7 +82,9 @@ def train_segmenter(
                         scored = score(runner)
         if not processes.main:
             return {}
-        reported = parts.report or parts.out_of_fold
+        if not (reported := parts.report or parts.out_of_fold):
+            classes = cfg.dataset.classes
+            return write_without_score(run, "segmentation", "mIoU", classes, segmenter.record)
         return write_results(
             segmenter, scored, reported, setup.found.splitter, parts.report_split, run
         )
@@ -154,6 +158,7 @@ def _describe_fit(
         "report_fingerprint": fingerprint_masks(parts.report or splits[last_split(splits)]),
         "twins_left_out": len(parts.left_out),
         "identity": setup.identity,
+        CLASS_NUMBERS: class_numbers(pair.shapes for pair in parts.fit),
     }
     curve = record["fit"].pop("learning_curve", None)
     record["learning_curve"] = curve and among_groups(

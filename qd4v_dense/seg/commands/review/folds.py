@@ -1,7 +1,8 @@
 """Fits a segmenter fold by fold, on features that the cache keeps between them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,22 @@ from qd4v_pretrain.core.verdicts import describe_out_of_fold
 from qd4v_pretrain.data.roles import Parts, Splitter
 
 _FEWEST_LOCATIONS = 50_000
+
+
+def with_labels_held_out(
+    folds: Sequence[Parts[Pair]], blank: Container[Path], splitter: Splitter[Pair]
+) -> list[Parts[Pair]]:
+    """A fold that holds out only `blank` images, which have no labelled pixel, chooses others."""
+    mended = []
+    for fold in folds:
+        labelled = [pair for pair in fold.fit if pair.image not in blank]
+        if labelled and all(pair.image in blank for pair in fold.held_out):
+            with quietly():
+                fit, held_out = splitter.hold_out(labelled)
+            mended.append(replace(fold, fit=fit, held_out=held_out))
+        else:
+            mended.append(fold)
+    return mended
 
 
 def fit_each_fold(cfg: Config, model: Any, folds: Sequence[Parts[Pair]]) -> Iterator[Parts[Pair]]:

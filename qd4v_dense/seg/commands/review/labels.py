@@ -20,7 +20,7 @@ from qd4v_dense.review.ranking import Suspect, side_by_side
 from qd4v_dense.seg.commands.config import read_config
 from qd4v_dense.seg.commands.predictor import Predictor
 from qd4v_dense.seg.commands.preparation import prepare
-from qd4v_dense.seg.commands.review.folds import fit_each_fold
+from qd4v_dense.seg.commands.review.folds import fit_each_fold, with_labels_held_out
 from qd4v_dense.seg.fitting import is_linear
 from qd4v_dense.seg.store import Segmenter, load_segmenter
 from qd4v_pretrain.core.processes import Processes
@@ -49,7 +49,8 @@ class Auditor:
         self.segmenter = Segmenter(setup.model.to(device), setup.cfg, {})
         self.legend = overlay_legend(self.segmenter.labels.classes, self.segmenter.labels.palette)
         self.splitter, splits = setup.found.splitter, setup.found.splits
-        self.folds = self.splitter.in_folds([pair for own in splits.values() for pair in own])
+        folds = self.splitter.in_folds([pair for own in splits.values() for pair in own])
+        self.folds = with_labels_held_out(folds, setup.blank, self.splitter)
         self.found = setup.found  # held open, or each fold's data loaders would list it again
         self.bands = bands_in(setup.cfg.dataset)
 
