@@ -1,14 +1,16 @@
 """Runs a stored readout on decoded images, and writes ``predictions.csv``."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from qd4v_dense.inference.results import Legend, ReadoutResult
+from qd4v_dense.inference.tables import header_of, rows_of
 from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
 from qd4v_pretrain.core.reports import as_csv
 from qd4v_pretrain.data.decoding.bands import Bands
@@ -74,6 +76,12 @@ class Table(Writer):
     def finish(self, entries: Entries) -> list[Iterable[str]]:
         rows = chain([[*_FIRST, *self.columns]], ([name, *own] for name, own in entries()))
         return [(as_csv([row]) for row in rows)]
+
+    def read(self, path: Path) -> Iterator[tuple[str, Any]]:
+        return rows_of(path)
+
+    def can_extend(self, path: Path) -> bool:
+        return header_of(path) == [*_FIRST, *self.columns]
 
     def is_familiar(self, path: Path) -> bool:
         return path.read_bytes().startswith(",".join([*_FIRST, ""]).encode())
