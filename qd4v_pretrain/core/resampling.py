@@ -101,20 +101,9 @@ class Resampler:
         write_resampled(folder, {name: own[1:] for name, own in scores.items()})
 
 
-def with_gain(scores: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    gain = {"gain": scores["fused"] - scores["baseline"]} if "baseline" in scores else {}
-    return {**scores, **gain}
-
-
-def central(scores: np.ndarray) -> list[float]:
-    """The middle 95% over the first axis, of the draws that have a score."""
-    return np.nanpercentile(scores, [2.5, 97.5], axis=0).T.tolist()
-
-
-def write_resampled(folder: Path, scores: Mapping[str, np.ndarray]) -> dict[str, list[float]]:
-    """`scores` has each draw's, for ``fused`` and perhaps ``baseline``. Gives the intervals."""
+def write_resampled(folder: Path, scores: Mapping[str, np.ndarray]) -> None:
+    """`scores` has each draw's, for ``fused`` and perhaps ``baseline``."""
     rounded = {
         k: [round(x, 3) if x == x else None for x in own.tolist()] for k, own in scores.items()
     }
     runs.write_text(folder / runs.RESAMPLED, json.dumps({"format": FORMAT, **rounded}) + "\n")
-    return {k: central(own) for k, own in with_gain(scores).items() if not np.isnan(own).all()}

@@ -44,15 +44,7 @@ def doubt_about(metrics: Mapping[str, Any]) -> str | None:
         return f"{said} Train with --folds 5 to score every image."
     if folds["images"] > count:
         return f"{said} The score from the folds rests on {folds['images']}."
-    return f"{said} Only more labelled images can make it surer."
-
-
-def summarise_folds(
-    scores: Mapping[str, Any], interval: Sequence[float] | None, each: Sequence[float], images: int
-) -> dict[str, Any]:
-    """``cross_validation`` in ``metrics.json``, from the `headline` of all out-of-fold images."""
-    by_fold = [x if x is not None and math.isfinite(x) else None for x in each]
-    return {"folds": len(each), "images": images, **scores, "interval": interval, "each": by_fold}
+    return f"{said} More labelled images would make it surer."
 
 
 def describe_out_of_fold(
@@ -101,18 +93,3 @@ def show_confusion(confusion: Confusion, names: Sequence[str]) -> dict[str, Any]
         if totals[row]
     ]
     return {"columns": [names[x] for x in shown], "rows": rows, "of": len(present)}
-
-
-def as_curve(
-    points: Mapping[int, float], metric: str, scored: int, learner: str
-) -> dict[str, Any] | None:
-    """``learning_curve`` in ``metrics.json``. `points` has the score, on `scored` other images,
-    that the `learner` gets from each number of images.
-    """
-    known = sorted((count, x) for count, x in points.items() if count and math.isfinite(x))
-    if len(known) < 2:
-        return None
-    images, scores = map(list, zip(*known, strict=True))
-    slope = (scores[-1] - scores[0]) / math.log2(images[-1] / images[0])
-    about = {"metric": metric, "scored_on": scored, "learner": learner}
-    return {"images": images, "scores": scores, "gain_per_doubling": slope, **about}

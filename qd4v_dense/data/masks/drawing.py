@@ -1,4 +1,4 @@
-"""Palettes, and masks drawn over their images."""
+"""The colours of classes, and of right and wrong predictions."""
 
 import colorsys
 from collections.abc import Sequence
@@ -9,24 +9,6 @@ from PIL import Image
 Palette = Sequence[Sequence[int]]
 
 RIGHT, FALSE, CONFUSED, MISSED = "#3c6", "#f33", "#86f", "#fd0"  # of pixels and of boxes
-
-
-def overlay(image: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
-    """The image under its classes' colours. Ignored pixels are darkened."""
-    return Image.blend(image, with_palette(mask, palette).convert("RGB"), 0.55)
-
-
-def overlay_on(small: Image.Image, mask: np.ndarray, palette: Palette) -> Image.Image:
-    """As `overlay`, on a copy of the image that has been shrunk."""
-    shrunk = Image.fromarray(mask).resize(small.size, Image.Resampling.NEAREST)
-    return overlay(small, np.asarray(shrunk), palette)
-
-
-def error_map(small: Image.Image, wrong: np.ndarray) -> Image.Image:
-    """A dim grey copy of the image, which is red where its mask is `wrong`."""
-    dim = small.convert("L").point(lambda value: value // 2).convert("RGB")
-    marks = Image.fromarray(wrong).convert("L").resize(small.size, Image.Resampling.BOX)
-    return Image.composite(Image.new("RGB", small.size, (255, 50, 40)), dim, marks)
 
 
 def default_palette(count: int) -> list[list[int]]:

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageColor
+from PIL import Image, ImageColor, ImageEnhance
 
 from qd4v_dense.data.masks.conventions import is_background
 from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, Palette, legend_of, with_palette
 from qd4v_dense.data.masks.files import IGNORE
 
 # Opacities, of 255.
-_INSIDE = 85
+_INSIDE = 95
 _OUTLINE = 200
 _MISTAKE = 200
+_SATURATION = 0.4  # of the photo under a tint, so that the hue stays that of the legend
 _SIDE_FOR_A_PIXEL = 700  # an outline is this many times thinner than the image is long
 
 
@@ -45,7 +46,9 @@ def overlay(
     if (unpainted := unpainted_class(classes)) is not None:
         opacity[mask == unpainted] = 0
     colours = with_palette(mask, palette).convert("RGB")
-    return Image.composite(colours, image, Image.fromarray(opacity))
+    tinted = Image.fromarray((opacity > 0) & (mask != IGNORE))
+    under = Image.composite(ImageEnhance.Color(image).enhance(_SATURATION), image, tinted)
+    return Image.composite(colours, under, Image.fromarray(opacity))
 
 
 def _outlines(mask: np.ndarray, width: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from qd4v_pretrain.core.verdicts import doubt_about, show_confusion
         (30, [50, 55], None, None),
         (500, [40, 60], None, None),
         (3, None, {"images": 40}, "rests on 40"),
-        (8, [40, 61], {"images": 8}, "Only more labelled images"),
+        (8, [40, 61], {"images": 8}, "More labelled images"),
     ],
 )
 def test_a_score_from_too_few_images_is_doubted(images, interval, folds, words):

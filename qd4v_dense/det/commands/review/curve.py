@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torchvision.ops import box_iou, roi_align
 
 from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.det.commands.review.folds import groups_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_pretrain.core.learning_curves import as_curve
@@ -30,9 +31,14 @@ _PENALTY = 0.1
 def learning_curve(
     cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth]
 ) -> dict[str, Any] | None:
-    """Each quarter of the images is scored in turn."""
-    if not (model.backbone.frozen and _TURNS <= len(truths) <= _MOST_IMAGES):
+    """Each quarter of the images' groups is scored in turn."""
+    if not model.backbone.frozen or len(truths) > _MOST_IMAGES:
         return None
+    groups = groups_of(cfg, truths)
+    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
+    if len(numbers) < _TURNS:
+        return None
+    turns = torch.tensor([numbers[group] % _TURNS for group in groups])
     each, classes = _examples(cfg, model, truths), len(cfg.QD4V.DATA.CLASSES)
     x, labels = (torch.cat(column) for column in zip(*each, strict=True))
     images = torch.arange(len(each)).repeat_interleave(torch.tensor([len(own) for own, _ in each]))
@@ -40,12 +46,12 @@ def learning_curve(
         return None
     x = F.pad((x - x.mean(dim=0)) / (x.std(dim=0, correction=0) + 1e-6), (0, 1), value=1)
     targets, points = F.one_hot(labels, classes + 1).float(), {}
-    resampler = Resampler(range(len(truths)))
+    resampler = Resampler(groups)
     for step in (4, 2, 1):
         guesses, counts = torch.zeros_like(targets), []
         for turn in range(_TURNS):
-            chosen = [i for i in range(len(each)) if i % _TURNS != turn][::step]
-            rows, scored = torch.isin(images, torch.tensor(chosen)), images % _TURNS == turn
+            chosen = (turns != turn).nonzero()[::step, 0]
+            rows, scored = torch.isin(images, chosen), turns[images] == turn
             gram = x[rows].T @ x[rows] + (1 + _PENALTY * rows.sum()) * torch.eye(x.shape[1])
             guesses[scored] = x[scored] @ torch.linalg.solve(gram, x[rows].T @ targets[rows])
             counts.append(len(chosen))

@@ -16,7 +16,8 @@ from qd4v_dense.data.masks.overlays import mistakes, overlay, overlay_legend
     ],
 )
 def test_the_background_is_not_painted_and_the_photo_shows_through_the_rest(classes, unpainted):
-    pixels = np.random.default_rng(0).integers(0, 256, (30, 30 * len(classes), 3), dtype=np.uint8)
+    grey = np.random.default_rng(0).integers(0, 200, (30, 30 * len(classes), 1), dtype=np.uint8)
+    pixels = grey + np.uint8([50, 20, 0])
     mask = np.arange(len(classes), dtype=np.uint8).repeat(30)[None].repeat(30, axis=0)
     palette = default_palette(len(classes))
     drawn = np.asarray(overlay(Image.fromarray(pixels), mask, palette, classes))
@@ -25,7 +26,7 @@ def test_the_background_is_not_painted_and_the_photo_shows_through_the_rest(clas
     legend = overlay_legend(classes, palette)
     assert [classes.index(name) for name, colour in legend.items() if not colour] == unpainted
     for number in range(len(classes)):
-        assert drawn[mask == number].std(axis=0).min() > 0.6 * pixels.std()
+        assert drawn[mask == number].std(axis=0).min() > 0.55 * grey.std()
 
 
 def test_missed_and_false_pixels_of_the_worst_class_have_a_colour_each():
