@@ -23,9 +23,13 @@ def draws(images: int) -> np.ndarray:
     return np.array(
         [
             np.bincount(generator.integers(images, size=images), minlength=images)
-            for _ in range(1000 if images <= 1000 else 200)
+            for _ in range(_number_of_draws(images))
         ]
     )
+
+
+def _number_of_draws(images: int) -> int:
+    return 1000 if images <= 1000 else 200
 
 
 class Resampler:
@@ -39,7 +43,8 @@ class Resampler:
     def __init__(self, groups: Sequence[Hashable], folds: int = 0) -> None:
         numbers: dict[Hashable, int] = {}
         places = [numbers.setdefault(group, len(numbers)) for group in groups]
-        self.times = np.vstack([np.ones(len(places), int), draws(len(numbers))[:, places]])
+        drawn = draws(len(numbers))[: _number_of_draws(len(places)), places]
+        self.times = np.vstack([np.ones(len(places), int), drawn])
         # Kish's effective number: a few large groups among small ones count as few.
         self.units = len(places) ** 2 / float(np.square(np.bincount(places)).sum())
         # Nadeau and Bengio's correction, as the folds' models learnt from each other's images.
