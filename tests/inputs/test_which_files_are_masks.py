@@ -184,6 +184,21 @@ def test_further_files_of_each_image_can_be_left_out(data, refusal):
     assert (found["images"], found["counts"]["train"]) == (SIZES, PIXELS)
 
 
+def test_masks_that_are_named_like_something_else_can_be_chosen(data, refusal):
+    write_masks(data, "instance_masks/{s}/{n}.png")
+    as_masks, left_out = flags_in(refusal())
+    assert checked(data, *as_masks)["counts"]["train"] == PIXELS
+    assert checked(data, *left_out)["task"] == "pretraining"
+
+
+def test_grey_images_in_a_folder_of_labels_are_told_from_their_masks(data):
+    for index, item in enumerate(ITEMS):
+        put(data / "labelled" / f"{index}.bmp", item.pixels[..., 0])
+        put(data / "labelled" / f"{index}.png", item.mask)
+    put(data / "unlabelled" / "new.bmp", ITEMS[0].pixels[::-1, :, 0])
+    assert [mask for _, _, mask in read_segmentation(data)[1]] == [x.mask.tolist() for x in ITEMS]
+
+
 def test_a_mask_whose_image_is_missing_is_not_given_to_another(data, refusal):
     write_masks(data)
     mask = place(data, "masks/{s}/{n}.png", ITEMS[0])

@@ -22,6 +22,7 @@ from qd4v_dense.data.masks.polygons import Painting, paint
 from qd4v_dense.data.masks.refusals import (
     require_images,
     require_masks_to_learn_from,
+    require_no_doubtful_masks,
     require_no_further_views,
     unpaired,
 )
@@ -164,6 +165,7 @@ class Layout:
         if pairing and pairing.strays and not pairing.labels:
             raise unpaired(tree)
         require_images(tree)
+        require_no_doubtful_masks(tree)
         raise no_labels(tree, self._not_found())
 
     def _read_masks(self, tree: Tree, pairing: Pairing, alone: bool) -> dict[str, list[Pair]]:

@@ -1,8 +1,9 @@
 """Says why a segmenter cannot learn from a folder's masks as they lie, and what to pass."""
 
 from qd4v_pretrain.core.errors import InputError, NoLabelsError
-from qd4v_pretrain.data.finding.looks import Look, look_of
+from qd4v_pretrain.data.finding.looks import Look, kinds_of, look_of
 from qd4v_pretrain.data.finding.readings import flag_for, how_to_pair, require_one_reading
+from qd4v_pretrain.data.finding.sides import is_preview
 from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_pretrain.data.finding.twins import find_twins
 from qd4v_pretrain.data.pairing import Pairing
@@ -44,6 +45,20 @@ def require_images(tree: Tree) -> None:
         raise InputError(
             f"{tree.root} holds masks, such as {images[0].path}, but no images. {_ADD_IMAGES} "
             "If these are the images, add --images '**'"
+        )
+
+
+def require_no_doubtful_masks(tree: Tree) -> None:
+    """For a folder with no labels but files whose pixels say masks, and whose names say others."""
+    derived = [file for file in tree.sides.derived if not is_preview(tree.root, file.path)]
+    flat = [file for kind in kinds_of(derived) if look_of(kind) == Look.FLAT for file in kind]
+    if flat and not tree.label_files and not tree.patterns.images:
+        top = flat[0].place.rest.partition("/")[0]
+        masks = [file for file in derived if file.place.rest.partition("/")[0] == top]
+        raise InputError(
+            f"Files such as {flat[0].path} look like masks, but are named like depth maps or "
+            f"instances.\n  If they are the masks, add {flag_for(tree, '--masks', masks)}\n"
+            f"  To leave them out, add {flag_for(tree, '--images', tree.sides.images)}"
         )
 
 

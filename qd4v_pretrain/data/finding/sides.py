@@ -43,13 +43,13 @@ def sort_images(root: Path, files: Sequence[File]) -> Sides:
     said = [file for file in files if file.place.name is not None]
     images = [file for file in said if file.place.role == "images"]
     masks = [file for file in said if file.place.role == "labels"]
-    derived: list[File] = []
-    if not (images and masks):
-        images = _less_plain_masks(root, images)
-        found = _sort(root, files, images)
-        taken = {file.path for file in masks}
-        images = [file for file in found.images if file.path not in taken]
-        derived = [file for file in found.derived if file.path not in taken]
+    if images and masks:
+        found = Sides(images, masks, [])
+    else:
+        found = _sort(root, files, _less_plain_masks(root, images))
+    taken = {file.path for file in masks}
+    images = [file for file in found.images if file.path not in taken]
+    derived = [file for file in found.derived if file.path not in taken]
     kept = masks or found.masks
     if left_out := passed_over(files):
         others = left_out - {file.path for file in kept}
@@ -61,13 +61,14 @@ def _less_plain_masks(root: Path, files: list[File]) -> list[File]:
     """A wide pattern, such as a whole batch's folder, takes in masks too. Only those in a folder of
     their own, which is not called one of labels, may be meant as images.
     """
-    looks = [(kind, look_of(kind)) for kind in kinds_of(files)]
+    places = {folder: place_of(root, folder, {}) for folder in {x.path.parent for x in files}}
+    unmarked = [File(path, places[path.parent]) for path, _ in files]
+    looks = [(kind, look_of(kind)) for kind in kinds_of(unmarked)]
     flat = [file for kind, look in looks if look in _FLAT for file in kind]
     shaded = [file for kind, look in looks if look not in _FLAT for file in kind]
     masks = set()
     for mask, images, _, sure in find_twins(shaded, flat) if flat else ():
-        called = place_of(root, mask.path.parent, {}).role == "labels"
-        if sure and (called or mask.path.parent == images[0].path.parent):
+        if sure and (mask.place.role == "labels" or mask.path.parent == images[0].path.parent):
             masks.add(mask.path)
     return [file for file in files if file.path not in masks]
 
@@ -101,10 +102,7 @@ def _find_masks(root: Path, files: Sequence[File], given: Sequence[File]) -> set
     """Flat files that are named after other images, and files that are called masks and may be."""
     taken = {file.path for file in given}
     others, called = ([x for x in own if x.path not in taken] for own in by_name(files))
-    if _lie_apart(root, [*given, *others], called):
-        named = called
-    else:  # a folder ``mask`` may be a class of photos
-        named = [x for kind in kinds_of(called) if look_of(kind) != Look.COLOUR for x in kind]
+    named = called if _lie_apart(root, [*given, *others], called) else _less_photos(called)
     masks = {file.path for file in named}
     kinds = kinds_of([x for x in files if x.path not in masks and x.path not in taken])
     if len(kinds) == 1 and not given and kinds[0][0].place.role != "labels":
@@ -123,6 +121,17 @@ def _find_masks(root: Path, files: Sequence[File], given: Sequence[File]) -> set
     if named and not _lie_apart(root, images, named) and not _are_masks(named, images):
         masks -= {file.path for file in named}
     return masks
+
+
+def _less_photos(called: Sequence[File]) -> list[File]:
+    """A folder ``mask`` may be a class, and ``labelled`` may hold images beside their masks. Other
+    grey files may be blurred masks.
+    """
+    looks = [(kind, look_of(kind)) for kind in kinds_of(called)]
+    flat = [file for kind, look in looks if look in _FLAT for file in kind]
+    grey = [file for kind, look in looks if look == Look.GREY for file in kind]
+    photos = {Look.COLOUR, Look.GREY} if grey and find_twins(grey, flat) else {Look.COLOUR}
+    return [file for kind, look in looks if look not in photos for file in kind]
 
 
 def _lie_apart(root: Path, images: Sequence[File], masks: Sequence[File]) -> bool:
