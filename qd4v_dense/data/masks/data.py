@@ -128,7 +128,7 @@ def _found_list(found: Found) -> ClassList | None:
     plain = {pair.mask.parent for pair in pairs if pair.shapes is None}
     if not plain and any(isinstance(pair.shapes, Legend) for pair in pairs):
         return None
-    return find_class_list(found.tree, plain)
+    return find_class_list(found.tree, plain or [found.tree.root])
 
 
 def _report_strays(labels: Labels, census: Census) -> None:
