@@ -30,9 +30,14 @@ from qd4v_pretrain.data.split_records import SPLIT_BY as SPLIT_BY
 HELD_OUT = 0.15
 HELD_OUT_LIMITS: dict[str, Any] = {"gt": 0, "le": 0.4}
 NEW = "new images"  # what metrics.json calls those that were added to a run's data
+UNSCORED = "none"
 # A set of so many images, with no splits of its own, is scored in folds where those are cheap.
 _SMALL = range(6, 120)
 _USUAL_FOLDS = 5
+_IF_ONLY_ALIKE = (
+    "If they only look alike, set split_by (dataset.split_by, QD4V.DATA.SPLIT_BY) to name with "
+    "--cfg-options"
+)
 
 T = TypeVar("T")
 
@@ -42,6 +47,7 @@ class Parts(Generic[T]):
     """Heads learn on `fit`, choices are made on `held_out`, and `report` is only ever scored.
 
     Each of the `folds` divides `fit` and `held_out` again. With them, `report` may be empty.
+    Without them it is empty if no image is unseen, and the run then has no score.
     `left_out` has the images that are not learnt from, as they are related to scored ones.
     """
 
@@ -54,6 +60,8 @@ class Parts(Generic[T]):
 
     def __str__(self) -> str:
         reported = f"{len(self.report)} to report on ({split_title(self.report_split)})"
+        if not (self.folds or self.report):
+            reported = "none to report on"
         if not self.folds:
             return f"Images: {len(self.fit)} to fit, {len(self.held_out)} held out, {reported}."
         return (
@@ -67,7 +75,7 @@ class Parts(Generic[T]):
 
     def by_role(self) -> dict[str, list[T]]:
         roles = {"training": self.fit, "held-out": self.held_out, "reported": self.report}
-        return {name: own for name, own in roles.items() if own or not self.folds}
+        return {name: own for name, own in roles.items() if own or (self.report and not self.folds)}
 
     def kept_apart(self) -> dict[str, list[T]]:
         """The parts of which no two should hold the same image."""
@@ -327,7 +335,17 @@ class _Division(Generic[T]):
         sides += [list(found[name]) for name in others]
         fit, held_out, report = [*sides, []] if unreported else sides
         if learnt:
-            report = self._not_among(report, learnt)
+            report = [x for x, y in zip(report, self.names(report), strict=True) if y not in learnt]
+        if learnt and not report:
+            return self._without_a_score()
+        if not (fit and report) and not (others or folds) and self._are_too_alike(wanted):
+            log.warning(
+                f"The images of {self.splitter.root} are near-duplicates of each other, or one "
+                f"short video, so none can be scored. {_IF_ONLY_ALIKE}."
+            )
+            return self._without_a_score()
+        if not (fit or folds) and others and self._are_too_alike(wanted):
+            fit, held_out = self._hold_out_anyway(found["train"])
         if not (fit and (report or unreported)):
             raise self._too_few(found["train"], wanted + 1, "to hold some out")
 
@@ -435,16 +453,27 @@ class _Division(Generic[T]):
             )
         return learnt
 
-    def _not_among(self, report: Sequence[T], learnt: Container[str]) -> list[T]:
-        if unseen := [
-            x for x, y in zip(report, self.names(report), strict=True) if y not in learnt
-        ]:
-            return unseen
-        raise InputError(
-            f"{some(self.splitter.earlier)} has learnt from every image of {self.splitter.root} "
-            "that could be scored. Add a test split of new images, or train that run again on "
-            "this data with no folds (--folds 0), so that it sets some aside."
-        )
+    def _are_too_alike(self, wanted: int) -> bool:
+        """Whether there are images enough for the parts, and only what they show unites them."""
+        given = set(self.groups.of.values()) - self.groups.videos
+        train = self.found["train"]
+        count = len(set(self.names(train)))
+        return not given and count > max(wanted, len(set(self.positions(train))))
+
+    def _without_a_score(self) -> Parts[T]:
+        """Nothing is unseen, but a model can still be fitted, and its fusion too."""
+        if "val" in self.found:
+            return Parts(list(self.found["train"]), list(self.found["val"]), [], UNSCORED)
+        fit, held_out = self._hold_out_anyway(self.found["train"])
+        if not fit:
+            raise self._too_few(held_out, 3, "to hold some out")
+        return Parts(fit, held_out, [], UNSCORED)
+
+    def _hold_out_anyway(self, train: Sequence[T]) -> list[list[T]]:
+        """Whole groups, or a part of the only one."""
+        if len(set(self.positions(train))) > 1:
+            return self.carve(train, 1)
+        return carving.at_random(self.splitter.fraction, self.splitter.seed)(train, 1)
 
     def _less_twins(self, items: Sequence[T], scored: Sequence[T]) -> list[T]:
         """Crops of one file may lie in several of the data's own splits."""
@@ -482,10 +511,7 @@ class _Division(Generic[T]):
             return InputError(f"{cause}, too few {purpose}. Label {remedy}.")
         remedy = f"Label at least {least} groups" if units < least else "Label more unlike images"
         if not self.groups.of:
-            remedy += (
-                ": copies and neighbouring frames are one. If these images only look alike, set "
-                "split_by (dataset.split_by, QD4V.DATA.SPLIT_BY) to name with --cfg-options"
-            )
+            remedy += f": copies and neighbouring frames are one. {_IF_ONLY_ALIKE}"
         return InputError(f"{cause} in {units} groups, too few {purpose}. {remedy}.")
 
 

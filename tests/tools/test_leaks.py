@@ -219,8 +219,22 @@ def test_a_run_that_starts_from_another_takes_its_split(folded, backbone, tmp_pa
     qd4v.train_seg(data=data, backbone=backbone, work_dir=tmp_path / "first", folds=0)
     qd4v.train_seg(data=data, load_from=tmp_path / "first", work_dir=tmp_path / "next", seed=4)
     assert scored_by(tmp_path / "next") == scored_by(tmp_path / "first")
-    with pytest.raises(InputError, match="--folds 0"):
-        qd4v.train_seg(data=folded.parent / "data", load_from=folded, work_dir=tmp_path / "none")
+    flags = {"data": folded.parent / "data", "load_from": folded, "work_dir": tmp_path / "none"}
+    assert qd4v.train_seg(**flags)["fused"] is None
+    assert qd4v.train_seg(**flags, resume=True)["fused"] is None
+    with pytest.raises(InputError, match="has learnt from every image"):
+        qd4v.evaluate(tmp_path / "none")
+
+
+def test_copies_of_one_image_give_a_model_and_no_score(task, tmp_path):
+    write, train = task
+    write(data := tmp_path / "data", {"train": 9})
+    first = Image.open(images_in(data)[0]).copy()
+    for quality, path in enumerate(images_in(data), 80):
+        first.save(path, quality=quality)
+    assert train(data=data, work_dir=tmp_path / "run")["fused"] is None
+    assert qd4v.check(data, out=tmp_path / "checked")["problems"] == []
+    assert qd4v.load(tmp_path / "run") is not None
 
 
 def test_suggest_and_distill_leave_out_resized_copies_of_reported_images(seg_run, scenes, tmp_path):

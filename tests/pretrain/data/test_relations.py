@@ -85,10 +85,12 @@ def test_tables_in_subfolders_give_groups_and_one_video_is_enough(tmp_path):
         assert len(parts.report) == 6 * len(stretches)
 
 
-def test_copies_of_two_images_are_too_few_and_the_message_says_why(tmp_path):
-    images = [x for seed in range(2) for x in frames(8, 1, seed)]
+def test_copies_of_two_images_are_fitted_on_with_no_score_and_are_too_few_for_folds(tmp_path):
+    found = {"train": written(tmp_path, [x for seed in range(2) for x in frames(8, 1, seed)])}
+    parts = Splitter(tmp_path).divide(found)
+    assert (len(parts.fit), len(parts.held_out), parts.report) == (8, 8, [])
     with pytest.raises(InputError, match=r"in 2 groups.*neighbouring frames.*split_by"):
-        Splitter(tmp_path).divide({"train": written(tmp_path, images)})
+        Splitter(tmp_path, folds=3).divide(found)
 
 
 def test_a_group_with_most_of_the_images_is_fitted_on(tmp_path):
