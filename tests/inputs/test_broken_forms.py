@@ -286,7 +286,7 @@ CASES = [
         "table",
         {"": lambda x: write_masks(x, "masks/{n}.png", "images/{n}.png")},
         "masks/",
-        "and masks",
+        "holds masks",
         "train-seg",
     ),
 ]

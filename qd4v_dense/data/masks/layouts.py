@@ -126,6 +126,8 @@ class Layout:
         require_bands("dataset.bands", self.bands)
         for split in self.split_names:
             checked("dataset.split_names", split, str, " in its keys", choices=SPLITS)
+        if self.registered and (self.images or self.masks):
+            raise InputError("A registered data set lists its own files. Leave out the patterns.")
 
     @property
     def patterns(self) -> Patterns:
