@@ -12,6 +12,7 @@ from qd4v_pretrain.core.progress import log, quietly
 from qd4v_pretrain.core.storage.checkpoints import STATE
 from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
 from qd4v_pretrain.data.decoding.survey import check_images
+from qd4v_pretrain.data.learnt import write_without_score
 from qd4v_pretrain.data.roles import Parts
 from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
 from qd4v_tools.readout.data.requirements import differ, require_trainable
@@ -108,6 +109,10 @@ def fit_readout(
         targets = (data.kind, data.names, setup.metric)
         readout = Readout(ensemble, setup.view, pooling, heads, *targets, settings, record)
         save_readout(readout, run)
+        if not (roles.report or roles.folds):
+            runs.remove_checkpoints(run)
+            task = "classification" if data.kind == "classes" else "regression"
+            return write_without_score(run, task, setup.metric, data.names, record)
         predictions = readout.predict(features, reported_rows) if roles.report else out_of_fold
         place = (setup.source.name, roles.report_split, run)
         groups = groups_in(report, setup.source.path, settings)

@@ -7,11 +7,13 @@ from pathlib import Path
 from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.data.finding.files import IMAGES, find_images, subfolders, walk
+from qd4v_pretrain.data.finding.looks import Look, look_of
 from qd4v_pretrain.data.finding.readings import flag_for
 from qd4v_pretrain.data.finding.tree import Tree, unwrap
 from qd4v_pretrain.data.finding.words import is_unlabelled, meaning, split_named
 from qd4v_pretrain.data.labels.unread import foreign_labels, no_labels
 from qd4v_pretrain.data.lists import find_lists
+from qd4v_pretrain.data.pairing import pair_files
 from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 
@@ -65,7 +67,11 @@ def _require_masks_beside_images(tree: Tree) -> None:
     if not (apart := [file for file in masks if file.path.parent not in folders]):
         log.info(f"Left out the masks in {tree.root}, such as {masks[0].path}.")
         return
-    ways = [f"If they are images of a class, add {flag_for(tree, '--images', images + apart)}"]
+    ways = []
+    in_labels = tree.place_of(apart[0].path.parent).role == "labels"
+    if not (in_labels and pair_files(images, apart).labels and look_of(apart) == Look.FLAT):
+        flag = flag_for(tree, "--images", images + apart)
+        ways.append(f"If they are images of a class, add {flag}")
     if len({file.place.rest for file in images}) > 1:
         ways.append(f"To classify the other files, add {flag_for(tree, '--images', images)}")
     cause = f"{tree.root} holds masks, such as {apart[0].path}. To learn them, use train-seg."

@@ -11,7 +11,8 @@ from qd4v_tools.readout.scoring import require_scorable
 def require_trainable(data: Data, roles: Parts[int], metric: str, where: str) -> None:
     for own in (roles, *roles.folds):
         require_learnable(data, own.fit, where)
-    require_scorable(data.take(roles.report or roles.out_of_fold), metric, where)
+    if scored := roles.report or roles.out_of_fold:
+        require_scorable(data.take(scored), metric, where)
     if data.kind != "classes":
         known = data.targets[roles.fit + roles.held_out]
         lacking = np.isnan(known).all(axis=0) & ~np.isnan(data.targets[roles.report]).all(axis=0)
