@@ -119,7 +119,8 @@ def onnx(args: argparse.Namespace, paths: list[Path], scratch: Path) -> Any:
             same = [(a.mask == b["mask"][0]).mean() for a, b in zip(ours, theirs, strict=True)]
             found[folder.name] = {"percent_agreeing": 100 * np.mean(same)}
         else:
-            each = [{key: getattr(x, key) for key in theirs[0]} for x in ours]
+            names = [key for key in theirs[0] if key != "box_masks"]
+            each = [{key: getattr(x, key) for key in names} for x in ours]
             found[folder.name] = {
                 name: _average_precisions(args, paths, own, factor, model.classes)
                 for name, own in (("torch", each), ("onnx", theirs))

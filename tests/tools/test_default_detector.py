@@ -168,5 +168,5 @@ def test_corrected_pre_labels_are_not_replaced(shapes_run, darts, tmp_path, refu
     edited = as_coco(shapes_run, darts / "images/val", tmp_path)
     edited["annotations"].pop()
     (tmp_path / "annotations.json").write_text(json.dumps(edited))
-    assert "has changed" in refused(*words)
+    assert "would be lost" in refused(*words)
     assert read(tmp_path / "annotations.json") == edited

@@ -212,7 +212,8 @@ def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
         text = path.read_text().replace("tree", name.replace("<", "&lt;"))
         path.write_text(re.sub("<object>.*</object>", "", text) if index < 7 else text)
     flags = {"data": own_voc, "backbone": backbone, "device": "cpu"}
-    metrics = train_det(work_dir=tmp_path / "run", cfg_options=QUICK_DETECTOR, **flags)
+    options = {**QUICK_DETECTOR, "QD4V.DATA.EMPTY_IMAGES": "background"}
+    metrics = train_det(work_dir=tmp_path / "run", cfg_options=options, **flags)
     assert (metrics["classes"][0], metrics["pictures"]["fit"]) == (name, 8)
     assert "<b>=" not in (tmp_path / "run" / "report.html").read_text()
     assert evaluate(tmp_path / "run")["classes"][0] == name
