@@ -1,7 +1,9 @@
 """What ``train-det`` chooses, what it leaves to the user, and how its runs go on."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -10,6 +12,7 @@ from samples import QUICK_DETECTOR, ROOT, assert_same_state, tiny_defaults
 
 import qd4v
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.commands import trainer
 from qd4v_dense.det.commands.presets import apply_preset
 from qd4v_dense.det.commands.settings import read_config
@@ -112,3 +115,11 @@ def test_every_device_gets_the_same_choices(tmp_path):
         cfg.MODEL.DEVICE = ""
         chosen.append(cfg)
     assert chosen[0] == chosen[1]
+
+
+def test_small_objects_get_sizes_for_whole_images_where_tiles_are_turned_off():
+    box, neither = np.array([[0.0, 0, 20, 20]]), np.zeros((2, 1), bool)
+    truth = GroundTruth(Path("-"), (4000, 3000), box, np.zeros(1, int), *neither)
+    cfg = read_config(DEFAULT, {})
+    apply_preset(cfg, ["QD4V.TILES.SIDE"], [truth])
+    assert (cfg.QD4V.TILES.SIDE, cfg.INPUT.MIN_SIZE_TEST) == (0, 384)

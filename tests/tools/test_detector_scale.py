@@ -87,3 +87,14 @@ def test_whole_scenes_of_mixed_sizes_are_resized_in_one_pass(tmp_path, monkeypat
     assert inputs == [(144, 96)]
     assert "taken as whole scenes" in caplog.text
     assert "were resized as whole scenes" in caplog.text
+    inputs.clear()
+    qd4v.load(run, whole_scenes=False)(tmp_path / "large.png")
+    assert inputs[0] == (144, 144)
+    assert len(inputs) > 30
+
+
+def test_the_user_can_say_that_a_large_image_is_a_whole_scene(shapes_run, inputs):
+    qd4v.load(shapes_run, whole_scenes=True)(Image.new("RGB", (600, 400)))
+    assert inputs == [(96, 64)]
+    with pytest.raises(qd4v.InputError, match="Leave out one"):
+        qd4v.load(shapes_run, whole_scenes=True, tile=64)

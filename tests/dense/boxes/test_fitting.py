@@ -69,6 +69,18 @@ def test_of_detectors_that_find_every_object_the_one_with_tight_boxes_is_trusted
     assert fit["subsets"][0]["outputs"] == [1]
 
 
+def test_what_only_one_detector_finds_scores_low_if_that_is_always_wrong():
+    def found(truth, place):
+        boxes = np.r_[truth.boxes, [[place, 200, place + 10, 210]]]
+        classes = torch.tensor(truth.classes).repeat(2)
+        return Detections(torch.tensor(boxes).float(), torch.ones(2) / 2, classes)
+
+    truths, fusion = finding_everything(0).truths, BoxFusion(2)
+    data = HeldOut([[found(x, 0), found(x, 50)] for x in truths], truths, 3, "coco")
+    fit_fusion(fusion, data, used=[0, 1])
+    assert fusion(data.found[0]).scores.tolist() == pytest.approx([1, 0, 0], abs=0.1)
+
+
 def unevenly_sure(seed):
     """Each box is right with the chance `s ** 3` in class 0, and `s ** 0.5` in the rare class 1."""
     generator = np.random.default_rng(seed)
