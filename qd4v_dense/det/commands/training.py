@@ -41,6 +41,7 @@ from qd4v_pretrain.core.errors import InputError, require
 from qd4v_pretrain.core.progress import in_words, log
 from qd4v_pretrain.core.score_tables import branch_titles
 from qd4v_pretrain.core.storage.checkpoints import write_checkpoint
+from qd4v_pretrain.data.learnt import write_without_score
 from qd4v_pretrain.data.placement import require_apart
 from qd4v_pretrain.data.roles import Parts
 from qd4v_pretrain.data.split_records import began_with
@@ -97,6 +98,8 @@ def train_detector(
         if done < cfg.SOLVER.MAX_ITER:
             run_job(job, model, how, device)
         detector = _finish(job, prepared, out_of_fold)
+        if not (parts.report or parts.folds):
+            return write_without_score(run, "detection", "AP", detector.classes, detector.record)
         truths, found = (parts.report, None) if parts.report else (parts.out_of_fold, out_of_fold)
         rule = cfg.QD4V.DATA.RULE
         return score_and_report(detector, truths, parts.report_split, rule, run, found)
