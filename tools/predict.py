@@ -107,10 +107,9 @@ def _writer(
 
     if key is None and detects:
         return Objects(legend)
-    if key is None and takes_labels(out):
-        return LabelMasks(legend, predictor.labels, map_back)
     if key is None:
-        return Masks(legend, predictor.labels if map_back else None)
+        masks = LabelMasks if takes_labels(out) else Masks
+        return masks(legend, predictor.labels, map_back)
     from qd4v_dense.prelabels import coco, cvat, labelme, voc, yolo
 
     if key == "coco":

@@ -34,6 +34,7 @@ from qd4v_pretrain.core.ownership import (
 from qd4v_pretrain.core.processes import Processes
 from qd4v_pretrain.core.progress import bar, log
 from qd4v_pretrain.core.storage.outputs import LOCK, Outputs, working_alone
+from qd4v_pretrain.data.finding.parts import MASKS
 from qd4v_pretrain.data.finding.results import DATA_SET, OVERLAYS
 from qd4v_pretrain.data.finding.words import GROUPS_FILE
 
@@ -146,8 +147,9 @@ class Job:
         writer, names, settings = self.writer, self.source.names, self.settings
         self.journal.recall(settings.resume, strictly=writer.kind is None)
         record, place = Record(self.out / OUTPUTS).read(), None
-        lists: dict[str, str] = {}
-        if writer.kind is not None:
+        if writer.kind is None:
+            lists = {x: text for x, text in writer.class_lists().items() if record.is_free(x)}
+        else:
             images = writer.image_folder if writer.key else None
             place = Destination(self.out, writer.kind, images, names, settings.origin)
             place.require_same_format(settings.detects)
@@ -161,7 +163,7 @@ class Job:
         if place is not None:
             place.require_listed(new)
             if self.video and writer.key:
-                groups = numbered(GROUPS_FILE, place.is_ours)
+                groups = numbered(GROUPS_FILE, record.is_free)
         self._require_room_in_shared(record)
 
         def unedited(path: Path) -> bool:
@@ -211,15 +213,15 @@ class Job:
             more = [encode_overlay(result.plot())] if self.writer.overlays else []
         else:
             more = [encode_image(result.image, "JPEG", quality=95)] if self.writer.key else []
-            line.update(marks=marks_as_text(result), seconds=named.seconds)
+            line["marks"] = marks_as_text(result)
         return _Done({**line, "sums": [zlib.crc32(x) for x in (*files, *more)]}, [*files, *more])
 
     @contextmanager
     def _writing(self, plan: _Plan) -> Iterator[Callable[[Any], None]]:
         """Gives the function that takes each image's result, and adds its name to those done."""
         names, done, record = self.source.names, plan.done, plan.outputs.record
-        if self.writer.kind is not None:
-            state = DATA_SET + (self.writer.key or self.writer.kind)
+        if self.writer.kind is not None or plan.lists:
+            state = DATA_SET + (self.writer.key or MASKS)
             if state not in record.states:
                 record.add(state=state)
         for file, text in plan.lists.items():  # first, as labels mean nothing without them
@@ -261,10 +263,10 @@ class Job:
             self.journal.add({"finished": True})
 
     def _write_groups(self, file: str, names: list[str], record: Record) -> None:
+        assert isinstance(self.source, Frames)
         rows = dict(rows_of(self.out / file)) if record.owns(file) else {}
-        video = self.source.paths[self.source.names[0]].stem
-        for number, name in enumerate(names):
-            rows[self._frame(name)] = [video, self.journal[name].get("seconds", number)]
+        for name in names:
+            rows[self._frame(name)] = [self.source.paths[name].stem, self.source.seconds[name]]
         _write_pieces(self.out / file, groups_table(rows.items()))
 
     def _write_shared(self, names: list[str], record: Record) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, json_li
 from qd4v_pretrain.core.ownership import encode_image
 from qd4v_pretrain.data.decoding.frames import Size
 from qd4v_pretrain.data.decoding.images import open_image
-from qd4v_pretrain.data.finding.results import MAPPED_BACK, OVERLAYS
+from qd4v_pretrain.data.finding.results import CLASS_LIST, MAPPED_BACK, OVERLAYS
 
 _TAGS = {"Software": "qd4v"}
 _QUALITY = 90
@@ -29,20 +29,27 @@ _FIRST_KEYS = {"file_name", "category", "bbox", "score"}
 
 
 class Masks(Writer):
-    """With `labels`, each mask is also written in the data set's own values."""
+    """They hold positions in the classes. With `map_back`, copies hold the data set's values."""
 
     overlays = True
 
-    def __init__(self, legend: Legend, labels: Labels | None = None) -> None:
-        self.legend, self.labels = legend, labels
+    def __init__(self, legend: Legend, labels: Labels, map_back: bool) -> None:
+        self.legend, self.labels, self.map_back = legend, labels, map_back
+
+    def class_lists(self) -> dict[str, str]:
+        """So that positions are never read as the data set's values."""
+        positions = range(len(self.labels.classes))
+        if list(self.labels.mask_values) == list(positions):
+            return {}
+        return class_list(dict(zip(self.labels.classes, positions, strict=True)))
 
     def files(self, name: str) -> list[str]:
-        folders = ["", MAPPED_BACK] if self.labels else [""]
+        folders = ["", MAPPED_BACK] if self.map_back else [""]
         return [renamed(name, ".png", folder) for folder in folders]
 
     def encode(self, named: Named, result: SegmentationResult) -> Encoded:
         files = [self.encode_mask(result.mask)]
-        if self.labels:
+        if self.map_back:
             files.append(encode_png(self.labels.as_stored(result.mask)))
         return Encoded(files)
 
@@ -105,6 +112,11 @@ def coco_entries(found: Detections, size: Size) -> Iterator[tuple[int, dict[str,
         if found.keypoints is not None:
             entry["keypoints"] = [round(x, 3) for x in found.keypoints[index].flatten().tolist()]
         yield number, entry
+
+
+def class_list(values: Mapping[str, Any]) -> dict[str, str]:
+    """The file that names each class's value in a folder of masks, with its text."""
+    return {CLASS_LIST: json.dumps(values, indent=2, ensure_ascii=False) + "\n"}
 
 
 def overlay_name(name: str) -> str:

@@ -69,6 +69,7 @@ class Frames:
         self.video, self.bands, self._stamp = VideoReader(path), bands, _stamp(path)
         self.names = [f"{path.stem}_{number:06}.jpg" for number in range(self.video.most_frames)]
         self.paths = dict.fromkeys(self.names, path)
+        self.seconds: dict[str, float] = {}  # of the frames that have been reached
         self.size = next(self.items()).read().size
 
     def stamp(self, name: str) -> str:
@@ -77,8 +78,9 @@ class Frames:
     def items(self, skipped: Collection[str] = ()) -> Iterator[Item]:
         frames = zip(self.video.frames(), self.names, strict=False)
         for number, ((frame, seconds), name) in enumerate(frames):
+            self.seconds[name] = round(seconds, 6)
             if name not in skipped:
-                yield Item(Named(name, number, round(seconds, 6)), partial(self._read, frame))
+                yield Item(Named(name, number, self.seconds[name]), partial(self._read, frame))
 
     def _read(self, frame: object) -> Image.Image:
         image = upright(frame)

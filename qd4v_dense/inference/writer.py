@@ -66,6 +66,10 @@ class Writer:
         """Whether those entries and this run's can share a file."""
         return True
 
+    def class_lists(self) -> dict[str, str]:
+        """For results that are not labels, but may be moved among some: see `fit_into`."""
+        return {}
+
     def fit_into(self, place: Destination) -> dict[str, str]:
         """Take on the meaning of the labels that are there, or refuse.
 

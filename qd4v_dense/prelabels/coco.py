@@ -30,7 +30,7 @@ class Coco(Writer):
     def fit_into(self, place: Destination) -> dict[str, str]:
         def is_free(name: str) -> bool:
             path = place.out / name
-            return place.is_ours(name) and (not path.exists() or self.can_extend(path))
+            return place.record.is_free(name) and (not path.exists() or self.can_extend(path))
 
         self.shared = (numbered("annotations.json", is_free),)
         path = place.out / self.shared[0]

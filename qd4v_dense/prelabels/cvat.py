@@ -23,7 +23,7 @@ class Cvat(Writer):
     shared: Sequence[str] = ("annotations.xml",)
 
     def fit_into(self, place: Destination) -> dict[str, str]:
-        self.shared = (numbered("annotations.xml", place.is_ours),)
+        self.shared = (numbered("annotations.xml", place.record.is_free),)
         return {}
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:

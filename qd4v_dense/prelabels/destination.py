@@ -87,10 +87,6 @@ class Destination:
         root = self.origin.root
         return root is not None and folder.resolve().is_relative_to(root)
 
-    def is_ours(self, name: str) -> bool:
-        """Whether that file under `out` may be written: it is absent, or as it was written."""
-        return not os.path.lexists(self.out / name) or self.record.owns(name)
-
     def label_files(self) -> list[Path]:
         """Those in the format that will be written."""
         return [path for path, kind in self._kinds.items() if kind == self.kind]

@@ -1,6 +1,5 @@
 """Writes masks among a data set's labels, in the values that its own masks have."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from qd4v_dense.data.masks.conventions import decide_labels, is_background
 from qd4v_dense.data.masks.known_sets import recognise
 from qd4v_dense.data.masks.labels import UNKNOWN, Labels
 from qd4v_dense.data.masks.layouts import Layout, Pair
-from qd4v_dense.inference.plain import Masks, encode_png
+from qd4v_dense.inference.plain import Masks, class_list, encode_png
 from qd4v_dense.inference.results import Legend
 from qd4v_dense.prelabels.destination import Destination
 from qd4v_pretrain.core.errors import InputError, some
@@ -23,8 +22,7 @@ from qd4v_pretrain.core.progress import quietly
 from qd4v_pretrain.data.decoding.images import open_image
 from qd4v_pretrain.data.finding.nearest import Nearest
 from qd4v_pretrain.data.finding.parts import MASKS
-
-_CLASS_LIST = "classes.json"
+from qd4v_pretrain.data.finding.results import CLASS_LIST
 
 
 class MaskValues:
@@ -46,13 +44,18 @@ class LabelMasks(Masks):
     kind = MASKS
 
     def __init__(self, legend: Legend, labels: Labels, map_back: bool) -> None:
-        super().__init__(legend, labels if map_back else None)
+        super().__init__(legend, labels, map_back)
         self.values = MaskValues(labels)
 
     def fit_into(self, place: Destination) -> dict[str, str]:
-        own, listed = self.values.labels, class_list_of(place, place.out)
-        is_ours = listed is not None and listed.source == place.out / _CLASS_LIST
-        if listed and is_ours and place.is_ours(_CLASS_LIST) and (more := _extended(listed, own)):
+        own, listed = self.labels, class_list_of(place, place.out)
+        is_ours = listed is not None and listed.source == place.out / CLASS_LIST
+        if (
+            listed
+            and is_ours
+            and place.record.is_free(CLASS_LIST)
+            and (more := _extended(listed, own))
+        ):
             return self._with_list(own, more)
         self.values = values_in(place, own, listed)
         if listed is None and not place.label_files() and _are_named(own):
@@ -61,7 +64,7 @@ class LabelMasks(Masks):
 
     def _with_list(self, own: Labels, values: dict[str, Any]) -> dict[str, str]:
         self.values = MaskValues(_with_values(own, [values[name] for name in own.classes]))
-        return {_CLASS_LIST: json.dumps(values, indent=2, ensure_ascii=False) + "\n"}
+        return class_list(values)
 
     def encode_mask(self, mask: np.ndarray) -> bytes:
         return self.values.encode(mask)

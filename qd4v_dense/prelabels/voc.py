@@ -31,7 +31,7 @@ class _Voc(Writer):
 
     def _choose_list(self, place: Destination) -> None:
         name = f"ImageSets/{self.listed_in}/default.txt"
-        self.shared = [name] if place.is_ours(name) else []
+        self.shared = [name] if place.record.is_free(name) else []
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:
         return ((f"{stem}.jpg", None) for stem in path.read_text("utf-8").split("\n") if stem)
@@ -47,7 +47,7 @@ class VocBoxes(_Voc):
         """The XML names the classes, so ``labelmap.txt`` is only for a tool that imports it."""
         self._choose_list(place)
         has_masks = (place.home / VOC_MASKS).exists()  # which it would give another meaning
-        if has_masks or _unlistable(self.legend.classes) or not place.is_ours(_LABEL_MAP):
+        if has_masks or _unlistable(self.legend.classes) or not place.record.is_free(_LABEL_MAP):
             return {}
         earlier: list[str] = []
         if (path := place.out / _LABEL_MAP).exists():
@@ -109,7 +109,7 @@ class VocMasks(_Voc):
             self.values = values_in(place, self.labels, listed)
             return {}
         lacking = [name for name in self.legend.classes if name not in colours]
-        if lacking and not place.is_ours(_LABEL_MAP):
+        if lacking and not place.record.is_free(_LABEL_MAP):
             raise InputError(
                 f"{path} has no colour for the run's {some(lacking)}. Add a line for each first, "
                 "or choose another --out."

@@ -107,6 +107,10 @@ class Record:
         except OSError:
             return False
 
+    def is_free(self, name: str) -> bool:
+        """Whether writing that file would lose nothing: it is absent, or as it was written."""
+        return not os.path.lexists(self.folder / name) or self.owns(name)
+
     def remove(self, names: Iterable[str]) -> None:
         """Those that are as they were written, and the folders that this leaves empty."""
         for name in list(names):

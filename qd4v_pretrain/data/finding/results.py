@@ -13,6 +13,7 @@ from qd4v_pretrain.core.runs import MARKER, record_of
 from qd4v_pretrain.data.finding.words import meaning
 
 OVERLAYS, MAPPED_BACK, VOC_MASKS = "overlays", "mapped_back", "SegmentationClass"
+CLASS_LIST = "classes.json"  # of plain masks, which is data where they are
 DATA_SET = "data set: "  # and then its format, as a state in the record of a folder
 _DRAWINGS = (f"{OVERLAYS}/", "suspects/")
 _REPORTS = ("predictions.csv", "suggestions.csv", "suspects.csv", "table.csv")
@@ -29,6 +30,7 @@ def not_data_in(folder: Path, on_purpose: bool = False) -> set[Path]:
     drawn = {name for name in record.files if name.startswith(_DRAWINGS)}
     others = record.files.keys() - drawn
     masks = {x for x in others if x.endswith(".png") and not x.startswith(f"{VOC_MASKS}/")}
+    masks |= others & {CLASS_LIST}
     copies = {name for name in masks if name.startswith(f"{MAPPED_BACK}/")}
     if _has_data_set(record):
         others = masks | others.intersection(_REPORTS)
