@@ -341,7 +341,7 @@ def write_times(folder, shift=0):
 def test_a_relabelled_table_of_the_same_images_keeps_the_runs_scores(backbone, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     write_times(data)
-    stored = qd4v.linear_eval(data=data, backbone=backbone, work_dir=run)
+    stored = qd4v.linear_eval(data=data, backbone=backbone, work_dir=run, folds=0)
     for shift in (20, 40):
         write_times(data, shift)
         assert qd4v.evaluate(run)["fused"] < stored["fused"]

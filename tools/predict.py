@@ -75,7 +75,7 @@ def predict(
             if kind == "detector" and min_score is None:
                 _choose_scores(predictor, format)
                 if format == "coco":  # earlier versions' journals hold every box
-                    identity["the least score"] = str(predictor.least)
+                    identity["the least score"] = str(model.threshold)
             writer = _writer(kind, predictor, format, map_back, Path(out), exact=min_score == 0)
             origin = origin_of(model_file(Path(run)))
             settings = Settings(identity, origin, kind == "detector", resume, overwrite)

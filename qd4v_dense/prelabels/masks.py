@@ -165,5 +165,7 @@ def _are_named(own: Labels) -> bool:
 
 def _palette_of(path: Path) -> list[int] | None:
     with open_image(path) as image:
-        palette = image.getpalette() if image.mode == "P" else None
-    return None if palette is None else [*palette, *[0] * (768 - len(palette))]
+        if not (isinstance(image, Image.Image) and image.mode == "P"):
+            return None
+        palette = image.getpalette() or []
+    return [*palette, *[0] * (768 - len(palette))]
