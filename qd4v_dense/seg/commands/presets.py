@@ -50,7 +50,7 @@ def on_edges(mask: np.ndarray) -> np.ndarray:
     return edge
 
 
-def thinness(masks: Iterable[np.ndarray], num_classes: int, _: object = None) -> float:
+def thinness(masks: Iterable[np.ndarray], num_classes: int) -> float:
     pixels, edges = np.zeros(IGNORE + 1), np.zeros(IGNORE + 1)
     for mask in masks:
         pixels += np.bincount(mask.ravel(), minlength=IGNORE + 1)
@@ -59,7 +59,7 @@ def thinness(masks: Iterable[np.ndarray], num_classes: int, _: object = None) ->
     return float(statistics.median(edges[others] / pixels[others])) if others else 0.0
 
 
-def choose(preset: str, data: Profile, _: object = None) -> dict[str, Any]:
+def choose(preset: str, data: Profile) -> dict[str, Any]:
     """Settings by their dotted keys."""
     area, thin = math.prod(data.size), data.thin
     best = preset == "best"
@@ -96,7 +96,7 @@ def choose(preset: str, data: Profile, _: object = None) -> dict[str, Any]:
     }
 
 
-def _allowance(data: Profile, _: object = None) -> float:
+def _allowance(data: Profile) -> float:
     """For the backbones on one image: a multiple of what ResNet-18 at stride 16 takes, and a part
     of what any run spends on starting and on fitting.
     """

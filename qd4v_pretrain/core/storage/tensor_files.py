@@ -19,9 +19,9 @@ from qd4v_pretrain.core.storage.torch_files import container_of
 
 FORMATS = {
     "ensemble": 2,
-    "segmenter": 2,
-    "detector": 2,
-    "readout": 2,
+    "segmenter": 3,
+    "detector": 3,
+    "readout": 3,
     "features": 1,
     "pre-training state": 2,
     "fine-tuning state": 1,
