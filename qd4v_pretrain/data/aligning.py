@@ -18,7 +18,7 @@ _ENOUGH_DETAIL = 0.3  # of a thumbnail. With less, the agreement has to be close
 # another place is then another sample, and no shifted copy.
 _PLAIN = 0.15
 _CENTRE = (SIDE - 1) / 2
-_GRID = np.stack(np.mgrid[1:SIDE:2, 1:SIDE:2]).reshape(2, -1) - _CENTRE
+_GRID = np.mgrid[1:SIDE:2, 1:SIDE:2].reshape(2, -1) - _CENTRE
 _PLACES = np.vstack([_GRID, np.ones(_GRID.shape[1])])
 _TURNS = [np.diag([a, b])[::swap] for swap in (1, -1) for a in (1, -1) for b in (1, -1)]
 _TURNED = (np.array(_TURNS) @ _GRID + _CENTRE).round().astype(int)

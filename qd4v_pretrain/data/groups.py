@@ -67,7 +67,7 @@ def _from_tables_in(root: Path, names: Sequence[str]) -> Groups:
     by_folder = defaultdict(list)
     for name in names:
         by_folder[name.rpartition("/")[0]].append(name)
-    under = defaultdict(list)
+    under = defaultdict[Path, list[str]](list)
     for folder, own in by_folder.items():
         for above in (Path(folder), *Path(folder).parents):
             if ".." not in above.parts:
