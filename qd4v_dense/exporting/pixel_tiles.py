@@ -41,7 +41,7 @@ class _Axis:
         self.starts = torch.minimum(torch.arange(self.count) * step, length - self.side)
         self.last_seam = (self.count - 1) * step + self.margin - (length - self.side)
 
-    def join(self, tiles: Tensor, axis: int) -> Tensor:
+    def join(self, tiles: Any, axis: int) -> Tensor:
         """The tiles lie along `axis`, and their pixels along the next. Their cores become one."""
         before, margin = (slice(None),) * axis, self.margin
         head = tiles[(*before, 0, slice(margin))]

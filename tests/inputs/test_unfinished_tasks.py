@@ -170,7 +170,10 @@ def test_yolos_polygons_for_some_images_leave_the_others_out(tmp_path):
     form, items = "YOLO's missing files", frames([2, 5], 8)
     assert_reads(write(tmp_path / "a", form, items), form, labelled(items))
     items = frames([2])
-    put(tmp_path / "b" / "data.yaml", "skip_if_label_file_missing: true\nnames: [café, no, wet floor]")
+    put(
+        tmp_path / "b" / "data.yaml",
+        "skip_if_label_file_missing: true\nnames: [café, no, wet floor]",
+    )
     assert len(read_detection(write(tmp_path / "b", form, items))) == 19
 
 
