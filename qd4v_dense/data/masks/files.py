@@ -73,7 +73,7 @@ def _decode(
     if image.mode in ("1", "L"):
         return Mask(np.asarray(image.convert("L")))
     if image.mode == "F" or image.mode.startswith("I"):
-        values = np.asarray(image) if missing is None else np.where(missing, 0, image)
+        values = np.asarray(image) if missing is None else np.where(missing, 0, np.asarray(image))
         fits = objects or NUMBERS[0] <= values.min() <= values.max() <= NUMBERS[-1]
         if not fits or (values % 1).any():
             raise InputError(

@@ -26,7 +26,7 @@ from qd4v_dense.data.masks.refusals import (
     require_no_further_views,
     unpaired,
 )
-from qd4v_pretrain.core.errors import NoLabelsError
+from qd4v_pretrain.core.errors import InputError, NoLabelsError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
 from qd4v_pretrain.data.decoding.bands import require_bands

@@ -77,7 +77,7 @@ class _Names:
 
     @cached_property
     def _bare(self) -> dict[object, list[File]]:
-        index = defaultdict(list)
+        index: dict[object, list[File]] = defaultdict(list)
         for where, file in self._images:
             index[where, bare(_name(file))].append(file)
         return index
@@ -85,7 +85,8 @@ class _Names:
     @cached_property
     def _cut(self) -> dict[object, list[File]]:
         """Less the first or last words, if all the images in a folder have them."""
-        folders, index = defaultdict(list), defaultdict(list)
+        folders = defaultdict(list)
+        index: dict[object, list[File]] = defaultdict(list)
         for where, file in self._images:
             folders[where, file.path.parts[:-1]].append(file)
         for (where, _), files in folders.items():

@@ -84,6 +84,11 @@ def test_another_layout_is_told_what_is_expected(tmp_path):
         Layout(str(tmp_path)).read().parts()
 
 
+def test_a_registered_data_set_takes_no_patterns(tmp_path):
+    with pytest.raises(InputError, match="lists its own files"):
+        Layout(str(tmp_path), masks="drawn", registered={"train": [{"type": "Mine"}]})
+
+
 def test_too_few_images_are_refused(tmp_path):
     with pytest.raises(InputError, match="at least 3"):
         tree(tmp_path, ["train"], count=2).read().parts()
