@@ -48,7 +48,7 @@ class ObjectMasks(NDArrayOperatorsMixin):
             first, rest = slice(None), [Ellipsis, *rest][-2:]
         rows = np.arange(len(self))[first]
         if rows.ndim == 0:
-            return self._bitmaps[rows].on(self._image_size)[tuple(rest)]
+            return self._bitmaps[int(rows)].on(self._image_size)[tuple(rest)]
         lists_of_places = not isinstance(first, slice) and any(np.ndim(index) for index in rest)
         if rows.ndim > 1 or lists_of_places:  # which NumPy broadcasts together
             return np.asarray(self)[key]
@@ -64,6 +64,12 @@ class ObjectMasks(NDArrayOperatorsMixin):
         for whole, bitmap in zip(masks, self._bitmaps, strict=True):
             whole[_window(bitmap)] = bitmap.patch()
         return masks
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        arrays = [np.asarray(x) if isinstance(x, ObjectMasks) else x for x in inputs]
+        if "out" in options:  # as in `masks &= other`, whose result takes the name
+            options["out"] = tuple(None if x is self else x for x in options["out"])
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):

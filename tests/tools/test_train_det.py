@@ -100,14 +100,14 @@ def test_default_predictor_gives_the_fused_boxes_without_the_backbones_file(det_
     assert found.pred_boxes.tensor[:, :2].numpy() == pytest.approx(corners, abs=0.01)
 
 
-def test_evaluating_repeats_the_score_and_keeps_it_from_other_data(det_run, own_voc, tmp_path):
+def test_evaluating_repeats_the_score_and_keeps_it_from_other_data(det_run, tmp_path):
     run = shutil.copytree(det_run, tmp_path / "run")
     (run / "metrics.json").unlink()
     flags = ["--config-file", run / "config.yaml", "--eval-only", "MODEL.WEIGHTS"]
     assert main(["train-det", *map(str, flags), str(run / "model_final.pth")]) == 0
     assert metrics_of(run) == metrics_of(det_run)
-    (own_voc / "ImageSets" / "Main" / "test.txt").unlink()
-    assert evaluate(run, data=own_voc)["split"] == "val"
+    write_voc_scenes(tmp_path / "other", {"val": 3}, (128, 96), seed=100)
+    assert evaluate(run, data=tmp_path / "other")["split"] == "val"
     assert metrics_of(run) == metrics_of(det_run)
 
 

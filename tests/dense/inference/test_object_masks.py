@@ -1,3 +1,4 @@
+import operator
 import pickle
 import tracemalloc
 
@@ -67,6 +68,7 @@ def test_the_masks_of_an_ordinary_image_are_an_array():
         lambda x: x.any(),
         lambda x: x.astype("uint8"),
         lambda x: ~x & True,
+        lambda x: operator.iand(x, np.arange(31) > 9),
         lambda x: pickle.loads(pickle.dumps(x)),
     ],
 )
