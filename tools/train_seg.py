@@ -117,7 +117,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.common("--ignore-index", "--drawn-on", "--import", "--folds", "--groups")
     parser.add_argument(
-        "--max-side", type=int, metavar="PIXELS", help="larger images are shrunk; default: 1024"
+        "--max-side",
+        type=int,
+        metavar="PIXELS",
+        help="the most that the usual training image's longer side is seen at; default: 1024",
     )
     parser.common("--whole-scenes")
     parser.add_argument("--amp", action="store_true", help="mixed precision")
