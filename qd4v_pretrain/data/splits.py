@@ -20,6 +20,10 @@ from qd4v_pretrain.data.lists import Lists
 
 Assigned = dict[Path, str | None]
 
+_HELD_BACK = re.compile(
+    r"(mini)?(val|test|dev)(s|set)?|(valid|eval|testing)\w*|(hold|held)(out)?|unseen", re.I
+)
+
 
 def assign_splits(
     root: Path,
@@ -79,7 +83,7 @@ def with_later_rounds(root: Path, assigned: Assigned) -> Assigned:
 
 def is_held_back(name: str) -> bool:
     """Whether a file or folder is named for scoring, as ``holdout`` and ``minival`` are."""
-    return bool(re.search("val|test|dev|hold|held|unseen", name, re.I))
+    return any(map(_HELD_BACK.fullmatch, re.findall("[A-Z]?[a-z]+|[A-Z]+", name)))
 
 
 def _size(path: Path) -> int:
