@@ -26,6 +26,7 @@ from qd4v_dense.data.masks.refusals import (
     require_no_further_views,
     unpaired,
 )
+from qd4v_dense.data.masks.unfinished import without_unlabelled_masks
 from qd4v_pretrain.core.errors import InputError, NoLabelsError
 from qd4v_pretrain.core.progress import log
 from qd4v_pretrain.core.settings import checked, setting
@@ -175,6 +176,7 @@ class Layout:
         shown = [os.path.relpath(path, tree.root) for path in (image, mask.path)]
         log.info(f"Reading {tree.root} as images and masks, such as {shown[0]} and {shown[1]}.")
         found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
+        found = without_unlabelled_masks(found, tree, self.empty_images)
         if tree.patterns.masks is None:
             name_unread(tree, pairing.accounted_for())
         legends = find_legends(tree, {x.path.parent for x in pairing.labels.values()}, alone)
