@@ -48,9 +48,7 @@ def test_the_default_says_what_it_chose_and_covers_every_member(default_run):
     assert metrics["outputs"][-1] == "baseline"
     assert len(metrics["members"]) + 1 == len(metrics["weights"]) == len(metrics["sources"]) > 1
     assert metrics["sources"][-1].startswith("test_vit")
-    assert all(
-        f"{x}: {y}" in log for x, y in zip(metrics["outputs"], metrics["sources"], strict=True)
-    )
+    assert f"Branches: {', '.join(metrics['sources'])}." in log
     assert "The preset 'default' chose for 21 images of about 100x75" in log
     assert "This will take about" in log
     assert all(source in (default_run / "report.html").read_text() for source in metrics["sources"])
@@ -97,7 +95,8 @@ def test_a_member_with_no_weight_is_not_computed(default_run, tmp_path):
     assert model.fuser.pruned == model.fuser.names[:-1]
     save_segmenter(segmenter, tmp_path)
     assert qd4v.evaluate(tmp_path)["pruned"] == model.fuser.pruned
-    assert "gives no weight to member 0" in (tmp_path / "report.html").read_text()
+    first = model.backbone.extractor.sources[0]
+    assert f"gives no weight to {first}" in (tmp_path / "report.html").read_text()
 
 
 def test_pruning_keeps_the_scores_and_drops_the_weights(default_run, tmp_path):
