@@ -6,8 +6,6 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-import xxhash
-
 
 def find_copies(paths: Iterable[Path], among: Iterable[Path]) -> dict[Path, Path]:
     """For each of the `paths` that has one, its copy. Only files of equal sizes are read."""
@@ -25,6 +23,8 @@ def find_copies(paths: Iterable[Path], among: Iterable[Path]) -> dict[Path, Path
 
 def digest_of(path: Path) -> str | None:
     """Runs store these."""
+    import xxhash  # the device tests run without it
+
     with suppress(OSError):
         if path.is_file():
             return xxhash.xxh3_64_hexdigest(path.read_bytes())

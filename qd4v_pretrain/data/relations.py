@@ -3,24 +3,26 @@
 They are those of a given group, Roboflow's versions of one photo, and near-duplicates.
 """
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import combinations, pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import sparse
-from scipy.cluster.hierarchy import DisjointSet
-from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from qd4v_pretrain.data.carving import key_of
 from qd4v_pretrain.data.copies import find_copies
 from qd4v_pretrain.data.decoding.survey import Seen
 from qd4v_pretrain.data.groups import Groups
-from qd4v_pretrain.data.likeness import Likeness
-from qd4v_pretrain.data.sketches import sketch_all
+
+# SciPy, and what needs it, is imported where it is used, since the device tests run without it.
+if TYPE_CHECKING:
+    from qd4v_pretrain.data.likeness import Likeness
 
 MOST_COMPARED = 200_000  # images. Of more, only names and bytes are compared
 STRETCHES = 6  # into which a video that is the whole data set is cut
@@ -48,6 +50,9 @@ class Relations:
 
     @cached_property
     def _likeness(self) -> Likeness:
+        from qd4v_pretrain.data.likeness import Likeness
+        from qd4v_pretrain.data.sketches import sketch_all
+
         return Likeness(sketch_all([self.files[name] for name in self._names]))
 
     def twins(self, names: Sequence[str], among: Sequence[str]) -> dict[str, str]:
@@ -70,6 +75,8 @@ class Relations:
 
         A group's key is that of its first image, so that it stays where it is as copies are added.
         """
+        from scipy.cluster.hierarchy import DisjointSet
+
         if not self._by_content:
             return {name: self._own_key(name) for name in names}
         names = sorted(set(names), key=_natural)
@@ -160,10 +167,12 @@ def look_alikes(splits: Mapping[str, Sequence[Seen]]) -> list[str]:
 
 def _in_sequence(chain: list[str], links: Sequence[Link]) -> list[str]:
     """As they are named, unless the `links` give an order that keeps neighbours much closer."""
+    from scipy.sparse import csgraph, csr_matrix
+
     places = {name: place for place, name in enumerate(chain)}
     ends = np.array([(places[a], places[b]) for a, b in links if a in places], int).reshape(-1, 2)
-    graph = sparse.csr_matrix((np.ones(len(ends)), tuple(ends.T)), shape=(len(chain),) * 2)
-    order = reverse_cuthill_mckee(graph)
+    graph = csr_matrix((np.ones(len(ends)), tuple(ends.T)), shape=(len(chain),) * 2)
+    order = csgraph.reverse_cuthill_mckee(graph)
     if 2 * np.ptp(order.argsort()[ends], axis=1).sum() < np.ptp(ends, axis=1).sum():
         return [chain[place] for place in order]
     return chain

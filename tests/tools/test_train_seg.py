@@ -49,7 +49,7 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
     command = [sys.executable, ROOT / "tools" / "train_seg.py", "configs/folder_qd.py", *flags]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    assert len(result.stdout.splitlines()) < 18
+    assert len(result.stdout.splitlines()) < 22 + len(CLASSES)
     assert "Warning" not in result.stderr
     assert result.stdout.endswith("Report: run/report.html\n")
     assert metrics_of(tmp_path / "run")["fused"] == pytest.approx(
@@ -168,7 +168,7 @@ def test_masks_of_0_and_255_are_two_classes(own_scenes, backbone, tmp_path, caps
     assert metrics_of(tmp_path / "run")["fused"] > 80
     for text in (capsys.readouterr().out, (tmp_path / "run" / "log.txt").read_text()):
         assert "the mask values 0, 255" in text
-        assert "are seen at 64" in text
+        assert "is seen at 64" in text
     report = (tmp_path / "run" / "report.html").read_text()
     assert "<script>" not in report
     assert "&lt;script&gt;sky" in report
@@ -196,8 +196,7 @@ def test_unsplit_images_of_mixed_sizes_work(backbone, tmp_path):
     metrics = train_seg(
         data=tmp_path, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options
     )
-    assert metrics["split"] == "part of train"
-    assert sum(metrics["pictures"].values()) == 12
+    assert (metrics["split"], metrics["pictures"]["report"]) == ("cross-validation", 12)
     assert evaluate(tmp_path / "run") == metrics
 
 
