@@ -146,6 +146,16 @@ def test_a_round_under_vocs_split_lists_is_train(det_run, own_voc, batches, tmp_
     assert after == {**before, "train": before["train"] + 3}
 
 
+@pytest.mark.parametrize("key", ["yolo", "coco"])
+@pytest.mark.parametrize(("name", "trained_on"), [("latest", 6), ("holdout", 4), ("my_eval", 4)])
+def test_a_further_folder_is_train_unless_it_is_named_for_scoring(tmp_path, key, name, trained_on):
+    label_by_hand(tmp_path / "train", key, ["ant"])
+    chance = np.random.default_rng(1)
+    for image in (tmp_path / name / f"images/{index}.jpg" for index in range(2)):
+        rounds.label(tmp_path / name, key, image, rounds.scene(image, chance))
+    assert len(read_boxes(tmp_path).items) == trained_on
+
+
 def test_ultralytics_splits_stay_as_they_are(det_run, batches, tmp_path):
     data, classes = tmp_path / "data", qd4v.load(det_run).classes
     label_by_hand(data, "yolo", classes)
