@@ -39,12 +39,12 @@ def seconds(args: argparse.Namespace, name: str, count: int, cell: Path, *more: 
 
 def folds(args: argparse.Namespace, name: str, cell: Path) -> list[float]:
     timed = cold_cache()(partial(seconds, args, name, 20, cell))
-    return [timed(), timed("--folds", "5")]
+    return [timed("--folds", "0"), timed("--folds", "5")]
 
 
 @cold_cache()
 def growing(args: argparse.Namespace, name: str, cell: Path) -> list[float]:
-    return [seconds(args, name, count, cell) for count in (100, 105)]
+    return [seconds(args, name, count, cell, "--folds", "0") for count in (100, 105)]
 
 
 def main() -> None:

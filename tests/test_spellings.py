@@ -61,7 +61,9 @@ def test_results_have_both_keys_and_predict_takes_either_keyword(seg_run, scenes
     metrics = json.loads((seg_run / "metrics.json").read_text())
     assert (metrics["images"], metrics["branches"]) == (metrics["pictures"], metrics["outputs"])
     image = next((scenes / "images").rglob("*.*"))
-    masks = [qd4v.predict(seg_run, out=tmp_path / x, **{x: image}) for x in ("images", "pictures")]
+    masks = [
+        qd4v.predict(seg_run, out=tmp_path / x[0], **{x: image}) for x in ("images", "pictures")
+    ]
     assert masks[0][0].read_bytes() == masks[1][0].read_bytes()
 
 

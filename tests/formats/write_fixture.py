@@ -113,7 +113,7 @@ def write_runs():
         if name != "pretrain":
             assert qd4v(["predict", name, "masks/images/test", "--out", f"predicted/{name}"]) == 0
     carved = [*survival.command_for("solver", here, Path("carved")), _SEGMENT]
-    assert qd4v([*carved, "dataset.splits=[train]"]) == 0
+    assert qd4v([*carved, "dataset.splits=[train]", "dataset.folds=0"]) == 0
     write_unlike_runs()
     stopped["instances"] = write_instance_runs()
     write_low_rank_run()

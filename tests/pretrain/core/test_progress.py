@@ -28,7 +28,10 @@ def test_a_check_from_python_has_its_notes(scenes, tmp_path):
     assert log.level == logging.NOTSET
 
 
-def test_each_command_has_its_own_warnings_once_and_a_run_keeps_those_of_its_training(tmp_path):
+def test_each_command_has_its_own_warnings_once_and_a_run_keeps_those_of_its_training(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(log, "propagate", False)  # pytest's workers cannot send a lone surrogate
     with listening():
         log.warning("of an earlier command")
         with listening():
