@@ -86,8 +86,8 @@ class Splitter(Generic[T]):
         parts = Division(self, found).parts()
         if parts.left_out:
             log.warning(
-                f"Not training on {len(parts.left_out)} images that are near-duplicates of scored "
-                f"ones, or in a group with one: {some(self.names(parts.left_out), 3)}."
+                f"Not training on {len(parts.left_out)} of the images, as near-duplicates of "
+                f"scored ones or in a group with one: {some(self.names(parts.left_out), 3)}."
             )
         return parts
 

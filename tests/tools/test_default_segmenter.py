@@ -230,6 +230,7 @@ def test_other_mistakes_are_named(default_run, weights, scenes, tmp_path, refuse
         raise OSError("no network")
 
     monkeypatch.setattr("timm.create_model", offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "nothing cached"))
     both = ["--backbone", "vit_small_patch14_dinov2.lvd142m", "--backbone", "resnet18.a1_in1k"]
     assert "could not be downloaded" in refused("train-seg", *flags, *both)
     assert not (tmp_path / "run").exists()

@@ -81,7 +81,7 @@ def test_a_training_twin_of_a_test_image_is_left_out_and_the_results_say_so(task
     metrics = train(data=data, work_dir=run, overwrite=True)
     assert twin not in learnt_by(run)
     assert (metrics["twins_left_out"], splits_of(run)["left_out"]) == (1, [twin])
-    assert "Not training on 1 images" in (run / "report.html").read_text()
+    assert "Not training on 1 of the images" in (run / "report.html").read_text()
     assert qd4v.evaluate(run)["twins_left_out"] == 1
 
 

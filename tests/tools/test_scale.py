@@ -86,7 +86,7 @@ def test_whole_scenes_of_mixed_sizes_are_resized_to_one(backbone, tmp_path, capl
 def test_two_large_images_among_small_ones_cost_a_bounded_amount(draw, tmp_path, monkeypatch):
     tiny_defaults(tmp_path, monkeypatch)
     data = write(tmp_path / "data", [(1024, 1024)] * 2 + [(64, 64)] * 14, draw)
-    options = {"train_cfg.steps": 5}
+    options = {"train_cfg.steps": 5, "dataset.split_by": "published"}  # small ones look alike
     qd4v.train_seg(data=data, work_dir=tmp_path / "run", preset="fast", cfg_options=options)
     segmenter = load_segmenter(tmp_path / "run")
     zoom = max(scale for _, scale in segmenter.model.backbone.spec.uses)
