@@ -92,7 +92,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_image_again(
     monkeypatch.setattr(
         QDSegDataset, "prepare_data", lambda own, x: read.append(own.part) or prepare(own, x)
     )
-    assert train(run, 2, resume=True) == unbroken
+    assert {**train(run, 2, resume=True), "warnings": []} == unbroken  # it says what changed
     assert read.count("fit") == 16
     assert_same_state(state_of(run), state_of(tmp_path / "unbroken"))
 
