@@ -254,17 +254,17 @@ def test_linear_eval_has_default_members(weights, labelled, tmp_path, method):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not (REAL_DATA / "cracks").is_dir(), reason=f"no cracks in {REAL_DATA}")
-def test_the_suite_runs_the_real_fast_preset_and_resumes(tmp_path, capsys, monkeypatch):
+def test_the_suite_runs_the_real_fast_preset_and_resumes(tmp_path, capfd, monkeypatch):
     import suite
 
     words = ["--data", REAL_DATA, "--out", tmp_path, "--sets", "cracks", "--methods", "fast"]
     words = [*map(str, words), "--labelled", "5", "--draws", "1", "--most-scored", "5"]
     suite.main(words)
-    first = capsys.readouterr().out
+    first = capfd.readouterr().out
     assert float(first.split("mIoU: fast | ")[1].split()[0]) > 65
     monkeypatch.setattr(suite, "run_one", None)
     suite.main(words)
-    assert capsys.readouterr().out == first
+    assert capfd.readouterr().out == first
 
 
 @pytest.mark.slow

@@ -186,7 +186,7 @@ def test_check_never_takes_kaggles_boxes_of_imagenet_for_classes(tmp_path, capsy
         ("mpii", regression.write_mpii, "PCK", (8, 2, 2)),
         slow("300w", regression.write_300w, "R2", (3, 3, 4)),
         slow("aloi", regression.write_aloi, "R2", (28, 10, 10)),
-        slow("imagenet", write_imagenet, "top1", (13, 3, 8)),
+        slow("imagenet", write_imagenet, "top1", (14, 2, 8)),
     ],
 )
 def test_linear_eval_reports_on_a_published_set(run, tmp_path, name, write, metric, sizes):

@@ -33,7 +33,8 @@ def test_the_baseline_equals_timms_model_after_a_round_trip(name, stride, tmp_pa
 
 @pytest.mark.slow
 def test_every_timm_resnet_and_convnext_comes_apart_into_all_of_its_tensors():
-    names = supported_names()
+    convolutional = timm.list_models(module=["resnet", "convnext"])
+    names = [name for name in supported_names() if name in convolutional]
     assert len(names) > 100
     for name in (name for name in names if not re.search("152|2[07]0|350|420|101", name)):
         with torch.device("meta"):
