@@ -60,7 +60,7 @@ def in_onnx(folder: Path) -> dict[str, Any]:
     for (x0, y0, x1, y1), mask in zip(found["boxes"].round(), found["box_masks"], strict=True):
         size = (max(1, int(x1 - x0)), max(1, int(y1 - y0)))
         stretched = Image.fromarray(mask).resize(size, Image.Resampling.BILINEAR)
-        pixels += np.count_nonzero(np.asarray(stretched) > 127)
+        pixels += int(np.count_nonzero(np.asarray(stretched) > 127))
     return {"objects": len(found["boxes"]), "mask_pixels": int(pixels)}
 
 
