@@ -39,7 +39,7 @@ lint: env
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/mypy && ln -sfn ../../tools build/mypy/qd4v_tools
-	MYPYPATH=build/mypy:benchmarks $(BIN)/mypy -p qd4v -p qd4v_pretrain -p qd4v_dense \
+	MYPYPATH=build/mypy:benchmarks $(BIN)/mypy -p qd4v -p qd4v_core -p qd4v_pretrain -p qd4v_dense \
 		-p qd4v_tools -p study -p peers $(patsubst benchmarks/%.py,-m %,$(wildcard benchmarks/[a-z]*.py))
 
 installs: env

@@ -12,8 +12,8 @@ import numpy as np
 
 import qd4v
 from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.seg.data.dataset import open_data
-from qd4v_dense.seg.store import load_segmenter
 
 
 def main() -> None:

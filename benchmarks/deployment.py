@@ -22,9 +22,9 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 
 import qd4v
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.data.finding.files import find_images
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.data.finding.files import find_images
+from qd4v_core.progress import progress
 
 LARGE = (6000, 4000)
 _FEW = 30
@@ -68,8 +68,8 @@ def bare_pass(model: Any, image: Image.Image) -> Callable[[], object]:
     own = model._predictor
     if hasattr(own, "pack"):
         return partial(own.model.fused, own.model.data_preprocessor(own.pack(image))["inputs"])
-    from qd4v_dense.det.commands.inference import working_size
     from qd4v_dense.det.data.views import model_input
+    from qd4v_dense.det.task.inference import working_size
 
     ready = model_input(image, working_size(own.cfg, image.size), own.cfg.INPUT.FORMAT)
     return partial(own.model.detect, [ready], each=False)

@@ -28,13 +28,13 @@ from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
 from machine import cold_cache, count_flops, describe_machine, matrix_rates
 
+from qd4v_core import runs
+from qd4v_core.devices import choose_device
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.backbone import QDBackbone
-from qd4v_dense.det.commands.preparation import Choices, prepare
-from qd4v_dense.det.commands.settings import read_config
-from qd4v_dense.det.commands.trainer import Job, build_optimiser, train
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.devices import choose_device
+from qd4v_dense.det.task.preparation import Choices, prepare
+from qd4v_dense.det.task.settings import read_config
+from qd4v_dense.det.task.trainer import Job, build_optimiser, train
 from qd4v_tools.console import find_config, run_command, split_options
 
 

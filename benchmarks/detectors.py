@@ -21,9 +21,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from suite import qd4v
 
+from qd4v_core.models.defaults import RESNET
+from qd4v_core.storage.ownership import write_text
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_pretrain.core.ownership import write_text
-from qd4v_pretrain.models.defaults import RESNET
 
 # Each set's COCO file, if it has one, and the key and pycocotools' name for its other labels.
 SETS = {

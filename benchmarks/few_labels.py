@@ -11,7 +11,7 @@ from typing import Any
 from suite import SETS, Pairs, lay_out, pairs_of
 
 import qd4v
-from qd4v_pretrain.core.ownership import make_folder, write_text
+from qd4v_core.storage.ownership import make_folder, write_text
 
 
 def parser_for(summary: str | None, name: str, sets: Sequence[str]) -> argparse.ArgumentParser:

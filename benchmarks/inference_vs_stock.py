@@ -27,11 +27,11 @@ from mmengine.config import Config
 from mmseg.structures import SegDataSample
 from stock_probe import CLASSES, copy_branch, probe_config
 
-from qd4v_dense.seg.store import build_model
-from qd4v_pretrain.core.devices import choose_device, has_bfloat16
-from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.models.loading import from_timm, save_ensemble
+from qd4v_core.devices import choose_device, has_bfloat16
+from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.ensemble import Ensemble
+from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_dense.pixels.task.store import build_model
 
 _LABELS = {
     "stock, folded": "The six, with batch norms folded and channels last",

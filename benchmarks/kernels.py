@@ -20,9 +20,9 @@ from machine import describe_machine
 
 # For each kernel, the names that are replaced to do without it, and what stands in for them.
 WITHOUT = {
-    "tiled convolutions": {"qd4v_pretrain.models.accel.folding.can_tile": "lambda conv: False"},
+    "tiled convolutions": {"qd4v_core.models.accel.folding.can_tile": "lambda conv: False"},
     "Winograd in training": {"qd4v_pretrain.train.members.use_winograd": "lambda members: members"},
-    "banded attention": {"qd4v_pretrain.models.accel.attention.bands_pay": "lambda tokens: False"},
+    "banded attention": {"qd4v_core.models.accel.attention.bands_pay": "lambda tokens: False"},
     "RoIAlign": {"qd4v_dense.det.fast_layers._ROIAlign": "resolve('detectron2.layers.ROIAlign')"},
 }
 COMMANDS = {

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from qd4v_pretrain.core.devices import has_bfloat16
+from qd4v_core.devices import has_bfloat16
 
 
 def describe_machine() -> str:
@@ -67,7 +67,7 @@ def matrix_rates(device: torch.device, dtype: torch.dtype) -> list[float]:
 def count_flops(work: Callable[[], object]) -> float:
     """Of convolutions and matrix products, forward and backward. None is tiled meanwhile."""
     with (
-        mock.patch("qd4v_pretrain.models.accel.tiled_conv.tiling_pays", lambda *_: False),
+        mock.patch("qd4v_core.models.accel.tiled_conv.tiling_pays", lambda *_: False),
         FlopCounterMode(display=False) as counter,
     ):
         work()

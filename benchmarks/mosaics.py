@@ -18,9 +18,9 @@ import torch
 from PIL import Image
 
 import qd4v
-from qd4v_dense.probe.scores import summarise, tally
+from qd4v_dense.pixels.scores import summarise, tally
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.seg.data.dataset import open_data
-from qd4v_dense.seg.store import load_segmenter
 
 
 def mosaic(tiles: Sequence[np.ndarray], width: int) -> np.ndarray:

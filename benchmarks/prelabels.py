@@ -14,11 +14,11 @@ from pycocotools import mask as coco_masks
 from pycocotools.coco import COCO
 
 import qd4v
+from qd4v_core.data.finding.files import find_images
+from qd4v_core.data.finding.tree import Tree
 from qd4v_dense.data.boxes.layouts import FORMATS, read_annotations
 from qd4v_dense.data.boxes.outlines import is_outlined, paint_outline
 from qd4v_dense.data.masks.files import read_mask
-from qd4v_pretrain.data.finding.files import find_images
-from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_tools import predict
 
 Shapes = dict[str, list[tuple[str, Any]]]  # by an image's stem: a class, and a box or a mask

@@ -23,8 +23,8 @@ from machine import describe_machine
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV, Ridge, RidgeCV
 from sklearn.model_selection import PredefinedSplit
 
-from qd4v_pretrain.core.devices import choose_device
-from qd4v_pretrain.models.loading import load_extractor
+from qd4v_core.devices import choose_device
+from qd4v_core.models.loading import load_extractor
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.dataset import Data

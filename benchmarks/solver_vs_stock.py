@@ -36,16 +36,16 @@ from mmengine.runner import Runner
 from mmseg.registry import HOOKS
 from stock_probe import CLASSES, SGD, NormLinearHead, copy_branch, probe_config
 
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.data.finding.files import find_images
+from qd4v_core.devices import choose_device, has_bfloat16
+from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.ensemble import Ensemble
+from qd4v_core.models.loading import load_ensemble
+from qd4v_core.progress import progress
 from qd4v_dense.data.masks.files import read_mask
-from qd4v_dense.probe.grids import resize
-from qd4v_dense.probe.scores import summarise, tally
-from qd4v_pretrain.core.devices import choose_device, has_bfloat16
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.data.finding.files import find_images
-from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_dense.pixels.grids import resize
+from qd4v_dense.pixels.scores import summarise, tally
 from qd4v_tools.train_seg import train_seg
 
 MARGIN = 0.5

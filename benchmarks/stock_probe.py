@@ -16,7 +16,7 @@ from mmseg.models.decode_heads import FCNHead
 from mmseg.registry import MODELS
 from torch import Tensor, nn
 
-from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_core.models.ensemble import Ensemble
 
 CLASSES = 11
 SGD: dict[str, Any] = {"momentum": 0.9, "weight_decay": 0.0005}

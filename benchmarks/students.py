@@ -18,8 +18,8 @@ from machine import describe_machine, seconds
 from PIL import Image
 
 import qd4v
-from qd4v_pretrain.core.ownership import write_text
-from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.storage.ownership import write_text
 
 _TIMED = 8
 

@@ -11,7 +11,7 @@ from few_labels import kept, parser_for, print_table, spaced, train
 from suite import SETS, lay_out, pairs_of
 
 import qd4v
-from qd4v_pretrain.models.defaults import DINOV2, RESNET
+from qd4v_core.models.defaults import DINOV2, RESNET
 
 _FIRST, _MORE = 5, 15
 _MOST_OFFERED, _MOST_SCORED = 80, 30

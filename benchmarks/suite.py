@@ -21,8 +21,8 @@ import numpy as np
 from machine import cold_cache, describe_machine
 from PIL import Image
 
-from qd4v_pretrain.core.ownership import write_text
-from qd4v_pretrain.models.defaults import DINOV2, RESNET
+from qd4v_core.models.defaults import DINOV2, RESNET
+from qd4v_core.storage.ownership import write_text
 
 # Each set's folders of images and of masks, its classes, and the mask value that it ignores.
 _USUAL = ("images/{}", "masks/{}")

@@ -25,13 +25,13 @@ from mmengine.config import Config
 from suite import METHODS, SETS, lay_out, pairs_of, qd4v
 from torch import Tensor
 
-from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.core.devices import choose_device, has_bfloat16
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.models.families import VIT, family_of
-from qd4v_pretrain.models.loading import parse_sources
-from qd4v_pretrain.models.sources import Rescale
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.devices import choose_device, has_bfloat16
+from qd4v_core.models.families import VIT, family_of
+from qd4v_core.models.loading import parse_sources
+from qd4v_core.models.sources import Rescale
+from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.store import load_segmenter
 
 Pass = Callable[[Tensor], object]
 _TIMED_IMAGES = 6

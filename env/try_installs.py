@@ -16,13 +16,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 INSTALLED_AS = {
-    **{name: name for name in ("qd4v", "qd4v_pretrain", "qd4v_dense")},
+    **{name: name for name in ("qd4v", "qd4v_core", "qd4v_pretrain", "qd4v_dense")},
     **{name: f"qd4v_{name}" for name in ("tools", "configs")},
 }
 _SDIST = "import sys; from setuptools import build_meta; build_meta.build_sdist(sys.argv[1])"
 _TINY = """
 import sys, timm
-from qd4v_pretrain.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import from_timm, save_ensemble
 from pathlib import Path
 save_ensemble(from_timm(timm.create_model("test_resnet", zero_init_last=False)), Path(sys.argv[1]))
 """

@@ -9,8 +9,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from qd4v_pretrain import __version__
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core import __version__
+from qd4v_core.errors import InputError
 from qd4v_tools.audit import audit
 from qd4v_tools.cache import cache
 from qd4v_tools.check import check
@@ -63,13 +63,13 @@ __all__ = [
 ]
 
 _LAZY = {
-    "qd4v_dense.inference.model": ("Model",),
+    "qd4v_core.prediction.model": ("Model",),
     "qd4v_dense.inference.results": ("DetectionResult", "ReadoutResult", "SegmentationResult"),
     "qd4v_tools.readout": ("StackedClassifier", "StackedRegressor", "error_bound"),
 }
 
 if TYPE_CHECKING:
-    from qd4v_dense.inference.model import Model
+    from qd4v_core.prediction.model import Model
     from qd4v_dense.inference.results import DetectionResult, ReadoutResult, SegmentationResult
     from qd4v_tools.readout import StackedClassifier, StackedRegressor, error_bound
 else:

@@ -1,3 +1,1 @@
-"""Makes and stores ensembles, in plain torch and timm."""
-
-__version__ = "0.2.0"
+"""The paper's pre-training: members with diverse invariances, from one backbone."""

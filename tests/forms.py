@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as coco_masks
 
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.errors import all_at_once
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.masks.data import examine, layout_of
-from qd4v_pretrain.core.errors import all_at_once
-from qd4v_pretrain.data.decoding.images import read_image
 
 SIZE = (48, 32)
 NAMES = ["background", "café", "no", "wet floor"]

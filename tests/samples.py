@@ -9,10 +9,10 @@ import torch
 import yaml
 from PIL import Image
 
+from qd4v_core.models.features import Level
+from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.augment.transforms import PUBLISHED
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.models.features import Level
-from qd4v_pretrain.models.loading import from_timm, save_ensemble
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import branch_backbone
 from qd4v_pretrain.train.recipe import Recipe
@@ -104,7 +104,7 @@ def tiny_defaults(folder, patch):
         patch.setattr(f"qd4v_tools.demo.{name}", path)
         for task in ("seg", "det"):
             patch.setattr(f"qd4v_dense.{task}.commands.presets.{name}", path)
-    patch.setattr("qd4v_dense.seg.commands.distilling.RESNET", paths[2])
+    patch.setattr("qd4v_dense.pixels.student.distilling.RESNET", paths[2])
     patch.setattr("qd4v_tools.readout.preparation._DEFAULT", paths[:2])
     return paths
 

@@ -2,7 +2,7 @@
 
 import json
 
-from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.scenes import CLASSES
 
 # Points a CamVid config at the generated scenes.

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
-from qd4v_pretrain.core import devices
+from qd4v_core import devices
 
 META = torch.device("meta")
 _FUSED_DEVICES = "torch.optim.optimizer._get_fused_kernels_supported_devices"

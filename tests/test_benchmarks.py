@@ -18,7 +18,7 @@ from packaging.requirements import Requirement
 from PIL import Image
 from samples import ROOT, tiny_ensemble
 
-from qd4v_pretrain.models.accel.folding import folded_copy
+from qd4v_core.models.accel.folding import folded_copy
 from qd4v_tools.scenes import draw_scene, write_scenes
 
 # scikit-learn and timm come with their own dependencies.

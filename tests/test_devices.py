@@ -24,25 +24,25 @@ from samples import (
 )
 from stand_in import META, StandIn
 
+from qd4v_core.data.folders import ImageFiles
+from qd4v_core.fitting.muon import orthogonalised
+from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.branched import BranchedExtractor
+from qd4v_core.models.sources import Sources, combine
 from qd4v_dense.boxes.fusion import fuse_boxes
-from qd4v_dense.boxes.muon import orthogonalised
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_dense.probe.columns import Columns
-from qd4v_dense.probe.detail_fitting import _Learner
-from qd4v_dense.probe.detail_head import DetailHead
-from qd4v_dense.probe.fitting import SolverSettings, fit_heads
-from qd4v_dense.probe.fusion import Fuser, Fusion
-from qd4v_dense.probe.grids import count_labels, read_locations
-from qd4v_dense.probe.heads import LinearHead
-from qd4v_dense.probe.samples import FeatureSampler, FeatureSamples
-from qd4v_dense.probe.scores import tally
-from qd4v_dense.student import crops
-from qd4v_dense.student.head import PyramidHead
-from qd4v_dense.student.training import Schedule, Trainer
-from qd4v_pretrain.data.folders import ImageFiles
-from qd4v_pretrain.models.accel.folding import folded_copy
-from qd4v_pretrain.models.branched import BranchedExtractor
-from qd4v_pretrain.models.sources import Sources, combine
+from qd4v_dense.pixels.columns import Columns
+from qd4v_dense.pixels.detail_fitting import _Learner
+from qd4v_dense.pixels.detail_head import DetailHead
+from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
+from qd4v_dense.pixels.fusion import Fuser, Fusion
+from qd4v_dense.pixels.grids import count_labels, read_locations
+from qd4v_dense.pixels.heads import LinearHead
+from qd4v_dense.pixels.samples import FeatureSampler, FeatureSamples
+from qd4v_dense.pixels.scores import tally
+from qd4v_dense.pixels.student import crops
+from qd4v_dense.pixels.student.head import PyramidHead
+from qd4v_dense.pixels.student.training import Schedule, Trainer
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.data.dataset import ImageRef
@@ -183,7 +183,9 @@ class Agreement:
             with self.never_waiting(device):
                 return [first, next(steps)]
 
-        with mock.patch("qd4v_dense.student.training.choose_dtype", lambda *_: torch.float32):
+        with mock.patch(
+            "qd4v_dense.pixels.student.training.choose_dtype", lambda *_: torch.float32
+        ):
             self.agree(work)
 
     def test_fusing_boxes(self):

@@ -17,7 +17,7 @@ import pytest
 from darts import write_darts
 from samples import ROOT, tiny_defaults, tiny_ensemble, write_image, write_values
 
-from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_core.models.loading import save_ensemble
 from qd4v_tools.cli import COMMANDS, main
 from qd4v_tools.console import Parser
 from qd4v_tools.scenes import draw_scene, write_scenes

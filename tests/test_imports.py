@@ -19,46 +19,52 @@ def imports_of(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-# Each folder of qd4v_pretrain, and those that it may import.
-LAYERS = {
-    "core": [],
-    "data": ["core"],
-    "models": ["core"],
-    "augment": ["core", "data", "models"],
-    "measure": ["core", "data", "models", "augment"],
-    "train": ["core", "data", "models", "augment", "measure"],
+# Each package may import those before it. Pre-training and the dense tasks do not know each other.
+PACKAGES = {
+    "qd4v_core": [],
+    "qd4v_pretrain": ["qd4v_core"],
+    "qd4v_dense": ["qd4v_core"],
+    "tools": ["qd4v_core", "qd4v_pretrain", "qd4v_dense"],
 }
-SOURCE = [
-    path.relative_to(ROOT)
-    for package in ("qd4v_pretrain", "qd4v_dense", "tools")
-    for path in (ROOT / package).rglob("*.py")
-]
+OURS = ["qd4v_core", "qd4v_pretrain", "qd4v_dense", "qd4v_tools", "qd4v"]
+SOURCE = [path.relative_to(ROOT) for x in PACKAGES for path in (ROOT / x).rglob("*.py")]
 # Tasks reach a backbone through `features` and `loading`. These know how one is built.
-INSIDES = [f"qd4v_pretrain.models.{x}" for x in ("families", "ensemble.Ensemble", "branched")]
+INSIDES = [
+    "timm",
+    *(f"qd4v_core.models.{x}" for x in ("families", "ensemble.Ensemble", "branched")),
+]
+SEG, DET = [*MM, "qd4v_dense.seg"], ["detectron2", "qd4v_dense.det"]
+# The one file that hands a segmenter to mmsegmentation, where its config asks for that.
+BRIDGE = "qd4v_dense/pixels/task/plugin.py"
 
 
 def forbidden_in(path):
     package, folder = path.parts[:2]
-    seg, det = [*MM, "qd4v_dense.seg"], ["detectron2", "qd4v_dense.det"]
+    own = "qd4v_tools" if package == "tools" else package
+    later = [name for name in OURS if name not in (own, *PACKAGES[package])]
+    if package == "qd4v_core":
+        return [*later, *SEG, *DET, *([] if folder == "models" else INSIDES[:2])]
     if package == "qd4v_pretrain":
-        later = [x for x in LAYERS if x not in (folder, *LAYERS.get(folder, []))]
-        own = [f"qd4v_pretrain.{x}" for x in later] + INSIDES[:1] * (folder != "models")
-        return [*seg, *det, "qd4v_dense", "qd4v_tools", *own]
-    tasks = ["qd4v_pretrain.train", "timm", *INSIDES]
+        return [*later, *SEG, *DET]
     if package == "tools":
-        return [*tasks, *seg, *det] if folder == "readout" else []
-    registered = [] if "commands" in path.parts else [f"qd4v_dense.{folder}.commands"]
-    return ["qd4v_tools", *tasks, *registered, *{"seg": det, "det": seg}.get(folder, seg + det)]
+        return [*later, *INSIDES, *SEG, *DET, "qd4v_pretrain"] if folder == "readout" else later
+    if path.as_posix() == BRIDGE:
+        return [*later, *INSIDES, *DET, *MM]
+    commands = [] if "task" in path.parts else ["qd4v_dense.det.task"]
+    return [*later, *INSIDES, *commands, *{"seg": DET, "det": SEG}.get(folder, SEG + DET)]
 
 
 def test_imports_run_one_way_and_each_framework_stays_in_its_folder():
-    assert {path.parts[1] for path in SOURCE if path.parts[0] == "qd4v_pretrain"} == {
-        *LAYERS,
-        "__init__.py",
-    }
+    wrong = []
     for path in SOURCE:
         banned = tuple(f"{name}." for name in forbidden_in(path))
-        assert [x for x in imports_of(ROOT / path) if f"{x}.".startswith(banned)] == [], path
+        wrong += [f"{path}: {x}" for x in imports_of(ROOT / path) if f"{x}.".startswith(banned)]
+    assert wrong == []
+
+
+def test_the_pretraining_package_holds_only_pretraining():
+    found = {path.parts[1] for path in SOURCE if path.parts[0] == "qd4v_pretrain"}
+    assert found == {"__init__.py", "augment", "measure", "train"}
 
 
 def run_without(modules, *words):

@@ -14,7 +14,7 @@ from PIL import Image
 from samples import ROOT, contents, slow, write_image
 
 import qd4v
-from qd4v_pretrain.data.finding.files import find_images, subfolders
+from qd4v_core.data.finding.files import find_images, subfolders
 from qd4v_tools.cli import main
 
 pytestmark = pytest.mark.lengthy

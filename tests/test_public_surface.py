@@ -15,10 +15,10 @@ from detectron2.config import get_cfg
 from detectron2.modeling import BACKBONE_REGISTRY, META_ARCH_REGISTRY, ROI_HEADS_REGISTRY
 from mmseg import registry
 
+from qd4v_core.settings import keys_of as keys_of_fields
 from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_dense.probe.fitting import SolverSettings
-from qd4v_dense.probe.fusion import Fusion
-from qd4v_pretrain.core.settings import keys_of as keys_of_fields
+from qd4v_dense.pixels.fitting import SolverSettings
+from qd4v_dense.pixels.fusion import Fusion
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.cli import COMMANDS, main
 from qd4v_tools.console import shipped_configs

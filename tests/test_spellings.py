@@ -8,11 +8,11 @@ import yaml
 from samples import QUICK_DETECTOR, ROOT
 
 import qd4v
+from qd4v_core.setting_files import read_settings
+from qd4v_core.settings import as_stored
 from qd4v_dense.data.masks.data import layout_of
-from qd4v_dense.probe.fitting import SolverSettings
+from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_pretrain.augment.transforms import read_transforms
-from qd4v_pretrain.core.setting_files import read_settings
-from qd4v_pretrain.core.settings import as_stored
 from qd4v_pretrain.measure.targets import read_targets
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.cli import main

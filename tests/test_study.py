@@ -17,10 +17,10 @@ from study.plan import read_plan
 from study.sharing import SharedMaps
 from study.tables import OURS, paired_gain, write_tables
 
-from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.core.settings import validated
-from qd4v_pretrain.models.branched import dilate
-from qd4v_pretrain.models.loading import load_extractor
+from qd4v_core.models.branched import dilate
+from qd4v_core.models.loading import load_extractor
+from qd4v_core.settings import validated
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_pretrain.train.recipe import Recipe
 
 pytestmark = pytest.mark.lengthy

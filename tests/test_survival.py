@@ -9,7 +9,7 @@ import survival
 from samples import contents, slow
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from qd4v_pretrain.core import runs
+from qd4v_core import runs
 from qd4v_tools.cli import main
 
 pytestmark = pytest.mark.lengthy

@@ -4,7 +4,7 @@ import torch
 from samples import tiny_ensemble
 from torch import nn
 
-from qd4v_pretrain.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
+from qd4v_core.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
 
 # Each member's input, and the width and stride of each of its stages.
 _MEMBERS = {

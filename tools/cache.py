@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_tools.console import Parser, PathLike
 
 
 def cache(*, clear: bool = False, folder: PathLike | None = None) -> dict[str, Any]:
     """Give its folder, its entries, their bytes and its limit in bytes, after any clearing."""
-    from qd4v_pretrain.core.storage import feature_store
+    from qd4v_core.storage import feature_store
 
     place = feature_store.usual_folder() if folder is None else Path(folder).expanduser()
     limit = feature_store.FeatureStore.named(None).limit

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.console import Parser, PathLike, as_text, named_bands, read_options
 
 TASKS = ("segmentation", "detection", "readout", "pretraining")

@@ -5,7 +5,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from qd4v_pretrain import __version__
+from qd4v_core import __version__
 
 COMMANDS = {
     "check": "say what a data set holds, and name all its problems",

@@ -19,10 +19,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.progress import listening, log
-from qd4v_pretrain.core.stopping import stopping_at_once
-from qd4v_pretrain.core.work.shrinking import is_out_of_memory
+from qd4v_core.errors import InputError, require
+from qd4v_core.progress import listening, log
+from qd4v_core.shrinking import is_out_of_memory
+from qd4v_core.stopping import stopping_at_once
 
 PathLike = str | Path
 LAUNCHERS = ("none", "pytorch")
@@ -249,7 +249,7 @@ def as_text(path: PathLike | None) -> str | None:
 
 def named_bands(bands: Sequence[int] | None) -> list[int] | None:
     """A function's keyword, checked, and in the form that a run stores."""
-    from qd4v_pretrain.data.decoding.bands import require_bands
+    from qd4v_core.data.decoding.bands import require_bands
 
     require_bands("--bands", bands)
     return None if bands is None else list(bands)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_tools.console import Parser, PathLike
 
 
@@ -18,10 +18,10 @@ def convert(
     overwrite: bool = False,
 ) -> Path:
     """Write `out`: an ensemble, or with `member` (a number or "baseline") a timm state dict."""
-    from qd4v_pretrain.core import runs
-    from qd4v_pretrain.core.storage.tensor_files import is_ours
-    from qd4v_pretrain.models.convert import import_ensemble
-    from qd4v_pretrain.models.loading import load_ensemble, save_branch, save_ensemble
+    from qd4v_core import runs
+    from qd4v_core.models.convert import import_ensemble
+    from qd4v_core.models.loading import load_ensemble, save_branch, save_ensemble
+    from qd4v_core.storage.tensor_files import is_ours
 
     source, target = Path(file), Path(out)
     endings = (".safetensors",) if member is None else (".safetensors", ".pth", ".pt", ".bin")

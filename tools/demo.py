@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.ownership import GROWING, OUTPUTS, Record, checksum_of, write_bytes
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.storage.outputs import Outputs
-from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2, RESNET
+from qd4v_core.errors import InputError, require
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
+from qd4v_core.progress import log
+from qd4v_core.storage.outputs import Outputs
+from qd4v_core.storage.ownership import GROWING, OUTPUTS, Record, checksum_of, write_bytes
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_det import train_det
@@ -40,7 +40,7 @@ def demo(
 
     With a `backbone`, that is first pre-trained briefly, and its branches are the members.
     """
-    from qd4v_pretrain.core import runs
+    from qd4v_core import runs
     from qd4v_tools.scenes import scene_files, voc_scene_files
 
     require(task in _TASKS, "--task", task, " or ".join(_TASKS))
@@ -94,7 +94,7 @@ def demo(
 
 
 def _fetch(backbone: PathLike | None, task: str) -> None:
-    from qd4v_pretrain.models.loading import load_ensemble
+    from qd4v_core.models.loading import load_ensemble
 
     if backbone is not None:
         load_ensemble(backbone)

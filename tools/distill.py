@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.progress import listening
+from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import require_segmenter
 
@@ -31,7 +31,7 @@ def distill(
     `rate` is another name for `lr`.
     """
     require_segmenter(Path(run), "distill")
-    from qd4v_dense.seg.commands.distilling import distill_segmenter
+    from qd4v_dense.pixels.student.distilling import distill_segmenter
 
     folders = (None if path is None else Path(path) for path in (data, unlabelled))
     flags: dict[str, Any] = {"device": device, "overwrite": overwrite, "resume": resume}

@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from qd4v_core.data.finding.tree import Tree, unwrap
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.labels.unread import foreign_labels
+from qd4v_core.data.roles import BY_CONTENT, CARVED, Splitter
+from qd4v_core.data.selection import Division
+from qd4v_core.errors import InputError, NoLabelsError, apart
+from qd4v_core.progress import log, quietly
 from qd4v_dense.data.boxes.layouts import FORMATS, OUTLINED, TAGGED, read_annotations
 from qd4v_dense.data.masks.layouts import Layout
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart
-from qd4v_pretrain.core.progress import log, quietly
-from qd4v_pretrain.data.finding.tree import Tree, unwrap
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.labels.unread import foreign_labels
-from qd4v_pretrain.data.roles import BY_CONTENT, CARVED, Splitter
-from qd4v_pretrain.data.selection import Division
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.tables import find_tables, read_rows

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import listening
-from qd4v_tools.console import Parser, PathLike, as_text, named_bands
+from qd4v_core.errors import InputError
+from qd4v_core.progress import listening
+from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.modules import import_modules
-from qd4v_tools.tasks import model_kind, require_kind, require_segmenter
+from qd4v_tools.tasks import given, is_ported, model_kind, task_of
 
 
 @listening()
@@ -30,56 +30,30 @@ def evaluate(
 
     `shift` takes the place of `data`, to score a classifier only among the classes both have.
     """
-    from qd4v_pretrain.core import runs
-    from qd4v_pretrain.data.learnt import NothingUnseenError, out_of_fold_scores
+    asked = dict(locals())
+    if not is_ported(model_kind(Path(run))):
+        from qd4v_tools.unported.evaluate import evaluate as unported
+
+        return unported(**asked)
+    from qd4v_core.devices import choose_device
+    from qd4v_core.pipeline import evaluation
 
     import_modules(imports)
-    if tta or ignore_index is not None:
-        require_segmenter(Path(run), "--tta" if tta else "--ignore-index")
-    if masks is not None:
-        require_segmenter(Path(run), "--masks")
-    if shift is not None:
-        require_kind(Path(run), "--shift", "readout")
-        if data is not None:
-            raise InputError("--data and --shift both name the data to score. Pass only one.")
-    flags = {"ignore_index": ignore_index, "drawn_on": drawn_on, "bands": named_bands(bands)}
-    flags |= {"images": as_text(images), "masks": as_text(masks)}
-    reading = {key: value for key, value in flags.items() if value is not None}
-    kind = model_kind(Path(run))
-    # From before the model is read, or its scores could be written into the run that replaced it.
-    with runs.locked(Path(run)):
-        try:
-            return _score(Path(run), kind, shift or data, device, tta, reading, shift is not None)
-        except NothingUnseenError as error:
-            as_trained = error.own_data and not (tta or reading or shift)
-            if as_trained and (metrics := out_of_fold_scores(Path(run))):
-                return metrics
-            raise
-
-
-def _score(
-    run: Path,
-    kind: object,
-    data: PathLike | None,
-    device: str,
-    tta: bool,
-    reading: dict[str, Any],
-    shift: bool,
-) -> dict[str, Any]:
-    folder = None if data is None else Path(data)
-    drawn_on, bands = reading.get("drawn_on"), reading.get("bands")
-    images = reading.get("images")
-    if kind == "readout":
-        from qd4v_tools.readout.evaluation import evaluate_readout
-
-        return evaluate_readout(run, as_text(data), device, drawn_on, bands, shift, images)
-    if kind == "detector":
-        from qd4v_dense.det.commands.evaluation import evaluate_detector
-
-        return evaluate_detector(run, folder, device, drawn_on, bands, images)
-    from qd4v_dense.seg.commands.evaluation import evaluate_segmenter
-
-    return evaluate_segmenter(run, folder, device, tta, reading)
+    flags = given(
+        images=images,
+        masks=masks,
+        tta=tta or None,
+        ignore_index=ignore_index,
+        drawn_on=drawn_on,
+        bands=bands,
+        shift=shift,
+    )
+    task = task_of(Path(run), *flags)
+    if shift is not None and data is not None:
+        raise InputError("--data and --shift both name the data to score. Pass only one.")
+    named = shift or data
+    folder = None if named is None else Path(named)
+    return evaluation.evaluate(task, Path(run), folder, flags, choose_device(device))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

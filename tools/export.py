@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.tasks import model_kind, require_kind
 
@@ -24,7 +24,7 @@ def export(
         raise InputError("--data is where --int8 finds its images. Add --int8, or leave it out.")
     if whole_scenes is not None:
         require_kind(Path(run), "--whole-scenes", "segmenter", "detector")
-    from qd4v_dense.exporting.job import export_run
+    from qd4v_core.exporting.job import export_run
 
     folder = None if data is None else Path(data)
     load = partial(_load, whole_scenes=whole_scenes)
@@ -37,10 +37,10 @@ def _load(run: Path, whole_scenes: bool | None) -> Any:
 
         return ExportedReadout(run)
     if kind == "detector":
-        from qd4v_dense.det.commands.export import ExportedDetector
+        from qd4v_dense.det.task.export import ExportedDetector
 
         return ExportedDetector(run, whole_scenes)
-    from qd4v_dense.seg.commands.export import ExportedSegmenter
+    from qd4v_dense.pixels.task.export import ExportedSegmenter
 
     return ExportedSegmenter(run, whole_scenes)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.progress import listening
+from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike, as_sources, named_bands
 from qd4v_tools.linear_eval import DATA_HELP, read_settings
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.settings import validated
+from qd4v_core.settings import validated
 from qd4v_tools.console import Parser, PathLike, named_bands
 
 
@@ -27,7 +27,7 @@ def invariance(
 
     `pictures` is another name for `images`.
     """
-    from qd4v_pretrain.data.placement import require_apart
+    from qd4v_core.data.placement import require_apart
     from qd4v_pretrain.measure.invariance import Survey, survey_backbone
     from qd4v_tools.divisions import find_divisions
 

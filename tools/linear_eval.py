@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.core.progress import listening
-from qd4v_pretrain.core.settings import validated
+from qd4v_core.errors import require
+from qd4v_core.progress import listening
+from qd4v_core.settings import validated
 from qd4v_tools.console import (
     Parser,
     PathLike,
@@ -48,7 +48,7 @@ def linear_eval(
     launcher: str = "none",
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_pretrain.core.work.delegating import lead
+    from qd4v_core.parallel.delegating import lead
     from qd4v_tools.readout.training import fit_readout
 
     require_launcher(launcher, "linear-eval")
@@ -77,7 +77,7 @@ def read_settings(
 ) -> Settings:
     from dataclasses import asdict
 
-    from qd4v_pretrain.core.setting_files import read_settings as read
+    from qd4v_core.setting_files import read_settings as read
     from qd4v_tools.readout.settings import Settings
 
     path = None if config is None else find_config(config, "readout")

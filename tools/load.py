@@ -8,20 +8,20 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qd4v_pretrain.core.isolation import own_random_numbers, quiet_imports
+from qd4v_core.isolation import own_random_numbers, quiet_imports
 from qd4v_tools.console import PathLike, named_bands
 from qd4v_tools.tasks import model_kind, require_kind
 
 if TYPE_CHECKING:
     import torch
 
-    from qd4v_dense.inference.model import Model, Predicts
+    from qd4v_core.prediction.model import Model, Predicts
 
 _loading = threading.Lock()
 _PREDICTORS = {
     "readout": "qd4v_tools.readout.prediction",
-    "detector": "qd4v_dense.det.commands.predictor",
-    "segmenter": "qd4v_dense.seg.commands.predictor",
+    "detector": "qd4v_dense.det.task.predictor",
+    "segmenter": "qd4v_dense.pixels.task.predictor",
 }
 
 
@@ -37,8 +37,8 @@ def load(
     """The keywords are those of `predict`. Only the run's ``model.safetensors`` is read."""
     with _loading:
         with quiet_imports():
-            from qd4v_dense.inference.model import Model
-            from qd4v_pretrain.core.devices import choose_device
+            from qd4v_core.devices import choose_device
+            from qd4v_core.prediction.model import Model
 
             import_module(_PREDICTORS.get(str(model_kind(Path(run))), _PREDICTORS["segmenter"]))
         if tile is not None:
@@ -64,13 +64,13 @@ def _predictor(
 
         return prediction.Predictor(store.load_readout(run), device)
     if kind == "detector":
-        from qd4v_dense.det.commands.predictor import Predictor as DetectorPredictor
-        from qd4v_dense.det.commands.store import load_detector
+        from qd4v_dense.det.task.predictor import Predictor as DetectorPredictor
+        from qd4v_dense.det.task.store import load_detector
 
         (detector := load_detector(run)).model.to(device)
         return DetectorPredictor(detector, tile, least, whole_scenes)
-    from qd4v_dense.seg.commands.predictor import Predictor
-    from qd4v_dense.seg.store import load_segmenter
+    from qd4v_dense.pixels.task.predictor import Predictor
+    from qd4v_dense.pixels.task.store import load_segmenter
 
     (segmenter := load_segmenter(run)).model.to(device)
     return Predictor(segmenter, tile, whole_scenes)

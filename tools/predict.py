@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.progress import log
+from qd4v_core.errors import InputError, require
+from qd4v_core.progress import log
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.load import load
 from qd4v_tools.tasks import model_kind, require_kind
 
 if TYPE_CHECKING:
-    from qd4v_dense.inference.writer import Writer
+    from qd4v_core.prediction.writer import Writer
 
 FORMATS = ("coco", "yolo", "voc", "labelme", "cvat")
 
@@ -50,11 +50,11 @@ def predict(
         require_kind(Path(run), "--format", "segmenter", "detector")
         if map_back:
             raise InputError("--map-back is for plain masks. Leave out either it or --format.")
-    from qd4v_dense.inference.job import Job, Settings
-    from qd4v_dense.prelabels.origin import origin_of
-    from qd4v_pretrain.core.ownership import checksum_of
-    from qd4v_pretrain.core.processes import join_processes
-    from qd4v_pretrain.core.runs import model_file
+    from qd4v_core.parallel.processes import join_processes
+    from qd4v_core.prediction.job import Job, Settings
+    from qd4v_core.runs import model_file
+    from qd4v_core.storage.ownership import checksum_of
+    from qd4v_dense.data.prelabels.origin import origin_of
 
     with join_processes(device) as processes:
         with processes.together():
@@ -101,16 +101,20 @@ def _writer(
         from qd4v_tools.readout.prediction import Table
 
         return Table(legend, predictor.readout.kind == "classes")
+    from qd4v_dense.data.prelabels.destination import takes_labels
+    from qd4v_dense.data.prelabels.masks import LabelMasks
     from qd4v_dense.inference.plain import Masks, Objects
-    from qd4v_dense.prelabels.destination import takes_labels
-    from qd4v_dense.prelabels.masks import LabelMasks
 
     if key is None and detects:
         return Objects(legend)
     if key is None:
         masks = LabelMasks if takes_labels(out) else Masks
         return masks(legend, predictor.labels, map_back)
-    from qd4v_dense.prelabels import coco, cvat, labelme, voc, yolo
+    from qd4v_dense.data.formats import coco_writer as coco
+    from qd4v_dense.data.formats import cvat_writer as cvat
+    from qd4v_dense.data.formats import labelme_writer as labelme
+    from qd4v_dense.data.formats import voc_writer as voc
+    from qd4v_dense.data.formats import yolo_writer as yolo
 
     if key == "coco":
         if legend.keypoints:

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.settings import checked
+from qd4v_core.settings import checked
 from qd4v_tools.console import Parser, PathLike, as_text, find_config, named_bands, shipped_configs
 
 
@@ -27,9 +27,9 @@ def pretrain(
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
-    from qd4v_pretrain.core.runs import is_run_of
-    from qd4v_pretrain.core.setting_files import read_settings
-    from qd4v_pretrain.data.roles import BY_NAME
+    from qd4v_core.data.roles import BY_NAME
+    from qd4v_core.runs import is_run_of
+    from qd4v_core.setting_files import read_settings
     from qd4v_pretrain.train.pretraining import pretrain_ensemble
     from qd4v_pretrain.train.recipe import Recipe
     from qd4v_tools.divisions import find_divisions

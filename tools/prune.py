@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.progress import listening
+from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.modules import import_modules
-from qd4v_tools.tasks import require_kind
+from qd4v_tools.tasks import is_ported, model_kind, task_of
 
 
 @listening()
@@ -22,15 +22,19 @@ def prune(
     imports: PathLike | Sequence[PathLike] | None = None,
 ) -> dict[str, Any]:
     """Write a smaller run to `work_dir`, score it, and give the contents of ``metrics.json``."""
+    asked = dict(locals())
+    if not is_ported(model_kind(Path(run))):
+        from qd4v_tools.unported.prune import prune as unported
+
+        return unported(**asked)
+    from qd4v_core.devices import choose_device
+    from qd4v_core.pipeline import deriving
+
     import_modules(imports)
-    asked = (Path(run), keep, Path(work_dir), None if data is None else Path(data))
-    if require_kind(Path(run), "prune", "segmenter", "detector") == "detector":
-        from qd4v_dense.det.commands.pruning import prune_detector
-
-        return prune_detector(*asked, device=device, overwrite=overwrite)
-    from qd4v_dense.seg.commands.pruning import prune_segmenter
-
-    return prune_segmenter(*asked, device=device, overwrite=overwrite)
+    task = task_of(Path(run), "prune")
+    folder = None if data is None else Path(data)
+    chosen_device = choose_device(device)
+    return deriving.prune(task, Path(run), keep, Path(work_dir), folder, chosen_device, overwrite)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

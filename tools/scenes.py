@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 from PIL import Image, ImageDraw
 
-from qd4v_pretrain.core.ownership import encode_image
+from qd4v_core.storage.ownership import encode_image
 
 CLASSES = ("sky", "grass", "road", "house", "tree", "ball")
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import listening, log
-from qd4v_pretrain.models.defaults import PRESETS
+from qd4v_core.errors import InputError
+from qd4v_core.models.defaults import PRESETS
+from qd4v_core.progress import listening, log
 from qd4v_tools.console import (
     Parser,
     PathLike,
@@ -53,12 +53,12 @@ def train_det(
     whole_scenes: bool | None = None,
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_dense.det.commands.launching import Launch
-    from qd4v_dense.det.commands.training import train_detector
-    from qd4v_pretrain.core import runs
-    from qd4v_pretrain.core.devices import choose_device
-    from qd4v_pretrain.core.processes import Processes
-    from qd4v_pretrain.core.work.delegating import lead
+    from qd4v_core import runs
+    from qd4v_core.devices import choose_device
+    from qd4v_core.parallel.delegating import lead
+    from qd4v_core.parallel.processes import Processes
+    from qd4v_dense.det.task.launching import Launch
+    from qd4v_dense.det.task.training import train_detector
 
     run, options = Path(work_dir), dict(cfg_options or {})
     chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)
@@ -106,8 +106,8 @@ def train_det(
 
 def _wants_plain_detectors(options: Mapping[str, Any]) -> bool:
     """One convolutional source, for boxes alone, keeps the recipe that it has always had."""
+    from qd4v_core.models.loading import load_extractor
     from qd4v_dense.det.levels import has_pyramid
-    from qd4v_pretrain.models.loading import load_extractor
 
     on = (str(options.get(f"MODEL.{key}_ON")).lower() == "true" for key in ("MASK", "KEYPOINT"))
     if not options.get("QD4V.BACKBONE") or options.get("QD4V.PRESET") or any(on):

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.progress import listening, log
-from qd4v_pretrain.models.defaults import PRESETS
+from qd4v_core.models.defaults import PRESETS
+from qd4v_core.progress import listening, log
 from qd4v_tools.console import (
     Parser,
     PathLike,
@@ -53,7 +53,7 @@ def train_seg(
     whole_scenes: bool | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_dense.seg.commands.training import train_segmenter
+    from qd4v_dense.pixels.task.training import train_segmenter
 
     import_modules(imports)
     require_launcher(launcher, "train-seg")

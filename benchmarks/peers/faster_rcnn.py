@@ -21,8 +21,8 @@ from detectron2.utils.env import seed_all_rng
 from detectron2.utils.events import EventStorage
 from torch import Tensor
 
+from qd4v_core.models.defaults import RESNET
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_pretrain.models.defaults import RESNET
 
 USUAL_LR = 0.003  # about the COCO configs' 0.02, for an eighth of their batch
 _WARM_UP, _DROPS = 0.1, (2 / 3, 8 / 9)  # as fractions of the time

@@ -13,9 +13,9 @@ from machine import describe_machine
 from whole_run import seconds_of_passes
 
 from peers.budgets import choose_lr, fractions_of
+from qd4v_core.devices import choose_device
+from qd4v_core.storage.ownership import write_text
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_pretrain.core.devices import choose_device
-from qd4v_pretrain.core.ownership import write_text
 
 # From a learning rate, the fractions of its time, and the split to score on.
 Peer = Callable[[float, Iterable[float], str], dict[str, float]]

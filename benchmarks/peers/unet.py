@@ -18,8 +18,8 @@ from suite import Pairs, miou_of
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_pretrain.core.devices import choose_dtype
-from qd4v_pretrain.models.defaults import RESNET
+from qd4v_core.devices import choose_dtype
+from qd4v_core.models.defaults import RESNET
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks the network
 import albumentations as A

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from qd4v_pretrain.core import runs
+from qd4v_core import runs
 
 FORMAT = 1
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from machine import describe_machine
 
-from qd4v_pretrain.core import runs
+from qd4v_core import runs
 from qd4v_tools.few_shot import few_shot
 from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.pretrain import pretrain

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.models.features import FeatureExtractor, Stage
+from qd4v_core.models.features import FeatureExtractor, Stage
 
 
 def _digest(tensors: Iterable[Tensor], text: str = "") -> bytes:

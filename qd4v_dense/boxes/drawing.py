@@ -9,6 +9,7 @@ from matplotlib import font_manager
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw, ImageFont
 
+from qd4v_core.reporting.figures import as_png
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.mistakes import Judged
 from qd4v_dense.boxes.precision import Ranking
@@ -16,7 +17,6 @@ from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, RIGHT, default_palette
-from qd4v_pretrain.measure.plots import as_png
 
 _MOST_PANELS = _MOST_NAMED = 24
 _LARGEST_MARKED = 1600  # pixels: beyond this side, lines and letters grow no more

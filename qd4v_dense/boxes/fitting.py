@@ -13,13 +13,13 @@ from scipy.optimize import minimize
 from scipy.special import expit
 from torch import Tensor
 
+from qd4v_core.progress import progress
 from qd4v_dense.boxes.fusion import SHAPES, BoxFusion, fuse_boxes, logits_of
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.boxes.shape_votes import Vote, score_of
 from qd4v_dense.boxes.weighting import Score, equal_weights, search_weights
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_pretrain.core.progress import progress
 
 METHODS = ("simplex", "equal")
 MOST_IMAGES = 200  # on which weights and subsets are compared

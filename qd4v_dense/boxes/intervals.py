@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from qd4v_core.progress import progress
+from qd4v_core.reporting.resampling import Interval, Resampler
 from qd4v_dense.boxes.precision import SCORES, Ranking
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.core.resampling import Interval, Resampler
 
 
 def intervals_of(

@@ -7,9 +7,9 @@ import torch
 from pycocotools import mask as coco_masks
 from torch import Tensor
 
+from qd4v_core.data.decoding.frames import Size
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.run_lengths import Bitmap, to_coco
-from qd4v_pretrain.data.decoding.frames import Size
 
 MOST_PIXELS = 500_000_000  # in all the masks of an image, for them to be given at its size at once
 

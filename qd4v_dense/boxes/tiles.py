@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torchvision.ops import batched_nms
 
+from qd4v_core.data.decoding.frames import Size
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_pretrain.data.decoding.frames import Size
 
 OVERLAP = 0.25  # of a tile's side, at least
 _EDGE = 0.02  # of a tile's side: a box that ends this near a seam may go on beyond it

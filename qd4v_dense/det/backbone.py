@@ -12,12 +12,8 @@ from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qd4v_dense.det.config import sources_of
-from qd4v_dense.det.levels import IMAGE, NAMES, STRIDES, Part, as_level, has_pyramid, lay_out
-from qd4v_dense.det.neck import QDNeck
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.settings import checked
-from qd4v_pretrain.models.features import (
+from qd4v_core.errors import InputError, require
+from qd4v_core.models.features import (
     ExtractorHost,
     FeatureExtractor,
     Level,
@@ -25,7 +21,11 @@ from qd4v_pretrain.models.features import (
     Normalisation,
     member_choices,
 )
-from qd4v_pretrain.models.loading import load_extractor
+from qd4v_core.models.loading import load_extractor
+from qd4v_core.settings import checked
+from qd4v_dense.det.config import sources_of
+from qd4v_dense.det.levels import IMAGE, NAMES, STRIDES, Part, as_level, has_pyramid, lay_out
+from qd4v_dense.det.neck import QDNeck
 
 SPEC_PREFIX = "json:"  # a config would read bare JSON as a dict, and refuse it
 _KEY = "QD4V.BRANCHES (or QD4V.OUTPUTS)"

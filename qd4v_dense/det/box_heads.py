@@ -15,8 +15,8 @@ from fvcore.nn import giou_loss
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_core.models.features import Maps
 from qd4v_dense.det.neck import ChannelNorm
-from qd4v_pretrain.models.features import Maps
 
 _CONTEXT = 1.3  # a head sees this many times a box's sides, so that its edges are in view
 _RAMP = (0.4, 0.9)  # between these IoUs a box's target score rises from 0 to 1

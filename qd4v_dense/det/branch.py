@@ -12,8 +12,8 @@ from detectron2.modeling.roi_heads import select_foreground_proposals
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 
+from qd4v_core.models.features import Maps
 from qd4v_dense.det.backbone import build_neck
-from qd4v_pretrain.models.features import Maps
 
 
 class _Computed(Backbone):

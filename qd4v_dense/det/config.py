@@ -2,9 +2,9 @@
 
 from detectron2.config import CfgNode
 
+from qd4v_core.data.decoding.bands import Bands, in_range
 from qd4v_dense.boxes.tiles import Tiling
 from qd4v_dense.data.boxes.read_as import ReadAs
-from qd4v_pretrain.data.decoding.bands import Bands, in_range
 
 
 def add_qd4v_config(cfg: CfgNode) -> None:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 
-from qd4v_pretrain.core.errors import MissingFrameworkError
+from qd4v_core.errors import MissingFrameworkError
 
 try:
     with warnings.catch_warnings():

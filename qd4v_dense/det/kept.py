@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, distributed, nn
 
-from qd4v_pretrain.models.features import Maps
+from qd4v_core.models.features import Maps
 
 STEPS = 16  # in a standard deviation, so values beyond 8 of them are cut off
 

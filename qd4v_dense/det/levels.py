@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_pretrain.models.features import Level, Member
+from qd4v_core.models.features import Level, Member
 
 STRIDES = (4, 8, 16, 32)
 NAMES = ("res2", "res3", "res4", "res5")

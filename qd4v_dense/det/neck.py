@@ -7,7 +7,7 @@ from detectron2.modeling import Backbone
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qd4v_pretrain.models.features import Maps
+from qd4v_core.models.features import Maps
 
 
 class ChannelNorm(nn.LayerNorm):

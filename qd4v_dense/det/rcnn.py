@@ -12,6 +12,9 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_core.devices import choose_dtype
+from qd4v_core.errors import require
+from qd4v_core.models.features import Maps
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.data.boxes.detections import Detections
@@ -19,9 +22,6 @@ from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, shapes_of
 from qd4v_dense.det.branch import BranchDetector
 from qd4v_dense.det.fast_layers import use_fast_layers
 from qd4v_dense.det.kept import STEPS, Quantiser
-from qd4v_pretrain.core.devices import choose_dtype
-from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.models.features import Maps
 
 BatchedInputs = Sequence[Mapping[str, Any]]
 

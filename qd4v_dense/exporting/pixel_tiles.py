@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_dense.probe.tiles import Tiling
+from qd4v_dense.pixels.tiles import Tiling
 
 
 def in_tiles(

@@ -1,1 +1,1 @@
-"""A loaded model's results, and ``qd4v predict`` over many images or a video."""
+"""What a segmenter or a detector gives for one image, and the files that hold it."""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from qd4v_core.data.decoding.frames import Size
 from qd4v_dense.boxes.masks import MOST_PIXELS
 from qd4v_dense.data.boxes.run_lengths import Bitmap
-from qd4v_pretrain.data.decoding.frames import Size
 
 
 def whole_masks(bitmaps: Sequence[Bitmap], size: Size) -> np.ndarray | ObjectMasks:

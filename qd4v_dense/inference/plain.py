@@ -11,17 +11,17 @@ import numpy as np
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
+from qd4v_core.data.decoding.frames import Size
+from qd4v_core.data.decoding.images import open_image
+from qd4v_core.data.finding.results import CLASS_LIST, MAPPED_BACK, OVERLAYS
+from qd4v_core.prediction.writer import Encoded, Entries, Named, Writer, json_list, renamed
+from qd4v_core.storage.ownership import encode_image
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.run_lengths import to_coco
 from qd4v_dense.data.masks.drawing import Palette, with_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.inference.results import DetectionResult, Legend, SegmentationResult
-from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer, json_list, renamed
-from qd4v_pretrain.core.ownership import encode_image
-from qd4v_pretrain.data.decoding.frames import Size
-from qd4v_pretrain.data.decoding.images import open_image
-from qd4v_pretrain.data.finding.results import CLASS_LIST, MAPPED_BACK, OVERLAYS
 
 _TAGS = {"Software": "qd4v"}
 _QUALITY = 90

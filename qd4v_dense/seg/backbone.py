@@ -8,19 +8,19 @@ from mmengine.model import BaseModule
 from mmseg.registry import MODELS
 from torch import Tensor
 
-from qd4v_dense.seg.stock_inputs import require_own_normalisation
-from qd4v_pretrain.core.devices import choose_dtype, has_bfloat16
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.settings import checked
-from qd4v_pretrain.models.ensemble import DILATIONS
-from qd4v_pretrain.models.features import (
+from qd4v_core.devices import choose_dtype, has_bfloat16
+from qd4v_core.errors import InputError, require
+from qd4v_core.models.ensemble import DILATIONS
+from qd4v_core.models.features import (
     DEEPEST,
     ExtractorHost,
     FeatureExtractor,
     Level,
     member_choices,
 )
-from qd4v_pretrain.models.loading import load_extractor
+from qd4v_core.models.loading import load_extractor
+from qd4v_core.settings import checked
+from qd4v_dense.seg.stock_inputs import require_own_normalisation
 
 T = TypeVar("T")
 IMAGE = Level("the input", 3, 1)

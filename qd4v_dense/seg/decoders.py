@@ -9,7 +9,7 @@ import torch
 from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from torch import Tensor, nn
 
-from qd4v_dense.probe.grids import resize
+from qd4v_dense.pixels.grids import resize
 from qd4v_dense.seg.head import READ_THE_IMAGE, QDDetailHead, QDHead, QDPyramidHead, require_stages
 
 

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_dense.probe.calibration import Calibration
-from qd4v_dense.probe.columns import Columns
-from qd4v_dense.probe.detail_fitting import fit_detail_heads
-from qd4v_dense.probe.detail_head import PATCH_COLUMNS
-from qd4v_dense.probe.fitting import SolverSettings, fit_heads, solving_bytes
-from qd4v_dense.probe.grids import sampling_grid
-from qd4v_dense.probe.pixels import draw_pixels
-from qd4v_dense.probe.samples import FeatureSampler
+from qd4v_core.errors import InputError
+from qd4v_core.parallel.processes import Processes
+from qd4v_dense.pixels.calibration import Calibration
+from qd4v_dense.pixels.columns import Columns
+from qd4v_dense.pixels.costs import count_flops, working_size
+from qd4v_dense.pixels.detail_fitting import fit_detail_heads
+from qd4v_dense.pixels.detail_head import PATCH_COLUMNS
+from qd4v_dense.pixels.fitting import SolverSettings, fit_heads, solving_bytes
+from qd4v_dense.pixels.grids import sampling_grid
+from qd4v_dense.pixels.passes import Offer, both, by_tile, sample_features, some_pixels, whole_grid
+from qd4v_dense.pixels.pixels import draw_pixels
+from qd4v_dense.pixels.samples import FeatureSampler
 from qd4v_dense.seg.backbone import IMAGE
-from qd4v_dense.seg.costs import count_flops, working_size
 from qd4v_dense.seg.decoders import decode
 from qd4v_dense.seg.head import QDDetailHead, QDHead
-from qd4v_dense.seg.passes import Offer, both, by_tile, sample_features, some_pixels, whole_grid
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.processes import Processes
 
 FIT_RECORD = "qd4v_fit"
 _FUSION_LOCATIONS = 100_000

@@ -4,7 +4,7 @@ import contextlib
 import io
 import warnings
 
-from qd4v_pretrain.core.errors import MissingFrameworkError
+from qd4v_core.errors import MissingFrameworkError
 
 try:
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):

@@ -10,11 +10,11 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.registry import MODELS
 from torch import Tensor
 
-from qd4v_dense.probe.detail_head import DetailHead
-from qd4v_dense.probe.heads import LinearHead
-from qd4v_dense.student.head import PyramidHead
-from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.core.settings import checked
+from qd4v_core.errors import require
+from qd4v_core.settings import checked
+from qd4v_dense.pixels.detail_head import DetailHead
+from qd4v_dense.pixels.heads import LinearHead
+from qd4v_dense.pixels.student.head import PyramidHead
 
 READ_THE_IMAGE = ("QDDetailHead", "QDPyramidHead")
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mmengine.runner import Runner
 from mmseg.registry import DATASETS
 
-from qd4v_pretrain.data.roles import HELD_OUT, Splitter
+from qd4v_core.data.roles import HELD_OUT, Splitter
 
 _ENOUGH = 200  # held-out images
 

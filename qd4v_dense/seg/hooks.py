@@ -8,11 +8,11 @@ from mmengine.hooks import Hook
 from mmengine.runner import IterBasedTrainLoop, Runner
 from mmseg.registry import HOOKS
 
-from qd4v_dense.probe.fitting import SolverSettings
+from qd4v_dense.pixels.fitting import SolverSettings
+from qd4v_dense.pixels.passes import unwrapped
 from qd4v_dense.seg.fitting import FIT_RECORD, fit_fusion, solve_heads
 from qd4v_dense.seg.held_out import carved_loaders
 from qd4v_dense.seg.loop import QDSolverLoop
-from qd4v_dense.seg.passes import unwrapped
 
 
 @HOOKS.register_module()

@@ -6,10 +6,10 @@ from mmengine.runner import BaseLoop, Runner
 from mmseg.registry import LOOPS
 from torch import nn
 
-from qd4v_dense.probe.fitting import SolverSettings
+from qd4v_core.errors import InputError
+from qd4v_dense.pixels.fitting import SolverSettings
+from qd4v_dense.pixels.passes import unwrapped
 from qd4v_dense.seg.fitting import FIT_RECORD, solve_heads
-from qd4v_dense.seg.passes import unwrapped
-from qd4v_pretrain.core.errors import InputError
 
 
 @LOOPS.register_module()

@@ -11,8 +11,8 @@ import torch
 from mmengine.evaluator import BaseMetric
 from mmseg.registry import METRICS
 
-from qd4v_dense.probe.scores import Coverage, confusion_of, coverage_of, summarise, tally_of
-from qd4v_pretrain.core.score_tables import SCRIBBLE_MIOU
+from qd4v_core.reporting.score_tables import SCRIBBLE_MIOU
+from qd4v_dense.pixels.scores import Coverage, confusion_of, coverage_of, summarise, tally_of
 
 
 class _Result(NamedTuple):

@@ -9,8 +9,8 @@ from mmseg.structures import SegDataSample
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_dense.probe.probabilities import Calibrator
-from qd4v_dense.probe.tiles import Segmented, Tiling, Window, masks_by_tile
+from qd4v_dense.pixels.probabilities import Calibrator
+from qd4v_dense.pixels.tiles import Segmented, Tiling, Window, masks_by_tile
 
 
 def mask_of(logits: Tensor) -> Tensor:

@@ -14,15 +14,15 @@ from mmseg.utils import add_prefix
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from qd4v_dense.probe.fusion import Fuser, Fusion, as_probabilities
-from qd4v_dense.probe.tiles import Tiling, sliding_windows
+from qd4v_core.errors import require
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.settings import checked, validated
+from qd4v_dense.pixels.fusion import Fuser, Fusion, as_probabilities
+from qd4v_dense.pixels.tiles import Tiling, sliding_windows
 from qd4v_dense.seg.decoders import build_decoder, decode, last_head
 from qd4v_dense.seg.head import READ_THE_IMAGE
 from qd4v_dense.seg.samples import attach, mask_of, restore, tiled_masks
-from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.core.settings import checked, validated
-from qd4v_pretrain.models.features import FeatureExtractor
 
 Settings = Mapping[str, Any]
 

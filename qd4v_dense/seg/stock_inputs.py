@@ -4,9 +4,9 @@ import numpy as np
 from mmengine.config import Config
 from mmengine.logging import MessageHub
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.features import Normalisation
-from qd4v_pretrain.models.loading import Backbone, listed
+from qd4v_core.errors import InputError
+from qd4v_core.models.features import Normalisation
+from qd4v_core.models.loading import Backbone, listed
 
 _TOLERANCE = 0.5  # of 255 levels, for values that were rounded
 

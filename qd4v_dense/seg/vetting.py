@@ -12,8 +12,8 @@ from typing import Any
 from mmengine import registry as root
 from mmseg import registry
 
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_pretrain.core.errors import InputError
 
 SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator", "tta_pipeline")
 OWN_TYPES = {

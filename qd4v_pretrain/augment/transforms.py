@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
+from qd4v_core.errors import InputError, did_you_mean
 from qd4v_pretrain.augment import pixels
-from qd4v_pretrain.core.errors import InputError, did_you_mean
 
 PUBLISHED = ("crop", "flip", "jitter", "grey", "blur")
 RADAR = ("blur", "brightness", "grey", "contrast", "crop", "flip", "rotation", "scale")

@@ -10,25 +10,25 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
+from qd4v_core import runs
+from qd4v_core.data.decoding.bands import in_range
+from qd4v_core.data.decoding.run_range import settle_range
+from qd4v_core.data.decoding.survey import check_images
+from qd4v_core.data.folders import ImageFolder, read_folder
+from qd4v_core.data.learnt import seen_by
+from qd4v_core.data.roles import names_under
+from qd4v_core.data.selection import FindDivisions
+from qd4v_core.data.split_records import SplitRecord, records_of, runs_among
+from qd4v_core.devices import choose_device, seed_torch
+from qd4v_core.models.ensemble import Ensemble, Spec, branch_names
+from qd4v_core.models.loading import load_ensemble
+from qd4v_core.progress import log
+from qd4v_core.reporting.reports import inline_png, report, write_metrics
+from qd4v_core.settings import as_stored, both_spellings, setting
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, Transform, read_transforms
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.devices import choose_device, seed_torch
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import inline_png, report, write_metrics
-from qd4v_pretrain.core.settings import as_stored, both_spellings, setting
-from qd4v_pretrain.data.decoding.bands import in_range
-from qd4v_pretrain.data.decoding.run_range import settle_range
-from qd4v_pretrain.data.decoding.survey import check_images
-from qd4v_pretrain.data.folders import ImageFolder, read_folder
-from qd4v_pretrain.data.learnt import seen_by
-from qd4v_pretrain.data.roles import names_under
-from qd4v_pretrain.data.selection import FindDivisions
-from qd4v_pretrain.data.split_records import SplitRecord, records_of, runs_among
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.measure.targets import read_targets
-from qd4v_pretrain.models.ensemble import Ensemble, Spec, branch_names
-from qd4v_pretrain.models.loading import load_ensemble
 
 INVARIANCE_FORMAT = 1
 _COLLAPSED = 0.05

@@ -1,12 +1,12 @@
 """The radar of invariances and the loss curves, as PNG files' bytes."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from qd4v_core.reporting.figures import as_png
 from qd4v_pretrain.augment.transforms import RADAR
 
 _CURVE_POINTS = 100
@@ -48,9 +48,3 @@ def loss_curves(records: Sequence[Mapping[str, float]]) -> bytes:
         panel.plot(*means.T, marker="." if len(groups) < 20 else None)
         panel.set(title=term, xlabel="step")
     return as_png(figure)
-
-
-def as_png(figure: Figure, **options: Any) -> bytes:
-    encoded = io.BytesIO()
-    figure.savefig(encoded, format="png", dpi=110, **options)
-    return encoded.getvalue()

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qd4v_core.errors import InputError, did_you_mean
 from qd4v_pretrain.augment.transforms import KINDS, Transform, read_transforms
-from qd4v_pretrain.core.errors import InputError, did_you_mean
 
 _DIRECTIONS = {"sensitive": -1.0, "invariant": 1.0, "blind": 1.0, "free": 0.0}
 # Those of a stored recipe that names none.

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qd4v_pretrain.core.optimisers import lr_factor
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.data.folders import ImageFiles
+from qd4v_core.data.folders import ImageFiles
+from qd4v_core.fitting.optimisers import lr_factor
+from qd4v_core.models.ensemble import Branch, Ensemble
+from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.measure.targets import read_targets
-from qd4v_pretrain.models.ensemble import Branch, Ensemble
 from qd4v_pretrain.train import optimisation
 from qd4v_pretrain.train.batches import Batches, Outputs, Pass, run_branch
 from qd4v_pretrain.train.members import start_members, start_updates, statistics, statistics_kept

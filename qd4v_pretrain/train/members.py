@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from qd4v_core.models.accel.winograd import use_winograd
+from qd4v_core.models.ensemble import Ensemble
+from qd4v_core.models.updates import Updates, input_whiteners, size_of, takes_rank
 from qd4v_pretrain.augment.views import evenly_spaced, in_batches
-from qd4v_pretrain.models.accel.winograd import use_winograd
-from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.models.updates import Updates, input_whiteners, size_of, takes_rank
 from qd4v_pretrain.train.batches import Batches, run_branch
 
 _WHITENING_IMAGES = 48

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_core.models.ensemble import Branch
+from qd4v_core.progress import progress
 from qd4v_pretrain.augment.views import evenly_spaced, in_batches
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.models.ensemble import Branch
 from qd4v_pretrain.train import losses
 from qd4v_pretrain.train.batches import Batches, Pass, run_branch
 from qd4v_pretrain.train.optimisation import follow

@@ -4,23 +4,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.devices import seed_torch
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.storage.checkpoints import STATE
-from qd4v_pretrain.core.storage.tensor_files import is_ours
-from qd4v_pretrain.data.decoding.bands import in_range
-from qd4v_pretrain.data.decoding.run_range import settle_range
-from qd4v_pretrain.data.decoding.survey import check_images
-from qd4v_pretrain.data.finding.patterns import Patterns
-from qd4v_pretrain.data.folders import ImageFolder, read_folder
-from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.selection import FindDivisions
-from qd4v_pretrain.models.convert import import_momentum_encoder
-from qd4v_pretrain.models.ensemble import Branch, Ensemble, Spec
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_core import runs
+from qd4v_core.data.decoding.bands import in_range
+from qd4v_core.data.decoding.run_range import settle_range
+from qd4v_core.data.decoding.survey import check_images
+from qd4v_core.data.finding.patterns import Patterns
+from qd4v_core.data.folders import ImageFolder, read_folder
+from qd4v_core.data.placement import require_apart
+from qd4v_core.data.selection import FindDivisions
+from qd4v_core.devices import seed_torch
+from qd4v_core.errors import InputError, require
+from qd4v_core.models.convert import import_momentum_encoder
+from qd4v_core.models.ensemble import Branch, Ensemble, Spec
+from qd4v_core.models.loading import load_ensemble
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.progress import log
+from qd4v_core.storage.checkpoints import STATE
+from qd4v_core.storage.tensor_files import is_ours
 from qd4v_pretrain.train import resuming
 from qd4v_pretrain.train.earlier_selection import earlier_choices
 from qd4v_pretrain.train.recipe import Recipe

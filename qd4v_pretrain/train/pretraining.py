@@ -8,18 +8,18 @@ from typing import Any
 import torch
 import yaml
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.processes import Processes, join_processes
-from qd4v_pretrain.core.progress import in_full, log
-from qd4v_pretrain.core.settings import as_stored
-from qd4v_pretrain.core.stopping import stopping_cleanly
-from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
-from qd4v_pretrain.data.folders import ImageFolder
-from qd4v_pretrain.data.selection import FindDivisions
-from qd4v_pretrain.data.split_records import runs_among
+from qd4v_core import runs
+from qd4v_core.data.folders import ImageFolder
+from qd4v_core.data.selection import FindDivisions
+from qd4v_core.data.split_records import runs_among
+from qd4v_core.models.ensemble import Ensemble
+from qd4v_core.models.loading import absolute_backbone, load_ensemble, save_ensemble
+from qd4v_core.parallel.processes import Processes, join_processes
+from qd4v_core.progress import in_full, log
+from qd4v_core.settings import as_stored
+from qd4v_core.stopping import stopping_cleanly
+from qd4v_core.storage.checkpoints import STATE, Keeper
 from qd4v_pretrain.measure.invariance import Survey, describe
-from qd4v_pretrain.models.ensemble import Ensemble
-from qd4v_pretrain.models.loading import absolute_backbone, load_ensemble, save_ensemble
 from qd4v_pretrain.train import resuming
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.members import statistics

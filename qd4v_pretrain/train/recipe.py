@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
+from qd4v_core.data.decoding.bands import require_bands, require_range
+from qd4v_core.data.split_records import AS_PUBLISHED, BY_CONTENT, BY_NAME
+from qd4v_core.errors import require
+from qd4v_core.models.ensemble import DILATIONS
+from qd4v_core.settings import FRACTION, setting
 from qd4v_pretrain.augment.transforms import read_transforms
-from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.core.settings import FRACTION, setting
-from qd4v_pretrain.data.decoding.bands import require_bands, require_range
-from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT, BY_NAME
 from qd4v_pretrain.measure.targets import read_targets, with_wished_transforms
-from qd4v_pretrain.models.ensemble import DILATIONS
 
 _RANK = 32
 _CENTRED = {"ge": 4, "why": ", to be centred"}

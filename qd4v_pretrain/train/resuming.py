@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.optimisers import load_optimiser, optimiser_tensors
-from qd4v_pretrain.core.settings import as_stored
-from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
-from qd4v_pretrain.core.storage.tensor_files import checksum, load_strictly, read_tensors
-from qd4v_pretrain.data.fingerprints import fingerprint
-from qd4v_pretrain.data.folders import ImageFiles
-from qd4v_pretrain.models.ensemble import Ensemble
+from qd4v_core import runs
+from qd4v_core.data.fingerprints import fingerprint
+from qd4v_core.data.folders import ImageFiles
+from qd4v_core.fitting.optimisers import load_optimiser, optimiser_tensors
+from qd4v_core.models.ensemble import Ensemble
+from qd4v_core.settings import as_stored
+from qd4v_core.storage.checkpoints import STATE, Keeper
+from qd4v_core.storage.tensor_files import checksum, load_strictly, read_tensors
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
 

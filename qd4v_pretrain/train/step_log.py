@@ -6,9 +6,9 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.ownership import claim, claiming_new
-from qd4v_pretrain.core.progress import bar, log
+from qd4v_core import runs
+from qd4v_core.progress import bar, log
+from qd4v_core.storage.ownership import claim, claiming_new
 
 
 def read_steps(run: Path) -> list[dict[str, float]]:

@@ -13,11 +13,11 @@ from pycocotools import mask as coco_masks
 from safetensors.torch import load_file
 
 import qd4v
+from qd4v_core.data.split_records import read_splits
+from qd4v_core.models.loading import load_ensemble
+from qd4v_core.storage import checkpoints
+from qd4v_core.storage.tensor_files import FORMATS, kind_of
 from qd4v_dense.data.masks.layouts import Layout
-from qd4v_pretrain.core.storage import checkpoints
-from qd4v_pretrain.core.storage.tensor_files import FORMATS, kind_of
-from qd4v_pretrain.data.split_records import read_splits
-from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.cli import main
 
 ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"), key=lambda x: int(x.name.split(".")[0]))

@@ -105,7 +105,7 @@ def test_bands_are_three_numbers_from_one(scenes, tmp_path, bands):
 
 
 def test_an_undeclared_fourth_band_is_alpha_only_if_it_is_opaque(tmp_path):
-    from qd4v_pretrain.data.decoding.images import read_image
+    from qd4v_core.data.decoding.images import read_image
 
     values = np.full((4, 4, 4), 255, np.uint8)
     options = {"photometric": "rgb", "extrasamples": ["unspecified"]}

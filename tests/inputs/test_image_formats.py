@@ -12,7 +12,7 @@ from pydicom import uid
 from samples import turned
 
 import qd4v
-from qd4v_pretrain.data.decoding.images import read_image
+from qd4v_core.data.decoding.images import read_image
 
 Y, X = np.mgrid[:64, :96]
 RGB = np.dstack([2 * X, 3 * Y, 255 - X - Y]).astype(np.uint8)
@@ -66,8 +66,8 @@ def test_a_radiograph_is_shown_as_its_header_says(tmp_path, bits, dtype, kind, c
 
 
 def test_scanners_agree_once_their_values_are_rescaled(tmp_path):
-    from qd4v_pretrain.data.decoding.bands import in_range
-    from qd4v_pretrain.data.decoding.run_range import settle_range
+    from qd4v_core.data.decoding.bands import in_range
+    from qd4v_core.data.decoding.run_range import settle_range
 
     units = np.rint(X * (2550 / 95)).astype(np.int16) - 1000
     padded = np.where(Y < 20, np.int16(-2000), units)

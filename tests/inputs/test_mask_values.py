@@ -10,7 +10,7 @@ from forms import COLOURS, ITEMS, NAMES, place, put, read_segmentation, write_im
 from pasting import checked, flags_in
 
 import qd4v
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 
 MASK = "masks/{s}/{n}.png"
 

@@ -28,8 +28,8 @@ from forms import (
 )
 
 import qd4v
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.data import read_boxes
-from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.readout.data.sources import Source
 
 FIRST, SECOND = ITEMS[:2]

@@ -19,7 +19,7 @@ from forms import (
 from samples import QUICK_DETECTOR
 
 import qd4v
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 
 
 def frames(empty, count=20, name="frame_{}"):

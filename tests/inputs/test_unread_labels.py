@@ -24,7 +24,7 @@ from forms import (
 from PIL import Image
 
 import qd4v
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.cli import main
 
 N = ITEMS[0].stem

@@ -7,7 +7,7 @@ from readout_samples import write_colours
 from samples import tiny_ensemble
 from scipy import stats
 
-from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_core.models.loading import save_ensemble
 from qd4v_tools.compare import compare
 from qd4v_tools.few_shot import few_shot
 from qd4v_tools.invariance import invariance

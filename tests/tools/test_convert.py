@@ -15,8 +15,8 @@ from timm.models._hub import save_for_hf
 from torch import nn
 
 import qd4v
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
+from qd4v_core.models.loading import load_ensemble, save_ensemble
+from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.train.preparation import prepare
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.cli import main

@@ -13,10 +13,10 @@ from rounds import DETECTOR, write_video
 from samples import contents, turned, write_image
 
 import qd4v
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.data import read_boxes
-from qd4v_dense.det.commands.store import load_detector, save_detector
-from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_pretrain.core.errors import InputError
+from qd4v_dense.det.task.store import load_detector, save_detector
+from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_tools.predict import FORMATS
 
 BOX = (4, 4, 24, 30)

@@ -15,12 +15,12 @@ from samples import REAL_DATA, assert_same_state, tiny_defaults, write_values
 from seg_samples import SMALL_CROPS, metrics_of, state_of
 
 import qd4v
-from qd4v_dense.seg.commands import training
-from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_dense.seg.commands.report import best_of_each_size
-from qd4v_dense.seg.store import load_segmenter, save_segmenter
-from qd4v_pretrain.models import windows
-from qd4v_pretrain.models.loading import load_extractor
+from qd4v_core.models import windows
+from qd4v_core.models.loading import load_extractor
+from qd4v_dense.pixels.task import training
+from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.report import best_of_each_size
+from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
 from qd4v_tools.cli import main
 
 pytestmark = pytest.mark.lengthy
@@ -58,7 +58,7 @@ def test_the_default_says_what_it_chose_and_covers_every_member(default_run):
 def test_it_predicts_from_its_own_file_as_it_scored(default_run, scenes, tmp_path, monkeypatch):
     (tmp_path / "run").mkdir()
     shutil.copy(default_run / "model.safetensors", tmp_path / "run")
-    monkeypatch.setattr("qd4v_pretrain.models.loading._require_source", None)
+    monkeypatch.setattr("qd4v_core.models.loading._require_source", None)
     assert qd4v.evaluate(tmp_path / "run")["scores"] == metrics_of(default_run)["scores"]
     image = next((scenes / "images/test").iterdir())
     (mask,) = qd4v.predict(tmp_path / "run", image, out=tmp_path / "out")
@@ -127,7 +127,7 @@ def test_onnx_agrees_at_any_size_and_in_windows(default_run, scenes, tmp_path, m
 def test_its_student_is_a_small_network_and_a_run_like_any_other(
     default_run, scenes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("qd4v_dense.student.crops.SIDE", 64)
+    monkeypatch.setattr("qd4v_dense.pixels.student.crops.SIDE", 64)
     metrics = qd4v.distill(default_run, work_dir=tmp_path / "run", steps=40)
     assert metrics["fit"]["distilled"]["labelled"] == 16 + 5
     assert metrics["fused"] > 0.6 * metrics_of(default_run)["fused"]

@@ -13,10 +13,10 @@ from samples import QUICK_DETECTOR, ROOT, assert_same_state, tiny_defaults
 import qd4v
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.commands import trainer
-from qd4v_dense.det.commands.presets import apply_preset
-from qd4v_dense.det.commands.settings import read_config
-from qd4v_dense.det.commands.sizing import fit_size
+from qd4v_dense.det.task import trainer
+from qd4v_dense.det.task.presets import apply_preset
+from qd4v_dense.det.task.settings import read_config
+from qd4v_dense.det.task.sizing import fit_size
 from qd4v_tools.scenes import write_voc_scenes
 
 pytestmark = pytest.mark.lengthy

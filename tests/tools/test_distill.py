@@ -6,9 +6,9 @@ from PIL import Image
 from samples import DEVICES, assert_same_state
 from seg_samples import metrics_of, state_of
 
-from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_dense.seg.store import load_segmenter
-from qd4v_dense.student import crops
+from qd4v_dense.pixels.student import crops
+from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.distill import distill
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.prune import prune
@@ -94,8 +94,8 @@ def test_a_stopped_small_student_goes_on_exactly(teacher, backbone, tmp_path, mo
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("qd4v_dense.seg.commands.distilling._SAVE_SECONDS", 0)
-        patch.setattr("qd4v_dense.seg.commands.distilling.require_finite", stop)
+        patch.setattr("qd4v_dense.pixels.student.distilling._SAVE_SECONDS", 0)
+        patch.setattr("qd4v_dense.pixels.student.distilling.require_finite", stop)
         distill(teacher, work_dir=tmp_path / "run", **flags)
     distill(teacher, work_dir=tmp_path / "run", resume=True, **flags)
     assert "Resuming after step 2" in (tmp_path / "run/log.txt").read_text()

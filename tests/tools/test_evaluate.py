@@ -8,7 +8,7 @@ import torch
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.data import fingerprint_masks
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.seg.store import load_segmenter, save_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.train_seg import train_seg
 

@@ -9,10 +9,10 @@ from samples import slow, tiny_defaults, tiny_ensemble
 from seg_samples import SCENES, SMALL_CROPS
 
 import qd4v
-from qd4v_dense.det.commands.store import load_detector, save_detector
-from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_dense.seg.store import load_segmenter, save_segmenter
-from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_dense.det.task.store import load_detector, save_detector
+from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
 from qd4v_tools.export import export
 from qd4v_tools.scenes import CLASSES, draw_scene
 from qd4v_tools.train_seg import train_seg

@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 from samples import QUICK_DETECTOR, assert_same_state, tiny_defaults, write_values
 
 import qd4v
-from qd4v_dense.seg.commands.review import folds as seg_folds
-from qd4v_pretrain.core.storage.tensor_files import kind_of, read_tensors, write_tensors
-from qd4v_pretrain.data.roles import Splitter
-from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_core.data.roles import Splitter
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.storage.tensor_files import kind_of, read_tensors, write_tensors
+from qd4v_dense.pixels.task import folds as seg_folds
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
 pytestmark = pytest.mark.lengthy

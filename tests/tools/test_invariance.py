@@ -7,8 +7,8 @@ from samples import contents
 from torch.nn import functional as F
 from torchvision.transforms import v2
 
+from qd4v_core.models.loading import load_ensemble
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR
-from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.cli import main
 from qd4v_tools.invariance import invariance
 

@@ -12,7 +12,7 @@ from rounds import CLASSES, DETECTOR, IMAGE_FOLDERS
 from samples import contents, slow
 
 import qd4v
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.predict import FORMATS
 
 pytestmark = pytest.mark.lengthy

@@ -13,8 +13,8 @@ from samples import QUICK_DETECTOR, write_values
 from twins import save, texture
 
 import qd4v
-from qd4v_dense.exporting.tracing import Graph
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
+from qd4v_core.exporting.tracing import Graph
 from qd4v_tools.scenes import draw_scene, write_scenes, write_voc_scenes
 
 pytestmark = pytest.mark.lengthy

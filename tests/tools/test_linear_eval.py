@@ -11,10 +11,10 @@ from samples import DEVICES, assert_same_state, contents, slow, tiny_ensemble, w
 from torch.nn import functional as F
 from torchvision import transforms as T
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.storage.tensor_files import read_tensors
-from qd4v_pretrain.models.branched import BranchedExtractor
-from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_core.errors import InputError
+from qd4v_core.models.branched import BranchedExtractor
+from qd4v_core.models.loading import save_ensemble
+from qd4v_core.storage.tensor_files import read_tensors
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.few_shot import few_shot

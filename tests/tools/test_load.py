@@ -14,7 +14,7 @@ from pycocotools import mask as coco_masks
 from samples import turned, write_image
 
 import qd4v
-from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.scenes import CLASSES, draw_scene
 
 QUIET = """

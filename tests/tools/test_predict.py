@@ -9,8 +9,8 @@ from PIL import Image
 from samples import contents, turned, write_image
 from sklearn.metrics import jaccard_score
 
-from qd4v_dense.seg.commands.predictor import Predictor
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
+from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_tools.predict import predict
 from qd4v_tools.train_seg import train_seg
 

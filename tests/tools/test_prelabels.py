@@ -13,8 +13,8 @@ from samples import write_image
 import qd4v
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.masks.polygons import paint
-from qd4v_dense.det.commands.store import load_detector, save_detector
-from qd4v_dense.seg.store import load_segmenter, save_segmenter
+from qd4v_dense.det.task.store import load_detector, save_detector
+from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
 from qd4v_tools.predict import FORMATS
 
 NAMES = ["=1+1", "<b> & 'é\"", "no", "007", "a, b", "#: c"]

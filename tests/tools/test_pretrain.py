@@ -10,8 +10,8 @@ from samples import QUICK_DETECTOR, ROOT, contents, slow, tiny_ensemble, write_i
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchvision.transforms import v2
 
-from qd4v_pretrain.core.setting_files import read_settings
-from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
+from qd4v_core.models.loading import load_ensemble, save_ensemble
+from qd4v_core.setting_files import read_settings
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.convert import convert
 from qd4v_tools.linear_eval import linear_eval

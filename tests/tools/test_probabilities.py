@@ -10,7 +10,7 @@ from samples import tiny_defaults
 from seg_samples import SMALL_CROPS
 
 import qd4v
-from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.scenes import draw_scene
 
 

@@ -6,7 +6,7 @@ from samples import contents
 from seg_samples import metrics_of
 from torch.utils.flop_counter import FlopCounterMode
 
-from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.prune import prune
 

@@ -7,8 +7,8 @@ from published.cityscapes import write_cityscapes
 from samples import slow, tiny_ensemble
 from seg_samples import metrics_of
 
-from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools import train_seg
 from qd4v_tools.cli import main
 

@@ -12,7 +12,7 @@ from samples import QUICK_DETECTOR, tiny_defaults, tiny_ensemble, write_values
 from scribbles import scribble
 
 import qd4v
-from qd4v_pretrain.models.loading import save_ensemble
+from qd4v_core.models.loading import save_ensemble
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
 WRITE = {

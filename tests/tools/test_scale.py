@@ -7,7 +7,7 @@ from PIL import Image
 from samples import tiny_defaults
 
 import qd4v
-from qd4v_dense.seg.store import load_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.scenes import draw_scene
 
 

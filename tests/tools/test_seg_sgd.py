@@ -9,9 +9,9 @@ import torch
 from samples import DEVICES, assert_same_state, assert_same_update, slow
 from seg_samples import SMALL_CROPS, WHOLE_SCENES, metrics_of, state_of
 
+from qd4v_core.errors import InputError
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.data.dataset import QDSegDataset
-from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.train_seg import train_seg
 
 TUNED = {"model.backbone.frozen_stages": -1, "model.backbone.norm_eval": False}
@@ -129,7 +129,7 @@ def test_two_processes_give_the_result_of_one(scenes, backbone, tmp_path):
     # One launch for all, since starting is most of the time.
     commands = [[*command(name, tmp_path / name), "--launcher", "pytorch"] for name in cases]
     (tmp_path / "each.py").write_text(
-        "from qd4v_pretrain.core.processes import process_group\n"
+        "from qd4v_core.parallel.processes import process_group\n"
         "from qd4v_tools.train_seg import main\n"
         "with process_group('gloo'):\n"
         f"    for words in {json.dumps(commands)}: main(words)\n"

@@ -17,14 +17,14 @@ from PIL import Image
 from safetensors.torch import load_file
 from samples import QUICK_DETECTOR, ROOT, assert_same_state, assert_same_update, contents
 
+from qd4v_core.models.loading import load_ensemble
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det import add_qd4v_config
-from qd4v_dense.det.commands import trainer
-from qd4v_dense.det.commands.settings import read_config
-from qd4v_dense.det.commands.sizing import fit_size
 from qd4v_dense.det.data import batches
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_dense.det.task import trainer
+from qd4v_dense.det.task.settings import read_config
+from qd4v_dense.det.task.sizing import fit_size
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict

@@ -9,11 +9,11 @@ from PIL import Image
 from samples import DEVICES, ROOT, assert_same_state, contents, write_values
 from seg_samples import SCENES, WHOLE_SCENES, metrics_of, state_of
 
-from qd4v_dense.probe.fusion import JOINT_METHODS
+from qd4v_core.errors import InputError
+from qd4v_dense.pixels.fusion import JOINT_METHODS
+from qd4v_dense.pixels.task import preparation
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_dense.seg.commands import preparation
-from qd4v_dense.seg.store import load_segmenter
-from qd4v_pretrain.core.errors import InputError
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict
@@ -58,7 +58,7 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
 
 
 def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr("qd4v_dense.seg.commands.evaluation.write_report", lambda *_: None)
+    monkeypatch.setattr("qd4v_dense.pixels.task.evaluation.write_report", lambda *_: None)
     monkeypatch.setenv("QD4V_CACHE_GB", "0")
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(

@@ -9,7 +9,7 @@ from PIL import Image
 from samples import slow
 
 import qd4v
-from qd4v_dense.seg.commands.predictor import Predictor
+from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_tools.scenes import draw_scene
 
 NTSC = Fraction(30000, 1001)

@@ -13,8 +13,8 @@ from PIL import Image
 from samples import ROOT
 
 import qd4v
-from qd4v_dense.inference.sources import Frames
-from qd4v_dense.inference.videos import VideoReader, writing_video
+from qd4v_core.prediction.sources import Frames
+from qd4v_core.prediction.videos import VideoReader, writing_video
 from qd4v_tools.scenes import draw_scene
 
 COLOURS = np.array(

@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.ownership import write_bytes
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.storage.outputs import Outputs
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
+from qd4v_core.storage.outputs import Outputs
+from qd4v_core.storage.ownership import write_bytes
 from qd4v_tools.analysis.results import read_result
 from qd4v_tools.analysis.tables import Table
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.reports import METRICS_FORMAT, as_csv
+from qd4v_core import runs
+from qd4v_core.errors import InputError
+from qd4v_core.reporting.figures import as_png
+from qd4v_core.reporting.reports import METRICS_FORMAT, as_csv
 from qd4v_pretrain.measure.invariance import INVARIANCE_FORMAT
-from qd4v_pretrain.measure.plots import as_png
 from qd4v_tools.analysis.results import Result, read_json
 
 

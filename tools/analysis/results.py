@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.reports import METRICS_FORMAT
+from qd4v_core import runs
+from qd4v_core.errors import InputError
+from qd4v_core.reporting.reports import METRICS_FORMAT
 
 
 @dataclass(frozen=True)

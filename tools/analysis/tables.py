@@ -5,8 +5,8 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.reports import as_csv
+from qd4v_core.errors import InputError
+from qd4v_core.reporting.reports import as_csv
 from qd4v_tools.analysis.results import Result
 
 _LATEX = {

@@ -6,11 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qd4v_dense.data.boxes.data import read_boxes
-from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED
-from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES, KEYS, ReadAs
-from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_pretrain.core.errors import (
+from qd4v_core.data.decoding.bands import Bands
+from qd4v_core.data.decoding.frames import require_drawn_on
+from qd4v_core.data.decoding.survey import (
+    in_two_splits,
+    warn_of_darkness,
+    warn_of_look_alikes,
+)
+from qd4v_core.data.finding.patterns import Patterns
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.labels.label_files import identify
+from qd4v_core.data.labels.unread import foreign_labels
+from qd4v_core.data.relations import look_alikes
+from qd4v_core.errors import (
     InputError,
     NoLabelsError,
     ProblemsError,
@@ -22,20 +31,11 @@ from qd4v_pretrain.core.errors import (
     require,
     some,
 )
-from qd4v_pretrain.core.progress import held_back, log, quietly
-from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.frames import require_drawn_on
-from qd4v_pretrain.data.decoding.survey import (
-    in_two_splits,
-    warn_of_darkness,
-    warn_of_look_alikes,
-)
-from qd4v_pretrain.data.finding.patterns import Patterns
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.labels.label_files import identify
-from qd4v_pretrain.data.labels.unread import foreign_labels
-from qd4v_pretrain.data.relations import look_alikes
+from qd4v_core.progress import held_back, log, quietly
+from qd4v_dense.data.boxes.data import read_boxes
+from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED
+from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES, KEYS, ReadAs
+from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
 from qd4v_tools.checking.report import plan_report, write_report

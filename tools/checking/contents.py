@@ -11,6 +11,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from qd4v_core.data.decoding.bands import Bands, as_settings, bands_in, in_range
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.data.decoding.run_range import settle_range
+from qd4v_core.data.decoding.survey import Seen, check_each, look_at
+from qd4v_core.data.finding.patterns import Patterns
+from qd4v_core.data.finding.tree import Tree, folder_of
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.labels.unread import name_unread
+from qd4v_core.data.roles import BY_NAME, Splitter
+from qd4v_core.errors import InputError, NoLabelsError, apart, report_problems, some
+from qd4v_core.progress import log, quietly
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainable
 from qd4v_dense.data.boxes.instances import broken_labels
 from qd4v_dense.data.boxes.outlines import is_outlined
@@ -22,17 +33,6 @@ from qd4v_dense.data.masks.drawing import default_palette, legend_of
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.data.masks.overlays import overlay, overlay_legend
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, report_problems, some
-from qd4v_pretrain.core.progress import log, quietly
-from qd4v_pretrain.data.decoding.bands import Bands, as_settings, bands_in, in_range
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.data.decoding.run_range import settle_range
-from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
-from qd4v_pretrain.data.finding.patterns import Patterns
-from qd4v_pretrain.data.finding.tree import Tree, folder_of
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.labels.unread import name_unread
-from qd4v_pretrain.data.roles import BY_NAME, Splitter
 
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
@@ -212,7 +212,7 @@ def _is_leeds(path: Path) -> bool:
 
 def of_images(tree: Tree, bands: Bands | None, asked: bool) -> Contents:
     """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
-    from qd4v_pretrain.data.folders import read_folder
+    from qd4v_core.data.folders import read_folder
     from qd4v_tools.divisions import find_divisions
 
     if not tree.images():

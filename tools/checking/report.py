@@ -7,12 +7,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError, Section
-from qd4v_pretrain.core.ownership import write_text
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import as_table, inline_image, render
-from qd4v_pretrain.core.settings import both_spellings
-from qd4v_pretrain.core.storage.outputs import Outputs
+from qd4v_core.errors import InputError, Section
+from qd4v_core.progress import log
+from qd4v_core.reporting.reports import as_table, inline_image, render
+from qd4v_core.settings import both_spellings
+from qd4v_core.storage.outputs import Outputs
+from qd4v_core.storage.ownership import write_text
 from qd4v_tools.checking.contents import SIDE, Contents
 
 FORMAT = 1

@@ -10,19 +10,19 @@ import PIL
 import torch
 from torch import Tensor
 
-from qd4v_dense.probe import grids
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log, progress
-from qd4v_pretrain.core.storage.feature_store import FeatureStore
-from qd4v_pretrain.data import decoding
-from qd4v_pretrain.data.decoding.bands import as_settings
-from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, warn_about
-from qd4v_pretrain.data.finding.files import read_bytes
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.fingerprints import fingerprint
-from qd4v_pretrain.data.limits import DATA_SET_MB
-from qd4v_pretrain.models.caching import StageKeys, digest_of_code, key_of, made_by
-from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_core.data import decoding
+from qd4v_core.data.decoding.bands import as_settings
+from qd4v_core.data.decoding.survey import Seen, check_each, look_at, warn_about
+from qd4v_core.data.finding.files import read_bytes
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.fingerprints import fingerprint
+from qd4v_core.data.limits import DATA_SET_MB
+from qd4v_core.errors import InputError
+from qd4v_core.models.caching import StageKeys, digest_of_code, key_of, made_by
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.progress import log, progress
+from qd4v_core.storage.feature_store import FeatureStore
+from qd4v_dense.pixels import grids
 from qd4v_tools.readout import features
 from qd4v_tools.readout.data import dataset, views
 from qd4v_tools.readout.data.dataset import Data, ImageRef, Rows

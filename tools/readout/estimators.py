@@ -12,8 +12,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor
 
-from qd4v_dense.probe.fusion import JOINT_METHODS
-from qd4v_pretrain.core.stacking import METHODS, Stacker
+from qd4v_core.fitting.stacking import METHODS, Stacker
+from qd4v_dense.pixels.fusion import JOINT_METHODS
 from qd4v_tools.readout.basis import Basis, Choice, Head
 from qd4v_tools.readout.data.carving import carve
 from qd4v_tools.readout.heads import StackedHeads

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.devices import choose_device
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.reports import headline, write_metrics
-from qd4v_pretrain.core.resampling import Resampler
-from qd4v_pretrain.core.settings import both_spellings
-from qd4v_pretrain.core.verdicts import as_matrix, folds_behind, show_confusion
-from qd4v_pretrain.data.finding.patterns import Patterns
-from qd4v_pretrain.data.finding.tree import folder_of
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.fingerprints import fingerprint, with_settings
+from qd4v_core import runs
+from qd4v_core.data.finding.patterns import Patterns
+from qd4v_core.data.finding.tree import folder_of
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.fingerprints import fingerprint, with_settings
+from qd4v_core.devices import choose_device
+from qd4v_core.errors import InputError, some
+from qd4v_core.progress import log
+from qd4v_core.reporting.reports import headline, write_metrics
+from qd4v_core.reporting.resampling import Resampler
+from qd4v_core.reporting.verdicts import as_matrix, folds_behind, show_confusion
+from qd4v_core.settings import both_spellings
 from qd4v_tools.readout.cache import FeatureCache, fingerprint_images
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source

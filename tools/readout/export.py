@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from qd4v_dense.exporting.job import INPUT, Outputs, Trial
-from qd4v_dense.exporting.resizing import bicubic
-from qd4v_pretrain.data.decoding.bands import as_settings
+from qd4v_core.data.decoding.bands import as_settings
+from qd4v_core.exporting.job import INPUT, Outputs, Trial
+from qd4v_core.exporting.resizing import bicubic
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View, random_crop
 from qd4v_tools.readout.evaluation import read_like

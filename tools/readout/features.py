@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from qd4v_dense.probe.grids import average_on_grid
-from qd4v_pretrain.core.devices import default_workers, send
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.core.work.delegating import has_helpers, in_shares
-from qd4v_pretrain.core.work.shrinking import Shrinking
-from qd4v_pretrain.models.features import DEEPEST, FeatureExtractor, Level, Maps
+from qd4v_core.devices import default_workers, send
+from qd4v_core.models.features import DEEPEST, FeatureExtractor, Level, Maps
+from qd4v_core.parallel.delegating import has_helpers, in_shares
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.progress import progress
+from qd4v_core.shrinking import Shrinking
+from qd4v_dense.pixels.grids import average_on_grid
 from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View, Viewed
 

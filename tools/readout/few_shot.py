@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.core.reports import headline, write_metrics
-from qd4v_pretrain.core.resampling import draws, write_resampled
-from qd4v_pretrain.data.roles import Parts
+from qd4v_core import runs
+from qd4v_core.data.roles import Parts
+from qd4v_core.errors import InputError, require
+from qd4v_core.progress import progress
+from qd4v_core.reporting.reports import headline, write_metrics
+from qd4v_core.reporting.resampling import draws, write_resampled
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.requirements import require_learnable
 from qd4v_tools.readout.features import Pooling

@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from qd4v_pretrain.core.devices import default_workers
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.optimisers import load_optimiser, optimiser_tensors
-from qd4v_pretrain.core.progress import log, progress
-from qd4v_pretrain.core.stacking import Stacker
-from qd4v_pretrain.core.storage.checkpoints import STATE, Keeper
-from qd4v_pretrain.core.storage.tensor_files import load_strictly, read_tensors
-from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_core.devices import default_workers
+from qd4v_core.errors import InputError
+from qd4v_core.fitting.optimisers import load_optimiser, optimiser_tensors
+from qd4v_core.fitting.stacking import Stacker
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.progress import log, progress
+from qd4v_core.storage.checkpoints import STATE, Keeper
+from qd4v_core.storage.tensor_files import load_strictly, read_tensors
 from qd4v_tools.readout.basis import Head
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.views import View, Viewed

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from qd4v_pretrain.core.resampling import Interval, Resampler
+from qd4v_core.reporting.resampling import Interval, Resampler
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import resampled
 from qd4v_tools.readout.settings import Settings

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from PIL import Image
 
+from qd4v_core.data.decoding.bands import Bands
+from qd4v_core.prediction.tables import header_of, rows_of
+from qd4v_core.prediction.writer import Encoded, Entries, Named, Writer
+from qd4v_core.reporting.reports import as_csv
 from qd4v_dense.inference.results import Legend, ReadoutResult
-from qd4v_dense.inference.tables import header_of, rows_of
-from qd4v_dense.inference.writer import Encoded, Entries, Named, Writer
-from qd4v_pretrain.core.reports import as_csv
-from qd4v_pretrain.data.decoding.bands import Bands
 from qd4v_tools.readout.features import features_of
 from qd4v_tools.readout.store import Readout, warn_about_crops
 

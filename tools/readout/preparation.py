@@ -6,21 +6,21 @@ from pathlib import Path
 import torch
 import yaml
 
-from qd4v_dense.data.sides import has_sides
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.devices import choose_device
-from qd4v_pretrain.core.errors import require
-from qd4v_pretrain.core.progress import log, quietly
-from qd4v_pretrain.core.setting_files import read_settings
-from qd4v_pretrain.core.settings import as_stored
-from qd4v_pretrain.data import groups
-from qd4v_pretrain.data.decoding.run_range import deep_among, settle_range
-from qd4v_pretrain.data.finding.patterns import Patterns
-from qd4v_pretrain.data.placement import require_apart
-from qd4v_pretrain.data.split_records import began_with
-from qd4v_pretrain.models.defaults import CONVNEXT, DINOV2
-from qd4v_pretrain.models.features import FeatureExtractor
-from qd4v_pretrain.models.loading import absolute_sources, files_of_sources, load_extractor
+from qd4v_core import runs
+from qd4v_core.data import groups
+from qd4v_core.data.decoding.run_range import deep_among, settle_range
+from qd4v_core.data.finding.patterns import Patterns
+from qd4v_core.data.placement import require_apart
+from qd4v_core.data.sides import has_sides
+from qd4v_core.data.split_records import began_with
+from qd4v_core.devices import choose_device
+from qd4v_core.errors import require
+from qd4v_core.models.defaults import CONVNEXT, DINOV2
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.models.loading import absolute_sources, files_of_sources, load_extractor
+from qd4v_core.progress import log, quietly
+from qd4v_core.setting_files import read_settings
+from qd4v_core.settings import as_stored
 from qd4v_tools.readout.cache import files_of
 from qd4v_tools.readout.data.dataset import METRICS, Data
 from qd4v_tools.readout.data.sources import Source

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.progress import progress
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import Features, Pooling

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from qd4v_pretrain.core.reports import inline_image, report
+from qd4v_core.reporting.reports import inline_image, report
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import errors_of, spreads_of
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.models.ensemble import branch_names
-from qd4v_pretrain.models.features import FeatureExtractor
+from qd4v_core.errors import InputError, some
+from qd4v_core.models.ensemble import branch_names
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.solvers import scores
 

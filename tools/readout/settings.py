@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from qd4v_pretrain.core.devices import choose_dtype
-from qd4v_pretrain.core.errors import InputError, require
-from qd4v_pretrain.core.settings import SEED, setting
-from qd4v_pretrain.data.decoding.bands import Bands, in_range, require_bands, require_range
-from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.roles import BY_CONTENT, HELD_OUT_LIMITS, SPLIT_BY, require_folds
+from qd4v_core.data.decoding.bands import Bands, in_range, require_bands, require_range
+from qd4v_core.data.decoding.frames import DRAWN_ON
+from qd4v_core.data.roles import BY_CONTENT, HELD_OUT_LIMITS, SPLIT_BY, require_folds
+from qd4v_core.devices import choose_dtype
+from qd4v_core.errors import InputError, require
+from qd4v_core.settings import SEED, setting
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
 

@@ -6,18 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.settings import as_stored, keys_of, validated
-from qd4v_pretrain.core.storage.tensor_files import (
+from qd4v_core import runs
+from qd4v_core.data.roles import SHUFFLED
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.models.loading import load_extractor
+from qd4v_core.progress import log
+from qd4v_core.settings import as_stored, keys_of, validated
+from qd4v_core.storage.tensor_files import (
     load_strictly,
     read_tensors,
     rebuilding,
     write_tensors,
 )
-from qd4v_pretrain.data.roles import SHUFFLED
-from qd4v_pretrain.models.features import FeatureExtractor
-from qd4v_pretrain.models.loading import load_extractor
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_pretrain.core import runs
-from qd4v_pretrain.core.errors import InputError, all_at_once, require, some
-from qd4v_pretrain.core.progress import log, quietly
-from qd4v_pretrain.core.storage.checkpoints import STATE
-from qd4v_pretrain.core.storage.tensor_files import checksum, read_tensors
-from qd4v_pretrain.data.decoding.survey import check_images
-from qd4v_pretrain.data.learnt import write_without_score
-from qd4v_pretrain.data.roles import Parts
+from qd4v_core import runs
+from qd4v_core.data.decoding.survey import check_images
+from qd4v_core.data.learnt import write_without_score
+from qd4v_core.data.roles import Parts
+from qd4v_core.errors import InputError, all_at_once, require, some
+from qd4v_core.progress import log, quietly
+from qd4v_core.storage.checkpoints import STATE
+from qd4v_core.storage.tensor_files import checksum, read_tensors
 from qd4v_tools.readout.cache import FeatureCache, files_of, fingerprint_images
 from qd4v_tools.readout.data.requirements import differ, require_trainable
 from qd4v_tools.readout.evaluation import (

@@ -8,24 +8,24 @@ from pathlib import Path
 
 import numpy as np
 
+from qd4v_core.data.decoding.bands import Bands
+from qd4v_core.data.decoding.frames import Frame, find_frame
+from qd4v_core.data.decoding.survey import Seen, check_each, look_at
+from qd4v_core.data.finding.patterns import NO_PATTERNS, Patterns
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.fingerprints import fingerprint
+from qd4v_core.data.labels.unread import name_unread, no_labels
+from qd4v_core.data.limits import require_classes
+from qd4v_core.data.roles import Parts
+from qd4v_core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes import instances
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
 from qd4v_dense.data.boxes.objects import as_objects
 from qd4v_dense.data.boxes.poses import advice_on_points
 from qd4v_dense.data.boxes.read_as import AUTO, ReadAs
 from qd4v_dense.data.boxes.records import GroundTruth, Labelled
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.frames import Frame, find_frame
-from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at
-from qd4v_pretrain.data.finding.patterns import NO_PATTERNS, Patterns
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.fingerprints import fingerprint
-from qd4v_pretrain.data.labels.unread import name_unread, no_labels
-from qd4v_pretrain.data.limits import require_classes
-from qd4v_pretrain.data.roles import Parts
 
 _CLIPPED = "Boxes clipped at the edge"
 

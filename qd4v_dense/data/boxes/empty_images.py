@@ -11,12 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from qd4v_core.data.finding.results import is_prelabel
+from qd4v_core.errors import report_problems
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.read_as import for_either
 from qd4v_dense.data.boxes.records import Labelled
-from qd4v_pretrain.core.errors import report_problems
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.results import is_prelabel
 
 _FEWEST = 3  # fewer empty images are no pattern
 _MANY = 0.3

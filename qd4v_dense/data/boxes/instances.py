@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from qd4v_core.data.decoding.frames import Frame
+from qd4v_core.errors import InputError, some
 from qd4v_dense.data.boxes import outlines
 from qd4v_dense.data.boxes.poses import points_of
 from qd4v_dense.data.boxes.records import Box, Labelled, Pose
 from qd4v_dense.data.boxes.run_lengths import EMPTY, Bitmap
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.data.decoding.frames import Frame
 
 NO_OUTLINE = "Objects with no outline, which serve as boxes only"
 NO_PIXEL = "Outlines that enclose no pixel, whose objects serve as boxes only"

@@ -6,6 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from qd4v_core.data.finding.parts import joined_splits, parts_of
+from qd4v_core.data.finding.places import File, Place
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.labels import formats
+from qd4v_core.data.labels.label_files import identify
+from qd4v_core.data.labels.unread import refuse_format
+from qd4v_core.errors import some
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.empty_images import without_unlabelled
 from qd4v_dense.data.boxes.read_as import AUTO, EITHER, ReadAs
 from qd4v_dense.data.boxes.records import Labelled, Reading
@@ -13,14 +21,6 @@ from qd4v_dense.data.boxes.scribbles import read_scribbles
 from qd4v_dense.data.formats import box_tables, coco, cvat, label_studio, labelme, via, voc, yolo
 from qd4v_dense.data.formats.documents import Parse, read_documents
 from qd4v_dense.data.formats.sidecars import Sidecars
-from qd4v_pretrain.core.errors import some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.parts import joined_splits, parts_of
-from qd4v_pretrain.data.finding.places import File, Place
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.labels import formats
-from qd4v_pretrain.data.labels.label_files import identify
-from qd4v_pretrain.data.labels.unread import refuse_format
 
 _SIDECARS: dict[str, Callable[[Tree, Sequence[str], ReadAs], Sidecars | None]] = {
     "voc": voc.find,

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from qd4v_core.errors import some
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.layouts import BoxData
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import attach, skeletons_of_boxes
 from qd4v_dense.data.boxes.read_as import for_detector
 from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Joined, Labelled, corners_around
-from qd4v_pretrain.core.errors import some
-from qd4v_pretrain.core.progress import log
 
 _STROKES = "Lines and points, which have no box, are left out"
 _STRAYS = "Points that no object can be found for are left out"

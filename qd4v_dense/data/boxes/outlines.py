@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from qd4v_core.data.decoding.frames import Frame, Size
 from qd4v_dense.data.boxes.records import Box, Joined
 from qd4v_dense.data.boxes.run_lengths import EMPTY, Bitmap, coco_bitmap, rings_to_coco
-from qd4v_pretrain.data.decoding.frames import Frame, Size
 
 FAULTS = (ValueError, TypeError, KeyError, OverflowError)  # what a broken outline raises
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from qd4v_core.data.sides import mirror_names
 from qd4v_dense.data.boxes.records import Box, Labelled, Pose
-from qd4v_dense.data.sides import mirror_names
 
 _MARGIN = 0.1  # of the longer side, around keypoints that were drawn with no box
 

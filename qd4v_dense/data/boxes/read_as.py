@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from qd4v_pretrain.core.errors import require
+from qd4v_core.errors import require
 
 EMPTY_IMAGES = ("auto", "background", "unlabelled")
 COORDINATES = ("auto", "corner", "centre", "polygons", "keypoints")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.finding.files import tidy_name
+from qd4v_core.data.finding.files import tidy_name
+from qd4v_core.errors import InputError
 
 if TYPE_CHECKING:
     from qd4v_dense.data.boxes.run_lengths import Bitmap

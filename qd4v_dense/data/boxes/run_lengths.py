@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from pycocotools import mask as coco_masks
 
-from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.frames import Size
+from qd4v_core.data import limits
+from qd4v_core.data.decoding.frames import Size
 
 
 class Bitmap(NamedTuple):

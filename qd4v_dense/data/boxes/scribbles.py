@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import NO_OBJECT, RECTANGLES, Box, Labelled
-from qd4v_pretrain.core.progress import log
 
 CVAT_STROKES = ("polyline", "points")
 _BACKGROUNDS = ("background", NO_OBJECT)

@@ -5,15 +5,15 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.labels.box_columns import CLASS_TITLES, BoxColumns, find_box_columns, plain
+from qd4v_core.data.labels.tables import MISSING, NUMBER, Table, read_table
+from qd4v_core.errors import InputError, some
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.read_as import EITHER, for_detector
 from qd4v_dense.data.boxes.records import UNNAMED, Box, class_name, parsing, stated_size
 from qd4v_dense.data.formats.documents import Entry
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.labels.box_columns import CLASS_TITLES, BoxColumns, find_box_columns, plain
-from qd4v_pretrain.data.labels.tables import MISSING, NUMBER, Table, read_table
 
 _WORDS = {
     "corners": "left, top, right and bottom",

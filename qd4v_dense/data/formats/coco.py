@@ -3,6 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from qd4v_core.data.decoding.texts import read_json
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.finding.places import File
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import split_in
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.records import (
     Box,
@@ -14,13 +21,6 @@ from qd4v_dense.data.boxes.records import (
 )
 from qd4v_dense.data.boxes.run_lengths import coco_bitmap
 from qd4v_dense.data.formats.documents import Entry
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.finding.places import File
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import split_in
 
 
 def find_files(tree: Tree, keypoints: bool = False) -> list[File]:

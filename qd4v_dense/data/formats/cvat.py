@@ -6,6 +6,10 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from qd4v_core.data import limits
+from qd4v_core.data.decoding.texts import read_xml
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.finding.words import split_named
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.records import (
     Box,
@@ -18,10 +22,6 @@ from qd4v_dense.data.boxes.records import (
 from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.boxes.scribbles import CVAT_STROKES, stroke_width
 from qd4v_dense.data.formats.documents import Entry
-from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.texts import read_xml
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.finding.words import split_named
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
 POSES = ("skeleton", "points")

@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from qd4v_core.data.finding.files import IMAGES
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.finding.places import File
+from qd4v_core.data.finding.results import is_prelabel, is_unedited
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import SPLITS, split_in
+from qd4v_core.data.lists import find_lists
+from qd4v_core.data.splits import assign_splits, is_held_back, leave_out, settle_labelled
+from qd4v_core.errors import InputError, report_problems
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import Box, Labelled, Reading
-from qd4v_pretrain.core.errors import InputError, report_problems
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import IMAGES
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.finding.places import File
-from qd4v_pretrain.data.finding.results import is_prelabel, is_unedited
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import SPLITS, split_in
-from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.splits import assign_splits, is_held_back, leave_out, settle_labelled
 
 
 class Entry(NamedTuple):

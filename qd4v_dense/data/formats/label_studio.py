@@ -7,17 +7,17 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
 
+from qd4v_core.data.decoding.frames import Size
+from qd4v_core.data.decoding.texts import read_json
+from qd4v_core.data.finding.files import IMAGES
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.finding.words import split_named
+from qd4v_core.errors import InputError, some
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.records import UNNAMED, Box, class_name, parsing, stated_size
 from qd4v_dense.data.boxes.run_lengths import from_label_studio
 from qd4v_dense.data.formats.documents import Entry
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.frames import Size
-from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.files import IMAGES
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.finding.words import split_named
 
 _CHOICES = ("choice", "choices", "label", "class", "category")
 # What JSON-MIN adds to a task's own data, after the controls' results.

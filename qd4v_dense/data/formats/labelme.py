@@ -7,6 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from qd4v_core.data.decoding.texts import read_json
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.lists import find_lists
+from qd4v_core.data.pairing import split_pairs
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.read_as import ReadAs
 from qd4v_dense.data.boxes.records import (
@@ -20,11 +25,6 @@ from qd4v_dense.data.boxes.records import (
 )
 from qd4v_dense.data.boxes.scribbles import stroke_width
 from qd4v_dense.data.formats.sidecars import Sidecars, pair_format, pair_strays
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import split_pairs
 
 _STROKE = 10  # pixels: the width at which LabelMe's own converters paint a line or a point
 _STROKES = ("line", "linestrip", "point")

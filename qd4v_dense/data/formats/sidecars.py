@@ -5,12 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from qd4v_core.data.decoding.survey import check_each
+from qd4v_core.data.finding.finder import Finder, before_upload
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.pairing import Paired, Pairing, pair_files
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.records import Labelled, Reading
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.survey import check_each
-from qd4v_pretrain.data.finding.finder import Finder, before_upload
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.pairing import Paired, Pairing, pair_files
 
 
 class Sidecars(NamedTuple):

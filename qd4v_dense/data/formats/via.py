@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from qd4v_core.data.decoding.texts import read_json
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.errors import some
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.records import UNNAMED, Box, class_name, parsing
 from qd4v_dense.data.formats.documents import Entry
-from qd4v_pretrain.core.errors import some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.finder import Finder
 
 _SHAPES = ("rect", "polygon", "circle", "ellipse")
 # Attributes are the user's own. Of several, the class is the first that has one of these names.

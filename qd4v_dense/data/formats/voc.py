@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+from qd4v_core.data.decoding import texts
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.lists import Lists, find_lists
+from qd4v_core.data.pairing import split_pairs
 from qd4v_dense.data.boxes import shapes
 from qd4v_dense.data.boxes.read_as import ReadAs
 from qd4v_dense.data.boxes.records import Box, Labelled, class_name, parsing, stated_size
 from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
-from qd4v_pretrain.data.decoding import texts
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.lists import Lists, find_lists
-from qd4v_pretrain.data.pairing import split_pairs
 
 
 def find(tree: Tree, wanted: Sequence[str], read_as: ReadAs) -> Sidecars | None:

@@ -5,19 +5,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from qd4v_core.data import limits
+from qd4v_core.data.decoding.texts import read_lines
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.lists import find_lists
+from qd4v_core.data.pairing import split_pairs
+from qd4v_core.data.splits import leave_out
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.read_as import ReadAs
 from qd4v_dense.data.boxes.records import Box, Labelled, corners_around
 from qd4v_dense.data.formats.sidecars import Sidecars, pair_format
 from qd4v_dense.data.formats.yolo_rows import find_skeleton, numbers_in
 from qd4v_dense.data.formats.yolo_settings import Skeleton, read_settings
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.texts import read_lines
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import split_pairs
-from qd4v_pretrain.data.splits import leave_out
 
 
 def find(tree: Tree, wanted: Sequence[str], read_as: ReadAs) -> Sidecars | None:

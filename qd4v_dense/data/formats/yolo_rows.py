@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from qd4v_core.data import limits
+from qd4v_core.data.decoding.texts import read_lines
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.read_as import EITHER, for_detector, for_either
 from qd4v_dense.data.formats.yolo_settings import Skeleton
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.texts import read_lines
 
 _SAMPLED = 200
 

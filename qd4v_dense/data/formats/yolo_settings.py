@@ -7,16 +7,16 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qd4v_core.data import limits
+from qd4v_core.data.decoding.texts import mentions, read_lines, read_yaml
+from qd4v_core.data.finding.nearest import Nearest
+from qd4v_core.data.finding.places import File
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.lists import Lists
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import Pose, class_name
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.texts import mentions, read_lines, read_yaml
-from qd4v_pretrain.data.finding.nearest import Nearest
-from qd4v_pretrain.data.finding.places import File
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.lists import Lists
 
 _NAME_FILES = r"(_?classes|labels|obj)\.txt|.*\.names|_darknet\.labels"
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qd4v_core.data.decoding.bands import Bands
+from qd4v_core.data.decoding.survey import Seen, check_each, look_at, within_memory
+from qd4v_core.data.finding.looks import HANDFUL, is_smooth
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.files import read_mask
 from qd4v_dense.data.masks.layouts import Layout, Pair
 from qd4v_dense.data.masks.objects import OBJECTS
 from qd4v_dense.data.masks.values import NO_DATA
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.decoding.survey import Seen, check_each, look_at, within_memory
-from qd4v_pretrain.data.finding.looks import HANDFUL, is_smooth
 
 BLURRED = "Were they resized smoothly, antialiased, or once JPEGs? Export them with hard edges."
 _MOST_VALUES = 1000

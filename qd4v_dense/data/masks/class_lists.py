@@ -7,16 +7,16 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from qd4v_core.data import limits
+from qd4v_core.data.decoding.texts import read_json, read_lines
+from qd4v_core.data.finding.files import tidy_name
+from qd4v_core.data.finding.nearest import Nearest
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import CLASS_LISTS
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT
 from qd4v_dense.data.masks.polygons import BACKGROUND
 from qd4v_dense.data.masks.values import Value, code_of, value_of
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data import limits
-from qd4v_pretrain.data.decoding.texts import read_json, read_lines
-from qd4v_pretrain.data.finding.files import tidy_name
-from qd4v_pretrain.data.finding.nearest import Nearest
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import CLASS_LISTS
 
 _GAP = r"[\s,;:=]+"
 _MARK = r" *[,;:=\t][\s,;:=]*"  # after a name a space is not enough: it may be "class 1"

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from qd4v_core.data.limits import require_classes
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import NO_LABEL
 from qd4v_dense.data.masks.census import BLURRED, Census, Tally
 from qd4v_dense.data.masks.class_lists import ClassList
@@ -18,9 +21,6 @@ from qd4v_dense.data.masks.labels import BACKGROUNDS, Labels, ignored_codes
 from qd4v_dense.data.masks.objects import OBJECTS, require_classes_not_objects
 from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN, NO_PIXEL
 from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, is_colour, rgb_of, value_of
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.limits import require_classes
 
 _IGNORED_NAMES = ("ignore", "ignored", "__ignore__", "_ignore_")
 _VOC_VOID = code_of("#e0e0c0")

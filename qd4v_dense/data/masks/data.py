@@ -6,6 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from qd4v_core.data.decoding.bands import bands_in
+from qd4v_core.data.fingerprints import Content, fingerprint
+from qd4v_core.errors import InputError, report_problems, require, some
+from qd4v_core.settings import keys_of, validated
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.census import BLURRED, Census, take_census
 from qd4v_dense.data.masks.class_lists import ClassList, find_class_list, read_class_list
@@ -16,10 +20,6 @@ from qd4v_dense.data.masks.labels import UNKNOWN, Labels, ignored_codes
 from qd4v_dense.data.masks.layouts import Found, Layout, Pair
 from qd4v_dense.data.masks.legends import Legend
 from qd4v_dense.data.masks.values import code_of, value_of
-from qd4v_pretrain.core.errors import InputError, report_problems, require, some
-from qd4v_pretrain.core.settings import keys_of, validated
-from qd4v_pretrain.data.decoding.bands import bands_in
-from qd4v_pretrain.data.fingerprints import Content, fingerprint
 
 SETTINGS = list(dict.fromkeys([*keys_of(Layout), *keys_of(Labels), "value_range"]))
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from qd4v_core.data.decoding.frames import find_frame
+from qd4v_core.data.decoding.images import decode_upright, open_image, orientation
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.values import NO_DATA, NUMBERS, codes_of_colours
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.frames import find_frame
-from qd4v_pretrain.data.decoding.images import decode_upright, open_image, orientation
 
 IGNORE = 255
 

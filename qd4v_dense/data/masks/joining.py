@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
+from qd4v_core.data.limits import require_classes
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.census import Census
 from qd4v_dense.data.masks.class_lists import ClassList
 from qd4v_dense.data.masks.conventions import decide_labels
@@ -12,8 +14,6 @@ from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.known_sets import Known
 from qd4v_dense.data.masks.labels import UNKNOWN, Labels, ignored_codes
 from qd4v_dense.data.masks.values import code_of, value_of
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.limits import require_classes
 
 
 def decide_joined_labels(

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.data.decoding.texts import read_lines
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_core.data.decoding.texts import read_lines
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import SPLITS
 
 _CITYSCAPES = {
     **{7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole"},

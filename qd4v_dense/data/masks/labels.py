@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from qd4v_core.errors import InputError, did_you_mean, require
 from qd4v_dense.data.boxes.records import NO_LABEL
 from qd4v_dense.data.masks.drawing import Palette
 from qd4v_dense.data.masks.files import IGNORE, read_mask
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.masks.polygons import BACKGROUND
 from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, rgb_of, value_of
-from qd4v_pretrain.core.errors import InputError, did_you_mean, require
 
 UNKNOWN = -1
 BACKGROUNDS = (BACKGROUND, "_background_", "__background__", "bg")

@@ -12,6 +12,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from qd4v_core.data.decoding.bands import require_bands
+from qd4v_core.data.decoding.frames import DRAWN_ON
+from qd4v_core.data.finding.parts import MASKS, joined_splits, parts_of
+from qd4v_core.data.finding.patterns import Patterns
+from qd4v_core.data.finding.readings import require_one_reading
+from qd4v_core.data.finding.tree import Tree, folder_of
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.labels.label_files import identify
+from qd4v_core.data.labels.unread import name_unread, no_labels
+from qd4v_core.data.lists import find_lists
+from qd4v_core.data.pairing import Pairing, pair_files, split_pairs
+from qd4v_core.data.roles import (
+    BY_CONTENT,
+    HELD_OUT,
+    HELD_OUT_LIMITS,
+    SHUFFLED,
+    SPLIT_BY,
+    Parts,
+    Splitter,
+    require_splits,
+)
+from qd4v_core.errors import InputError, NoLabelsError
+from qd4v_core.progress import log
+from qd4v_core.settings import checked, setting
 from qd4v_dense.data.boxes.layouts import OUTLINED, BoxData, read_annotations
 from qd4v_dense.data.boxes.poses import advice_on_points
 from qd4v_dense.data.boxes.read_as import COORDINATES, EMPTY_IMAGES, ReadAs
@@ -27,30 +51,6 @@ from qd4v_dense.data.masks.refusals import (
     unpaired,
 )
 from qd4v_dense.data.masks.unfinished import without_unlabelled_masks
-from qd4v_pretrain.core.errors import InputError, NoLabelsError
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.core.settings import checked, setting
-from qd4v_pretrain.data.decoding.bands import require_bands
-from qd4v_pretrain.data.decoding.frames import DRAWN_ON
-from qd4v_pretrain.data.finding.parts import MASKS, joined_splits, parts_of
-from qd4v_pretrain.data.finding.patterns import Patterns
-from qd4v_pretrain.data.finding.readings import require_one_reading
-from qd4v_pretrain.data.finding.tree import Tree, folder_of
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.labels.label_files import identify
-from qd4v_pretrain.data.labels.unread import name_unread, no_labels
-from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import Pairing, pair_files, split_pairs
-from qd4v_pretrain.data.roles import (
-    BY_CONTENT,
-    HELD_OUT,
-    HELD_OUT_LIMITS,
-    SHUFFLED,
-    SPLIT_BY,
-    Parts,
-    Splitter,
-    require_splits,
-)
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
 # Earlier runs' configs lack these keys.

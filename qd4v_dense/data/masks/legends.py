@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qd4v_core.data.finding.nearest import Nearest
+from qd4v_core.data.finding.results import is_prelabel
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.records import NO_LABEL
 from qd4v_dense.data.masks.class_lists import find_rivals, list_files, read_class_list
 from qd4v_dense.data.masks.files import IGNORE, read_mask
 from qd4v_dense.data.masks.polygons import class_of
 from qd4v_dense.data.masks.values import NO_DATA, Value, code_of
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.finding.nearest import Nearest
-from qd4v_pretrain.data.finding.results import is_prelabel
-from qd4v_pretrain.data.finding.tree import Tree
 
 _BLANKS = (IGNORE, NO_DATA, code_of("#e0e0c0"))  # the last is VOC's colour for no label
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.files import read_mask
-from qd4v_pretrain.core.errors import InputError
 
 OBJECTS = (
     "If each value is an object, add --cfg-options dataset.numbers=objects to learn the objects "

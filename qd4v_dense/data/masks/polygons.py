@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qd4v_core.data.decoding.frames import Size, find_frame
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.outlines import FAULTS, paint_outline
 from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Labelled
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.frames import Size, find_frame
 
 BACKGROUND = "background"
 LIFTED = "Shapes that a larger one would have hidden are painted on top of it"

@@ -1,12 +1,12 @@
 """Says why a segmenter cannot learn from a folder's masks as they lie, and what to pass."""
 
-from qd4v_pretrain.core.errors import InputError, NoLabelsError
-from qd4v_pretrain.data.finding.looks import Look, kinds_of, look_of
-from qd4v_pretrain.data.finding.readings import flag_for, how_to_pair, require_one_reading
-from qd4v_pretrain.data.finding.sides import is_preview
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.twins import find_twins
-from qd4v_pretrain.data.pairing import Pairing
+from qd4v_core.data.finding.looks import Look, kinds_of, look_of
+from qd4v_core.data.finding.readings import flag_for, how_to_pair, require_one_reading
+from qd4v_core.data.finding.sides import is_preview
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.twins import find_twins
+from qd4v_core.data.pairing import Pairing
+from qd4v_core.errors import InputError, NoLabelsError
 
 _ADD_IMAGES = (
     "Put the images that they were drawn on in a folder images/ there, or export the labels again "

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.pairing import Paired
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.empty_images import without_unlabelled
 from qd4v_dense.data.boxes.records import Labelled
 from qd4v_dense.data.masks.files import read_mask
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.pairing import Paired
 
 _CVATS_LIST = r"label_?map\.txt|label_colors\.txt"
 

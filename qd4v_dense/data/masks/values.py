@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_pretrain.core.errors import some
+from qd4v_core.errors import some
 
 NUMBERS = range(-32768, 65536)
 NO_DATA = NUMBERS[0]  # the code of pixels that a file itself says have no value

@@ -7,14 +7,14 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
+from qd4v_core.models.caching import MapCache
+from qd4v_core.models.features import Maps
+from qd4v_core.progress import progress
+from qd4v_core.storage.feature_store import FeatureStore
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.schedule import View, ViewSchedule
 from qd4v_dense.det.data.views import Input, ViewReader
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_pretrain.core.progress import progress
-from qd4v_pretrain.core.storage.feature_store import FeatureStore
-from qd4v_pretrain.models.caching import MapCache
-from qd4v_pretrain.models.features import Maps
 
 _WORTH_KEEPING = 1.5  # times that a process will see each view
 _MEASURED = 4  # batches, whose maps' statistics standardise all the others

@@ -8,12 +8,12 @@ from detectron2.config import CfgNode
 from detectron2.data import DatasetCatalog, MetadataCatalog
 from detectron2.structures import BoxMode
 
+from qd4v_core.errors import InputError, did_you_mean, require
+from qd4v_core.progress import log
 from qd4v_dense.data.boxes.layouts import BoxData
 from qd4v_dense.data.boxes.objects import as_objects
 from qd4v_dense.data.boxes.records import Box, Labelled, class_name, parsing, stated_size
 from qd4v_dense.data.formats import coco
-from qd4v_pretrain.core.errors import InputError, did_you_mean, require
-from qd4v_pretrain.core.progress import log
 
 REGISTERED = "registered"
 

@@ -10,11 +10,11 @@ from detectron2.config import CfgNode
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.errors import InputError
 from qd4v_dense.det.config import bands_of, mirror_of
 from qd4v_dense.det.data.schedule import View, ViewSchedule
 from qd4v_dense.det.data.targets import targets_of
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_image
 
 Input = dict[str, Any]
 

@@ -14,12 +14,12 @@ from mmengine.dataset import BaseDataset, InfiniteSampler
 from mmseg.registry import DATA_SAMPLERS, DATASETS
 from mmseg.utils import dataset_aliases, get_classes, get_palette
 
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.errors import InputError, all_at_once, require
 from qd4v_dense.data.masks.class_lists import find_class_list
 from qd4v_dense.data.masks.data import SETTINGS, examine, layout_of, settled_labels
 from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Found, Layout, Pair
 from qd4v_dense.seg.data.registered import read_layout
-from qd4v_pretrain.core.errors import InputError, all_at_once, require
-from qd4v_pretrain.data.finding.words import SPLITS
 
 PARTS = ("fit", "held_out", "report")
 

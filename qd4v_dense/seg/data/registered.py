@@ -10,11 +10,11 @@ from typing import Any
 from mmseg.datasets import BaseSegDataset
 from mmseg.registry import DATASETS
 
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.errors import InputError, did_you_mean
+from qd4v_core.progress import log
 from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.masks.layouts import Found, Layout, Pair
-from qd4v_pretrain.core.errors import InputError, did_you_mean
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.tree import Tree
 
 
 def unwrapped(section: Mapping[str, Any], root: str | None = None) -> list[dict[str, Any]]:

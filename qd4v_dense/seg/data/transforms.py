@@ -9,11 +9,11 @@ from mmcv.transforms import BaseTransform
 from mmseg.registry import TRANSFORMS
 from PIL import Image
 
+from qd4v_core.data.decoding.bands import Bands, ValueRange, in_range, require_bands
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.settings import checked
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.sizing import Sizing
-from qd4v_pretrain.core.settings import checked
-from qd4v_pretrain.data.decoding.bands import Bands, ValueRange, in_range, require_bands
-from qd4v_pretrain.data.decoding.images import read_image
 
 LOAD_IMAGE = ["QDLoadImage", "QDLoadPicture"]
 

@@ -15,13 +15,13 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 from torch.nn import functional as F
 
+from qd4v_core.prediction.writer import Named
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.run_lengths import Bitmap
+from qd4v_dense.data.formats.coco_writer import Coco
 from qd4v_dense.inference.results import DetectionResult, Legend
-from qd4v_dense.inference.writer import Named
-from qd4v_dense.prelabels.coco import Coco
 
 SEEDS, NAMES, KEYPOINTS = st.integers(0, 2**32 - 1), ["a", "b", "c"], ["head", "tail"]
 

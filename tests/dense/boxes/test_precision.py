@@ -11,12 +11,12 @@ from detectron2.structures import Boxes, Instances
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qd4v_core.reporting.resampling import Resampler, draws
 from qd4v_dense.boxes.intervals import intervals_of
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_pretrain.core.resampling import Resampler, draws
 from qd4v_tools.scenes import write_voc_scenes
 
 NAMES = ["ball", "house", "tree"]

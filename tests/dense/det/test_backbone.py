@@ -10,9 +10,9 @@ from detectron2.utils.events import EventStorage
 from samples import DEVICES, assert_same_state, tiny_ensemble
 from torch.nn import functional as F
 
+from qd4v_core.errors import InputError
+from qd4v_core.models.loading import load_ensemble, load_extractor, save_ensemble
 from qd4v_dense.det import QDBackbone, add_qd4v_config
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.loading import load_ensemble, load_extractor, save_ensemble
 
 ZOO = Path(detectron2.__file__).parent / "model_zoo" / "configs"
 CAFFE = {"pixel_mean": [103.5, 116.3, 123.7], "pixel_std": [1.0, 2.0, 3.0], "input_format": "BGR"}

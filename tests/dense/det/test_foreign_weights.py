@@ -8,7 +8,7 @@ import torch
 from detectron2.config import get_cfg
 from detectron2.modeling import build_backbone
 
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_core.models.loading import load_ensemble
 from qd4v_tools.convert import convert
 
 

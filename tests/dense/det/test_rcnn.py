@@ -9,12 +9,12 @@ from detectron2.utils.events import EventStorage
 from samples import DEVICES, QUICK_DETECTOR, ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_dense.det.commands.costs import count_costs
-from qd4v_dense.det.commands.settings import read_config
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.data.schedule import View, ViewSchedule
 from qd4v_dense.det.data.views import ViewReader
 from qd4v_dense.det.rcnn import as_detections
+from qd4v_dense.det.task.costs import count_costs
+from qd4v_dense.det.task.settings import read_config
 
 
 @pytest.fixture(scope="module")

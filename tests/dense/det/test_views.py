@@ -8,9 +8,9 @@ from detectron2.structures import BitMasks
 from samples import ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_dense.det.commands.settings import read_config
 from qd4v_dense.det.data.schedule import View, ViewSchedule
 from qd4v_dense.det.data.views import ViewReader
+from qd4v_dense.det.task.settings import read_config
 
 POSED = {"QD4V.DATA.KEYPOINTS": KEYPOINTS, "QD4V.DATA.KEYPOINT_PAIRS": [KEYPOINTS[1:]]}
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
 
+from qd4v_core.exporting.resizing import bicubic, bilinear
+from qd4v_core.exporting.tracing import trace_graph
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.exporting.boxes import fused
-from qd4v_dense.exporting.resizing import bicubic, bilinear
-from qd4v_dense.exporting.tracing import trace_graph
 
 SIZES = {"x": {2: "height", 3: "width"}, "y": {2: "rows", 3: "columns"}}
 SIDES = st.integers(1, 200)

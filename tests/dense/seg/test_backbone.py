@@ -10,9 +10,9 @@ import qd4v_dense.seg  # noqa: F401
 # isort: split
 from mmengine.runner.checkpoint import load_state_dict
 
+from qd4v_core.errors import InputError
+from qd4v_core.models.loading import load_ensemble, save_ensemble
 from qd4v_dense.seg.backbone import QDBackbone
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.loading import load_ensemble, save_ensemble
 
 IMAGES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
 

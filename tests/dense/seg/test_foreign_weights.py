@@ -9,8 +9,8 @@ import qd4v_dense.seg  # noqa: F401
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_core.errors import InputError
+from qd4v_core.models.loading import load_ensemble
 
 
 def write_checkpoint(folder, scenes, backbone):

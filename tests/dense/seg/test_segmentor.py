@@ -16,13 +16,13 @@ from mmengine.runner import Runner
 from mmseg.evaluation import IoUMetric
 from mmseg.models import SegTTAModel
 
-from qd4v_dense.probe.fusion import JOINT_METHODS
-from qd4v_dense.seg.commands.predictor import Predictor
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.models.loading import load_ensemble
+from qd4v_dense.pixels.fusion import JOINT_METHODS
+from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.store import build_model, load_segmenter
 from qd4v_dense.seg.metric import QDMetric
-from qd4v_dense.seg.store import build_model, load_segmenter
 from qd4v_dense.seg.tta import QDTTAModel
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.models.loading import load_ensemble
 from qd4v_tools.scenes import draw_scene
 
 

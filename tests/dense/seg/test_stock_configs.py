@@ -19,10 +19,10 @@ from mmengine.structures import PixelData
 from mmseg.apis import inference_model, init_model, show_result_pyplot
 from mmseg.structures import SegDataSample
 
+from qd4v_core.models.loading import save_ensemble
+from qd4v_dense.pixels.task.store import build_model, load_segmenter, save_segmenter
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.data.dataset import QDSegDataset
-from qd4v_dense.seg.store import build_model, load_segmenter, save_segmenter
-from qd4v_pretrain.models.loading import save_ensemble
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict
 from qd4v_tools.scenes import CLASSES, draw_scene

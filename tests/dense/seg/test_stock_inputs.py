@@ -7,7 +7,7 @@ import qd4v_dense.seg  # noqa: F401
 # isort: split
 from mmengine.runner import Runner
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 
 
 def stock_runner(backbone, scenes, folder, normalisation):

@@ -9,10 +9,10 @@ from mmseg.registry import MODELS
 from seg_samples import SMALL_CROPS
 
 import qd4v
-from qd4v_dense.seg.store import read_segmenter
+from qd4v_core.errors import InputError
+from qd4v_core.storage.tensor_files import read_tensors, write_tensors
+from qd4v_dense.pixels.task.store import read_segmenter
 from qd4v_dense.seg.vetting import vet
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.storage.tensor_files import read_tensors, write_tensors
 
 
 class Touch:

@@ -6,8 +6,8 @@ from samples import DEVICES
 from scipy.stats import ks_2samp
 from torchvision.transforms import RandomResizedCrop
 
+from qd4v_core.errors import InputError
 from qd4v_pretrain.augment.transforms import DRAWS, PUBLISHED, RADAR, crop_boxes, read_transforms
-from qd4v_pretrain.core.errors import InputError
 
 OTHERS = ["vflip", "shift", "saturation", "hue", "RandomPerspective(0.6, p=1)"]
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from qd4v_core.models.ensemble import branch_names
 from qd4v_pretrain.augment.transforms import RADAR
 from qd4v_pretrain.measure.plots import radar
-from qd4v_pretrain.models.ensemble import branch_names
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qd4v_core.errors import InputError
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, read_transforms
-from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.measure.targets import read_targets
 from qd4v_pretrain.train.recipe import Recipe
 

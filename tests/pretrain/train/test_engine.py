@@ -13,8 +13,8 @@ from samples import (
     trained,
 )
 
+from qd4v_core.errors import InputError
 from qd4v_pretrain.augment.transforms import read_transforms
-from qd4v_pretrain.core.errors import InputError
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.train.batches import run_branch
 

@@ -15,7 +15,7 @@ from samples import (
 )
 from torch.nn import functional as F
 
-from qd4v_pretrain.core.setting_files import read_settings
+from qd4v_core.setting_files import read_settings
 from qd4v_pretrain.train.recipe import Recipe
 
 SMALL = {"members": 3, "steps": 4, "batch_size": 8, "size": 32}

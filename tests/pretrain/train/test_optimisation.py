@@ -1,6 +1,6 @@
 import pytest
 
-from qd4v_pretrain.core.optimisers import lr_factor
+from qd4v_core.fitting.optimisers import lr_factor
 from qd4v_pretrain.train.optimisation import average_decay
 
 

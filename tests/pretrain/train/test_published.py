@@ -5,9 +5,9 @@ import timm
 import torch
 from samples import ROOT, random_model, slow, write_image
 
-from qd4v_pretrain.core.processes import Processes
-from qd4v_pretrain.core.setting_files import read_settings
-from qd4v_pretrain.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.setting_files import read_settings
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import prepare
 from qd4v_pretrain.train.recipe import Recipe

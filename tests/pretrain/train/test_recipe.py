@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from samples import ROOT
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.setting_files import read_settings
+from qd4v_core.errors import InputError
+from qd4v_core.setting_files import read_settings
 from qd4v_pretrain.train.recipe import Recipe
 
 

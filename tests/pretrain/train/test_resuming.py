@@ -9,10 +9,10 @@ import torch
 import yaml
 from samples import DEVICES, assert_same_state, contents, tiny_trainer, trained
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.storage.checkpoints import Keeper
-from qd4v_pretrain.core.storage.tensor_files import FORMATS
-from qd4v_pretrain.models.loading import load_ensemble
+from qd4v_core.errors import InputError
+from qd4v_core.models.loading import load_ensemble
+from qd4v_core.storage.checkpoints import Keeper
+from qd4v_core.storage.tensor_files import FORMATS
 from qd4v_pretrain.train import engine, members, resuming
 from qd4v_pretrain.train.step_log import read_steps
 from qd4v_tools.cli import main

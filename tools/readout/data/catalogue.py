@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import require_folder
-from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_core.data.finding.files import require_folder
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.errors import InputError, some
+from qd4v_core.progress import log
 from qd4v_tools.readout.data import published_classes as classes
 from qd4v_tools.readout.data import published_imagenet as imagenet
 from qd4v_tools.readout.data import published_targets as targets

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.words import is_unlabelled
-from qd4v_pretrain.data.labels.box_columns import CLASS_TITLES, find_box_columns, plain
-from qd4v_pretrain.data.labels.tables import MISSING, NUMBER
-from qd4v_pretrain.data.splits import leave_out
+from qd4v_core.data.finding.words import is_unlabelled
+from qd4v_core.data.labels.box_columns import CLASS_TITLES, find_box_columns, plain
+from qd4v_core.data.labels.tables import MISSING, NUMBER
+from qd4v_core.data.splits import leave_out
+from qd4v_core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.tables import Rows
 

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from qd4v_pretrain.data.carving import Carve
-from qd4v_pretrain.data.decoding.bands import Bands, take_bands
-from qd4v_pretrain.data.decoding.images import read_image
-from qd4v_pretrain.data.finding.files import tidy_name
-from qd4v_pretrain.data.finding.tree import folder_of
-from qd4v_pretrain.data.finding.words import SPLITS
-from qd4v_pretrain.data.roles import Parts, Splitter, last_split
-from qd4v_pretrain.data.split_records import AS_PUBLISHED, BY_CONTENT, runs_among
-from qd4v_pretrain.models.loading import files_of_sources
+from qd4v_core.data.carving import Carve
+from qd4v_core.data.decoding.bands import Bands, take_bands
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.data.finding.files import tidy_name
+from qd4v_core.data.finding.tree import folder_of
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.roles import Parts, Splitter, last_split
+from qd4v_core.data.split_records import AS_PUBLISHED, BY_CONTENT, runs_among
+from qd4v_core.models.loading import files_of_sources
 from qd4v_tools.readout.data.carving import carve
 from qd4v_tools.readout.settings import Settings
 

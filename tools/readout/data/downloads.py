@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from qd4v_pretrain.core.errors import some
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import is_hidden
+from qd4v_core.data.finding.files import is_hidden
+from qd4v_core.errors import some
+from qd4v_core.progress import log
 
 _DEPTH = 4  # as of imagenet/ILSVRC/Data/CLS-LOC/train, from the folder above it
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".zip.001")

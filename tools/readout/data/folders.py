@@ -4,17 +4,17 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import IMAGES, find_images, subfolders, walk
-from qd4v_pretrain.data.finding.looks import Look, look_of
-from qd4v_pretrain.data.finding.readings import flag_for
-from qd4v_pretrain.data.finding.tree import Tree, unwrap
-from qd4v_pretrain.data.finding.words import is_unlabelled, meaning, split_named
-from qd4v_pretrain.data.labels.unread import foreign_labels, no_labels
-from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.pairing import pair_files
-from qd4v_pretrain.data.splits import assign_splits, leave_out, settle
+from qd4v_core.data.finding.files import IMAGES, find_images, subfolders, walk
+from qd4v_core.data.finding.looks import Look, look_of
+from qd4v_core.data.finding.readings import flag_for
+from qd4v_core.data.finding.tree import Tree, unwrap
+from qd4v_core.data.finding.words import is_unlabelled, meaning, split_named
+from qd4v_core.data.labels.unread import foreign_labels, no_labels
+from qd4v_core.data.lists import find_lists
+from qd4v_core.data.pairing import pair_files
+from qd4v_core.data.splits import assign_splits, leave_out, settle
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 
 _Row = tuple[ImageRef, str, str]

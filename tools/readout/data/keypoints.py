@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qd4v_pretrain.core.errors import InputError, report_problems
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.frames import find_frame
-from qd4v_pretrain.data.decoding.texts import read_json
-from qd4v_pretrain.data.finding.files import IMAGES
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import split_in
-from qd4v_pretrain.data.lists import Lists, find_lists
-from qd4v_pretrain.data.splits import assign_splits, settle, settle_labelled
+from qd4v_core.data.decoding.frames import find_frame
+from qd4v_core.data.decoding.texts import read_json
+from qd4v_core.data.finding.files import IMAGES
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import split_in
+from qd4v_core.data.lists import Lists, find_lists
+from qd4v_core.data.splits import assign_splits, settle, settle_labelled
+from qd4v_core.errors import InputError, report_problems
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.matlab import read_mat
 

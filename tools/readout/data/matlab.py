@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.core.work.shrinking import raise_if_out_of_memory
+from qd4v_core.errors import InputError
+from qd4v_core.shrinking import raise_if_out_of_memory
 
 # Its arguments are the file, the variable and our `sys.path`. It answers with a value or an error.
 _READER = """

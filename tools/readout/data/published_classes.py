@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from qd4v_pretrain.data.decoding.texts import read_lines
-from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_core.data.decoding.texts import read_lines
+from qd4v_core.data.finding.words import SPLITS
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate, present
 from qd4v_tools.readout.data.folders import in_classes

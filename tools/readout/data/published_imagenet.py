@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.texts import read_json, read_lines
-from qd4v_pretrain.data.finding.files import find_images, subfolders
+from qd4v_core.data.decoding.texts import read_json, read_lines
+from qd4v_core.data.finding.files import find_images, subfolders
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate
 from qd4v_tools.readout.data.folders import in_classes

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.decoding.texts import read_json, read_lines
-from qd4v_pretrain.data.finding.files import find_files, find_images
-from qd4v_pretrain.data.finding.words import SPLITS
+from qd4v_core.data.decoding.texts import read_json, read_lines
+from qd4v_core.data.finding.files import find_files, find_images
+from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import Data, ImageRef
 from qd4v_tools.readout.data.downloads import find, locate, present
 from qd4v_tools.readout.data.keypoints import Pose, of_poses, read_leeds

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.data.roles import Parts
+from qd4v_core.data.roles import Parts
+from qd4v_core.errors import InputError, some
 from qd4v_tools.readout.data.dataset import Data, Rows
 from qd4v_tools.readout.scoring import require_scorable
 

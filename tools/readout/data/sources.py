@@ -8,17 +8,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from qd4v_core.data.decoding.bands import Bands
+from qd4v_core.data.finding.files import IMAGES
+from qd4v_core.data.finding.patterns import NO_PATTERNS, Patterns
+from qd4v_core.data.finding.tree import Tree, unwrap
+from qd4v_core.data.finding.words import SPLITS, split_in
+from qd4v_core.data.labels.label_files import identify
+from qd4v_core.data.labels.unread import name_unread, refuse_format
+from qd4v_core.data.limits import require_classes
+from qd4v_core.errors import InputError, NoLabelsError, apart, did_you_mean
+from qd4v_core.progress import held_back
 from qd4v_dense.data.boxes.layouts import TAGGED, read_annotations
-from qd4v_pretrain.core.errors import InputError, NoLabelsError, apart, did_you_mean
-from qd4v_pretrain.core.progress import held_back
-from qd4v_pretrain.data.decoding.bands import Bands
-from qd4v_pretrain.data.finding.files import IMAGES
-from qd4v_pretrain.data.finding.patterns import NO_PATTERNS, Patterns
-from qd4v_pretrain.data.finding.tree import Tree, unwrap
-from qd4v_pretrain.data.finding.words import SPLITS, split_in
-from qd4v_pretrain.data.labels.label_files import identify
-from qd4v_pretrain.data.labels.unread import name_unread, refuse_format
-from qd4v_pretrain.data.limits import require_classes
 from qd4v_tools.readout.data.catalogue import CATALOGUE, read_named
 from qd4v_tools.readout.data.columns import of_rows, of_tags
 from qd4v_tools.readout.data.dataset import Data, ImageRef

@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qd4v_pretrain.core.errors import InputError, report_problems
-from qd4v_pretrain.core.progress import log
-from qd4v_pretrain.data.finding.files import IMAGES, is_hidden, subfolders
-from qd4v_pretrain.data.finding.finder import Finder
-from qd4v_pretrain.data.finding.tree import Tree
-from qd4v_pretrain.data.finding.words import (
+from qd4v_core.data.finding.files import IMAGES, is_hidden, subfolders
+from qd4v_core.data.finding.finder import Finder
+from qd4v_core.data.finding.tree import Tree
+from qd4v_core.data.finding.words import (
     CLASS_LISTS,
     SPLIT_FILES,
     split_in,
     split_named,
 )
-from qd4v_pretrain.data.labels.formats import SHEETS
-from qd4v_pretrain.data.labels.tables import read_table
-from qd4v_pretrain.data.lists import find_lists
-from qd4v_pretrain.data.splits import assign_splits, leave_out, settle_labelled
+from qd4v_core.data.labels.formats import SHEETS
+from qd4v_core.data.labels.tables import read_table
+from qd4v_core.data.lists import find_lists
+from qd4v_core.data.splits import assign_splits, leave_out, settle_labelled
+from qd4v_core.errors import InputError, report_problems
+from qd4v_core.progress import log
 from qd4v_tools.readout.data.dataset import ImageRef
 
 

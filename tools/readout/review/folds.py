@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qd4v_pretrain.core.learning_curves import as_curve
-from qd4v_pretrain.core.progress import progress, without_bars
-from qd4v_pretrain.core.reports import headline
-from qd4v_pretrain.core.resampling import Resampler
-from qd4v_pretrain.core.verdicts import describe_out_of_fold
-from qd4v_pretrain.data.roles import Parts
+from qd4v_core.data.roles import Parts
+from qd4v_core.progress import progress, without_bars
+from qd4v_core.reporting.learning_curves import as_curve
+from qd4v_core.reporting.reports import headline
+from qd4v_core.reporting.resampling import Resampler
+from qd4v_core.reporting.verdicts import describe_out_of_fold
 from qd4v_tools.readout.data.requirements import differ
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.intervals import groups_in, intervals_of

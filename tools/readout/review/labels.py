@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from qd4v_dense.review.coverage import Look, disagreement
-from qd4v_dense.review.ranking import NOTHING, Finding, Suspect, unusual
-from qd4v_pretrain.core.errors import all_at_once
+from qd4v_core.errors import all_at_once
+from qd4v_core.pipeline.coverage import Look, disagreement
+from qd4v_core.pipeline.ranking import NOTHING, Finding, Suspect, unusual
 from qd4v_tools.readout import report
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.requirements import require_learnable

@@ -8,8 +8,8 @@ from scipy import stats
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_pretrain.core.errors import InputError, some
-from qd4v_pretrain.core.progress import log, progress
+from qd4v_core.errors import InputError, some
+from qd4v_core.progress import log, progress
 from qd4v_tools.readout.basis import Basis
 from qd4v_tools.readout.solvers.logistic import fit_logistic
 

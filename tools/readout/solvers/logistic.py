@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_dense.probe.lbfgs import minimise
+from qd4v_core.fitting.lbfgs import minimise
 from qd4v_tools.readout.basis import Basis, Choice, Head
 
 PUBLISHED = np.logspace(5, -6, 45).tolist()

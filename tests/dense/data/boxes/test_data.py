@@ -5,10 +5,10 @@ from forms import ITEMS, as_coco, as_labelme, put, read_detection, write_each, w
 from PIL import Image
 from samples import turned
 
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.data import check_boxes, fingerprint_boxes, read_boxes
 from qd4v_dense.data.boxes.records import Box, Labelled
-from qd4v_pretrain.core.errors import InputError
-from qd4v_pretrain.data.decoding.images import read_image
 from qd4v_tools.scenes import draw_scene, write_voc_scenes
 
 NAMES = ["ball", "house", "tree"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from forms import ITEMS, put, read_segmentation
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 
 
 def read(root, values, names=None, masks="masks", stem="a", **settings):

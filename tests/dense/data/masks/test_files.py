@@ -4,10 +4,10 @@ import tifffile
 from PIL import Image, ImageOps
 from samples import turned, write_image, write_values
 
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.files import read_mask
 from qd4v_dense.inference.plain import encode_mask
-from qd4v_pretrain.core.errors import InputError
 
 VALUES = np.arange(12, dtype=np.uint8).reshape(3, 4)
 

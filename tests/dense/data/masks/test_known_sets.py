@@ -5,8 +5,8 @@ from published.cityscapes import write_cityscapes
 from published.files import write_lines
 from samples import write_image, write_values
 
+from qd4v_core.data.finding.tree import Tree
 from qd4v_dense.data.masks.known_sets import recognise
-from qd4v_pretrain.data.finding.tree import Tree
 from qd4v_tools.check import check
 
 

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.layouts import Layout
-from qd4v_pretrain.core.errors import InputError
 
 
 def tree(root, splits, images="images/{split}", masks="masks/{split}", count=10):

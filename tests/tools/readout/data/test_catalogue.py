@@ -12,7 +12,7 @@ from published import regression
 from published.files import write_unread
 from torchvision import datasets
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.readout.data.catalogue import CATALOGUE, _with_sizes
 from qd4v_tools.readout.data.dataset import SPLITS, Data, ImageRef
 from qd4v_tools.readout.data.sources import Source

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from samples import turned, write_image
 from scipy.io import savemat
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.readout.data.sources import Source
 
 NAMES = ["a.jpg", "b é.jpg", "c.v2.png"]

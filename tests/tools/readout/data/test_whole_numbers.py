@@ -1,7 +1,7 @@
 import pytest
 from samples import write_image
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.readout.data.sources import Source
 
 

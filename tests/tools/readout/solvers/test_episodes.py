@@ -4,7 +4,7 @@ import torch
 from samples import DEVICES
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
-from qd4v_pretrain.core.errors import InputError
+from qd4v_core.errors import InputError
 from qd4v_tools.readout.solvers.episodes import draw_episodes, interval, solve_episodes
 
 LABELS = np.repeat(np.arange(6), [12, 12, 12, 8, 3, 1])

@@ -1,0 +1,106 @@
+"""Reads text, JSON, XML and YAML in the encodings that people's tools write, within limits.
+
+The decoders are imported on first use, since the device tests run where they are not installed.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import Element, ParseError
+
+import yaml
+
+from qd4v_core.data import limits
+from qd4v_core.data.finding.files import read_bytes
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
+
+_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
+    """The stripped, non-empty lines."""
+    lines = (line.strip() for line in re.split("[\r\n]", read_text(path, most_mb)))
+    return [line for line in lines if line]
+
+
+def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
+    from bs4.dammit import EncodingDetector, UnicodeDammit
+
+    if (raw := read_bytes(path, most_mb)) in _EMPTY:  # UnicodeDammit takes no text for a failure
+        return ""
+    declared = EncodingDetector.find_declared_encoding(raw)
+    decoded = UnicodeDammit(
+        raw,
+        known_definite_encodings=[declared] if declared else [],
+        user_encodings=_candidates(raw),
+        exclude_encodings=["utf-16"],  # .NET declares it in 8-bit files. The real one has a BOM
+    )
+    text, encoding = decoded.unicode_markup, str(decoded.original_encoding)
+    if text is None or decoded.contains_replacement_characters or "\0" in text:
+        raise InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
+    if encoding != declared and not encoding.startswith("utf"):
+        sample = re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}|$", text)
+        log.warning(
+            f"{path} is not UTF-8. Its encoding is guessed to be {encoding}, which gives "
+            f"{sample and sample[0][:40]!r}. If that is wrong, save it again as UTF-8."
+        )
+    return text
+
+
+def _candidates(raw: bytes) -> Iterator[str]:
+    """A generator, because guessing takes a second for 5 MB, and UTF-8 should not wait for it."""
+    import chardetng_py
+
+    yield "utf-8"
+    # A Western domain, so that one accent is not taken for a Baltic or Cyrillic letter.
+    yield chardetng_py.detect(raw, tld=b"fr")
+
+
+def mentions(path: Path, pattern: str) -> bool:
+    """Tells what kind of file it is, without parsing it."""
+    raw = read_bytes(path, limits.DATA_SET_MB).replace(b"\0", b"")
+    return bool(re.search(pattern.encode(), raw))
+
+
+def read_json(path: Path) -> Any:
+    with _parsing(path, ValueError, "is cut off, or not JSON", "Export it again"):
+        return json.loads(read_text(path))
+
+
+def read_xml(path: Path, most_mb: int = limits.SMALL_FILE_MB) -> Element:
+    """With no entities but XML's own five, so nothing is expanded and no other file is read."""
+    from defusedxml import DefusedXmlException, ElementTree
+
+    with _parsing(path, (ParseError, ValueError), "is cut off, or not XML", "Correct it"):
+        try:
+            return ElementTree.fromstring(read_text(path, most_mb).lstrip())
+        except DefusedXmlException:
+            raise InputError(
+                f"{path}: defines entities, which are not expanded. Write them out."
+            ) from None
+
+
+def read_yaml(path: Path) -> Any:
+    """Every value is text, so that a class called ``no`` or ``007`` keeps its name."""
+    with _parsing(path, (yaml.YAMLError, ValueError, OverflowError), "is not YAML", "Correct it"):
+        text = read_text(path, 1)
+        document = yaml.load(text, yaml.BaseLoader)
+        for event in yaml.parse(text, yaml.BaseLoader):
+            if isinstance(event, yaml.AliasEvent):  # a few can stand for more than memory holds
+                raise InputError(f"{path}: has the alias *{event.anchor}. Write its value out.")
+        return document
+
+
+@contextmanager
+def _parsing(path: Path, errors: Any, cause: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deep. Check that it is the right file.") from None
+    except errors as error:
+        raise InputError(f"{path}: {cause} ({' '.join(str(error).split())}). {remedy}.") from None

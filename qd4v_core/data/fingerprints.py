@@ -1,0 +1,32 @@
+"""Tells one set of images and labels from another, wherever its files lie."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qd4v_core.data.finding.files import read_bytes
+from qd4v_core.data.limits import DATA_SET_MB
+
+Content = bytes | str | Path | np.ndarray
+
+
+def fingerprint(contents: Iterable[Content]) -> str:
+    """A path stands for its file's bytes. Runs store these, so what a caller lists, and in which
+    order, is part of the stored format.
+    """
+    digest = hashlib.sha256()
+    for x in contents:
+        x = read_bytes(x, DATA_SET_MB) if isinstance(x, Path) else x
+        digest.update(
+            x.encode() if isinstance(x, str) else x if isinstance(x, bytes) else x.tobytes()
+        )
+    return digest.hexdigest()
+
+
+def with_settings(digest: str, settings: Mapping[str, Any]) -> str:
+    """A fingerprint that also tells apart the `settings` that the data was read with."""
+    return fingerprint([json.dumps([digest, settings], sort_keys=True)]) if settings else digest

@@ -1,0 +1,104 @@
+"""Tells which images a stored run has learnt from, under any name, and which it has not."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qd4v_core.data.copies import digest_of
+from qd4v_core.data.groups import Groups
+from qd4v_core.data.relations import Relations
+from qd4v_core.data.split_records import SplitRecord
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
+from qd4v_core.reporting.reports import OUT_OF_FOLD, write_metrics
+from qd4v_core.runs import METRICS
+
+_MOST_OF_THEM = 0.9
+
+
+class NothingUnseenError(InputError):
+    """No image is left to score a run on. With `own_data`, they are just those that it learnt."""
+
+    def __init__(self, message: str, own_data: bool = False) -> None:
+        super().__init__(message)
+        self.own_data = own_data
+
+
+def write_without_score(
+    run: Path, task: str, metric: str, classes: Sequence[str], record: Mapping[str, Any]
+) -> dict[str, Any]:
+    """``metrics.json``, for a `run` that has learnt from every image that it could be scored on."""
+    log.warning(
+        "There is no score, since the model has learnt from every labelled image, or from one "
+        f"like it. To get one, label some others and run `qd4v evaluate {run} --data DIR`."
+    )
+    metrics: dict[str, Any] = {"task": task, "split": None, "metric": metric}
+    metrics |= {"fused": None, "baseline": None, "members": [], "classes": list(classes)}
+    return write_metrics(run, {**metrics, "pictures": {**record["pictures"], "report": 0}})
+
+
+def out_of_fold_scores(run: Path) -> dict[str, Any] | None:
+    """The run's ``metrics.json``, if its folds gave that: a fit on all images has no other."""
+    try:
+        metrics = json.loads((run / METRICS).read_bytes())
+        if metrics["split"] != OUT_OF_FOLD:
+            return None
+        score = f"{metrics['fused']:.1f} {metrics['metric']}"
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+    log.warning(
+        f"{run} was fitted on all these images after its folds, so nothing is scored again. When "
+        f"it was trained, it scored {score} out of fold. To score it anew, pass other labelled "
+        "images as --data."
+    )
+    return metrics
+
+
+def names_under(root: Path, sources: Iterable[Path | str]) -> list[str]:
+    top = os.path.abspath(root)  # noqa: PTH100  (which, unlike resolve, follows no link)
+    paths = (x if isinstance(x, str) else os.path.abspath(x) for x in sources)  # noqa: PTH100
+    inside = (x[len(top) + 1 :] if x.startswith(top + os.sep) else x for x in paths)
+    return [
+        (os.path.relpath(x, top) if x[:1] == os.sep else x).replace(os.sep, "/") for x in inside
+    ]
+
+
+def learnt_under(root: Path, record: SplitRecord, present: Iterable[str]) -> list[str]:
+    """The record's learnt images by their paths from `root`, whose own images are `present`.
+
+    Where its data is gone, or it names none, a folder with the same names is taken to be that.
+    """
+    if record.root is not None and Path(record.root).is_dir():
+        if Path(record.root) == root.resolve():
+            return record.learnt
+        return names_under(root.resolve(), (Path(record.root, x) for x in record.learnt))
+    here = set(present)
+    shared = [name for name in record.learnt if name in here]
+    if not shared or len(shared) < _MOST_OF_THEM * len(record.learnt):
+        return []
+    digests = set(record.digests)
+    if digests and not any(digest_of(root / name) in digests for name in shared):
+        return []
+    return record.learnt
+
+
+def seen_by(
+    records: Iterable[SplitRecord],
+    root: Path,
+    files: Mapping[str, Path | None],
+    present: Iterable[str],
+    groups: Groups | None = None,
+) -> set[str]:
+    """Those of the images in `files` that were learnt from, or are related to one that was."""
+    learnt, digests, here = set[str](), set[str](), list(present)
+    for record in records:
+        learnt.update(learnt_under(root, record, here))
+        digests.update(record.digests)
+    seen = learnt & files.keys()
+    if digests:
+        rest = ((name, file) for name, file in files.items() if file and name not in seen)
+        seen.update([name for name, file in rest if digest_of(file) in digests])
+    relations = Relations({**{x: root.resolve() / x for x in learnt}, **files}, groups)
+    return seen.union(relations.twins([x for x in files if x not in seen], sorted(learnt)))

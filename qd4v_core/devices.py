@@ -1,0 +1,98 @@
+"""Chooses, asks about and seeds the device."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qd4v_core.errors import InputError, require
+
+KINDS = ("cpu", "cuda")
+PRECISION = "QD4V_PRECISION"
+# The limits on oneDNN's instructions that leave it those for bfloat16 start with one of these.
+_ISAS_WITH_BFLOAT16 = ("DEFAULT", "ALL", "AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX512_CORE_AMX")
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    remedy = "Pass --device auto, cpu, cuda or cuda:N."
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(f"'{name}' is not a device. {remedy}") from None
+    if device.type not in KINDS:
+        raise InputError(f"The device '{name}' is not supported. {remedy}")
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"The device '{name}' does not exist: torch sees {torch.cuda.device_count()} GPUs. "
+            "Pass --device cpu, or install a CUDA build of torch."
+        )
+    return device
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Where it is emulated, bfloat16 is slower than float32.
+
+    On a CPU only oneDNN uses those instructions, so it must be there, and allowed to.
+    The environment variable `PRECISION` answers in the hardware's place.
+    """
+    forced = os.environ.get(PRECISION) or "auto"
+    require(forced in ("auto", "float32", "bfloat16"), PRECISION, forced, "float32 or bfloat16")
+    if forced != "auto":
+        return forced == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    native = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # not in torch 2.1
+    limit = os.environ.get("ONEDNN_MAX_CPU_ISA") or os.environ.get("DNNL_MAX_CPU_ISA") or "ALL"
+    allowed = limit.upper().startswith((*_ISAS_WITH_BFLOAT16, "AVX10"))
+    onednn: Any = torch.backends.mkldnn
+    return native is not None and native() and allowed and onednn.is_available() and onednn.enabled
+
+
+def onednn_is_faster() -> bool:
+    """Than MKL, which has torch's float32 products and those of its fused attention.
+
+    A CPU with bfloat16 and no AMX is nearly always AMD's, where MKL has half of oneDNN's rate.
+    """
+    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", None)  # not in torch 2.1
+    return has_amx is not None and not has_amx() and has_bfloat16(torch.device("cpu"))
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` and `mixed` are bfloat16 where the hardware has it. Other GPUs mix in float16."""
+    if precision not in ("auto", "mixed"):
+        return getattr(torch, precision)
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if (device.type, precision) == ("cuda", "mixed") else torch.float32
+
+
+def default_workers(device: torch.device) -> int:
+    """Processes that read images. On a CPU they would only take its cores from the network."""
+    if device.type == "cpu":
+        return 0
+    return min(12, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def images_at_once(pixels: int, device: torch.device) -> int:
+    """How many images of this size to predict in one pass. A CPU slows once its cache is full."""
+    return max(1, min(32, (200_000 if device.type == "cpu" else 4_000_000) // pixels))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """To the device. A plain copy to a GPU would first wait for all the work that it has queued."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor.to(device)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def fused_steps(device: torch.device) -> bool | None:
+    """For an optimiser's `fused`: one pass over the weights, which a CPU has from torch 2.4."""
+    return device.type != "cpu" or torch.__version__ >= "2.4" or None
+
+
+def seed_torch(seed: int) -> None:
+    require(isinstance(seed, int) and 0 <= seed < 2**32, "seed", seed, "from 0 to 2^32 - 1")
+    torch.manual_seed(seed)

@@ -1,0 +1,1 @@
+"""Traces any task's model to one ONNX file."""

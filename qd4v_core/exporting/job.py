@@ -1,0 +1,155 @@
+"""``qd4v export``: traces a model, checks the graph, perhaps quantises it, and writes the file."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import nn
+
+from qd4v_core import __version__, runs
+from qd4v_core.errors import InputError
+from qd4v_core.exporting.int8 import quantised
+from qd4v_core.exporting.tracing import Graph, require_onnx, trace_graph
+from qd4v_core.progress import log, progress
+
+FORMAT = 1
+INPUT = "picture"
+Outputs = Mapping[str, np.ndarray]  # by their names in the graph
+
+_CALIBRATING, _SCORING = 24, 100  # images, at most
+_TIMED = 3  # images, where none is scored
+
+
+class Trial(NamedTuple):
+    """A run's own images. It was not fitted on those in `held_out`, of which there may be none.
+
+    `score` takes some of them, and the graph's outputs for each.
+    """
+
+    fit: Sequence[Any]
+    held_out: Sequence[Any]
+    read: Callable[[Any], Image.Image]
+    score: Callable[[Sequence[Any], Iterable[Outputs]], float]
+    metric: str
+
+
+class Exportable(Protocol):
+    """What each kind of run supplies. `module` takes RGB bytes (B, H, W, 3), and is only for
+    tracing, where a size is a tensor. `axes` names its input and outputs, with their free axes.
+    """
+
+    module: nn.Module
+    axes: Mapping[str, Mapping[int, str]]
+    metadata: Mapping[str, object]
+
+    def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
+        """With what torch gives."""
+
+    def trial(self, data: Path | None) -> Trial: ...
+
+
+def export_run(
+    run: Path,
+    load: Callable[[Path], Exportable],
+    out: Path,
+    overwrite: bool,
+    int8: bool,
+    data: Path | None,
+) -> Path:
+    require_onnx()
+    if out.suffix != ".onnx" or out.is_dir():
+        raise InputError(f"--out is {out}. Pass a file name that ends with .onnx.")
+    if out.exists() and not overwrite:
+        raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
+    model = load(run)
+    trial = _open_trial(model, data) if int8 else None
+    runs.make_folder(out.parent)
+
+    log.info("Tracing the model.")
+    example = torch.from_numpy(np.array(_generated(140, 100)))[None]
+    graph = trace_graph(model.module, example, model.axes)
+    log.info("Checking it in ONNX Runtime, at two other sizes.")
+    for image in (_generated(96, 64), _generated(133, 171)):
+        if not model.agrees(image, graph(np.asarray(image)[None])):
+            raise InputError(
+                f"{run} gives other results in ONNX Runtime: one of its heads cannot be traced for "
+                "every size. Use `qd4v predict`, or train another head."
+            )
+    metadata = {"qd4v": {"format": FORMAT, "written_by": __version__}, **model.metadata}
+    if trial is not None:
+        graph, metadata["int8"] = _in_int8(graph, trial)
+    content = graph.as_bytes({key: json.dumps(value) for key, value in metadata.items()})
+    runs.write_bytes(out, content)
+    log.info(f"Wrote {out} ({len(content) / 1e6:.0f} MB).")
+    return out
+
+
+def _open_trial(model: Exportable, data: Path | None) -> Trial:
+    try:
+        trial = model.trial(data)
+    except InputError as error:
+        raise InputError(
+            f"--int8 needs the run's labelled images. If they have moved, pass --data. {error}"
+        ) from None
+    return trial._replace(
+        fit=_some(trial.fit, _CALIBRATING), held_out=_some(trial.held_out, _SCORING)
+    )
+
+
+def _some(items: Sequence[Any], most: int) -> list[Any]:
+    return [items[i * len(items) // most] for i in range(most)] if len(items) > most else [*items]
+
+
+def _in_int8(whole: Graph, trial: Trial) -> tuple[Graph, dict[str, Any]]:
+    def images(items: Sequence[Any], label: str) -> Iterator[np.ndarray]:
+        return (np.asarray(trial.read(item))[None] for item in progress(items, label))
+
+    def timed(graph: Graph, label: str) -> Iterator[Outputs]:
+        for image in images(trial.held_out or trial.fit[:_TIMED], f"Running {label}"):
+            if not seconds[label]:
+                graph(image)  # which loads the model
+            start = time.perf_counter()
+            outputs = graph(image)
+            seconds[label].append(time.perf_counter() - start)
+            yield outputs
+
+    log.info(f"Calibrating on {len(trial.fit)} training images.")
+    small = quantised(whole, lambda: images(trial.fit, "Calibrating"))
+    graphs = {"float32": whole, "int8": small}
+    seconds: dict[str, list[float]] = {label: [] for label in graphs}
+    report: dict[str, Any] = {"metric": trial.metric, "held_out_images": len(trial.held_out)}
+    for label, graph in graphs.items():
+        outputs = timed(graph, label)
+        score = trial.score(trial.held_out, outputs) if trial.held_out else None
+        deque(outputs, maxlen=0)  # with nothing to score, training images are only timed
+        report[label] = {
+            "score": score,
+            "megabytes": graph.model.ByteSize() / 1e6,
+            "milliseconds": 1000 * float(np.median(seconds[label])),
+        }
+        scored = "no score" if score is None else f"{score:.1f} {trial.metric}"
+        shown = "{}: {}, {megabytes:.0f} MB, {milliseconds:.0f} ms for an image."
+        log.info(shown.format(label, scored, **report[label]))
+    if not trial.held_out:
+        log.warning(
+            "What int8 costs is not measured, since the run has learnt from all these images. "
+            "To measure it, pass other labelled images as --data."
+        )
+        return small, report
+    cost = report["float32"]["score"] - report["int8"]["score"]
+    (log.warning if cost > 1 else log.info)(
+        f"On {len(trial.held_out)} held-out images, int8 {'costs' if cost >= 0 else 'gains'} "
+        f"{abs(cost):.2f} {trial.metric}." + " If that is too much, leave out --int8." * (cost > 1)
+    )
+    return small, report
+
+
+def _generated(width: int, height: int) -> Image.Image:
+    blocks = np.random.default_rng(0).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(blocks).resize((width, height))

@@ -1,0 +1,1 @@
+"""Optimisers, schedules and fusion weights, which several tasks share."""

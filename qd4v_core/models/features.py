@@ -1,0 +1,305 @@
+"""The feature interface: all that segmentation, detection and the readouts know of a backbone."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from qd4v_core.devices import send
+from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.accel.tiled_conv import kernel_bytes
+
+Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
+E = TypeVar("E", bound="FeatureExtractor")
+
+DEEPEST = 4
+_folding = threading.Lock()
+
+
+class Normalisation(NamedTuple):
+    """An image is RGB in [0, 1], less `mean`, over `std`."""
+
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+
+
+PLAIN = Normalisation()
+
+
+class Level(NamedTuple):
+    """A feature map, named after the stage that gives it. Members that name one stage share it.
+
+    A map is stretched over the whole image. Where that is resized on its way, `stride` is rough.
+    """
+
+    name: str
+    channels: int
+    stride: float
+
+
+class Member(NamedTuple):
+    """Its levels, from the finest to the last, and the width of its pooled features.
+
+    `pooled` names the stage that those come from, if it is not the last level. `borrowed` has
+    levels of another network, of a kind that it lacks. `source` tells a user which backbone it is,
+    where there are several.
+    """
+
+    name: str
+    levels: tuple[Level, ...]
+    width: int
+    pooled: str = ""
+    borrowed: tuple[Level, ...] = ()
+    source: str = ""
+
+    @property
+    def last(self) -> str:
+        return self.pooled or self.levels[-1].name
+
+
+class Stage(NamedTuple):
+    """`module` reads what `source`, an earlier stage or an input, gave. `depth` is what the
+    frameworks freeze by: 0 for a stem, and `DEEPEST` for a member's last stage.
+    """
+
+    name: str
+    source: str
+    depth: int
+    module: nn.Module
+    in_trunk: bool
+
+
+class FeatureExtractor(nn.Module, ABC):
+    """RGB in, each member's maps out. A stage that members share runs once.
+
+    An implementation describes itself, and this class does the running and freezing. It starts
+    frozen. Frozen stages run as folded copies, which stay out of the state dict and are never
+    changed once made, so several threads can share one extractor.
+
+    Attributes:
+        spec: Plain data, from which the network can be built again: a `Spec`, or `Sources`.
+        feature_info: The members, with the baseline last if it is among them.
+        inputs: How each input that a stage reads is normalised.
+        size_divisor, min_size: Of the height and width that the stages take.
+    """
+
+    spec: Any
+    feature_info: list[Member]
+    inputs: dict[str, Normalisation]
+    size_divisor, min_size = 1, 32
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.training, self._norm_eval, self._tile = False, True, True
+        self._trainable: frozenset[str] = frozenset()
+        self._folded: dict[tuple[nn.Module, torch.dtype], Any] = {}
+
+    @abstractmethod
+    def stages(self) -> list[Stage]:
+        """Each once, in running order."""
+
+    @abstractmethod
+    def select(self, members: Sequence[int]) -> FeatureExtractor:
+        """Only the maps of these members. Their stages keep their names and their modules."""
+
+    def pool_of(self, member: int) -> nn.Module:
+        """What makes a member's pooled features, (B, width), from what its `last` stage gave."""
+        return _Mean()
+
+    def pool(self, member: int, last: Tensor) -> Tensor:
+        return self.pool_of(member)(last)
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.feature_info]
+
+    @property
+    def sources(self) -> list[str]:
+        """For a user: the backbone that each member is, or is a branch of."""
+        return [member.source or self.spec.origin for member in self.feature_info]
+
+    @property
+    def normalisation(self) -> Normalisation:
+        """For a framework that normalises by itself. Given that, the first input needs no work."""
+        return next(iter(self.inputs.values()))
+
+    def forward(
+        self,
+        images: Tensor,
+        members: Iterable[int] | None = None,
+        given: Normalisation = PLAIN,
+        dtype: torch.dtype = torch.float32,
+    ) -> dict[int, list[Tensor]]:
+        """(B, 3, H, W) of any size to the levels of each member, or of each of `members`."""
+        asked = range(len(self.feature_info)) if members is None else members
+        names = {i: [level.name for level in self.feature_info[i].levels] for i in asked}
+        wanted = {name for own in names.values() for name in own}
+        maps = self.compute(self.prepare(images, given), wanted, dtype)
+        return {i: [maps[name] for name in own] for i, own in names.items()}
+
+    def prepare(self, images: Tensor, given: Normalisation = PLAIN) -> Maps:
+        """The inputs, from images normalised as `given`, and stretched to a size that fits."""
+        sides: Any = images.shape[-2:]
+        tracing, step = torch.jit.is_tracing(), self.size_divisor
+        # In a trace sizes are tensors, and a branch on one would be fixed.
+        size = [x.clamp(min=self.min_size) if tracing else max(x, self.min_size) for x in sides]
+        size = [(side + step - 1) // step * step for side in size] if step > 1 else size
+        if tracing or size != list(sides):
+            images = F.interpolate(images, size, mode="bilinear", align_corners=False)
+        if not tracing:
+            images = images.contiguous(memory_format=torch.channels_last)
+        return {name: _renormalise(images, given, own) for name, own in self.inputs.items()}
+
+    def compute(
+        self,
+        known: Mapping[str, Tensor],
+        wanted: Collection[str],
+        dtype: torch.dtype = torch.float32,
+    ) -> Maps:
+        """The `wanted` maps, in float32. Only stages between those and the `known` ones run."""
+        maps, tracing = dict(known), torch.jit.is_tracing()
+        learning = self.training or torch.is_grad_enabled()
+        stages = self.stages_for(wanted, known)
+        for done, stage in enumerate(stages, 1):
+            x = maps[stage.source]
+            if stage.source not in {*wanted, *(later.source for later in stages[done:])}:
+                del maps[stage.source]
+            if tracing:  # a trace must hold the model's own weights
+                maps[stage.name] = stage.module(x)
+            elif learning and stage.name in self._trainable:
+                half = dtype != torch.float32
+                with torch.autocast(x.device.type, dtype) if half else nullcontext():
+                    maps[stage.name] = stage.module(x)
+            else:
+                with torch.no_grad():
+                    maps[stage.name] = self.folded(stage, dtype)(x.to(dtype))
+        return {name: maps[name].float() for name in wanted}
+
+    def stages_for(self, wanted: Collection[str], known: Collection[str] = ()) -> list[Stage]:
+        needed, found = set(wanted), []
+        for stage in reversed(self.stages()):
+            if stage.name in needed and stage.name not in known:
+                needed.add(stage.source)
+                found.append(stage)
+        return found[::-1]
+
+    def is_frozen(self, wanted: Collection[str]) -> bool:
+        """Whether no stage on the way to these maps trains."""
+        return self._trainable.isdisjoint(stage.name for stage in self.stages_for(wanted))
+
+    def inputs_of(self, stages: Iterable[Stage]) -> set[str]:
+        """The maps that these stages read and do not make."""
+        sources = {stage.name: stage.source for stage in stages}
+        return set(sources.values()) - sources.keys()
+
+    def deeper_than(self, depth: int) -> list[Stage]:
+        return [stage for stage in self.stages() if stage.depth > depth]
+
+    def train_only(self: E, stages: Iterable[Stage], norm_eval: bool = True) -> E:
+        """Freeze all but `stages`. With `norm_eval`, their batch-norm statistics stay frozen."""
+        modules = {stage.name: stage.module for stage in stages}
+        self._trainable, self._norm_eval = frozenset(modules), norm_eval
+        self.requires_grad_(False).forget_folded()
+        for module in modules.values():
+            module.requires_grad_(True)
+        return self.train(self.training)
+
+    def train(self: E, mode: bool = True) -> E:
+        super().train(False)
+        self.training = mode
+        trainable = {stage.module for stage in self.stages() if stage.name in self._trainable}
+        self._folded = {k: x for k, x in self._folded.items() if k[0] not in trainable}
+        for module in trainable:
+            module.train(mode and not self._norm_eval)
+        return self
+
+    def copy_weights(self, other: FeatureExtractor) -> None:
+        """From the stages of the same names."""
+        theirs = {stage.name: stage.module for stage in other.stages()}
+        for stage in self.stages():
+            stage.module.load_state_dict(theirs[stage.name].state_dict())
+        self.forget_folded()
+
+    def limit_memory(self, spare_bytes: float) -> None:
+        """The folded copies keep Winograd's kernels only if those fit."""
+        if self._tile != (fits := kernel_bytes(self) <= spare_bytes):
+            self._folded, self._tile = {}, fits
+
+    def folded(self, stage: Stage, dtype: torch.dtype) -> Any:
+        with _folding:
+            if (key := (stage.module, dtype)) not in self._folded:
+                self._folded[key] = folded_copy(stage.module, dtype, self._tile)
+            return self._folded[key]
+
+    def forget_folded(self) -> None:
+        self._folded = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_folded": {}}
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        before = [weight.data for weight in self.parameters()]
+        super()._apply(*args, **kwargs)
+        pairs = zip(before, self.parameters(), strict=True)
+        if any((a.device, a.data_ptr()) != (b.device, b.data_ptr()) for a, b in pairs):
+            self.forget_folded()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.forget_folded()
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+class _Mean(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps.mean(dim=(2, 3))
+
+
+def _renormalise(images: Tensor, given: Normalisation, wanted: Normalisation) -> Tensor:
+    if given == wanted:
+        return images
+    values = (torch.tensor(x, dtype=images.dtype).view(3, 1, 1) for x in (*given, *wanted))
+    mean, std, new_mean, new_std = (send(x, images.device) for x in values)
+    return (images * std + (mean - new_mean)) / new_std
+
+
+class ExtractorHost(nn.Module):
+    """A framework's backbone, whose layers are an extractor's, under the names they have there."""
+
+    extractor: FeatureExtractor
+    kept_maps: Callable[..., Maps] | None = None  # while a command has a `MapCache` in use
+
+    def maps_of(self, inputs: Maps, wanted: Collection[str], dtype: torch.dtype) -> Maps:
+        return (self.kept_maps or self.extractor.compute)(inputs, wanted, dtype)
+
+    def host(self, extractor: FeatureExtractor) -> None:
+        vars(self).update(extractor=extractor, _modules=extractor._modules)
+        self.spec, self.branch_names = extractor.spec, extractor.names
+        self.train(False)
+
+    def train(self, mode: bool = True) -> Any:
+        self.training = self.extractor.train(mode).training
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.extractor._apply(*args, **kwargs)
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self.extractor.forget_folded()
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+def member_choices(extractor: FeatureExtractor) -> dict[str | int, list[int]]:
+    """What a config may ask for, and the positions that each name stands for."""
+    *members, baseline = range(len(extractor.feature_info))
+    # A plain backbone's `members` is its baseline, so that one flag turns any config to that.
+    groups = {"all": [*members, baseline], "baseline": [baseline], "members": members or [baseline]}
+    return dict([*groups.items(), *((index, [index]) for index in members)])

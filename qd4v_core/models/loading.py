@@ -1,0 +1,223 @@
+"""Saves ensembles, and loads them from a checkpoint, from foreign weights or by a timm name."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, cast
+
+import timm
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors.torch import save
+
+from qd4v_core.errors import InputError, did_you_mean
+from qd4v_core.models.branched import BranchedExtractor, dilate
+from qd4v_core.models.convert import export_branch, import_ensemble
+from qd4v_core.models.ensemble import Ensemble, Preprocessing, Spec
+from qd4v_core.models.families import family_of, supported_names
+from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.models.low_rank import factored, merged
+from qd4v_core.models.sources import Sources, combine
+from qd4v_core.runs import ENSEMBLE
+from qd4v_core.shrinking import is_out_of_memory
+from qd4v_core.storage.ownership import atomic_path
+from qd4v_core.storage.tensor_files import (
+    is_ours,
+    load_strictly,
+    read_tensors,
+    rebuilding,
+    write_tensors,
+)
+
+Backbone = Path | str | Sequence[Path | str]
+_SCALES = (0.1, 4)
+_FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
+
+
+def save_ensemble(ensemble: Ensemble, path: Path | str) -> None:
+    tensors, rank = ensemble.state_dict(), ensemble.spec.recipe.get("rank")
+    header = {"spec": asdict(ensemble.spec), "factored": bool(rank)}
+    write_tensors(Path(path), "ensemble", factored(tensors, rank) if rank else tensors, header)
+
+
+def save_branch(ensemble: Ensemble, index: int, path: Path) -> None:
+    """As a plain timm state dict, in the format that the file's name asks for."""
+    tensors = export_branch(ensemble, index)
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        if path.suffix == ".safetensors":
+            file.write(save(tensors))
+        else:
+            torch.save(tensors, file)
+
+
+def load_ensemble(source: Path | str, output_stride: int = 32) -> Ensemble:
+    """Load a checkpoint, a pre-training run's checkpoint, foreign weights or a timm name.
+
+    A plain model is an ensemble with the baseline alone.
+    """
+    if (path := _require_source(source)) is None:
+        return _from_name(str(source), output_stride)
+    return (_from_file if is_ours(path) else import_ensemble)(path, output_stride)
+
+
+def _require_source(source: Path | str) -> Path | None:
+    """Its file, or None for a name that timm has weights for."""
+    path, name = Path(source), str(source)
+    if (path / ENSEMBLE).is_file():
+        return path / ENSEMBLE
+    if path.is_file():
+        return path
+    if len(path.parts) > 1 or path.suffix in _FILE_ENDINGS:
+        cause = f"holds no {ENSEMBLE}" if path.is_dir() else "does not exist"
+        raise InputError(
+            f"The backbone {path} {cause}. Pass the {ENSEMBLE} that `qd4v pretrain` wrote, "
+            "a state dict, or a timm name such as resnet18.a1_in1k."
+        )
+    if timm.is_model(name):
+        family_of(name)
+    known = supported_names(pretrained=True)
+    if name not in known and name not in {entry.partition(".")[0] for entry in known}:
+        raise InputError(
+            f"The backbone '{name}' is neither a file nor a pre-trained timm ResNet, ConvNeXt or "
+            f"ViT.{did_you_mean(name, known)} Pass a name such as resnet18.a1_in1k, "
+            f"or the {ENSEMBLE} that `qd4v pretrain` wrote."
+        )
+    return None
+
+
+def load_extractor(
+    source: Backbone | None,
+    spec: Mapping[str, Any] | None = None,
+    output_stride: int = 32,
+    dilations: Sequence[float] | None = (),
+    detail: str | None = None,
+    context: bool = False,
+) -> FeatureExtractor:
+    """Every member of `source`, or with `spec` of the networks that it describes, with random
+    weights. `dilations` has a factor for the first members' own stages. None takes the stored ones.
+    `detail` and `context` are what members lend each other, as in `Sources`.
+    """
+    sources: Sources | None = None
+    if spec is not None:
+        sources = Sources.from_dict(spec) if "networks" in spec else None
+        specs = sources.networks if sources else [Spec.from_dict(spec)]
+        ensembles = [Ensemble.blank(own, output_stride) for own in specs]
+    else:
+        uses = parse_sources(source)
+        names = list(dict.fromkeys([*(name for name, _ in uses), *filter(None, [detail])]))
+        for name in names:  # before any is downloaded
+            _require_source(name)
+        ensembles = [load_ensemble(name, output_stride) for name in names]
+        if detail and ensembles[names.index(detail)].readers:
+            raise InputError(f"{detail} is a ViT, and has no detail to lend. Name a ResNet.")
+        if detail or uses != [(names[0], 1)]:
+            used = tuple((names.index(name), scale) for name, scale in uses)
+            lender = names.index(detail) if detail else None
+            sources = Sources(tuple(own.spec for own in ensembles), used, lender, context)
+    for ensemble in ensembles:
+        factors = ensemble.spec.dilations if dilations is None else dilations
+        for branch, factor in zip(ensemble.branches, factors, strict=False):
+            dilate(branch, factor)
+    networks = [BranchedExtractor(ensemble) for ensemble in ensembles]
+    return networks[0] if sources is None else combine(sources, networks)
+
+
+def listed(backbone: Backbone | None) -> list[str]:
+    several = isinstance(backbone, list | tuple)
+    return [str(x) for x in cast(Any, backbone if several else [backbone]) if x is not None]
+
+
+def parse_sources(backbone: Backbone | None) -> list[tuple[str, float]]:
+    """Each name or path, with the scale after its ``@``. A path that exists is taken whole."""
+    found: list[tuple[str, float]] = []
+    for text in listed(backbone):
+        name, at, written = text.rpartition("@")
+        if not at or Path(text).exists() or "/" in written:
+            name, written = text, "1"
+        try:
+            scale = float(written)
+        except ValueError:
+            scale = math.nan
+        if not (name and _SCALES[0] <= scale <= _SCALES[1]):
+            raise InputError(
+                f"The backbone '{text}' is not a name or a file, with perhaps @ and a scale from "
+                f"{_SCALES[0]} to {_SCALES[1]}. Write it as in resnet18.a1_in1k@1.5."
+            )
+        if (use := (absolute_backbone(name), round(scale, 3))) in [
+            (absolute_backbone(x), y) for x, y in found
+        ]:
+            raise InputError(f"The backbone '{text}' is named twice. Give one another scale.")
+        found.append((name, use[1]))
+    if not found:
+        raise InputError("The list of backbones is empty. Name one, such as resnet18.a1_in1k.")
+    return found
+
+
+def files_of_sources(backbone: Backbone | None) -> list[str]:
+    return [name for name, _ in parse_sources(backbone)] if backbone else []
+
+
+def absolute_sources(backbone: Backbone) -> Any:
+    """`absolute_backbone` of each, with its scale. One source stays a text, and a list a list."""
+    uses = parse_sources(backbone)
+    texts = [absolute_backbone(name) + f"@{scale:g}" * (scale != 1) for name, scale in uses]
+    return texts if isinstance(backbone, list | tuple) else texts[0]
+
+
+def absolute_backbone(source: Path | str) -> str:
+    """What a run records, so as to load the same backbone from any folder. A name stays a name.
+
+    A link to a file is not followed: its name and the config beside it say what the file is.
+    """
+    path = Path(source)
+    if path.is_file():
+        return str(path.parent.resolve() / path.name)
+    return str(path.resolve() if path.exists() else source)
+
+
+def from_timm(model: Any) -> Ensemble:
+    """Split a timm model that was built by name, keeping its weights and preprocessing."""
+    known = model.pretrained_cfg
+    preprocessing = Preprocessing.from_timm(known)
+    origin = ".".join(filter(None, (known["architecture"], known.get("tag"))))
+    return Ensemble(Spec(known["architecture"], model.num_classes, 0, preprocessing, origin), model)
+
+
+def _from_file(path: Path, output_stride: int) -> Ensemble:
+    tensors, header = read_tensors(path, "ensemble")
+    with rebuilding(path, "network"):
+        ensemble = Ensemble.blank(Spec.from_dict(header["spec"]), output_stride)
+        if header.get("factored"):
+            tensors = merged(tensors, ensemble.spec.num_members)
+    load_strictly(ensemble, tensors, path)
+    return ensemble
+
+
+def _from_name(name: str, output_stride: int) -> Ensemble:
+    """The Hub is asked only for weights that are not cached, as it may be slow to answer."""
+    family, cached = family_of(name), _cached_weights(name)
+    # `custom_load` is for the file at a model's first address, and not for the Hub's copy.
+    overlay = {"file": cached, "custom_load": False} if cached else None
+    try:
+        model = family.create(name, output_stride, pretrained=True, pretrained_cfg_overlay=overlay)
+    except Exception as error:  # the hub's client raises types of its own, and of its HTTP library
+        if is_out_of_memory(error):
+            raise
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        if cached:
+            raise InputError(
+                f"The cached weights of '{name}' cannot be read ({cause}). Remove "
+                f"{Path(cached).resolve()}, and they will be downloaded again."
+            ) from None
+        raise InputError(
+            f"The weights of '{name}' are not cached and could not be downloaded ({cause}). "
+            f"Connect to the network, or pass a local {ENSEMBLE} or state dict as --backbone."
+        ) from None
+    return from_timm(model)
+
+
+def _cached_weights(name: str) -> str | None:
+    repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
+    found = try_to_load_from_cache(repository, "model.safetensors") if repository else None
+    return found if isinstance(found, str) else None

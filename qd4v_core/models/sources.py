@@ -1,0 +1,159 @@
+"""Unlike members behind the feature interface: several backbones, each at its own scales."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from qd4v_core.models.branched import BranchedExtractor
+from qd4v_core.models.ensemble import Preprocessing, Spec, branch_names
+from qd4v_core.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
+from qd4v_core.models.windows import at_least
+
+_DETAIL_LEVELS = 2
+_FINE_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Plain data. Each of `uses` is a network's position and a scale. A network that is used at
+    several scales is stored once. `detail` is the one that lends its early levels to the ViTs,
+    and with `context` the first ViT lends its last level to the others.
+    """
+
+    networks: tuple[Spec, ...]
+    uses: tuple[tuple[int, float], ...]
+    detail: int | None = None
+    context: bool = False
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Sources:
+        uses = tuple((int(network), float(scale)) for network, scale in data["uses"])
+        return cls(
+            tuple(map(Spec.from_dict, data["networks"])), uses, data["detail"], data["context"]
+        )
+
+    @property
+    def architecture(self) -> str:
+        return " + ".join(_at(self.networks[i].architecture, scale) for i, scale in self.uses)
+
+    @property
+    def origin(self) -> str:
+        return " + ".join(_at(self.networks[i].origin, scale) for i, scale in self.uses)
+
+    @property
+    def label(self) -> str:
+        return " + ".join(_at(self.networks[i].label, scale) for i, scale in self.uses)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return self.networks[0].preprocessing
+
+
+def _at(name: str, scale: float) -> str:
+    return name if scale == 1 else f"{name}@{scale:g}"
+
+
+class Rescale(nn.Module):
+    """To `scale` times each side, rounded up to a size that the network takes."""
+
+    def __init__(self, scale: float, divisor: int, least: int) -> None:
+        super().__init__()
+        self.scale, self.divisor, self.least = scale, divisor, least
+
+    def forward(self, images: Tensor) -> Tensor:
+        # In whole numbers, so that an exported model rounds as torch does.
+        sides = ((x * round(1000 * self.scale) + 500) // 1000 for x in images.shape[2:])
+        size = [(at_least(x, self.least) - 1) // self.divisor + 1 for x in sides]
+        size = [side * self.divisor for side in size]
+        if (lot := int(1 / self.scale)) > 1:  # interpolation alone would skip pixels
+            images = F.avg_pool2d(images, lot, ceil_mode=True, count_include_pad=False)
+        if not torch.jit.is_tracing() and size == list(images.shape[2:]):
+            return images
+        return F.interpolate(images, size, mode="bilinear", align_corners=False)
+
+
+class UnlikeExtractor(FeatureExtractor):
+    """It keeps only the stages that its members read."""
+
+    min_size = 32
+
+    def __init__(
+        self,
+        spec: Sources,
+        info: list[Member],
+        stages: Sequence[Stage],
+        inputs: dict[str, Normalisation],
+        pools: Sequence[nn.Module] = (),
+    ) -> None:
+        super().__init__()
+        self.spec, self.feature_info, self.inputs = spec, info, inputs
+        self._stages = list(stages)
+        read = {level.name for member in info for level in (*member.levels, *member.borrowed)}
+        self._stages = self.stages_for(read)
+        self.layers = nn.ModuleList(dict.fromkeys(stage.module for stage in self._stages))
+        self.pools = nn.ModuleList(dict.fromkeys(pools))
+        self._pools = list(pools)
+        self.train_only([])
+
+    def stages(self) -> list[Stage]:
+        return self._stages
+
+    def select(self, members: Sequence[int]) -> FeatureExtractor:
+        info = [self.feature_info[i] for i in members]
+        assert isinstance(self.spec, Sources)
+        return UnlikeExtractor(self.spec, info, self._stages, self.inputs)
+
+    def pool_of(self, member: int) -> nn.Module:
+        return self._pools[member]
+
+
+def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtractor:
+    """Every branch of every use is a member. The first one's own baseline is the baseline."""
+    stages: dict[str, Stage] = {}
+    inputs = {f"image {i}": network.normalisation for i, network in enumerate(networks)}
+
+    def place(index: int, scale: float) -> list[Member]:
+        network, prefix = networks[index], f"{index}@{scale:g} "
+        resize = Rescale(scale, network.size_divisor, network.min_size)
+        first = Stage("image", "", 0, resize, True)
+        for stage in (first, *network.stages()):
+            source = prefix + stage.source if stage.source else f"image {index}"
+            stages.setdefault(
+                prefix + stage.name, stage._replace(name=prefix + stage.name, source=source)
+            )
+        return [
+            member._replace(
+                levels=tuple(
+                    Level(prefix + x.name, x.channels, x.stride if scale == 1 else x.stride / scale)
+                    for x in member.levels
+                ),
+                pooled=prefix + member.last,
+                source=_at(network.spec.origin, scale)
+                + (f", {member.name}" if len(network.names) > 1 else ""),
+            )
+            for member in network.feature_info
+        ]
+
+    def is_fine(index: int) -> bool:
+        return networks[index].feature_info[-1].levels[0].stride <= _FINE_STRIDE
+
+    lenders = [(i, 1.0) for i in [spec.detail] if i is not None]
+    lenders += [use for use in spec.uses if is_fine(use[0])]
+    detail = place(*lenders[0])[-1].levels[:_DETAIL_LEVELS] if lenders else ()
+    vits = [use for use in spec.uses if spec.context and not is_fine(use[0])]
+    context = place(*vits[0])[-1].levels[-1:] if vits else ()
+    found = [
+        (member._replace(borrowed=context if is_fine(index) else detail), pool)
+        for index, scale in spec.uses
+        for member, pool in zip(place(index, scale), networks[index].pools, strict=True)
+    ]
+    found.append(found.pop(len(networks[spec.uses[0][0]].names) - 1))
+    names = branch_names(len(found) - 1)
+    info = [member._replace(name=name) for (member, _), name in zip(found, names, strict=True)]
+    return UnlikeExtractor(spec, info, list(stages.values()), inputs, [pool for _, pool in found])

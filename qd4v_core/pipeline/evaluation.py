@@ -1,0 +1,104 @@
+"""Scores any task's stored model, on images that it has not learnt from."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from qd4v_core import runs
+from qd4v_core.data.fingerprints import with_settings
+from qd4v_core.data.learnt import NothingUnseenError
+from qd4v_core.data.roles import Scored
+from qd4v_core.errors import InputError, all_at_once
+from qd4v_core.models.bank import Bank
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.pipeline.scoring import Reported, write_results
+from qd4v_core.pipeline.storing import load_model
+from qd4v_core.pipeline.task import AnyTask, Examined, HasRecord, Options, Resources
+from qd4v_core.progress import log
+from qd4v_core.reporting.verdicts import OUT_OF_FOLD
+from qd4v_core.storage.checkpoints import Checkpoints
+from qd4v_core.storage.ownership import Folder
+
+
+@dataclass(frozen=True)
+class Unseen:
+    """The images that a stored model is to be scored on, with it and the data as `examined`."""
+
+    examined: Examined[Any, Any]
+    chosen: Scored[Any]
+
+
+def evaluate(
+    task: AnyTask, run: Path, data: Path | None, flags: Options, device: torch.device
+) -> dict[str, Any]:
+    """Scores on other data or settings than the run's own go under ``evaluations/``."""
+    # From before the model is read, or its scores could be written into the run that replaced it.
+    with runs.locked(run):
+        model = load_model(task, run)
+        try:
+            unseen = choose_unseen(task, model, run, data, flags)
+        except NothingUnseenError as error:
+            if error.own_data and not flags and (metrics := _scores_of_its_folds(run)):
+                return metrics
+            raise
+        examined, chosen = unseen.examined, unseen.chosen
+        own = chosen.own and not (examined.differences or examined.variant)
+        digest = with_settings(chosen.fingerprint, examined.differences)
+        place = Path(data or examined.data.name)
+        with runs.evaluation(run, place, digest, chosen.split, own, examined.variant) as path:
+            return score(task, unseen, device, Folder.at(path))
+
+
+def choose_unseen(
+    task: AnyTask,
+    model: HasRecord,
+    run: Path,
+    folder: Path | None,
+    flags: Options,
+    needed: bool = True,
+) -> Unseen:
+    """Checks them too. Unless they are `needed`, there may be none."""
+    with all_at_once():
+        model, data = task.reopen(model, folder, flags)
+        if not data.splits:
+            raise InputError(f"{data.splitter.root} has no labelled images. Pass another --data.")
+        splits = data.read(data.splitter.candidates(data.splits, run))
+    with all_at_once():
+        try:
+            chosen = data.splitter.to_score(splits, data.fingerprint, model.record, run)
+        except NothingUnseenError:
+            if needed:
+                raise
+            return Unseen(Examined(model, data), Scored([], "", "", False))
+        trained_on = task.describe(model).data
+        examined = task.examine(model, data, chosen)
+    if chosen.own and trained_on is not None and folder is not None:  # its data has been moved
+        examined = replace(examined, data=replace(examined.data, name=trained_on.name))
+    return Unseen(examined, chosen)
+
+
+def score(task: AnyTask, unseen: Unseen, device: torch.device, folder: Folder) -> dict[str, Any]:
+    model, data, chosen = unseen.examined.model, unseen.examined.data, unseen.chosen
+    with Checkpoints.temporary() as checkpoints:
+        resources = Resources[Any](Processes(device), Bank(), checkpoints)
+        outputs = task.predict(model, data, chosen.items, resources) if chosen.items else []
+        reported = Reported(data, chosen.items, chosen.split, outputs)
+        return write_results(task, model, reported, resources, folder)
+
+
+def _scores_of_its_folds(run: Path) -> dict[str, Any] | None:
+    """The run's ``metrics.json``, if its folds gave that: a fit on all images has no other."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        metrics = json.loads((run / runs.METRICS).read_bytes())
+        if metrics["split"] == OUT_OF_FOLD:
+            log.warning(
+                f"{run} was fitted on all these images after its folds, so nothing is scored "
+                f"again. When it was trained, it scored {metrics['fused']:.1f} {metrics['metric']} "
+                "out of fold. To score it anew, pass other labelled images as --data."
+            )
+            return metrics
+    return None

@@ -1,0 +1,1 @@
+"""A loaded model, and ``qd4v predict`` for any task."""

@@ -1,0 +1,319 @@
+"""``qd4v predict``: plans the files, skips what is done, and writes the rest."""
+
+import os
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from qd4v_core.data.finding.parts import MASKS
+from qd4v_core.data.finding.results import DATA_SET, OVERLAYS
+from qd4v_core.data.finding.words import GROUPS_FILE
+from qd4v_core.errors import InputError, ProblemsError, raise_problems, some
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.prediction.journal import Journal
+from qd4v_core.prediction.model import Model
+from qd4v_core.prediction.overlapping import predict_each
+from qd4v_core.prediction.overlay_video import marks_as_text, overlay_video
+from qd4v_core.prediction.planning import Planner
+from qd4v_core.prediction.sources import Frames, open_source
+from qd4v_core.prediction.tables import groups_table, rows_of
+from qd4v_core.prediction.writer import Named, Writer, numbered, renamed
+from qd4v_core.progress import bar, log
+from qd4v_core.storage.outputs import LOCK, Outputs, working_alone
+from qd4v_core.storage.ownership import (
+    LONGEST_NAME,
+    OUTPUTS,
+    Record,
+    atomic_path,
+    encode_image,
+    write_bytes,
+    write_text,
+)
+from qd4v_dense.data.prelabels.destination import Destination
+from qd4v_dense.data.prelabels.origin import Origin
+from qd4v_dense.inference.plain import encode_overlay, overlay_name
+from qd4v_dense.inference.results import Result
+
+
+class Settings(NamedTuple):
+    """`identity` has all that the results depend on, besides the images."""
+
+    identity: Mapping[str, Any]
+    origin: Origin
+    detects: bool
+    resume: bool
+    overwrite: bool
+
+
+class _Plan(NamedTuple):
+    """`done` images are in the journal, and `kept` ones have labels that are not to be touched.
+
+    `lists` has the text of each list of classes, and `groups` is the table for a video's frames.
+    """
+
+    done: set[str]
+    kept: set[str]
+    lists: dict[str, str]
+    groups: str | None
+    outputs: Outputs
+
+
+class _Done(NamedTuple):
+    """An image's line in the journal, and the contents of its files."""
+
+    line: dict[str, Any]
+    files: list[bytes]
+
+
+class Job:
+    """Every process makes one and runs it."""
+
+    def __init__(
+        self, model: Model[Any], writer: Writer, source: Path, out: Path, settings: Settings
+    ) -> None:
+        self.model, self.writer, self.out, self.settings = model, writer, out, settings
+        mirrored = writer.overlays or bool(writer.files("an image"))
+        home = out / writer.image_folder if writer.key else None
+        self.source = open_source(source, out, model._bands, mirrored, writer.overlays, home)
+        self.video = self.source.video if isinstance(self.source, Frames) else None
+        self.overlay = renamed(source.name, ".mp4", OVERLAYS)
+        self.journal = Journal(out, source, writer.key, settings.identity)
+        self.problems = self._leave_out_long_names()
+        writer.check(self.source.names)
+
+    def files(self, name: str) -> list[str]:
+        """A data set needs a video's frames as files. Their overlays make a video."""
+        files = self.writer.files(name)
+        if self.video is None and self.writer.overlays:
+            return [*files, overlay_name(name)]
+        if self.video is not None and self.writer.key:
+            return [*files, self._frame(name)]
+        return files
+
+    def _frame(self, name: str) -> str:
+        return renamed(name, ".jpg", self.writer.image_folder)
+
+    def _leave_out_long_names(self) -> list[str]:
+        """Those that a longer ending takes past the limit. They do not stop the others."""
+
+        def fits(name: str) -> bool:
+            lengths = (len(os.fsencode(PurePosixPath(file).name)) for file in self.files(name))
+            return max(lengths, default=0) <= LONGEST_NAME
+
+        fitting = {name for name in self.source.names if fits(name)}
+        paths = dict.fromkeys(x for name, x in self.source.paths.items() if name not in fitting)
+        problems = [f"{path}: its name is too long for its results. Shorten it." for path in paths]
+        if self.video or not fitting:
+            raise_problems("Nothing can be written:", problems)
+        self.source.names = [name for name in self.source.names if name in fitting]
+        return problems
+
+    def run(self, processes: Processes) -> list[Path]:
+        with ExitStack() as stack:
+            skipped = set[str]()
+            with processes.together():
+                if processes.main:
+                    if not os.path.lexists(self.out / LOCK):
+                        self._plan()  # so that a refusal leaves no folder or lock behind
+                    stack.enter_context(working_alone(self.out))
+                    plan = self._plan()
+                    self._announce(plan)
+                    # Every frame is predicted, as the overlay needs them all.
+                    skipped = plan.done if self.video else plan.done | plan.kept
+            skipped, listed = processes.collect((set(skipped), self.source.names))[0]
+            with processes.together():
+                if listed != self.source.names:
+                    raise InputError(
+                        "The machines see different images. Give each the same folder."
+                    )
+            # The first process has fitted its writer to the folder, which only it need see.
+            self.writer = processes.collect(self.writer)[0]
+            if not processes.main:
+                self._predict(skipped, lambda _: None, processes)
+                return []
+            with plan.outputs, self.journal, self._writing(plan) as write:
+                self._predict(skipped, write, processes)
+            return self._conclude([x for x in listed if x in plan.done or x in plan.kept])
+
+    @property
+    def _things(self) -> str:
+        return "frames" if self.video else "images"
+
+    def _plan(self) -> _Plan:
+        writer, names, settings = self.writer, self.source.names, self.settings
+        self.journal.recall(settings.resume, strictly=writer.kind is None)
+        record, place = Record(self.out / OUTPUTS).read(), None
+        if writer.kind is None:
+            lists = {x: text for x, text in writer.class_lists().items() if record.is_free(x)}
+        else:
+            images = writer.image_folder if writer.key else None
+            place = Destination(self.out, writer.kind, images, names, settings.origin)
+            place.require_same_format(settings.detects)
+            lists = writer.fit_into(place)
+        planner = Planner(self.source, writer, self.files, self.journal, record, place)
+        done = planner.done()
+        planner.require_own_names(settings.overwrite)
+        kept = planner.kept(done, settings.resume, settings.overwrite)
+        new = [name for name in names if name not in done and name not in kept]
+        groups = None
+        if place is not None:
+            place.require_listed(new)
+            if self.video and writer.key:
+                groups = numbered(GROUPS_FILE, record.is_free)
+        self._require_room_in_shared(record)
+
+        def unedited(path: Path) -> bool:
+            name = self._owners[path]
+            return writer.is_unedited(path, self.out, name, self.source.paths[name])
+
+        written = [*writer.shared, *lists, *(file for name in new for file in self.files(name))]
+        if self.video:
+            written += filter(None, (self.overlay, groups))
+        known: dict[str, Any] = {"unedited": unedited, "familiar": writer.is_familiar}
+        inputs = set(self.source.paths.values())
+        outputs = Outputs(self.out, written, inputs=inputs, locked=True, **known)
+        return _Plan(done, kept, lists, groups, outputs)
+
+    def _require_room_in_shared(self, record: Record) -> None:
+        for path in (self.out / file for file in self.writer.shared if record.owns(file)):
+            if not self.writer.can_extend(path):
+                others = (name for name, _ in self.writer.read(path))
+                if other := next((x for x in others if x not in self.source.paths), None):
+                    raise InputError(
+                        f"{path} has another kind of result for other images, such as {other}, "
+                        "which would be lost. Choose another --out."
+                    )
+
+    def _announce(self, plan: _Plan) -> None:
+        total = f"{len(self.source.names)} {self._things}"
+        if plan.done:
+            log.info(f"Resuming: {len(plan.done)} of {total} are done.")
+        if kept := plan.kept - plan.done:
+            log.info(f"{len(kept)} of {total} have labels already, which are kept.")
+
+    @cached_property
+    def _owners(self) -> dict[Path, str]:
+        return {self.out / file: name for name in self.source.names for file in self.files(name)}
+
+    def _predict(
+        self, skipped: set[str], write: Callable[[Any], None], processes: Processes
+    ) -> None:
+        items = self.source.items(frozenset(skipped))
+        batch_size = self.model._predictor.batch_size(self.source.size)
+        predict_each(items, self.model._predict, self._encode, write, batch_size, processes)
+
+    def _encode(self, named: Named, result: Result) -> _Done:
+        files, entry = self.writer.encode(named, result)
+        line = {"name": named.name, "entry": entry, "remarks": result._remarks()}
+        if self.video is None:
+            more = [encode_overlay(result.plot())] if self.writer.overlays else []
+        else:
+            more = [encode_image(result.image, "JPEG", quality=95)] if self.writer.key else []
+            line["marks"] = marks_as_text(result)
+        return _Done({**line, "sums": [zlib.crc32(x) for x in (*files, *more)]}, [*files, *more])
+
+    @contextmanager
+    def _writing(self, plan: _Plan) -> Iterator[Callable[[Any], None]]:
+        """Gives the function that takes each image's result, and adds its name to those done."""
+        names, done, record = self.source.names, plan.done, plan.outputs.record
+        if self.writer.kind is not None or plan.lists:
+            state = DATA_SET + (self.writer.key or MASKS)
+            if state not in record.states:
+                record.add(state=state)
+        for file, text in plan.lists.items():  # first, as labels mean nothing without them
+            write_text(self.out / file, text)
+
+        def write(own: _Done | InputError) -> None:
+            shown.update()
+            if isinstance(own, InputError):
+                self.problems.append(str(own))
+                return
+            name = own.line["name"]
+            if name not in plan.kept:
+                for file, content in zip(self.files(name), own.files, strict=True):
+                    write_bytes(self.out / file, content)
+            self.journal.add({**own.line, "stamp": self.source.stamp(name)})
+            done.add(name)
+            if self.video:
+                add_overlay(own.line["marks"])
+
+        with ExitStack() as stack:
+            if isinstance(self.source, Frames):
+                video = overlay_video(self.out / self.overlay, self.source, self.writer.legend)
+                add_overlay = stack.enter_context(video)
+                for name in names[: len(done)]:
+                    add_overlay(self.journal[name]["marks"])
+            start = len(done if self.video else done | plan.kept)
+            shown = stack.enter_context(bar("Predicting", len(names), start))
+            try:
+                yield write
+            except KeyboardInterrupt:
+                log.info(f"{len(done)} {self._things} are done. To go on, give the command again.")
+                raise
+            finally:
+                if plan.groups is not None and done:  # the frames are data even after a stop
+                    self._write_groups(plan.groups, names[: len(done)], record)
+        self._write_shared([x for x in names if x in done and x not in plan.kept], record)
+        self._warn([name for name in names if name in done])
+        if not self.problems:
+            self.journal.add({"finished": True})
+
+    def _write_groups(self, file: str, names: list[str], record: Record) -> None:
+        assert isinstance(self.source, Frames)
+        rows = dict(rows_of(self.out / file)) if record.owns(file) else {}
+        for name in names:
+            rows[self._frame(name)] = [self.source.paths[name].stem, self.source.seconds[name]]
+        _write_pieces(self.out / file, groups_table(rows.items()))
+
+    def _write_shared(self, names: list[str], record: Record) -> None:
+        """With the entries that earlier jobs gave to other images."""
+        if not (self.writer.shared and names):
+            return
+        (file,) = self.writer.shared
+        path, new = self.out / file, set(names)
+        extends = record.owns(file) and self.writer.can_extend(path)
+
+        def entries() -> Iterator[tuple[str, Any]]:
+            if extends:
+                yield from (pair for pair in self.writer.read(path) if pair[0] not in new)
+            yield from ((name, self.journal[name]["entry"]) for name in names)
+
+        (pieces,) = self.writer.finish(entries)
+        _write_pieces(path, pieces)
+
+    def _warn(self, names: list[str]) -> None:
+        counts, first = Counter[str](), dict[str, str]()
+        for name in names:
+            for remark in self.journal[name]["remarks"]:
+                counts[remark] += 1
+                first.setdefault(remark, name)
+        for remark, count in counts.items():
+            log.warning(f"{count} of the {self._things}, such as {first[remark]}, {remark}")
+
+    def _conclude(self, names: list[str]) -> list[Path]:
+        own = [self.out / files[0] for files in map(self.writer.files, names) if files]
+        shared = [file for file in self.writer.shared if (self.out / file).exists()]
+        shared = shared or list(type(self.writer).shared)  # the corrected file has every image
+        parts = [*(file for name in names[:1] for file in self.files(name)), *shared]
+        if self.video:
+            parts.append(self.overlay)
+        written = f"The results of {len(names)} {self._things} are in {self.out}"
+        log.info(f"{written}, such as {some(parts)}.")
+        if len(self.source.names) == 1:
+            with suppress(OSError):  # there is nothing to resume
+                self.journal.path.unlink()
+        if self.problems:
+            heading = f"{written}, but {len(self.problems)} cannot be read. Mend or remove these,"
+            raise ProblemsError([(f"{heading} and give the command again:", self.problems)])
+        if self.video and self.video.problem:
+            raise InputError(f"{self.video.problem} {written}. For the rest, copy the video again.")
+        return [path for path in own or [self.out / shared[0]] if path.exists()]
+
+
+def _write_pieces(path: Path, pieces: Iterable[str]) -> None:
+    with atomic_path(path) as partial, partial.open("wb") as opened:
+        opened.writelines(piece.encode(errors="replace") for piece in pieces)

@@ -1,0 +1,82 @@
+"""Reads a dataclass of settings from YAML files and options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar, cast, get_type_hints
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from qd4v_core.errors import InputError
+from qd4v_core.settings import by_field, released_keys, validated
+
+T = TypeVar("T")
+_Layer = tuple[str, dict[Any, Any]]
+
+
+def read_settings(
+    kind: type[T],
+    config: Path | None,
+    options: Mapping[str, Any],
+    shipped: Path | None = None,
+    under: Sequence[Path] = (),
+) -> T:
+    """The defaults, overridden by the files `under`, by a file's `base`, by the file, and by
+    `options`, which may be text. A base is looked for beside the file, and then in `shipped`.
+    """
+    layers = [x for path in filter(None, [*under, config]) for x in _read_layers(path, shipped, ())]
+    hints, given = get_type_hints(kind), {}
+    for key, value in by_field(kind, options, "--cfg-options").items():
+        given[key] = _from_text(key, value, str(hints[key]).startswith("list"))
+    merged = asdict(cast(Any, kind)())
+    for place, layer in [*layers, ("--cfg-options", given)]:
+        layer = by_field(kind, layer, place)
+        if "steps" in hints and any(layer.get(key) is not None for key in ("steps", "epochs")):
+            layer = {"steps": None, "epochs": None, **layer}  # the later length replaces the other
+        merged.update(layer)
+    try:  # a value may refer to another, as in ${size}
+        released = {was: f"${{{name}}}" for name, was in released_keys(kind).items()}
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(released | merged), resolve=True)
+    except OmegaConfBaseException as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"The setting {error.full_key} is wrong. {cause}.") from None
+    return validated(kind, {name: resolved[name] for name in merged})
+
+
+def _from_text(key: str, value: Any, listed: bool) -> Any:
+    if value in ("null", "None"):
+        return None
+    if not listed or not isinstance(value, str):
+        return str(value) if isinstance(value, Path) else value
+    try:
+        return yaml.safe_load(value.replace(":", ": "))
+    except (yaml.YAMLError, ValueError):
+        raise InputError(f"--cfg-options: the setting {key} is not a YAML list.") from None
+
+
+def _read_layers(path: Path, shipped: Path | None, above: tuple[Path, ...]) -> list[_Layer]:
+    if path.resolve() in above:
+        raise InputError(f"The config {path} is its own base. Remove one `base` line.")
+    layer = _read_yaml(path)
+    base = layer.pop("base", None)
+    if base is None:
+        return [(str(path), layer)]
+    found = path.parent / str(base)
+    if shipped is not None and (not found.is_file() or found == path):
+        fallback = shipped / Path(str(base)).name
+        found = fallback if fallback.is_file() else found
+    return [*_read_layers(found, shipped, (*above, path.resolve())), (str(path), layer)]
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
+    if not path.is_file():
+        raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
+    try:
+        layer = OmegaConf.load(path)
+    except (yaml.YAMLError, OmegaConfBaseException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(layer, DictConfig):
+        raise InputError(f"{path} must hold `key: value` lines, not a list.")
+    return cast(dict[Any, Any], OmegaConf.to_container(layer))

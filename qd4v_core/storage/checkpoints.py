@@ -1,0 +1,152 @@
+"""The state that training resumes from: written whole or not at all, read without running code."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qd4v_core import runs
+from qd4v_core.errors import InputError
+from qd4v_core.shrinking import is_out_of_memory
+from qd4v_core.storage.ownership import Folder, Record, rename
+from qd4v_core.storage.tensor_files import damaged, write_tensors
+from qd4v_core.storage.torch_files import check_archive, container_of
+
+FORMAT = 1
+STATE = Path(runs.CHECKPOINTS, "state.safetensors")
+_UNTRIED = STATE.with_name("untried.safetensors")
+_LAST = Path(runs.CHECKPOINTS, "last_checkpoint")
+
+
+def last_checkpoint(run: Path) -> Path | None:
+    if not (run / _LAST).is_file():
+        return None
+    return run / runs.CHECKPOINTS / Path((run / _LAST).read_text(errors="replace").strip()).name
+
+
+def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> dict[str, Any]:
+    """A file without our header is of format 1 if its model has the tensor `known_by`."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Name a checkpoint that {command} wrote.")
+    foreign = InputError(
+        f"{path} was not written by {command}. Name a checkpoint that was. Another program's "
+        "weights can be given as --backbone."
+    )
+    try:
+        if (container := container_of(path)) is None:
+            raise InputError(
+                f"{path} is damaged, or was not written by {command}. Copy it again, or name "
+                "another checkpoint."
+            )
+        if container != "zip":
+            raise foreign
+        check_archive(path)
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        if known_by is not None and known_by in checkpoint["model"]:
+            checkpoint.setdefault("qd4v", {"format": 1})
+        version = int(checkpoint["qd4v"]["format"])
+    except (pickle.UnpicklingError, KeyError, TypeError, IndexError):
+        raise foreign from None
+    except (OSError, RuntimeError, EOFError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise damaged(path, str(error).partition(". ")[0] or "it is cut off") from None
+    if version > FORMAT:
+        raise InputError(f"{path} has format {version}, and this qd4v reads up to {FORMAT}.")
+    return checkpoint
+
+
+def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
+    content = io.BytesIO()  # given the file, torch would hide why a write failed
+    torch.save(dict(checkpoint), content)
+    runs.write_bytes(path, content.getbuffer())
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """All that a task's training may do with its run: keep its state there, and its logs."""
+
+    _run: Folder
+
+    @classmethod
+    @contextmanager
+    def temporary(cls) -> Iterator[Checkpoints]:
+        """For work that has no run."""
+        with tempfile.TemporaryDirectory() as scratch:
+            yield cls(Folder(Record(Path(scratch, runs.RECORD))))
+
+    def last(self) -> Path | None:
+        """The ``.pth`` file to resume from."""
+        return last_checkpoint(self._run.path)
+
+    def state(self) -> Path | None:
+        """The ``.safetensors`` file to resume from."""
+        path = self._run.path / STATE
+        return path if path.is_file() else None
+
+    def exist(self) -> bool:
+        return bool(self.last() or self.state())
+
+    def keeper(self, identity: Mapping[str, Any]) -> Keeper:
+        return Keeper(self._run.path, identity)
+
+    def remove(self) -> None:
+        runs.remove_checkpoints(self._run.path)
+
+    def folder(self, name: str) -> Folder:
+        """For a framework's logs, or for what the folds have learnt."""
+        return self._run.subfolder(name)
+
+    def require_same(
+        self, earlier: Mapping[str, Any], now: Mapping[str, Any], may_change: Sequence[str] = ()
+    ) -> None:
+        runs.require_same(self._run.path, earlier, now, may_change)
+
+
+class Keeper:
+    """A step may ruin the weights, so a checkpoint becomes the last only when it is accepted:
+    once a step has been taken from it with a finite loss. Until then the one before it stays.
+    """
+
+    def __init__(self, run: Path, identity: Mapping[str, Any]) -> None:
+        self.run, self.identity = run, dict(identity)
+        self.untried: str | None = None
+        self.saved_at = time.monotonic()
+
+    def is_due(self, seconds: float) -> bool:
+        return time.monotonic() - self.saved_at >= seconds
+
+    def save(self, name: str, checkpoint: Mapping[str, Any]) -> None:
+        """As a ``.pth`` file, which the frameworks' own tools read."""
+        header = {"format": FORMAT, "identity": self.identity}
+        with self._saving(name) as path:
+            write_checkpoint(path, {**checkpoint, "qd4v": header})
+
+    def save_tensors(self, kind: str, tensors: Mapping[str, Tensor], **header: Any) -> None:
+        """Once accepted, they are the run's `STATE`."""
+        with self._saving(_UNTRIED.name) as path:
+            write_tensors(path, kind, tensors, {**header, "identity": self.identity})
+
+    @contextmanager
+    def _saving(self, name: str) -> Iterator[Path]:
+        runs.make_folder(self.run / runs.CHECKPOINTS)
+        yield self.run / runs.CHECKPOINTS / name
+        self.untried, self.saved_at = name, time.monotonic()
+
+    def accept(self) -> None:
+        if self.untried == _UNTRIED.name:
+            rename(self.run / _UNTRIED, self.run / STATE)
+        elif self.untried is not None:
+            runs.write_text(self.run / _LAST, self.untried)
+            runs.remove_checkpoints(self.run, but=(_LAST.name, self.untried))
+        self.untried = None

@@ -1,0 +1,60 @@
+"""A result as the shapes that a person would draw, whatever the format."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from qd4v_dense.boxes.masks import paste
+from qd4v_dense.data.boxes.records import corners_around
+from qd4v_dense.data.masks.conventions import is_background
+from qd4v_dense.data.prelabels.tracing import trace_classes, trace_object
+from qd4v_dense.inference.results import DetectionResult, SegmentationResult
+
+DESCRIPTION = "Labelled by a QD4V model"
+Dense = SegmentationResult | DetectionResult
+
+
+class Shape(NamedTuple):
+    """One object, or one region of a class. `box` is x0, y0, x1, y1, and `keypoints` (K, 2)."""
+
+    label: int
+    score: float
+    box: Sequence[float]
+    rings: Sequence[np.ndarray] = ()
+    keypoints: np.ndarray | None = None
+
+
+def background_of(classes: Sequence[str]) -> int | None:
+    """The position of a segmenter's class that stands for all that has no shape."""
+    return next((index for index, name in enumerate(classes) if is_background(name)), None)
+
+
+def shapes_of(result: Dense) -> list[Shape]:
+    """The background gets no shape. An object whose mask has no pixel is outlined by its box."""
+    if isinstance(result, SegmentationResult):
+        skipped = background_of(result._legend.classes)
+        regions = [own for own in trace_classes(result.mask) if own.label != skipped]
+        boxes = [corners_around(ring) for _, ring in regions]
+        return [
+            Shape(label, _confidence(result, label, box), box, [ring])
+            for (label, ring), box in zip(regions, boxes, strict=True)
+        ]
+    size, shapes = result.image.size, []
+    masks = None if result._found.masks is None else paste(result._found, size)
+    for index, box in enumerate(result.boxes.astype(float).round(2).tolist()):
+        shape = Shape(int(result.labels[index]), round(float(result.scores[index]), 4), box)
+        if masks is not None:
+            frame = np.array(box)[[[0, 1], [2, 1], [2, 3], [0, 3]]]
+            shape = shape._replace(rings=trace_object(masks[index], size) or [frame])
+        if result.keypoints is not None:
+            shape = shape._replace(keypoints=result.keypoints[index, :, :2].astype(float).round(2))
+        shapes.append(shape)
+    return shapes
+
+
+def _confidence(result: SegmentationResult, label: int, box: Sequence[float]) -> float:
+    """The mean over the class's pixels in the region's box."""
+    within = (slice(int(box[1]), int(box[3]) + 1), slice(int(box[0]), int(box[2]) + 1))
+    own = result.confidence[within][result.mask[within] == label]
+    return round(float(own.sum() / max(1, len(own))), 4)

@@ -1,1 +1,0 @@
-"""What a detector says of its own data: folds, mistakes, suspect labels, what to label next."""

@@ -1,0 +1,177 @@
+"""Chooses members, sizes, anchors, views and a schedule from the data.
+
+Nothing here is timed, so the same data gets the same choices on every device.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from detectron2.config import CfgNode
+
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
+from qd4v_core.progress import log
+from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_dense.det.config import sources_of, tiling_of
+from qd4v_dense.det.task.scale import LARGER, SIDE, usual_size
+from qd4v_dense.det.task.settings import set_keys
+
+_PATCH_AREA, _FULL_SCALE = 14**2, 14 / 16  # at this scale a patch lies on each location of res4
+_LEAST_PIXELS, _MOST_ENLARGED = 100_000, 2.0
+_SMALL, _SMALL_MASK = 28, 36  # pixels: the side that three objects in four should reach
+_TOO_SMALL = 12  # where they fall short of this, and the image has more to give, it is tiled
+_JITTER = (0.85, 1.0, 1.15)
+_MOST_VIEWS = 8  # of a whole image
+_WITH_SHAPES = 0.7  # of the iterations, since masks and keypoints make each one slower
+_SHAPES = (0.5, 1.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Effort:
+    """The most `pixels` in a view and ViT `tokens` for it and, for a few hundred images, the pixels
+    of `all_views` together and the `iterations`. The ViT is the only member unless it is `fused`.
+    """
+
+    fused: bool
+    pixels: int
+    tokens: int
+    all_views: float
+    iterations: int
+
+
+EFFORTS = {
+    "fast": Effort(False, 150_000, 600, 0.5e8, 500),
+    "default": Effort(True, 200_000, 800, 1.5e8, 800),
+    "best": Effort(True, 400_000, 1600, 4e8, 2000),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of the training images: their number, the usual one's width and height, the longest side of
+    any, and each box's width and height as they would be in an image of the usual size.
+
+    `upright` is false if keypoints show that the objects lie in all directions.
+    """
+
+    images: int
+    size: tuple[int, int]
+    longest: int
+    boxes: np.ndarray
+    kinds: Sequence[str] = ("box",)
+    upright: bool = True
+
+    @classmethod
+    def of(cls, truths: Sequence[GroundTruth]) -> "Profile":
+        size = usual_size(truths)
+        boxes = [
+            (x.boxes[:, 2:] - x.boxes[:, :2])[~x.crowd] * (min(size) / min(x.size)) for x in truths
+        ]
+        longest, kinds = max(max(truth.size) for truth in truths), truths[0].kinds
+        return cls(len(truths), size, longest, np.concatenate(boxes), kinds, _are_upright(truths))
+
+    @property
+    def sides(self) -> np.ndarray:
+        return np.sqrt(self.boxes.prod(axis=1))
+
+
+def apply_preset(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundTruth]) -> None:
+    """Fills in all but the `given` keys. Named backbones get no others beside them."""
+    sizes, side = cfg.INPUT, 0
+    if "INPUT.MIN_SIZE_TEST" in given or "INPUT.MIN_SIZE_TRAIN" in given:
+        side = sizes.MIN_SIZE_TEST if "INPUT.MIN_SIZE_TEST" in given else max(sizes.MIN_SIZE_TRAIN)
+    no_tiles = cfg.QD4V.TILES.WHOLE_SCENES or (SIDE in given and not cfg.QD4V.TILES.SIDE)
+    chosen = choose(cfg.QD4V.PRESET, Profile.of(truths), side, may_tile=not no_tiles)
+    taken = {*given, *(("QD4V.BACKBONES", "QD4V.DETAIL") if sources_of(cfg) else ())}
+    set_keys(cfg, {key: x for key, x in chosen.items() if key not in taken}, "The preset has")
+    seen = f"Images are seen at {sizes.MIN_SIZE_TEST} pixels on the shorter side"
+    if any((tiling := tiling_of(cfg)).cuts(truth.size) for truth in truths):
+        seen = f"The objects are small, so images are seen in tiles of {tiling.side} pixels"
+    anchors = np.concatenate(cfg.MODEL.ANCHOR_GENERATOR.SIZES)
+    turned = ", also rotated" * cfg.QD4V.ROTATE
+    log.info(
+        f"{seen}, each in {cfg.QD4V.VIEWS or 'ever new'} views{turned}. The anchors are from "
+        f"{anchors.min()} to {anchors.max()} pixels."
+    )
+
+
+def choose(
+    preset: str, data: Profile, given_side: int = 0, may_tile: bool = True
+) -> dict[str, Any]:
+    """Settings by their dotted keys. `given_side` is the shorter side at which the user wants whole
+    images seen.
+    """
+    effort = EFFORTS[preset]
+    area, small = math.prod(data.size), float(np.quantile(data.sides, 0.25))
+    wanted = min(_MOST_ENLARGED, (_SMALL_MASK if "mask" in data.kinds else _SMALL) / small)
+    whole = math.sqrt(effort.pixels / area)
+    too_small = whole * small < _TOO_SMALL and 1.5 * whole < min(1, wanted)
+    tiled = too_small and may_tile and not given_side
+    if tiled:
+        zoom = min(1, wanted)
+        tile = round(math.sqrt(effort.pixels) / zoom)
+        short = long = _multiple(tile * zoom)
+    else:
+        zoom = min(whole, max(wanted, math.sqrt(_LEAST_PIXELS / area)))
+        tile, short = max(data.size), given_side or _multiple(zoom * min(data.size))
+        long = round(short * max(data.size) / min(data.size))
+        zoom = short / min(data.size)
+    pixels = short * long
+    views = round(effort.all_views * _share(data.images, 400, 0.3) / pixels / data.images)
+    scale = min(_FULL_SCALE, round(math.sqrt(effort.tokens * _PATCH_AREA / pixels), 2))
+    iterations = effort.iterations * _share(len(data.boxes), 1000, 0.5)
+    iterations *= _WITH_SHAPES if len(data.kinds) > 1 else 1
+    return {
+        "QD4V.BACKBONES": (f"{DINOV2}@{scale:g}", *[CONVNEXT, RESNET] * effort.fused),
+        "QD4V.DETAIL": "" if effort.fused else RESNET,
+        "QD4V.CONTEXT": True,
+        "INPUT.MIN_SIZE_TRAIN": tuple(dict.fromkeys(_multiple(x * short) for x in _JITTER)),
+        "INPUT.MIN_SIZE_TEST": short,
+        "INPUT.MAX_SIZE_TRAIN": _multiple(1.3 * long),
+        "INPUT.MAX_SIZE_TEST": _multiple(1.3 * long),
+        "QD4V.TILES.SIDE": tile,
+        "QD4V.TILES.ZOOM": round(zoom, 3),
+        "QD4V.TILES.ABOVE": round(1.25 * tile if tiled else LARGER * data.longest),
+        **anchors_for(zoom * data.boxes),
+        "QD4V.VIEWS": max(1, views if tiled else min(views, _MOST_VIEWS)),
+        "QD4V.ROTATE": not data.upright,
+        "SOLVER.MAX_ITER": int(round(iterations, -2)),
+    }
+
+
+def anchors_for(boxes: np.ndarray) -> dict[str, Any]:
+    """Two sizes for each of three levels, in equal steps across the boxes' (n, 2) own range."""
+    sides, shapes = np.sqrt(boxes.prod(axis=1)), boxes[:, 1] / boxes[:, 0]
+    least, most = np.quantile(sides, (0.05, 0.97))
+    least = max(12, least)
+    sizes = np.geomspace(least, max(most, 4 * least), 6).round().astype(int).reshape(3, 2)
+    widest, tallest = np.quantile(shapes, (0.1, 0.9)).clip(0.2, 5).round(2).tolist()
+    ratios = [min(widest, _SHAPES[0]), _SHAPES[1], max(tallest, _SHAPES[2])]
+    return {
+        "MODEL.ANCHOR_GENERATOR.SIZES": sizes.tolist(),
+        "MODEL.ANCHOR_GENERATOR.ASPECT_RATIOS": [ratios],
+    }
+
+
+def _share(count: int, enough: int, least: float) -> float:
+    """Of a preset's effort, for data that has fewer than `enough` of something."""
+    return min(1.0, max(least, math.sqrt(count / enough)))
+
+
+def _multiple(side: float) -> int:
+    return 32 * max(1, round(side / 32))
+
+
+def _are_upright(truths: Sequence[GroundTruth]) -> bool:
+    """Whether some two keypoints of an object mostly point one way."""
+    each = [x.keypoints for x in truths if x.keypoints is not None]
+    points = np.concatenate(each)[:2000] if each else np.zeros((0, 0, 3))
+    places = np.where(points[..., 2] > 0, points[..., 0] + 1j * points[..., 1], np.nan)
+    lines = places[:, :, None] - places[:, None, :16]
+    known = np.abs(lines) > 0
+    counts = known.sum(axis=0)
+    sums = np.where(known, np.exp(1j * np.angle(lines)), 0).sum(axis=0)
+    often = counts >= 10
+    return not often.any() or bool((np.abs(sums[often]) / counts[often]).max() > 0.5)

@@ -1,0 +1,170 @@
+"""The fast path's arithmetic: from samples of locations to solved, calibrated heads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from qd4v_core.errors import InputError
+from qd4v_core.progress import progress
+from qd4v_core.settings import setting, validated
+from qd4v_dense.pixels.calibration import Calibration, Cost
+from qd4v_dense.pixels.columns import Columns
+from qd4v_dense.pixels.curve import curve_of
+from qd4v_dense.pixels.fusion import Fuser
+from qd4v_dense.pixels.heads import LinearHead
+from qd4v_dense.pixels.samples import FeatureSamples, bytes_per_location
+from qd4v_dense.pixels.solver import Solution, Solver
+
+_L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
+_L2_FIRST = _L2_PATH.index(1e-3)
+_HELD_OUT_FRACTION = 0.2
+_CURVE_ITERATIONS = 15
+# Python, torch, mmsegmentation, and the activations of one image of up to a megapixel.
+_ALLOWANCE_GB = 1.5
+
+
+@dataclass(frozen=True)
+class SolverSettings:
+    """docs/segmentation.md explains each."""
+
+    memory_gb: float = setting(4.0, ge=0)
+    max_locations: int = setting(200_000, ge=100, was="max_cells")
+    l2: float | Literal["auto"] = setting("auto", gt=0)
+    iterations: int = setting(40, ge=1)
+    refit: bool = True
+    steps: int = setting(500, ge=1)
+    lr: float = setting(0.002, gt=0)
+    flip: bool = False
+    learning_curve: bool = False
+
+    @classmethod
+    def of(cls, section: Mapping[str, Any]) -> SolverSettings:
+        return validated(cls, {k: x for k, x in section.items() if k != "type"}, "train_cfg.")
+
+    def spare_bytes(self, weight_bytes: int) -> float:
+        """What the backbone leaves of the budget. It is held twice, as stored and folded."""
+        return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 2 * weight_bytes
+
+    def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
+        """How many training and held-out locations fit the budget, whatever the data set's size."""
+        spare = self.spare_bytes(weight_bytes)
+        room = spare - solving_bytes(columns, num_classes, 0)
+        total = min(self.max_locations, int(room // bytes_per_location(columns.width, num_classes)))
+        useful = min(self.max_locations, 10_000)
+        if total < useful:
+            lacking = solving_bytes(columns, num_classes, useful) - spare
+            raise InputError(
+                f"train_cfg.memory_gb is {self.memory_gb}, too little for this backbone. "
+                f"Raise it to {self.memory_gb + lacking / 1e9 + 0.05:.1f} or more."
+            )
+        held_out = int(_HELD_OUT_FRACTION * total)
+        return total - held_out, held_out
+
+
+def solving_bytes(columns: Columns, num_classes: int, locations: int) -> int:
+    """The sample, and the few square matrices that a solver holds."""
+    return locations * bytes_per_location(columns.width, num_classes) + 48 * columns.widest**2
+
+
+@torch.no_grad()
+@torch.autocast("cpu", enabled=False)
+@torch.autocast("cuda", enabled=False)
+def fit_heads(
+    heads: Sequence[LinearHead],
+    fuser: Fuser,
+    columns: Columns,
+    train: FeatureSamples,
+    held_out: FeatureSamples,
+    settings: SolverSettings,
+    half: bool = False,
+    cost: Cost | None = None,
+) -> dict[str, Any]:
+    """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
+
+    The last branch, which is the baseline if there is one, goes first. Each other one of its
+    width takes its L2 weight, starts from its solution, and starts its refit from the same change,
+    since their channels correspond. A head of another width, or a joint one, chooses for itself.
+    """
+    fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
+    calibration = Calibration(fuser, held_out.counts, held_out.images)
+    last = len(fuser.names) - 1
+    record: dict[str, Any] = {"method": "solver", "refit": settings.refit, "passes": 0}
+    solved, refitted, logits = dict[int, Solution](), dict[int, Solution](), {}
+    for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
+        solver = Solver(train, columns.heads[head], half)
+        warm = head < last and len(solver.mean) == len(solved[last].mean)
+        if warm:
+            l2 = record["l2"]
+            start = Solution(solved[last].weight, solved[last].bias, solver.mean, solver.std)
+            solution = solver.solve([train], l2, start, settings.iterations)
+        else:
+            l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
+            if head >= last:
+                record["joint_l2" if head > last else "l2"] = l2
+        solved[head], logits[head] = solution, solver.logits(held_out, solution)
+        if head == last and settings.learning_curve:
+            record["learning_curve"] = _curve(
+                solver, train, held_out, l2, calibration, logits[head]
+            )
+        if settings.refit:
+            start = solution.shifted(solved[last], refitted[last]) if warm else solution
+            solution = refitted[head] = solver.solve(
+                [train, held_out], l2, start, settings.iterations
+            )
+        heads[head].assign(solution.weight, solution.bias, solution.mean, solution.std)
+        record["passes"] += round(solver.rows_read / len(train))
+
+    if settings.refit:
+        fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
+    return {**record, **calibration.apply([logits[head] for head in range(len(heads))], cost)}
+
+
+def _curve(
+    solver: Solver,
+    train: FeatureSamples,
+    held_out: FeatureSamples,
+    l2: float,
+    calibration: Calibration,
+    whole: Tensor,
+) -> dict[str, Any] | None:
+    """`whole` is the held-out logits of the head that was solved on all of `train`."""
+    *parts, (everything, _) = train.growing()
+    points, solution, read = {everything: whole}, None, solver.rows_read
+    for count, part in parts:
+        solution = solver.solve([part], l2, solution, _CURVE_ITERATIONS, 1e-3)
+        points[count] = solver.logits(held_out, solution)
+    solver.rows_read = read
+    return curve_of(points, calibration, "one branch's linear head")
+
+
+def _choose_l2(
+    solver: Solver,
+    train: FeatureSamples,
+    held_out: FeatureSamples,
+    settings: SolverSettings,
+    calibration: Calibration,
+) -> tuple[float, Solution]:
+    """Walk the path from its middle, with warm starts, for as long as the held-out mIoU rises."""
+    if not isinstance(settings.l2, str):
+        return settings.l2, solver.solve([train], settings.l2, None, settings.iterations)
+
+    def attempt(index: int, start: Solution | None) -> tuple[float, int, Solution]:
+        solution = solver.solve([train], _L2_PATH[index], start, settings.iterations)
+        score = calibration.score(solver.logits(held_out, solution))
+        return score, index, solution
+
+    best = attempt(_L2_FIRST, None)
+    for direction in (1, -1):
+        while 0 <= best[1] + direction < len(_L2_PATH):
+            tried = attempt(best[1] + direction, best[2])
+            if tried[0] <= best[0]:
+                break
+            best = tried
+        if best[1] != _L2_FIRST:
+            break
+    return _L2_PATH[best[1]], best[2]

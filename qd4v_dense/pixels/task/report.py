@@ -1,0 +1,113 @@
+"""A segmentation run's ``report.html`` and ``subsets.json``."""
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+from qd4v_core import runs
+from qd4v_core.data.decoding.bands import bands_in
+from qd4v_core.data.decoding.images import read_image
+from qd4v_core.reporting.figures import as_png
+from qd4v_core.reporting.reports import inline_image, inline_png, report
+from qd4v_core.reporting.verdicts import show_confusion
+from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED
+from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.data.masks.labels import Labels
+from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.data.masks.overlays import mistakes, overlay, overlay_legend
+from qd4v_dense.pixels.costs import cost_subsets
+from qd4v_dense.pixels.scores import points_lost, summarise
+from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.store import Segmenter
+from qd4v_dense.seg.metric import QDMetric
+
+_WORST = 6
+_SIDE = 480
+
+
+def write_report(
+    folder: Path,
+    segmenter: Segmenter,
+    metrics: Mapping[str, Any],
+    pairs: Sequence[Pair],
+    scored: QDMetric,
+) -> None:
+    labels, bands = segmenter.labels, bands_in(segmenter.cfg.dataset)
+    by_path, tallies = {str(pair.image): pair for pair in pairs}, scored.tallies[:, -1]
+    lost, examples = points_lost(tallies.numpy()), []
+    for index in np.argsort(-lost, kind="stable")[:_WORST]:
+        pair = by_path[str(scored.each[index].path)]
+        (image := read_image(pair.image, bands)).thumbnail((_SIDE, _SIDE))
+        shown = _example(image, labels.read(pair), scored.mask(pair.image), labels)
+        accuracy = summarise(tallies[index])["aAcc"]
+        examples.append(
+            {"name": pair.image.name, "lost": lost[index], "accuracy": accuracy, **shown}
+        )
+
+    values: dict[str, Any] = {
+        "legend": overlay_legend(labels.classes, labels.palette),
+        "examples": examples,
+        "confusion": show_confusion(scored.confusion, metrics["classes"]),
+        "times": {},
+        "costs": None,
+        "plot": None,
+    }
+    if subsets := segmenter.record["fit"]["subsets"]:
+        size = Predictor(segmenter).pack(read_image(pairs[0].image, bands))["inputs"][0].shape[1:]
+        values["costs"] = costs = cost_subsets(segmenter.model, subsets, size)
+        runs.write_text(folder / runs.SUBSETS, json.dumps(costs, indent=2) + "\n")
+        alone = (row for row in costs["subsets"] if len(row["outputs"]) == 1)
+        values["times"] = {row["outputs"][0]: row["milliseconds"] for row in alone}
+        if len(subsets) > 1:
+            values["plot"] = inline_png(_score_against_cost(costs["subsets"]))
+    report(folder, metrics, "qd4v_dense", "segmentation", **values)
+
+
+def _example(
+    image: Image.Image, truth: np.ndarray, found: np.ndarray, labels: Labels
+) -> dict[str, Any]:
+    classes, palette = labels.classes, labels.palette
+    overlays = [overlay(image, mask, palette, classes) for mask in (truth, found)]
+    wrong, name = mistakes(image, truth, found, classes)
+    colours = {f"missed {name}": MISSED, f"false {name}": FALSE}
+    if len(classes) > 2:
+        colours["other mistakes"] = CONFUSED
+    present = np.bincount(truth.ravel(), minlength=IGNORE + 1)
+    present += np.bincount(found.ravel(), minlength=IGNORE + 1)
+    legend = overlay_legend(classes, palette)
+    return {
+        "panels": [inline_image(panel) for panel in (image, *overlays, wrong)],
+        "legend": {x: legend[x] for x, count in zip(classes, present, strict=False) if count},
+        "mistakes": colours,
+        "ignores": bool(present[IGNORE]),
+    }
+
+
+def best_of_each_size(subsets: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Subsets are listed by size, and the best first."""
+    return [next(rows) for _, rows in groupby(subsets, key=lambda row: len(row["outputs"]))]
+
+
+def _score_against_cost(subsets: Sequence[Mapping[str, Any]]) -> bytes:
+    points = [(row["flops"] / 1e9, row["mIoU"]) for row in subsets]
+    best = best_of_each_size(subsets)
+    figure = Figure(figsize=(6.4, 3.2))
+    figure.subplots_adjust(left=0.13, bottom=0.16, right=0.98, top=0.96)
+    panel = figure.add_subplot(xlabel="Billions of multiply-adds", ylabel="Held-out mIoU")
+    panel.scatter(
+        [x for x, _ in points], [y for _, y in points], s=12, color="grey", label="a subset"
+    )
+    panel.plot(
+        [x["flops"] / 1e9 for x in best],
+        [x["mIoU"] for x in best],
+        marker="o",
+        label="the best of its size",
+    )
+    panel.legend(loc="lower right")
+    return as_png(figure)

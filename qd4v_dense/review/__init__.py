@@ -1,1 +1,0 @@
-"""The arithmetic of `audit` and `suggest`, and the files that they write."""

@@ -1,0 +1,1 @@
+"""Trains and scores a segmenter through mmengine's runner."""

@@ -1,1 +1,0 @@
-"""What every command needs: errors, devices, processes, runs, settings and reports."""

@@ -1,1 +1,0 @@
-"""Ways to get through long work: ahead of time, in smaller batches, or in several processes."""

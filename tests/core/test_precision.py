@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from qd4v_core.devices import choose_dtype, onednn_is_faster
+from qd4v_core.errors import InputError
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def a_processor_with_bfloat16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True, raising=False)
+    for name in ("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "QD4V_PRECISION"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize("name", ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"])
+@pytest.mark.parametrize(
+    ("limit", "dtype"),
+    [
+        ("", torch.bfloat16),
+        ("avx512_core_amx", torch.bfloat16),
+        ("AVX512_CORE_VNNI", torch.float32),
+        ("AVX2", torch.float32),
+    ],
+)
+def test_bfloat16_is_chosen_only_if_onednn_may_use_its_instructions(
+    monkeypatch, name, limit, dtype
+):
+    monkeypatch.setenv(name, limit)
+    assert choose_dtype("auto", CPU) == dtype
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("forced", ["float32", "bfloat16"])
+def test_either_precision_can_be_forced_on_any_processor(monkeypatch, native, forced):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setenv("QD4V_PRECISION", forced)
+    assert choose_dtype("auto", CPU) == getattr(torch, forced)
+    assert choose_dtype("float32", CPU) == torch.float32
+
+
+def test_an_unknown_precision_is_named(monkeypatch):
+    monkeypatch.setenv("QD4V_PRECISION", "bf16")
+    with pytest.raises(InputError, match=r"QD4V_PRECISION is 'bf16'.*float32 or bfloat16"):
+        choose_dtype("auto", CPU)
+
+
+def test_without_onednn_bfloat16_is_not_chosen():
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert choose_dtype("auto", CPU) == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("amx", "limit", "faster"),
+    [(False, "ALL", True), (True, "ALL", False), (False, "AVX2", False), (None, "ALL", False)],
+)
+def test_onednn_is_preferred_with_bfloat16_and_without_amx(monkeypatch, amx, limit, faster):
+    probe = None if amx is None else lambda: amx
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", probe, raising=False)
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
+    assert onednn_is_faster() is faster

@@ -1,0 +1,1 @@
+"""The commands for tasks that the driver does not run yet."""
