@@ -2,9 +2,10 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import yaml
@@ -23,15 +24,17 @@ _STORED_AS = ("value_range", "dataset.value_range", "QD4V.DATA.VALUE_RANGE")
 
 
 def settle_range(
-    training: Iterable[Path], bands: Bands | None, resumed: Path | None = None
+    training: Iterable[Path], bands: Bands | None, resumed: Mapping[str, Any] | Path | None = None
 ) -> list[float] | None:
-    """The user's own if `bands` has one, that of the run which is `resumed`, or else that of the
+    """The user's own if `bands` has one, that in the `resumed` settings, or else that of the
     `training` images. It is None if they have 8 bits, or are integers that fill their type.
     """
     if given := range_of(bands):
         return [float(end) for end in given]
-    if resumed is not None and (stored := settings_of(resumed)) is not None:
-        return next((list(stored[key]) for key in _STORED_AS if stored.get(key)), None)
+    if isinstance(resumed, Path):
+        resumed = settings_of(resumed)
+    if resumed is not None:
+        return next((list(resumed[key]) for key in _STORED_AS if resumed.get(key)), None)
 
     by_type = _measure(training, bands)
     only_floats = by_type.keys() == {1}
@@ -88,7 +91,7 @@ def _require_alike(by_type: Sequence[dict[Path, Levels]]) -> None:
         )
 
 
-def settings_of(run: Path) -> dict[str, list[float]] | None:
+def settings_of(run: Path) -> dict[str, Any] | None:
     """By dotted keys, or None if it has not begun. A run with no range goes on with none."""
     try:
         if (path := run / "config.yaml").is_file():
