@@ -7,8 +7,9 @@ import pickle
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from logging import Logger
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +19,21 @@ from torch import Tensor
 from qd4v_core import runs
 from qd4v_core.errors import InputError
 from qd4v_core.shrinking import is_out_of_memory
-from qd4v_core.storage.ownership import Folder, Record, rename
-from qd4v_core.storage.tensor_files import damaged, write_tensors
+from qd4v_core.storage.ownership import Folder, Record, open_record
+from qd4v_core.storage.run_log import logging_to
+from qd4v_core.storage.tensor_files import damaged, encode_tensors
 from qd4v_core.storage.torch_files import check_archive, container_of
 
 FORMAT = 1
-STATE = Path(runs.CHECKPOINTS, "state.safetensors")
-_UNTRIED = STATE.with_name("untried.safetensors")
-_LAST = Path(runs.CHECKPOINTS, "last_checkpoint")
+STATE = f"{runs.CHECKPOINTS}/state.safetensors"
+_UNTRIED = f"{runs.CHECKPOINTS}/untried.safetensors"
 
 
 def last_checkpoint(run: Path) -> Path | None:
-    if not (run / _LAST).is_file():
+    pointer = run / runs.LAST_CHECKPOINT
+    if not pointer.is_file():
         return None
-    return run / runs.CHECKPOINTS / Path((run / _LAST).read_text(errors="replace").strip()).name
+    return run / runs.CHECKPOINTS / Path(pointer.read_text(errors="replace").strip()).name
 
 
 def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> dict[str, Any]:
@@ -66,10 +68,23 @@ def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> di
     return checkpoint
 
 
-def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
+def encode_checkpoint(checkpoint: Mapping[str, Any]) -> bytes:
     content = io.BytesIO()  # given the file, torch would hide why a write failed
     torch.save(dict(checkpoint), content)
-    runs.write_bytes(path, content.getbuffer())
+    return content.getvalue()
+
+
+def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
+    runs.write_bytes(path, encode_checkpoint(checkpoint))
+
+
+def _remove_checkpoints(run: Folder, but: Sequence[str] = ()) -> None:
+    """Those that the run wrote."""
+    record = run.record.read()  # another process may have done the training
+    names = [x for x in record.files if runs.top_of(x) == runs.CHECKPOINTS and x not in but]
+    # The pointer goes first, so that it never names a file that is gone.
+    record.remove(sorted(names, key=lambda name: name != runs.LAST_CHECKPOINT))
+    record.remove_empty_folders(runs.LAST_CHECKPOINT)
 
 
 @dataclass(frozen=True)
@@ -98,14 +113,18 @@ class Checkpoints:
         return bool(self.last() or self.state())
 
     def keeper(self, identity: Mapping[str, Any]) -> Keeper:
-        return Keeper(self._run.path, identity)
+        return Keeper(self._run, identity)
 
     def remove(self) -> None:
-        runs.remove_checkpoints(self._run.path)
+        _remove_checkpoints(self._run)
 
     def folder(self, name: str) -> Folder:
         """For a framework's logs, or for what the folds have learnt."""
         return self._run.subfolder(name)
+
+    def logging(self, logger: Logger) -> AbstractContextManager[object]:
+        """Adds a framework's log to the run's, or that of another process."""
+        return logging_to(self._run, logger)
 
     def require_same(
         self, earlier: Mapping[str, Any], now: Mapping[str, Any], may_change: Sequence[str] = ()
@@ -118,8 +137,13 @@ class Keeper:
     once a step has been taken from it with a finite loss. Until then the one before it stays.
     """
 
-    def __init__(self, run: Path, identity: Mapping[str, Any]) -> None:
-        self.run, self.identity = run, dict(identity)
+    def __init__(self, run: Folder, identity: Mapping[str, Any]) -> None:
+        if isinstance(run, Path):
+            record = open_record()
+            is_open = record is not None and record.folder == run
+            run = Folder(record if is_open else runs.record_of(run))
+        self._run = run
+        self.identity = dict(identity)
         self.untried: str | None = None
         self.saved_at = time.monotonic()
 
@@ -129,24 +153,21 @@ class Keeper:
     def save(self, name: str, checkpoint: Mapping[str, Any]) -> None:
         """As a ``.pth`` file, which the frameworks' own tools read."""
         header = {"format": FORMAT, "identity": self.identity}
-        with self._saving(name) as path:
-            write_checkpoint(path, {**checkpoint, "qd4v": header})
+        self._write(f"{runs.CHECKPOINTS}/{name}", encode_checkpoint({**checkpoint, "qd4v": header}))
 
     def save_tensors(self, kind: str, tensors: Mapping[str, Tensor], **header: Any) -> None:
         """Once accepted, they are the run's `STATE`."""
-        with self._saving(_UNTRIED.name) as path:
-            write_tensors(path, kind, tensors, {**header, "identity": self.identity})
+        self._write(_UNTRIED, encode_tensors(kind, tensors, {**header, "identity": self.identity}))
 
-    @contextmanager
-    def _saving(self, name: str) -> Iterator[Path]:
-        runs.make_folder(self.run / runs.CHECKPOINTS)
-        yield self.run / runs.CHECKPOINTS / name
-        self.untried, self.saved_at = name, time.monotonic()
+    def _write(self, name: str, content: bytes) -> None:
+        self._run.write(name, content)
+        self.untried = name
+        self.saved_at = time.monotonic()
 
     def accept(self) -> None:
-        if self.untried == _UNTRIED.name:
-            rename(self.run / _UNTRIED, self.run / STATE)
+        if self.untried == _UNTRIED:
+            self._run.rename(_UNTRIED, STATE)
         elif self.untried is not None:
-            runs.write_text(self.run / _LAST, self.untried)
-            runs.remove_checkpoints(self.run, but=(_LAST.name, self.untried))
+            self._run.write(runs.LAST_CHECKPOINT, Path(self.untried).name)
+            _remove_checkpoints(self._run, but=(runs.LAST_CHECKPOINT, self.untried))
         self.untried = None

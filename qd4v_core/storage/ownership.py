@@ -137,6 +137,8 @@ class Folder:
     @classmethod
     def at(cls, path: Path) -> Folder:
         """Inside `recording`."""
+        if isinstance(path, Folder):
+            return path
         record = _open.get()
         assert record is not None
         return cls(record, path.relative_to(record.folder).as_posix())
@@ -152,14 +154,52 @@ class Folder:
     def write(self, name: str, content: str | bytes | memoryview) -> None:
         if isinstance(content, str):
             content = content.encode(errors="replace")
-        make_folder((self.path / name).parent)
-        with recording(self.record):
-            write_bytes(self.path / name, content)
+        with self.writing(name) as partial:
+            partial.write_bytes(content)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[Path]:
+        """A temporary path to write to, which gets this name only once it is complete."""
+        path = self.path / name
+        make_folder(path.parent)
+        with _partial_file(path) as partial:
+            if self.record.within:
+                # A checkpoint's name is not used again, so nothing would replace what a kill left.
+                self._claim(partial)
+            yield partial
+            _flush(partial)
+            self._put(partial, path)
+
+    def rename(self, name: str, new_name: str) -> None:
+        with writing(self.path / new_name):
+            self._put(self.path / name, self.path / new_name)
 
     def claim(self, *names: str) -> None:
         """Note files that a library is about to write itself, as logs are."""
-        with recording(self.record):
-            claim(*(self.path / name for name in names))
+        for name in names:
+            self._claim(self.path / name)
+
+    @contextmanager
+    def claiming_new(self) -> Iterator[None]:
+        """Note the files that appear here, for a library that chooses their names itself."""
+        before = set(self.path.rglob("*"))
+        try:
+            yield
+        finally:
+            for path in sorted(set(self.path.rglob("*")) - before):
+                if path.is_file():
+                    self._claim(path)
+
+    def _claim(self, path: Path) -> None:
+        if name := self.record.name_of(path):
+            self.record.note(name, GROWING)
+
+    def _put(self, source: Path, path: Path) -> None:
+        if name := self.record.name_of(path):
+            self.record.note(name, checksum_of(source))
+            if not self.record.is_free(name):
+                keep_beside(path)
+        source.replace(path)
 
 
 def checksum_of(path: Path) -> str:
@@ -204,19 +244,32 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A temporary path to write to, which takes the place of `path` only once it is complete."""
+    """As `Folder.writing`, for a lone file that no record has."""
+    if found := _recorded(path):
+        with Folder(found[0]).writing(found[1]) as partial:
+            yield partial
+        return
+    with _partial_file(path) as partial:
+        yield partial
+        _flush(partial)
+        partial.replace(path)
+
+
+@contextmanager
+def _partial_file(path: Path) -> Iterator[Path]:
     partial = _marked(path, ".", ".partial")
-    if (found := _recorded(partial)) and found[0].within:
-        claim(partial)  # a checkpoint's name is not used again, so nothing would write over it
     try:
         with writing(path):
             yield partial
-            with partial.open("r+b") as file:  # or a power cut could leave the name with no content
-                os.fsync(file.fileno())
-            _put(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _flush(path: Path) -> None:
+    """Or a power cut could leave the name with no content."""
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
 
 
 def _marked(path: Path, before: str, after: str) -> Path:
@@ -226,20 +279,6 @@ def _marked(path: Path, before: str, after: str) -> Path:
         checksum = zlib.crc32(os.fsencode(path.name))
         name = f"{before}{path.stem[:40]}-{checksum:08x}{after}{path.suffix}"
     return path.with_name(name)
-
-
-def _put(source: Path, path: Path) -> None:
-    if found := _recorded(path):
-        (record, name), checksum = found, checksum_of(source)
-        record.note(name, checksum)
-        if os.path.lexists(path) and not record.owns(name):
-            keep_beside(path)
-    source.replace(path)
-
-
-def rename(source: Path, path: Path) -> None:
-    with writing(path):
-        _put(source, path)
 
 
 def keep_beside(path: Path) -> None:

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from qd4v_core.errors import InputError
 from qd4v_core.progress import in_full
-from qd4v_core.storage.ownership import claim
+from qd4v_core.runs import LOG, record_of
+from qd4v_core.storage.ownership import Folder
 
 
 class _LogFile(logging.FileHandler):
@@ -21,8 +22,11 @@ class _LogFile(logging.FileHandler):
 
 
 @contextmanager
-def logging_to(path: Path, logger: logging.Logger) -> Iterator[logging.Handler]:
-    claim(path)
+def logging_to(run: Folder, logger: logging.Logger) -> Iterator[logging.Handler]:
+    if isinstance(run, Path):
+        run = Folder(record_of(run.parent))
+    run.claim(LOG)
+    path = run.path / LOG
     handler = _LogFile(path, encoding="utf-8", errors="replace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y/%m/%d %H:%M:%S"))
     logger.addHandler(handler)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from qd4v_core import __version__
 from qd4v_core.errors import InputError, MissingFrameworkError
-from qd4v_core.runs import write_bytes
+from qd4v_core.storage.ownership import write_bytes
 from qd4v_core.storage.torch_files import container_of
 from qd4v_core.storage.upgrades import upgraded_header
 
