@@ -27,23 +27,27 @@ from qd4v_core.reporting.score_tables import (
 )
 from qd4v_core.reporting.verdicts import OUT_OF_FOLD as OUT_OF_FOLD
 from qd4v_core.reporting.verdicts import counted, doubt_about, interval_of
-from qd4v_core.runs import MARKER, METRICS, REPORT, write_text
-from qd4v_core.settings import both_spellings
+from qd4v_core.runs import MARKER, METRICS, REPORT
+from qd4v_core.storage.ownership import Folder
 
-METRICS_FORMAT = 1
+METRICS_FORMAT = 2
 CARVED = "part of train"  # what metrics.json calls reported images that were carved from train
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_metrics(folder: Path, metrics: Mapping[str, Any]) -> dict[str, Any]:
+def write_metrics(folder: Folder, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the run's ``warnings``, unless `metrics` has its own."""
-    record = both_spellings({"format": METRICS_FORMAT, **metrics})
-    record.setdefault("warnings", _warnings_of(folder))
-    if "fit" in record:
-        record["fit"] = both_spellings(record["fit"])
+    folder = Folder.at(folder) if isinstance(folder, Path) else folder
+    record = _for_unported({"format": METRICS_FORMAT, **metrics})
+    record.setdefault("warnings", _warnings_of(folder.path))
     text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
-    write_text(folder / METRICS, text + "\n")
+    folder.write(METRICS, text + "\n")
     return record
+
+
+def _for_unported(record: dict[str, Any]) -> dict[str, Any]:
+    usual = {"pictures": "images", "outputs": "branches"}
+    return {**record, **{usual[key]: value for key, value in record.items() if key in usual}}
 
 
 def _warnings_of(folder: Path) -> list[str]:
@@ -85,16 +89,19 @@ def inline_png(png: bytes) -> str:
 
 
 def report(
-    folder: Path, metrics: Mapping[str, Any], package: str, page: str, **values: Any
+    folder: Folder, metrics: Mapping[str, Any], package: str, page: str, **values: Any
 ) -> None:
+    """Writes the page and logs its tables. The template gets the `metrics` as ``m``."""
+    folder = Folder.at(folder) if isinstance(folder, Path) else folder
     shown = {"titles": titles_in(metrics), "by_class": class_table(metrics)}
-    write_text(folder / REPORT, render(package, page, m=metrics, **shown, **values))
-    for table in filter(None, (class_rows(metrics), branch_rows(metrics))):
-        log.info(f"\n{as_table(table)}")
+    folder.write(REPORT, render(package, page, m=metrics, **shown, **values))
+    for table in (class_rows(metrics), branch_rows(metrics)):
+        if table:
+            log.info(f"\n{as_table(table)}")
     log.info("")
     for sentence in _findings(metrics):
         log.info(sentence)
-    log.info(f"Report: {folder / REPORT}")
+    log.info(f"Report: {folder.path / REPORT}")
 
 
 def _findings(metrics: Mapping[str, Any]) -> list[str]:
@@ -154,6 +161,7 @@ def render(package: str, page: str, **values: Any) -> str:
         out_of_fold=out_of_fold_in_words,
         doubt=doubt_about,
         advice=advice_from,
+        branch_rows=branch_rows,
     )
     return environment.get_template(f"{page}.html").render(version=__version__, **values)
 

@@ -59,20 +59,9 @@ def titles_in(metrics: Mapping[str, Any]) -> dict[str, str]:
 
 def class_table(metrics: Mapping[str, Any]) -> ClassTable | None:
     """The whole model's scores. None for a task that has none by class."""
-    fused, heading = metrics.get("scores", {}).get("fused", {}), "class"
-    if "IoU" in fused:
-        title = "IoU on scribbles" if metrics["metric"] == SCRIBBLE_MIOU else "IoU"
-        columns = {title: (fused["IoU"], fused["mIoU"])}
-    elif "by_class" in fused:
-        keys = _detection_keys(metrics)
-        columns = {metric_title(key): (fused["by_class"][key], fused[key]) for key in keys}
-    elif "each" in fused and metrics["task"] == "classification":
-        columns = {"accuracy": (fused["each"], fused["mean_per_class"])}
-    elif "each" in fused:
-        heading = "target"
-        columns = {"R²": (fused["each"], fused["R2"])}
-    else:
+    if not (columns := _class_columns(metrics)):
         return None
+    heading = "target" if metrics["task"] == "regression" else "class"
     each = zip(*(scores for scores, _ in columns.values()), strict=True)
     rows = [ClassRow(*row) for row in zip(metrics["classes"], each, strict=True)]
     leading = rows
@@ -80,6 +69,25 @@ def class_table(metrics: Mapping[str, Any]) -> ClassTable | None:
         scored = [row for row in rows if row.scores[0] is not None]
         leading = sorted(scored, key=lambda row: row.scores[0] or 0)[:_WORST_CLASSES]
     return ClassTable(heading, list(columns), rows, leading, [x for _, x in columns.values()])
+
+
+def _class_columns(metrics: Mapping[str, Any]) -> dict[str, tuple[Sequence[Any], float | None]]:
+    """By their titles, each class's score and the mean. Any task gets a column for its leading
+    metric by scoring ``each``, or that metric under ``by_class``.
+    """
+    fused = metrics.get("scores", {}).get("fused", {})
+    if metrics["task"] == "segmentation" and "IoU" in fused:
+        title = "IoU on scribbles" if metrics["metric"] == SCRIBBLE_MIOU else "IoU"
+        return {title: (fused["IoU"], fused["mIoU"])}
+    if "each" in fused and "mean_per_class" in fused:
+        return {"accuracy": (fused["each"], fused["mean_per_class"])}
+    if "each" in fused:
+        key = "R2" if "R2" in fused else metrics["metric"]
+        return {metric_title(key): (fused["each"], fused[key])}
+    if "by_class" in fused:
+        keys = _leading_keys(metrics)
+        return {metric_title(key): (fused["by_class"][key], fused[key]) for key in keys}
+    return {}
 
 
 def class_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
@@ -100,7 +108,7 @@ def branch_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
         return _invariance_rows(metrics, list(titles.values()))
     if len(titles) == 1:
         return []
-    keys = _detection_keys(metrics) if metrics["task"] == "detection" else [metrics["metric"]]
+    keys = _leading_keys(metrics)
     weights = {name: f"{x:.2f}" for name, x in zip(titles, metrics["weights"], strict=True)}
     rows = [["branch", *map(metric_title, keys), "weight"]]
     for name, scores in metrics["scores"].items():
@@ -109,7 +117,9 @@ def branch_rows(metrics: Mapping[str, Any]) -> list[list[str]]:
     return rows
 
 
-def _detection_keys(metrics: Mapping[str, Any]) -> list[str]:
+def _leading_keys(metrics: Mapping[str, Any]) -> list[str]:
+    if metrics["task"] != "detection":
+        return [metrics["metric"]]
     return ["AP", "AP50", "AP75", *(key for key in ("mask_AP", "keypoint_AP") if key in metrics)]
 
 
