@@ -15,8 +15,11 @@ from torch.nn import functional as F
 from qd4v_core.devices import send
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.accel.tiled_conv import kernel_bytes
+from qd4v_core.models.digests import digest_of_module, key_of
 
 Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
+# `FeatureExtractor.compute`, or what stands in for it, such as a `Bank`'s `exact` or `rounded`.
+Compute = Callable[["FeatureExtractor", Maps, Collection[str], torch.dtype], Maps]
 E = TypeVar("E", bound="FeatureExtractor")
 
 DEEPEST = 4
@@ -100,6 +103,7 @@ class FeatureExtractor(nn.Module, ABC):
         self.training, self._norm_eval, self._tile = False, True, True
         self._trainable: frozenset[str] = frozenset()
         self._folded: dict[tuple[nn.Module, torch.dtype], Any] = {}
+        self._digests: dict[nn.Module, str] = {}  # these last as long as the folded copies
 
     @abstractmethod
     def stages(self) -> list[Stage]:
@@ -194,6 +198,15 @@ class FeatureExtractor(nn.Module, ABC):
         """Whether no stage on the way to these maps trains."""
         return self._trainable.isdisjoint(stage.name for stage in self.stages_for(wanted))
 
+    def path_to(self, name: str) -> tuple[str, str]:
+        """The input that a frozen stage's map comes from, and a digest of the layers on the way."""
+        stages, digests = self.stages_for([name]), self._digests
+        for stage in stages:
+            if stage.module not in digests:
+                digests[stage.module] = digest_of_module(stage.module)
+        source = stages[0].source if stages else name
+        return source, key_of(*(digests[stage.module] for stage in stages))
+
     def inputs_of(self, stages: Iterable[Stage]) -> set[str]:
         """The maps that these stages read and do not make."""
         sources = {stage.name: stage.source for stage in stages}
@@ -227,10 +240,16 @@ class FeatureExtractor(nn.Module, ABC):
             stage.module.load_state_dict(theirs[stage.name].state_dict())
         self.forget_folded()
 
-    def limit_memory(self, spare_bytes: float) -> None:
-        """The folded copies keep Winograd's kernels only if those fit."""
-        if self._tile != (fits := kernel_bytes(self) <= spare_bytes):
-            self._folded, self._tile = {}, fits
+    def limit_memory(self, spare_bytes: float) -> float:
+        """The folded copies keep tiled convolutions' kernels only if those fit. Gives the bytes
+        that are then left.
+        """
+        needed = kernel_bytes(self)
+        fits = needed <= spare_bytes
+        if self._tile != fits:
+            self._tile = fits
+            self._folded = {}
+        return spare_bytes - needed if fits else spare_bytes
 
     def folded(self, stage: Stage, dtype: torch.dtype) -> Any:
         with _folding:
@@ -239,10 +258,12 @@ class FeatureExtractor(nn.Module, ABC):
             return self._folded[key]
 
     def forget_folded(self) -> None:
+        """To be called whenever a weight changes."""
         self._folded = {}
+        self._digests = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_folded": {}}
+        return {**self.__dict__, "_folded": {}, "_digests": {}}
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         before = [weight.data for weight in self.parameters()]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import shutil
+import threading
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
@@ -43,9 +44,13 @@ class FeatureStore:
     """
 
     def __init__(self, folder: Path | None, limit: float) -> None:
-        self.folder, self.limit = folder if limit else None, limit
+        self.folder = folder if limit else None
+        self.limit = limit
         self._used: set[str] = set()
-        self._room, self._writes, self._warned = 0.0, True, False
+        self._room = 0.0  # the bytes that may be written before the folder is measured again
+        self._writes = True
+        self._warned = False
+        self._writing = threading.Lock()
 
     @classmethod
     def named(cls, setting: str | None = "auto") -> FeatureStore:
@@ -79,21 +84,25 @@ class FeatureStore:
         if self.folder is None or not self._writes:
             return
         content = encode_tensors("features", tensors, {"key": key}, deflate_crc32)
-        partial = self.folder / f"{key}.{uuid.uuid4().hex}.partial"
+        with self._writing:
+            self._write(self.folder, key, content)
+
+    def _write(self, folder: Path, key: str, content: bytes) -> None:
+        partial = folder / f"{key}.{uuid.uuid4().hex}.partial"
         try:
-            if len(content) > self._room:
-                self._make_room(self.folder, len(content))
+            if self._writes and len(content) > self._room:
+                self._make_room(folder, len(content))
             if self._writes:
                 partial.write_bytes(content)
-                partial.replace(self.folder / _name(key))
+                partial.replace(folder / _name(key))
                 self._used.add(_name(key))
                 self._room -= len(content)
         except OSError as error:
             with suppress(OSError):
                 partial.unlink()
             self._room = 0
-            if not (isinstance(error, FileNotFoundError) and self.folder.is_dir()):  # just cleared
-                log.warning(f"Features are not being kept in {self.folder}: {error.strerror}.")
+            if not (isinstance(error, FileNotFoundError) and folder.is_dir()):  # just cleared
+                log.warning(f"Features are not being kept in {folder}: {error.strerror}.")
                 self._writes = False
 
     def _make_room(self, folder: Path, needed: int) -> None:
@@ -106,7 +115,8 @@ class FeatureStore:
                 break
             (folder / entry.name).unlink(missing_ok=True)
             room += entry.size
-        self._room, self._writes = min(room, wanted), room >= needed
+        self._room = min(room, wanted)
+        self._writes = room >= needed
         if not self._writes:
             log.info(
                 f"The feature cache in {folder} is full, so no more of this run's features are "

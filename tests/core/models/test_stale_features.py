@@ -14,8 +14,7 @@ import qd4v_tools
 
 COUNT_PASSES = """
 import sys, torch
-from qd4v_core.models.caching import MapCache
-from qd4v_core.models.features import ExtractorHost
+from qd4v_core.models.bank import Bank
 from qd4v_core.models.loading import load_extractor
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.sources import Source
@@ -23,20 +22,15 @@ from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.settings import Settings
 
-class Host(ExtractorHost, torch.nn.Module):
-    pass
-
 passes = []
 torch.nn.modules.module.register_module_forward_hook(lambda *_: passes.append(1))
-extractor, host = load_extractor(sys.argv[1]).eval(), Host()
+extractor = load_extractor(sys.argv[1]).eval()
 data = Source.parse(sys.argv[2]).read()
 FeatureCache(extractor, View(32, "whole"), Settings(), torch.device("cpu")).of(data, [POOLED])
 print(bool(passes))
 passes.clear()
-host.host(extractor)
-with MapCache(host).in_use(), torch.no_grad():
-    inputs = extractor.prepare(torch.ones(1, 3, 32, 32))
-    host.maps_of(inputs, [extractor.feature_info[0].last], torch.float32)
+inputs = extractor.prepare(torch.ones(1, 3, 32, 32))
+Bank().rounded(extractor, inputs, [extractor.feature_info[0].last])
 print(bool(passes))
 """
 
