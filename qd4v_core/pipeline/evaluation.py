@@ -74,10 +74,14 @@ def choose_unseen(
             if needed:
                 raise
             return Unseen(Examined(model, data), Scored([], "", "", False))
-        trained_on = task.describe(model).data
         examined = task.examine(model, data, chosen)
-    if chosen.own and trained_on is not None and folder is not None:  # its data has been moved
-        examined = replace(examined, data=replace(examined.data, name=trained_on.name))
+    if examined.items is not None:
+        chosen = replace(chosen, items=list(examined.items))
+    about = task.describe(model)
+    as_trained = chosen.own and not (examined.differences or examined.variant)
+    if as_trained and about.data is not None and folder is not None:  # its data has been moved
+        named = replace(examined.data, name=about.data_name or about.data.name)
+        examined = replace(examined, data=named)
     return Unseen(examined, chosen)
 
 

@@ -92,8 +92,8 @@ def write_results(
     }
     leading = {name: drawn[scores.metric][1:] for name, drawn in draws.items()}
     write_files(folder, {runs.RESAMPLED: resampled_as_json(leading), **own.files})
-    metrics = write_metrics(folder.path, metrics)
-    report(folder.path, metrics, own.package, own.page, **own.values)
+    metrics = write_metrics(folder, metrics)
+    report(folder, metrics, own.package, own.page, **own.values)
     return metrics
 
 
@@ -131,4 +131,4 @@ def _write_without_score(task: AnyTask, model: HasRecord, run: Folder) -> dict[s
         "classes": list(about.classes),
         "images": {**model.record["images"], "report": 0},
     }
-    return write_metrics(run.path, metrics)
+    return write_metrics(run, metrics)

@@ -139,7 +139,7 @@ class Scores(Protocol):
 
 class Description(NamedTuple):
     """What the driver says of any model. `sources` and `weights` have each branch's, and `data` is
-    where its labelled images were.
+    where its labelled images were. `data_name` is their name, if it is not that path's.
     """
 
     task: str
@@ -150,6 +150,7 @@ class Description(NamedTuple):
     weights: Sequence[float]
     data: Path | None
     bands: Bands | None = None
+    data_name: str | None = None
 
 
 class Stored(NamedTuple):
@@ -163,13 +164,15 @@ class Stored(NamedTuple):
 @dataclass(frozen=True)
 class Examined(Generic[Model, Data]):
     """For scoring a stored model. If it has `differences` from how its run scored these images, or
-    a `variant` such as ``-tta``, the run's own results are kept.
+    a `variant` such as ``-tta``, the run's own results are kept. `items` takes the place of
+    those that were chosen, if the task has left some out or `data` numbers them anew.
     """
 
     model: Model
     data: Data
     differences: Options = field(default_factory=dict)
     variant: str = ""
+    items: Sequence[Any] | None = None
 
 
 class Report(NamedTuple):

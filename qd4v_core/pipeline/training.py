@@ -57,12 +57,7 @@ def train(
     the others give an empty result.
     """
     with processes.together():
-        inputs = task.inputs(settings)
-        runs.check_free(
-            work_dir, task.command, overwrite=overwrite, resume=resume, inputs=inputs.weights
-        )
-        require_apart(work_dir, inputs.data, resume)
-        resumed = read_resumed(task, work_dir) if resume else None
+        resumed = check_work_dir(task, settings, work_dir, overwrite=overwrite, resume=resume)
     prepared = prepare(task, settings, processes, resumed)
     data, parts, model = prepared.data, prepared.parts, prepared.model
     with processes.together():
@@ -89,6 +84,18 @@ def train(
         if not processes.main:
             return {}
         return write_results(task, model, reported, resources, run)
+
+
+def check_work_dir(
+    task: AnyTask, settings: object, work_dir: Path, *, overwrite: bool, resume: bool
+) -> Resumed | None:
+    """Refuses one in which the run would destroy something. Gives what is there to `resume`."""
+    inputs = task.inputs(settings)
+    runs.check_free(
+        work_dir, task.command, overwrite=overwrite, resume=resume, inputs=inputs.weights
+    )
+    require_apart(work_dir, inputs.data, resume)
+    return read_resumed(task, work_dir) if resume else None
 
 
 def fit(
