@@ -17,6 +17,7 @@ from qd4v_core.pipeline.task import AnyTask, Labelled, Resources
 from qd4v_core.pipeline.training import prepare
 from qd4v_core.progress import log, progress
 from qd4v_core.reporting.reports import inline_image
+from qd4v_core.reporting.verdicts import OUT_OF_FOLD
 from qd4v_core.storage.checkpoints import Checkpoints
 from qd4v_core.storage.outputs import Outputs
 from qd4v_core.storage.ownership import Folder, encode_image
@@ -31,28 +32,26 @@ _MOST_SHOWN = 40
 def audit(task: AnyTask, settings: object, out: Path, device: torch.device) -> list[dict[str, Any]]:
     """Writes the table, its page and its overlays to `out`, and gives the table's rows."""
     processes = Processes(device)
-    prepared = prepare(task, settings, processes)
+    prepared = prepare(task, settings, processes, divide=_all_in_folds)
     data, model = prepared.data, prepared.model
-    folds = _folds_of_all_splits(data)
-    items = [item for fold in folds for item in fold.report]
+    folds, items = prepared.parts.folds, prepared.parts.out_of_fold
     ranks = range(1, min(len(items), _MOST_DRAWN) + 1)
     overlays = [f"{_OVERLAYS}/{rank:04}.jpg" for rank in ranks]
 
-    with Outputs(out, [TABLE, _PAGE, *overlays], flag="--work-dir") as outputs:
+    with Outputs(out, [TABLE, _PAGE, *overlays], flag="--work-dir") as folder:
         log.info(f"Predicting each of {len(items)} images out of fold, on {device}.")
         with Checkpoints.temporary() as checkpoints:
             resources = Resources[Any](processes, Bank(), checkpoints)
             seen = out_of_fold(task, model, data, folds, resources, task.inspect)
         found = task.audit(model, data, items, seen)
         suspects = sorted(found.suspects, key=lambda x: (-x.finding.score, x.name))
-        folder = Folder(outputs.record)
         rows, shown = _draw(suspects, overlays, folder)
-        earlier = {name for name in outputs.record.files if name.startswith(f"{_OVERLAYS}/")}
-        outputs.record.remove(sorted(earlier - set(overlays)))
+        earlier = {name for name in folder.record.files if name.startswith(f"{_OVERLAYS}/")}
+        folder.record.remove(sorted(earlier - set(overlays)))
         doubted = sum(row["reason"] != NOTHING for row in rows)
         write_ranking(
-            out / TABLE,
-            out / _PAGE,
+            folder,
+            "suspects",
             rows,
             folds=len(folds),
             shown=shown,
@@ -67,15 +66,16 @@ def audit(task: AnyTask, settings: object, out: Path, device: torch.device) -> l
     return rows
 
 
-def _folds_of_all_splits(data: Labelled[Any]) -> list[Parts[Any]]:
+def _all_in_folds(data: Labelled[Any]) -> Parts[Any]:
     """An audit reports no score, so the test split's labels are looked at too."""
-    folds = data.splitter.in_folds(pooled(data.splits, data.splitter.source_of))
+    items = pooled(data.splits, data.splitter.source_of)
+    folds = data.splitter.in_folds(items)
     if not all(data.can_learn_from(fold.fit) for fold in folds):
         raise InputError(
             f"{data.splitter.root} has too few different labels for {len(folds)} folds: one would "
             "have nothing to learn. Label more images."
         )
-    return folds
+    return Parts(items, [], [], OUT_OF_FOLD, folds)
 
 
 def _draw(

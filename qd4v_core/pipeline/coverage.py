@@ -5,7 +5,7 @@ members disagree there. Each choice is the image that meets most of what is stil
 second frame of one scene has little left to offer. This is greedy facility location.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_core.models.features import ExtractorHost, Maps
+from qd4v_core.models.features import Compute, ExtractorHost, FeatureExtractor, Maps
 
 GRID = 8
 _MOST_WANTING = 12_000  # regions
@@ -100,3 +100,30 @@ def regions_seen(host: ExtractorHost) -> Iterator[list[Tensor]]:
         yield seen
     finally:
         host.kept_maps = before
+
+
+class Regions:
+    """Stands in for `compute` on one image, and keeps its regions' features from each pass."""
+
+    def __init__(self, compute: Compute) -> None:
+        self.compute = compute
+        self.seen: list[Tensor] = []
+
+    def __call__(
+        self,
+        extractor: FeatureExtractor,
+        inputs: Mapping[str, Tensor],
+        wanted: Collection[str],
+        dtype: torch.dtype,
+    ) -> Maps:
+        name = extractor.feature_info[-1].levels[-1].name
+        maps = self.compute(extractor, inputs, {*wanted, name}, dtype)
+        pooled = F.adaptive_avg_pool2d(maps[name].cpu(), GRID)
+        self.seen.append(pooled[0].flatten(1).T.bfloat16())
+        return maps
+
+    def with_doubt(self, doubt: Tensor) -> Look:
+        """`doubt` has each region's. An image that went through in tiles gets only their mean."""
+        if len(self.seen) > 1:
+            return Look(torch.cat(self.seen)[:: len(self.seen)], doubt.mean().expand(GRID**2))
+        return Look(self.seen[0], doubt)

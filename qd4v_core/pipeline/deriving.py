@@ -16,6 +16,7 @@ from qd4v_core.pipeline.storing import load_model, save_model, write_files
 from qd4v_core.pipeline.task import AnyTask
 from qd4v_core.progress import log
 from qd4v_core.reporting.score_tables import branch_titles
+from qd4v_core.storage import work_dirs
 from qd4v_core.storage.ownership import Folder
 
 
@@ -40,15 +41,14 @@ def prune(
     if best is None:
         most = max(len(row["branches"]) for row in subsets)
         raise InputError(f"--keep is {keep}, but {run} fuses {most}. Pass from 1 to {most}.")
-    runs.check_free(work_dir, task.pruned_run, overwrite=overwrite, inputs=[run / runs.MODEL])
+    work_dirs.check_free(work_dir, task.pruned_run, overwrite=overwrite, inputs=[run / runs.MODEL])
     require_apart(work_dir, [data or about.data])
     pruned = task.keep(whole, best)
     within = [row for row in subsets if set(row["branches"]) <= set(best["branches"])]
     pruned.record["fit"].update(subsets=within, pruned_from=list(about.branches))
     unseen = choose_unseen(task, pruned, run, data, {}, needed=False)
 
-    with runs.own_run(work_dir, task.pruned_run, overwrite=overwrite) as path:
-        folder = Folder.at(path)
+    with work_dirs.own_run(work_dir, task.pruned_run, overwrite=overwrite) as folder:
         titles = branch_titles(about.branches, about.sources)
         kept = ", ".join(titles[name] for name in best["branches"])
         if about.metric in best:

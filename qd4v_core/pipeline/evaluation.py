@@ -20,6 +20,7 @@ from qd4v_core.pipeline.storing import load_model
 from qd4v_core.pipeline.task import AnyTask, Examined, HasRecord, Options, Resources
 from qd4v_core.progress import log
 from qd4v_core.reporting.verdicts import OUT_OF_FOLD
+from qd4v_core.storage import work_dirs
 from qd4v_core.storage.checkpoints import Checkpoints
 from qd4v_core.storage.ownership import Folder
 
@@ -37,7 +38,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Scores on other data or settings than the run's own go under ``evaluations/``."""
     # From before the model is read, or its scores could be written into the run that replaced it.
-    with runs.locked(run):
+    with work_dirs.locked(run):
         model = load_model(task, run)
         try:
             unseen = choose_unseen(task, model, run, data, flags)
@@ -49,8 +50,10 @@ def evaluate(
         own = chosen.own and not (examined.differences or examined.variant)
         digest = with_settings(chosen.fingerprint, examined.differences)
         place = Path(data or examined.data.name)
-        with runs.evaluation(run, place, digest, chosen.split, own, examined.variant) as path:
-            return score(task, unseen, device, Folder.at(path))
+        with work_dirs.evaluation(
+            run, place, digest, chosen.split, own, examined.variant
+        ) as folder:
+            return score(task, unseen, device, folder)
 
 
 def choose_unseen(
@@ -67,7 +70,6 @@ def choose_unseen(
         if not data.splits:
             raise InputError(f"{data.splitter.root} has no labelled images. Pass another --data.")
         splits = data.read(data.splitter.candidates(data.splits, run))
-    with all_at_once():
         try:
             chosen = data.splitter.to_score(splits, data.fingerprint, model.record, run)
         except NothingUnseenError:

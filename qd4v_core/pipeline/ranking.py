@@ -1,14 +1,13 @@
 """A ranked list of images with their reasons, as `audit` and `suggest` write it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from qd4v_core.reporting.reports import as_csv, render
-from qd4v_core.storage.ownership import write_text
+from qd4v_core.storage.ownership import Folder
 
 NOTHING = "Nothing stands out."
 STANDS_OUT = 3.0  # in the units of `unusual`
@@ -63,8 +62,9 @@ def side_by_side(panels: Sequence[Image.Image]) -> Image.Image:
 
 
 def write_ranking(
-    table: Path, page: Path, rows: Sequence[Mapping[str, Any]], **values: Any
+    folder: Folder, name: str, rows: Sequence[Mapping[str, Any]], **values: Any
 ) -> None:
-    """`rows` have the table's columns, and `values` are for the page, whose name is its own."""
-    write_text(table, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
-    write_text(page, render("qd4v_core", page.stem, rows=rows, table=table.name, **values))
+    """A table with the `rows`, and the page of the same `name`, which takes the `values`."""
+    table = f"{name}.csv"
+    folder.write(table, as_csv([list(rows[0]), *(list(row.values()) for row in rows)]))
+    folder.write(f"{name}.html", render("qd4v_core", name, rows=rows, table=table, **values))

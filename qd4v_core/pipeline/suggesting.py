@@ -62,7 +62,7 @@ def suggest(
     if len(pool) < count:
         log.warning(f"{images} has only {len(pool)} images that could be labelled.")
 
-    with outputs:
+    with outputs as folder:
         some_learnt = learnt[:: len(learnt) // _MOST_LABELLED + 1]
         looks = []
         for path in progress([*pool, *some_learnt], "Looking at images"):
@@ -75,7 +75,7 @@ def suggest(
         paths = [pool[choice.image] for choice in choices[:_MOST_SHOWN]]
         shown = [inline_image(read_image(path, bands), 320) for path in paths]
         counts = {"unlabelled": len(pool), "labelled": len(learnt)}
-        write_ranking(out / _TABLE, out / _PAGE, rows, shown=shown, **counts)
+        write_ranking(folder, "suggestions", rows, shown=shown, **counts)
     log.info("\n".join(f"  {row['file_name']}" for row in rows[:_MOST_SHOWN]))
     log.info(f"Table: {out / _TABLE}\nPage: {out / _PAGE}")
     return rows

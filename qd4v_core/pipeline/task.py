@@ -213,7 +213,11 @@ class Task(Protocol[Settings, Item, Data, Model, Output]):
     def check(
         self, settings: Settings, data: Data, parts: Parts[Item], processes: Processes
     ) -> Data:
-        """Refuses data that cannot be trained on, and gives it with what was found in it."""
+        """Refuses data that cannot be trained on, and gives it with what was found in it.
+
+        Its problems are named in one message with those of `open`. Processes exchange nothing
+        here, so one that is not the first may skip the work, and get the result in `build`.
+        """
         return data
 
     def build(

@@ -1,7 +1,9 @@
 """Trains any task: check everything, take the run, fit, save, score and report."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from qd4v_core.pipeline.scoring import Reported, describe_folds, write_results
 from qd4v_core.pipeline.storing import read_stored, save_model, write_files
 from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Resources, Resumed
 from qd4v_core.progress import log
+from qd4v_core.storage import work_dirs
 from qd4v_core.storage.checkpoints import Checkpoints
 from qd4v_core.storage.ownership import Folder
 
@@ -32,13 +35,16 @@ class Prepared:
 
 
 def prepare(
-    task: AnyTask, settings: object, processes: Processes, resumed: Resumed | None = None
+    task: AnyTask,
+    settings: object,
+    processes: Processes,
+    resumed: Resumed | None = None,
+    divide: Callable[[Labelled[Any]], Parts[Any]] = methodcaller("divide"),
 ) -> Prepared:
     """Writes nothing. Every mistake in the data or the settings is found here."""
     with processes.together(), all_at_once():
         data = with_usual_folds(task.open(settings, resumed), resumed)
-        parts = data.divide()
-    with processes.together(), all_at_once():
+        parts = divide(data)
         data = task.check(settings, data, parts, processes)
     with processes.together():
         return Prepared(data, parts, task.build(settings, data, parts, processes))
@@ -65,7 +71,7 @@ def train(
         if resumed is not None:
             model = _resume(task, prepared, identity, resumed)
 
-    owning = runs.own_run_together(work_dir, task.command, processes, overwrite, resume)
+    owning = work_dirs.own_run_together(work_dir, task.command, processes, overwrite, resume)
     with owning as run:
         with processes.together():
             if processes.main:
@@ -91,7 +97,7 @@ def check_work_dir(
 ) -> Resumed | None:
     """Refuses one in which the run would destroy something. Gives what is there to `resume`."""
     inputs = task.inputs(settings)
-    runs.check_free(
+    work_dirs.check_free(
         work_dir, task.command, overwrite=overwrite, resume=resume, inputs=inputs.weights
     )
     require_apart(work_dir, inputs.data, resume)

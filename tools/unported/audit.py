@@ -96,7 +96,7 @@ def audit(
         doubted = sum(row["reason"] != NOTHING for row in rows)
         page = {"shown": shown, "doubted": doubted, "titles": auditor.titles}
         page["legend"] = getattr(auditor, "legend", {})  # of the classes' colours
-        write_ranking(folder / _TABLE, folder / _PAGE, rows, folds=len(auditor.folds), **page)
+        write_ranking(outputs, "suspects", rows, folds=len(auditor.folds), **page)
     log.info(f"{doubted} of {count} images stand out.")
     for row in rows[: min(doubted, 10)]:
         log.info(f"  {row['file_name']}: {row['reason']}")

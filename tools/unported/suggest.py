@@ -50,7 +50,7 @@ def suggest(
     if len(pool) < count:
         log.warning(f"{images} has only {len(pool)} images that could be labelled.")
 
-    with outputs:
+    with outputs as written:
         paths, looks = [*pool, *learnt[:: len(learnt) // _MOST_LABELLED + 1]], []
         for path in progress(paths, "Looking at images"):
             with without_bars():
@@ -69,7 +69,7 @@ def suggest(
             inline_image(read_image(pool[x.image], own_bands), 320) for x in choices[:_MOST_SHOWN]
         ]
         page = {"shown": shown, "unlabelled": len(pool), "labelled": len(learnt)}
-        write_ranking(folder / _TABLE, folder / _PAGE, rows, **page)
+        write_ranking(written, "suggestions", rows, **page)
     log.info("\n".join(f"  {row['file_name']}" for row in rows[:_MOST_SHOWN]))
     log.info(f"Table: {folder / _TABLE}\nPage: {folder / _PAGE}")
     return rows
