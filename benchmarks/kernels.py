@@ -21,21 +21,10 @@ from machine import describe_machine
 # For each kernel, the names that are replaced to do without it, and what stands in for them.
 WITHOUT = {
     "tiled convolutions": {"qd4v_core.models.accel.folding.can_tile": "lambda conv: False"},
-    "Winograd in training": {"qd4v_pretrain.train.members.use_winograd": "lambda members: members"},
     "banded attention": {"qd4v_core.models.accel.attention.bands_pay": "lambda tokens: False"},
     "RoIAlign": {"qd4v_dense.det.fast_layers._ROIAlign": "resolve('detectron2.layers.ROIAlign')"},
 }
 COMMANDS = {
-    "pretrain, float32": (
-        "pretrain --data {data}/imagenet-mini --backbone resnet18.a1_in1k "
-        "--cfg-options precision=float32 steps={steps} report_images={images}",
-        ["Winograd in training"],
-    ),
-    "pretrain dense.yaml, float32": (
-        "pretrain dense.yaml --data {data}/imagenet-mini --backbone resnet18.a1_in1k "
-        "--cfg-options precision=float32 steps={steps} report_images={images}",
-        ["Winograd in training"],
-    ),
     "train-seg, float32": (
         "train-seg camvid_qd.py --data {part}/camvid --backbone resnet18.a1_in1k "
         "--cfg-options model.backbone.amp=False",
@@ -102,12 +91,12 @@ def main() -> None:
     parser.add_argument("--backbone", required=True, help="an ensemble of ResNet-18")
     parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     parser.add_argument("--every", type=int, default=1, help="cuts images and steps by this factor")
-    args, times, saved = parser.parse_args(), {}, {}
+    args = parser.parse_args()
+    times, saved = {}, {}
     part = tempfile.TemporaryDirectory()
     for name in ("camvid", "bccd"):
         thin(args.data / name, Path(part.name, name), args.every)
-    given = {"data": args.data, "part": part.name, "ensemble": args.backbone}
-    given.update(steps=150 // args.every, iterations=1500 // args.every, images=128 // args.every)
+    given = {"part": part.name, "ensemble": args.backbone, "iterations": 1500 // args.every}
     for name in args.only:
         command, kernels = COMMANDS[name]
         words = [x.format(**given) for x in command.split()]

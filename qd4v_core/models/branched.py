@@ -52,10 +52,14 @@ class BranchedExtractor(_Branches):
     def __init__(self, ensemble: Ensemble) -> None:
         spec = ensemble.spec
         sizes = list(enumerate(zip(ensemble.channels, ensemble.strides, strict=True), 1))
-        info, read = [], _MAP * bool(ensemble.readers)
+        read = _MAP if ensemble.readers else ""
+        info = []
         for name in branch_names(spec.num_members):
             levels = tuple(Level(_name(spec, name, i) + read, *x) for i, x in sizes)
-            info.append(Member(name, levels, ensemble.width, _name(spec, name, len(sizes))))
+            pooled = _name(spec, name, len(sizes))
+            info.append(
+                Member(name, levels, ensemble.width, pooled, pyramid=ensemble.family.pyramid)
+            )
         super().__init__(spec, info, ensemble.size_divisor, **dict(ensemble.named_children()))
 
     def _whole_branches(self) -> list[Any]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qd4v_core.errors import InputError
 from qd4v_core.models.families import family_of
 
 DILATIONS = (0.5, 1, 2, 3, 4)
@@ -121,7 +122,8 @@ class Ensemble(nn.Module):
     def __init__(self, spec: Spec, model: nn.Module) -> None:
         """Split `model`, which the ensemble takes over. Each member starts as the baseline."""
         super().__init__()
-        parts = family_of(spec.architecture).split(model)
+        self.family = family_of(spec.architecture)
+        parts = self.family.split(model)
         self.spec = spec
         self.channels, self.strides = parts.channels, parts.strides
         self.width, self.size_divisor = parts.width, parts.size_divisor
@@ -143,6 +145,11 @@ class Ensemble(nn.Module):
         stage = self.spec.branch_stage if stage is None else stage
         if stage not in (2, 3, 4):
             raise ValueError(f"no branch point at stage {stage}")
+        if num_members and not self.family.can_branch:
+            raise InputError(
+                f"{self.spec.origin} cannot be branched into members. Pass another --backbone, "
+                "such as resnet18.a1_in1k."
+            )
         stages = [*self.trunk.stages, *self.baseline.stages]
         self.trunk.stages = nn.ModuleList(stages[: stage - 1])
         self.baseline.stages = nn.Sequential(*stages[stage - 1 :])

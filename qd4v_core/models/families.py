@@ -29,7 +29,7 @@ class ModelParts:
     channels: tuple[int, ...]
     strides: tuple[int, ...]
     width: int  # of the pooled features
-    size_divisor: int = 1
+    size_divisor: int
     readers: tuple[nn.Module, ...] = ()
 
 
@@ -37,12 +37,20 @@ class ModelParts:
 class Family:
     """The adapter for the models of the timm module `name`. It names their submodules, of which a
     variant may lack some. A family that is built or divided otherwise overrides the methods.
+
+    Attributes:
+        pyramid: Its stages give maps from fine to coarse. Otherwise all are of one coarse stride.
+        size_divisor: Of the sides that it takes, unless `split` finds a model's own.
+        can_branch: Its late stages can be copied and pre-trained as members.
     """
 
     name: str
     stem: tuple[str, ...]
     pool: tuple[str, ...]
     classifier: str
+    pyramid: bool = True
+    size_divisor: int = 1
+    can_branch: bool = True
 
     def models(self, pretrained: bool = False) -> list[str]:
         return timm.list_models(module=self.name, pretrained=pretrained)
@@ -56,7 +64,8 @@ class Family:
 
     def split(self, model: Any) -> ModelParts:
         """The parts are the model's own modules, not copies."""
-        modules, levels = dict(model.named_modules()), model.feature_info[-4:]
+        modules = dict(model.named_modules())
+        levels = model.feature_info[-4:]
 
         def chain(names: tuple[str, ...]) -> nn.Module:
             named = ((name.rpartition(".")[2], modules[name]) for name in names if name in modules)
@@ -70,6 +79,7 @@ class Family:
             channels=tuple(level["num_chs"] for level in levels),
             strides=tuple(level["reduction"] for level in levels),
             width=model.head_hidden_size,
+            size_divisor=self.size_divisor,
         )
 
 
@@ -90,7 +100,8 @@ class _Transformers(Family):
         return timm.create_model(name, **arguments)
 
     def split(self, model: Any) -> ModelParts:
-        stem, ends = vit.Stem(model), [len(model.blocks) * part // 4 for part in range(5)]
+        stem = vit.Stem(model)
+        ends = [len(model.blocks) * part // 4 for part in range(5)]
         return ModelParts(
             stem=stem,
             stages=[vit.Blocks(model, model.blocks[start:end]) for start, end in pairwise(ends)],
@@ -111,7 +122,7 @@ CONVNEXT = Family(
     ("norm_pre", "head.global_pool", "head.norm", "head.flatten", "head.pre_logits"),
     "head.fc",
 )
-VIT = _Transformers("vision_transformer", (), (), "head")
+VIT = _Transformers("vision_transformer", (), (), "head", pyramid=False)
 FAMILIES = (RESNET, CONVNEXT, VIT)
 
 

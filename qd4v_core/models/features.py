@@ -52,7 +52,7 @@ class Member(NamedTuple):
 
     `pooled` names the stage that those come from, if it is not the last level. `borrowed` has
     levels of another network, of a kind that it lacks. `source` tells a user which backbone it is,
-    where there are several.
+    where there are several. `pyramid` is its family's trait: a ViT's levels are no pyramid.
     """
 
     name: str
@@ -61,6 +61,7 @@ class Member(NamedTuple):
     pooled: str = ""
     borrowed: tuple[Level, ...] = ()
     source: str = ""
+    pyramid: bool = True
 
     @property
     def last(self) -> str:

@@ -109,7 +109,7 @@ def load_extractor(
         for name in names:  # before any is downloaded
             _require_source(name)
         ensembles = [load_ensemble(name, output_stride) for name in names]
-        if detail and ensembles[names.index(detail)].readers:
+        if detail and not ensembles[names.index(detail)].family.pyramid:
             raise InputError(f"{detail} is a ViT, and has no detail to lend. Name a ResNet.")
         if detail or uses != [(names[0], 1)]:
             used = tuple((names.index(name), scale) for name, scale in uses)

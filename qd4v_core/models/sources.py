@@ -16,7 +16,6 @@ from qd4v_core.models.features import FeatureExtractor, Level, Member, Normalisa
 from qd4v_core.models.windows import at_least
 
 _DETAIL_LEVELS = 2
-_FINE_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -140,16 +139,13 @@ def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtra
             for member in network.feature_info
         ]
 
-    def is_fine(index: int) -> bool:
-        return networks[index].feature_info[-1].levels[0].stride <= _FINE_STRIDE
-
-    lenders = [(i, 1.0) for i in [spec.detail] if i is not None]
-    lenders += [use for use in spec.uses if is_fine(use[0])]
+    pyramids = [use for use in spec.uses if networks[use[0]].feature_info[-1].pyramid]
+    vits = [use for use in spec.uses if use not in pyramids]
+    lenders = pyramids if spec.detail is None else [(spec.detail, 1.0)]
     detail = place(*lenders[0])[-1].levels[:_DETAIL_LEVELS] if lenders else ()
-    vits = [use for use in spec.uses if spec.context and not is_fine(use[0])]
-    context = place(*vits[0])[-1].levels[-1:] if vits else ()
+    context = place(*vits[0])[-1].levels[-1:] if spec.context and vits else ()
     found = [
-        (member._replace(borrowed=context if is_fine(index) else detail), pool)
+        (member._replace(borrowed=context if member.pyramid else detail), pool)
         for index, scale in spec.uses
         for member, pool in zip(place(index, scale), networks[index].pools, strict=True)
     ]

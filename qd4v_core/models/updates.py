@@ -15,11 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.grad import conv2d_weight
 
-from qd4v_core.models.accel.winograd import WinogradConv
-
 # Added to the eigenvalues, as a fraction of their mean, so that silent directions stay bounded.
 _DAMPING = 0.3
-_PLAIN_LAYERS = (nn.Linear, nn.Conv2d, WinogradConv)
+_PLAIN_LAYERS = (nn.Linear, nn.Conv2d)
 
 
 def size_of(tensor: Tensor) -> float:

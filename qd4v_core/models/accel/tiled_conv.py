@@ -10,8 +10,7 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
-from qd4v_core.models.accel.winograd import bases
-
+_POINTS = (0, 0.625, -0.625, 1.5, -1.5)  # and infinity; these round better than 0, ±1, ±2
 _FEWEST_CHANNELS = 128  # with fewer, moving the tiles costs what their products save
 _FEWEST_TILES = 24  # and with fewer of these, reading the kernels does
 _TILES_AT_ONCE = 256
@@ -50,7 +49,7 @@ class TiledConv(nn.Conv2d):
     @cached_property
     def transforms(self) -> tuple[Tensor, Tensor, Tensor]:
         """The one into tiles, the kernels, and the one back. Small maps never need them."""
-        into, spread, back = (torch.kron(*[x.contiguous()] * 2).float() for x in bases())
+        into, spread, back = (torch.kron(*[x.contiguous()] * 2).float() for x in _bases())
         taps = self.weight.permute(2, 3, 1, 0).reshape(9, -1)
         return into, (spread @ taps).view(36, self.in_channels, -1), back
 
@@ -69,6 +68,16 @@ class TiledConv(nn.Conv2d):
             torch.mm(back, (tiles @ kernels).view(36, -1), out=out.view(16, -1))
         result = found.index_select(0, places).add_(0 if self.bias is None else self.bias)
         return result.view(batch, height, width, -1).permute(0, 3, 1, 2)
+
+
+def _bases() -> tuple[Tensor, Tensor, Tensor]:
+    """For inputs (6, 6), weights (6, 3) and outputs (4, 6): polynomials evaluated at the points."""
+
+    def evaluation(terms: int) -> Tensor:
+        rows = [[point**power for power in range(terms)] for point in _POINTS]
+        return torch.tensor([*rows, [0] * (terms - 1) + [1]], dtype=torch.float64)
+
+    return torch.linalg.inv(evaluation(6)).T, evaluation(3), evaluation(4).T
 
 
 def _corners(side: int, dilation: int) -> list[int]:

@@ -1,21 +1,20 @@
-"""A QDRCNN's parameters and multiply-adds, counted by fvcore, and the time that training takes."""
+"""A QDRCNN's parameters and multiply-adds, and the time that training takes."""
 
 import math
-import time
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 from detectron2.utils.events import EventStorage
-from fvcore.nn import FlopCountAnalysis, parameter_count
-from fvcore.nn.jit_handles import elementwise_flop_counter, get_shape
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
 from qd4v_core.data.roles import Parts
+from qd4v_core.models.costs import count_stages, counted, timed
+from qd4v_core.models.features import Maps
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.box_heads import QDROIHeads
 from qd4v_dense.det.config import tiling_of
@@ -25,80 +24,62 @@ from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_dense.det.task.inference import working_size
 
 
-class _Arithmetic(nn.Module):
-    """The backbone and the detectors, given as many proposals and objects as they can have."""
+@torch.no_grad()
+def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str, Any]:
+    """For an image of this width and height, or one tile of it. A multiply-add is one FLOP. The
+    trunk is what every branch needs, and ``output`` is the mean of the rest.
+    """
+    backbone, step = model.backbone, model.size_divisor
+    width, height = (math.ceil(side / step) * step for side in _passes(cfg, size)[0])
+    sources = [{part.source for part in backbone.parts_of(own.values())} for own in model.reads]
+    needed = [set(backbone.extractor.stages_for(own)) for own in sources]
+    trunk = [stage for stage in set.intersection(*needed) if stage.in_trunk]
+    _, each = count_stages(backbone.extractor, set().union(*sources), (height, width))
+    flops = sum(each.values())
+    for detector, levels in zip(model.detectors, backbone.levels, strict=True):
+        maps = {
+            name: model.pixel_mean.new_zeros(1, x.channels, height // x.stride, width // x.stride)
+            for name, x in levels.items()
+        }
+        flops += counted(_run_heads, detector, maps, cfg)[1]
 
-    def __init__(self, model: QDRCNN, cfg: CfgNode) -> None:
-        super().__init__()
-        self.backbone, self.detectors, self.reads = model.backbone, model.detectors, model.reads
-        self.proposals, self.most = cfg.MODEL.RPN.POST_NMS_TOPK_TEST, cfg.TEST.DETECTIONS_PER_IMAGE
+    def divided(shared: int, total: int) -> dict[str, int]:
+        return {"trunk": shared, "output": (total - shared) // len(needed), "all": total}
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        wanted = {name for own in self.reads for name in own.values()}
-        maps = self.backbone.finish(self.backbone.start(images, wanted), wanted, images.shape[2:])
-        results = []
-        for detector, reads in zip(self.detectors, self.reads, strict=True):
-            features = detector.backbone({level: maps[name] for level, name in reads.items()})
-            results += self._heads(detector, features)
-        return results
+    return {
+        "size": [width, height],
+        "flops": divided(sum(each[stage.name] for stage in trunk), flops),
+        "parameters": divided(_parameters(x.module for x in trunk), _parameters([model])),
+    }
 
-    def _heads(self, detector: Any, features: dict[str, Tensor]) -> list[Tensor]:
-        rpn, heads, like = (
-            detector.proposal_generator,
-            detector.roi_heads,
-            next(iter(features.values())),
-        )
-        logits, deltas = rpn.rpn_head([features[name] for name in rpn.in_features])
-        results = [*logits, *deltas]
-        pooled = like.new_zeros(self.proposals, int(like.shape[1]), *heads.box_pooler.output_size)
-        if isinstance(heads, QDROIHeads):
-            results += [x for stage in heads.box_head for x in stage(pooled)]
-        else:
-            for head, last in zip(
-                *map(_listed, (heads.box_head, heads.box_predictor)), strict=True
-            ):
-                results += last(head(pooled))
-        for kind in detector.shapes:
-            size = getattr(heads, f"{kind}_pooler").output_size
-            pooled = like.new_zeros(self.most, int(like.shape[1]), *size)
-            results.append(getattr(heads, f"{kind}_head").layers(pooled))
-        return results
+
+def _parameters(modules: Iterable[nn.Module]) -> int:
+    return sum(weight.numel() for weight in nn.ModuleList(modules).parameters())
+
+
+def _run_heads(detector: Any, maps: Maps, cfg: CfgNode) -> None:
+    """The neck and the heads, given as many proposals and objects as they can have."""
+    features = detector.backbone(maps)
+    rpn, heads = detector.proposal_generator, detector.roi_heads
+    rpn.rpn_head([features[name] for name in rpn.in_features])
+    like = next(iter(features.values()))
+    proposals = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
+    pooled = like.new_zeros(proposals, like.shape[1], *heads.box_pooler.output_size)
+    if isinstance(heads, QDROIHeads):
+        for stage in heads.box_head:
+            stage(pooled)
+    else:
+        for head, last in zip(_listed(heads.box_head), _listed(heads.box_predictor), strict=True):
+            last(head(pooled))
+    for kind in detector.shapes:
+        size = getattr(heads, f"{kind}_pooler").output_size
+        pooled = like.new_zeros(cfg.TEST.DETECTIONS_PER_IMAGE, like.shape[1], *size)
+        getattr(heads, f"{kind}_head").layers(pooled)
 
 
 def _listed(module: nn.Module) -> list[Any]:
     """A cascade has several."""
     return list(module) if isinstance(module, nn.ModuleList) else [module]
-
-
-def _attention(inputs: list[Any], outputs: list[Any]) -> int:
-    queries, keys = (get_shape(x) for x in inputs[:2])
-    return 2 * math.prod(queries) * keys[-2]
-
-
-@torch.no_grad()
-def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str, Any]:
-    """For an image of this width and height, or one tile of it. As in fvcore, a multiply-add is one
-    FLOP. The trunk is what every branch needs, and ``output`` is the mean of the rest.
-    """
-    step, whole = model.size_divisor, _Arithmetic(model, cfg)
-    width, height = (-(-side // step) * step for side in _passes(cfg, size)[0])
-    analysis = FlopCountAnalysis(whole, torch.zeros(1, 3, height, width, device=model.device))
-    # For ViTs. fvcore counts five operations for a layer norm too, but in at most five dimensions.
-    analysis.set_op_handle("aten::layer_norm", elementwise_flop_counter(5))
-    analysis.set_op_handle("aten::scaled_dot_product_attention", _attention)
-    analysis.unsupported_ops_warnings(False).uncalled_modules_warnings(False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        flops = analysis.by_module()
-    backbone, names = model.backbone, {module: name for name, module in whole.named_modules()}
-    sources = ({part.source for part in backbone.parts_of(own.values())} for own in model.reads)
-    needed = [set(backbone.extractor.stages_for(own)) for own in sources]
-    shared = {names[stage.module] for stage in set.intersection(*needed) if stage.in_trunk}
-    costs = dict[str, Any](size=[width, height])
-    for name, count in (("flops", flops), ("parameters", parameter_count(whole))):
-        trunk, total = int(sum(count[module] for module in shared)), int(count[""])
-        costs[name] = {"trunk": trunk, "output": (total - trunk) // len(needed), "all": total}
-    return costs
 
 
 def seconds_needed(batches: Batches, parts: Parts[GroundTruth], processes: int) -> float:
@@ -136,25 +117,23 @@ def seconds_needed(batches: Batches, parts: Parts[GroundTruth], processes: int) 
 def seconds_alone(model: QDRCNN, cfg: CfgNode, image: Image.Image) -> list[float]:
     """What each branch takes to find the boxes of this image, or of one tile of it."""
     entry = model_input(image, _passes(cfg, image.size)[0], cfg.INPUT.FORMAT)
-    images, seconds = model.eval().images_of([entry]), []
+    images = model.eval().images_of([entry])
     maps = model.maps_of(images)
-    for detector, reads in zip(model.detectors, model.reads, strict=True):
-        start, wanted = time.perf_counter(), set(reads.values())
+
+    def detect(detector: nn.Module, reads: Mapping[str, str]) -> None:
+        wanted = set(reads.values())
         started = model.backbone.start(images.tensor, wanted, model.dtype)
         model.backbone.finish(started, wanted, images.tensor.shape[2:])
         detector(images, {level: maps[name] for level, name in reads.items()}, None, model.dtype)
-        torch.zeros(1, device=model.device).item()  # waits for a GPU
-        seconds.append(time.perf_counter() - start)
-    return seconds
+
+    branches = zip(model.detectors, model.reads, strict=True)
+    return [timed(partial(detect, *branch), model.device)[1] for branch in branches]
 
 
 def _seconds(work: Callable[[], None], device: torch.device) -> float:
     """Of a second call, since the first one prepares kernels."""
-    for _ in range(2):
-        start = time.perf_counter()
-        work()
-        torch.zeros(1, device=device).item()  # waits for a GPU
-    return time.perf_counter() - start
+    timed(work, device)
+    return timed(work, device)[1]
 
 
 def _passes(cfg: CfgNode, size: tuple[int, int]) -> list[tuple[int, int]]:

@@ -45,7 +45,7 @@ def new_student(teacher: Segmenter, backbone: str, seed: int) -> Segmenter:
     }
     seed_torch(seed)
     model = build_model(cfg)
-    if len({level.stride for level in model.backbone.levels[0][:4]}) < 4:
+    if not model.backbone.extractor.feature_info[0].pyramid:
         raise InputError(f"{backbone} is a ViT, and a student is not. Name a ResNet or a ConvNeXt.")
     fit = {"method": "distilled", "fine_tuned": True, "own_weights": [], "subsets": []}
     return Segmenter(model, cfg, {**teacher.record, "fit": fit})

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from samples import assert_same_state, tiny_ensemble
 from torch.nn import functional as F
 from unlike import Unlike
 
+from qd4v_core.errors import InputError
 from qd4v_core.models import families
 from qd4v_core.models.branched import BranchedExtractor
+from qd4v_core.models.costs import count_stages, counted
 from qd4v_core.models.features import DEEPEST, Normalisation
 from qd4v_core.models.sources import Sources, combine
 
@@ -136,3 +139,29 @@ def test_half_precision_gives_float32_maps_that_are_near(extractor):
     exact, half = (extractor(IMAGES, dtype=x)[0][-1] for x in (torch.float32, torch.bfloat16))
     assert half.dtype == torch.float32
     assert 0 < (half - exact).norm() / exact.norm() < 0.05
+
+
+def test_a_member_says_whether_its_levels_are_a_pyramid(extractor):
+    for member in extractor.feature_info:
+        assert member.pyramid == (len({level.stride for level in member.levels}) > 1)
+
+
+def test_multiply_adds_counted_on_shapes_are_those_of_a_real_pass(extractor):
+    wanted = [member.levels[-1].name for member in extractor.feature_info]
+    shapes, each = count_stages(extractor, wanted, IMAGES.shape[2:])
+    for layer in extractor.modules():
+        layer.fused_attn = False  # torch does not count its fused attention on a CPU
+    maps = extractor.prepare(IMAGES[:1])
+    for stage in extractor.stages_for(wanted):
+        maps[stage.name], real = counted(stage.module, maps[stage.source])
+        assert (shapes[stage.name].shape, each[stage.name]) == (maps[stage.name].shape, real)
+    assert sum(each.values()) > 0
+
+
+def test_a_familys_divisor_is_kept_and_one_that_cannot_branch_is_refused(monkeypatch):
+    family = replace(REGNET, size_divisor=32, can_branch=False)
+    monkeypatch.setattr(families, "FAMILIES", (family,))
+    extractor = BranchedExtractor(tiny_ensemble(0, "regnetx_002"))
+    assert extractor.prepare(torch.rand(1, 3, 40, 70))["image"].shape[2:] == (64, 96)
+    with pytest.raises(InputError, match="cannot be branched"):
+        tiny_ensemble(1, "regnetx_002")

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from qd4v_core.models.accel.winograd import use_winograd
 from qd4v_core.models.updates import Updates, input_whiteners, size_of
 
 
@@ -52,7 +51,7 @@ def test_the_hooks_give_the_gradients_that_the_whole_weights_would():
         net = nn.Sequential(first, nn.GELU(), nn.Conv2d(256, 8, 3, padding=1), nn.Linear(4, 6))
         inputs = torch.rand(2, 48, 3, 8, 6)
         whiteners = input_whiteners(net, lambda: net(inputs[0]))
-        updates = Updates(nn.ModuleList([use_winograd(net)]), whiteners, 2, torch.Generator())
+        updates = Updates(nn.ModuleList([net]), whiteners, 2, torch.Generator())
         assert len(updates.factored) == 3
         for update in updates.updates:
             nn.init.normal_(update.step, std=0.1)
