@@ -40,7 +40,7 @@ def test_features_of_unlike_widths_cannot_be_averaged(flags, scenes):
 
 def test_detection(flags, voc):
     options = {**QUICK_DETECTOR, "MODEL.BACKBONE.FREEZE_AT": 2}
-    metrics = qd4v.train_det(data=voc, cfg_options=options, **flags)
+    metrics = qd4v.train_det("boxes_qd.yaml", data=voc, cfg_options=options, **flags)
     assert metrics["outputs"] == Unlike().names
     assert qd4v.evaluate(flags["work_dir"])["scores"] == metrics["scores"]
 

@@ -110,7 +110,7 @@ def seconds_needed(batches: Batches, parts: Parts[GroundTruth], processes: int) 
     each = (map(schedule.size_of, shown), map(schedule.size_of, made), scored)
     training, extracting, scoring = (sum(map(math.prod, sizes)) for sizes in each)
     training *= max(1, len(parts.folds))
-    return (trained * training + frozen * extracting) / processes + (frozen + trained) * scoring
+    return (trained * (training + scoring) + frozen * (extracting + scoring)) / processes
 
 
 @torch.no_grad()
