@@ -96,7 +96,7 @@ def own_scenes(scenes, tmp_path):
 @pytest.fixture(scope="session")
 def seg_run(tmp_path_factory, scenes, backbone):
     run = tmp_path_factory.mktemp("seg") / "run"
-    train_seg(data=scenes, backbone=backbone, work_dir=run, device="cpu")
+    train_seg("folder_qd.py", data=scenes, backbone=backbone, work_dir=run, device="cpu")
     return run
 
 
@@ -122,7 +122,14 @@ def det_run(tmp_path_factory, voc, backbone):
     run = tmp_path_factory.mktemp("det") / "run"
     options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 60, "SOLVER.BASE_LR": 0.003}
     options["MODEL.FPN.NORM"] = "GN"  # a random backbone's maps are faint
-    train_det(data=voc, backbone=backbone, work_dir=run, device="cpu", cfg_options=options)
+    train_det(
+        "boxes_qd.yaml",
+        data=voc,
+        backbone=backbone,
+        work_dir=run,
+        device="cpu",
+        cfg_options=options,
+    )
     return run
 
 

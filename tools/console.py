@@ -284,7 +284,7 @@ def read_options(words: Sequence[str], read: Callable[[str], Any]) -> dict[str, 
                 options[key] = yaml.load(f"{{{pairs}}}", yaml.BaseLoader)  # 007 stays a name
             else:
                 options[key] = read(text)
-        except (AssertionError, IndexError, RecursionError, yaml.YAMLError):
+        except (AssertionError, IndexError, RecursionError, ValueError, yaml.YAMLError):
             raise InputError(
                 f"The option {key}={text} cannot be read. Check its brackets."
             ) from None

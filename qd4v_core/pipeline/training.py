@@ -82,7 +82,7 @@ def train(
         if model.record:
             log.info("This run is fitted already, so it is only scored.")
         else:
-            model, resources = fit(task, prepared, resources)
+            model, resources = fit(task, replace(prepared, model=model), resources)
             with processes.together():
                 if processes.main:
                     save_model(task, model, run)

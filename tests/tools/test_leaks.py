@@ -52,7 +52,7 @@ def task(request, backbone):
         "masks": (partial(write_scenes, size=SIZE), qd4v.train_seg),
         "boxes": (
             partial(write_voc_scenes, size=(96, 96)),
-            partial(qd4v.train_det, cfg_options=quick),
+            partial(qd4v.train_det, "boxes_qd.yaml", cfg_options=quick),
         ),
         "classes": (write_colours, qd4v.linear_eval),
     }[request.param]
