@@ -14,7 +14,7 @@ from qd4v_core.storage.ownership import make_folder as make_folder
 from qd4v_core.storage.ownership import write_bytes as write_bytes
 from qd4v_core.storage.ownership import write_text as write_text
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 
 ENSEMBLE = "ensemble.safetensors"
 MODEL = "model.safetensors"
@@ -143,8 +143,8 @@ def require_same(
     remedy: str = "pass --overwrite",
 ) -> None:
     """For resuming: a run must go on as it began, but for the settings that `may_change`."""
-    changes = {  # the names are stored, so some are in the first release's words
-        name: f"{name.replace('picture', 'image')} was {earlier[name]!r} and is now {now[name]!r}"
+    changes = {
+        name: f"{name} was {earlier[name]!r} and is now {now[name]!r}"
         for name in now
         if name in earlier and earlier[name] != now[name]
     }

@@ -11,6 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from qd4v_core.errors import InputError
 from qd4v_core.settings import by_field, released_keys, validated
+from qd4v_core.storage.upgrades import is_runs_config, upgraded_config, upgraded_recipe
 
 T = TypeVar("T")
 _Layer = tuple[str, dict[Any, Any]]
@@ -60,6 +61,8 @@ def _read_layers(path: Path, shipped: Path | None, above: tuple[Path, ...]) -> l
     if path.resolve() in above:
         raise InputError(f"The config {path} is its own base. Remove one `base` line.")
     layer = _read_yaml(path)
+    if is_runs_config(path):
+        layer = upgraded_recipe(layer) if "diversity" in layer else upgraded_config(layer)
     base = layer.pop("base", None)
     if base is None:
         return [(str(path), layer)]

@@ -281,7 +281,7 @@ def test_predict_fails_on_a_full_disk_and_leaves_no_file_cut_off(request, tmp_pa
         ("compare {run} --out {out}", 64),
         ("convert {backbone} --out {out}/a.safetensors", 2048),
         ("convert {backbone} --member 0 --out {out}/a.pth", 2048),
-        ("invariance --data {scenes} --backbone {backbone} --pictures 4 --work-dir {out}", 20_000),
+        ("invariance --data {scenes} --backbone {backbone} --images 4 --work-dir {out}", 20_000),
         ("prune {run} --keep 1 --work-dir {out}", 20_000),
         ("demo --backbone {backbone} --work-dir {out}", 2048),
         slow("export {run} --out {out}/a.onnx", 20_000),

@@ -21,6 +21,7 @@ def convert(
     from qd4v_core import runs
     from qd4v_core.models.convert import import_ensemble
     from qd4v_core.models.loading import load_ensemble, save_branch, save_ensemble
+    from qd4v_core.storage.ownership import make_folder
     from qd4v_core.storage.tensor_files import is_ours
 
     source, target = Path(file), Path(out)
@@ -44,7 +45,7 @@ def convert(
     if member is not None and str(member) not in choices:
         raise InputError(f"{source} has no member {member}. Pass one of {', '.join(choices)}.")
 
-    runs.make_folder(target.parent)
+    make_folder(target.parent)
     if member is None:
         save_ensemble(ensemble, target)
         log.info(f"Ensemble: {target}")

@@ -14,8 +14,7 @@ def invariance(
     data: PathLike,
     backbone: PathLike,
     work_dir: PathLike,
-    images: int | None = None,
-    pictures: int = 128,
+    images: int = 128,
     size: int | None = None,
     transforms: Sequence[str] | None = None,
     seed: int = 0,
@@ -23,15 +22,12 @@ def invariance(
     overwrite: bool = False,
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``.
-
-    `pictures` is another name for `images`.
-    """
+    """Write ``invariance.json`` and the plot, and give the contents of ``metrics.json``."""
     from qd4v_core.data.placement import require_apart
     from qd4v_pretrain.measure.invariance import Survey, survey_backbone
     from qd4v_tools.divisions import find_divisions
 
-    given = {"images": pictures if images is None else images, "size": size, "seed": seed}
+    given = {"images": images, "size": size, "seed": seed}
     survey = validated(
         Survey, {**given, "transforms": transforms, "bands": named_bands(bands)}, "--"
     )
@@ -52,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--data", metavar="DIR", required=True, help="any folder of images")
     parser.common("--backbone", required=True)
     parser.common("--work-dir", "--overwrite")
-    parser.add_argument(
-        "--images", "--pictures", type=int, help="how many to measure on; default: 128"
-    )
+    parser.add_argument("--images", type=int, help="how many to measure on; default: 128")
     parser.add_argument(
         "--size",
         type=int,

@@ -36,12 +36,10 @@ def pretrain(
 
     run = Path(work_dir)
     path = None if config is None else find_config(config, "pretrain")
-    shipped, under = shipped_configs() / "pretrain", []
-    stored = run / "config.yaml" if resume else path
-    if stored and stored.name == "config.yaml" and is_run_of(stored.parent, "pretrain"):
-        # A run keeps its settings when the defaults change, and the first release's for newer keys.
-        under = [shipped / "dense.yaml", stored] if stored.is_file() else []
-    recipe = read_settings(Recipe, path, cfg_options or {}, shipped, under)
+    # A run keeps its settings when the defaults change.
+    stored = run / "config.yaml"
+    under = [stored] if resume and stored.is_file() and is_run_of(run, "pretrain") else []
+    recipe = read_settings(Recipe, path, cfg_options or {}, shipped_configs() / "pretrain", under)
     recipe = replace(
         recipe,
         data=recipe.data if data is None else str(data),

@@ -1,6 +1,5 @@
 # For ResNets. Members differ in the dense phenotype, and one of them is held only loosely to the
 # baseline: it learns where things are, at the cost of about 18 points of top-1.
-# It also fills in the settings that a run of the first release did not store.
 rank: 0
 feature_weight: 0
 map_weight: 8

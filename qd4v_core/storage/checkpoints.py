@@ -23,8 +23,9 @@ from qd4v_core.storage.ownership import Folder, Record, open_record
 from qd4v_core.storage.run_log import logging_to
 from qd4v_core.storage.tensor_files import damaged, encode_tensors
 from qd4v_core.storage.torch_files import check_archive, container_of
+from qd4v_core.storage.upgrades import upgraded_header
 
-FORMAT = 1
+FORMAT = 2
 STATE = f"{runs.CHECKPOINTS}/state.safetensors"
 _UNTRIED = f"{runs.CHECKPOINTS}/untried.safetensors"
 
@@ -65,7 +66,7 @@ def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> di
         raise damaged(path, str(error).partition(". ")[0] or "it is cut off") from None
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this qd4v reads up to {FORMAT}.")
-    return checkpoint
+    return {**checkpoint, "qd4v": upgraded_header(checkpoint["qd4v"])}
 
 
 def encode_checkpoint(checkpoint: Mapping[str, Any]) -> bytes:

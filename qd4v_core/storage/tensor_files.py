@@ -20,13 +20,13 @@ from qd4v_core.storage.upgrades import upgraded_header
 
 # Any other kind has format 1.
 FORMATS = {
-    "ensemble": 2,
+    "ensemble": 3,
     "segmenter": 3,
     "detector": 3,
     "readout": 3,
     "features": 1,
-    "pre-training state": 2,
-    "fine-tuning state": 1,
+    "pre-training state": 3,
+    "fine-tuning state": 2,
 }
 _KEY = "qd4v"
 Crc32 = Callable[[Any, int], int]
@@ -115,7 +115,8 @@ def read_tensors(
         tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if header.pop("crc32", None) != checksum(tensors, header, crc32):
         raise damaged(path, "it does not match its checksum")
-    return tensors, upgraded_header(header)
+    with rebuilding(path, kind):
+        return tensors, upgraded_header(header)
 
 
 def load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], path: Path) -> None:

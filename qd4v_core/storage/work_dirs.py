@@ -114,7 +114,8 @@ def evaluation(
     folder = Folder(_stored(runs.record_of(run)))
     if not own:
         log.info("This is not what the run reported on, so its own results are kept.")
-        folder = folder.subfolder(f"{runs.EVALUATIONS}/{data.resolve().name}-{digest[:8]}{variant}")
+        name = f"{data.resolve().name}-{digest[:8]}{variant}"
+        folder = Folder(folder.record, f"{runs.EVALUATIONS}/{name}")
     with recording(folder.record):
         yield folder
 

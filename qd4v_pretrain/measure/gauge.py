@@ -42,7 +42,7 @@ class Gauge:
             "raw": phenotypes(features, centred=False).tolist(),
             "centred": phenotypes(features, centred=True).tolist(),
             "similarity": phenotypes(with_baseline, centred=True).flatten().tolist(),
-            "pictures": len(chosen),
+            "images": len(chosen),
             "size": self.size,
         }
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +24,16 @@ from qd4v_core.models.ensemble import Ensemble, Spec, branch_names
 from qd4v_core.models.loading import load_ensemble
 from qd4v_core.progress import log
 from qd4v_core.reporting.reports import inline_png, report, write_metrics
-from qd4v_core.settings import as_stored, both_spellings, setting
+from qd4v_core.settings import setting
+from qd4v_core.storage.ownership import Folder
+from qd4v_core.storage.upgrades import upgraded_recipe
+from qd4v_core.storage.work_dirs import check_free, own_run
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, Transform, read_transforms
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.measure.targets import read_targets
 
-INVARIANCE_FORMAT = 1
+INVARIANCE_FORMAT = 2
 _COLLAPSED = 0.05
 _FEWEST_UNSEEN = 4  # images
 
@@ -39,7 +42,7 @@ _FEWEST_UNSEEN = 4  # images
 class Survey:
     """What to measure. Left as None, these come from the ensemble."""
 
-    images: int = setting(128, ge=4, why=", to be centred", was="pictures")
+    images: int = setting(128, ge=4, why=", to be centred")
     size: int | None = setting(None, ge=32)
     transforms: list[str] | None = None
     seed: int = 0
@@ -72,15 +75,15 @@ def survey_backbone(
     seed_torch(survey.seed)
     ensemble = load_ensemble(backbone)
     survey.transforms_for(ensemble)
-    reading: dict[str, Any] = {"need_train": False, "find_divisions": find_divisions}
-    folder = read_folder(data, ensemble.spec.num_classes, **reading)
+    classes = ensemble.spec.num_classes
+    folder = read_folder(data, classes, need_train=False, find_divisions=find_divisions)
     value_range = settle_range(folder.train.paths or folder.report.paths, survey.bands)
     folder = folder.with_bands(in_range(survey.bands, value_range))
-    runs.check_free(work_dir, "invariance", overwrite=overwrite, inputs=[backbone])
+    check_free(work_dir, "invariance", overwrite=overwrite, inputs=[backbone])
     check_images(folder.report.paths, folder.report.bands)
-    with runs.own_run(work_dir, "invariance", overwrite=overwrite) as run:
-        config = {"data": str(data.resolve()), "backbone": backbone, **as_stored(survey)}
-        runs.write_text(run / "config.yaml", OmegaConf.to_yaml(config))
+    with own_run(work_dir, "invariance", overwrite=overwrite) as run:
+        config = {"data": str(data.resolve()), "backbone": backbone, **asdict(survey)}
+        run.write("config.yaml", OmegaConf.to_yaml(config))
         earlier = runs_among([backbone])
         return describe(ensemble, folder, survey, chosen_device, run, "invariance", (), earlier)
 
@@ -110,7 +113,7 @@ def describe(
     folder: ImageFolder,
     survey: Survey,
     device: torch.device,
-    run: Path,
+    run: Folder,
     task: str,
     steps: Sequence[dict[str, float]] = (),
     earlier: Sequence[str] = (),
@@ -143,22 +146,24 @@ def describe(
         "members": members,
         "weights": [1 / len(names)] * len(names),
         "classes": folder.classes,
-        "outputs": names,
+        "branches": names,
         "agreement": quality["agreement"] or [None] * (len(names) + 1),
-        "invariance": both_spellings(invariance),
+        "invariance": invariance,
         "targets": _targets(ensemble),
         "warnings": warnings,
         "backbone": spec.origin,
         "ensemble": spec.label,
         "data": folder.name,
     }
-    record = both_spellings({"format": INVARIANCE_FORMAT, "outputs": names, **invariance})
-    runs.write_text(run / runs.INVARIANCE, json.dumps(record, indent=2) + "\n")
+    record = {"format": INVARIANCE_FORMAT, "branches": names, **invariance}
+    run.write(runs.INVARIANCE, json.dumps(record, indent=2) + "\n")
     radar = plots.radar(invariance, names)
-    runs.write_bytes(run / runs.RADAR, radar)
+    run.write(runs.RADAR, radar)
     learnt = folder.train.paths if task == "pretraining" else []
-    fit, reported = (names_under(folder.root, own) for own in (learnt, folder.report.paths))
-    SplitRecord(fit, [], reported, earlier=earlier).under(folder.root).write(run)
+    fit = names_under(folder.root, learnt)
+    reported = names_under(folder.root, folder.report.paths)
+    splits = SplitRecord(fit, [], reported, earlier=earlier).under(folder.root)
+    run.write(runs.SPLITS, splits.as_json())
     metrics = write_metrics(run, metrics)
     curves = inline_png(plots.loss_curves(steps)) if steps else None
     report(run, metrics, "qd4v_pretrain", "ensemble", radar=inline_png(radar), curves=curves)
@@ -174,20 +179,20 @@ def _collapses(centred: np.ndarray, spec: Spec) -> list[str]:
     who = "The members have collapsed into one"
     if len(alike) < len(pairs):
         who = "Members " + ", ".join(f"{i} and {j}" for i, j in alike[:10]) + " hardly differ"
+    warning = f"{who}: their centred invariances are within {_COLLAPSED} on every transform. "
     factors = dict(enumerate(spec.dilations))
-    dilated = all(factors.get(i, 1) != factors.get(j, 1) for i, j in alike)
-    remedy = "diversity: targets, or " * (spec.recipe.get("diversity") != "targets")
-    return [
-        f"{who}: their centred invariances are within {_COLLAPSED} on every transform. "
-        + "In a segmenter they still differ, by their dilations. " * dilated
-        + f"To part them, pre-train with {remedy}more steps, or a higher lr or diversity_weight."
-    ]
+    if all(factors.get(i, 1) != factors.get(j, 1) for i, j in alike):
+        warning += "In a segmenter they still differ, by their dilations. "
+    remedy = "more steps, or a higher lr or diversity_weight"
+    if spec.recipe.get("diversity") != "targets":
+        remedy = f"diversity: targets, or {remedy}"
+    return [f"{warning}To part them, pre-train with {remedy}."]
 
 
 def _targets(ensemble: Ensemble) -> list[dict[str, str | float]] | None:
-    recipe = ensemble.spec.recipe
+    recipe = upgraded_recipe(ensemble.spec.recipe)
     if recipe.get("diversity") != "targets":
         return None
     transforms = read_transforms(recipe["transforms"])
-    targets = read_targets(recipe["targets"], transforms, recipe["members"], recipe.get("roles"))
+    targets = read_targets(recipe["targets"], transforms, recipe["members"], recipe["roles"])
     return targets.describe(transforms)

@@ -39,7 +39,7 @@ def radar(invariance: Mapping[str, Any], names: Sequence[str]) -> bytes:
 
 def loss_curves(records: Sequence[Mapping[str, float]]) -> bytes:
     """A panel for each term, averaged over runs of steps."""
-    terms = [name for name in records[0] if name not in ("step", "rate")]
+    terms = [name for name in records[0] if name not in ("step", "lr")]
     groups = np.array_split(np.arange(len(records)), min(_CURVE_POINTS, len(records)))
     figure = Figure(figsize=(2.6 * len(terms), 2.6), layout="constrained")
     for panel, term in zip(figure.subplots(1, len(terms), squeeze=False)[0], terms, strict=True):

@@ -1,5 +1,6 @@
 """What each member's centred phenotype is asked to be. N members, K transforms."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +11,7 @@ from torch import Tensor
 from qd4v_core.errors import InputError, did_you_mean
 from qd4v_pretrain.augment.transforms import KINDS, Transform, read_transforms
 
-_DIRECTIONS = {"sensitive": -1.0, "invariant": 1.0, "blind": 1.0, "free": 0.0}
-# Those of a stored recipe that names none.
-_FIRST_ROLES = (("colour",), ("detail", "crop"), (), ("position",))
+_DIRECTIONS = {"sensitive": -1.0, "invariant": 1.0, "free": 0.0}
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,7 @@ class Targets:
             {
                 transform.name: words[direction] if direction else round(value, 4)
                 for transform, direction, value in zip(transforms, *row, strict=True)
-                if direction or value == value
+                if direction or not math.isnan(value)
             }
             for row in zip(self.directions.tolist(), self.values.tolist(), strict=True)
         ]
@@ -64,7 +63,7 @@ def read_targets(
     wishes: Sequence[Any],
     transforms: Sequence[Transform],
     members: int,
-    roles: Sequence[Sequence[str]] | None = None,
+    roles: Sequence[Sequence[str]] = (),
 ) -> Targets:
     """`wishes` are for the first members. The next take the `roles` that are still open, each of
     which names what a member is sensitive to. Any others are spread over the axes that are left.
@@ -75,7 +74,7 @@ def read_targets(
             f"Set members to {len(wishes)} or more."
         )
     rows = [_read_wish(wish, transforms) for wish in wishes]
-    for words in _FIRST_ROLES if roles is None else roles:
+    for words in roles:
         for word in words:
             _require_known("roles", word, transforms)
         noticed = torch.tensor([t.name in words or t.kind in words for t in transforms])
@@ -135,5 +134,6 @@ def _read_wish(wish: Any, transforms: Sequence[Transform]) -> tuple[Tensor, Tens
             raise InputError(
                 f"The setting targets gives {key} as {value!r}, but it must be "
                 f"{', '.join(_DIRECTIONS)} or a centred invariance from -1 to 1."
+                + did_you_mean(str(value), _DIRECTIONS)
             )
     return directions, values

@@ -96,7 +96,7 @@ class Trainer:
             joined = torch.cat([part for part in keys if part is not None], dim=1)
             self.contrast.advance(self.members, joined, torch.cat([p.indices for p in passes]))
         self.step += 1
-        return {"step": self.step, "rate": lr, **record}
+        return {"step": self.step, "lr": lr, **record}
 
     def _backward(self, passes: Sequence[Pass], keys: Sequence[Tensor | None]) -> dict[str, Tensor]:
         """Leaves gradients, and gives terms, whose means over the processes are the batch's."""

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qd4v_core import runs
 from qd4v_core.data.decoding.bands import in_range
-from qd4v_core.data.decoding.run_range import settle_range
+from qd4v_core.data.decoding.run_range import settings_of, settle_range
 from qd4v_core.data.decoding.survey import check_images
 from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.folders import ImageFolder, read_folder
@@ -21,6 +20,7 @@ from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log
 from qd4v_core.storage.checkpoints import STATE
 from qd4v_core.storage.tensor_files import is_ours
+from qd4v_core.storage.work_dirs import check_free
 from qd4v_pretrain.train import resuming
 from qd4v_pretrain.train.earlier_selection import earlier_choices
 from qd4v_pretrain.train.recipe import Recipe
@@ -30,6 +30,7 @@ _MOCO_WIDTH = 128
 
 @dataclass(frozen=True)
 class PretrainingSetup:
+    recipe: Recipe  # resolved
     ensemble: Ensemble
     momentum_encoder: Branch | None
     folder: ImageFolder
@@ -53,7 +54,7 @@ def prepare(
     require(recipe.batch_size % parts == 0, "batch_size", recipe.batch_size, expected)
     source = Path(recipe.backbone)
     require_apart(run, [recipe.data], resume)
-    runs.check_free(run, "pretrain", overwrite=overwrite, resume=resume, inputs=[source])
+    check_free(run, "pretrain", overwrite=overwrite, resume=resume, inputs=[source])
     seed_torch(recipe.seed)
 
     ensemble = branch_backbone(load_ensemble(recipe.backbone), recipe)
@@ -75,14 +76,15 @@ def prepare(
     if stopped:
         folder = _as_it_began(run, Path(recipe.data), ensemble.spec.num_classes, folder)
     given = in_range(recipe.bands, recipe.value_range)
-    recipe.value_range = settle_range(folder.train.paths, given, run if resume else None)
-    folder = folder.with_bands(in_range(recipe.bands, recipe.value_range))
+    value_range = settle_range(folder.train.paths, given, settings_of(run) if resume else None)
+    recipe = replace(recipe, value_range=value_range, rank=recipe.update_rank)
+    folder = folder.with_bands(in_range(recipe.bands, value_range))
     _require_terms(recipe, ensemble.spec, folder)
     if recipe.check_images and not stopped:
         paths = sorted({*folder.train.paths, *folder.report.paths})
         check_images(paths[processes.rank :: processes.count], folder.train.bands)
     identity = resuming.identify(recipe, ensemble, folder.train)
-    return PretrainingSetup(ensemble, momentum_encoder, folder, identity)
+    return PretrainingSetup(recipe, ensemble, momentum_encoder, folder, identity)
 
 
 def _as_it_began(run: Path, root: Path, num_classes: int, folder: ImageFolder) -> ImageFolder:

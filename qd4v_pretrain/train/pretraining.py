@@ -1,7 +1,7 @@
 """``qd4v pretrain``: check everything, train, save, measure and report."""
 
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,16 @@ import torch
 import yaml
 
 from qd4v_core import runs
-from qd4v_core.data.folders import ImageFolder
 from qd4v_core.data.selection import FindDivisions
 from qd4v_core.data.split_records import runs_among
-from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.models.loading import absolute_backbone, load_ensemble, save_ensemble
 from qd4v_core.parallel.processes import Processes, join_processes
 from qd4v_core.progress import in_full, log
-from qd4v_core.settings import as_stored
 from qd4v_core.stopping import stopping_cleanly
-from qd4v_core.storage.checkpoints import STATE, Keeper
+from qd4v_core.storage.checkpoints import STATE, Checkpoints, Keeper
+from qd4v_core.storage.ownership import Folder
+from qd4v_core.storage.upgrades import upgraded_recipe
+from qd4v_core.storage.work_dirs import own_run_together
 from qd4v_pretrain.measure.invariance import Survey, describe
 from qd4v_pretrain.train import resuming
 from qd4v_pretrain.train.engine import Trainer
@@ -32,7 +32,7 @@ _PATHS = ("data", "backbone", "class_list")
 
 def pretrain_ensemble(
     recipe: Recipe,
-    run: Path,
+    work_dir: Path,
     *,
     device: str,
     overwrite: bool,
@@ -44,26 +44,23 @@ def pretrain_ensemble(
     `find_divisions` tells how the other commands divide the data, whose reported images are not
     trained on.
     """
-    recipe = replace(recipe, rank=recipe.update_rank)  # so that the run stores a number
     # The run outlives the processes, whose end puts back the log's level as they found it.
     with in_full(), ExitStack() as owned:
         with join_processes(device) as processes:
             with processes.together():
                 setup = prepare(
                     recipe,
-                    run,
+                    work_dir,
                     processes,
                     overwrite=overwrite,
                     resume=resume,
                     find_divisions=find_divisions,
                 )
             with processes.together():
-                trainer = _trainer(setup, recipe, run, processes, resume)
-            with processes.together():
-                if processes.main:
-                    owned.enter_context(
-                        runs.own_run(run, "pretrain", overwrite=overwrite, resume=resume)
-                    )
+                trainer = _trainer(setup, work_dir, processes, resume)
+            run = owned.enter_context(
+                own_run_together(work_dir, "pretrain", processes, overwrite, resume)
+            )
             if not processes.main:
                 with stopping_cleanly() as stop:
                     for _ in trainer.run() if trainer else ():
@@ -72,31 +69,32 @@ def pretrain_ensemble(
             if trainer is not None:
                 _train(trainer, setup, run)
         del trainer  # and with it the kept batches
-        return _finish(load_ensemble(run), setup.folder, recipe, processes.device, run)
+        return _finish(setup, processes.device, run)
 
 
 def _trainer(
-    setup: PretrainingSetup, recipe: Recipe, run: Path, processes: Processes, resume: bool
+    setup: PretrainingSetup, work_dir: Path, processes: Processes, resume: bool
 ) -> Trainer | None:
     """None if all that is left to resume is the report."""
-    if resume and (run / runs.ENSEMBLE).exists():
-        runs.require_same(run, load_ensemble(run).spec.recipe, setup.identity, resuming.MAY_CHANGE)
-        log.info(f"{run} has finished training already.")
+    if resume and (work_dir / runs.ENSEMBLE).exists():
+        earlier = upgraded_recipe(load_ensemble(work_dir).spec.recipe)
+        runs.require_same(work_dir, earlier, setup.identity, resuming.MAY_CHANGE)
+        log.info(f"{work_dir} has finished training already.")
         return None
     images = setup.folder.train
-    trainer = Trainer(setup.ensemble, images, recipe, processes, setup.momentum_encoder)
-    if resume and (run / STATE).exists():
-        resuming.load_state(trainer, setup.identity, run)
+    trainer = Trainer(setup.ensemble, images, setup.recipe, processes, setup.momentum_encoder)
+    if resume and (work_dir / STATE).exists():
+        resuming.load_state(trainer, setup.identity, work_dir)
     return trainer
 
 
-def _train(trainer: Trainer, setup: PretrainingSetup, run: Path) -> None:
-    recipe, ensemble = trainer.recipe, setup.ensemble
-    settings = as_stored(recipe)
+def _train(trainer: Trainer, setup: PretrainingSetup, run: Folder) -> None:
+    recipe, ensemble = setup.recipe, setup.ensemble
+    settings = asdict(recipe)
     for name in _PATHS:
         if settings[name] and Path(settings[name]).exists():
             settings[name] = absolute_backbone(settings[name])
-    runs.write_text(run / "config.yaml", yaml.safe_dump(settings, sort_keys=False))
+    run.write("config.yaml", yaml.safe_dump(settings, sort_keys=False))
     _announce(trainer)
 
     keeper = Keeper(run, setup.identity)
@@ -109,7 +107,7 @@ def _train(trainer: Trainer, setup: PretrainingSetup, run: Path) -> None:
         # A checkpoint gets passed around, so it carries no path of this machine.
         stored = {name: value for name, value in settings.items() if name not in _PATHS}
         ensemble.spec = replace(ensemble.spec, recipe=stored)
-        save_ensemble(ensemble, run / runs.ENSEMBLE)
+        save_ensemble(ensemble, run.path / runs.ENSEMBLE)
 
 
 def _announce(trainer: Trainer) -> None:
@@ -130,12 +128,12 @@ def _announce(trainer: Trainer) -> None:
         log.info(f"Resuming after step {trainer.step}.")
 
 
-def _finish(
-    ensemble: Ensemble, folder: ImageFolder, recipe: Recipe, device: torch.device, run: Path
-) -> dict[str, Any]:
-    runs.remove_checkpoints(run)
+def _finish(setup: PretrainingSetup, device: torch.device, run: Folder) -> dict[str, Any]:
+    recipe, ensemble = setup.recipe, load_ensemble(run.path)
+    Checkpoints(run).remove()
     survey = Survey(recipe.report_images, seed=recipe.seed)
-    steps, earlier = read_steps(run), runs_among([str(recipe.backbone)])
-    metrics = describe(ensemble, folder, survey, device, run, "pretraining", steps, earlier)
-    log.info(f"Ensemble: {run / runs.ENSEMBLE}")
+    steps = read_steps(run.path)
+    earlier = runs_among([str(recipe.backbone)])
+    metrics = describe(ensemble, setup.folder, survey, device, run, "pretraining", steps, earlier)
+    log.info(f"Ensemble: {run.path / runs.ENSEMBLE}")
     return metrics

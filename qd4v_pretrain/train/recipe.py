@@ -15,7 +15,7 @@ _RANK = 32
 _CENTRED = {"ge": 4, "why": ", to be centred"}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Recipe:
     data: str | None = None
     images: str | None = None
@@ -24,7 +24,7 @@ class Recipe:
     seed: int = setting(0, ge=0)
     classes: int | None = setting(None, gt=0)
     class_list: str | None = None
-    check_images: bool = setting(True, was="check_pictures")
+    check_images: bool = True
     bands: list[int] | None = None
     value_range: list[float] | None = None
     split_by: str = setting(BY_CONTENT, choices=(BY_CONTENT, BY_NAME, AS_PUBLISHED))
@@ -65,7 +65,7 @@ class Recipe:
     reuse: int = setting(1, gt=0)
 
     optimiser: str = setting("adamw", choices=("adamw", "sgd"))
-    lr: float = setting(0.012, gt=0, was="rate")
+    lr: float = setting(0.012, gt=0)
     momentum: float = setting(0.9, ge=0, lt=1)
     beta2: float = setting(0.99, ge=0, lt=1)
     weight_decay: float = setting(0.0, ge=0)
@@ -81,7 +81,7 @@ class Recipe:
     workers: int | None = setting(None, ge=0)
     keep_gb: float = setting(4.0, ge=0)
     save_seconds: float = setting(120.0, ge=0)
-    report_images: int = setting(128, was="report_pictures", **_CENTRED)
+    report_images: int = setting(128, **_CENTRED)
 
     def __post_init__(self) -> None:
         def check(name: str, condition: bool, expected: str) -> None:
@@ -96,7 +96,8 @@ class Recipe:
         )
         check("dilations", set(self.dilations) <= set(DILATIONS), f"a list from {DILATIONS}")
         check("rank", not self.rank or self.updates != "plain", "0 with plain updates")
-        self.transforms = with_wished_transforms(self.transforms, self.targets)
+        wished = with_wished_transforms(self.transforms, self.targets)
+        object.__setattr__(self, "transforms", wished)
         transforms = read_transforms(self.transforms)
         read_targets(self.targets, transforms, self.members, self.roles)
         if self.phenotype == "dense":  # which must undo each transform's geometry
@@ -105,11 +106,14 @@ class Recipe:
 
     @property
     def update_rank(self) -> int:
-        return _RANK * (self.updates != "plain") if self.rank is None else self.rank
+        if self.rank is not None:
+            return self.rank
+        return 0 if self.updates == "plain" else _RANK
 
     @property
     def each_closeness(self) -> list[float]:
-        return [*self.closeness, *[1.0] * self.members][: self.members]
+        given = self.closeness[: self.members]
+        return given + [1.0] * (self.members - len(given))
 
     @property
     def needs_phenotypes(self) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +11,26 @@ from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.data.folders import ImageFiles
 from qd4v_core.fitting.optimisers import load_optimiser, optimiser_tensors
 from qd4v_core.models.ensemble import Ensemble
-from qd4v_core.settings import as_stored
 from qd4v_core.storage.checkpoints import STATE, Keeper
 from qd4v_core.storage.tensor_files import checksum, load_strictly, read_tensors
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
 
 _KIND = "pre-training state"
-_IMAGES = "the pictures' digest"
+_IMAGES = "the images' digest"
 # These say where things are or how to do the work. The result is the same, but for rounding.
 _FREE = (
-    *("data", "backbone", "class_list", "check_pictures", "accumulate", "compile", "workers"),
-    *("keep_gb", "save_seconds", "report_pictures"),
+    *("data", "backbone", "class_list", "check_images", "accumulate", "compile", "workers"),
+    *("keep_gb", "save_seconds", "report_images"),
 )
-MAY_CHANGE = ("rate", "diversity_weight", "precision")  # what one changes after a NaN
+MAY_CHANGE = ("lr", "diversity_weight", "precision")  # what one changes after a NaN
 
 
 def identify(recipe: Recipe, ensemble: Ensemble, images: ImageFiles) -> dict[str, Any]:
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
     frozen = {k: v for k, v in ensemble.state_dict().items() if not k.startswith("members.")}
     return {
-        **{name: value for name, value in as_stored(recipe).items() if name not in _FREE},
+        **{name: value for name, value in asdict(recipe).items() if name not in _FREE},
         _IMAGES: digest_of(images),
         "the backbone's checksum": checksum(frozen, {}),
     }

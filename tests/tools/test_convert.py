@@ -111,7 +111,7 @@ def test_a_run_records_a_linked_backbone_by_its_link(command, labelled, voc, tmp
     link = linked_timm_folder(tmp_path / "hub", "objects")
     monkeypatch.chdir(link.parent)
     data, options = {
-        "pretrain": (labelled, {"steps": 1, "batch_size": 4, "size": 32, "report_pictures": 4}),
+        "pretrain": (labelled, {"steps": 1, "batch_size": 4, "size": 32, "report_images": 4}),
         "linear_eval": (labelled, {"size": 32}),
         "train_det": (voc, {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 2}),
     }[command]

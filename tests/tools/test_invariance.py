@@ -54,7 +54,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(backbone, labelled, tmp_path, re
     assert "holds a run of invariance" in refused("pretrain", *command[1:], "--resume")
     for flags, cause in [
         (["--transforms", "spin"], "unknown"),
-        (["--pictures", "1"], "to be centred"),
+        (["--images", "1"], "to be centred"),
     ]:
         assert cause in refused(*command, "--overwrite", *flags)
     assert contents(run) == before

@@ -25,7 +25,7 @@ QUICK = {"steps": 2, "batch_size": 4, "size": 32}
 def test_any_folder_of_images_gives_an_ensemble_that_carries_its_recipe(backbone, tmp_path, caplog):
     for index in range(3):
         write_image(tmp_path / "loose" / f"{index}.png", seed=index)
-    run, options = tmp_path / "run", {**QUICK, "members": 4, "rate": 1e-6}
+    run, options = tmp_path / "run", {**QUICK, "members": 4, "lr": 1e-6}
     metrics = pretrain(
         data=tmp_path / "loose", backbone=backbone, work_dir=run, cfg_options=options, seed=5
     )
@@ -64,7 +64,7 @@ def test_labelled_images_give_each_outputs_top1(labelled, tmp_path):
         (labelled / "val" / f"c{label}").mkdir(parents=True, exist_ok=True)
         path.rename(labelled / "val" / f"c{label}" / path.name)
 
-    options = {**QUICK, "nudge": 0.01, "report_pictures": 4, "precision": "float32"}
+    options = {**QUICK, "nudge": 0.01, "report_images": 4, "precision": "float32"}
     flags = {"data": labelled, "backbone": tmp_path / "e.safetensors", "cfg_options": options}
     metrics = pretrain("configs/pretrain/supervised.yaml", work_dir=tmp_path / "run", **flags)
     probabilities = load_ensemble(tmp_path / "run").classify(images).softmax(dim=2)
@@ -120,7 +120,7 @@ def test_a_users_targets_and_transforms_are_trained_measured_and_shown(
     flags = {"data": labelled, "backbone": backbone, "work_dir": tmp_path / "run"}
     metrics = pretrain("targets.yaml", cfg_options=QUICK, **flags)
     assert metrics["targets"] == [
-        {"grey": "blind", "jitter": "blind"},
+        {"grey": "invariant", "jitter": "invariant"},
         {"flip": "sensitive", "rotation": 0.5},
     ]
     assert metrics["invariance"]["transforms"][:4] == ["flip", "grey", "jitter", "rotation"]
@@ -128,7 +128,7 @@ def test_a_users_targets_and_transforms_are_trained_measured_and_shown(
 
 
 def test_the_report_gives_the_default_targets_that_the_manual_does(backbone, labelled, tmp_path):
-    options = {**QUICK, "steps": 1, "members": 4, "report_pictures": 4}
+    options = {**QUICK, "steps": 1, "members": 4, "report_images": 4}
     run = tmp_path / "run"
     metrics = pretrain(data=labelled, backbone=backbone, work_dir=run, cfg_options=options)
     manual = (ROOT / "docs" / "pretraining.md").read_text()
@@ -150,7 +150,7 @@ def test_a_backbone_with_no_classifier_is_distilled_by_its_maps(labelled, tmp_pa
     metrics = pretrain(work_dir=tmp_path / "run", **flags)
     assert (metrics["baseline"], metrics["agreement"][0]) == (None, None)
     record = json.loads((tmp_path / "run" / "steps.jsonl").read_text().splitlines()[0])
-    assert set(record) == {"step", "rate", "loss", "diversity", "maps", "features"}
+    assert set(record) == {"step", "lr", "loss", "diversity", "maps", "features"}
 
 
 @pytest.mark.slow

@@ -4,46 +4,48 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qd4v_core.errors import InputError
+from qd4v_core.storage.upgrades import upgraded_recipe
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, read_transforms
 from qd4v_pretrain.measure.targets import read_targets
 from qd4v_pretrain.train.recipe import Recipe
 
 USUAL = read_transforms(PUBLISHED)
+ROLES = Recipe().roles
 
 
 @pytest.mark.parametrize("members", [3, 5, 6, 30])
 def test_targets_differ_and_spread_over_several_axes(members):
-    directions = read_targets([], USUAL, members).directions
+    directions = read_targets([], USUAL, members, ROLES).directions
     assert len(directions.unique(dim=0)) == members
     assert torch.linalg.matrix_rank(directions - directions.mean(dim=0)) >= 2
 
 
 @given(st.lists(st.sampled_from(RADAR), min_size=2, unique=True), st.integers(1, 4))
 def test_any_list_of_transforms_gives_each_member_its_own_targets(names, members):
-    directions = read_targets([], read_transforms(names), members).directions
+    directions = read_targets([], read_transforms(names), members, ROLES).directions
     assert directions.shape == (members, len(names))
     assert len(directions.unique(dim=0)) == members
 
 
 def test_a_stored_recipe_with_no_roles_has_those_of_the_first_release():
-    wishes = read_targets([], USUAL, 4).describe(USUAL)
+    wishes = read_targets([], USUAL, 4, upgraded_recipe({})["roles"]).describe(USUAL)
     noticed = [[name for name, word in wish.items() if word == "sensitive"] for wish in wishes]
     assert noticed == [["jitter", "grey"], ["crop", "blur"], [], ["crop", "flip"]]
 
 
 def test_a_kind_stands_for_its_transforms_and_the_other_members_take_other_axes():
-    wish = {"jitter": 0.9, "colour": "blind", "flip": "sensitive"}
-    first, second = read_targets([wish], USUAL, 2).describe(USUAL)
-    assert first == {"flip": "sensitive", "jitter": 0.9, "grey": "blind"}
+    wish = {"jitter": 0.9, "colour": "invariant", "flip": "sensitive"}
+    first, second = read_targets([wish], USUAL, 2, ROLES).describe(USUAL)
+    assert first == {"flip": "sensitive", "jitter": 0.9, "grey": "invariant"}
     assert second["grey"] == "sensitive"
 
 
 @pytest.mark.parametrize(
     ("wishes", "cause"),
     [
-        ([{"color": "blind"}], "Did you mean 'colour'"),
-        ([{"RandomInvert": "blind"}], "add it to the setting transforms"),
-        ([{"flip": "deaf"}], "sensitive, invariant, blind, free or"),
+        ([{"color": "invariant"}], "Did you mean 'colour'"),
+        ([{"RandomInvert": "invariant"}], "add it to the setting transforms"),
+        ([{"flip": "deaf"}], "sensitive, invariant, free or"),
         ([{"flip": 2}], "from -1 to 1"),
         ([{"flip": True}], "from -1 to 1"),
         (["flip"], "Give each member as"),

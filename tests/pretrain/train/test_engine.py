@@ -140,7 +140,10 @@ def test_targets_on_the_pooled_phenotype_make_members_differ_in_opposite_ways(im
         return [a - b for a, b in zip(first, second, strict=True)]
 
     names = ["flip", "grey"]
-    targets = [{"flip": "sensitive", "grey": "blind"}, {"grey": "sensitive", "flip": "blind"}]
+    targets = [
+        {"flip": "sensitive", "grey": "invariant"},
+        {"grey": "sensitive", "flip": "invariant"},
+    ]
     flip, grey = gaps(targets=targets)
     assert flip < -0.15
     assert grey > 0.15

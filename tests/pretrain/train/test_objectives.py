@@ -80,7 +80,7 @@ def test_the_rivals_losses_are_quality_alone_and_quality_less_disagreement(image
 
 
 def test_the_pooled_loss_is_distillation_and_the_distance_to_the_targets(images):
-    targets = [{"flip": "sensitive", "grey": "blind"}, {"grey": 0.25}]
+    targets = [{"flip": "sensitive", "grey": "invariant"}, {"grey": 0.25}]
     weights = {"logit_weight": 0.3, "map_weight": 4, "diversity_weight": 30, "spread": 0.3}
     weights["feature_weight"] = 2
     ensemble, views, _, record = first_step(

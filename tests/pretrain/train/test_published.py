@@ -61,5 +61,5 @@ def test_a_published_config_builds_and_takes_real_steps(name, imagenet, weights,
     start = [parameter.clone() for parameter in trainer.members[4].parameters()]
     record = next(trainer.run())
     assert math.isfinite(record["loss"])
-    assert record["rate"] == pytest.approx(0.01 * recipe.lr)
+    assert record["lr"] == pytest.approx(0.01 * recipe.lr)
     assert not any(map(torch.equal, start, trainer.members[4].parameters()))

@@ -24,10 +24,10 @@ def test_a_file_builds_on_its_base_and_a_later_length_replaces_an_earlier_one(tm
 
 def test_lists_can_be_given_as_text():
     recipe = read_settings(
-        Recipe, None, {"transforms": "[flip,grey]", "targets": "[{flip:0.5},{grey: blind}]"}
+        Recipe, None, {"transforms": "[flip,grey]", "targets": "[{flip:0.5},{grey: invariant}]"}
     )
     assert recipe.transforms == ["flip", "grey"]
-    assert recipe.targets == [{"flip": 0.5}, {"grey": "blind"}]
+    assert recipe.targets == [{"flip": 0.5}, {"grey": "invariant"}]
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "configs" / "pretrain").glob("*.yaml")))
@@ -43,12 +43,12 @@ def test_each_shipped_recipe_reads_and_is_not_the_default(path):
         ("steps: 0", "greater than 0"),
         ("members: true", "must be a number"),
         ("closeness: [2]", "a list with each item less than or equal to 1"),
-        ("rate: .nan", "rate"),
+        ("lr: .nan", "lr"),
         ("objective: simclr", "'distill', 'supervised' or 'moco'"),
         ("branch_stage: 1", "greater than or equal to 2"),
         ("transforms: flip", "must be a list"),
-        ("targets: {flip: blind}", "must be a list"),
-        ("{targets: [{flip: blind}], diversity: none}", "targets"),
+        ("targets: {flip: invariant}", "must be a list"),
+        ("{targets: [{flip: invariant}], diversity: none}", "targets"),
         ("{objective: moco, min_crop: 1}", "min_crop"),
         ("{steps: 1, epochs: 1}", "or else epochs"),
         ("base: r.yaml", "its own base"),

@@ -135,5 +135,5 @@ def test_a_nan_leaves_a_checkpoint_from_before_the_step_that_caused_it(
     assert "Resuming after step 4" in (run / "log.txt").read_text()
     assert_same_state(load_ensemble(run).state_dict(), load_ensemble(whole).state_dict())
 
-    pretrain(work_dir=lowered, resume=True, cfg_options={"rate": 1e-5})
-    assert read_steps(lowered)[3]["rate"] > 1e-5 > read_steps(lowered)[4]["rate"]
+    pretrain(work_dir=lowered, resume=True, cfg_options={"lr": 1e-5})
+    assert read_steps(lowered)[3]["lr"] > 1e-5 > read_steps(lowered)[4]["lr"]
