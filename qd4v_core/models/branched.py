@@ -32,11 +32,13 @@ class _Branches(FeatureExtractor):
         found = {}
         for member, own in zip(self.names, self._own_stages(), strict=True):
             for depth, module in enumerate([trunk.stem, *trunk.stages, *own]):
-                name, source = (_name(self.spec, member, x) for x in (depth, depth - 1))
-                found[name] = Stage(name, source, depth, module, depth < self.spec.branch_stage)
+                name = _name(self.spec, member, depth)
+                source = _name(self.spec, member, depth - 1) if depth else "image"
+                in_trunk = depth < self.spec.branch_stage
+                found[name] = Stage(name, source, depth, module, in_trunk)
                 if depth and readers:
-                    read = {"name": name + _MAP, "source": name, "module": readers[depth - 1]}
-                    found[name + _MAP] = found[name]._replace(**read)
+                    reader = readers[depth - 1]
+                    found[name + _MAP] = Stage(name + _MAP, name, depth, reader, in_trunk)
         return list(found.values())
 
     def select(self, members: Sequence[int]) -> FeatureExtractor:
@@ -77,14 +79,16 @@ class BranchedExtractor(_Branches):
 
 
 def _name(spec: Spec, member: str, depth: int) -> str:
-    return f"{'trunk' if depth < spec.branch_stage else member}/{depth}" if depth >= 0 else "image"
+    return f"{'trunk' if depth < spec.branch_stage else member}/{depth}"
 
 
 def dilate(branch: nn.Module, factor: float) -> None:
     """Only where padding keeps a map's size, and never below 1."""
     for layer in branch.modules():
         if isinstance(layer, nn.Conv2d):
-            reach, before = layer.kernel_size[0] // 2, layer.dilation[0]
+            reach = layer.kernel_size[0] // 2
+            before = layer.dilation[0]
             if layer.kernel_size[0] % 2 and layer.padding == (reach * before,) * 2 and reach:
                 after = max(1, int(before * factor))
-                layer.dilation, layer.padding = (after, after), (reach * after, reach * after)
+                layer.dilation = (after, after)
+                layer.padding = (reach * after, reach * after)

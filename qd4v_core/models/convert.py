@@ -36,9 +36,10 @@ def import_ensemble(
     ensemble = _build(network, path, output_stride, architecture)
     spec = ensemble.spec
     head = f"{spec.num_classes} classes" if spec.num_classes else "no classifier"
+    under = f" under {network.prefix!r}" if network.prefix else ""
     log.info(
-        f"Read {path}{f' under {network.prefix!r}' if network.prefix else ''} as "
-        f"{spec.architecture}, with {'a projector' if spec.projector else head} and "
+        f"Read {path}{under} as {spec.architecture}, with "
+        f"{'a projector' if spec.projector else head} and "
         f"{spec.num_members} members. It gets RGB at {spec.preprocessing.size} px, "
         f"mean {spec.preprocessing.mean} and std {spec.preprocessing.std}."
     )

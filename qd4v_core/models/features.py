@@ -16,6 +16,7 @@ from qd4v_core.devices import send
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.accel.tiled_conv import kernel_bytes
 from qd4v_core.models.digests import digest_of_module, key_of
+from qd4v_core.models.windows import fitting_side
 
 Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
 # `FeatureExtractor.compute`, or what stands in for it, such as a `Bank`'s `exact` or `rounded`.
@@ -97,13 +98,16 @@ class FeatureExtractor(nn.Module, ABC):
     spec: Any
     feature_info: list[Member]
     inputs: dict[str, Normalisation]
-    size_divisor, min_size = 1, 32
+    size_divisor = 1
+    min_size = 32
 
     def __init__(self) -> None:
         super().__init__()
-        self.training, self._norm_eval, self._tile = False, True, True
+        self.training = False
+        self._norm_eval = True
+        self._tile = True
         self._trainable: frozenset[str] = frozenset()
-        self._folded: dict[tuple[nn.Module, torch.dtype], Any] = {}
+        self._folded: dict[tuple[nn.Module, torch.dtype], nn.Module] = {}
         self._digests: dict[nn.Module, str] = {}  # these last as long as the folded copies
 
     @abstractmethod
@@ -151,12 +155,10 @@ class FeatureExtractor(nn.Module, ABC):
 
     def prepare(self, images: Tensor, given: Normalisation = PLAIN) -> Maps:
         """The inputs, from images normalised as `given`, and stretched to a size that fits."""
-        sides: Any = images.shape[-2:]
-        tracing, step = torch.jit.is_tracing(), self.size_divisor
-        # In a trace sizes are tensors, and a branch on one would be fixed.
-        size = [x.clamp(min=self.min_size) if tracing else max(x, self.min_size) for x in sides]
-        size = [(side + step - 1) // step * step for side in size] if step > 1 else size
-        if tracing or size != list(sides):
+        sides = list(images.shape[-2:])
+        size = [fitting_side(side, self.min_size, self.size_divisor) for side in sides]
+        tracing = torch.jit.is_tracing()
+        if tracing or size != sides:  # a trace would fix a branch on the size
             images = F.interpolate(images, size, mode="bilinear", align_corners=False)
         if not tracing:
             images = images.contiguous(memory_format=torch.channels_last)
@@ -169,14 +171,14 @@ class FeatureExtractor(nn.Module, ABC):
         dtype: torch.dtype = torch.float32,
     ) -> Maps:
         """The `wanted` maps, in float32. Only stages between those and the `known` ones run."""
-        maps, tracing = dict(known), torch.jit.is_tracing()
+        maps = dict(known)
         learning = self.training or torch.is_grad_enabled()
         stages = self.stages_for(wanted, known)
         for done, stage in enumerate(stages, 1):
             x = maps[stage.source]
             if stage.source not in {*wanted, *(later.source for later in stages[done:])}:
                 del maps[stage.source]
-            if tracing:  # a trace must hold the model's own weights
+            if torch.jit.is_tracing():  # a trace must hold the model's own weights
                 maps[stage.name] = stage.module(x)
             elif learning and stage.name in self._trainable:
                 half = dtype != torch.float32
@@ -188,7 +190,8 @@ class FeatureExtractor(nn.Module, ABC):
         return {name: maps[name].float() for name in wanted}
 
     def stages_for(self, wanted: Collection[str], known: Collection[str] = ()) -> list[Stage]:
-        needed, found = set(wanted), []
+        needed = set(wanted)
+        found = []
         for stage in reversed(self.stages()):
             if stage.name in needed and stage.name not in known:
                 needed.add(stage.source)
@@ -201,7 +204,8 @@ class FeatureExtractor(nn.Module, ABC):
 
     def path_to(self, name: str) -> tuple[str, str]:
         """The input that a frozen stage's map comes from, and a digest of the layers on the way."""
-        stages, digests = self.stages_for([name]), self._digests
+        stages = self.stages_for([name])
+        digests = self._digests
         for stage in stages:
             if stage.module not in digests:
                 digests[stage.module] = digest_of_module(stage.module)
@@ -219,7 +223,8 @@ class FeatureExtractor(nn.Module, ABC):
     def train_only(self: E, stages: Iterable[Stage], norm_eval: bool = True) -> E:
         """Freeze all but `stages`. With `norm_eval`, their batch-norm statistics stay frozen."""
         modules = {stage.name: stage.module for stage in stages}
-        self._trainable, self._norm_eval = frozenset(modules), norm_eval
+        self._trainable = frozenset(modules)
+        self._norm_eval = norm_eval
         self.requires_grad_(False).forget_folded()
         for module in modules.values():
             module.requires_grad_(True)
@@ -252,7 +257,7 @@ class FeatureExtractor(nn.Module, ABC):
             self._folded = {}
         return spare_bytes - needed if fits else spare_bytes
 
-    def folded(self, stage: Stage, dtype: torch.dtype) -> Any:
+    def folded(self, stage: Stage, dtype: torch.dtype) -> nn.Module:
         with _folding:
             if (key := (stage.module, dtype)) not in self._folded:
                 self._folded[key] = folded_copy(stage.module, dtype, self._tile)
@@ -303,7 +308,8 @@ class ExtractorHost(nn.Module):
 
     def host(self, extractor: FeatureExtractor) -> None:
         vars(self).update(extractor=extractor, _modules=extractor._modules)
-        self.spec, self.branch_names = extractor.spec, extractor.names
+        self.spec = extractor.spec
+        self.branch_names = extractor.names
         self.train(False)
 
     def train(self, mode: bool = True) -> Any:

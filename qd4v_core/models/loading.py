@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import timm
 import torch
@@ -18,7 +18,7 @@ from qd4v_core.models.ensemble import Ensemble, Preprocessing, Spec
 from qd4v_core.models.families import family_of, supported_names
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.models.low_rank import factored, merged
-from qd4v_core.models.sources import Sources, combine
+from qd4v_core.models.sources import Sources, at_scale, combine
 from qd4v_core.runs import ENSEMBLE
 from qd4v_core.shrinking import is_out_of_memory
 from qd4v_core.storage.ownership import atomic_path
@@ -36,7 +36,8 @@ _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
 
 
 def save_ensemble(ensemble: Ensemble, path: Path | str) -> None:
-    tensors, rank = ensemble.state_dict(), ensemble.spec.recipe.get("rank")
+    tensors = ensemble.state_dict()
+    rank = ensemble.spec.recipe.get("rank")
     header = {"spec": asdict(ensemble.spec), "factored": bool(rank)}
     write_tensors(Path(path), "ensemble", factored(tensors, rank) if rank else tensors, header)
 
@@ -58,7 +59,9 @@ def load_ensemble(source: Path | str, output_stride: int = 32) -> Ensemble:
     """
     if (path := _require_source(source)) is None:
         return _from_name(str(source), output_stride)
-    return (_from_file if is_ours(path) else import_ensemble)(path, output_stride)
+    if is_ours(path):
+        return _from_file(path, output_stride)
+    return import_ensemble(path, output_stride)
 
 
 def _require_source(source: Path | str) -> Path | None:
@@ -124,8 +127,8 @@ def load_extractor(
 
 
 def listed(backbone: Backbone | None) -> list[str]:
-    several = isinstance(backbone, list | tuple)
-    return [str(x) for x in cast(Any, backbone if several else [backbone]) if x is not None]
+    each = backbone if isinstance(backbone, list | tuple) else [backbone]
+    return [str(x) for x in each if x is not None]
 
 
 def parse_sources(backbone: Backbone | None) -> list[tuple[str, float]]:
@@ -144,11 +147,10 @@ def parse_sources(backbone: Backbone | None) -> list[tuple[str, float]]:
                 f"The backbone '{text}' is not a name or a file, with perhaps @ and a scale from "
                 f"{_SCALES[0]} to {_SCALES[1]}. Write it as in resnet18.a1_in1k@1.5."
             )
-        if (use := (absolute_backbone(name), round(scale, 3))) in [
-            (absolute_backbone(x), y) for x, y in found
-        ]:
+        scale = round(scale, 3)
+        if (absolute_backbone(name), scale) in [(absolute_backbone(x), y) for x, y in found]:
             raise InputError(f"The backbone '{text}' is named twice. Give one another scale.")
-        found.append((name, use[1]))
+        found.append((name, scale))
     if not found:
         raise InputError("The list of backbones is empty. Name one, such as resnet18.a1_in1k.")
     return found
@@ -161,7 +163,7 @@ def files_of_sources(backbone: Backbone | None) -> list[str]:
 def absolute_sources(backbone: Backbone) -> Any:
     """`absolute_backbone` of each, with its scale. One source stays a text, and a list a list."""
     uses = parse_sources(backbone)
-    texts = [absolute_backbone(name) + f"@{scale:g}" * (scale != 1) for name, scale in uses]
+    texts = [at_scale(absolute_backbone(name), scale) for name, scale in uses]
     return texts if isinstance(backbone, list | tuple) else texts[0]
 
 
@@ -196,7 +198,8 @@ def _from_file(path: Path, output_stride: int) -> Ensemble:
 
 def _from_name(name: str, output_stride: int) -> Ensemble:
     """The Hub is asked only for weights that are not cached, as it may be slow to answer."""
-    family, cached = family_of(name), _cached_weights(name)
+    family = family_of(name)
+    cached = _cached_weights(name)
     # `custom_load` is for the file at a model's first address, and not for the Hub's copy.
     overlay = {"file": cached, "custom_load": False} if cached else None
     try:

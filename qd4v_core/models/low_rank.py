@@ -30,7 +30,9 @@ def merged(stored: Mapping[str, Tensor], members: int) -> dict[str, Tensor]:
     tensors = dict(stored)
     for name, start in stored.items():
         owner, _, rest = name.partition(".")
-        for own in (f"members.{index}.{rest}" for index in range(members) if owner == "baseline"):
+        if owner != "baseline":
+            continue
+        for own in (f"members.{index}.{rest}" for index in range(members)):
             if own + _UP in tensors:
                 # Double precision, so that every machine rounds to the same weights.
                 change = tensors.pop(own + _UP).double() @ tensors.pop(own + _DOWN).double()

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Preprocessing, Spec, branch_names
 from qd4v_core.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
-from qd4v_core.models.windows import at_least
+from qd4v_core.models.windows import fitting_side
 
 _DETAIL_LEVELS = 2
 
@@ -39,22 +39,22 @@ class Sources:
 
     @property
     def architecture(self) -> str:
-        return " + ".join(_at(self.networks[i].architecture, scale) for i, scale in self.uses)
+        return " + ".join(at_scale(self.networks[i].architecture, scale) for i, scale in self.uses)
 
     @property
     def origin(self) -> str:
-        return " + ".join(_at(self.networks[i].origin, scale) for i, scale in self.uses)
+        return " + ".join(at_scale(self.networks[i].origin, scale) for i, scale in self.uses)
 
     @property
     def label(self) -> str:
-        return " + ".join(_at(self.networks[i].label, scale) for i, scale in self.uses)
+        return " + ".join(at_scale(self.networks[i].label, scale) for i, scale in self.uses)
 
     @property
     def preprocessing(self) -> Preprocessing:
         return self.networks[0].preprocessing
 
 
-def _at(name: str, scale: float) -> str:
+def at_scale(name: str, scale: float) -> str:
     return name if scale == 1 else f"{name}@{scale:g}"
 
 
@@ -68,8 +68,7 @@ class Rescale(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # In whole numbers, so that an exported model rounds as torch does.
         sides = ((x * round(1000 * self.scale) + 500) // 1000 for x in images.shape[2:])
-        size = [(at_least(x, self.least) - 1) // self.divisor + 1 for x in sides]
-        size = [side * self.divisor for side in size]
+        size = [fitting_side(side, self.least, self.divisor) for side in sides]
         if (lot := int(1 / self.scale)) > 1:  # interpolation alone would skip pixels
             images = F.avg_pool2d(images, lot, ceil_mode=True, count_include_pad=False)
         if not torch.jit.is_tracing() and size == list(images.shape[2:]):
@@ -79,8 +78,6 @@ class Rescale(nn.Module):
 
 class UnlikeExtractor(FeatureExtractor):
     """It keeps only the stages that its members read."""
-
-    min_size = 32
 
     def __init__(
         self,
@@ -118,7 +115,10 @@ def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtra
     inputs = {f"image {i}": network.normalisation for i, network in enumerate(networks)}
 
     def place(index: int, scale: float) -> list[Member]:
-        network, prefix = networks[index], f"{index}@{scale:g} "
+        """Adds the network's stages at this scale, and gives its members."""
+        network = networks[index]
+        prefix = f"{index}@{scale:g} "
+        origin = at_scale(network.spec.origin, scale)
         resize = Rescale(scale, network.size_divisor, network.min_size)
         first = Stage("image", "", 0, resize, True)
         for stage in (first, *network.stages()):
@@ -133,8 +133,7 @@ def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtra
                     for x in member.levels
                 ),
                 pooled=prefix + member.last,
-                source=_at(network.spec.origin, scale)
-                + (f", {member.name}" if len(network.names) > 1 else ""),
+                source=f"{origin}, {member.name}" if len(network.names) > 1 else origin,
             )
             for member in network.feature_info
         ]
@@ -149,7 +148,8 @@ def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtra
         for index, scale in spec.uses
         for member, pool in zip(place(index, scale), networks[index].pools, strict=True)
     ]
-    found.append(found.pop(len(networks[spec.uses[0][0]].names) - 1))
+    baseline = len(networks[spec.uses[0][0]].names) - 1
+    found.append(found.pop(baseline))
     names = branch_names(len(found) - 1)
     info = [member._replace(name=name) for (member, _), name in zip(found, names, strict=True)]
     return UnlikeExtractor(spec, info, list(stages.values()), inputs, [pool for _, pool in found])

@@ -155,7 +155,8 @@ class Updates(nn.Module):
         with ExitStack() as stack:
             for layer, update in self.factored if hooks else ():
                 stack.enter_context(layer.register_forward_hook(update.watch))
-                stack.callback(layer.weight.requires_grad_(False).requires_grad_)
+                layer.weight.requires_grad_(False)
+                stack.callback(layer.weight.requires_grad_, True)
             yield
         self.take_gradients()
 

@@ -89,10 +89,12 @@ class Blocks(nn.Module):
         self.periods = None if rope is None else rope.periods.tolist()
 
     def forward(self, tokens: Tensor) -> Tensor:
-        prefix, (height, width, channels) = self.prefix, tokens.shape[3:]
+        prefix = self.prefix
+        height, width, channels = tokens.shape[3:]
         x = _sequences(tokens, prefix)
         more = {} if self.periods is None else {"rope": self._rope(height - prefix, width, x)}
-        whole, done = torch.jit.is_tracing() or not x.is_cpu, []
+        whole = torch.jit.is_tracing() or not x.is_cpu
+        done = []
         for lot in [x] if whole else x.split(max(1, _TOKENS_AT_ONCE // x.shape[1])):
             with fastest_attention(lot):
                 for block in self.blocks:

@@ -17,6 +17,11 @@ def at_least(side: Any, least: int) -> Any:
     return side.clamp(min=least) if isinstance(side, Tensor) else max(side, least)
 
 
+def fitting_side(side: Any, least: int, divisor: int) -> Any:
+    """Raised to `least`, and then to a multiple of `divisor`."""
+    return (at_least(side, least) + divisor - 1) // divisor * divisor
+
+
 def layout(tokens: Any) -> tuple[Any, Any]:
     """Along one axis: the fewest windows that cover this many tokens, and their side."""
     step = SIDE - OVERLAP

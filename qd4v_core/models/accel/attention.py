@@ -4,6 +4,7 @@ There torch's fused attention is no faster than in float32, and takes most of a 
 products in bfloat16 are oneDNN's, so the scores are made by those, a band of queries at a time.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
@@ -41,8 +42,10 @@ def attend_by_bands(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """
     batch, heads, count, channels = queries.shape
     queries = (queries * channels**-0.5).contiguous()
-    keys, values = (keys - keys.mean(dim=2, keepdim=True)).contiguous(), values.contiguous()
-    found, bands = torch.empty_like(queries), -(-count * count // _SCORES_AT_ONCE)
+    keys = (keys - keys.mean(dim=2, keepdim=True)).contiguous()
+    values = values.contiguous()
+    found = torch.empty_like(queries)
+    bands = math.ceil(count * count / _SCORES_AT_ONCE)
     for own in product(range(batch), range(heads)):
         for band, out in zip(queries[own].chunk(bands), found[own].chunk(bands), strict=True):
             torch.mm((band @ keys[own].T).softmax(dim=1), values[own], out=out)
