@@ -21,13 +21,13 @@ from qd4v_core.models.low_rank import factored, merged
 from qd4v_core.models.sources import Sources, at_scale, combine
 from qd4v_core.runs import ENSEMBLE
 from qd4v_core.shrinking import is_out_of_memory
-from qd4v_core.storage.ownership import atomic_path
+from qd4v_core.storage.ownership import atomic_path, write_bytes
 from qd4v_core.storage.tensor_files import (
+    encode_tensors,
     is_ours,
     load_strictly,
     read_tensors,
     rebuilding,
-    write_tensors,
 )
 
 Backbone = Path | str | Sequence[Path | str]
@@ -36,10 +36,18 @@ _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
 
 
 def save_ensemble(ensemble: Ensemble, path: Path | str) -> None:
+<<<<<<< ours
     tensors = ensemble.state_dict()
     rank = ensemble.spec.recipe.get("rank")
+=======
+    write_bytes(Path(path), encode_ensemble(ensemble))
+
+
+def encode_ensemble(ensemble: Ensemble) -> bytes:
+    tensors, rank = ensemble.state_dict(), ensemble.spec.recipe.get("rank")
+>>>>>>> theirs
     header = {"spec": asdict(ensemble.spec), "factored": bool(rank)}
-    write_tensors(Path(path), "ensemble", factored(tensors, rank) if rank else tensors, header)
+    return encode_tensors("ensemble", factored(tensors, rank) if rank else tensors, header)
 
 
 def save_branch(ensemble: Ensemble, index: int, path: Path) -> None:
