@@ -23,6 +23,7 @@ from qd4v_tools.console import Parser
 from qd4v_tools.scenes import draw_scene, write_scenes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_BRIEF = "train_cfg.max_locations=500 train_cfg.steps=2"
 _CROPS = (
     "model.data_preprocessor.size=(64,64) train_dataloader.dataset.pipeline.3.crop_size=(64,64)"
 )
@@ -31,8 +32,8 @@ _NO_WORKERS = "{0}_dataloader.num_workers=0 {0}_dataloader.persistent_workers=Fa
 SHORTER = {
     "qd4v pretrain": "--cfg-options steps=2 size=32 batch_size=4 report_images=4",
     "qd4v train-seg uper.py": f"--cfg-options train_cfg.max_iters=1 {_CROPS}",
-    "qd4v train-seg": "--cfg-options train_cfg.max_cells=500 train_cfg.l2=0.01 train_cfg.steps=2",
-    "qd4v audit --data runs": "--folds 2 --cfg-options train_cfg.max_cells=500 train_cfg.steps=2",
+    "qd4v train-seg": f"--cfg-options {_BRIEF} train_cfg.l2=0.01",
+    "qd4v audit --data runs": f"--folds 2 --cfg-options {_BRIEF}",
     "qd4v distill": "--steps 1",
     "python docs/make_scenes.py": "--width 64",
     "qd4v train-det": "SOLVER.MAX_ITER 1 MODEL.RPN.POST_NMS_TOPK_TEST 9 INPUT.MIN_SIZE_TEST 64",

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from qd4v_core.errors import InputError, require
+from qd4v_core.errors import InputError, did_you_mean, require
 from qd4v_core.progress import listening, log
 from qd4v_core.shrinking import is_out_of_memory
 from qd4v_core.stopping import stopping_at_once
@@ -144,7 +144,11 @@ class Parser(argparse.ArgumentParser):
         self, function: Any, argv: Sequence[str] | None, options: _Options | None = None
     ) -> int:
         """`options` reads the words of ``--cfg-options``."""
-        args = vars(self.parse_args(argv))
+        known, unknown = self.parse_known_args(argv)
+        if unknown:
+            advice = did_you_mean(unknown[0].partition("=")[0], self._option_string_actions)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}.{advice}")
+        args = vars(known)
 
         def call() -> None:
             if "cfg_options" in args:

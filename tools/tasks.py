@@ -25,6 +25,7 @@ class Entry:
 
     `keys` has the setting that each flag of its training command stands for. `takes` has the other
     commands and flags that only some tasks have, and `to_audit` the flags that `audit` assumes.
+    `exported` is the predictor of its ONNX files, which needs no framework.
     """
 
     where: str
@@ -33,6 +34,7 @@ class Entry:
     keys: Mapping[str, str]
     takes: Collection[str] = ()
     to_audit: Mapping[str, object] = field(default_factory=lambda: {"folds": 5})
+    exported: str = ""
 
 
 _READING = ("images", "drawn_on", "bands", "folds", "groups")
@@ -51,6 +53,7 @@ TASKS = {
             **{flag: flag for flag in ("preset", "whole_scenes", "load_from", "max_side", "amp")},
         },
         takes=(*_DENSE, "distill", "tta", "masks", "ignore_index", "map_back"),
+        exported="qd4v_dense.inference.segmenters:OnnxSegmenter",
     ),
     "detector": Entry(
         "qd4v_dense.det.task.detection:Detection",
@@ -68,6 +71,7 @@ TASKS = {
         takes=(*_DENSE, "min_score"),
         # Each of a detector's folds is a whole training, so it gets fewer and lighter ones.
         to_audit={"folds": 3, "preset": "fast"},
+        exported="qd4v_dense.inference.detectors:OnnxDetector",
     ),
     "readout": Entry(
         "qd4v_tools.readout.task:Readouts",
@@ -75,6 +79,7 @@ TASKS = {
         "readout",
         keys={flag: flag for flag in ("data", *_READING, "backbone", "seed", "shift", "method")},
         takes=("shift",),
+        exported="qd4v_tools.readout.results:OnnxReadout",
     ),
 }
 _COMMANDS = ("prune", "distill")
@@ -142,6 +147,27 @@ def options_of(
             raise InputError(f"{_as_written(flag)} is not for {entry.title}. Leave it out.")
         options[entry.keys[flag]] = value
     return options
+
+
+def train_task(
+    kind: str,
+    config: Path | None,
+    options: Mapping[str, Any],
+    work_dir: Path,
+    *,
+    device: str = "auto",
+    overwrite: bool = False,
+    resume: bool = False,
+) -> dict[str, Any]:
+    """In this process, or in all that torchrun started. Gives the contents of ``metrics.json``."""
+    from qd4v_core.parallel.processes import join_processes
+    from qd4v_core.pipeline.training import train
+
+    task = task_named(kind)
+    with join_processes(device) as processes:
+        with processes.together():
+            settings = task.configure(config, options, processes.device)
+        return train(task, settings, work_dir, processes, overwrite=overwrite, resume=resume)
 
 
 def _as_written(flag: str) -> str:

@@ -23,6 +23,7 @@ from qd4v_core.reporting.verdicts import OUT_OF_FOLD
 from qd4v_core.storage import work_dirs
 from qd4v_core.storage.checkpoints import Checkpoints
 from qd4v_core.storage.ownership import Folder
+from qd4v_core.storage.upgrades import upgraded_results
 
 
 @dataclass(frozen=True)
@@ -106,5 +107,5 @@ def _scores_of_its_folds(run: Path) -> dict[str, Any] | None:
                 f"again. When it was trained, it scored {metrics['fused']:.1f} {metrics['metric']} "
                 "out of fold. To score it anew, pass other labelled images as --data."
             )
-            return metrics
+            return upgraded_results(metrics)
     return None

@@ -38,7 +38,7 @@ def test_other_data_is_scored_whole_and_replaces_nothing(own_run, own_scenes, tm
         (own_scenes / kind / "test").rename(tmp_path / "other" / kind)
         min((tmp_path / "other" / kind).iterdir()).unlink()
     metrics = evaluate(own_run, data=tmp_path / "other")
-    assert (metrics["split"], metrics["pictures"]["report"]) == ("all", 4)
+    assert (metrics["split"], metrics["images"]["report"]) == ("all", 4)
     assert (own_run / "metrics.json").read_text() == before
     (written,) = own_run.glob("evaluations/other-*/metrics.json")
     assert json.loads(written.read_text()) == metrics
@@ -82,7 +82,9 @@ def test_other_data_need_not_have_the_runs_folder_names(scenes, own_scenes, back
         (own_scenes / old).rename(own_scenes / new)
     options = {"dataset.images": "left/{split}", "dataset.masks": "right/{split}"}
     run = tmp_path / "run"
-    metrics = train_seg(data=own_scenes, backbone=backbone, work_dir=run, cfg_options=options)
+    metrics = train_seg(
+        "folder_qd.py", data=own_scenes, backbone=backbone, work_dir=run, cfg_options=options
+    )
     assert evaluate(run, data=scenes)["fused"] == metrics["fused"]
 
 

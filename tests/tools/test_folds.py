@@ -135,7 +135,9 @@ def test_a_folds_own_labels_change_nothing_that_it_fits(tmp_path, monkeypatch, p
 
 
 def test_with_a_test_split_folds_are_reported_beside_it(scenes, backbone, seg_run, tmp_path):
-    metrics = qd4v.train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, folds=2)
+    metrics = qd4v.train_seg(
+        "folder_qd.py", data=scenes, backbone=backbone, work_dir=tmp_path, folds=2
+    )
     plain = json.loads((seg_run / "metrics.json").read_text())
     assert (metrics["split"], metrics["cross_validation"]["images"]) == ("test", 21)
     assert metrics["fused"] == pytest.approx(plain["fused"], abs=0.05)

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.lengthy
 
 SIZE = (64, 48)
 BRIEF = {"members": 1, "size": 32, "batch_size": 4, "steps": 1, "workers": 0, "report_images": 4}
+linear_segmenter = partial(qd4v.train_seg, "folder_qd.py")
 
 
 def splits_of(run):
@@ -49,7 +50,7 @@ def task(request, backbone):
     """The function that writes its data, and the one that trains."""
     quick = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 2}
     write, train = {
-        "masks": (partial(write_scenes, size=SIZE), qd4v.train_seg),
+        "masks": (partial(write_scenes, size=SIZE), linear_segmenter),
         "boxes": (
             partial(write_voc_scenes, size=(96, 96)),
             partial(qd4v.train_det, "boxes_qd.yaml", cfg_options=quick),
@@ -68,7 +69,7 @@ def folded(tmp_path_factory, backbone):
     """A run that has learnt from all its data, which lies beside it."""
     top = tmp_path_factory.mktemp("folded")
     write_scenes(top / "data", {"train": 8}, SIZE)
-    qd4v.train_seg(data=top / "data", backbone=backbone, work_dir=top / "run", folds=2)
+    linear_segmenter(data=top / "data", backbone=backbone, work_dir=top / "run", folds=2)
     return top / "run"
 
 
@@ -91,7 +92,7 @@ def test_a_small_set_is_scored_in_folds_unless_that_is_turned_off(kind, backbone
         write_scenes(tmp_path / "data", {"train": 12}, SIZE)
     else:
         write_colours(tmp_path / "data", {"train": 12})
-    train = qd4v.train_seg if kind == "masks" else qd4v.linear_eval
+    train = linear_segmenter if kind == "masks" else qd4v.linear_eval
     train = partial(train, data=tmp_path / "data", backbone=backbone)
     metrics = train(work_dir=tmp_path / "folds")
     assert (metrics["split"], metrics["images"]["report"]) == ("cross-validation", 12)
@@ -106,7 +107,7 @@ def test_the_default_folds_bear_masks_that_are_blank_or_unlabelled(backbone, tmp
         write_values(path, np.full(SIZE[::-1], value, np.uint8))
     for seed in range(4):
         flags = {"backbone": backbone, "work_dir": tmp_path / str(seed), "seed": seed}
-        assert qd4v.train_seg(data=data, ignore_index=255, **flags)["fused"] > 0
+        assert linear_segmenter(data=data, ignore_index=255, **flags)["fused"] > 0
 
 
 def test_after_folds_only_new_images_are_scored(task, tmp_path):
@@ -130,7 +131,7 @@ def test_resized_copies_of_what_was_learnt_are_not_scored(folded, tmp_path):
 
 def test_a_moved_runs_images_are_known_under_other_names(folded, backbone, tmp_path):
     shutil.copytree(folded.parent / "data", data := tmp_path / "data")
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=tmp_path / "run", folds=0)
+    linear_segmenter(data=data, backbone=backbone, work_dir=tmp_path / "run", folds=0)
     for path in list(data.rglob("scene_*")):
         path.rename(path.with_name(f"renamed {path.name}"))
     again = qd4v.evaluate(tmp_path / "run", data=data.rename(tmp_path / "moved"))
@@ -139,7 +140,7 @@ def test_a_moved_runs_images_are_known_under_other_names(folded, backbone, tmp_p
 
 def test_a_corrected_label_does_not_bring_training_images_into_the_score(backbone, tmp_path):
     write_scenes(data := tmp_path / "data", {"train": 12}, SIZE)
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=(run := tmp_path / "run"), folds=0)
+    linear_segmenter(data=data, backbone=backbone, work_dir=(run := tmp_path / "run"), folds=0)
     mask = (data / min(scored_by(run)).replace("images", "masks")).with_suffix(".png")
     write_values(mask, np.asarray(Image.open(mask))[:, ::-1])
     assert qd4v.evaluate(run)["images"]["report"] == len(scored_by(run))
@@ -181,7 +182,7 @@ def test_int8_after_folds_is_timed_and_not_scored(task, tmp_path):
 def test_int8s_time_for_one_image_leaves_out_loading(backbone, tmp_path, monkeypatch):
     """The clock stands still, but for a second whenever a model is loaded."""
     write_scenes(tmp_path / "data", {"train": 4, "val": 1, "test": 1}, SIZE)
-    qd4v.train_seg(data=tmp_path / "data", backbone=backbone, work_dir=tmp_path / "run")
+    linear_segmenter(data=tmp_path / "data", backbone=backbone, work_dir=tmp_path / "run")
     loaded, call = [], Graph.__call__
 
     def counted(graph, image):
@@ -216,12 +217,12 @@ def test_pretraining_keeps_twins_of_reported_images_out(backbone, tmp_path):
 
 def test_a_run_that_starts_from_another_takes_its_split(folded, backbone, tmp_path):
     write_scenes(data := tmp_path / "data", {"train": 14}, SIZE)
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=tmp_path / "first", folds=0)
-    qd4v.train_seg(data=data, load_from=tmp_path / "first", work_dir=tmp_path / "next", seed=4)
+    linear_segmenter(data=data, backbone=backbone, work_dir=tmp_path / "first", folds=0)
+    linear_segmenter(data=data, load_from=tmp_path / "first", work_dir=tmp_path / "next", seed=4)
     assert scored_by(tmp_path / "next") == scored_by(tmp_path / "first")
     flags = {"data": folded.parent / "data", "load_from": folded, "work_dir": tmp_path / "none"}
-    assert qd4v.train_seg(**flags)["fused"] is None
-    assert qd4v.train_seg(**flags, resume=True)["fused"] is None
+    assert linear_segmenter(**flags)["fused"] is None
+    assert linear_segmenter(**flags, resume=True)["fused"] is None
     with pytest.raises(InputError, match="has learnt from every image"):
         qd4v.evaluate(tmp_path / "none")
 
@@ -250,7 +251,7 @@ def test_suggest_and_distill_leave_out_resized_copies_of_reported_images(seg_run
 def test_a_student_does_not_learn_from_the_twins_that_its_teacher_left_out(backbone, tmp_path):
     write_scenes(data := tmp_path / "data", {"train": 6, "val": 2, "test": 2}, SIZE)
     add_scene(data, "train/twin", 9, (96, 72))
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=tmp_path / "run")
+    linear_segmenter(data=data, backbone=backbone, work_dir=tmp_path / "run")
     taught = qd4v.distill(tmp_path / "run", work_dir=tmp_path / "student", steps=1)
     assert taught["fit"]["distilled"]["images"] == 8
 
@@ -262,7 +263,7 @@ def test_an_audit_in_a_run_reads_and_groups_as_that_run_did(backbone, tmp_path, 
     flags = {"data": data, "backbone": backbone, "work_dir": tmp_path / "run"}
     rows = "".join(f"{path.name},{i // 2}\n" for i, path in enumerate(images_in(data)))
     (tmp_path / "pairs.csv").write_text(f"image,group\n{rows}")
-    qd4v.train_seg(ignore_index=77, groups=tmp_path / "pairs.csv", folds=0, **flags)
+    linear_segmenter(ignore_index=77, groups=tmp_path / "pairs.csv", folds=0, **flags)
     quick = {"train_cfg.steps": 2, "train_cfg.max_locations": 1000}
     caplog.clear()
     assert len(qd4v.audit(folds=2, cfg_options=quick, **flags)) == 8
