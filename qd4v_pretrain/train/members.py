@@ -7,7 +7,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from qd4v_core.models.accel.winograd import use_winograd
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.models.updates import Updates, input_whiteners, size_of, takes_rank
 from qd4v_pretrain.augment.views import evenly_spaced, in_batches
@@ -39,8 +38,7 @@ def start_members(ensemble: Ensemble, batches: Batches) -> nn.ModuleList:
         if on_cpu and batches.dtype != torch.float32 and hasattr(layer, "fused_attn"):
             vars(layer).update(fused_attn=False)  # whose backward pass is slow in half precision
     members.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    plain_cpu = on_cpu and batches.dtype == torch.float32
-    return use_winograd(members) if plain_cpu and not recipe.compile else members
+    return members
 
 
 def start_updates(ensemble: Ensemble, members: nn.ModuleList, batches: Batches) -> Updates | None:
