@@ -36,16 +36,12 @@ _FILE_ENDINGS = (".safetensors", ".pth", ".pt", ".ckpt", ".bin", ".pkl", ".tar")
 
 
 def save_ensemble(ensemble: Ensemble, path: Path | str) -> None:
-<<<<<<< ours
-    tensors = ensemble.state_dict()
-    rank = ensemble.spec.recipe.get("rank")
-=======
     write_bytes(Path(path), encode_ensemble(ensemble))
 
 
 def encode_ensemble(ensemble: Ensemble) -> bytes:
-    tensors, rank = ensemble.state_dict(), ensemble.spec.recipe.get("rank")
->>>>>>> theirs
+    tensors = ensemble.state_dict()
+    rank = ensemble.spec.recipe.get("rank")
     header = {"spec": asdict(ensemble.spec), "factored": bool(rank)}
     return encode_tensors("ensemble", factored(tensors, rank) if rank else tensors, header)
 
