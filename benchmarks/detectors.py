@@ -33,7 +33,7 @@ SETS = {
     "tubes": ("keypoints_{}.json", "KEYPOINT_ON", "keypoints"),
 }
 METHODS = {
-    "resnet18": ["--backbone", RESNET],
+    "resnet18": ["--config-file", "boxes_qd.yaml", "--backbone", RESNET],
     "fast": ["--preset", "fast"],
     "default": [],
     "best": ["--preset", "best"],

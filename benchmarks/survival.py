@@ -57,7 +57,7 @@ COMMANDS = {
     "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),
     "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
     "distill": ("distill --steps 8", "", ""),
-    "detection": ("train-det", "boxes", _DETECTOR),
+    "detection": ("train-det boxes_qd.yaml", "boxes", _DETECTOR),
     "instances": ("train-det", "darts", _SHAPES),
     "probe": ("linear-eval", "classes", "size=48 cache=null"),
     "lp-ft": ("linear-eval --method lp_ft", "classes", "size=48 epochs=3 batch_size=8"),
