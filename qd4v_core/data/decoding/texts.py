@@ -3,7 +3,6 @@
 The decoders are imported on first use, since the device tests run where they are not installed.
 """
 
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -19,7 +18,11 @@ from qd4v_core.data.finding.files import read_bytes
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
 
-_EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# It has one single-byte code page, because a few letters cannot tell those apart.
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "cp1252"),
+    *("gb18030", "big5", "shift_jis", "cp932", "euc-kr", "cp949"),
+)
 
 
 def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
@@ -29,36 +32,28 @@ def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
 
 
 def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
-    from bs4.dammit import EncodingDetector, UnicodeDammit
+    import chardet
 
-    if (raw := read_bytes(path, most_mb)) in _EMPTY:  # UnicodeDammit takes no text for a failure
-        return ""
-    declared = EncodingDetector.find_declared_encoding(raw)
-    decoded = UnicodeDammit(
-        raw,
-        known_definite_encodings=[declared] if declared else [],
-        user_encodings=_candidates(raw),
-        exclude_encodings=["utf-16"],  # .NET declares it in 8-bit files. The real one has a BOM
+    raw = read_bytes(path, most_mb)
+    found = chardet.detect(
+        raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS
     )
-    text, encoding = decoded.unicode_markup, str(decoded.original_encoding)
-    if text is None or decoded.contains_replacement_characters or "\0" in text:
-        raise InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
-    if encoding != declared and not encoding.startswith("utf"):
+    encoding = (found["encoding"] or "utf-8").lower()
+    not_text = InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        raise not_text from None
+    if "\0" in text:
+        raise not_text
+    is_declared = found["mime_type"] == "text/xml"
+    if not (raw.isascii() or is_declared or encoding.startswith("utf")):
         sample = re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}|$", text)
         log.warning(
             f"{path} is not UTF-8. Its encoding is guessed to be {encoding}, which gives "
             f"{sample and sample[0][:40]!r}. If that is wrong, save it again as UTF-8."
         )
     return text
-
-
-def _candidates(raw: bytes) -> Iterator[str]:
-    """A generator, because guessing takes a second for 5 MB, and UTF-8 should not wait for it."""
-    import chardetng_py
-
-    yield "utf-8"
-    # A Western domain, so that one accent is not taken for a Baltic or Cyrillic letter.
-    yield chardetng_py.detect(raw, tld=b"fr")
 
 
 def mentions(path: Path, pattern: str) -> bool:
@@ -68,7 +63,7 @@ def mentions(path: Path, pattern: str) -> bool:
 
 
 def read_json(path: Path) -> Any:
-    with _parsing(path, ValueError, "is cut off, or not JSON", "Export it again"):
+    with _parsing(path, (ValueError,), "is cut off, or not JSON", "Export it again"):
         return json.loads(read_text(path))
 
 
@@ -97,7 +92,9 @@ def read_yaml(path: Path) -> Any:
 
 
 @contextmanager
-def _parsing(path: Path, errors: Any, cause: str, remedy: str) -> Iterator[None]:
+def _parsing(
+    path: Path, errors: tuple[type[Exception], ...], cause: str, remedy: str
+) -> Iterator[None]:
     try:
         yield
     except RecursionError:

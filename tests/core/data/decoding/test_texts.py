@@ -41,9 +41,8 @@ def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
     ("encoding", "names"),
     [
         ("gb18030", "背景 道路 建筑 森林"),
-        ("windows-1251", "фон дорога здание лес"),
-        ("euc-kr", "배경 도로 건물 나무"),
-        ("shift_jis", "背景 りんご バス"),
+        ("cp949", "배경 도로 건물 나무"),
+        ("cp932", "背景 りんご バス"),
         ("big5", "背景 道路 建築 森林"),
     ],
 )
@@ -52,6 +51,31 @@ def test_a_class_list_in_another_script_is_read_and_the_guess_is_shown(
 ):
     assert read_lines(written("\r\n".join(names.split()).encode(encoding))) == names.split()
     assert f"{encoding}, which gives '{names.split()[0]}'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "encoding"),
+    [
+        (read_text, "фон\nдорога\nлес", "cp1251"),
+        (read_text, "řeka", "cp1250"),
+        (read_text, "猫,狗", "gbk"),
+        (read_xml, '<?xml version="1.0" encoding="ISO-8859-2"?><a>łąka</a>', "iso-8859-2"),
+    ],
+)
+def test_a_guess_that_may_be_wrong_is_never_silent(written, caplog, read, text, encoding):
+    path = written(text.encode(encoding))
+    read(path)
+    assert f"{path} is not UTF-8" in caplog.text
+
+
+@given(
+    start=st.sampled_from(["", "BM", "%PDF-", "\x1a", "+ZeVnLIqe-", "# coding: latin-1\n"]),
+    text=st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")),
+)
+def test_valid_utf_8_is_always_read_as_utf_8(tmp_path_factory, start, text):
+    path = tmp_path_factory.getbasetemp() / "valid.txt"
+    path.write_bytes((start + text).encode())
+    assert read_text(path) == start + text
 
 
 def test_utf_8_is_no_guess_even_if_its_only_accent_comes_last(written, caplog):
@@ -75,8 +99,13 @@ def test_what_is_not_text_is_refused(written, raw):
 @pytest.mark.parametrize(
     ("start", "declared", "encoding", "name"),
     [
-        ("", "GBK", "gbk", "猫"),  # its two bytes are also UTF-8's è
-        ("\r\n", "ISO-8859-2", "iso-8859-2", "łąka"),
+        ("", "GBK", "gbk", "狗"),
+        ("", "GBK", "utf-8", "森林"),
+        ("", "ISO-8859-1", "utf-8", "forêt"),
+        ("", "GB2312", "gb2312", "狗"),
+        ("", "Shift_JIS", "shift_jis", "犬"),
+        ("", None, "utf-8", "+ZeVnLIqe-"),
+        ("\r\n", "ISO-8859-1", "iso-8859-1", "forêt"),
         ("", "EUC-KR", "euc-kr", "도로"),
         ("", "UTF-16", "utf-16", "猫"),
         ("", "utf-16", "utf-8", "cat"),
