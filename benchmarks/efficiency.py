@@ -15,7 +15,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import timm
 import torch
@@ -30,7 +29,6 @@ from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.models.loading import from_timm
 from qd4v_core.parallel.processes import Processes
-from qd4v_pretrain.train import members
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout.data.dataset import ImageRef
@@ -88,8 +86,7 @@ def pretraining(files: ImageFiles, device: torch.device, dtype: torch.dtype) -> 
         steps = Trainer(branched("resnet18"), files, recipe, Processes(device)).run()
         return lambda: [next(steps) for _ in range(count)]
 
-    with mock.patch.object(members, "use_winograd", lambda plain: plain):
-        flops = count_flops(stepping(2))
+    flops = count_flops(stepping(2))
     return stepping(2 * pairs), pairs * flops
 
 
