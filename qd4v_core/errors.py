@@ -1,11 +1,26 @@
 """The error that stands for a user's mistake, and the wording that its messages share."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 Section = tuple[str, Sequence[str]]  # a heading, and the problems under it
+
+# Words that mean the same as one in our names, but are not spelt like it.
+_USUAL = {
+    "picture": "image",
+    "pictures": "images",
+    "Picture": "Image",
+    "outputs": "branches",
+    "OUTPUTS": "BRANCHES",
+    "rate": "lr",
+    "rates": "lrs",
+    "share": "fraction",
+    "cells": "locations",
+    "blind": "invariant",
+}
 
 _gathered: ContextVar[list[Section] | None] = ContextVar("gathered", default=None)
 
@@ -40,7 +55,9 @@ class ProblemsError(InputError):
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that suggests the nearest known word, or nothing if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
+    known = list(known)
+    usual = re.sub("[A-Z]?[a-z]+|[A-Z]+", lambda part: _USUAL.get(part[0], part[0]), word)
+    nearest = difflib.get_close_matches(usual if usual in known else word, known, n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 

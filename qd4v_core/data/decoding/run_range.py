@@ -16,6 +16,7 @@ from qd4v_core.data.decoding.ranges import Levels, choose_range, levels_of, suit
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log, progress
 from qd4v_core.settings import flatten
+from qd4v_core.storage.upgrades import upgraded_config
 
 _NEVER_DEEP = (".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".webp", ".gif")
 _MOST_OPENED, _MOST_DECODED = 10_000, 128  # images
@@ -95,11 +96,11 @@ def settings_of(run: Path) -> dict[str, Any] | None:
     """By dotted keys, or None if it has not begun. A run with no range goes on with none."""
     try:
         if (path := run / "config.yaml").is_file():
-            return flatten(dict(yaml.safe_load(path.read_bytes())))
+            return flatten(upgraded_config(yaml.safe_load(path.read_bytes())))
         if (path := run / "config.py").is_file():
             for line in ast.parse(path.read_bytes()).body:
                 if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) == "dataset":
-                    return flatten({"dataset": ast.literal_eval(line.value)})
+                    return flatten(upgraded_config({"dataset": ast.literal_eval(line.value)}))
     except (OSError, SyntaxError, TypeError, ValueError, yaml.YAMLError):
         raise InputError(f"{path} is damaged. Restore it, or pass --overwrite.") from None
     return None
