@@ -80,6 +80,8 @@ def names_of(kind: str) -> Sequence[str]:
 def model_file(run: Path) -> Path:
     if not (run / MODEL).is_file():
         cause = f"holds no {MODEL}" if run.is_dir() else "is not a folder"
+        if run.suffix.lower() == ".onnx" and run.is_file():
+            cause = "is an ONNX file, which only `qd4v predict` and `qd4v.load` take"
         raise InputError(
             f"{run} {cause}. Pass the --work-dir of a finished `qd4v train-seg`, `train-det` "
             "or `linear-eval`."

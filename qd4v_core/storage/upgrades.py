@@ -183,3 +183,23 @@ def _all_dicts(tree: object) -> Iterator[dict[str, Any]]:
     if isinstance(tree, list | tuple):
         for item in tree:
             yield from _all_dicts(item)
+
+
+def upgraded_export(metadata: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
+    """Of an ONNX file whose graph has these `outputs`. Format 1 did not name its kind."""
+    if metadata["qd4v"]["format"] > 1:
+        return metadata
+    missing: dict[str, Any] = {"origin": {"root": None, "numbering": {}}}
+    if "mask" in outputs:
+        kind = "segmenter"
+        missing.update(mask_values=None, ignore_index="none", sizing=None, max_side=None)
+    elif "boxes" in outputs:
+        kind = "detector"
+        missing["limits"] = {}
+    else:
+        kind = "readout"
+        names = metadata["classes"]
+        as_points = [f"{name[:-2]} {axis}" for name in names[::2] for axis in "xy"]
+        regressed = "keypoints" if names == as_points else "numbers"
+        missing["targets"] = "classes" if "probabilities" in outputs else regressed
+    return {**missing, **metadata, "qd4v": {**metadata["qd4v"], "kind": kind}}

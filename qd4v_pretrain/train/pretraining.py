@@ -11,7 +11,7 @@ import yaml
 from qd4v_core import runs
 from qd4v_core.data.selection import FindDivisions
 from qd4v_core.data.split_records import runs_among
-from qd4v_core.models.loading import absolute_backbone, load_ensemble, save_ensemble
+from qd4v_core.models.loading import absolute_backbone, encode_ensemble, load_ensemble
 from qd4v_core.parallel.processes import Processes, join_processes
 from qd4v_core.progress import in_full, log
 from qd4v_core.stopping import stopping_cleanly
@@ -107,7 +107,7 @@ def _train(trainer: Trainer, setup: PretrainingSetup, run: Folder) -> None:
         # A checkpoint gets passed around, so it carries no path of this machine.
         stored = {name: value for name, value in settings.items() if name not in _PATHS}
         ensemble.spec = replace(ensemble.spec, recipe=stored)
-        save_ensemble(ensemble, run.path / runs.ENSEMBLE)
+        run.write(runs.ENSEMBLE, encode_ensemble(ensemble))
 
 
 def _announce(trainer: Trainer) -> None:
