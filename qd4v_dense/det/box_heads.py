@@ -11,9 +11,9 @@ from detectron2.modeling.box_regression import Box2BoxTransform
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.modeling.roi_heads.fast_rcnn import fast_rcnn_inference
 from detectron2.structures import Boxes, Instances, pairwise_iou
-from fvcore.nn import giou_loss
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchvision.ops import generalized_box_iou_loss
 
 from qd4v_core.models.features import Maps
 from qd4v_dense.det.neck import ChannelNorm
@@ -110,7 +110,7 @@ class QDROIHeads(StandardROIHeads):
         near = ious >= _RAMP[0]
         count = near.sum().clamp(min=1)
         errors = deltas[near] - stage.coder.get_deltas(before[near], wanted[near])
-        gious = giou_loss(after[near], wanted[near], reduction="sum")
+        gious = generalized_box_iou_loss(after[near], wanted[near], reduction="sum")
         reached = _paired_iou(after.detach(), wanted)
         quality = ((reached - _RAMP[0]) / (_RAMP[1] - _RAMP[0])).clamp(0, 1) * near
         logs = F.log_softmax(logits, dim=1)

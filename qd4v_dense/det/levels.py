@@ -54,7 +54,7 @@ def _pooling(length: Any, lot: Tensor) -> Tensor:
 def has_pyramid(member: Member) -> bool:
     """True of a convolutional network that sees the image as it is, and borrows nothing."""
     strides = {level.stride for level in member.levels}
-    return len(strides) > 1 and strides <= set(STRIDES) and not member.borrowed
+    return member.pyramid and strides <= set(STRIDES) and not member.borrowed
 
 
 def lay_out(member: Member) -> dict[str, tuple[Part, ...]]:
