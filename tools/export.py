@@ -1,13 +1,11 @@
 """Write a segmenter, a detector or a readout as one ONNX file that takes RGB images of any size."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from qd4v_core.errors import InputError
 from qd4v_tools.console import Parser, PathLike
-from qd4v_tools.tasks import model_kind, require_kind
+from qd4v_tools.tasks import given, is_ported, model_kind, require_taken, task_of
 
 
 def export(
@@ -22,27 +20,22 @@ def export(
     """The file is written only once ONNX Runtime has agreed with torch."""
     if data is not None and not int8:
         raise InputError("--data is where --int8 finds its images. Add --int8, or leave it out.")
-    if whole_scenes is not None:
-        require_kind(Path(run), "--whole-scenes", "segmenter", "detector")
     from qd4v_core.exporting.job import export_run
 
+    flags = given(whole_scenes=whole_scenes)
+    if is_ported(kind := model_kind(Path(run))):
+        task = task_of(Path(run), *flags)
+    else:
+        from types import SimpleNamespace
+
+        from qd4v_tools.unported.load import exportable
+
+        require_taken(Path(run), kind, *flags)
+        task = SimpleNamespace(kind=kind, exportable=lambda *_: exportable(Path(run), kind, flags))
     folder = None if data is None else Path(data)
-    load = partial(_load, whole_scenes=whole_scenes)
-    return export_run(Path(run), load, Path(out), overwrite, int8, folder)
-
-
-def _load(run: Path, whole_scenes: bool | None) -> Any:
-    if (kind := model_kind(run)) == "readout":
-        from qd4v_tools.readout.export import ExportedReadout
-
-        return ExportedReadout(run)
-    if kind == "detector":
-        from qd4v_dense.det.task.export import ExportedDetector
-
-        return ExportedDetector(run, whole_scenes)
-    from qd4v_dense.pixels.task.export import ExportedSegmenter
-
-    return ExportedSegmenter(run, whole_scenes)
+    return export_run(
+        task, Path(run), flags, Path(out), overwrite=overwrite, int8=int8, data=folder
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,28 +1,22 @@
-"""``qd4v.load``: a finished run as a model that can be called on images."""
+"""``qd4v.load``: a finished run, or its ONNX file, as a model that can be called on images."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
-from importlib import import_module
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from qd4v_core.errors import InputError
 from qd4v_core.isolation import own_random_numbers, quiet_imports
 from qd4v_tools.console import PathLike, named_bands
-from qd4v_tools.tasks import model_kind, require_kind
+from qd4v_tools.tasks import TASKS, given, is_ported, model_kind, require_taken, task_of
 
 if TYPE_CHECKING:
-    import torch
-
     from qd4v_core.prediction.model import Model, Predicts
 
 _loading = threading.Lock()
-_PREDICTORS = {
-    "readout": "qd4v_tools.readout.prediction",
-    "detector": "qd4v_dense.det.task.predictor",
-    "segmenter": "qd4v_dense.pixels.task.predictor",
-}
 
 
 def load(
@@ -34,43 +28,64 @@ def load(
     bands: Sequence[int] | None = None,
     whole_scenes: bool | None = None,
 ) -> Model[Any]:
-    """The keywords are those of `predict`. Only the run's ``model.safetensors`` is read."""
-    with _loading:
-        with quiet_imports():
-            from qd4v_core.devices import choose_device
-            from qd4v_core.prediction.model import Model
-
-            import_module(_PREDICTORS.get(str(model_kind(Path(run))), _PREDICTORS["segmenter"]))
-        if tile is not None:
-            require_kind(Path(run), "--tile", "segmenter", "detector")
-        if whole_scenes is not None:
-            require_kind(Path(run), "--whole-scenes", "segmenter", "detector")
-        if min_score is not None:
-            require_kind(Path(run), "--min-score", "detector")
-        bands, chosen = named_bands(bands), choose_device(device)
-        with own_random_numbers():
-            return Model(_predictor(Path(run), chosen, tile, min_score, whole_scenes), bands)
+    """`run` may be a file of `export`. Of a run, only ``model.safetensors`` is read. The keywords
+    are those of `predict`.
+    """
+    flags = given(tile=tile, whole_scenes=whole_scenes, min_score=min_score)
+    return open_model(Path(run), device, flags, bands)
 
 
-def _predictor(
-    run: Path,
-    device: torch.device,
-    tile: int | None,
-    least: float | None,
-    whole_scenes: bool | None,
-) -> Predicts:
-    if (kind := model_kind(run)) == "readout":
-        from qd4v_tools.readout import prediction, store
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
 
-        return prediction.Predictor(store.load_readout(run), device)
-    if kind == "detector":
-        from qd4v_dense.det.task.predictor import Predictor as DetectorPredictor
-        from qd4v_dense.det.task.store import load_detector
 
-        (detector := load_detector(run)).model.to(device)
-        return DetectorPredictor(detector, tile, least, whole_scenes)
-    from qd4v_dense.pixels.task.predictor import Predictor
-    from qd4v_dense.pixels.task.store import load_segmenter
+def open_model(
+    path: Path, device: str, flags: Mapping[str, Any], bands: Sequence[int] | None, *asked: str
+) -> Model[Any]:
+    """The model has to take the `flags`, and any others that are `asked` for."""
+    bands = named_bands(bands)
+    with _loading, quiet_imports():
+        from qd4v_core.prediction.model import Model
 
-    (segmenter := load_segmenter(run)).model.to(device)
-    return Predictor(segmenter, tile, whole_scenes)
+        open_predictor = _of_file if is_exported(path) else _of_run
+        return Model(open_predictor(path, device, flags, [*asked, *flags]), bands)
+
+
+def _of_run(run: Path, device: str, flags: Mapping[str, Any], asked: Sequence[str]) -> Predicts:
+    from qd4v_core.devices import choose_device
+    from qd4v_core.pipeline.storing import load_model
+
+    if not is_ported(kind := model_kind(run)):
+        from qd4v_tools.unported.load import predictor
+
+        require_taken(run, kind, *asked)
+        return predictor(run, kind, choose_device(device), flags)
+    task = task_of(run, *asked)
+    chosen = choose_device(device)
+    with own_random_numbers():
+        return task.predictor(load_model(task, run), chosen, flags)
+
+
+def _of_file(path: Path, device: str, flags: Mapping[str, Any], asked: Sequence[str]) -> Predicts:
+    from qd4v_core.exporting.runtime import ExportedFile
+
+    if device not in ("auto", "cpu"):
+        raise InputError(
+            f"{path} runs on the CPU, and --device is {device}. Leave that out, or pass its run."
+        )
+    file = ExportedFile(path)
+    if file.kind not in TASKS or not TASKS[file.kind].exported:
+        raise InputError(f"{path} holds a {file.kind}, which this qd4v cannot run. Upgrade qd4v.")
+    require_taken(path, file.kind, *asked)
+    if "tile" in flags:
+        raise InputError(f"The tiles of {path} are fixed. Leave out --tile, or pass its run.")
+    if "whole_scenes" in flags:
+        flag = "--whole-scenes" if flags["whole_scenes"] else "--no-whole-scenes"
+        raise InputError(
+            f"The scale of {path} is fixed. Leave out {flag}, or export its run with that flag."
+        )
+    make: Any = resolve_name(TASKS[file.kind].exported)
+    try:
+        return make(file, flags)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise file.damaged(f"its metadata describes no {file.kind} ({error!r})") from None

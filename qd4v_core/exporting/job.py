@@ -1,9 +1,8 @@
 """``qd4v export``: traces a model, checks the graph, perhaps quantises it, and writes the file."""
 
-import json
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -12,36 +11,34 @@ import torch
 from PIL import Image
 from torch import nn
 
-from qd4v_core import __version__, runs
-from qd4v_core.errors import InputError
+from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.exporting.int8 import quantised
-from qd4v_core.exporting.tracing import Graph, require_onnx, trace_graph
+from qd4v_core.exporting.runtime import INPUT as INPUT
+from qd4v_core.exporting.runtime import Outputs as Outputs
+from qd4v_core.exporting.runtime import require_packages, with_metadata
+from qd4v_core.exporting.tracing import Graph, trace_graph
+from qd4v_core.pipeline.storing import load_model
+from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Options
 from qd4v_core.progress import log, progress
-
-FORMAT = 1
-INPUT = "picture"
-Outputs = Mapping[str, np.ndarray]  # by their names in the graph
+from qd4v_core.storage.ownership import make_folder, write_bytes
 
 _CALIBRATING, _SCORING = 24, 100  # images, at most
 _TIMED = 3  # images, where none is scored
 
 
 class Trial(NamedTuple):
-    """A run's own images. It was not fitted on those in `held_out`, of which there may be none.
+    """A run's own images. It was not fitted on those in `held_out`, of which there may be none."""
 
-    `score` takes some of them, and the graph's outputs for each.
-    """
-
+    data: Labelled[Any]
     fit: Sequence[Any]
     held_out: Sequence[Any]
-    read: Callable[[Any], Image.Image]
-    score: Callable[[Sequence[Any], Iterable[Outputs]], float]
     metric: str
 
 
 class Exportable(Protocol):
-    """What each kind of run supplies. `module` takes RGB bytes (B, H, W, 3), and is only for
+    """What each task supplies. `module` takes RGB bytes (B, H, W, 3), and is only for
     tracing, where a size is a tensor. `axes` names its input and outputs, with their free axes.
+    `metadata` is its predictor's.
     """
 
     module: nn.Module
@@ -51,25 +48,31 @@ class Exportable(Protocol):
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
         """With what torch gives."""
 
-    def trial(self, data: Path | None) -> Trial: ...
+    def read(self, data: Any, item: Any) -> Image.Image: ...
+
+    def score(self, data: Any, items: Sequence[Any], each: Iterable[Outputs]) -> float:
+        """By the task's own metric."""
 
 
 def export_run(
+    task: AnyTask,
     run: Path,
-    load: Callable[[Path], Exportable],
+    flags: Options,
     out: Path,
+    *,
     overwrite: bool,
     int8: bool,
     data: Path | None,
 ) -> Path:
-    require_onnx()
+    require_packages("onnx", "onnxruntime")
     if out.suffix != ".onnx" or out.is_dir():
         raise InputError(f"--out is {out}. Pass a file name that ends with .onnx.")
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    model = load(run)
-    trial = _open_trial(model, data) if int8 else None
-    runs.make_folder(out.parent)
+    stored = load_model(task, run) if hasattr(task, "restore") else None
+    trial = _open_trial(task, stored, run, data) if int8 else None
+    model = task.exportable(stored, flags)
+    make_folder(out.parent)
 
     log.info("Tracing the model.")
     example = torch.from_numpy(np.array(_generated(140, 100)))[None]
@@ -81,34 +84,38 @@ def export_run(
                 f"{run} gives other results in ONNX Runtime: one of its heads cannot be traced for "
                 "every size. Use `qd4v predict`, or train another head."
             )
-    metadata = {"qd4v": {"format": FORMAT, "written_by": __version__}, **model.metadata}
+    metadata = dict(model.metadata)
     if trial is not None:
-        graph, metadata["int8"] = _in_int8(graph, trial)
-    content = graph.as_bytes({key: json.dumps(value) for key, value in metadata.items()})
-    runs.write_bytes(out, content)
+        graph, metadata["int8"] = _in_int8(graph, model, trial)
+    content = with_metadata(graph.whole.SerializeToString(), task.kind, metadata)
+    write_bytes(out, content)
     log.info(f"Wrote {out} ({len(content) / 1e6:.0f} MB).")
     return out
 
 
-def _open_trial(model: Exportable, data: Path | None) -> Trial:
+def _open_trial(task: AnyTask, model: HasRecord, run: Path, folder: Path | None) -> Trial:
     try:
-        trial = model.trial(data)
+        with all_at_once():
+            _, data = task.reopen(model, folder, {})
+            if not data.splits:
+                raise InputError(f"{data.splitter.root} has no labelled images.")
+            splits = data.read(data.splits)
+        fit, held_out = data.splitter.for_trial(splits, model.record, run)
     except InputError as error:
         raise InputError(
             f"--int8 needs the run's labelled images. If they have moved, pass --data. {error}"
         ) from None
-    return trial._replace(
-        fit=_some(trial.fit, _CALIBRATING), held_out=_some(trial.held_out, _SCORING)
-    )
+    metric = task.describe(model).metric
+    return Trial(data, _some(fit, _CALIBRATING), _some(held_out, _SCORING), metric)
 
 
 def _some(items: Sequence[Any], most: int) -> list[Any]:
     return [items[i * len(items) // most] for i in range(most)] if len(items) > most else [*items]
 
 
-def _in_int8(whole: Graph, trial: Trial) -> tuple[Graph, dict[str, Any]]:
+def _in_int8(whole: Graph, model: Exportable, trial: Trial) -> tuple[Graph, dict[str, Any]]:
     def images(items: Sequence[Any], label: str) -> Iterator[np.ndarray]:
-        return (np.asarray(trial.read(item))[None] for item in progress(items, label))
+        return (np.asarray(model.read(trial.data, item))[None] for item in progress(items, label))
 
     def timed(graph: Graph, label: str) -> Iterator[Outputs]:
         for image in images(trial.held_out or trial.fit[:_TIMED], f"Running {label}"):
@@ -126,7 +133,7 @@ def _in_int8(whole: Graph, trial: Trial) -> tuple[Graph, dict[str, Any]]:
     report: dict[str, Any] = {"metric": trial.metric, "held_out_images": len(trial.held_out)}
     for label, graph in graphs.items():
         outputs = timed(graph, label)
-        score = trial.score(trial.held_out, outputs) if trial.held_out else None
+        score = model.score(trial.data, trial.held_out, outputs) if trial.held_out else None
         deque(outputs, maxlen=0)  # with nothing to score, training images are only timed
         report[label] = {
             "score": score,
@@ -143,10 +150,12 @@ def _in_int8(whole: Graph, trial: Trial) -> tuple[Graph, dict[str, Any]]:
         )
         return small, report
     cost = report["float32"]["score"] - report["int8"]["score"]
-    (log.warning if cost > 1 else log.info)(
-        f"On {len(trial.held_out)} held-out images, int8 {'costs' if cost >= 0 else 'gains'} "
-        f"{abs(cost):.2f} {trial.metric}." + " If that is too much, leave out --int8." * (cost > 1)
-    )
+    effect = f"costs {cost:.2f}" if cost >= 0 else f"gains {-cost:.2f}"
+    verdict = f"On {len(trial.held_out)} held-out images, int8 {effect} {trial.metric}."
+    if cost > 1:
+        log.warning(f"{verdict} If that is too much, leave out --int8.")
+    else:
+        log.info(verdict)
     return small, report
 
 

@@ -1,6 +1,5 @@
 """Traces a module to ONNX so that it takes images of any size, and runs the result."""
 
-import importlib
 import inspect
 import io
 import warnings
@@ -12,23 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qd4v_core.errors import InputError, MissingFrameworkError
+from qd4v_core.errors import InputError
 from qd4v_core.exporting.loops import looped
+from qd4v_core.exporting.runtime import Outputs, open_session, run_session
+from qd4v_core.models.grid_pooling import average_on_grid
 from qd4v_core.shrinking import is_out_of_memory
-from qd4v_dense.pixels.grids import average_on_grid
 
 _OPSET = 17  # the newest that torch 2.1 writes
-
-
-def require_onnx() -> None:
-    for name in ("onnx", "onnxruntime"):
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            raise MissingFrameworkError(
-                f"{name} cannot be imported ({error}). In the checkout, run `make env`, or "
-                '`pip install ".[export]"`.'
-            ) from None
 
 
 class Graph:
@@ -41,29 +30,16 @@ class Graph:
 
     @cached_property
     def _session(self) -> Any:
-        import onnxruntime
+        return open_session(self.whole.SerializeToString())
 
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # torch runs in turn
-        content = self.whole.SerializeToString()
-        return onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-
-    def __call__(self, value: np.ndarray) -> dict[str, np.ndarray]:
+    def __call__(self, value: np.ndarray) -> Outputs:
         try:
-            found = self._session.run(None, {self.model.graph.input[0].name: value})
+            return run_session(self._session, value)
         except Exception as error:  # its exceptions share no other base
             raise InputError(
                 f"ONNX Runtime cannot run the exported model ({str(error)[:300]}). Use "
                 "`qd4v predict`."
             ) from None
-        return {own.name: x for own, x in zip(self.whole.graph.output, found, strict=True)}
-
-    def as_bytes(self, metadata: Mapping[str, str]) -> bytes:
-        import onnx
-
-        onnx.helper.set_model_props(self.whole, dict(metadata))
-        return self.whole.SerializeToString()
 
 
 class _PoolByProducts(nn.Module):

@@ -5,7 +5,6 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -19,32 +18,19 @@ from qd4v_core.prediction.model import Model
 from qd4v_core.prediction.overlapping import predict_each
 from qd4v_core.prediction.overlay_video import marks_as_text, overlay_video
 from qd4v_core.prediction.planning import Planner
+from qd4v_core.prediction.results import Result
 from qd4v_core.prediction.sources import Frames, open_source
 from qd4v_core.prediction.tables import groups_table, rows_of
 from qd4v_core.prediction.writer import Named, Writer, numbered, renamed
 from qd4v_core.progress import bar, log
 from qd4v_core.storage.outputs import LOCK, Outputs, working_alone
-from qd4v_core.storage.ownership import (
-    LONGEST_NAME,
-    OUTPUTS,
-    Record,
-    atomic_path,
-    encode_image,
-    write_bytes,
-    write_text,
-)
-from qd4v_dense.data.prelabels.destination import Destination
-from qd4v_dense.data.prelabels.origin import Origin
-from qd4v_dense.inference.plain import encode_overlay, overlay_name
-from qd4v_dense.inference.results import Result
+from qd4v_core.storage.ownership import LONGEST_NAME, OUTPUTS, Folder, Record, encode_image
 
 
 class Settings(NamedTuple):
     """`identity` has all that the results depend on, besides the images."""
 
     identity: Mapping[str, Any]
-    origin: Origin
-    detects: bool
     resume: bool
     overwrite: bool
 
@@ -81,7 +67,7 @@ class Job:
         self.source = open_source(source, out, model._bands, mirrored, writer.overlays, home)
         self.video = self.source.video if isinstance(self.source, Frames) else None
         self.overlay = renamed(source.name, ".mp4", OVERLAYS)
-        self.journal = Journal(out, source, writer.key, settings.identity)
+        self.journal = Journal(out, source, writer.key, {**settings.identity, **writer.identity})
         self.problems = self._leave_out_long_names()
         writer.check(self.source.names)
 
@@ -89,7 +75,7 @@ class Job:
         """A data set needs a video's frames as files. Their overlays make a video."""
         files = self.writer.files(name)
         if self.video is None and self.writer.overlays:
-            return [*files, overlay_name(name)]
+            return [*files, renamed(name, ".jpg", OVERLAYS)]
         if self.video is not None and self.writer.key:
             return [*files, self._frame(name)]
         return files
@@ -135,7 +121,7 @@ class Job:
             if not processes.main:
                 self._predict(skipped, lambda _: None, processes)
                 return []
-            with plan.outputs, self.journal, self._writing(plan) as write:
+            with plan.outputs as folder, self.journal, self._writing(plan, folder) as write:
                 self._predict(skipped, write, processes)
             return self._conclude([x for x in listed if x in plan.done or x in plan.kept])
 
@@ -146,13 +132,11 @@ class Job:
     def _plan(self) -> _Plan:
         writer, names, settings = self.writer, self.source.names, self.settings
         self.journal.recall(settings.resume, strictly=writer.kind is None)
-        record, place = Record(self.out / OUTPUTS).read(), None
-        if writer.kind is None:
+        record = Record(self.out / OUTPUTS).read()
+        place = self.model._predictor.destination(writer, self.out, names)
+        if place is None:
             lists = {x: text for x, text in writer.class_lists().items() if record.is_free(x)}
         else:
-            images = writer.image_folder if writer.key else None
-            place = Destination(self.out, writer.kind, images, names, settings.origin)
-            place.require_same_format(settings.detects)
             lists = writer.fit_into(place)
         planner = Planner(self.source, writer, self.files, self.journal, record, place)
         done = planner.done()
@@ -166,16 +150,11 @@ class Job:
                 groups = numbered(GROUPS_FILE, record.is_free)
         self._require_room_in_shared(record)
 
-        def unedited(path: Path) -> bool:
-            name = self._owners[path]
-            return writer.is_unedited(path, self.out, name, self.source.paths[name])
-
         written = [*writer.shared, *lists, *(file for name in new for file in self.files(name))]
         if self.video:
             written += filter(None, (self.overlay, groups))
-        known: dict[str, Any] = {"unedited": unedited, "familiar": writer.is_familiar}
         inputs = set(self.source.paths.values())
-        outputs = Outputs(self.out, written, inputs=inputs, locked=True, **known)
+        outputs = Outputs(self.out, written, inputs=inputs, locked=True)
         return _Plan(done, kept, lists, groups, outputs)
 
     def _require_room_in_shared(self, record: Record) -> None:
@@ -195,10 +174,6 @@ class Job:
         if kept := plan.kept - plan.done:
             log.info(f"{len(kept)} of {total} have labels already, which are kept.")
 
-    @cached_property
-    def _owners(self) -> dict[Path, str]:
-        return {self.out / file: name for name in self.source.names for file in self.files(name)}
-
     def _predict(
         self, skipped: set[str], write: Callable[[Any], None], processes: Processes
     ) -> None:
@@ -208,24 +183,27 @@ class Job:
 
     def _encode(self, named: Named, result: Result) -> _Done:
         files, entry = self.writer.encode(named, result)
-        line = {"name": named.name, "entry": entry, "remarks": result._remarks()}
-        if self.video is None:
-            more = [encode_overlay(result.plot())] if self.writer.overlays else []
-        else:
-            more = [encode_image(result.image, "JPEG", quality=95)] if self.writer.key else []
+        remarks = [result._remark] if result._remark else []
+        line = {"name": named.name, "entry": entry, "remarks": remarks}
+        contents = list(files)
+        if self.video is not None:
             line["marks"] = marks_as_text(result)
-        return _Done({**line, "sums": [zlib.crc32(x) for x in (*files, *more)]}, [*files, *more])
+            if self.writer.key:
+                contents.append(encode_image(result.image, "JPEG", quality=95))
+        elif self.writer.overlays:
+            contents.append(encode_image(result.plot(), "JPEG", quality=90))
+        return _Done({**line, "sums": [zlib.crc32(x) for x in contents]}, contents)
 
     @contextmanager
-    def _writing(self, plan: _Plan) -> Iterator[Callable[[Any], None]]:
+    def _writing(self, plan: _Plan, folder: Folder) -> Iterator[Callable[[Any], None]]:
         """Gives the function that takes each image's result, and adds its name to those done."""
-        names, done, record = self.source.names, plan.done, plan.outputs.record
+        names, done, record = self.source.names, plan.done, folder.record
         if self.writer.kind is not None or plan.lists:
             state = DATA_SET + (self.writer.key or MASKS)
             if state not in record.states:
                 record.add(state=state)
         for file, text in plan.lists.items():  # first, as labels mean nothing without them
-            write_text(self.out / file, text)
+            folder.write(file, text)
 
         def write(own: _Done | InputError) -> None:
             shown.update()
@@ -235,7 +213,7 @@ class Job:
             name = own.line["name"]
             if name not in plan.kept:
                 for file, content in zip(self.files(name), own.files, strict=True):
-                    write_bytes(self.out / file, content)
+                    folder.write(file, content)
             self.journal.add({**own.line, "stamp": self.source.stamp(name)})
             done.add(name)
             if self.video:
@@ -243,7 +221,7 @@ class Job:
 
         with ExitStack() as stack:
             if isinstance(self.source, Frames):
-                video = overlay_video(self.out / self.overlay, self.source, self.writer.legend)
+                video = overlay_video(folder, self.overlay, self.source, self.model._predictor)
                 add_overlay = stack.enter_context(video)
                 for name in names[: len(done)]:
                     add_overlay(self.journal[name]["marks"])
@@ -256,34 +234,33 @@ class Job:
                 raise
             finally:
                 if plan.groups is not None and done:  # the frames are data even after a stop
-                    self._write_groups(plan.groups, names[: len(done)], record)
-        self._write_shared([x for x in names if x in done and x not in plan.kept], record)
+                    self._write_groups(plan.groups, names[: len(done)], folder)
+        self._write_shared([x for x in names if x in done and x not in plan.kept], folder)
         self._warn([name for name in names if name in done])
         if not self.problems:
             self.journal.add({"finished": True})
 
-    def _write_groups(self, file: str, names: list[str], record: Record) -> None:
+    def _write_groups(self, file: str, names: list[str], folder: Folder) -> None:
         assert isinstance(self.source, Frames)
-        rows = dict(rows_of(self.out / file)) if record.owns(file) else {}
+        rows = dict(rows_of(self.out / file)) if folder.record.owns(file) else {}
         for name in names:
             rows[self._frame(name)] = [self.source.paths[name].stem, self.source.seconds[name]]
-        _write_pieces(self.out / file, groups_table(rows.items()))
+        _write_pieces(folder, file, groups_table(rows.items()))
 
-    def _write_shared(self, names: list[str], record: Record) -> None:
+    def _write_shared(self, names: list[str], folder: Folder) -> None:
         """With the entries that earlier jobs gave to other images."""
         if not (self.writer.shared and names):
             return
         (file,) = self.writer.shared
         path, new = self.out / file, set(names)
-        extends = record.owns(file) and self.writer.can_extend(path)
+        extends = folder.record.owns(file) and self.writer.can_extend(path)
 
         def entries() -> Iterator[tuple[str, Any]]:
             if extends:
                 yield from (pair for pair in self.writer.read(path) if pair[0] not in new)
             yield from ((name, self.journal[name]["entry"]) for name in names)
 
-        (pieces,) = self.writer.finish(entries)
-        _write_pieces(path, pieces)
+        _write_pieces(folder, file, self.writer.finish(entries))
 
     def _warn(self, names: list[str]) -> None:
         counts, first = Counter[str](), dict[str, str]()
@@ -314,6 +291,6 @@ class Job:
         return [path for path in own or [self.out / shared[0]] if path.exists()]
 
 
-def _write_pieces(path: Path, pieces: Iterable[str]) -> None:
-    with atomic_path(path) as partial, partial.open("wb") as opened:
+def _write_pieces(folder: Folder, name: str, pieces: Iterable[str]) -> None:
+    with folder.writing(name) as partial, partial.open("wb") as opened:
         opened.writelines(piece.encode(errors="replace") for piece in pieces)

@@ -4,37 +4,62 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, Protocol, TypeVar, overload
+from pathlib import Path
+from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
 from PIL import Image
 
-from qd4v_core.data.decoding.bands import Bands, numbers_of, range_of, renumbered, take_bands
+from qd4v_core.data.decoding.bands import (
+    Bands,
+    as_settings,
+    numbers_of,
+    range_of,
+    renumbered,
+    take_bands,
+)
 from qd4v_core.data.decoding.images import as_rgb, read_image, rgb_of
 from qd4v_core.data.decoding.samples import Samples, white_of
-from qd4v_core.errors import InputError
+from qd4v_core.errors import InputError, some
+from qd4v_core.prediction.results import Legend, Result
+from qd4v_core.prediction.writer import JsonList, Place, Request, Writer
 from qd4v_core.progress import without_bars
 from qd4v_core.shrinking import Shrinking
-from qd4v_dense.inference.results import Legend, Result
 
 R = TypeVar("R", bound=Result)
 ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
 
-_LOT = 32  # of a list's images are prepared at a time
+_DECODED_AT_ONCE = 32  # images of a list
 
 
-class Predicts(Protocol):
-    """What each kind of run supplies. Nothing in it changes once it is made, so threads can share
-    one. `bands` are those that the run was trained on, with its range.
+class Predicts:
+    """What each task supplies: a `legend`, and results when it is called. Threads share one.
+
+    `bands` are those that the run was trained on, with its range. The class `result` draws the
+    frames of a video.
     """
 
     legend: Legend
-    bands: Bands | None
+    bands: Bands | None = None
+    result: type[Result] = Result
 
-    def __call__(self, images: Sequence[Image.Image]) -> Sequence[Any]: ...
+    def __call__(self, images: Sequence[Image.Image]) -> Sequence[Any]:
+        raise NotImplementedError
 
     def batch_size(self, size: tuple[int, int]) -> int:
         """How many images of this width and height it pays to give it together."""
+        return 1
+
+    def writer(self, request: Request) -> Writer:
+        return JsonList(self.legend)
+
+    def destination(self, writer: Writer, out: Path, names: Sequence[str]) -> Place | None:
+        """The data set that `out` belongs to, if the `writer` writes labels."""
+        return None
+
+    def metadata(self) -> dict[str, Any]:
+        """What an ONNX file needs, beside its graph, to give the same results. It is plain data."""
+        return {"classes": list(self.legend.classes), **as_settings(self.bands)}
 
 
 class Model(Generic[R]):
@@ -44,6 +69,9 @@ class Model(Generic[R]):
         self._predictor = predictor
         self._bands = renumbered(predictor.bands, bands)
         self._batches = Shrinking()
+
+    def __repr__(self) -> str:
+        return f"<Model that gives a {self._predictor.result.__name__} of {some(self.classes, 6)}>"
 
     @property
     def classes(self) -> list[str]:
@@ -72,8 +100,9 @@ class Model(Generic[R]):
         return results if several else results[0]
 
     def _results(self, images: Sequence[Any]) -> Iterator[R]:
-        for start in range(0, len(images), _LOT):
-            yield from self._predict([self._read(x) for x in images[start : start + _LOT]])
+        for start in range(0, len(images), _DECODED_AT_ONCE):
+            batch = images[start : start + _DECODED_AT_ONCE]
+            yield from self._predict([self._read(x) for x in batch])
 
     def _predict(self, images: Sequence[Image.Image]) -> list[R]:
         return [x for results in self._batches.map(self._predictor, images) for x in results]

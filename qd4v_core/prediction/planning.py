@@ -12,9 +12,8 @@ from pathlib import Path
 from qd4v_core.errors import raise_problems
 from qd4v_core.prediction.journal import Journal
 from qd4v_core.prediction.sources import Frames, Images
-from qd4v_core.prediction.writer import Writer
+from qd4v_core.prediction.writer import Place, Writer
 from qd4v_core.storage.ownership import Record
-from qd4v_dense.data.prelabels.destination import Destination
 
 _SHOWN = 5
 
@@ -28,7 +27,7 @@ class Planner:
     files: Callable[[str], list[str]]
     journal: Journal
     record: Record
-    place: Destination | None
+    place: Place | None
 
     def done(self) -> set[str]:
         """By this job before. A corrected result counts, and a video goes on from one place."""
@@ -68,7 +67,9 @@ class Planner:
             elif resume:
                 if self._is_whole(name) and not self._has_changed(name):
                     kept.add(name)
-            elif self._is_in_place(name) and not self.journal.repeats(name):
+            elif place.is_in_place(name, self.source.paths[name]) and not self.journal.repeats(
+                name
+            ):
                 lost.append(f"{labels[0]}: labels {name} already.")
         heading = (
             "These labels would be lost. To keep them and predict the other images, pass --resume. "
@@ -101,7 +102,9 @@ class Planner:
     def _taken(self, names: list[str]) -> list[str]:
         out, problems = self.record.folder, []
         others = {self._result_of(x): stamp for x, stamp in self.journal.of_other_jobs().items()}
-        names = [x for x in names if others.get(self._result_of(x)) not in (None, self._stamp(x))]
+        names = [
+            x for x in names if others.get(self._result_of(x)) not in (None, self.source.stamp(x))
+        ]
         listed = set()
         if names and self.writer.shared and self.record.owns(self.writer.shared[0]):
             listed = {name for name, _ in self.writer.read(out / self.writer.shared[0])}
@@ -110,9 +113,6 @@ class Planner:
             if written or name in listed or self._labels_of(name):
                 problems.append(f"{name}: has a result in {out}, from another folder or video.")
         return problems
-
-    def _stamp(self, name: str) -> str:
-        return self.source.stamp(name)
 
     def _result_of(self, name: str) -> str:
         return next(iter(self.files(name)), name)
@@ -130,17 +130,7 @@ class Planner:
         return not is_frame or all((self.record.folder / x).exists() for x in self.files(name))
 
     def _has_changed(self, name: str) -> bool:
-        return self.journal.earlier.get(name, self._stamp(name)) != self._stamp(name)
-
-    def _is_in_place(self, name: str) -> bool:
-        """Whether training can read its pre-label, which the user may then have accepted."""
-        assert self.place is not None
-        path = self.source.paths[name]
-        return (
-            self.place.image_of(name, path) is not None
-            or self.place.is_training_data(self.place.out)
-            or path.resolve().is_relative_to(self.place.home.resolve())
-        )
+        return self.journal.earlier.get(name, self.source.stamp(name)) != self.source.stamp(name)
 
 
 def _is_same(first: Path, second: Path) -> bool:

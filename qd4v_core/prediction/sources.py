@@ -15,7 +15,8 @@ from qd4v_core.data.decoding.survey import look_at, warn_of_darkness, within_mem
 from qd4v_core.data.finding.files import find_files, find_images
 from qd4v_core.data.finding.results import OVERLAYS, is_prelabel
 from qd4v_core.errors import InputError, raise_problems, some
-from qd4v_core.prediction.videos import VIDEOS, VideoReader, is_video, upright
+from qd4v_core.prediction.display import upright
+from qd4v_core.prediction.videos import VIDEOS, VideoReader, is_video
 from qd4v_core.prediction.writer import Named
 from qd4v_core.progress import log
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,7 @@ from qd4v_core.data.decoding.kinds import ANIMATIONS
 from qd4v_core.data.finding.files import open_file
 from qd4v_core.errors import InputError
 from qd4v_core.prediction.display import turn_of
-from qd4v_core.prediction.display import upright as upright
 from qd4v_core.shrinking import raise_if_out_of_memory
-from qd4v_core.storage.ownership import atomic_path
 
 VIDEOS = (
     *(".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
@@ -149,16 +147,16 @@ def _stated_seconds(container: Any, stream: Any) -> float:
 
 @contextmanager
 def writing_video(
-    path: Path, like: VideoReader, size: tuple[int, int]
+    target: AbstractContextManager[Path], like: VideoReader, size: tuple[int, int]
 ) -> Iterator[Callable[[Image.Image, float], None]]:
     """Gives a function that adds a frame at a time in seconds. If the work is stopped, the frames
-    so far still make a whole file.
+    so far still make a whole file. `target` gives the path, and puts the file in place.
     """
     import av
 
     tick, last, stopped = 1 / (like.rate * _TICKS), -1, None
     with (
-        atomic_path(path) as partial,
+        target as partial,
         partial.open("wb") as file,
         av.open(file, "w", "mp4") as video,
     ):

@@ -1,19 +1,44 @@
 """What ``qd4v predict`` needs of a format."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
 
-from qd4v_dense.inference.results import Legend
-
-if TYPE_CHECKING:
-    from qd4v_dense.data.prelabels.destination import Destination
+from qd4v_core.prediction.results import Legend
+from qd4v_core.storage.ownership import Record
 
 # Each image's name and its entry, in order. They are read from disk anew at each call.
 Entries = Callable[[], Iterator[tuple[str, Any]]]
+
+
+class Request(NamedTuple):
+    """The flags that say what is written."""
+
+    out: Path
+    format: str | None = None
+    map_back: bool = False
+
+
+class Place(Protocol):
+    """The data set that labels are written into. An image has its name and its own path."""
+
+    out: Path
+    record: Record
+
+    def require_listed(self, names: Sequence[str]) -> None:
+        """Refuses images whose labels training would not read."""
+
+    def image_of(self, name: str, source: Path) -> Path | None:
+        """The data set's image that labels of this name would go with."""
+
+    def labels_of(self, name: str, source: Path) -> list[Path]:
+        """The files that label it already."""
+
+    def is_in_place(self, name: str, source: Path) -> bool:
+        """Whether training can read its pre-label, which the user may then have accepted."""
 
 
 class Named(NamedTuple):
@@ -25,17 +50,17 @@ class Named(NamedTuple):
 
 
 class Encoded(NamedTuple):
-    """The contents of an image's own files, and what the shared ones need of it, as plain data."""
+    """The contents of an image's own files, and what the shared one needs of it, as plain data."""
 
     files: Sequence[bytes] = ()
     entry: Any = None
 
 
 class Writer:
-    """Each image may have files of its own, and all may have a part in the `shared` ones.
+    """Each image may have files of its own, and all may have a part in a `shared` one.
 
     A format that is a data set has a `key`, and keeps its images in `image_folder`. Labels have
-    the `kind` under which training finds them.
+    the `kind` under which training finds them. A job goes on only with the same `identity`.
     """
 
     key: str | None = None
@@ -43,6 +68,7 @@ class Writer:
     shared: Sequence[str] = ()
     image_folder = "images"
     overlays = False
+    identity: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, legend: Legend) -> None:
         self.legend = legend
@@ -54,8 +80,8 @@ class Writer:
         """Several threads call it at once."""
         raise NotImplementedError
 
-    def finish(self, entries: Entries) -> Sequence[Iterable[str]]:
-        """The text of each shared file, a piece at a time."""
+    def finish(self, entries: Entries) -> Iterable[str]:
+        """The text of the shared file, a piece at a time."""
         return []
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:
@@ -70,8 +96,8 @@ class Writer:
         """For results that are not labels, but may be moved among some: see `fit_into`."""
         return {}
 
-    def fit_into(self, place: Destination) -> dict[str, str]:
-        """Take on the meaning of the labels that are there, or refuse.
+    def fit_into(self, place: Any) -> dict[str, str]:
+        """Take on the meaning of the labels in its predictor's `destination`, or refuse.
 
         Gives the text of each list of classes to write, by its name.
         """
@@ -80,13 +106,34 @@ class Writer:
     def check(self, names: Sequence[str]) -> None:
         """Refuse, before any work, the names that the format cannot hold."""
 
-    def is_familiar(self, path: Path) -> bool:
-        """Whether the first release, which kept no record of its results, could have written it."""
-        return False
 
-    def is_unedited(self, path: Path, out: Path, name: str, image: Path) -> bool:
-        """Whether it is plainly that release's file for this image."""
-        return False
+class JsonList(Writer):
+    """One file with a list of entries, each of which names its image. By default an image has one
+    entry, with the fields of its result.
+    """
+
+    shared: Sequence[str] = ("results.json",)
+    overlays = True
+
+    def entries_of(self, result: Any) -> Iterable[dict[str, Any]]:
+        return [result._values()]
+
+    def encode(self, named: Named, result: Any) -> Encoded:
+        source: dict[str, Any] = {"file_name": named.name}
+        if named.frame is not None:
+            source.update(frame=named.frame, seconds=named.seconds)
+        return Encoded(entry=[{**source, **entry} for entry in self.entries_of(result)])
+
+    def finish(self, entries: Entries) -> Iterable[str]:
+        yield from json_list(json.dumps(x) for _, own in entries() for x in own)
+        yield "\n"
+
+    def read(self, path: Path) -> Iterator[tuple[str, Any]]:
+        with path.open(encoding="utf-8") as file:
+            for line in file:
+                if line.startswith("{"):
+                    entry = json.loads(line.rstrip(",\n"))
+                    yield entry["file_name"], [entry]
 
 
 def renamed(name: str, suffix: str, folder: str = "") -> str:

@@ -12,6 +12,7 @@ import filelock
 from qd4v_core.errors import InputError, raise_problems
 from qd4v_core.storage.ownership import (
     OUTPUTS,
+    Folder,
     Record,
     checksum_of,
     in_the_way,
@@ -68,7 +69,7 @@ class Outputs:
         heading = f"These files would be lost. Move them, or choose another {flag}:"
         raise_problems(heading, list(dict.fromkeys(problems)), 5)
 
-    def __enter__(self) -> Outputs:
+    def __enter__(self) -> Folder:
         folder = self.record.folder
         if not self._locked:
             self._stack.enter_context(working_alone(folder, self._flag))
@@ -77,7 +78,7 @@ class Outputs:
         for name in self._adopted:
             self.record.note(name, checksum_of(folder / name))
         self._stack.enter_context(recording(self.record))
-        return self
+        return Folder(self.record)
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()

@@ -1,54 +1,25 @@
-"""What a loaded model gives for one image."""
+"""What a segmenter or a detector gives for one image."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 
-from qd4v_dense.boxes.drawing import draw_caption, draw_detections
+from qd4v_core.errors import some
+from qd4v_core.prediction.results import Legend, Marks, Result
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_dense.data.masks.drawing import Palette
 from qd4v_dense.data.masks.overlays import overlay
 from qd4v_dense.inference.object_masks import ObjectMasks, whole_masks
 
-Marks = Mapping[str, np.ndarray]  # all that is drawn on an image, which a video's log keeps
+_MOST_NAMED = 6  # classes in a repr
 
 
-class Legend(NamedTuple):
-    """What a model's numbers stand for. A detector's boxes are drawn from `threshold` on."""
-
-    classes: list[str]
-    palette: Palette = ()
-    keypoints: Sequence[str] = ()
-    masks: bool = False  # whether each object has one
-    threshold: float = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    """`image` is the upright RGB image that the model saw."""
-
-    image: Image.Image = field(repr=False)
-    _legend: Legend = field(repr=False)
-
-    def plot(self) -> Image.Image:
-        """A copy of the image, with the result drawn on it."""
-        return draw(self.image, self._marks(), self._legend)
-
-    def _marks(self) -> Marks:
-        raise NotImplementedError
-
-    def _remarks(self) -> list[str]:
-        """For ``qd4v predict`` to say, each after the number of images that it is true of."""
-        return []
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class SegmentationResult(Result):
     """Both are (H, W). `mask` has positions in the model's `classes` as uint8, and `confidence`
     each pixel's probability of that class as float32.
@@ -56,8 +27,7 @@ class SegmentationResult(Result):
 
     mask: np.ndarray
     confidence: np.ndarray
-    _probabilities_of: Callable[[Image.Image], np.ndarray] | None = field(default=None, repr=False)
-    _remark: str = field(default="", repr=False)
+    _probabilities_of: Callable[[Image.Image], np.ndarray] | None = None
 
     @cached_property
     def probabilities(self) -> np.ndarray:
@@ -69,19 +39,24 @@ class SegmentationResult(Result):
         """A pickle holds the probabilities, and not the model that would give them."""
         return {**vars(self), "probabilities": self.probabilities, "_probabilities_of": None}
 
-    def _remarks(self) -> list[str]:
-        return [self._remark] if self._remark else []
+    def _summary(self) -> str:
+        fractions = np.bincount(self.mask.ravel()) / self.mask.size
+        largest = [x for x in np.argsort(-fractions, kind="stable") if fractions[x]]
+        return some([f"{self._legend.classes[x]} {fractions[x]:.1%}" for x in largest], _MOST_NAMED)
 
     def _marks(self) -> Marks:
         return {"mask": self.mask}
 
+    @staticmethod
+    def _draw(image: Image.Image, marks: Marks, legend: Legend) -> Image.Image:
+        return overlay(image, marks["mask"], legend.palette, legend.classes)
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class DetectionResult(Result):
     """The objects, with the highest score first. Coordinates are in the image's pixels."""
 
-    _found: Detections = field(repr=False)
-    _remark: str = ""
+    _found: Detections
 
     @property
     def boxes(self) -> np.ndarray:
@@ -109,43 +84,23 @@ class DetectionResult(Result):
             return None
         return whole_masks(paste(self._found, self.image.size), self.image.size)
 
-    def _remarks(self) -> list[str]:
-        return [self._remark] if self._remark else []
+    @property
+    def _likely(self) -> Detections:
+        """Those that are drawn, and that become labels."""
+        return self._found.select(self._found.scores >= self._legend.threshold)
 
-    def __repr__(self) -> str:
-        return f"DetectionResult(boxes={self.boxes}, scores={self.scores}, labels={self.labels})"
-
-    def _marks(self) -> Marks:
-        shown = self._found.select(self._found.scores >= self._legend.threshold)
-        return {name: x.numpy() for name, x in shown._asdict().items() if x is not None}
-
-
-@dataclass(frozen=True, eq=False)
-class ReadoutResult(Result):
-    """A classifier has a `label`, which is a position in the model's `classes`, and the
-    `probabilities` of all. A regressor has `values`, and for keypoints also `keypoints` (K, 2).
-    """
-
-    label: int | None = None
-    probabilities: np.ndarray | None = None
-    values: np.ndarray | None = None
-    keypoints: np.ndarray | None = None
+    def _summary(self) -> str:
+        counts = Counter(self._likely.classes.tolist())
+        named = [f"{count} {self._legend.classes[x]}" for x, count in counts.most_common()]
+        likely = f"{some(named, _MOST_NAMED) or 'nothing'} from a score of"
+        return f"{likely} {self._legend.threshold:.2f}; {len(self.scores)} in all"
 
     def _marks(self) -> Marks:
-        names = self._legend.classes
-        if self.keypoints is not None:
-            return {"caption": np.array(""), "points": self.keypoints}
-        if self.label is not None and self.probabilities is not None:
-            return {"caption": np.array(f"{names[self.label]} {self.probabilities.max():.2f}")}
-        assert self.values is not None
-        lines = (f"{name}: {x:.6g}" for name, x in zip(names, self.values, strict=True))
-        return {"caption": np.array("\n".join(lines))}
+        return {name: x.numpy() for name, x in self._likely._asdict().items() if x is not None}
 
+    @staticmethod
+    def _draw(image: Image.Image, marks: Marks, legend: Legend) -> Image.Image:
+        from qd4v_dense.boxes.drawing import draw_detections  # which imports matplotlib
 
-def draw(image: Image.Image, marks: Marks, legend: Legend) -> Image.Image:
-    if "mask" in marks:
-        return overlay(image, marks["mask"], legend.palette, legend.classes)
-    if "caption" in marks:
-        return draw_caption(image, str(marks["caption"]), marks.get("points"))
-    found = Detections(**{name: torch.from_numpy(x) for name, x in marks.items()})
-    return draw_detections(image, found, legend.classes, 0)
+        found = Detections(**{name: torch.from_numpy(x) for name, x in marks.items()})
+        return draw_detections(image, found, legend.classes, 0)

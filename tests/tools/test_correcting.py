@@ -267,7 +267,9 @@ def test_yolos_classes_have_the_numbers_that_the_run_was_trained_with(backbone, 
     if task == "segmenter":
         qd4v.train_seg(data=data, backbone=backbone, work_dir=run)
     else:
-        qd4v.train_det(data=data, backbone=backbone, work_dir=run, cfg_options=DETECTOR)
+        qd4v.train_det(
+            "boxes_qd.yaml", data=data, backbone=backbone, work_dir=run, cfg_options=DETECTOR
+        )
     data = data.rename(tmp_path / "moved")
     flags = {} if task == "segmenter" else {"min_score": 0}
     (path,) = qd4v.predict(run, data / "images/0.jpg", out=tmp_path / "out", format="yolo", **flags)

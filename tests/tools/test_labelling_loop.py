@@ -83,7 +83,7 @@ class Game:
             if self.segments:
                 qd4v.train_seg(**flags, folds=0)
             else:
-                qd4v.train_det(**flags, cfg_options=DETECTOR)
+                qd4v.train_det("boxes_qd.yaml", **flags, cfg_options=DETECTOR)
             self.runs[learnt] = run
         return self.runs[learnt]
 

@@ -2,6 +2,7 @@
 
 import json
 import zlib
+from contextlib import nullcontext
 from fractions import Fraction
 from importlib.metadata import version
 
@@ -158,7 +159,7 @@ def test_the_same_frames_always_make_the_same_file(tmp_path):
     for _ in range(100):
         litter = [chance.bytes(size) for size in chance.integers(10, 60_000, 60)]
         del litter
-        with writing_video(tmp_path / "b.mp4", like, (96, 64)) as add:
+        with writing_video(nullcontext(tmp_path / "b.mp4"), like, (96, 64)) as add:
             for number, frame in enumerate(frames):
                 add(frame, number / 30)
         checksums.add(zlib.crc32((tmp_path / "b.mp4").read_bytes()))

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,57 +9,44 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from qd4v_core.data.decoding.bands import as_settings
-from qd4v_core.exporting.job import INPUT, Outputs, Trial
 from qd4v_core.exporting.resizing import bicubic
-from qd4v_tools.readout.data.sources import Source
+from qd4v_core.exporting.runtime import INPUT, Outputs
 from qd4v_tools.readout.data.views import View, random_crop
-from qd4v_tools.readout.evaluation import read_like
 from qd4v_tools.readout.features import features_of
 from qd4v_tools.readout.prediction import Predictor
 from qd4v_tools.readout.scoring import align, score_one, widened
-from qd4v_tools.readout.store import CROPS, Readout, load_readout
+from qd4v_tools.readout.store import Readout
 
 _TOLERANCE = 0.02
 
 
 class ExportedReadout:
-    def __init__(self, run: Path) -> None:
-        self.run = run
-        self.readout = readout = load_readout(run)
+    def __init__(self, readout: Readout) -> None:
+        self.readout = readout
         readout.settings.precision = "float32"
         self.module: nn.Module = _Whole(copy.deepcopy(readout))
         self.output = "probabilities" if readout.kind == "classes" else "values"
         self.axes = {INPUT: {0: "batch", 1: "height", 2: "width"}, self.output: {0: "batch"}}
-        self.metadata: dict[str, Any] = {
-            "classes": readout.names,
-            **as_settings(readout.settings.bands_in_range),
-        }
-        if readout.crops:
-            self.metadata["expects"] = CROPS
+        self.predictor = Predictor(readout, torch.device("cpu"))
+        self.metadata = self.predictor.metadata()
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
-        (result,) = Predictor(self.readout, torch.device("cpu"))([image])
+        (result,) = self.predictor([image])
         wanted = getattr(result, self.output)
         error = np.abs(outputs[self.output][0] - wanted).mean()
         return bool(error <= _TOLERANCE * max(1e-3, np.abs(wanted).max()))
 
-    def trial(self, data: Path | None) -> Trial:
-        readout, settings = self.readout, self.readout.settings
-        source = Source.parse(str(data or settings.named("data")))
-        whole, where = read_like(source, settings, readout.kind, readout.crops), str(source.path)
-        splitter = whole.splitter(source.path, settings)
-        fit, unseen = splitter.for_trial(whole.by_split(), readout.record, self.run)
+    def read(self, data: Any, row: int) -> Image.Image:
+        return data.whole.images[row].read()
 
-        def score(rows: Sequence[int], each: Iterable[Outputs]) -> float:
-            own = align(whole.take(rows), readout.kind, readout.names, where)
-            values = np.concatenate([x[self.output] for x in each])
-            if readout.kind == "keypoints":  # which are scored as fractions of the image
-                sizes = [image.read().size * (len(readout.names) // 2) for image in own.images]
-                values = values / np.array(sizes)
-            return score_one(widened(torch.from_numpy(values), own), own)[readout.metric] or 0
-
-        return Trial(fit, unseen, lambda row: whole.images[row].read(), score, readout.metric)
+    def score(self, data: Any, rows: Sequence[int], each: Iterable[Outputs]) -> float:
+        readout = self.readout
+        own = align(data.whole.take(rows), readout.kind, readout.names, str(data.splitter.root))
+        values = np.concatenate([x[self.output] for x in each])
+        if readout.kind == "keypoints":  # which are scored as fractions of the image
+            sizes = [image.read().size * (len(readout.names) // 2) for image in own.images]
+            values = values / np.array(sizes)
+        return score_one(widened(torch.from_numpy(values), own), own)[readout.metric] or 0
 
 
 class _Whole(nn.Module):

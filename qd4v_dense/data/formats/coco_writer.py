@@ -9,12 +9,13 @@ from typing import Any
 
 from pycocotools import mask as coco_masks
 
+from qd4v_core.prediction.results import Legend
 from qd4v_core.prediction.writer import Encoded, Entries, Named, Writer, json_list, numbered
 from qd4v_dense.data.boxes.run_lengths import rings_to_coco
 from qd4v_dense.data.prelabels.destination import Destination
 from qd4v_dense.data.prelabels.shapes import DESCRIPTION, Dense, Shape, shapes_of
 from qd4v_dense.inference.plain import coco_entries
-from qd4v_dense.inference.results import DetectionResult, Legend
+from qd4v_dense.inference.results import DetectionResult
 
 
 class Coco(Writer):
@@ -75,7 +76,7 @@ class Coco(Writer):
                 yield {"category_id": shape.label + 1, **box, **_outline(shape, size)}
             return
         shapes = shapes_of(result) if self.legend.masks and not self.exact else None
-        for index, (label, entry) in enumerate(coco_entries(result._found, size)):
+        for index, (label, entry) in enumerate(coco_entries(result._likely, size)):
             entry.setdefault("segmentation", [])
             if shapes:
                 entry.update(_outline(shapes[index], size))
@@ -84,7 +85,7 @@ class Coco(Writer):
                 entry["keypoints"][2::3] = [2] * count
             yield {"category_id": label + 1, **entry}
 
-    def finish(self, entries: Entries) -> list[Iterable[str]]:
+    def finish(self, entries: Entries) -> Iterable[str]:
         categories = self._categories()
 
         def renumbered(entry: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +108,7 @@ class Coco(Writer):
         }
         start = f'{{"info": {json.dumps({"description": DESCRIPTION})}, "licenses": []'
         parts = (chain([f',\n"{k}": '], json_list(map(json.dumps, x))) for k, x in lists.items())
-        return [chain([start], *parts, ["}\n"])]
+        return chain([start], *parts, ["}\n"])
 
 
 def _outline(shape: Shape, size: tuple[int, int]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Writes CVAT's XML, which it imports as "CVAT 1.1"."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement
@@ -53,10 +53,7 @@ class Cvat(Writer):
             nodes += [(tag, {"label": label, **own, **usual}) for tag, label, own in parts]
         return Encoded(entry=[result.image.size, nodes])
 
-    def finish(self, entries: Entries) -> list[Iterable[str]]:
-        return [self._document(entries)]
-
-    def _document(self, entries: Entries) -> Iterator[str]:
+    def finish(self, entries: Entries) -> Iterator[str]:
         meta, count = Element("meta"), sum(1 for _ in entries())
         labels = add(add(meta, "task", name=DESCRIPTION, size=count, mode="annotation"), "labels")
         drawn = (own["label"] for _, (_, nodes) in entries() for _, own in nodes)

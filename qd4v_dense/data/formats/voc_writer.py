@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from qd4v_core.data.finding.parts import MASKS
 from qd4v_core.data.finding.results import VOC_MASKS, is_prelabel
 from qd4v_core.errors import InputError, raise_problems, some
+from qd4v_core.prediction.results import Legend
 from qd4v_core.prediction.writer import Encoded, Entries, Named, Writer, renamed
 from qd4v_dense.data.masks.drawing import Palette, default_palette
 from qd4v_dense.data.masks.labels import Labels
@@ -17,7 +18,7 @@ from qd4v_dense.data.prelabels.destination import Destination
 from qd4v_dense.data.prelabels.masks import MaskValues, class_list_of, values_in
 from qd4v_dense.data.prelabels.shapes import DESCRIPTION, background_of, shapes_of
 from qd4v_dense.data.prelabels.texts import add, as_xml, require_text
-from qd4v_dense.inference.results import DetectionResult, Legend, SegmentationResult
+from qd4v_dense.inference.results import DetectionResult, SegmentationResult
 
 _LABEL_MAP = "labelmap.txt"
 _BLACK = (0, 0, 0)
@@ -36,8 +37,8 @@ class _Voc(Writer):
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:
         return ((f"{stem}.jpg", None) for stem in path.read_text("utf-8").split("\n") if stem)
 
-    def finish(self, entries: Entries) -> list[Iterable[str]]:
-        return [dict.fromkeys(f"{PurePosixPath(name).with_suffix('')}\n" for name, _ in entries())]
+    def finish(self, entries: Entries) -> Iterable[str]:
+        return dict.fromkeys(f"{PurePosixPath(name).with_suffix('')}\n" for name, _ in entries())
 
 
 class VocBoxes(_Voc):

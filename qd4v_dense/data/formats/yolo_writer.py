@@ -8,6 +8,7 @@ import yaml
 
 from qd4v_core.data.finding.results import is_unedited
 from qd4v_core.errors import InputError, some
+from qd4v_core.prediction.results import Legend
 from qd4v_core.prediction.writer import Encoded, Named, Writer, renamed
 from qd4v_core.progress import quietly
 from qd4v_dense.data.formats.yolo_settings import Skeleton, read_settings
@@ -15,7 +16,6 @@ from qd4v_dense.data.prelabels.destination import Destination
 from qd4v_dense.data.prelabels.shapes import DESCRIPTION, Dense, Shape, background_of, shapes_of
 from qd4v_dense.data.prelabels.texts import require_text
 from qd4v_dense.data.prelabels.tracing import joined
-from qd4v_dense.inference.results import Legend
 
 _SETTINGS, _LABELS = "data.yaml", "labels"
 

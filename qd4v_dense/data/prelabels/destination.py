@@ -83,9 +83,14 @@ class Destination:
         return trees
 
     def is_training_data(self, folder: Path) -> bool:
-        """Whether it lies in the folder that the run was trained on."""
-        root = self.origin.root
-        return root is not None and folder.resolve().is_relative_to(root)
+        return self.origin.holds(folder)
+
+    def is_in_place(self, name: str, source: Path) -> bool:
+        return (
+            self.image_of(name, source) is not None
+            or self.is_training_data(self.out)
+            or source.resolve().is_relative_to(self.home.resolve())
+        )
 
     def label_files(self) -> list[Path]:
         """Those in the format that will be written."""
@@ -131,11 +136,10 @@ class Destination:
         free = next(folder for folder in folders if not folder.exists())
         return f"choose a folder of its own as --out, such as {free}"
 
-    def image_of(self, name: str, source: Path | None = None) -> Path | None:
-        """The data set's image that labels of this name would go with."""
+    def image_of(self, name: str, source: Path) -> Path | None:
         if self.tree is None:
             return None
-        if source is not None and _absolute(source) in self._paths:
+        if _absolute(source) in self._paths:
             return _absolute(source)
         path = self._images / name
         return self._by_key.get(_key(path, self.tree.place_of(path.parent)))
@@ -149,8 +153,7 @@ class Destination:
     def _paths(self) -> Collection[Path]:
         return {file.path for file in self.tree.images()} if self.tree else ()
 
-    def labels_of(self, name: str, source: Path | None = None) -> list[Path]:
-        """The files that label the image of this name already."""
+    def labels_of(self, name: str, source: Path) -> list[Path]:
         image = self.image_of(name, source)
         return [*self._labels.get(image, ()), *self._labels.get(name, ())]
 

@@ -13,6 +13,7 @@ from qd4v_core.data.finding.nearest import Nearest
 from qd4v_core.data.finding.parts import MASKS
 from qd4v_core.data.finding.results import CLASS_LIST
 from qd4v_core.errors import InputError, some
+from qd4v_core.prediction.results import Legend
 from qd4v_core.progress import quietly
 from qd4v_dense.data.masks.census import Census, take_census
 from qd4v_dense.data.masks.class_lists import ClassList, list_files, read_class_list
@@ -22,7 +23,6 @@ from qd4v_dense.data.masks.labels import UNKNOWN, Labels
 from qd4v_dense.data.masks.layouts import Layout, Pair
 from qd4v_dense.data.prelabels.destination import Destination
 from qd4v_dense.inference.plain import Masks, class_list, encode_png
-from qd4v_dense.inference.results import Legend
 
 
 class MaskValues:

@@ -1,21 +1,34 @@
 """What a run remembers of the data that it was trained on, so that pre-labels fit into it."""
 
-import json
+from __future__ import annotations
+
+import hashlib
+import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from qd4v_core.storage.tensor_files import open_safetensors
-
 CLASS_NUMBERS = "class_numbers"  # a key of a run's record
 
 
 class Origin(NamedTuple):
-    """`numbering` has the names of the classes by the numbers that YOLO's files gave them."""
+    """`root` is a digest of the data's folder, so an exported file does not give its path away.
+    `numbering` has the names of the classes by the numbers that YOLO's files gave them.
+    """
 
-    root: Path | None = None
+    root: str | None = None
     numbering: Mapping[int, str] = {}
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any]) -> Origin:
+        """From JSON, whose keys are text."""
+        return cls(stored["root"], {int(key): name for key, name in stored["numbering"].items()})
+
+    def holds(self, folder: Path) -> bool:
+        """Whether it lies in the folder that the run was trained on."""
+        folder = folder.resolve()
+        return self.root in map(_digest, (folder, *folder.parents))
 
 
 def class_numbers(items: Iterable[object]) -> dict[str, str]:
@@ -25,11 +38,10 @@ def class_numbers(items: Iterable[object]) -> dict[str, str]:
     return {str(number): name for own, _ in counts.most_common(1) for number, name in own}
 
 
-def origin_of(model: Path) -> Origin:
-    """Of a model's file that has been loaded, and so is known to be whole."""
-    with open_safetensors(model) as file:
-        header: dict[str, Any] = json.loads(file.metadata()["qd4v"])
-    config, numbers = header.get("config") or {}, header.get("record", {}).get(CLASS_NUMBERS) or {}
-    root = config.get("QD4V.DATA.ROOT") or (config.get("dataset") or {}).get("root")
-    numbering = {int(number): name for number, name in numbers.items()}
-    return Origin(Path(root) if root else None, numbering)
+def origin_of(data: Path | str | None, record: Mapping[str, Any]) -> Origin:
+    root = _digest(Path(data)) if data else None
+    return Origin.read({"root": root, "numbering": record.get(CLASS_NUMBERS) or {}})
+
+
+def _digest(folder: Path) -> str:
+    return hashlib.sha256(os.fsencode(folder)).hexdigest()

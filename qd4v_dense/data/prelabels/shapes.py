@@ -31,7 +31,10 @@ def background_of(classes: Sequence[str]) -> int | None:
 
 
 def shapes_of(result: Dense) -> list[Shape]:
-    """The background gets no shape. An object whose mask has no pixel is outlined by its box."""
+    """The background gets no shape. An object whose mask has no pixel is outlined by its box.
+
+    Whatever a data set holds is trained on as truth, so it gets only the likely objects.
+    """
     if isinstance(result, SegmentationResult):
         skipped = background_of(result._legend.classes)
         regions = [own for own in trace_classes(result.mask) if own.label != skipped]
@@ -40,15 +43,19 @@ def shapes_of(result: Dense) -> list[Shape]:
             Shape(label, _confidence(result, label, box), box, [ring])
             for (label, ring), box in zip(regions, boxes, strict=True)
         ]
-    size, shapes = result.image.size, []
-    masks = None if result._found.masks is None else paste(result._found, size)
-    for index, box in enumerate(result.boxes.astype(float).round(2).tolist()):
-        shape = Shape(int(result.labels[index]), round(float(result.scores[index]), 4), box)
+    size = result.image.size
+    found = result._likely
+    masks = None if found.masks is None else paste(found, size)
+    shapes = []
+    for index, box in enumerate(found.boxes.double().numpy().round(2).tolist()):
+        shape = Shape(int(found.classes[index]), round(float(found.scores[index]), 4), box)
         if masks is not None:
             frame = np.array(box)[[[0, 1], [2, 1], [2, 3], [0, 3]]]
             shape = shape._replace(rings=trace_object(masks[index], size) or [frame])
-        if result.keypoints is not None:
-            shape = shape._replace(keypoints=result.keypoints[index, :, :2].astype(float).round(2))
+        if found.keypoints is not None:
+            shape = shape._replace(
+                keypoints=found.keypoints[index, :, :2].double().numpy().round(2)
+            )
         shapes.append(shape)
     return shapes
 

@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,73 +14,56 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qd4v_core.data.decoding.bands import as_settings
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.data.finding.words import SPLITS
-from qd4v_core.errors import all_at_once
-from qd4v_core.exporting.job import INPUT, Outputs, Trial
 from qd4v_core.exporting.loops import MARKS
 from qd4v_core.exporting.resizing import bilinear
+from qd4v_core.exporting.runtime import INPUT, Outputs
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.config import bands_of, tiling_of
+from qd4v_dense.det.config import tiling_of
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.inference import detect
-from qd4v_dense.det.task.reading import check_labels, open_data, splitter_of
-from qd4v_dense.det.task.scale import override_scale
-from qd4v_dense.det.task.store import load_detector
+from qd4v_dense.det.task.predictor import Predictor
+from qd4v_dense.det.task.store import Detector
 from qd4v_dense.exporting.boxes import fused, pasted
 from qd4v_dense.exporting.tiles import merged, tiles_of, whole_in
+from qd4v_dense.inference.detectors import detections_of
 
 _COMPARED, _TOLERANCE = 10, 0.05  # the best scores, and their median error
 
 
 class ExportedDetector:
-    def __init__(self, run: Path, whole_scenes: bool | None = None) -> None:
-        self.run = run
-        self.detector = detector = load_detector(run)
-        detector.model.precision, cfg = "float32", detector.cfg
-        override_scale(cfg, detector.record, None, whole_scenes)
+    def __init__(self, detector: Detector, flags: Mapping[str, Any]) -> None:
+        detector.model.precision = "float32"
+        self.predictor = Predictor(detector, torch.device("cpu"), flags)
+        cfg = self.predictor.cfg
         self.module: nn.Module = _Whole(copy.deepcopy(detector.model), cfg)
         sides, objects = {1: "height", 2: "width"}, {0: "objects"}
         self.axes = {INPUT: sides, **dict.fromkeys(("boxes", "scores", "labels"), objects)}
-        self.metadata = {
-            "classes": detector.classes,
-            "threshold": detector.record["fit"]["threshold"],
-            **as_settings(bands_of(cfg)),
-        }
+        self.metadata = self.predictor.metadata()
         if cfg.MODEL.MASK_ON:
             self.axes["masks"] = {**objects, **sides}
         if cfg.MODEL.KEYPOINT_ON:
-            self.axes["keypoints"], self.metadata["keypoints"] = objects, cfg.QD4V.DATA.KEYPOINTS
+            self.axes["keypoints"] = objects
         if cfg.MODEL.MASK_ON:
             self.axes["box_masks"] = objects
         self.axes |= {name: {0: name} for name in MARKS}
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
-        wanted = detect(self.detector.model, self.detector.cfg, image, each=False).fused
+        (wanted,) = self.predictor([image])
         ours, theirs = (
             np.pad(x, (0, _COMPARED))[:_COMPARED] for x in (outputs["scores"], wanted.scores)
         )
         return bool(np.median(np.abs(ours - theirs)) <= _TOLERANCE)
 
-    def trial(self, data: Path | None) -> Trial:
-        cfg, classes = self.detector.cfg, len(self.detector.classes)
-        settings = cfg.QD4V.DATA
-        if data is not None:
-            settings.ROOT, settings.SPLITS, settings.LAYOUT = str(data.resolve()), SPLITS, "auto"
-        with all_at_once():
-            truths = check_labels(cfg, open_data(cfg).splits).truths
-        fit, unseen = splitter_of(cfg, truths).for_trial(truths, self.detector.record, self.run)
+    def read(self, data: object, truth: GroundTruth) -> Image.Image:
+        return read_image(truth.image, self.predictor.bands)
 
-        def score(own: Sequence[GroundTruth], each: Iterable[Outputs]) -> float:
-            keys = ("boxes", "scores", "labels")
-            found = [Detections(*(torch.from_numpy(x[key]) for key in keys)) for x in each]
-            return float(Ranking(found, own, classes, settings.RULE).means()[0])
-
-        return Trial(fit, unseen, lambda x: read_image(x.image, bands_of(cfg)), score, "AP")
+    def score(self, data: object, truths: Sequence[GroundTruth], each: Iterable[Outputs]) -> float:
+        found = [detections_of(outputs) for outputs in each]
+        classes = len(self.predictor.legend.classes)
+        return float(Ranking(found, truths, classes, self.predictor.cfg.QD4V.DATA.RULE).means()[0])
 
 
 class _Whole(nn.Module):
