@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from qd4v_core.errors import InputError
 from qd4v_core.isolation import own_random_numbers, quiet_imports
+from qd4v_core.settings import checked
 from qd4v_tools.console import PathLike, named_bands
 from qd4v_tools.tasks import TASKS, given, is_ported, model_kind, require_taken, task_of
 
@@ -44,6 +45,9 @@ def open_model(
 ) -> Model[Any]:
     """The model has to take the `flags`, and any others that are `asked` for."""
     bands = named_bands(bands)
+    if "min_score" in flags:
+        least = checked("--min-score", flags["min_score"], float, ge=0, le=1)
+        flags = {**flags, "min_score": least}
     with _loading, quiet_imports():
         from qd4v_core.prediction.model import Model
 
@@ -87,5 +91,5 @@ def _of_file(path: Path, device: str, flags: Mapping[str, Any], asked: Sequence[
     make: Any = resolve_name(TASKS[file.kind].exported)
     try:
         return make(file, flags)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, InputError) as error:
         raise file.damaged(f"its metadata describes no {file.kind} ({error!r})") from None

@@ -12,7 +12,6 @@ from qd4v_core.exporting.runtime import ExportedFile, Outputs
 from qd4v_core.prediction.results import Legend
 from qd4v_core.prediction.writer import Request, Writer
 from qd4v_core.progress import log
-from qd4v_core.settings import checked
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.prelabels.origin import Origin
 from qd4v_dense.inference.plain import Objects
@@ -56,7 +55,6 @@ class Detecting(Prelabelling):
         self.tile = flags.get("tile")
         self.min_score = flags.get("min_score")
         if self.min_score is not None:
-            self.min_score = checked("--min-score", self.min_score, float, ge=0, le=1)
             self.legend = legend._replace(threshold=self.min_score)
 
     def detect(self, images: Sequence[Image.Image]) -> Iterable[Detections]:
