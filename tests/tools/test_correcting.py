@@ -16,7 +16,7 @@ import qd4v
 from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.data import read_boxes
 from qd4v_dense.det.task.store import load_detector, save_detector
-from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.inference.segmenters import Segmenting
 from qd4v_tools.predict import FORMATS
 
 BOX = (4, 4, 24, 30)
@@ -390,7 +390,7 @@ def test_pre_labels_of_a_turned_photo_are_upright(det_run, batches, tmp_path, ke
 
 
 def test_a_second_job_at_once_is_refused_and_the_first_ends_well(seg_run, tmp_path, monkeypatch):
-    image, call, refusals = write_image(tmp_path / "in/a.png"), Predictor.__call__, []
+    image, call, refusals = write_image(tmp_path / "in/a.png"), Segmenting.__call__, []
     write_image(tmp_path / "in/b.png")
 
     def beside_another(self, images):
@@ -400,7 +400,7 @@ def test_a_second_job_at_once_is_refused_and_the_first_ends_well(seg_run, tmp_pa
         refusals.append(raised)
         return call(self, images)
 
-    monkeypatch.setattr(Predictor, "__call__", beside_another)
+    monkeypatch.setattr(Segmenting, "__call__", beside_another)
     assert len(qd4v.predict(seg_run, image.parent, out=tmp_path / "out")) == 2
     assert refusals
     assert qd4v.predict(seg_run, image.parent, out=tmp_path / "out")

@@ -16,6 +16,7 @@ from samples import contents
 import qd4v
 from qd4v_tools.scenes import draw_scene
 
+FLOAT32 = {"model.backbone.amp": False}  # as the graph computes
 BARRED = ("mmseg", "mmengine", "mmcv", "detectron2", "timm", "torchvision", "sklearn", "onnx")
 
 
@@ -31,7 +32,13 @@ def valued_run(scenes, backbone, tmp_path_factory):
     shutil.copytree(scenes / "masks", data / "masks")
     for path in (data / "masks").rglob("*.png"):
         Image.fromarray(np.asarray(Image.open(path)) % 3 * 50).save(path)
-    qd4v.train_seg("folder_qd.py", data=data, backbone=backbone, work_dir=data.parent / "run", amp=False)
+    qd4v.train_seg(
+        "folder_qd.py",
+        data=data,
+        backbone=backbone,
+        work_dir=data.parent / "run",
+        cfg_options=FLOAT32,
+    )
     return data.parent / "run"
 
 
@@ -136,7 +143,10 @@ def test_a_detector_predicts_as_its_run_with_no_framework(shapes_run, detector, 
     assert len(wanted["annotations"]) > 2
     for ours, theirs in zip(found["annotations"], wanted["annotations"], strict=True):
         assert ours.keys() == theirs.keys()
-        assert (ours["image_id"], ours["category_id"]) == (theirs["image_id"], theirs["category_id"])
+        assert (ours["image_id"], ours["category_id"]) == (
+            theirs["image_id"],
+            theirs["category_id"],
+        )
         for key, tolerance in (("bbox", 0.3), ("score", 0.01), ("area", 3), ("keypoints", 1)):
             assert ours[key] == pytest.approx(theirs[key], abs=tolerance), key
 
@@ -172,7 +182,14 @@ def test_deep_images_are_read_with_the_runs_range_and_bands(scenes, backbone, tm
         tifffile.imwrite(path.with_suffix(".tif"), bands, planarconfig="contig")
         path.unlink()
     run = tmp_path / "run"
-    qd4v.train_seg("folder_qd.py", data=data, backbone=backbone, work_dir=run, bands=[5, 4, 3], amp=False)
+    qd4v.train_seg(
+        "folder_qd.py",
+        data=data,
+        backbone=backbone,
+        work_dir=run,
+        bands=[5, 4, 3],
+        cfg_options=FLOAT32,
+    )
     model, wanted = qd4v.load(qd4v.export(run, out=tmp_path / "a.onnx")), qd4v.load(run)(bands)
     for image in (bands, path.with_suffix(".tif")):
         assert model(image).image == wanted.image
@@ -205,7 +222,9 @@ def test_readouts_of_format_1_are_told_apart(classifier, backbone, photos, tmp_p
     new, wanted = qd4v.export(run, out=tmp_path / "new.onnx"), qd4v.load(run)(image).keypoints
     for path in (new, in_format_1(new, tmp_path / "points.onnx")):
         assert qd4v.load(path)(image).keypoints == pytest.approx(wanted, abs=2)
-    numbers = rewritten(path, tmp_path / "numbers.onnx", classes=[f"t{i}" for i in range(wanted.size)])
+    numbers = rewritten(
+        path, tmp_path / "numbers.onnx", classes=[f"t{i}" for i in range(wanted.size)]
+    )
     assert qd4v.load(numbers)(image).keypoints is None
 
 
@@ -235,7 +254,9 @@ def test_a_file_that_cannot_be_used_is_named(segmenter, photos, tmp_path, refuse
     for broken in (b"", b"text", content[: len(content) // 2]):
         path.write_bytes(broken)
         assert "cut off, damaged or not an ONNX file" in said()
-    weights = max((x.raw_data for x in onnx.load(segmenter).graph.initializer), key=len, default=b"")
+    weights = max(
+        (x.raw_data for x in onnx.load(segmenter).graph.initializer), key=len, default=b""
+    )
     middle = content.index(weights) + 8 if weights else len(content) * 9 // 10
     path.write_bytes(content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :])
     assert "damaged" in said()

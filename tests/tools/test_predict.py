@@ -10,7 +10,7 @@ from samples import contents, turned, write_image
 from sklearn.metrics import jaccard_score
 
 from qd4v_core.errors import InputError
-from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.inference.segmenters import Segmenting
 from qd4v_tools.predict import predict
 from qd4v_tools.train_seg import train_seg
 
@@ -94,8 +94,8 @@ def test_a_damaged_image_is_named_and_only_it_is_done_again(det_run, voc, tmp_pa
 def test_resuming_does_the_new_the_changed_and_the_missing(seg_run, tmp_path, monkeypatch, refused):
     paths = [write_image(tmp_path / f"in/{i}.png", (40 + i, 32), seed=i) for i in range(4)]
     masks = predict(seg_run, tmp_path / "in", out=tmp_path / "out")
-    seen, call = [], Predictor.__call__
-    monkeypatch.setattr(Predictor, "__call__", lambda self, x: seen.extend(x) or call(self, x))
+    seen, call = [], Segmenting.__call__
+    monkeypatch.setattr(Segmenting, "__call__", lambda self, x: seen.extend(x) or call(self, x))
     masks[1].unlink()
     write_image(paths[2], (50, 32))
     write_image(tmp_path / "in/4.png", (44, 32))

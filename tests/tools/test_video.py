@@ -9,6 +9,7 @@ from PIL import Image
 from samples import slow
 
 import qd4v
+from qd4v_dense.inference.segmenters import Segmenting
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_tools.scenes import draw_scene
 
@@ -115,7 +116,7 @@ def test_what_is_no_video_is_named(seg_run, tmp_path, refused):
 
 
 def test_a_stopped_video_is_whole_and_goes_on(seg_run, tmp_path, monkeypatch):
-    video, seen, predict = write_video(tmp_path / "a.mp4"), [], Predictor.__call__
+    video, seen, predict = write_video(tmp_path / "a.mp4"), [], Segmenting.__call__
     monkeypatch.setattr(Predictor, "batch_size", lambda *_: 2)
 
     def counted(self, images):
@@ -128,7 +129,7 @@ def test_a_stopped_video_is_whole_and_goes_on(seg_run, tmp_path, monkeypatch):
         return {x.name: zlib.crc32(x.read_bytes()) for x in out.rglob("a*.*")}
 
     qd4v.predict(seg_run, video, out=tmp_path / "whole")
-    monkeypatch.setattr(Predictor, "__call__", counted)
+    monkeypatch.setattr(Segmenting, "__call__", counted)
     with pytest.raises(KeyboardInterrupt):
         qd4v.predict(seg_run, video, out=tmp_path / "out")
     assert len(frames_of(tmp_path / "out/overlays/a.mp4")[0]) == 4
