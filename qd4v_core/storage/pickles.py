@@ -1,128 +1,132 @@
-"""Finds the tensors in a pickle without importing or calling anything that the pickle names.
+"""Stand-ins for the objects that lie beside weights, and a restricted unpickler that uses them.
 
-Each call that the pickle asks for is only written down, as a `_Call`. Those that stand for tensors,
-arrays and dicts are then interpreted here, and the rest are dropped.
+Nothing that a file names is imported: a name gives a stand-in or a tensor, or is refused.
 """
 
-from __future__ import annotations
-
 import pickle
-import re
-from collections.abc import Callable
+from collections import OrderedDict
 from typing import IO, Any
 
 import numpy as np
 import torch
 
-# What training programs save beside their weights. Anything else is refused, though it would not
-# run either: a file that asks for it is a program or a whole model, and not a state dict.
-_DATA = re.compile(
-    r"""
-      torch(\.cuda|\.storage)?\.\w*(Storage|Tensor) | torch\.storage\._load_from_bytes
-    | torch\.(Size|device|bool|b?float\d+|u?int\d+) | torch\._(utils|tensor)\._rebuild_\w+
-    | torch\.nn\.parameter\.Parameter | torch\.torch_version\.TorchVersion
-    | numpy\.(dtype|ndarray) | numpy\._?core\.\w+\.(_reconstruct|scalar|_frombuffer)
-    | collections\.(OrderedDict|defaultdict|Counter|deque) | _codecs\.encode
-    | (builtins|__builtin__)\.(getattr|object|dict|list|tuple|(frozen)?set|x?range|slice)
-    | (builtins|__builtin__)\.(int|long|float|complex|bool|str|unicode|bytes|bytearray)
-    | copy_?reg\._reconstructor | typing\.Any | argparse\.Namespace | types\.SimpleNamespace
-    | pathlib\.(_local\.)?\w*Path | datetime\.\w+ | easydict\.EasyDict
-    | mmengine\.logging\.history_buffer\.HistoryBuffer(\.\w+)?
-    | (mmengine\.config|mmcv\.utils)\.config\.Config(Dict)?
-    | (yacs|fvcore\.common|detectron2\.config)\.config\.CfgNode
-    | omegaconf\.(base|nodes|dictconfig|listconfig)\.[A-Z]\w+
-    """,
-    re.VERBOSE,
-)
+
+class _Skipped:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+    def __call__(self, *_: object) -> None:
+        raise pickle.UnpicklingError("Trying to call an unrecognized function")
 
 
-class AsksForCodeError(pickle.UnpicklingError):
-    """Its message is the name that the pickle asks for."""
+class _AsDict:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # torch's loader sets items only in its own kinds of dict
 
 
-class _Call:
-    name: str
-    arguments: tuple[Any, ...]
-    state: Any
-    entries: dict[Any, Any]
+def _names(modules: str, names: str) -> list[str]:
+    return [f"{module}.{name}" for module in modules.split() for name in names.split()]
 
-    def __new__(cls, *arguments: Any, **_: Any) -> _Call:
-        call = super().__new__(cls)
-        call.arguments, call.state, call.entries = arguments, None, {}
-        return call
+
+_ARRAYS = "numpy.core.multiarray numpy._core.multiarray"
+_DICTS = [
+    "collections.defaultdict",
+    "easydict.EasyDict",
+    *_names("mmengine.config.config mmcv.utils.config", "ConfigDict"),
+    *_names("yacs.config fvcore.common.config detectron2.config.config", "CfgNode"),
+    *_names("lightning.fabric.utilities.data lightning_fabric.utilities.data", "AttributeDict"),
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+]
+_OTHERS = [
+    "argparse.Namespace",
+    "types.SimpleNamespace",
+    "typing.Any",
+    "torch.torch_version.TorchVersion",
+    "mmengine.logging.history_buffer.HistoryBuffer",
+    *_names("mmengine.config.config mmcv.utils.config", "Config"),
+    *_names("builtins", "getattr object dict list tuple frozenset range slice"),
+    *_names("builtins", "int long float bool str unicode bytes"),
+    *_names("numpy", "dtype ndarray"),
+    *_names(_ARRAYS, "_reconstruct scalar"),
+    *_names("pathlib pathlib._local", "PosixPath WindowsPath PurePosixPath PureWindowsPath"),
+    *_names("datetime", "date datetime timedelta timezone"),
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.listconfig.ListConfig",
+    *_names("omegaconf.base", "ContainerMetadata Metadata"),
+    *_names("omegaconf.nodes", "AnyNode BooleanNode FloatNode IntegerNode StringNode"),
+]
+STAND_INS: dict[str, type] = dict.fromkeys(_DICTS, _AsDict) | dict.fromkeys(_OTHERS, _Skipped)
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.byte_order = state[1]
+
+
+class _Array(_Skipped):
+    """NumPy's own unpickling would trust the file's description of the memory."""
+
+    tensor: torch.Tensor | None = None
 
     def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.entries[key] = value
-
-    def extend(self, _: Any) -> None:
-        """A list's items are dropped, since weights are kept in dicts."""
-
-    def __call__(self, *_: Any) -> None:
-        raise AsksForCodeError(f"a call of what {self.name} gives")
+        shape, dtype, by_columns, data = state[-4:]
+        self.tensor = _tensor(data, dtype, shape, "F" if by_columns else "C")
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type[_Call]:
-        if not _DATA.fullmatch(f"{module}.{name}"):
-            raise AsksForCodeError(f"{module}.{name}")
-        return type("Call", (_Call,), {"name": name})
-
-
-def unpickle(file: IO[bytes], persistent_load: Callable[[Any], Any] | None = None) -> Any:
-    """The file's next pickle. A class in it has only a `name`. Pass the result to `interpret`."""
-    unpickler: Any = _Unpickler(file, encoding="latin1")  # Python 2 wrote arrays' bytes as text
-    if persistent_load is not None:
-        unpickler.persistent_load = persistent_load
-    return unpickler.load()
-
-
-def interpret(value: Any, storage_of: Callable[[Any], torch.Tensor], depth: int = 10) -> Any:
-    """As nested dicts of tensors and plain values, with None for any other object.
-
-    `storage_of` gives a storage's flat tensor, from what `persistent_load` gave for it or from the
-    bytes that were pickled in its place.
-    """
-
-    def inner(item: Any) -> Any:
-        return interpret(item, storage_of, depth - 1) if depth else None
-
-    if isinstance(value, dict):
-        return {key: inner(item) for key, item in value.items()}
-    if not isinstance(value, _Call):
-        return value
-    name, arguments = value.name, value.arguments
-    if name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
-        storage, offset, size, stride = arguments[:4]
-        source = _bytes(storage.arguments[0]) if isinstance(storage, _Call) else storage
-        return storage_of(source).as_strided(size, stride, offset)
-    if name.startswith("_rebuild_parameter") or name == "Parameter":
-        return inner((arguments or value.state)[0])
-    if name == "_reconstruct":
-        shape, dtype, by_columns, data = value.state[-4:]
-        return _array(data, dtype, shape, "F" if by_columns else "C")
-    if name == "_frombuffer":
-        data, dtype, shape, order = arguments[:4]
-        if order != "K":
-            return _array(data, dtype, shape, order)
-        stored = _array(data, dtype, shape, "C")  # a recent NumPy keeps a transposed array's layout
-        return stored if stored is None else stored.permute(arguments[4]).contiguous()
-    if name == "OrderedDict" and arguments:  # as Python 2 wrote it
-        return inner(dict(arguments[0]))
-    return inner(value.entries) if value.entries else None
-
-
-def _array(data: Any, dtype: _Call, shape: Any, order: Any) -> torch.Tensor | None:
-    code, byte_order = dtype.arguments[0], dtype.state[1]
-    if code not in ("f2", "f4", "f8") or order not in ("C", "F"):
+def _tensor(data: Any, dtype: _Dtype, shape: Any, order: Any, axes: Any = None) -> Any:
+    """None unless it has floats. With `axes`, the array is a transposed view of the data."""
+    if dtype.code not in ("f2", "f4", "f8"):
         return None
-    values = np.frombuffer(_bytes(data), byte_order + code).reshape(shape, order=order)
-    return torch.from_numpy(values.astype(code, order="C"))
+    if isinstance(data, str):
+        data = data.encode("latin1")
+    values = np.frombuffer(data, dtype.byte_order + dtype.code)
+    values = values.reshape(shape).transpose(axes) if axes else values.reshape(shape, order=order)
+    return torch.from_numpy(values.astype(dtype.code, order="C"))
 
 
-def _bytes(data: Any) -> bytes:
-    if isinstance(data, _Call):  # before protocol 3, bytes are a call that encodes a text
-        data = data.arguments[0] if data.arguments else b""
-    return data.encode("latin1") if isinstance(data, str) else bytes(memoryview(data))
+def _text(text: str = "", *_: object) -> str:
+    """Before protocol 3, bytes are pickled as a call that encodes this text."""
+    return text
+
+
+_IN_A_PICKLE: dict[str, Any] = {
+    **STAND_INS,
+    "collections.OrderedDict": OrderedDict,
+    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_parameter": torch._utils._rebuild_parameter,
+    **dict.fromkeys(["builtins.set", "collections.Counter"], _Skipped),
+    **dict.fromkeys(_names("torch", "Size device float16 bfloat16 float32 float64"), _Skipped),
+    "builtins.bytes": _text,
+    "_codecs.encode": _text,
+    "numpy.dtype": _Dtype,
+    **dict.fromkeys(_names(_ARRAYS, "_reconstruct"), _Array),
+    **dict.fromkeys(_names("numpy.core.numeric numpy._core.numeric", "_frombuffer"), _tensor),
+}
+
+
+class Unpickler(pickle.Unpickler):
+    """With `load`, it makes this module a ``pickle_module`` for ``torch.load``."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        full_name = f"{module.replace('__builtin__', 'builtins')}.{name}"
+        if full_name not in _IN_A_PICKLE:
+            raise pickle.UnpicklingError(f"Unsupported class {full_name}")
+        return _IN_A_PICKLE[full_name]
+
+
+def load(file: IO[bytes], **_: object) -> Any:
+    """The arrays of floats in its dicts become tensors."""
+    # Python 2 wrote an array's bytes as text.
+    return _with_tensors(Unpickler(file, encoding="latin1").load())
+
+
+def _with_tensors(value: Any, depth: int = 10) -> Any:
+    if isinstance(value, dict) and depth:
+        return {key: _with_tensors(item, depth - 1) for key, item in value.items()}
+    return value.tensor if isinstance(value, _Array) else value

@@ -132,7 +132,7 @@ def test_good_weights_are_not_blamed(tmp_path, monkeypatch):
     torch.save({"weight": torch.ones(2)}, tmp_path / "a.pth")
     (tmp_path / "a.pkl").write_bytes(pickle.dumps({"weight": np.ones(2)}))
     monkeypatch.setattr(zipfile.ZipFile, "testzip", allocate_too_much)
-    monkeypatch.setattr(torch_files, "unpickle", allocate_too_much)
+    monkeypatch.setattr(torch_files.pickles, "load", allocate_too_much)
     for name in ("a.pth", "a.pkl"):
         with pytest.raises(InputError, match="ran out of memory while reading"):
             torch_files.read_torch_file(tmp_path / name)

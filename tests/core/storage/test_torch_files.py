@@ -4,10 +4,10 @@ import argparse
 import io
 import os
 import pickle
-import struct
 import tarfile
 import zipfile
 from collections import OrderedDict, defaultdict
+from datetime import datetime, timezone
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from safetensors.torch import save_file
 from samples import random_model, zero_inside
 
@@ -27,46 +28,12 @@ LANDMARK = "layer1.0.conv1.weight"
 
 
 def save_as_tar(saved, path):
-    """As torch 0.1 did, whose files torchvision served for years. A tensor is a transposed view,
-    one element into a view of its storage.
-    """
-    tensors = []
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value):
-            if type(value) is torch.Tensor:
-                tensors.append(value.float())
-                return str(3 * len(tensors))
-            return None
-
-        def reducer_override(self, value):
-            if type(value) is OrderedDict:  # as in Python 2
-                return OrderedDict, ([list(item) for item in value.items()],)
-            if type(value) is torch.nn.Parameter:
-                return torch.nn.Parameter, (value.data,)
-            return NotImplemented
-
-    def dumps(value):
-        return pickle.dumps(value, protocol=2)
-
-    body = io.BytesIO()
-    Pickler(body, protocol=2).dump(saved)
-    storages, layouts, views = dumps(len(tensors)), dumps(len(tensors)), []
-    for index, tensor in enumerate(tensors, 1):
-        key, axes = 3 * index, tensor.ndim
-        turned = tensor.permute(tuple(reversed(range(axes)))).contiguous()
-        storages += dumps((key + 1, "cpu", torch.FloatStorage))
-        storages += struct.pack("<q3f", tensor.numel() + 3, 7, 7, 7) + turned.numpy().tobytes()
-        views.append((key + 2, key + 1, 2, tensor.numel() + 1))
-        layouts += dumps((key, key + 2, torch.FloatTensor))
-        layouts += struct.pack(f"<{2 * axes + 2}q", axes, *tensor.shape, *turned.stride()[::-1], 1)
-    members = {"sys_info": dumps({"protocol_version": 1000}), "pickle": body.getvalue()}
-    members |= {"tensors": layouts, "storages": storages + dumps(views)}
+    """With the member that torch reads first in an archive of torch 0.1."""
+    content = pickle.dumps(saved, protocol=2)
+    entry = tarfile.TarInfo("storages")
+    entry.size = len(content)
     with tarfile.open(path, "w", format=tarfile.PAX_FORMAT) as archive:
-        for name, content in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
+        archive.addfile(entry, io.BytesIO(content))
 
 
 def as_arrays(saved):
@@ -77,10 +44,7 @@ def as_arrays(saved):
 
 WRITERS = {
     "zip": torch.save,
-    "zip, protocol 4": lambda x, path: torch.save(x, path, pickle_protocol=4),
     "stream": lambda x, path: torch.save(x, path, _use_new_zipfile_serialization=False),
-    "tar": save_as_tar,
-    "pickled tensors": lambda x, path: path.write_bytes(pickle.dumps(x)),
     **{
         f"arrays, protocol {n}": lambda x, path, n=n: path.write_bytes(
             pickle.dumps(as_arrays(x), n)
@@ -88,27 +52,47 @@ WRITERS = {
         for n in (2, 5)
     },
 }
+UNSUPPORTED = {
+    "stream, protocol 4": lambda x, path: torch.save(
+        x, path, pickle_protocol=4, _use_new_zipfile_serialization=False
+    ),
+    "tar": save_as_tar,
+    "pickled tensors": lambda x, path: path.write_bytes(pickle.dumps(x)),
+}
 each_container = pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
+HAS_SAFE_GLOBALS = torch.__version__ >= "2.6"
+if HAS_SAFE_GLOBALS:
+    UNSUPPORTED["zip, protocol 4"] = lambda x, path: torch.save(x, path, pickle_protocol=4)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_torch_itself_reads_the_tar_archive_that_these_tests_write(tmp_path):
-    tensor = torch.randn(2, 3, 4)
-    save_as_tar(OrderedDict(a=tensor), tmp_path / "w.pth")
-    assert torch.equal(torch.load(tmp_path / "w.pth", weights_only=False)["a"], tensor)
-
-
-@pytest.mark.lengthy
-@each_container
-def test_each_container_gives_the_network_whatever_data_lies_beside_it(write, tmp_path):
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_container_gives_the_network_whatever_data_lies_beside_it(name, tmp_path):
     model = random_model()
     state = OrderedDict(model.state_dict(), **dict(model.named_parameters()))
     state = OrderedDict(item for item in state.items() if "num_batches" not in item[0])
     beside = {"args": argparse.Namespace(out=Path("runs")), "best": np.float32(0.5)}
     beside |= {"losses": defaultdict(list, a=[1.0]), "names": np.array(["a"]), "seen": {1}}
-    write({"model": state, **beside}, tmp_path / "w.pth")
+    beside |= {"began": datetime.now(timezone.utc), "empty": np.zeros(0)}
+    if not name.startswith("arrays"):
+        beside["hyper_parameters"] = OmegaConf.create({"lr": 0.1, "crops": [224, 96]})
+    WRITERS[name]({"model": state, **beside}, tmp_path / "w.pth")
     found = load_ensemble(tmp_path / "w.pth").classify(IMAGES)[0]
     assert torch.equal(found, model(IMAGES))
+
+
+@pytest.mark.parametrize("write", UNSUPPORTED.values(), ids=UNSUPPORTED)
+def test_a_container_that_cannot_be_read_safely_gets_the_remedy(write, tmp_path):
+    write({LANDMARK: torch.ones(2)}, tmp_path / "w.pth")
+    with pytest.raises(InputError, match="save its state dict alone"):
+        load_ensemble(tmp_path / "w.pth")
+
+
+@pytest.mark.skipif(not HAS_SAFE_GLOBALS, reason="there is no list of safe globals")
+def test_reading_leaves_torchs_safe_globals_as_they_were(tmp_path):
+    before = set(torch.serialization.get_safe_globals())
+    torch.save({LANDMARK: torch.ones(2), "flags": argparse.Namespace()}, tmp_path / "w.pth")
+    read_networks(tmp_path / "w.pth")
+    assert set(torch.serialization.get_safe_globals()) == before
 
 
 @each_container
@@ -124,7 +108,7 @@ def test_a_tensor_of_any_shape_type_and_layout_comes_back(
     tensor = torch.arange(np.prod(shape, dtype=int) + 2).to(dtype)[2:].view(shape)
     tensor = tensor.transpose(0, -1) if turned else tensor
     path = tmp_path_factory.getbasetemp() / "tensor.pth"
-    write({LANDMARK: tensor, "flags": argparse.Namespace()}, path)
+    write({LANDMARK: tensor}, path)
     assert torch.equal(read_networks(path)[0].branches[0][LANDMARK].to(dtype), tensor)
 
 
@@ -136,12 +120,13 @@ class Calls:
         return self.call
 
 
-@each_container
-def test_a_pickle_that_would_run_code_is_refused_in_any_container(write, tmp_path):
-    sign = tmp_path / "ran"
+@pytest.mark.parametrize("name", [*WRITERS, *UNSUPPORTED])
+def test_a_pickle_that_would_run_code_is_refused_in_any_container(name, tmp_path):
+    sign, write = tmp_path / "ran", (WRITERS | UNSUPPORTED)[name]
+    cause = "pickle_protocol" if "protocol 4" in name else "could run code"
     for extra in (Calls(os.mkdir, str(sign)), Calls(sign.touch), Calls(torch.save, 1, str(sign))):
         write({LANDMARK: torch.ones(2), "extra": extra}, tmp_path / "w.pth")
-        with pytest.raises(InputError, match="could run code"):
+        with pytest.raises(InputError, match=cause):
             load_ensemble(tmp_path / "w.pth")
     assert not sign.exists()
 
@@ -159,8 +144,6 @@ def test_a_cut_off_file_is_refused(write, kept, tmp_path):
 @pytest.mark.parametrize("write", [*WRITERS.values(), save_file], ids=[*WRITERS, "safetensors"])
 @pytest.mark.parametrize("at", [0, 0.4, 0.7])
 def test_a_file_with_a_zeroed_stretch_is_refused_as_damaged(write, at, tmp_path):
-    if write is save_as_tar:  # its transposed views would scatter the hole
-        at = 0
     write({LANDMARK: torch.randn(128, 128, 3, 3)}, tmp_path / "w.pth")
     zero_inside(tmp_path / "w.pth", at)
     with pytest.raises(InputError, match="damaged"):
