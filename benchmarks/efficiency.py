@@ -22,13 +22,13 @@ import yaml
 from generated import generate_images
 from machine import count_flops, describe_machine, matrix_rates, seconds
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.devices import choose_device, choose_dtype
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.models.loading import from_timm
 from qd4v_core.parallel.processes import Processes
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout.data.dataset import ImageRef

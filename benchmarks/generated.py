@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from qd4v_core.data.folders import ImageFiles
+from qd4v_pretrain.data.folders import ImageFiles
 
 
 def generate_images(folder: Path, count: int) -> ImageFiles:

@@ -11,11 +11,11 @@ from PIL import Image
 from samples import REAL_DATA, ROOT
 from seg_samples import SCENES
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.models.loading import load_ensemble
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.setting_files import read_settings
 from qd4v_pretrain.augment.transforms import read_transforms
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.preparation import branch_backbone

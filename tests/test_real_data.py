@@ -2,8 +2,8 @@ import pytest
 import torch
 from samples import REAL_DATA
 
-from qd4v_core.data.folders import read_folder
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
+from qd4v_pretrain.data.folders import read_folder
 from qd4v_tools.readout.data.sources import Source
 
 pytestmark = pytest.mark.skipif(not REAL_DATA.is_dir(), reason=f"no data sets in {REAL_DATA}")

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_core.errors import InputError
-from qd4v_tools.console import Parser, PathLike, as_text, named_bands, read_options
+from qd4v_tools.console import Parser, PathLike, read_options
+from qd4v_tools.tasks import given
 
 TASKS = ("segmentation", "detection", "readout", "pretraining")
 
@@ -26,17 +27,18 @@ def check(
     """Write ``check.html`` and ``check.json``. Give the latter, or raise its problems."""
     from qd4v_tools.checking.checks import check_data
 
-    flags = {
-        "dataset.classes": None if classes is None else str(classes),
-        "dataset.ignore_index": ignore_index,
-        "images": as_text(images),
-        "masks": as_text(masks),
-    }
-    options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
+    flags = given(
+        images=images,
+        masks=masks,
+        classes=classes,
+        ignore_index=ignore_index,
+        drawn_on=drawn_on,
+        bands=bands,
+    )
     if task not in (None, *TASKS):
         raise InputError(f"--task is '{task}', but must be one of {', '.join(TASKS)}.")
     folder = None if out is None else Path(out)
-    return check_data(str(data), folder, task, options, drawn_on or "auto", named_bands(bands))
+    return check_data(str(data), folder, task, flags, cfg_options or {})
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -10,7 +10,7 @@ from qd4v_core.errors import InputError, require
 from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
 from qd4v_core.progress import log
 from qd4v_core.storage.outputs import Outputs
-from qd4v_core.storage.ownership import GROWING, OUTPUTS, Record, checksum_of, write_bytes
+from qd4v_core.storage.ownership import GROWING, OUTPUTS, Folder, Record, checksum_of
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_det import train_det
@@ -25,6 +25,7 @@ _SCHEDULE = {
     "INPUT.MIN_SIZE_TRAIN": (_SIZE[1],),
     "INPUT.MIN_SIZE_TEST": _SIZE[1],
 }
+_MARKER = ".qd4v-demo"
 _CONFIGS = ("config.py", "config.yaml")
 _TASKS = ("segmentation", "detection")
 
@@ -44,37 +45,31 @@ def demo(
     from qd4v_tools.scenes import scene_files, voc_scene_files
 
     require(task in _TASKS, "--task", task, " or ".join(_TASKS))
-    folder, names = Path(work_dir), ("scenes", "boxes", "ensemble", "segmenter", "detector")
-    scenes, boxes, ensemble, segmenter, detector = paths = [folder / name for name in names]
-    marker = folder / ".qd4v-demo"
-    if not marker.exists() and any(path.exists() for path in paths):
+    folder = Path(work_dir)
+    paths = [folder / name for name in ("scenes", "boxes", "ensemble", "segmenter", "detector")]
+    scenes, boxes, ensemble, segmenter, detector = paths
+    if not (folder / _MARKER).exists() and any(path.exists() for path in paths):
         raise InputError(f"{folder} holds something other than a demo. Choose another --work-dir.")
     _fetch(backbone, task)  # a wrong name or a missing framework fails before any work
-    importlib.import_module("qd4v_dense.det" if task == "detection" else "qd4v_dense.seg")
+    if task == "detection":
+        importlib.import_module("qd4v_dense.det")
 
-    counts, steps = (_FEW_SCENES, 2) if backbone is None else (_SCENES, 3)
+    counts = _FEW_SCENES if backbone is None else _SCENES
+    steps = 2 if backbone is None else 3
     log.info(f"1/{steps} Generating {sum(counts.values())} scenes in {scenes}")
     files = {f"scenes/{name}": x for name, x in scene_files(counts, _SIZE).items()}
     if task == "detection":
         files.update({f"boxes/{name}": x for name, x in voc_scene_files(counts, _SIZE).items()})
-    outputs = Outputs(
-        folder,
-        files,
-        unedited=lambda path: path.read_bytes() == files[path.relative_to(folder).as_posix()],
-        flag="--work-dir",
-    )
-    if marker.exists() and not outputs.record.path.exists():  # the first release kept no record
-        for run in (ensemble, segmenter, detector):
-            _note(run)
+    outputs = Outputs(folder, files, flag="--work-dir")
     for run in (ensemble, segmenter if task == "segmentation" else detector):
         if not all(map(_record(run).owns, _configs(run))):
             raise InputError(f"{run} is not as the demo left it. Choose another --work-dir.")
     with outputs:
-        write_bytes(marker, b"")
-        for name, content in files.items():
-            write_bytes(folder / name, content)
+        for name, content in {_MARKER: b"", **files}.items():
+            Folder(outputs.record).write(name, content)
 
     shared: dict[str, Any] = {"device": device, "overwrite": True}
+    segmenting: dict[str, Any] = {}
     detecting: dict[str, Any] = {"preset": "fast"}
     if backbone is not None:
         log.info("\n2/3 Pre-training an ensemble, without labels")
@@ -83,11 +78,12 @@ def demo(
                 data=scenes, backbone=backbone, work_dir=ensemble, cfg_options=_RECIPE, **shared
             )
         shared["backbone"] = ensemble / runs.ENSEMBLE
+        segmenting = {"config": "folder_qd.py"}
         detecting = {"config": "boxes_qd.yaml", "cfg_options": _SCHEDULE}
     if task == "segmentation":
         log.info(f"\n{steps}/{steps} Fitting a segmenter")
         with _noting(segmenter):
-            return train_seg(data=scenes, work_dir=segmenter, **shared)
+            return train_seg(data=scenes, work_dir=segmenter, **segmenting, **shared)
     log.info(f"\n{steps}/{steps} Training a detector")
     with _noting(detector):
         return train_det(data=boxes, work_dir=detector, **detecting, **shared)
@@ -99,7 +95,7 @@ def _fetch(backbone: PathLike | None, task: str) -> None:
     if backbone is not None:
         load_ensemble(backbone)
         return
-    names = [DINOV2, RESNET, *[CONVNEXT] * (task == "segmentation")]
+    names = [DINOV2, RESNET, CONVNEXT] if task == "segmentation" else [DINOV2, RESNET]
     try:
         for name in names:
             load_ensemble(name)

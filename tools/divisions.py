@@ -30,13 +30,13 @@ def find_divisions(tree: Tree, seed: int, by: str = BY_CONTENT) -> list[Division
     """
     found: list[Division] = []
     splitter = Splitter[Any](tree.root, seed=seed, by=by)
-    readers = [_of_masks, _of_boxes, _of_readout]
-    for read in readers:
+    for read in (_of_masks, _of_boxes, _of_readout):
         if read is _of_readout and found and not tree.in_format("table", "keypoints", *TAGGED):
             break
         try:
             with quietly(), apart() as problems:
-                found += filter(None, [read(tree, splitter)])
+                if (division := read(tree, splitter)) is not None:
+                    found.append(division)
                 problems.clear()
         except NoLabelsError:
             pass
@@ -58,7 +58,7 @@ def _of_masks(tree: Tree, splitter: Splitter[Any]) -> Division | None:
 def _of_boxes(tree: Tree, splitter: Splitter[Any]) -> Division | None:
     if (data := read_annotations(tree, tree.root, FORMATS, SPLITS, parse=False)) is None:
         return None
-    command = "train-det" + " or train-seg" * (data.layout in OUTLINED)
+    command = "train-det or train-seg" if data.layout in OUTLINED else "train-det"
     return _of_items(command, data.splits, splitter)
 
 

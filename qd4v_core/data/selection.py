@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from qd4v_core.data.finding.places import File
 from qd4v_core.data.finding.tree import Tree
-from qd4v_core.data.finding.words import bare
+from qd4v_core.data.finding.words import SPLITS, bare
 from qd4v_core.data.groups import find_groups
 from qd4v_core.data.lists import find_lists
 from qd4v_core.data.relations import Relations
@@ -72,6 +72,13 @@ def select(tree: Tree, divisions: Sequence[Division] = ()) -> Selection:
     has_train = "train" in assigned.values()
     unsplit = {x.path for x in train if has_train and assigned[x.path] is None}
     return Selection(train, others, unsplit)
+
+
+def find_splits(root: Path) -> dict[str, list[Path]]:
+    """Every image that is no mask or preview, by the split that its folders or lists give it."""
+    train, others, _ = select(Tree(root))
+    found = {"train": train, **others}
+    return {name: [file.path for file in found.get(name, [])] for name in SPLITS}
 
 
 def _assigned(tree: Tree, images: Sequence[File], again: bool) -> Assigned:

@@ -30,7 +30,7 @@ from PIL import Image, ImageOps
 from samples import turned
 
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.data.folders import read_folder
+from qd4v_pretrain.data.folders import read_folder
 from qd4v_tools.divisions import find_divisions
 from qd4v_tools.readout.data.sources import Source
 

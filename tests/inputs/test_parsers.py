@@ -33,12 +33,12 @@ from scipy.io import savemat
 
 from qd4v_core.data.decoding.survey import look_at
 from qd4v_core.data.finding.files import tidy_name
-from qd4v_core.data.folders import read_folder
 from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.progress import log
 from qd4v_dense.data.boxes.run_lengths import coco_bitmap
 from qd4v_dense.data.masks.census import _histogram
 from qd4v_dense.data.masks.class_lists import read_class_list
+from qd4v_pretrain.data.folders import read_folder
 from qd4v_tools.divisions import find_divisions
 from qd4v_tools.readout.data.sources import Source
 

@@ -31,10 +31,10 @@ from samples import QUICK_DETECTOR, write_image
 
 import qd4v
 from qd4v_core.data.finding import finder
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_pretrain.augment import views
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train import preparation
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_tools.cli import main

@@ -22,8 +22,8 @@ from forms import (
 )
 from pasting import checked, flags_in
 
-from qd4v_core.data.folders import read_folder
 from qd4v_core.errors import InputError
+from qd4v_pretrain.data.folders import read_folder
 
 SIZES = {"train": 4, "val": 2, "test": 2}
 PIXELS = np.bincount(np.ravel([item.mask for item in ITEMS[:4]])).tolist()

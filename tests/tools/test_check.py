@@ -17,7 +17,7 @@ def test_it_counts_and_draws_a_segmentation_set_and_changes_nothing(tmp_path):
     put(data / "classes.txt", "\n".join([*NAMES[:3], "<script>", "unseen"]))
     before = sorted(data.rglob("*"))
     found = check(data, out=tmp_path / "out")
-    assert (found["task"], found["pictures"]) == ("segmentation", {"train": 4, "val": 2, "test": 2})
+    assert (found["task"], found["images"]) == ("segmentation", {"train": 4, "val": 2, "test": 2})
     pixels = np.bincount(np.ravel([item.mask for item in ITEMS[:4]]), minlength=5)
     assert found["counts"]["train"] == pixels.tolist()
     assert "Absent from val: unseen." in found["notes"]

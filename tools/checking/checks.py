@@ -8,11 +8,7 @@ from typing import Any
 
 from qd4v_core.data.decoding.bands import Bands
 from qd4v_core.data.decoding.frames import require_drawn_on
-from qd4v_core.data.decoding.survey import (
-    in_two_splits,
-    warn_of_darkness,
-    warn_of_look_alikes,
-)
+from qd4v_core.data.decoding.survey import in_two_splits, warn_of_darkness
 from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.finding.tree import Tree
 from qd4v_core.data.finding.words import SPLITS
@@ -39,11 +35,11 @@ from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
 from qd4v_tools.checking.report import plan_report, write_report
+from qd4v_tools.tasks import TASKS, options_of
 
 _LAYOUT = "QD4V.DATA.LAYOUT"
-_WARNINGS = ("warning:", "{} warnings:")
 _READOUTS = {"table", "arrays"}  # as single files
-_IMAGES = ("images", "dataset.images", "QD4V.DATA.IMAGES")
+_IMAGES = ("images", *(entry.keys["images"] for entry in TASKS.values() if "images" in entry.keys))
 _MASKS = ("masks", "dataset.masks")
 _OPTIONS = (
     *(f"dataset.{key}" for key in SETTINGS),
@@ -56,10 +52,15 @@ def check_data(
     data: str,
     out: Path | None,
     task: str | None,
-    options: Mapping[str, Any],
-    drawn_on: str,
-    bands: Bands | None = None,
+    flags: Mapping[str, Any],
+    cfg_options: Mapping[str, Any],
 ) -> dict[str, Any]:
+    """`flags` are as `tasks.given` gives them."""
+    drawn_on = flags.get("drawn_on", "auto")
+    bands = flags.get("bands")
+    for_masks = {x: flags[x] for x in ("classes", "ignore_index") if x in flags}
+    patterns = {x: flags[x] for x in ("images", "masks") if x in flags}
+    options = options_of("segmenter", for_masks, cfg_options) | patterns
     for key in options:
         if key not in _OPTIONS:
             raise InputError(f"The option {key} is not one for data.{did_you_mean(key, _OPTIONS)}")
@@ -73,7 +74,8 @@ def check_data(
 
     tasks, posed = _tasks(data, task, options)
     for attempt in tasks:
-        found, problems = None, list[Section]()
+        found = None
+        problems: list[Section] = []
         try:
             with held_back(NoLabelsError) as records, all_at_once():
                 if posed and attempt != "detection":
@@ -97,7 +99,8 @@ def check_data(
     if problems:
         raise ProblemsError(problems)
     if count := len(result["warnings"]):
-        log.info(f"Nothing stops a run, but read the {_WARNINGS[count > 1].format(count)}")
+        what = "warning" if count == 1 else f"{count} warnings"
+        log.info(f"Nothing stops a run, but read the {what}:")
         log.info("\n".join(f"  {warning}" for warning in result["warnings"]))
     else:
         log.info("No problems.")
@@ -140,8 +143,12 @@ def _tasks(data: str, task: str | None, options: Mapping[str, Any]) -> tuple[lis
         keys = {identify(path) or ("coco" if path.suffix.lower() == ".json" else "table")}
     if ("keypoints" in keys and "coco" not in keys) or (path.is_file() and keys & _READOUTS):
         return ["readout"], "keypoints" in keys
-    more = ["readout", "pretraining"] if path.is_dir() else ["readout"] * bool(keys & {*TAGGED})
-    return ["segmentation", "detection", *more], "keypoints" in keys
+    tasks = ["segmentation", "detection"]
+    if path.is_dir():
+        tasks += ["readout", "pretraining"]
+    elif keys.intersection(TAGGED):
+        tasks.append("readout")
+    return tasks, "keypoints" in keys
 
 
 def _read(
@@ -159,10 +166,12 @@ def _read(
     if task != "pretraining" and patterns.masks:
         raise InputError(f"--masks is not for {task}. Leave it out.")
     if task == "detection":
-        layout, read_as = options.get(_LAYOUT, "auto"), ReadAs.of_options(options)
+        layout = options.get(_LAYOUT, "auto")
+        read_as = ReadAs.of_options(options)
         return contents.of_detection(Path(data), patterns, layout, drawn_on, bands, read_as)
     if task == "readout":
-        targets, kind = options.get("targets", []), options.get("task", "auto")
+        targets = options.get("targets", [])
+        kind = options.get("task", "auto")
         require(isinstance(targets, list), "targets", targets, "a list of columns")
         columns = [str(name) for name in targets]
         return contents.of_readout(data, patterns, columns, kind, drawn_on, bands)
@@ -205,5 +214,9 @@ def _remark_on(found: Contents) -> list[str]:
         if absent := [name for name, n in zip(found.classes, counts, strict=True) if not n]:
             log.warning(f"Absent from {split}: {some(absent)}.")
     warn_of_darkness([seen for split in found.seen.values() for seen in split])
-    warn_of_look_alikes(alike := look_alikes(found.seen))
+    if alike := look_alikes(found.seen):
+        log.warning(
+            f"{len(alike)} images look like one in another split: {some(alike, 10)}. "
+            "Training leaves out those that would flatter its score."
+        )
     return alike

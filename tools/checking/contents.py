@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -34,6 +34,7 @@ from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Found, Pair
 from qd4v_dense.data.masks.overlays import overlay, overlay_legend
 
+T = TypeVar("T")
 Example = tuple[str, Callable[[], Image.Image]]  # a caption, and how to draw it
 SIDE = 360
 _EXAMPLES = 8  # of each split
@@ -90,8 +91,8 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
         for split, pairs in census.passed.items()
     }
     counts = {split: own.tolist() for split, own in pixels.items()}
-    drawn = (labels.classes, counts, "pixels", overlay_legend(labels.classes, labels.palette))
-    return Contents("segmentation", census.seen, examples, *drawn)
+    legend = overlay_legend(labels.classes, labels.palette)
+    return Contents("segmentation", census.seen, examples, labels.classes, counts, "pixels", legend)
 
 
 def _draw_mask(pair: Pair, labels: Labels, bands: Bands | None) -> Image.Image:
@@ -110,7 +111,8 @@ def of_detection(
     """With any outlines and keypoints."""
     posed = bool(keypoint_names(_posed(root, patterns, layout, read_as)))
     data = read_boxes(root, layout=layout, keypoints=posed, read_as=read_as, patterns=patterns)
-    names, keypoints = data.class_names(), keypoint_names(data.items)
+    names = data.class_names()
+    keypoints = keypoint_names(data.items)
     outlined = any(is_outlined(box) for item in data.items for box in item.boxes)
     images = {split: [item.image for item in items] for split, items in data.splits.items()}
     bands = _in_training_range(images, bands)
@@ -180,15 +182,16 @@ def of_readout(
     from qd4v_tools.readout.settings import Settings
 
     source = Source.parse(text)
-    data, where = source.read(targets, task, drawn_on, bands, patterns=patterns), str(source.path)
+    data = source.read(targets, task, drawn_on, bands, patterns=patterns)
     images = {x: files_of(data.take(data.rows(x)).images) for x in SPLITS}
     bands = _in_training_range(images, bands)
     data = replace(data, images=[image._replace(bands=bands) for image in data.images])
     parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
     with _as_training_would():
         if "train" in parts:
-            roles, metric = data.parts(source.path, Settings()), METRICS[data.kind][0]
-            requirements.require_trainable(data, roles, data.metric or metric, where)
+            roles = data.parts(source.path, Settings())
+            metric = data.metric or METRICS[data.kind][0]
+            requirements.require_trainable(data, roles, metric, str(source.path))
     if data.kind == "keypoints" and source.known_as is None and not _is_leeds(source.path):
         log.info(
             "These keypoints are read as linear-eval does. For train-det, pass --task detection."
@@ -202,7 +205,7 @@ def of_readout(
             counts[split] = np.isfinite(part.targets).sum(axis=0).tolist()
         examples[split] = [draw_labels(part, row) for row in _some(range(len(part.images)))]
     task = "classification" if data.kind == "classes" else "regression"
-    unit = "pictures" if data.kind == "classes" else "values"
+    unit = "images" if data.kind == "classes" else "values"
     return Contents(task, seen, examples, data.names, counts, unit)
 
 
@@ -212,7 +215,7 @@ def _is_leeds(path: Path) -> bool:
 
 def of_images(tree: Tree, bands: Bands | None, asked: bool) -> Contents:
     """Unless pre-training was `asked` for, no reader has taken any label file that is there."""
-    from qd4v_core.data.folders import read_folder
+    from qd4v_pretrain.data.folders import read_folder
     from qd4v_tools.divisions import find_divisions
 
     if not tree.images():
@@ -246,7 +249,7 @@ def _look_at(splits: Mapping[str, Sequence[Path]], bands: Bands | None) -> dict[
     return dict(found)
 
 
-def _some(items: Sequence[Any]) -> list[Any]:
+def _some(items: Sequence[T]) -> list[T]:
     spots = np.linspace(0, len(items) - 1, min(_EXAMPLES, len(items))).round().astype(int)
     return [items[spot] for spot in spots]
 

@@ -10,20 +10,18 @@ from typing import Any
 from qd4v_core.errors import InputError, Section
 from qd4v_core.progress import log
 from qd4v_core.reporting.reports import as_table, inline_image, render
-from qd4v_core.settings import both_spellings
 from qd4v_core.storage.outputs import Outputs
-from qd4v_core.storage.ownership import write_text
+from qd4v_core.storage.ownership import Folder
 from qd4v_tools.checking.contents import SIDE, Contents
 
-FORMAT = 1
-# By which the first release's reports are known, as it kept no record of them.
-_SIGNS = {"check.json": b'"look_alikes": [', "check.html": b"<h2>How it is read</h2>"}
-_MOST_ROWS, _MOST_FILES = 40, 1000
+FORMAT = 2
+_MOST_ROWS = 40
+_MOST_FILES = 1000
 
 
 def plan_report(out: Path) -> Outputs:
     """Refuses to replace another's file, or a report that was edited."""
-    return Outputs(out, _SIGNS, familiar=lambda path: _SIGNS[path.name] in path.read_bytes())
+    return Outputs(out, ["check.json", "check.html"])
 
 
 def write_report(
@@ -39,7 +37,7 @@ def write_report(
     result = {
         "format": FORMAT,
         "task": found.task,
-        **both_spellings({"pictures": {split: len(own) for split, own in found.seen.items()}}),
+        "images": {split: len(own) for split, own in found.seen.items()},
         "smallest": sizes[0] if sizes else None,
         "largest": sizes[-1] if sizes else None,
         "classes": list(found.classes),
@@ -52,7 +50,7 @@ def write_report(
         "problems": [{"heading": heading, "cases": list(cases)} for heading, cases in problems],
     }
     rows = _rows(found)
-    more = f"\n... and {len(rows) - _MOST_ROWS} more" * (len(rows) > _MOST_ROWS)
+    more = f"\n... and {len(rows) - _MOST_ROWS} more" if len(rows) > _MOST_ROWS else ""
     spread = " to ".join(dict.fromkeys(f"{w}x{h}" for w, h in sizes[:1] + sizes[-1:]))
     log.info(f"\n{as_table(rows[:_MOST_ROWS])}{more}\n\nThe images are {spread or 'unreadable'}.")
 
@@ -63,11 +61,11 @@ def write_report(
                 shown = {"caption": caption, "src": inline_image(draw(), SIDE)}
                 sheet.setdefault(split, []).append(shown)
     values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "legend": found.legend}
-    out = outputs.record.folder
+    folder = Folder(outputs.record)
     with outputs:
-        write_text(out / "check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
-        write_text(out / "check.html", render("qd4v_tools.checking", "check", **values))
-    log.info(f"The labels are drawn in {out / 'check.html'}.")
+        folder.write("check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
+        folder.write("check.html", render("qd4v_tools.checking", "check", **values))
+    log.info(f"The labels are drawn in {folder.path / 'check.html'}.")
     return result
 
 
@@ -80,4 +78,6 @@ def _rows(found: Contents) -> list[list[str]]:
         count = found.counts[split][index]
         return f"{count / totals[split]:.2%}" if found.unit == "pixels" and count else f"{count:,}"
 
-    return rows + [[x, *(cell(split, i) for split in splits)] for i, x in enumerate(found.classes)]
+    for index, name in enumerate(found.classes):
+        rows.append([name, *(cell(split, index) for split in splits)])
+    return rows

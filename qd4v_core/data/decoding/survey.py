@@ -15,7 +15,7 @@ from PIL import Image
 
 from qd4v_core.data.decoding.bands import Bands
 from qd4v_core.data.decoding.images import is_deep, open_image, read_image
-from qd4v_core.errors import InputError, report_problems, some
+from qd4v_core.errors import InputError, report_problems
 from qd4v_core.progress import log, progress
 
 if TYPE_CHECKING:
@@ -100,14 +100,6 @@ def warn_about(splits: Mapping[str, Sequence[Seen]]) -> None:
         log.warning(
             f"{len(twice)} images are in two splits, which flatters the score: {twice[0]}. "
             "`qd4v check` lists them."
-        )
-
-
-def warn_of_look_alikes(alike: Sequence[str]) -> None:
-    if alike:
-        log.warning(
-            f"{len(alike)} images look like one in another split: {some(alike, 10)}. "
-            "Training leaves out those that would flatter its score."
         )
 
 

@@ -104,7 +104,7 @@ class Layout:
     layout: str = setting("auto", choices=LAYOUTS)
     images: str | None = None
     masks: str | None = None
-    image_suffix: str = setting("", was="picture_suffix")
+    image_suffix: str = ""
     mask_suffix: str = ""
     splits: Sequence[str] = SPLITS
     split_names: dict[str, str] = setting({})

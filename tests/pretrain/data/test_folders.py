@@ -1,8 +1,8 @@
 import pytest
 from samples import write_image
 
-from qd4v_core.data.folders import read_folder
 from qd4v_core.errors import InputError
+from qd4v_pretrain.data.folders import read_folder
 
 
 def tree(root, *names):

@@ -1,0 +1,1 @@
+"""The images that pre-training learns from and reports on."""
