@@ -11,7 +11,6 @@ setup(
         "qd4v_tools.checking",
         "qd4v_tools.readout",
         "qd4v_tools.readout.data",
-        "qd4v_tools.readout.review",
         "qd4v_tools.readout.solvers",
         "qd4v_configs",
         "qd4v_configs._base_",

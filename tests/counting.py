@@ -23,7 +23,8 @@ from qd4v_core.prediction.results import Legend, Result
 from qd4v_core.settings import validated
 from qd4v_tools.tasks import Entry
 
-ENTRY = Entry("counting:Counting", "train-count", "counting", {"data": "data", "folds": "folds"})
+FLAGS = {"data": "data", "backbone": "backbone", "folds": "folds"}
+ENTRY = Entry("counting:Counting", "train-count", "counting", FLAGS)
 
 
 @dataclass(frozen=True)

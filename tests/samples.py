@@ -1,5 +1,6 @@
 """Tiny random networks and small files that the tests share."""
 
+import csv
 from dataclasses import replace
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import numpy as np
 import timm
 import torch
 import yaml
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from qd4v_core.models.features import Level
 from qd4v_core.models.loading import from_timm, save_ensemble
@@ -102,8 +103,8 @@ def tiny_defaults(folder, patch):
     for path, name in zip(paths, ("DINOV2", "CONVNEXT", "RESNET"), strict=True):
         save_ensemble(tiny_ensemble(0, Path(path).stem), path)
         patch.setattr(f"qd4v_tools.demo.{name}", path)
-        for task in ("seg", "det"):
-            patch.setattr(f"qd4v_dense.{task}.commands.presets.{name}", path)
+        for task in ("pixels", "det"):
+            patch.setattr(f"qd4v_dense.{task}.task.presets.{name}", path)
     patch.setattr("qd4v_dense.pixels.student.distilling.RESNET", paths[2])
     patch.setattr("qd4v_tools.readout.preparation._DEFAULT", paths[:2])
     return paths
@@ -134,6 +135,23 @@ def write_image(path, size=(40, 32), seed=0, **options):
     blocks = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     Image.fromarray(blocks).resize(size, Image.Resampling.BILINEAR).save(path, **options)
     return path
+
+
+def write_discs(root, images, seed=0):
+    """Generated images with 0 to 8 bright discs on noise."""
+    root.mkdir(parents=True)
+    generator, rows = np.random.default_rng(seed), []
+    for number in range(images):
+        image = Image.fromarray(generator.integers(0, 60, (64, 64, 3), np.uint8))
+        count = int(generator.integers(9))
+        for cell in generator.choice(16, count, replace=False):
+            left, top = 16 * np.array(divmod(cell, 4)) + generator.integers(0, 5, 2)
+            ImageDraw.Draw(image).ellipse((left, top, left + 11, top + 11), "white")
+        image.save(root / f"{number}.png")
+        rows.append((f"{number}.png", count))
+    with (root / "counts.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return dict(rows)
 
 
 def write_values(path, values):

@@ -6,6 +6,7 @@ A task is imported only when it is needed, and with it its framework.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from os import PathLike, fspath
 from pathlib import Path
@@ -158,13 +159,18 @@ def train_task(
     device: str = "auto",
     overwrite: bool = False,
     resume: bool = False,
+    alone: bool = False,
 ) -> dict[str, Any]:
-    """In this process, or in all that torchrun started. Gives the contents of ``metrics.json``."""
-    from qd4v_core.parallel.processes import join_processes
+    """Gives the contents of ``metrics.json``. Unless it works `alone`, it joins any other processes
+    that torchrun started.
+    """
+    from qd4v_core.devices import choose_device
+    from qd4v_core.parallel.processes import Processes, join_processes
     from qd4v_core.pipeline.training import train
 
     task = task_named(kind)
-    with join_processes(device) as processes:
+    joined = nullcontext(Processes(choose_device(device))) if alone else join_processes(device)
+    with joined as processes:
         with processes.together():
             settings = task.configure(config, options, processes.device)
         return train(task, settings, work_dir, processes, overwrite=overwrite, resume=resume)

@@ -202,6 +202,7 @@ class Task(Protocol[Settings, Item, Data, Model, Output]):
     command: str
     pruned_run: str = "prune"
     may_change: Sequence[str] = ()  # the keys of the identity that resuming only warns about
+    keeps_checkpoints: bool = True  # once the run is finished
 
     def configure(self, config: Path | None, options: Options, device: torch.device) -> Settings:
         """Frozen settings, from a config file or the task's default, and dotted keys."""

@@ -89,7 +89,10 @@ def train(
         reported = predict_reported(task, replace(prepared, model=model), resources)
         if not processes.main:
             return {}
-        return write_results(task, model, reported, resources, run)
+        metrics = write_results(task, model, reported, resources, run)
+        if not task.keeps_checkpoints:
+            resources.checkpoints.remove()
+        return metrics
 
 
 def check_work_dir(

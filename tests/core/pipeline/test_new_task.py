@@ -1,35 +1,16 @@
 """``tests/counting.py`` and its line in the table of tasks are all that a new task needs."""
 
-import csv
 import json
 from pathlib import Path
 
 import counting
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw
-from samples import contents
+from samples import contents, write_discs
 
 import qd4v
 from qd4v_tools.cli import main
 from qd4v_tools.tasks import TASKS, given, options_of, train_task
-
-
-def write_discs(root, images, seed):
-    """Generated images with 0 to 8 bright discs on noise."""
-    root.mkdir(parents=True)
-    generator, rows = np.random.default_rng(seed), []
-    for number in range(images):
-        image = Image.fromarray(generator.integers(0, 60, (64, 64, 3), np.uint8))
-        count = int(generator.integers(9))
-        for cell in generator.choice(16, count, replace=False):
-            left, top = 16 * np.array(divmod(cell, 4)) + generator.integers(0, 5, 2)
-            ImageDraw.Draw(image).ellipse((left, top, left + 11, top + 11), "white")
-        image.save(root / f"{number}.png")
-        rows.append((f"{number}.png", count))
-    with (root / "counts.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(rows)
-    return dict(rows)
 
 
 @pytest.fixture
