@@ -64,14 +64,18 @@ __all__ = [
 
 _LAZY = {
     "qd4v_core.prediction.model": ("Model",),
-    "qd4v_dense.inference.results": ("DetectionResult", "ReadoutResult", "SegmentationResult"),
-    "qd4v_tools.readout": ("StackedClassifier", "StackedRegressor", "error_bound"),
+    "qd4v_dense.inference.results": ("DetectionResult", "SegmentationResult"),
+    "qd4v_tools.readout.results": ("ReadoutResult",),
+    "qd4v_tools.readout.estimators": ("StackedClassifier", "StackedRegressor"),
+    "qd4v_tools.readout.solvers.bound": ("error_bound",),
 }
 
 if TYPE_CHECKING:
     from qd4v_core.prediction.model import Model
-    from qd4v_dense.inference.results import DetectionResult, ReadoutResult, SegmentationResult
-    from qd4v_tools.readout import StackedClassifier, StackedRegressor, error_bound
+    from qd4v_dense.inference.results import DetectionResult, SegmentationResult
+    from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
+    from qd4v_tools.readout.results import ReadoutResult
+    from qd4v_tools.readout.solvers.bound import error_bound
 else:
 
     def __getattr__(name: str) -> object:
