@@ -24,7 +24,6 @@ from samples import (
 )
 from stand_in import META, StandIn
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.fitting.muon import orthogonalised
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.branched import BranchedExtractor
@@ -43,6 +42,7 @@ from qd4v_dense.pixels.scores import tally
 from qd4v_dense.pixels.student import crops
 from qd4v_dense.pixels.student.head import PyramidHead
 from qd4v_dense.pixels.student.training import Schedule, Trainer
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.data.dataset import ImageRef

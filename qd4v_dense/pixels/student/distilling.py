@@ -15,10 +15,10 @@ from qd4v_core import runs
 from qd4v_core.data.decoding.bands import bands_in
 from qd4v_core.data.decoding.survey import Seen, check_each, look_at
 from qd4v_core.data.fingerprints import fingerprint
-from qd4v_core.data.folders import find_splits
 from qd4v_core.data.placement import require_apart
 from qd4v_core.data.relations import related_files
 from qd4v_core.data.roles import BY_CONTENT
+from qd4v_core.data.selection import find_splits
 from qd4v_core.data.sides import has_sides
 from qd4v_core.data.split_records import read_splits
 from qd4v_core.devices import choose_device
