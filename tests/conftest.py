@@ -8,8 +8,8 @@ from hypothesis import settings
 from readout_samples import write_colours
 from samples import QUICK_DETECTOR, QUICK_SHAPES, tiny_defaults, tiny_ensemble, write_image
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.models.loading import save_ensemble
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_tools.cli import main
 from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.scenes import write_scenes, write_voc_scenes

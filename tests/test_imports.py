@@ -64,7 +64,7 @@ def test_imports_run_one_way_and_each_framework_stays_in_its_folder():
 
 def test_the_pretraining_package_holds_only_pretraining():
     found = {path.parts[1] for path in SOURCE if path.parts[0] == "qd4v_pretrain"}
-    assert found == {"__init__.py", "augment", "measure", "train"}
+    assert found == {"__init__.py", "augment", "data", "measure", "train"}
 
 
 def run_without(modules, *words):

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from qd4v_core.data.parts import pooled
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts, pooled
 from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank
 from qd4v_core.parallel.processes import Processes

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Resources, Resumed
 from qd4v_core.progress import log, quietly
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from qd4v_core import runs
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.errors import some
 from qd4v_core.pipeline.storing import write_files
 from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Resources, Scores

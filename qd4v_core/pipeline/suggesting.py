@@ -12,10 +12,9 @@ from qd4v_core.data.decoding.bands import Bands, renumbered
 from qd4v_core.data.decoding.images import read_image
 from qd4v_core.data.decoding.survey import check_each, look_at
 from qd4v_core.data.finding.tree import Tree, folder_of
-from qd4v_core.data.folders import find_splits
 from qd4v_core.data.learnt import names_under
 from qd4v_core.data.relations import related_files
-from qd4v_core.data.selection import plain_images
+from qd4v_core.data.selection import find_splits, plain_images
 from qd4v_core.data.split_records import read_splits
 from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank

@@ -17,7 +17,8 @@ from PIL import Image
 from torch import Tensor
 
 from qd4v_core.data.decoding.bands import Bands
-from qd4v_core.data.roles import Parts, Scored, Splitter
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Scored, Splitter
 from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank
 from qd4v_core.parallel.processes import Processes

@@ -9,8 +9,8 @@ from typing import Any
 
 from qd4v_core import runs
 from qd4v_core.data.decoding.run_range import settings_of
+from qd4v_core.data.parts import Parts, last_split
 from qd4v_core.data.placement import require_apart
-from qd4v_core.data.roles import Parts, last_split
 from qd4v_core.data.split_records import began_with, read_splits
 from qd4v_core.errors import all_at_once
 from qd4v_core.models.bank import Bank

@@ -92,7 +92,7 @@ def _looker(run: Path, device: Any) -> Any:
 def _labelled(run: Path, data: PathLike | None, given: bool) -> tuple[list[Path], list[Path]]:
     """The images that the run learnt from, and those that it reported on."""
     from qd4v_core.data.finding.tree import folder_of
-    from qd4v_core.data.folders import find_splits
+    from qd4v_core.data.selection import find_splits
     from qd4v_core.data.split_records import read_splits
     from qd4v_core.progress import quietly
 
