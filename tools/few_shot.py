@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_core.progress import listening
-from qd4v_tools.console import Parser, PathLike, as_sources, named_bands
-from qd4v_tools.linear_eval import DATA_HELP, read_settings
+from qd4v_tools.console import Parser, PathLike, find_config
+from qd4v_tools.linear_eval import DATA_HELP
+from qd4v_tools.tasks import given, options_of
 
 
 @listening()
@@ -21,7 +22,6 @@ def few_shot(
     shots: int | None = None,
     episodes: int | None = None,
     fraction: float | None = None,
-    share: float | None = None,
     cfg_options: Mapping[str, Any] | None = None,
     drawn_on: str | None = None,
     seed: int | None = None,
@@ -30,23 +30,19 @@ def few_shot(
     resume: bool = False,
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Write a report to `work_dir`, and give the contents of ``metrics.json``.
+    """Write a report to `work_dir`, and give the contents of ``metrics.json``."""
+    from qd4v_core.devices import choose_device
+    from qd4v_tools.readout.few_shot import FewShot, run_few_shot
 
-    `share` is another name for `fraction`.
-    """
-    from qd4v_tools.readout.few_shot import run_few_shot
-
-    flags: dict[str, Any] = {"ways": ways, "shots": shots, "episodes": episodes, "seed": seed}
-    flags["fraction"] = share if fraction is None else fraction
-    inputs = {
-        "data": data,
-        "images": images,
-        "backbone": as_sources(backbone),
-        "drawn_on": drawn_on,
-        "bands": named_bands(bands),
-    }
-    settings = read_settings(config, cfg_options, {**flags, **inputs})
-    return run_few_shot(settings, Path(work_dir), device=device, overwrite=overwrite, resume=resume)
+    flags = given(
+        data=data, images=images, backbone=backbone, seed=seed, drawn_on=drawn_on, bands=bands
+    )
+    options = options_of(FewShot.kind, flags, cfg_options)
+    options |= given(ways=ways, shots=shots, episodes=episodes, fraction=fraction)
+    chosen_device = choose_device(device)
+    path = None if config is None else find_config(config, "readout")
+    settings = FewShot().configure(path, options, chosen_device)
+    return run_few_shot(settings, Path(work_dir), chosen_device, overwrite=overwrite, resume=resume)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -56,7 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--episodes", type=int, help="default: 2000")
     parser.add_argument(
         "--fraction",
-        "--share",
         type=float,
         help="the fraction of train that regression learns from; default: 0.05",
     )

@@ -1,27 +1,14 @@
 """Fit a linear classifier or regressor on each branch of an ensemble, and fuse them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from qd4v_core.errors import require
 from qd4v_core.progress import listening
-from qd4v_core.settings import validated
-from qd4v_tools.console import (
-    Parser,
-    PathLike,
-    as_sources,
-    find_config,
-    named_bands,
-    require_launcher,
-    shipped_configs,
-)
-
-if TYPE_CHECKING:
-    from qd4v_tools.readout.settings import Settings
+from qd4v_tools.console import Parser, PathLike, find_config, require_launcher
+from qd4v_tools.tasks import given, options_of
 
 DATA_HELP = "class folders, a CSV file, keypoints, or NAME=DIR for a published data set"
 
@@ -48,42 +35,33 @@ def linear_eval(
     launcher: str = "none",
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_core.parallel.delegating import lead
-    from qd4v_tools.readout.training import fit_readout
+    from qd4v_core.devices import choose_device
+    from qd4v_core.parallel.processes import Processes, join_processes
+    from qd4v_core.pipeline.training import train
+    from qd4v_tools.readout.task import Readouts
 
     require_launcher(launcher, "linear-eval")
-    others = None if shift is None else [str(path) for path in shift]
-    flags = {
-        "data": data,
-        "images": images,
-        "backbone": as_sources(backbone),
-        "shift": others,
-        "method": method,
-        "seed": seed,
-        "folds": folds,
-        "groups": groups,
-    }
-    reading = {"drawn_on": drawn_on, "bands": named_bands(bands)}
-    settings = read_settings(config, cfg_options, {**flags, **reading})
-    fit = partial(fit_readout, settings, Path(work_dir), overwrite=overwrite, resume=resume)
-    if launcher == "none":
-        return fit(device=device)
-    require(settings.method == "probe", "method", settings.method, "probe with --launcher")
-    return lead(device, lambda processes: fit(device=str(processes.device))) or {}
-
-
-def read_settings(
-    config: PathLike | None, options: Mapping[str, Any] | None, flags: Mapping[str, Any]
-) -> Settings:
-    from dataclasses import asdict
-
-    from qd4v_core.setting_files import read_settings as read
-    from qd4v_tools.readout.settings import Settings
-
+    flags = given(
+        data=data,
+        images=images,
+        backbone=backbone,
+        shift=None if shift is None else [str(path) for path in shift],
+        method=method,
+        seed=seed,
+        folds=folds,
+        groups=groups,
+        drawn_on=drawn_on,
+        bands=bands,
+    )
+    task, chosen_device = Readouts(), choose_device(device)
     path = None if config is None else find_config(config, "readout")
-    settings = read(Settings, path, options or {}, shipped_configs() / "readout")
-    given = {key: value for key, value in flags.items() if value is not None}
-    return validated(Settings, {**asdict(settings), **given})
+    settings = task.configure(path, options_of(task.kind, flags, cfg_options), chosen_device)
+    fit = partial(train, task, settings, Path(work_dir), overwrite=overwrite, resume=resume)
+    if launcher == "none":
+        return fit(Processes(chosen_device))
+    require(settings.method == "probe", "method", settings.method, "probe with --launcher")
+    with join_processes(device) as processes:
+        return fit(processes)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

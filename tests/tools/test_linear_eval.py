@@ -14,6 +14,7 @@ from torchvision import transforms as T
 from qd4v_core.errors import InputError
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.loading import save_ensemble
+from qd4v_core.pipeline.storing import load_model
 from qd4v_core.storage.tensor_files import read_tensors
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
@@ -23,7 +24,7 @@ from qd4v_tools.predict import predict
 from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import POOLED, Part, extract
-from qd4v_tools.readout.store import load_readout
+from qd4v_tools.readout.task import Readouts
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_features_are_the_ensembles_own_and_metta_is_their_mean(tmp_path, name, 
 def test_a_run_holds_what_the_contract_says_and_predicts_when_moved(fit, colours, tmp_path, device):
     metrics = fit(device=device)
     head = {key: metrics[key] for key in ("format", "task", "split", "metric", "classes", "fused")}
-    expected = {"format": 1, "task": "classification", "split": "test", "metric": "top1"}
+    expected = {"format": 2, "task": "classification", "split": "test", "metric": "top1"}
     assert head == {**expected, "classes": sorted(COLOURS), "fused": 100}
     assert (len(metrics["members"]), sum(metrics["weights"])) == (2, pytest.approx(1))
     assert len(metrics["fit"]["tried"]) == 6
@@ -161,11 +162,11 @@ def test_rare_and_missing_classes_get_a_right_answer(fit, colours, caplog):
 
 def test_unsplit_images_are_scored_again_on_the_same_part(fit, colours, tmp_path):
     shuffled = fit(data=colours / "train", cfg_options={"split_by": "shuffle"})
-    assert shuffled["pictures"] == {"fit": 14, "held_out": 5, "report": 5}
+    assert shuffled["images"] == {"fit": 14, "held_out": 5, "report": 5}
     metrics = fit(data=colours / "train", folds=0)
-    assert sum(metrics["pictures"].values()) == 24
+    assert sum(metrics["images"].values()) == 24
     assert evaluate(tmp_path / "run", device="cpu") == metrics
-    assert evaluate(tmp_path / "run", data=colours / "val")["pictures"]["report"] == 9
+    assert evaluate(tmp_path / "run", data=colours / "val")["images"]["report"] == 9
 
 
 def test_keypoints_are_read_from_a_grid_and_predicted_in_pixels(fit, dots, tmp_path):
@@ -208,9 +209,9 @@ def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
     # These "red" images are green with a little red, but green is not among the answers.
     shifted = {"=red": (110, 200, 30), "blue": (20, 60, 160), "unknown": (9, 9, 9)}
     other = write_colours(tmp_path / "dim", {"test": 12}, shifted, seed=1)
-    options = {"epochs": 8, "rates": [1e-3, 1e-2], "batch_size": 8}
+    options = {"epochs": 8, "lrs": [1e-3, 1e-2], "batch_size": 8}
     metrics = fit(shift=[other], method=method, cfg_options=options, device=device)
-    assert metrics["shift"]["dim"]["pictures"] == 8
+    assert metrics["shift"]["dim"]["images"] == 8
     assert metrics["fused"] > 60
     # So short a fine-tuning of a random network tells such colours apart only for some seeds.
     assert metrics["shift"]["dim"]["fused"] > (70 if method == "probe" else 40)
@@ -227,7 +228,7 @@ def test_shifted_data_is_matched_by_name_and_answered_among_its_own_classes(
 def test_lp_ft_starts_from_the_probe(fit, tmp_path):
     as_lp_ft = {"refit": False, "stages": "last", "grid": 1, "precision": "float32"}
     fit(name="probe", cfg_options=as_lp_ft)
-    fit(name="tuned", method="lp_ft", cfg_options={"epochs": 1, "rates": [1e-12]})
+    fit(name="tuned", method="lp_ft", cfg_options={"epochs": 1, "lrs": [1e-12]})
     probe, tuned = (tensors_of(tmp_path / name)["heads.own.weight"] for name in ("probe", "tuned"))
     torch.testing.assert_close(probe, tuned, atol=1e-5, rtol=1e-5)
 
@@ -272,14 +273,14 @@ def test_few_shot_gives_intervals_or_says_what_to_lower(
     assert "40 episodes" in (tmp_path / "run" / "report.html").read_text()
 
 
-def test_low_shot_regression_gains_from_a_larger_share(dots, backbone, tmp_path, refused):
+def test_low_shot_regression_gains_from_a_larger_fraction(dots, backbone, tmp_path, refused):
     flags = {
         "data": dots,
         "backbone": backbone,
         "cfg_options": {"draws": 4, "size": 96, "split_by": "name"},
     }
-    few, many = (few_shot(work_dir=tmp_path / str(x), share=x, **flags) for x in (0.1, 0.6))
-    assert (few["pictures"], many["pictures"]["fit"]) == ({"fit": 7, "report": 27}, 43)
+    few, many = (few_shot(work_dir=tmp_path / str(x), fraction=x, **flags) for x in (0.1, 0.6))
+    assert (few["images"], many["images"]["fit"]) == ({"fit": 7, "report": 27}, 43)
     assert few["fused"] < many["intervals"]["fused"][0] < many["fused"]
     command = ["few-shot", "--data", dots, "--backbone", backbone, "--work-dir", tmp_path / "x"]
     assert "Raise --fraction" in refused(*command)
@@ -301,7 +302,7 @@ def test_a_table_is_read_by_its_path_and_other_numbers_are_matched_by_name(fit, 
 @pytest.mark.parametrize("fusion", ["concatenated_features", "averaged_features"])
 def test_a_joint_head_is_stored(fit, tmp_path, fusion):
     metrics = fit(cfg_options={"fusion": fusion})
-    stored, joint = tensors_of(tmp_path / "run"), load_readout(tmp_path / "run").heads.joint
+    stored, joint = tensors_of(tmp_path / "run"), load_model(Readouts(), tmp_path / "run").heads.joint
     assert torch.equal(joint.weight, stored["heads.joint.weight"])
     assert torch.equal(joint.bias, stored["heads.joint.bias"])
     assert evaluate(tmp_path / "run", device="cpu")["scores"] == metrics["scores"]

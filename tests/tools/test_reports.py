@@ -22,7 +22,7 @@ WRITE = {
 }
 TRAIN = {
     "masks": qd4v.train_seg,
-    "boxes": lambda **flags: qd4v.train_det(cfg_options=QUICK_DETECTOR, **flags),
+    "boxes": lambda **flags: qd4v.train_det("boxes_qd.yaml", cfg_options=QUICK_DETECTOR, **flags),
     "classes": qd4v.linear_eval,
 }
 TASKS = ["masks", pytest.param("boxes", marks=pytest.mark.lengthy), "classes"]

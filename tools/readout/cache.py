@@ -14,12 +14,12 @@ from qd4v_core.data import decoding
 from qd4v_core.data.decoding.bands import as_settings
 from qd4v_core.data.decoding.survey import Seen, check_each, look_at, warn_about
 from qd4v_core.data.finding.files import read_bytes
-from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.data.limits import DATA_SET_MB
 from qd4v_core.errors import InputError
-from qd4v_core.models.caching import StageKeys, digest_of_code, key_of, made_by
+from qd4v_core.models.digests import digest_of_code, digest_of_module, key_of, made_by
 from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log, progress
 from qd4v_core.storage.feature_store import FeatureStore
 from qd4v_dense.pixels import grids
@@ -27,10 +27,11 @@ from qd4v_tools.readout import features
 from qd4v_tools.readout.data import dataset, views
 from qd4v_tools.readout.data.dataset import Data, ImageRef, Rows
 from qd4v_tools.readout.data.views import View
-from qd4v_tools.readout.features import Part, extract_in_shares
+from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.settings import Settings
 
-_ALWAYS_CHECKED, _AT_ONCE = 1000, 4096  # images
+_ALWAYS_CHECKED = 1000  # images
+_AT_ONCE = 4096  # images
 # An entry's key starts from the image's file, so it also covers the code around the layers.
 _CODE = key_of(digest_of_code(decoding, dataset, views, features, grids), PIL.__version__)
 
@@ -64,58 +65,82 @@ class Contents(NamedTuple):
     images: list[str]
 
 
+def contents_of(data: Data) -> Contents:
+    digests = [""] * len(data.images)
+
+    def read(rows: Rows) -> Iterator[bytes]:
+        for row in progress(rows, "Reading images"):
+            content = _content(data.images[row])
+            digests[row] = fingerprint([content])
+            yield content
+
+    splits = {split: fingerprint(read(rows)) for split, rows in data.by_split().items()}
+    return Contents(splits, digests)
+
+
 class FeatureCache:
     """Gives a data set's features. The cache has an entry for each image and member."""
 
     def __init__(
         self, ensemble: FeatureExtractor, view: View, settings: Settings, device: torch.device
     ) -> None:
-        self.ensemble, self.view, self.device = ensemble, view, device
-        self.batch_size, self.store = settings.batch_size, FeatureStore.named(settings.cache)
-        self.dtype, self.bands = settings.dtype_on(device), settings.bands_in_range
-        keys, self._members = StageKeys(ensemble), []
+        self.ensemble = ensemble
+        self.view = view
+        self.settings = settings
+        self.device = device
+        self.dtype = settings.dtype_on(device)
+        self.store = FeatureStore.named(settings.cache)
+        self._members = []
         for number, member in enumerate(ensemble.feature_info):
-            source, layers = keys.path_to(member.last)
-            pool = keys.of_module(ensemble.pool_of(number))
+            source, layers = ensemble.path_to(member.last)
+            pool = digest_of_module(ensemble.pool_of(number))
             made = (asdict(view), ensemble.inputs[source], made_by(device, self.dtype))
             self._members.append(key_of(layers, pool, _CODE, *made))
 
-    def check(self, data: Data, apart: Mapping[str, Rows] | None = None) -> Contents:
+    def check(
+        self, data: Data, contents: Contents, apart: Mapping[str, Rows] | None = None
+    ) -> None:
         """Decodes the images, and warns of those that the parts in `apart`, or the splits, share.
 
         Of many images, those whose features are kept have been checked before.
         """
-        splits = {x: data.rows(x) for x in SPLITS if x in data.splits}
-        digests = [""] * len(data.images)
-
-        def contents(rows: Rows) -> Iterator[bytes]:
-            for row in progress(rows, "Reading images"):
-                digests[row] = fingerprint([content := _content(data.images[row])])
-                yield content
 
         def is_new(row: int) -> bool:
-            kept = self.store.has(key_of(digests[row], self._members[-1]))
-            return len(digests) <= _ALWAYS_CHECKED or not kept
+            if len(data.images) <= _ALWAYS_CHECKED:
+                return True
+            return not self.store.has(key_of(contents.images[row], self._members[-1]))
 
-        prints = {split: fingerprint(contents(rows)) for split, rows in splits.items()}
         unknown = [
             (part, file)
-            for part, rows in (apart or splits).items()
+            for part, rows in (apart or data.by_split()).items()
             for file in files_of([data.images[row] for row in rows if is_new(row)])
         ]
+        bands = self.settings.bands_in_range
+        looked = check_each(unknown, lambda x: look_at(x[1], bands), "Checking images")
         seen: dict[str, list[Seen]] = defaultdict(list)
-        looked = check_each(unknown, lambda x: look_at(x[1], self.bands), "Checking images")
         for (part, _), own in looked:
             seen[part].append(own)
         warn_about(seen)
-        return Contents(prints, digests)
 
-    def of(self, data: Data, parts: Sequence[Part]) -> dict[Part, Tensor]:
-        return self(data, parts, self.check(data))
+    def of(
+        self, data: Data, parts: Sequence[Part], processes: Processes | None = None
+    ) -> dict[Part, Tensor]:
+        """As `get`, for images that have not been checked."""
+        processes = processes or Processes(self.device)
+        contents = Contents({}, [])
+        with processes.together():
+            if processes.main:
+                contents = contents_of(data)
+                self.check(data, contents)
+        return self.get(data, parts, contents, processes)
 
-    def __call__(self, data: Data, parts: Sequence[Part], contents: Contents) -> dict[Part, Tensor]:
-        network, count = self.ensemble, len(data.images)
-        found = {x: torch.zeros(x.copies(network), count, x.width(network)) for x in parts}
+    def get(
+        self, data: Data, parts: Sequence[Part], contents: Contents, processes: Processes
+    ) -> dict[Part, Tensor]:
+        """All processes extract what the cache lacks. Only the first gets any images' features."""
+        network = self.ensemble
+        digests = contents.images if processes.main else []
+        found = {x: torch.zeros(x.copies(network), len(digests), x.width(network)) for x in parts}
         widths = {part: part.widths(network) for part in parts}
 
         def places(row: int, member: int) -> dict[str, Tensor]:
@@ -123,8 +148,8 @@ class FeatureCache:
             copies = {part: min(member, len(widths[part]) - 1) for part in parts}
             return {str(tuple(x)): found[x][i, row, : widths[x][i]] for x, i in copies.items()}
 
-        lacking: dict[int, list[int]] = defaultdict(list)
-        for row, digest in enumerate(progress(contents.images, "Reading kept features")):
+        lacking: dict[int, list[int]] = defaultdict(list)  # each row's members
+        for row, digest in enumerate(progress(digests, "Reading kept features")):
             for member, key in enumerate(self._members):
                 kept, own = self.store.get(key_of(digest, key)), places(row, member)
                 if kept.keys() >= own.keys():
@@ -132,19 +157,47 @@ class FeatureCache:
                         place.copy_(kept[name])
                 else:
                     lacking[row].append(member)
+        lacking = processes.collect(lacking)[0]
         if lacking and self.store.folder is not None:
-            log.info(f"The cache lacks the features of {len(lacking)} of {count} images.")
+            log.info(f"The cache lacks the features of {len(lacking)} of {len(digests)} images.")
+
         rows = list(lacking)
         for start in progress(range(0, len(rows), _AT_ONCE), "Extracting lots"):
             lot = rows[start : start + _AT_ONCE]
             members = sorted({member for row in lot for member in lacking[row]})
-            machine = (self.device, self.batch_size, self.dtype, members)
-            new = extract_in_shares(network, data.take(lot).images, self.view, parts, *machine)
-            for part, values in new.items():
+            shares = self._extract(data.take(lot).images, parts, members, processes)
+            if not processes.main:
+                continue
+            for part in parts:
+                values = torch.cat([share[part] for share in shares], dim=1)
                 for member in members if len(values) > 1 else [0]:
                     found[part][member, lot] = values[member]
-            for row, member in [(x, member) for x in lot for member in lacking[x]]:
-                key = key_of(contents.images[row], self._members[member])
-                own = {name: place.clone() for name, place in places(row, member).items()}
-                self.store.put(key, {**self.store.get(key), **own})
+            for row in lot:
+                for member in lacking[row]:
+                    key = key_of(digests[row], self._members[member])
+                    own = {name: place.clone() for name, place in places(row, member).items()}
+                    self.store.put(key, {**self.store.get(key), **own})
         return found
+
+    def _extract(
+        self,
+        images: Sequence[ImageRef],
+        parts: Sequence[Part],
+        members: Sequence[int],
+        processes: Processes,
+    ) -> list[dict[Part, Tensor]]:
+        """Each process takes a stretch of the `images`, and the first gets all their features."""
+        start = len(images) * processes.rank // processes.count
+        end = len(images) * (processes.rank + 1) // processes.count
+        with processes.together():
+            share = extract(
+                self.ensemble,
+                images[start:end],
+                self.view,
+                parts,
+                self.device,
+                self.settings.batch_size,
+                self.dtype,
+                members,
+            )
+        return processes.send_to_first(share)

@@ -38,8 +38,7 @@ class _Stacked(BaseEstimator):
         fusion: ``'simplex'``, ``'least_squares'``, ``'equal'``, ``'concatenated_features'`` or
             ``'averaged_features'``. Left out, the first, or when published the second.
         fused: The blocks that are fused. Left out, all.
-        held_out_fraction, held_out_share: Two names for what `fit` holds out, unless it is told
-            which samples.
+        held_out_fraction: What `fit` holds out, unless it is told which samples.
         refit: Fit the heads again with the held-out samples.
 
     Attributes:
@@ -48,8 +47,6 @@ class _Stacked(BaseEstimator):
         penalties_: Each head's L2 weight: ``1 / C`` or ``alpha``. None if nothing was held out.
     """
 
-    held_out_fraction: float | None = None  # for estimators that were pickled without it
-
     def __init__(
         self,
         blocks: int = 1,
@@ -57,16 +54,19 @@ class _Stacked(BaseEstimator):
         protocol: str = "default",
         fusion: str | None = None,
         fused: Sequence[int] | None = None,
-        held_out_share: float = 0.2,
+        held_out_fraction: float = 0.2,
         refit: bool = True,
         device: str = "cpu",
         random_state: Any = 0,
-        held_out_fraction: float | None = None,
     ) -> None:
-        self.blocks, self.protocol, self.fusion, self.fused = blocks, protocol, fusion, fused
-        self.held_out_share, self.refit = held_out_share, refit
-        self.device, self.random_state = device, random_state
+        self.blocks = blocks
+        self.protocol = protocol
+        self.fusion = fusion
+        self.fused = fused
         self.held_out_fraction = held_out_fraction
+        self.refit = refit
+        self.device = device
+        self.random_state = random_state
 
     def _sweep(self, train: _Pair, held_out: _Pair) -> Choice:
         raise NotImplementedError
@@ -79,9 +79,8 @@ class _Stacked(BaseEstimator):
 
     def _held_out(self, given: Any, strata: np.ndarray) -> np.ndarray:
         if given is None:
-            name = "held_out_share" if self.held_out_fraction is None else "held_out_fraction"
-            if not 0 < (fraction := getattr(self, name)) < 1:
-                raise ValueError(f"{name} is {fraction}, not between 0 and 1.")
+            if not 0 < (fraction := self.held_out_fraction) < 1:
+                raise ValueError(f"held_out_fraction is {fraction}, not between 0 and 1.")
             seed = check_random_state(self.random_state).randint(2**31)
             return carve(strata, round(fraction * len(strata)), seed)
         mask = np.asarray(given)

@@ -3,9 +3,9 @@
 import copy
 import time
 from collections.abc import Container, Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,12 +13,10 @@ from torch.utils.data import DataLoader
 
 from qd4v_core.devices import default_workers, send
 from qd4v_core.models.features import DEEPEST, FeatureExtractor, Level, Maps
-from qd4v_core.parallel.delegating import has_helpers, in_shares
-from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import progress
 from qd4v_core.shrinking import Shrinking
 from qd4v_dense.pixels.grids import average_on_grid
-from qd4v_tools.readout.data.dataset import ImageRef
+from qd4v_tools.readout.data.dataset import ImageRef, Rows
 from qd4v_tools.readout.data.views import View, Viewed
 
 
@@ -68,16 +66,17 @@ class Pooling(NamedTuple):
     def parts(self) -> list[Part]:
         return [Part(stage, self.grid) for stage in ((2, 3) if self.stages == "both" else (3,))]
 
-    def blocks(self, features: Features, rows: object = slice(None)) -> Tensor:
-        """(branches, rows, d)."""
-        parts = [features[part][:, rows] for part in self.parts]  # type: ignore[index]
+    def blocks(self, features: Features, rows: Rows | None = None) -> Tensor:
+        """(branches, rows, d). Left out, `rows` are all."""
+        parts = [features[part] for part in self.parts]
+        if rows is not None:
+            parts = [values[:, np.array(rows, int)] for values in parts]
         return torch.cat([x.expand(len(parts[-1]), -1, -1) for x in parts], dim=2)
 
     def __str__(self) -> str:
         stages = "the last stage" if self.stages == "last" else "the last two stages"
-        return f"{stages}, " + (
-            "pooled" if self.grid == 1 else f"on a {self.grid}x{self.grid} grid"
-        )
+        grid = "pooled" if self.grid == 1 else f"on a {self.grid}x{self.grid} grid"
+        return f"{stages}, {grid}"
 
 
 @torch.no_grad()
@@ -97,7 +96,8 @@ def extract(
     size = max(1, batch_size // view.count)
     workers = min(default_workers(device), len(images) // 64)
     loader = DataLoader(Viewed(images, view), size, num_workers=workers)
-    batches, done = Shrinking(), 0
+    batches = Shrinking()
+    done = 0
 
     def work(views: Tensor) -> dict[Part, Tensor]:
         return features_of(network, send(views, device), parts, dtype, members)
@@ -111,33 +111,6 @@ def extract(
     return found
 
 
-def extract_in_shares(
-    backbone: FeatureExtractor,
-    images: Sequence[ImageRef],
-    view: View,
-    parts: Sequence[Part],
-    device: torch.device,
-    *others: Any,
-) -> dict[Part, Tensor]:
-    """As `extract`, with the help of any other processes that wait for work."""
-    if not has_helpers():
-        return extract(backbone, images, view, parts, device, *others)
-    network = copy.deepcopy(backbone).cpu()
-    shares = in_shares(partial(_extract_a_share, network, view, parts, others), images)
-    return {part: torch.cat([share[part] for share in shares], dim=1) for part in parts}
-
-
-def _extract_a_share(
-    backbone: FeatureExtractor,
-    view: View,
-    parts: Sequence[Part],
-    others: Sequence[Any],
-    images: Sequence[ImageRef],
-    processes: Processes,
-) -> dict[Part, Tensor]:
-    return extract(backbone, images, view, parts, processes.device, *others)
-
-
 def features_of(
     network: FeatureExtractor,
     views: Tensor,
@@ -149,7 +122,7 @@ def features_of(
 
     With `members`, the others' are zero.
     """
-    names, found = {part: part.names(network) for part in parts}, {}
+    names = {part: part.names(network) for part in parts}
     wanted = {
         name
         for own in names.values()
@@ -157,6 +130,7 @@ def features_of(
         if members is None or member in members or len(own) == 1
     }
     maps = _run(network, views.flatten(0, 1), wanted, dtype)
+    found = {}
     for part in parts:
         each = []
         for member, name in enumerate(names[part]):
@@ -174,8 +148,9 @@ def features_of(
 @torch.no_grad()
 def seconds_alone(backbone: FeatureExtractor, view: View, dtype: torch.dtype) -> list[float]:
     """What each member takes for one image, on the device that it is on."""
-    device, seconds = next(backbone.parameters()).device, []
+    device = next(backbone.parameters()).device
     inputs = backbone.eval().prepare(torch.rand(view.count, 3, view.size, view.size, device=device))
+    seconds = []
     for member in backbone.feature_info:
         for _ in range(2):  # the first call prepares kernels
             start = time.perf_counter()

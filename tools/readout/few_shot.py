@@ -1,7 +1,8 @@
 """``qd4v few-shot``: episodes for classes, and small draws of train for numbers and keypoints."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,136 +12,181 @@ from torch.nn import functional as F
 from qd4v_core import runs
 from qd4v_core.data.roles import Parts
 from qd4v_core.errors import InputError, require
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.pipeline.storing import write_files
+from qd4v_core.pipeline.training import check_work_dir
 from qd4v_core.progress import progress
-from qd4v_core.reporting.reports import headline, write_metrics
-from qd4v_core.reporting.resampling import draws, write_resampled
-from qd4v_tools.readout.cache import FeatureCache
+from qd4v_core.reporting.reports import headline, report, write_metrics
+from qd4v_core.reporting.resampling import draws, resampled_as_json
+from qd4v_core.storage.work_dirs import own_run
 from qd4v_tools.readout.data.requirements import require_learnable
-from qd4v_tools.readout.features import Pooling
-from qd4v_tools.readout.preparation import ReadoutSetup, prepare, write_config
-from qd4v_tools.readout.probing import probe
-from qd4v_tools.readout.report import write_report
-from qd4v_tools.readout.scoring import about, require_scorable, score_all
+from qd4v_tools.readout.examples import Examples
+from qd4v_tools.readout.features import Features, Pooling
+from qd4v_tools.readout.fitting import cache_for
+from qd4v_tools.readout.preparation import unfitted_readout
+from qd4v_tools.readout.probing import Probe
+from qd4v_tools.readout.report import PACKAGE, PAGE
+from qd4v_tools.readout.scoring import require_scorable, score_all
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.solvers.episodes import draw_episodes, interval, solve_episodes
+from qd4v_tools.readout.store import Readout
+from qd4v_tools.readout.task import Readouts
 
 _PENALTY_ON_UNIT_FEATURES = 0.01
 _FEWEST_DRAWN = 5
 
 
+class FewShot(Readouts):
+    """It reads its settings and data as `linear-eval` does, and stores no model."""
+
+    command = "few-shot"
+
+
+class _Experiment(NamedTuple):
+    """One that has been checked. `about` has its own keys of ``metrics.json``.
+
+    From the features of its `data`, `solve` gives each draw's scores (draws, branches + 1) and
+    weights (draws, branches).
+    """
+
+    data: Examples
+    parts: Parts[int]
+    about: dict[str, Any]
+    solve: Callable[[Features], tuple[Tensor, Tensor]]
+
+
 def run_few_shot(
-    settings: Settings, run: Path, *, device: str, overwrite: bool, resume: bool
+    settings: Settings, work_dir: Path, device: torch.device, *, overwrite: bool, resume: bool
 ) -> dict[str, Any]:
     require(settings.method == "probe", "method", settings.method, "probe for few-shot")
     require(not settings.shift, "shift", settings.shift, "empty for few-shot")
     require(not settings.folds, "folds", settings.folds, "left out for few-shot")
-    flags = {"overwrite": overwrite, "resume": resume}
-    setup = prepare(settings, run, "few-shot", device, **flags)
-    # There is no val to choose on, and positions need a grid.
-    spatial = setup.data.kind == "keypoints" and not settings.published
-    stages = settings.stages if settings.stages != "auto" else "both" if spatial else "last"
-    pooling = Pooling(stages, settings.grid or (4 if spatial else 1))
-    cache = FeatureCache(setup.ensemble, setup.view, setup.settings, setup.device)
-    experiment = _episodes if setup.data.kind == "classes" else _low_shot
-    return experiment(setup, pooling, cache, run, flags)
+    task = FewShot()
+    resumed = check_work_dir(task, settings, work_dir, overwrite=overwrite, resume=resume)
+    everything = task.open(settings, resumed)
+    readout = unfitted_readout(everything)
+    pooling = _pooling_for(readout)
+    plan = _episodes if readout.kind == "classes" else _low_shot
+    data, parts, about, solve = plan(everything, pooling, device)
+    cache = cache_for(readout, data, device)
+    cache.check(data.whole, data.contents)
+
+    with own_run(work_dir, task.command, overwrite=overwrite, resume=resume) as run:
+        run.write(runs.SPLITS, data.splitter.record(parts).as_json())
+        features = cache.get(data.whole, pooling.parts, data.contents, Processes(device))
+        scores, weights = solve(features)
+        by_draw = draws(len(scores)) @ scores.numpy() / len(scores)
+        resampled = resampled_as_json({"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
+        write_files(run, {runs.RESAMPLED: resampled, **task.config_files(readout)})
+        about["fit"].update(features=str(pooling), protocol=settings.protocol, views=settings.views)
+        results = _results(readout, about["metric"], scores, weights)
+        metrics = write_metrics(run, {**about, **results, "data": data.name})
+        report(run, metrics, PACKAGE, PAGE, examples=(), confusion=None, seconds=())
+        return metrics
 
 
-def _episodes(
-    setup: ReadoutSetup, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
-) -> dict[str, Any]:
-    settings, split = setup.settings, setup.data.last_split
-    fusion = (
-        "equal" if settings.fusion == "auto" and not settings.published else settings.fusion_method
-    )
+def _pooling_for(readout: Readout) -> Pooling:
+    """There are no held-out images to choose on, and positions need a grid."""
+    settings = readout.settings
+    spatial = readout.kind == "keypoints" and not settings.published
+    usual = Pooling("both", 4) if spatial else Pooling("last", 1)
+    stages = usual.stages if settings.stages == "auto" else settings.stages
+    return Pooling(stages, settings.grid or usual.grid)
+
+
+def _episodes(everything: Examples, pooling: Pooling, device: torch.device) -> _Experiment:
+    settings, split = everything.settings, everything.whole.last_split
+    fusion = settings.fusion_method
+    if settings.fusion == "auto" and not settings.published:
+        fusion = "equal"
     require(fusion in ("equal", "least_squares"), "fusion", fusion, "equal or least_squares here")
-    data = setup.data.take(setup.data.rows(split))
+    whole = everything.whole.take(everything.splits[split])
+    data = Examples.of(everything.source, whole, settings, "top1")
     shape = (settings.episodes, settings.ways, settings.shots, settings.queries)
-    rows = torch.tensor(draw_episodes(data.targets, data.names, shape, settings.seed))
-    prints = cache.check(data)
+    rows = torch.tensor(draw_episodes(whole.targets, whole.names, shape, settings.seed))
 
-    with runs.own_run(run, "few-shot", **flags):
-        splitter = data.splitter(setup.source.path, settings)
-        splitter.record(Parts([], [], list(range(len(data.images))), split)).write(run)
-        features, penalty = cache(data, pooling.parts, prints), 1.0
+    def solve(features: Features) -> tuple[Tensor, Tensor]:
+        penalty = 1.0
         if not settings.published:
             scale = len(features) ** -0.5
             features = {part: scale * F.normalize(x, dim=2) for part, x in features.items()}
             penalty = _PENALTY_ON_UNIT_FEATURES
-        blocks = pooling.blocks(features).to(setup.device)
-        used, stack = settings.fused(len(blocks)), fusion == "least_squares"
-        scores, weights = solve_episodes(blocks, rows, settings.shots, penalty, used, stack)
-        fit = {key: getattr(settings, key) for key in ("episodes", "ways", "shots")}
-        fit.update(queries=rows.shape[2] - settings.shots, fusion=fusion, features=str(pooling))
-        head = {"task": "few-shot", "split": "all" if split == "train" else split, "metric": "top1"}
-        return _finish(setup, head, 100 * scores, weights, fit, {"report": len(data.images)}, run)
+        blocks = pooling.blocks(features).to(device)
+        used = settings.fused(len(blocks))
+        stack = fusion == "least_squares"
+        accuracies, weights = solve_episodes(blocks, rows, settings.shots, penalty, used, stack)
+        return 100 * accuracies, weights
+
+    about = {
+        "task": "few-shot",
+        "split": "all" if split == "train" else split,
+        "metric": data.metric,
+        "images": {"report": len(data.rows)},
+        "fit": {
+            "episodes": settings.episodes,
+            "ways": settings.ways,
+            "shots": settings.shots,
+            "queries": rows.shape[2] - settings.shots,
+            "fusion": fusion,
+        },
+    }
+    return _Experiment(data, Parts([], [], list(data.rows), split), about, solve)
 
 
-def _low_shot(
-    setup: ReadoutSetup, pooling: Pooling, cache: FeatureCache, run: Path, flags: dict[str, bool]
-) -> dict[str, Any]:
-    settings, data, where = setup.settings, setup.data, str(setup.source.path)
-    splitter = data.splitter(setup.source.path, settings)
-    roles = splitter.divide(data.by_split())
-    train = np.intersect1d(data.rows("train"), roles.fit + roles.held_out)
-    count, report = round(settings.fraction * len(train)), data.take(roles.report)
+def _low_shot(data: Examples, pooling: Pooling, device: torch.device) -> _Experiment:
+    settings, whole, parts = data.settings, data.whole, data.divide()
+    train = np.intersect1d(whole.rows("train"), parts.fit + parts.held_out)
+    count = round(settings.fraction * len(train))
     if count < _FEWEST_DRAWN:
         raise InputError(
             f"A fraction of {settings.fraction} is {count} of the {len(train)} training images of "
-            f"{where}, and {_FEWEST_DRAWN} are needed. Raise --fraction."
+            f"{data.where}, and {_FEWEST_DRAWN} are needed. Raise --fraction."
         )
-    require_learnable(data, train, where)
-    require_scorable(report, setup.metric, where)
-    prints = cache.check(data)
+    reported = whole.take(parts.report)
+    require_learnable(whole, train, data.where)
+    require_scorable(reported, data.metric, data.where)
 
-    with runs.own_run(run, "few-shot", **flags):
-        splitter.record(Parts(train.tolist(), [], roles.report, roles.report_split)).write(run)
-        features = cache(data, pooling.parts, prints)
+    def solve(features: Features) -> tuple[Tensor, Tensor]:
+        probe = Probe(whole, features, settings, data.metric, device)
+        blocks = pooling.blocks(features, parts.report)
         chance = np.random.default_rng(settings.seed)
-        blocks, scores, weights = pooling.blocks(features, roles.report), [], []
+        held = max(2, round(settings.held_out * count))  # these count against the budget of labels
+        scores, weights = [], []
         for _ in progress(range(settings.draws), "Fitting draws"):
             drawn = chance.choice(train, count, replace=False)
-            held = max(2, round(settings.held_out * count))
-            rows = (drawn[held:], drawn[:held])  # the budget of labels includes those held out
-            heads, _ = probe(pooling, features, data, rows, settings, setup.device, setup.metric)
-            scores.append([x[setup.metric] for x in score_all(heads(blocks), report).values()])
+            heads, _ = probe.fit(pooling, drawn[held:], drawn[:held])
+            scores.append([x[data.metric] for x in score_all(heads(blocks), reported).values()])
             weights.append(heads.weights)
-        fit = {"draws": settings.draws, "share": settings.fraction, "features": str(pooling)}
-        fit["fusion"] = settings.fusion_method
-        head = {"task": "low-shot", "split": roles.report_split, "metric": setup.metric}
-        images = {"fit": count, "report": len(roles.report)}
-        table = torch.tensor(scores, dtype=torch.float64)
-        return _finish(setup, head, table, torch.stack(weights), fit, images, run)
+        return torch.tensor(scores, dtype=torch.float64), torch.stack(weights)
 
-
-def _finish(
-    setup: ReadoutSetup,
-    head: dict[str, Any],
-    scores: Tensor,
-    weights: Tensor,
-    fit: dict[str, Any],
-    images: dict[str, int],
-    run: Path,
-) -> dict[str, Any]:
-    """`scores` is (draws, branches + 1), and `weights` (draws, branches)."""
-    described, means = about(setup.ensemble), scores.mean(dim=0).tolist()
-    names = [*described["outputs"], "fused"]
-    intervals = {name: interval(own) for name, own in zip(names, scores.T, strict=True)}
-    each = {name: {head["metric"]: mean} for name, mean in zip(names, means, strict=True)}
-    metrics = {
-        **head,
-        **headline(each, head["metric"]),
-        "weights": weights.mean(dim=0).tolist(),
-        "classes": setup.data.names,
-        **described,
-        "data": setup.source.name,
-        "scores": each,
-        "intervals": {**intervals, "gain": interval(scores[:, -1] - scores[:, -2])},
-        "fit": {**fit, "protocol": setup.settings.protocol, "views": setup.settings.views},
-        "pictures": images,
+    about = {
+        "task": "low-shot",
+        "split": parts.report_split,
+        "metric": data.metric,
+        "images": {"fit": count, "report": len(parts.report)},
+        "fit": {
+            "draws": settings.draws,
+            "fraction": settings.fraction,
+            "fusion": settings.fusion_method,
+        },
     }
-    by_draw = draws(len(scores)) @ scores.cpu().numpy() / len(scores)
-    write_resampled(run, {"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
-    write_config(setup.settings, run)
-    metrics = write_metrics(run, metrics)
-    write_report(run, metrics)
-    return metrics
+    drawn_from = Parts(train.tolist(), [], parts.report, parts.report_split)
+    return _Experiment(data, drawn_from, about, solve)
+
+
+def _results(readout: Readout, metric: str, scores: Tensor, weights: Tensor) -> dict[str, Any]:
+    ensemble = readout.ensemble
+    by_branch = dict(zip([*ensemble.names, "fused"], scores.T, strict=True))
+    means = {name: {metric: own.mean().item()} for name, own in by_branch.items()}
+    intervals = {name: interval(own) for name, own in by_branch.items()}
+    return {
+        **headline(means, metric),
+        "weights": weights.mean(dim=0).tolist(),
+        "classes": readout.names,
+        "branches": ensemble.names,
+        "sources": ensemble.sources,
+        "backbone": ensemble.spec.origin,
+        "ensemble": ensemble.spec.label,
+        "scores": means,
+        "intervals": {**intervals, "gain": interval(by_branch["fused"] - by_branch["baseline"])},
+    }

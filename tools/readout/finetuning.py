@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,8 @@ from qd4v_core.errors import InputError
 from qd4v_core.fitting.optimisers import load_optimiser, optimiser_tensors
 from qd4v_core.fitting.stacking import Stacker
 from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import log, progress
-from qd4v_core.storage.checkpoints import STATE, Keeper
 from qd4v_core.storage.tensor_files import load_strictly, read_tensors
 from qd4v_tools.readout.basis import Head
 from qd4v_tools.readout.data.dataset import Data
@@ -27,7 +26,7 @@ from qd4v_tools.readout.features import POOLED, embed, extract
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings
 
-KIND = "fine-tuning state"
+STATE_KIND = "fine-tuning state"
 _AS_LIKELY = 0.001  # nats for each image
 
 
@@ -43,43 +42,38 @@ class _Tuned(nn.Module):
         return Head(self.weight.detach().cpu().double(), self.bias.detach().cpu().double())
 
 
+@dataclass(frozen=True)
 class FineTuning:
     """Keeps the learning rate and epoch with the best held-out accuracy. Each head's temperature
     and the fusion are fitted on the held-out images there.
 
-    Its state is saved after each epoch, with the `identity` that a resumed run must share.
+    Its state is saved after each epoch.
     """
 
-    def __init__(
-        self, fit: Data, held_out: Data, view: View, settings: Settings, device: torch.device
-    ) -> None:
-        self.fit, self.held_out, self.view = fit, held_out, view
-        self.settings, self.device = settings, device
+    fit: Data
+    held_out: Data
+    view: View
+    settings: Settings
+    device: torch.device
 
     def run(
-        self,
-        start: FeatureExtractor,
-        probed: StackedHeads | None,
-        run: Path,
-        identity: Mapping[str, Any],
+        self, start: FeatureExtractor, first: Head, resources: Resources[Tensor]
     ) -> tuple[FeatureExtractor, StackedHeads, dict[str, Any]]:
-        settings, labels = self.settings, torch.tensor(self.held_out.targets)
-        shape = (len(start.names), len(self.fit.names))
-        first = (
-            probed.own
-            if probed
-            else Head(torch.zeros(*shape, POOLED.width(start)), torch.zeros(shape))
-        )
+        """Also gives the learning rate and the epoch that were kept."""
+        settings = self.settings
+        labels = torch.tensor(self.held_out.targets)
+        used = settings.fused(len(start.names))
         model, best = _Tuned(start, first), _Tuned(start, first)
         state = nn.ModuleDict({"now": model, "best": best})
-        initial, used = copy.deepcopy(model.state_dict()), settings.fused(shape[0])
+        initial = copy.deepcopy(model.state_dict())
         model.to(self.device)
+        optimiser = _optimiser(model)
+        keeper = resources.checkpoints.keeper(resources.identity)
         record: dict[str, Any] = {"done": 0, "accuracy": -1, "chosen": None}
-        optimiser, keeper = _optimiser(model), Keeper(run, identity)
-        if (run / STATE).is_file():
-            tensors, header = read_tensors(run / STATE, KIND)
+        if (path := resources.checkpoints.state()) is not None:
+            tensors, header = read_tensors(path, STATE_KIND)
             load_optimiser(optimiser, tensors)
-            load_strictly(state, tensors, run / STATE)
+            load_strictly(state, tensors, path)
             record = header["record"]
             log.info(f"Resuming after {record['done']} epochs.")
 
@@ -101,10 +95,10 @@ class FineTuning:
             )
             record["done"] += 1
             if accuracy > record["accuracy"]:
-                record.update(accuracy=accuracy, chosen={"rate": lr, "epoch": epoch + 1})
+                record.update(accuracy=accuracy, chosen={"lr": lr, "epoch": epoch + 1})
                 best.load_state_dict(model.state_dict())
             tensors = {**state.state_dict(), **optimiser_tensors(optimiser)}
-            keeper.save_tensors(KIND, tensors, record=record)
+            keeper.save_tensors(STATE_KIND, tensors, record=record)
             keeper.accept()  # these weights have just given finite predictions
         if record["chosen"] is None:
             raise InputError(
@@ -114,8 +108,10 @@ class FineTuning:
         logits = self._logits(best)
         scales = torch.stack([_calibrating_scale(own, labels) for own in logits])[:, None]
         head = Head(best.head.weight * scales[..., None], best.head.bias * scales)
-        stacker = Stacker(shape[0])
-        stacker.add((logits * scales[..., None]).softmax(dim=2), F.one_hot(labels, shape[1]))
+        stacker = Stacker(len(logits))
+        stacker.add(
+            (logits * scales[..., None]).softmax(dim=2), F.one_hot(labels, len(self.fit.names))
+        )
         weights = stacker.solve(settings.fusion_method if len(used) > 1 else "equal", used=used)
         heads = StackedHeads(head, weights.double(), None, True)
         return best.ensemble.cpu(), heads, record["chosen"]
@@ -125,7 +121,9 @@ class FineTuning:
         features = extract(model.ensemble, images, self.view, [POOLED], self.device, size)
         return model.head(features[POOLED])
 
-    def _epoch(self, model: _Tuned, optimiser: Any, lr: float, epoch: int) -> None:
+    def _epoch(
+        self, model: _Tuned, optimiser: torch.optim.Optimizer, lr: float, epoch: int
+    ) -> None:
         """With a cosine decay. Each branch has its own loss. Batch norm stays frozen."""
         fit, settings, ensemble = self.fit, self.settings, model.ensemble
         order = np.random.default_rng([settings.seed, epoch]).permutation(len(fit.images))
@@ -135,7 +133,7 @@ class FineTuning:
         answers = torch.tensor(fit.targets[order]).to(self.device).split(settings.batch_size)
         for step, batch in enumerate(progress(loader, "Fine-tuning")):
             decay = (1 + math.cos(math.pi * (epoch + step / len(loader)) / settings.epochs)) / 2
-            # The heads may have all to learn, and the backbone little.
+            # The heads may start from zero, so they get ten times the backbone's learning rate.
             for group, factor in zip(optimiser.param_groups, (1, 10), strict=True):
                 group["lr"] = factor * lr * decay
             features = embed(ensemble, batch.to(self.device) / 255)

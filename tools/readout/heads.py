@@ -26,14 +26,19 @@ class StackedHeads:
     joint: Head | None
     classifies: bool
 
+    @classmethod
+    def zeros(cls, branches: int, count: int, width: int, classifies: bool) -> StackedHeads:
+        """Unfitted, for `count` classes or targets and features of this `width`."""
+        own = Head(torch.zeros(branches, count, width), torch.zeros(branches, count))
+        return cls(own, torch.full((branches,), 1 / branches), None, classifies)
+
     def __call__(self, blocks: Tensor) -> Tensor:
         """(branches, n, d) to each branch's answer, then the fusion's: (branches + 1, n, K)."""
         each = self._finish(self.own(blocks))
         if self.joint is not None:
             weight, bias = self.joint
-            fused = self._finish(
-                (blocks.to(weight.dtype) @ weight.transpose(1, 2)).sum(dim=0) + bias
-            )
+            by_branch = blocks.to(weight.dtype) @ weight.transpose(1, 2)
+            fused = self._finish(by_branch.sum(dim=0) + bias)
         else:
             weights = self.weights.to(each.dtype)
             # They were rounded to float32, which alone would move a timestamp by a minute.
@@ -52,11 +57,13 @@ class StackedHeads:
         have not been multiplied by `scales` (d,). Another class is never predicted, and another
         target is 0.
         """
+        unlearnt = _NEVER if self.classifies else 0
 
         def widen(head: Head) -> Head:
             weight = head.weight.new_zeros(len(head.weight), count, len(scales))
-            bias = head.bias.new_full((*head.bias.shape[:-1], count), _NEVER * self.classifies)
-            weight[:, positions], bias[..., positions] = head.weight * scales, head.bias
+            weight[:, positions] = head.weight * scales
+            bias = head.bias.new_full((*head.bias.shape[:-1], count), unlearnt)
+            bias[..., positions] = head.bias
             return Head(weight, bias)
 
         joint = None if self.joint is None else widen(self.joint)

@@ -1,6 +1,7 @@
 """From kept features to fitted heads: which features to read, and the stacked fit."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.progress import progress
-from qd4v_tools.readout.data.dataset import Data
+from qd4v_tools.readout.data.dataset import Data, Rows
 from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
@@ -17,17 +18,18 @@ from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.solvers.logistic import sweep_logistic
 from qd4v_tools.readout.solvers.ridge import sweep_ridge
 
-_GRIDS = (1, 2, 4)
 _LARGEST_DECOMPOSITION = 6000
 
 
 def candidates(settings: Settings, ensemble: FeatureExtractor, images: int) -> list[Pooling]:
     """The poolings that the settings leave open and the memory allows, the smallest first."""
     plain = settings.published or settings.method != "probe"
-    stages = [settings.stages] if settings.stages != "auto" else ["last", "both"][: 2 - plain]
-    grids = (
-        [settings.grid] if settings.grid else _GRIDS[: 1 if plain or settings.views > 1 else None]
-    )
+    stages = ["last"] if plain else ["last", "both"]
+    if settings.stages != "auto":
+        stages = [settings.stages]
+    grids = [1] if plain or settings.views > 1 else [1, 2, 4]
+    if settings.grid:
+        grids = [settings.grid]
     found: list[Pooling] = []
     for pooling in (Pooling(own, grid) for grid in grids for own in stages):
         parts = {part for each in (*found, pooling) for part in each.parts}
@@ -41,73 +43,82 @@ def candidates(settings: Settings, ensemble: FeatureExtractor, images: int) -> l
     return found
 
 
-def choose_pooling(
-    poolings: Sequence[Pooling],
-    features: Features,
-    data: Data,
-    rows: tuple[np.ndarray, np.ndarray],
-    device: torch.device,
-) -> tuple[Pooling, dict[str, float]]:
-    """By the baseline's held-out likelihood or R². Also gives the score of each that was tried."""
-    fit, held_out = rows
-    if data.kind == "classes":
-        held_out = held_out[np.isin(data.targets[held_out], data.targets[fit])]
-    if len(poolings) == 1 or not len(held_out):
-        return poolings[0], {}
-    both = np.concatenate([fit, held_out])
-    known = data.targets[both]
-    if data.kind == "classes":
-        known = np.unique(known, return_inverse=True)[1]
-    targets, scores = torch.tensor(known, device=device), {}
-    baseline = {part: values[-1:] for part, values in features.items()}
-    for pooling in progress(poolings, "Choosing features"):
-        inputs = (pooling.blocks(baseline, both)[0] * _scales(pooling, features, fit)).to(device)
-        train, held = ((inputs[x], targets[x]) for x in (slice(len(fit)), slice(len(fit), None)))
-        if data.kind == "classes":
-            scores[pooling] = sweep_logistic(train, held, int(known.max()) + 1).score
+@dataclass(frozen=True)
+class Probe:
+    """Fits heads on some rows of `data`. `features` has those of every row."""
+
+    data: Data
+    features: Features
+    settings: Settings
+    metric: str
+    device: torch.device
+
+    def choose_pooling(
+        self, poolings: Sequence[Pooling], fit: Rows, held_out: Rows
+    ) -> tuple[Pooling, dict[str, float]]:
+        """By the baseline's held-out likelihood or R². Also gives the score of each."""
+        classifies = self.data.kind == "classes"
+        held_out = np.array(held_out, int)
+        if classifies:
+            held_out = held_out[np.isin(self.data.targets[held_out], self.data.targets[fit])]
+        if len(poolings) == 1 or not len(held_out):
+            return poolings[0], {}
+        rows = np.concatenate([fit, held_out])
+        known = self.data.targets[rows]
+        if classifies:
+            known = np.unique(known, return_inverse=True)[1]
+        targets = torch.tensor(known, device=self.device)
+        baseline = {part: values[-1:] for part, values in self.features.items()}
+        scores = {}
+        for pooling in progress(poolings, "Choosing features"):
+            inputs = pooling.blocks(baseline, rows)[0] * self._scales(pooling, fit)
+            inputs = inputs.to(self.device)
+            train = (inputs[: len(fit)], targets[: len(fit)])
+            held = (inputs[len(fit) :], targets[len(fit) :])
+            if classifies:
+                scores[pooling] = sweep_logistic(train, held, int(known.max()) + 1).score
+            else:
+                scores[pooling] = sweep_ridge(train, held).score
+        best = max(scores, key=scores.__getitem__)
+        return best, {str(pooling): score for pooling, score in scores.items()}
+
+    def fit(
+        self, pooling: Pooling, fit: Rows, held_out: Rows
+    ) -> tuple[StackedHeads, dict[str, Any]]:
+        """Also gives a record of the fit."""
+        settings = self.settings
+        rows = np.concatenate([fit, held_out]).astype(int)
+        scales = self._scales(pooling, fit)
+        blocks = pooling.blocks(self.features, rows).mul_(scales)
+        options: dict[str, Any] = {
+            "blocks": len(blocks),
+            "protocol": settings.protocol,
+            "fusion": settings.fusion_method,
+            "fused": settings.fused(len(blocks)),
+            "refit": settings.refit and settings.method == "probe",
+            "device": str(self.device),
+        }
+        X = blocks.transpose(0, 1).flatten(1).numpy()
+        del blocks
+        targets = self.data.targets[rows]
+        held = np.arange(len(rows)) >= len(fit)
+        if self.data.kind == "classes":
+            per_class = self.metric == "mean_per_class"
+            model = StackedClassifier(**options).fit(X, targets, held, per_class=per_class)
+            learnt = model.classes_
         else:
-            scores[pooling] = sweep_ridge(train, held).score
-    return max(scores, key=scores.__getitem__), {str(x): score for x, score in scores.items()}
+            learnt = np.flatnonzero(~np.isnan(targets).all(axis=0))
+            model = StackedRegressor(**options).fit(X, targets[:, learnt], held)
+        heads = model.heads_.widened(torch.tensor(learnt), len(self.data.names), scales)
+        return heads, {"penalties": model.penalties_, "refit": options["refit"]}
 
-
-def probe(
-    pooling: Pooling,
-    features: Features,
-    data: Data,
-    rows: tuple[np.ndarray, np.ndarray],
-    settings: Settings,
-    device: torch.device,
-    metric: str,
-) -> tuple[StackedHeads, dict[str, Any]]:
-    """`rows` are those to fit and those held out. Also gives a record of the fit."""
-    both, scales = np.concatenate(rows), _scales(pooling, features, rows[0])
-    blocks = pooling.blocks(features, both).mul_(scales)
-    X, held = blocks.transpose(0, 1).flatten(1).numpy(), np.arange(len(both)) >= len(rows[0])
-    options: dict[str, Any] = {
-        "blocks": len(blocks),
-        "protocol": settings.protocol,
-        "fusion": settings.fusion_method,
-        "fused": settings.fused(len(blocks)),
-        "refit": settings.refit and settings.method == "probe",
-        "device": str(device),
-    }
-    del blocks
-    targets = data.targets[both]
-    if data.kind == "classes":
-        per_class = metric == "mean_per_class"
-        model = StackedClassifier(**options).fit(X, targets, held, per_class=per_class)
-        heads = model.heads_.widened(torch.tensor(model.classes_), len(data.names), scales)
-    else:
-        known = ~np.isnan(targets).all(axis=0)
-        model = StackedRegressor(**options).fit(X, targets[:, known], held)
-        heads = model.heads_.widened(torch.tensor(np.flatnonzero(known)), len(known), scales)
-    return heads, {"penalties": model.penalties_, "refit": options["refit"]}
-
-
-def _scales(pooling: Pooling, features: Features, rows: np.ndarray) -> Tensor:
-    """Factors (d,) that give each of two stages a total variance of one, by the baseline's."""
-    parts = [features[part][-1] for part in pooling.parts]
-    if len(parts) == 1:
-        return torch.ones(parts[0].shape[1])
-    spreads = (x[rows].var(dim=0, correction=0).sum().clamp(min=1e-20) for x in parts)
-    return torch.cat([v.rsqrt().expand(x.shape[1]) for v, x in zip(spreads, parts, strict=True)])
+    def _scales(self, pooling: Pooling, rows: Rows) -> Tensor:
+        """Factors (d,) that give each of two stages a total variance of one, by the baseline's."""
+        stages = [self.features[part][-1] for part in pooling.parts]
+        if len(stages) == 1:
+            return torch.ones(stages[0].shape[1])
+        scales = []
+        for stage in stages:
+            variance = stage[np.asarray(rows)].var(dim=0, correction=0).sum().clamp(min=1e-20)
+            scales.append(variance.rsqrt().expand(stage.shape[1]))
+        return torch.cat(scales)

@@ -1,31 +1,20 @@
-"""A readout's ``report.html``."""
+"""Shows a readout's images, with their labels and predictions, on its pages."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from qd4v_core.reporting.reports import inline_image, report
+from qd4v_core.reporting.reports import inline_image
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import errors_of, spreads_of
 
+PACKAGE = "qd4v_tools.readout"
+PAGE = "readout"
 _EXAMPLES = 12
 _SIDE = 320
-
-
-def write_report(
-    folder: Path,
-    metrics: Mapping[str, Any],
-    shown: Sequence[Any] = (),
-    confusion: Mapping[str, Any] | None = None,
-    seconds: Sequence[float] = (),
-) -> None:
-    values = {"examples": shown, "confusion": confusion, "seconds": seconds}
-    report(folder, metrics, "qd4v_tools.readout", "readout", **values)
 
 
 def worst_images(data: Data, predictions: Tensor) -> list[dict[str, str]]:
@@ -60,13 +49,12 @@ def draw(data: Data, row: int, guess: np.ndarray | None = None) -> Image.Image:
 def draw_labels(data: Data, row: int) -> tuple[str, Callable[[], Image.Image]]:
     """A caption, and how to draw the image with its keypoints."""
     truth = data.targets[row]
-
-    labels = [data.names[truth]] if data.kind == "classes" else []
-    if data.kind == "numbers":
-        labels = [
-            f"{name} {_shown(value)}" for name, value in zip(data.names[:3], truth, strict=False)
-        ]
-    return "; ".join([data.images[row].name, *labels]), partial(draw, data, row)
+    caption = [data.images[row].name]
+    if data.kind == "classes":
+        caption.append(data.names[truth])
+    elif data.kind == "numbers":
+        caption += [f"{name} {_shown(x)}" for name, x in zip(data.names[:3], truth, strict=False)]
+    return "; ".join(caption), partial(draw, data, row)
 
 
 def _shown(value: float) -> str:
@@ -75,7 +63,8 @@ def _shown(value: float) -> str:
 
 
 def _draw_points(image: Image.Image, truth: np.ndarray, guess: np.ndarray | None) -> None:
-    pen, ends = ImageDraw.Draw(image), (truth, truth if guess is None else guess)
+    pen = ImageDraw.Draw(image)
+    ends = (truth, truth if guess is None else guess)
     for a, b in zip(*(x.reshape(-1, 2) * image.size for x in ends), strict=True):
         if np.isfinite(a).all():
             pen.line([*a, *b], "white")

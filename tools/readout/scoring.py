@@ -12,10 +12,35 @@ from torch.nn import functional as F
 
 from qd4v_core.errors import InputError, some
 from qd4v_core.models.ensemble import branch_names
-from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.pipeline.task import Scores
 from qd4v_core.progress import log
+from qd4v_core.reporting.resampling import Interval, Resampler
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.solvers import scores
+
+
+class ReadoutScores(Scores):
+    """`predictions` are each branch's and then the fusion's, (branches + 1, images, K)."""
+
+    def __init__(self, predictions: Tensor, data: Data, metric: str) -> None:
+        self.predictions = predictions
+        self.data = data
+        self.metric = metric
+        self.by_branch = score_all(predictions, data)
+        each = zip(data.names, self.by_branch["fused"]["each"], strict=True)
+        self.absent = [name for name, score in each if score is None]
+
+    def resampled(self, branch: str, times: np.ndarray) -> dict[str, np.ndarray]:
+        predictions = self.predictions[list(self.by_branch).index(branch)]
+        return {self.metric: resampled(predictions, self.data, self.metric, times)}
+
+    def interval(self, resampler: Resampler, scores: np.ndarray) -> Interval:
+        if self.metric == "R2":
+            return resampler.of_r2(scores)
+        if self.metric == "mean_per_class":
+            shown = len(np.unique(self.data.targets)) / len(self.data.names)
+            return resampler.of_percentage(scores, shown)
+        return resampler.of_percentage(scores)
 
 
 def score_all(predictions: Tensor, data: Data) -> dict[str, dict[str, Any]]:
@@ -74,7 +99,8 @@ def errors_of(predictions: Tensor, data: Data) -> np.ndarray:
     guess = predictions.double().numpy().copy()
     if data.kind == "classes":
         own = (np.arange(len(guess)), data.targets)
-        labelled, guess[own] = guess[own], -1
+        labelled = guess[own]
+        guess[own] = -1
         return (1 + guess.max(axis=1) - labelled).clip(0, 2) / 2
     errors = np.ma.masked_invalid(np.abs(guess - data.targets) / spreads_of(data))
     return (errors.max(axis=1) if data.kind == "numbers" else errors.mean(axis=1)).filled(0)
@@ -87,16 +113,6 @@ def spreads_of(data: Data) -> np.ndarray:
 
 def _percent(fraction: float) -> float | None:
     return None if np.isnan(fraction) else 100 * fraction
-
-
-def about(ensemble: FeatureExtractor) -> dict[str, Any]:
-    spec = ensemble.spec
-    return {
-        "outputs": ensemble.names,
-        "sources": ensemble.sources,
-        "backbone": spec.origin,
-        "ensemble": spec.label,
-    }
 
 
 def require_scorable(data: Data, metric: str, where: str) -> None:
@@ -138,7 +154,8 @@ def align(data: Data, kind: str, names: Sequence[str], where: str, shift: bool =
 
 def widened(predictions: Tensor, data: Data) -> Tensor:
     """With a probability of 0 for each class that `align` added."""
-    return F.pad(predictions, (0, len(data.names) - predictions.shape[-1]))
+    added = len(data.names) - predictions.shape[-1]
+    return F.pad(predictions, (0, added)) if added else predictions
 
 
 def among_present(predictions: Tensor, data: Data) -> Tensor:

@@ -1,6 +1,8 @@
 """The settings of `qd4v linear-eval` and `qd4v few-shot`. docs/readouts.md explains each."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -9,11 +11,11 @@ from qd4v_core.data.decoding.frames import DRAWN_ON
 from qd4v_core.data.roles import BY_CONTENT, HELD_OUT_LIMITS, SPLIT_BY, require_folds
 from qd4v_core.devices import choose_dtype
 from qd4v_core.errors import InputError, require
-from qd4v_core.settings import SEED, setting
+from qd4v_core.settings import SEED, setting, validated
 from qd4v_tools.readout.estimators import FUSIONS, PROTOCOLS
 
 
-@dataclass
+@dataclass(frozen=True)
 class Settings:
     data: str | None = None
     images: str | None = None
@@ -49,13 +51,13 @@ class Settings:
 
     method: str = setting("probe", choices=("probe", "finetune", "lp_ft"))
     epochs: int = setting(5, ge=1)
-    lrs: list[float] = setting([3e-5, 3e-4], gt=0, was="rates")
+    lrs: list[float] = setting([3e-5, 3e-4], gt=0)
 
     ways: int = setting(5, ge=2)
     shots: int = setting(5, ge=1)
     queries: int = setting(15, ge=1)
     episodes: int = setting(2000, ge=2)
-    fraction: float = setting(0.05, gt=0, le=1, was="share")
+    fraction: float = setting(0.05, gt=0, le=1)
     draws: int = setting(20, ge=2)
 
     def __post_init__(self) -> None:
@@ -68,15 +70,11 @@ class Settings:
         require_folds("--folds", self.folds or 0)
         if self.method != "probe":
             check("folds", not self.folds, f"left out for {self.method}, which keeps no features")
-            for key, allowed in (
-                ("stages", ("auto", "last")),
-                ("grid", (None, 1)),
-                ("views", (1,)),
-            ):
-                check(key, getattr(self, key) in allowed, f"{allowed[-1]} for {self.method}")
-            check(
-                "fusion", not self.fusion.endswith("features"), f"of predictions for {self.method}"
-            )
+            check("stages", self.stages != "both", f"last for {self.method}")
+            check("grid", self.grid in (None, 1), f"1 for {self.method}")
+            check("views", self.views == 1, f"1 for {self.method}")
+            of_predictions = not self.fusion.endswith("features")
+            check("fusion", of_predictions, f"of predictions for {self.method}")
 
     @property
     def bands_in_range(self) -> Bands | None:
@@ -96,10 +94,18 @@ class Settings:
         return choose_dtype("float32" if exact else self.precision, device)
 
     def fused(self, branches: int) -> list[int]:
-        """Alone, the baseline is used regardless."""
-        return list(range(branches - (not self.fuse_baseline))) or [0]
+        """The baseline is the last branch. Alone, it is used regardless."""
+        if self.fuse_baseline or branches == 1:
+            return list(range(branches))
+        return list(range(branches - 1))
 
     def named(self, key: str) -> str:
         if getattr(self, key) is None:
             raise InputError(f"No {key} is named. Pass --{key}, or set `{key}` in a config.")
         return getattr(self, key)
+
+
+def stored_settings(config: Mapping[str, Any]) -> Settings:
+    """Where to cache is the business of this machine, not of the one that wrote the run."""
+    known = {entry.name: config[entry.name] for entry in fields(Settings) if entry.name in config}
+    return validated(Settings, {**known, "cache": None if config["cache"] is None else "auto"})

@@ -6,22 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from qd4v_core import runs
-from qd4v_core.data.roles import SHUFFLED
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.models.loading import load_extractor
+from qd4v_core.pipeline.task import Stored
 from qd4v_core.progress import log
-from qd4v_core.settings import as_stored, keys_of, validated
-from qd4v_core.storage.tensor_files import (
-    load_strictly,
-    read_tensors,
-    rebuilding,
-    write_tensors,
-)
+from qd4v_core.storage.tensor_files import load_strictly
+from qd4v_tools.readout.data.dataset import Rows
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
-from qd4v_tools.readout.settings import Settings
+from qd4v_tools.readout.settings import Settings, stored_settings
 
 CROPS = "a close crop around one object"
 
@@ -42,10 +36,10 @@ class Readout:
 
     @property
     def crops(self) -> bool | None:
-        """Whether it learnt from a crop around each object. The first release did not record it."""
-        return self.record["fit"].get("crops")
+        """Whether it learnt from a crop around each object. None if that is not known."""
+        return self.record["fit"]["crops"]
 
-    def predict(self, features: Features, rows: object = slice(None)) -> Tensor:
+    def predict(self, features: Features, rows: Rows | None = None) -> Tensor:
         """Each branch's predictions and then the fusion's, (branches + 1, rows, K)."""
         return self.heads(self.pooling.blocks(features, rows))
 
@@ -59,7 +53,7 @@ def warn_about_crops(readout: Readout) -> None:
         )
 
 
-def save_readout(readout: Readout, run: Path) -> None:
+def store_readout(readout: Readout) -> Stored:
     tensors = {f"ensemble.{name}": x for name, x in readout.ensemble.state_dict().items()}
     tensors.update({f"heads.{name}": x for name, x in readout.heads.tensors().items()})
     header = {
@@ -67,30 +61,25 @@ def save_readout(readout: Readout, run: Path) -> None:
         "view": asdict(readout.view),
         "pooling": readout.pooling._asdict(),
         "targets": {"kind": readout.kind, "names": readout.names, "metric": readout.metric},
-        "config": as_stored(readout.settings),
-        "record": readout.record,
+        "config": asdict(readout.settings),
     }
-    write_tensors(run / runs.MODEL, "readout", tensors, header)
+    return Stored(tensors, header)
 
 
-def load_readout(run: Path) -> Readout:
-    path = runs.model_file(run)
-    tensors, header = read_tensors(path, "readout")
-
+def restore_readout(stored: Stored, path: Path) -> Readout:
     def under(prefix: str) -> dict[str, Tensor]:
-        return {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
+        tensors = stored.tensors.items()
+        return {name.removeprefix(prefix): x for name, x in tensors if name.startswith(prefix)}
 
-    with rebuilding(path, "readout"):
-        ensemble, targets = load_extractor(None, header["spec"]), header["targets"]
-        heads = StackedHeads.from_tensors(under("heads."), targets["kind"] == "classes")
-        # Where to cache is the business of this machine, not of the one that wrote the run.
-        known = set(keys_of(Settings)) - {"cache"}
-        given = {"split_by": SHUFFLED, **header["config"]}  # as the first release split
-        settings = validated(Settings, {k: x for k, x in given.items() if k in known})
-        settings.cache = None if header["config"]["cache"] is None else "auto"
-        described = (View(**header["view"]), Pooling(**header["pooling"]), heads)
-        readout = Readout(
-            ensemble, *described, **targets, settings=settings, record=header["record"]
-        )
-    load_strictly(ensemble, under("ensemble."), path)
+    header = stored.header
+    readout = Readout(
+        ensemble=load_extractor(None, header["spec"]),
+        view=View(**header["view"]),
+        pooling=Pooling(**header["pooling"]),
+        heads=StackedHeads.from_tensors(under("heads."), header["targets"]["kind"] == "classes"),
+        **header["targets"],
+        settings=stored_settings(header["config"]),
+        record=header["record"],
+    )
+    load_strictly(readout.ensemble, under("ensemble."), path)
     return readout

@@ -10,7 +10,8 @@ from PIL import Image, ImageDraw
 from readout_samples import COLOURS, COUNTS, write_colours, write_dots
 
 import qd4v
-from qd4v_tools.readout.store import load_readout
+from qd4v_core.pipeline.storing import load_model
+from qd4v_tools.readout.task import Readouts
 
 
 def write_marked(root, marks):
@@ -48,21 +49,21 @@ def test_the_default_classifier_sees_the_edges_of_a_wide_image(edges, backbone, 
 def test_the_published_protocol_and_an_earlier_run_keep_the_crop(edges, backbone, tmp_path):
     flags = {"data": edges, "backbone": backbone, "work_dir": tmp_path}
     qd4v.linear_eval("published.yaml", cfg_options={"size": 48}, **flags)
-    assert load_readout(tmp_path).view.frame == "centre"
+    assert load_model(Readouts(), tmp_path).view.frame == "centre"
 
     cropped = qd4v.linear_eval(cfg_options={"view": "centre"}, overwrite=True, **flags)
     config = yaml.safe_load((tmp_path / "config.yaml").read_text())
     (tmp_path / "config.yaml").write_text(yaml.safe_dump({**config, "view": "auto"}))
     for _ in range(2):
         assert qd4v.linear_eval(resume=True, **flags)["scores"] == cropped["scores"]
-        assert load_readout(tmp_path).view.frame == "centre"
+        assert load_model(Readouts(), tmp_path).view.frame == "centre"
 
 
 def test_classes_that_say_a_side_are_not_mirrored(backbone, tmp_path):
     data = write_marked(tmp_path / "data", {"left": (20, "red"), "right": (115, "red")})
     options = {"views": 8}
     qd4v.linear_eval(data=data, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options)
-    views = load_readout(tmp_path / "run").view(Image.open(data / "test/left/0.png")).float()
+    views = load_model(Readouts(), tmp_path / "run").view(Image.open(data / "test/left/0.png")).float()
     redness = (views[:, 0] - views[:, 2]).mean(dim=1)
     assert redness[:, 24:].max() < 60
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -85,10 +85,21 @@ class Data:
         return np.flatnonzero(self.splits == split)
 
     def take(self, rows: Rows) -> Data:
-        images, units = [self.images[row] for row in rows], self.units
-        parts: dict[str, Any] = {"targets": self.targets[rows], "splits": self.splits[rows]}
-        parts.update(units=None if units is None else units[rows], as_crops=None)
-        return replace(self, images=images, **parts)
+        return replace(
+            self,
+            images=[self.images[row] for row in rows],
+            targets=self.targets[rows],
+            splits=self.splits[rows],
+            units=None if self.units is None else self.units[rows],
+            as_crops=None,
+        )
+
+    def with_bands(self, bands: Bands | None) -> Data:
+        return replace(self, images=[image._replace(bands=bands) for image in self.images])
+
+    def labels_differ(self, rows: Rows) -> bool:
+        columns = self.targets[rows].reshape(len(rows), -1).T.astype(float)
+        return any(len(set(column[~np.isnan(column)])) > 1 for column in columns)
 
     @property
     def crops(self) -> bool:
@@ -123,7 +134,9 @@ class Data:
         """`source` is the folder or file that it was read from."""
         as_published = settings.published and settings.split_by == BY_CONTENT
         return Splitter(
-            *(folder_of(source), settings.held_out, settings.seed),
+            root=folder_of(source),
+            fraction=settings.held_out,
+            seed=settings.seed,
             by=AS_PUBLISHED if as_published else settings.split_by,
             groups=settings.groups,
             folds=settings.folds or 0,

@@ -21,9 +21,9 @@ def require_trainable(data: Data, roles: Parts[int], metric: str, where: str) ->
 
 
 def require_learnable(data: Data, rows: Rows, where: str) -> None:
-    if differ(data, rows):
+    if data.labels_differ(rows):
         return
-    if differ(data, train := data.rows("train")):
+    if data.labels_differ(train := data.rows("train")):
         raise InputError(
             f"{where} has too few training images. Some of the {len(train)} are set aside to "
             f"choose and to report on, and the {len(rows)} left do not differ in their labels. "
@@ -35,8 +35,3 @@ def require_learnable(data: Data, rows: Rows, where: str) -> None:
             f"'{data.names[data.targets[rows[0]]]}'. Pass the folder above the classes' folders."
         )
     raise InputError(f"No target of {where} varies, so there is nothing to learn. Check them.")
-
-
-def differ(data: Data, rows: Rows) -> bool:
-    columns = data.targets[rows].reshape(len(rows), -1).T.astype(float)
-    return any(len(set(column[~np.isnan(column)])) > 1 for column in columns)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +45,8 @@ class Source(NamedTuple):
         return cls(Path(path).expanduser(), name)
 
     def __str__(self) -> str:
-        return f"{self.known_as}=" * bool(self.known_as) + str(self.path.resolve())
+        path = str(self.path.resolve())
+        return f"{self.known_as}={path}" if self.known_as else path
 
     @property
     def name(self) -> str:
@@ -83,9 +83,7 @@ class Source(NamedTuple):
             )
         if data.kind == "classes":
             require_classes(len(data.names), "classification", self.path)
-        if bands is None:
-            return data
-        return replace(data, images=[x._replace(bands=bands) for x in data.images])
+        return data if bands is None else data.with_bands(bands)
 
 
 def _recognise(
@@ -97,7 +95,7 @@ def _recognise(
     drawn_on: str,
 ) -> Data:
     if not path.exists():
-        known = f", or {path}=DIR for that data set" * (str(path) in CATALOGUE)
+        known = f", or {path}=DIR for that data set" if str(path) in CATALOGUE else ""
         raise InputError(f"{path} does not exist. Pass the folder that holds the data{known}.")
     tree = tree or Tree.around(path, patterns)
     if path.is_file():

@@ -8,8 +8,7 @@ def error_bound(
     *,
     samples: int,
     members: int,
-    train_fraction: float | None = None,
-    train_share: float | None = None,
+    train_fraction: float,
     feature_norm: float,
     head_norm: float,
     head_l2: float,
@@ -25,19 +24,16 @@ def error_bound(
     Args:
         ramp_loss: The mean ramp loss on the training samples.
         samples: All of them.
-        train_fraction, train_share: Two names for the part that fits the heads. The rest fits
-            the fusion.
+        train_fraction: The part that fits the heads. The rest fits the fusion.
         members: How many heads are fused.
         feature_norm: No member's features are longer than this.
         head_norm: The largest norm of a head fitted on that part.
         head_l2, fusion_l2: The weights of the two penalties.
     """
-    if (fraction := train_share if train_fraction is None else train_fraction) is None:
-        raise TypeError("error_bound() needs `train_fraction`")
     conditions = {
         "ramp_loss must be from 0 to 1": 0 <= ramp_loss <= 1,
         "samples and members must be 1 or more": min(samples, members) >= 1,
-        "train_fraction (or train_share) must be between 0 and 1": 0 < fraction < 1,
+        "train_fraction must be between 0 and 1": 0 < train_fraction < 1,
         "the norms must not be negative": min(feature_norm, head_norm) >= 0,
         "the penalties must be above zero": min(head_l2, fusion_l2) > 0,
         "delta must be between 0 and 0.5": 0 < delta < 0.5,
@@ -46,7 +42,7 @@ def error_bound(
         raise ValueError("; ".join(broken))
     m, x = samples, feature_norm
     one, every = log(4 / delta), log(4 * members / delta)
-    fusion = head_norm / (fusion_l2 * sqrt(1 - fraction))
+    fusion = head_norm / (fusion_l2 * sqrt(1 - train_fraction))
     return (
         ramp_loss
         + 12 * x**3 * fusion * sqrt(one * every) / (head_l2 * m**1.5)

@@ -9,7 +9,7 @@ from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import resampled, score_all
 from qd4v_tools.readout.solvers import scores
 
-BOUND = {"samples": 100, "members": 5, "train_share": 0.75, "feature_norm": 2, "head_norm": 3}
+BOUND = {"samples": 100, "members": 5, "train_fraction": 0.75, "feature_norm": 2, "head_norm": 3}
 BOUND |= {"head_l2": 4, "fusion_l2": 6, "delta": 0.04}
 
 
@@ -42,8 +42,8 @@ def test_the_bound_is_the_theorem_worked_by_hand():
     assert error_bound(0.1, **BOUND) == pytest.approx(
         0.1 + 0.12839 + 0.07051 + 0.24279 + 0.38059, abs=1e-4
     )
-    with pytest.raises(ValueError, match="train_share"):
-        error_bound(0.1, **{**BOUND, "train_share": 1})
+    with pytest.raises(ValueError, match="train_fraction"):
+        error_bound(0.1, **{**BOUND, "train_fraction": 1})
 
 
 @pytest.mark.parametrize("metric", ["top1", "mean_per_class", "R2", "PCK"])
