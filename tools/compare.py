@@ -16,7 +16,8 @@ def compare(
     """Give the table as Markdown. With `out`, write it there as Markdown, CSV and LaTeX."""
     from qd4v_tools.analysis.comparison import compare_runs
 
-    folder, measured = (None if path is None else Path(path) for path in (out, invariance))
+    folder = None if out is None else Path(out)
+    measured = None if invariance is None else Path(invariance)
     return compare_runs([str(run) for run in runs], folder, measured, overwrite)
 
 

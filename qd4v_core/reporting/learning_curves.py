@@ -67,7 +67,7 @@ def among_groups(curve: dict[str, Any] | None, groups: Sequence[Hashable]) -> di
 
 def advice_from(curve: Mapping[str, Any] | None) -> str | None:
     """None where the curve cannot tell."""
-    if not curve or not curve.get("gain_interval"):
+    if not curve or not curve["gain_interval"]:
         return None
     low, high = curve["gain_interval"]
     *_, before, last = curve["scores"]

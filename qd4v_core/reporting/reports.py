@@ -109,7 +109,7 @@ def _findings(metrics: Mapping[str, Any]) -> list[str]:
     if "scores" in metrics:
         said.append(score_in_words(metrics))
     if (folds := metrics.get("cross_validation")) and metrics["split"] != OUT_OF_FOLD:
-        said.append(out_of_fold_in_words(folds, metrics["metric"]))
+        said.append(out_of_fold_in_words(folds))
     if doubt := doubt_about(metrics):
         said.append(doubt)
     if advice := advice_from(metrics.get("learning_curve")):
@@ -135,10 +135,10 @@ def score_in_words(metrics: Mapping[str, Any]) -> str:
     return f"{said}."
 
 
-def out_of_fold_in_words(folds: Mapping[str, Any], metric: str) -> str:
-    score = f"{shown_score(folds['fused'])} {metric_title(folds.get('metric', metric))}"
+def out_of_fold_in_words(folds: Mapping[str, Any]) -> str:
+    score = f"{shown_score(folds['fused'])} {metric_title(folds['metric'])}"
     said = f"Out of fold, {folds['images']} images score {score}"
-    if folds["interval"] and "units" in folds:  # release 0.1 stored one that was too narrow
+    if folds["interval"]:
         said += f", with a 95% interval of {folds['interval'][0]:.1f} to {folds['interval'][1]:.1f}"
     return f"{said}."
 

@@ -302,7 +302,10 @@ def test_a_table_is_read_by_its_path_and_other_numbers_are_matched_by_name(fit, 
 @pytest.mark.parametrize("fusion", ["concatenated_features", "averaged_features"])
 def test_a_joint_head_is_stored(fit, tmp_path, fusion):
     metrics = fit(cfg_options={"fusion": fusion})
-    stored, joint = tensors_of(tmp_path / "run"), load_model(Readouts(), tmp_path / "run").heads.joint
+    stored, joint = (
+        tensors_of(tmp_path / "run"),
+        load_model(Readouts(), tmp_path / "run").heads.joint,
+    )
     assert torch.equal(joint.weight, stored["heads.joint.weight"])
     assert torch.equal(joint.bias, stored["heads.joint.bias"])
     assert evaluate(tmp_path / "run", device="cpu")["scores"] == metrics["scores"]

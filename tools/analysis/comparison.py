@@ -1,23 +1,13 @@
 """``qd4v compare``."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
 from qd4v_core.storage.outputs import Outputs
-from qd4v_core.storage.ownership import write_bytes
 from qd4v_tools.analysis.results import read_result
 from qd4v_tools.analysis.tables import Table
-
-_BEGINNINGS = {
-    "table.md": rb"\| Method \|.*\| Mean rank \|\n",
-    "table.csv": rb"Method,.*,Mean rank\n",
-    "table.tex": rb"\\begin\{tabular\}.*\n\\hline\nMethod & .* & Mean rank ",
-    "preferences.csv": rb"Task,",
-    "preferences.png": rb"(?s).{,64}Matplotlib",
-}
 
 
 def compare_runs(
@@ -33,15 +23,17 @@ def compare_runs(
         if out is None:
             raise InputError("--invariance makes a plot. Pass --out, to say where.")
         files.update(preferences(results, invariance))
+    log.info(texts["table.md"])
     if out is not None:
-        if not overwrite and (old := next((x for x in files if (out / x).exists()), None)):
-            raise InputError(f"{out / old} exists. Choose another --out, or pass --overwrite.")
-        with Outputs(out, files, familiar=_begins_as_ours):
-            for name, content in files.items():
-                write_bytes(out / name, content)
-    log.info(texts["table.md"] + ("" if out is None else f"\nWrote {', '.join(files)} to {out}."))
+        _write(files, out, overwrite)
     return texts["table.md"]
 
 
-def _begins_as_ours(path: Path) -> bool:
-    return re.match(_BEGINNINGS[path.name], path.read_bytes()) is not None
+def _write(files: Mapping[str, bytes], out: Path, overwrite: bool) -> None:
+    for name in files:
+        if (out / name).exists() and not overwrite:
+            raise InputError(f"{out / name} exists. Choose another --out, or pass --overwrite.")
+    with Outputs(out, files) as folder:
+        for name, content in files.items():
+            folder.write(name, content)
+    log.info(f"Wrote {', '.join(files)} to {out}.")

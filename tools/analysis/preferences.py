@@ -18,7 +18,8 @@ def preferences(results: Sequence[Result], run: Path) -> dict[str, bytes]:
     """The plot and its figures by file name, for the results of the ensemble in `run`."""
     measured = read_json(run / runs.INVARIANCE, INVARIANCE_FORMAT)
     label = read_json(run / runs.METRICS, METRICS_FORMAT).get("ensemble")
-    transforms, centred = measured["transforms"], np.array(measured["centred"])[:-1]
+    transforms = measured["transforms"]
+    centred = np.array(measured["centred"])[:-1]  # less the baseline
     if len(centred) < 3:
         raise InputError(f"{run} has {len(centred)} members, and a correlation needs three.")
     own = [x for x in results if x.ensemble == label and len(x.weights) == len(centred)]

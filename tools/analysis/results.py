@@ -9,11 +9,14 @@ from typing import Any
 from qd4v_core import runs
 from qd4v_core.errors import InputError
 from qd4v_core.reporting.reports import METRICS_FORMAT
+from qd4v_core.storage.upgrades import upgraded_results
 
 
 @dataclass(frozen=True)
 class Result:
-    """`named` says that the user gave the method's name. `weights` are the members'."""
+    """`named` says that the user gave the method's name. `scores` are by task, and `single` has
+    the baseline's name and scores. `weights` are the members'.
+    """
 
     run: Path
     method: str
@@ -29,15 +32,16 @@ class Result:
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """With today's keys, whichever release wrote it."""
     try:
         found = json.loads(path.read_bytes())
         if found["format"] > newest:
             raise InputError(f"{path} has format {found['format']}. Upgrade qd4v.")
+        return upgraded_results(found)
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Pass a finished run.") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise InputError(f"{path} is damaged, or is not qd4v's. Repeat the run.") from None
-    return found
 
 
 def read_result(text: str) -> Result:
@@ -48,31 +52,44 @@ def read_result(text: str) -> Result:
     try:
         if metrics["fused"] is None:
             raise InputError(f"{file} has no score, since its images had no labels. Leave it out.")
-        fit, single = metrics.get("fit") or {}, None
-        # A baseline on a trunk that moved with the members is not the single backbone.
-        if metrics["members"] and metrics["baseline"] is not None and not fit.get("fine_tuned"):
-            # Of unlike backbones, it is the last one.
-            backbone = metrics.get("sources", [metrics["backbone"]])[-1]
-            single = (backbone + _variant(fit), dict(_scores(metrics, "baseline")))
-        method = name or metrics["ensemble"] + _variant(fit)
-        weights = [float(x) for x in metrics["weights"][: len(metrics["members"])]]
-        scores = dict(_scores(metrics, "fused"))
-        return Result(file.parent, method, bool(name), scores, single, metrics["ensemble"], weights)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        return _as_result(metrics, file.parent, name)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{file} is damaged ({error!r}). Repeat the run.") from None
 
 
-def _variant(fit: Mapping[str, Any]) -> str:
-    tuned = "LP-FT" if fit.get("method") == "lp_ft" else "fine-tuned"
-    return f", {tuned}" * bool(fit.get("fine_tuned")) + ", MeTTA" * (fit.get("views", 1) > 1)
+def _as_result(metrics: Mapping[str, Any], run: Path, name: str) -> Result:
+    fit = metrics.get("fit") or {}
+    ensemble = metrics.get("ensemble") or " + ".join(dict.fromkeys(metrics["sources"]))
+    single = None
+    # A baseline on a trunk that moved with the members is not the single backbone.
+    if metrics["members"] and metrics["baseline"] is not None and not fit.get("fine_tuned"):
+        single = (_method(metrics["sources"][-1], fit), dict(_scores(metrics, "baseline")))
+    return Result(
+        run=run,
+        method=name or _method(ensemble, fit),
+        named=bool(name),
+        scores=dict(_scores(metrics, "fused")),
+        single=single,
+        ensemble=ensemble,
+        weights=[float(x) for x in metrics["weights"][: len(metrics["members"])]],
+    )
+
+
+def _method(backbone: str, fit: Mapping[str, Any]) -> str:
+    words = [backbone]
+    if fit.get("fine_tuned"):
+        words.append("LP-FT" if fit.get("method") == "lp_ft" else "fine-tuned")
+    if fit.get("views", 1) > 1:
+        words.append("MeTTA")
+    return ", ".join(words)
 
 
 def _scores(metrics: Mapping[str, Any], key: str) -> Iterator[tuple[str, float]]:
-    name, fit, metric = metrics["data"], metrics.get("fit") or {}, metrics["metric"]
+    name, metric = metrics["data"], metrics["metric"]
     if metrics["task"] == "few-shot":
-        name += f" {fit['ways']}-way {fit['shots']}-shot"
+        name += f" {metrics['fit']['ways']}-way {metrics['fit']['shots']}-shot"
     elif metrics["task"] == "low-shot":
-        name += f" {100 * fit['share']:g}%"
+        name += f" {100 * metrics['fit']['fraction']:g}%"
     # Scores on different splits do not belong in one column.
     split = "" if metrics["split"] == "test" else f", {metrics['split']}"
     yield f"{name} ({metric}{split})", float(metrics[key])

@@ -10,12 +10,13 @@ from qd4v_core.reporting.reports import as_csv
 from qd4v_tools.analysis.results import Result
 
 _LATEX = {
-    "\\": "backslash",
-    "~": "asciitilde",
-    "^": "asciicircum",
-    "<": "less",
-    ">": "greater",
-    "|": "bar",
+    **{sign: rf"\{sign}" for sign in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
 }
 
 
@@ -51,7 +52,7 @@ class Table:
         """Over the tasks that every method has. Ties share their ranks."""
         ranks = []
         for task in self.tasks:
-            scores = [x for other in self.methods if (x := self.mean(other, task)) is not None]
+            scores = self._means(task)
             if len(scores) == len(self.methods):
                 own = scores[self.methods.index(method)]
                 ranks.append(sum(x > own for x in scores) + (scores.count(own) + 1) / 2)
@@ -65,40 +66,48 @@ class Table:
         return as_csv([["Method", *self.tasks, "Mean rank"], *rows])
 
     def markdown(self) -> str:
-        header, *rows = self._rows(
-            lambda x: re.sub(r"([\\|*_`<>\[\]&])", r"\\\1", x), "**{}**", " ± "
-        )
-        lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-        return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+        header, *rows = self._rows(_as_markdown, bold="**{}**", plus_minus=" ± ")
+        alignment = ["---"] + ["---:"] * (len(header) - 1)
+        return "".join(f"| {' | '.join(cells)} |\n" for cells in (header, alignment, *rows))
 
     def latex(self) -> str:
-        def escape(text: str) -> str:
-            return "".join(
-                rf"\text{_LATEX[x]}{{}}" if x in _LATEX else "\\" * (x in "&%$#_{}") + x
-                for x in text
-            )
-
-        header, *rows = (
-            " & ".join(x) + r" \\" for x in self._rows(escape, r"\textbf{{{}}}", r" $\pm$ ")
-        )
+        cells = self._rows(_as_latex, bold=r"\textbf{{{}}}", plus_minus=r" $\pm$ ")
+        header, *rows = (" & ".join(row) + r" \\" for row in cells)
         opening = rf"\begin{{tabular}}{{l{'r' * (len(self.tasks) + 1)}}}"
-        return "\n".join(
-            [opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", ""]
-        )
+        lines = [opening, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        return "\n".join(lines) + "\n"
 
-    def _rows(self, escape: Callable[[str], str], bold: str, spread: str) -> Iterator[list[str]]:
+    def _rows(
+        self, escape: Callable[[str], str], bold: str, plus_minus: str
+    ) -> Iterator[list[str]]:
         def text(name: str) -> str:
             return escape(" ".join(name.split()))
 
         def cell(method: str, task: str) -> str:
             if (mean := self.mean(method, task)) is None:
                 return ""
-            best = all((x := self.mean(other, task)) is None or x <= mean for other in self.methods)
-            shown, values = (bold if best else "{}").format(f"{mean:.1f}"), self.cells[method, task]
-            return shown + (f"{spread}{statistics.stdev(values):.1f}" if len(values) > 1 else "")
+            shown = f"{mean:.1f}"
+            if mean == max(self._means(task)):
+                shown = bold.format(shown)
+            if len(values := self.cells[method, task]) > 1:
+                shown += f"{plus_minus}{statistics.stdev(values):.1f}"
+            return shown
 
         yield ["Method", *map(text, self.tasks), "Mean rank"]
         for method in self.methods:
             rank = self.mean_rank(method)
             cells = (cell(method, task) for task in self.tasks)
             yield [text(method), *cells, "" if rank is None else f"{rank:.2f}"]
+
+    def _means(self, task: str) -> list[float]:
+        """Of the methods that have this task, in their order."""
+        means = (self.mean(method, task) for method in self.methods)
+        return [mean for mean in means if mean is not None]
+
+
+def _as_markdown(text: str) -> str:
+    return re.sub(r"([\\|*_`<>\[\]&])", r"\\\1", text)
+
+
+def _as_latex(text: str) -> str:
+    return text.translate(str.maketrans(_LATEX))

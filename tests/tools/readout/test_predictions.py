@@ -63,7 +63,9 @@ def test_classes_that_say_a_side_are_not_mirrored(backbone, tmp_path):
     data = write_marked(tmp_path / "data", {"left": (20, "red"), "right": (115, "red")})
     options = {"views": 8}
     qd4v.linear_eval(data=data, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options)
-    views = load_model(Readouts(), tmp_path / "run").view(Image.open(data / "test/left/0.png")).float()
+    views = (
+        load_model(Readouts(), tmp_path / "run").view(Image.open(data / "test/left/0.png")).float()
+    )
     redness = (views[:, 0] - views[:, 2]).mean(dim=1)
     assert redness[:, 24:].max() < 60
 
