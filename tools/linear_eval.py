@@ -1,14 +1,12 @@
 """Fit a linear classifier or regressor on each branch of an ensemble, and fuse them."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qd4v_core.errors import require
 from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike, find_config, require_launcher
-from qd4v_tools.tasks import given, options_of
+from qd4v_tools.tasks import given, options_of, train_task
 
 DATA_HELP = "class folders, a CSV file, keypoints, or NAME=DIR for a published data set"
 
@@ -35,11 +33,6 @@ def linear_eval(
     launcher: str = "none",
 ) -> dict[str, Any]:
     """Write a readout and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_core.devices import choose_device
-    from qd4v_core.parallel.processes import Processes, join_processes
-    from qd4v_core.pipeline.training import train
-    from qd4v_tools.readout.task import Readouts
-
     require_launcher(launcher, "linear-eval")
     flags = given(
         data=data,
@@ -53,15 +46,16 @@ def linear_eval(
         drawn_on=drawn_on,
         bands=bands,
     )
-    task, chosen_device = Readouts(), choose_device(device)
-    path = None if config is None else find_config(config, "readout")
-    settings = task.configure(path, options_of(task.kind, flags, cfg_options), chosen_device)
-    fit = partial(train, task, settings, Path(work_dir), overwrite=overwrite, resume=resume)
-    if launcher == "none":
-        return fit(Processes(chosen_device))
-    require(settings.method == "probe", "method", settings.method, "probe with --launcher")
-    with join_processes(device) as processes:
-        return fit(processes)
+    return train_task(
+        "readout",
+        None if config is None else find_config(config, "readout"),
+        options_of("readout", flags, cfg_options),
+        Path(work_dir),
+        device=device,
+        overwrite=overwrite,
+        resume=resume,
+        alone=launcher == "none",
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,6 +21,7 @@ def rows_of(path):
 def write_run(folder, data, fused, **more):
     metrics = {"format": 1, "task": "classification", "split": "test", "metric": "top1"}
     metrics |= {"data": data, "fused": fused, "baseline": 50, "members": [1], "weights": [1, 0]}
+    metrics["outputs"] = ["member 0", "baseline"]  # as the first release wrote it
     folder.mkdir()
     (folder / "metrics.json").write_text(
         json.dumps({**metrics, "backbone": "r", "ensemble": "e", **more})
@@ -54,11 +55,18 @@ def test_a_fine_tuned_baseline_is_not_the_single_backbone(tmp_path):
     assert compare([run]).splitlines()[2:] == ["| e, fine-tuned | **60.0** | 1.00 |"]
 
 
+def test_a_released_low_shot_run_and_a_task_with_only_sources_are_read(tmp_path):
+    old = write_run(tmp_path / "a", "x", 60, task="low-shot", fit={"share": 0.05})
+    assert "| x 5% (top1) |" in compare([old])
+    other = write_run(tmp_path / "b", "x", 60, format=2, ensemble=None, sources=["p", "q"])
+    assert [row.split("|")[1] for row in compare([other]).splitlines()[2:]] == [" q ", " p + q "]
+
+
 def test_mistakes_are_named(tmp_path, refused):
     a, b = (write_run(tmp_path / name, "x", 60) for name in "ab")
     assert "Name them" in refused("compare", a, b)
     assert "finished run" in refused("compare", tmp_path)
-    assert "Upgrade" in refused("compare", write_run(tmp_path / "c", "x", 1, format=2))
+    assert "Upgrade" in refused("compare", write_run(tmp_path / "c", "x", 1, format=3))
     (tmp_path / "table.tex").write_text("mine")
     assert "--overwrite" in refused("compare", a, "--out", tmp_path)
     (b / "metrics.json").write_text("{")

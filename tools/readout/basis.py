@@ -18,9 +18,8 @@ class Head(NamedTuple):
     bias: Tensor
 
     def __call__(self, features: Tensor) -> Tensor:
-        return features.to(self.weight.dtype) @ self.weight.transpose(-1, -2) + self.bias.unsqueeze(
-            -2
-        )
+        products = features.to(self.weight.dtype) @ self.weight.transpose(-1, -2)
+        return products + self.bias.unsqueeze(-2)
 
 
 class Choice(NamedTuple):
@@ -54,7 +53,8 @@ class Basis:
             self._rows: Tensor | None = centred
             self.coordinates, self._mix = _from_gram(self.spectrum, vectors)
         else:
-            self._rows, self._mix = None, vectors * real[..., None, :]
+            self._rows = None
+            self._mix = vectors * real[..., None, :]
             self.coordinates = centred @ self._mix
 
     @property
@@ -77,7 +77,8 @@ class Basis:
         values *= values > _ROUNDING * max(self.spectrum.max(), values[-1])
         coordinates, mix = _from_gram(values, vectors)
         more = copy.copy(self)
-        more._rows, more._mix = torch.cat([self._rows, outside]), torch.block_diag(self._mix, mix)
+        more._rows = torch.cat([self._rows, outside])
+        more._mix = torch.block_diag(self._mix, mix)
         more.coordinates = torch.block_diag(self.coordinates, coordinates)
         more.coordinates[-len(new) :, : inside.shape[1]] = inside
         more.spectrum = more.coordinates.square().sum(dim=0)

@@ -1,10 +1,13 @@
 """A linear head for each block of features, and their fusion, as scikit-learn estimators."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_array, check_consistent_length, check_random_state
@@ -57,7 +60,7 @@ class _Stacked(BaseEstimator):
         held_out_fraction: float = 0.2,
         refit: bool = True,
         device: str = "cpu",
-        random_state: Any = 0,
+        random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.blocks = blocks
         self.protocol = protocol
@@ -77,7 +80,7 @@ class _Stacked(BaseEstimator):
     def _add(self, stacker: Stacker, predictions: Tensor, targets: Tensor) -> None:
         raise NotImplementedError
 
-    def _held_out(self, given: Any, strata: np.ndarray) -> np.ndarray:
+    def _held_out(self, given: ArrayLike | None, strata: np.ndarray) -> np.ndarray:
         if given is None:
             if not 0 < (fraction := self.held_out_fraction) < 1:
                 raise ValueError(f"held_out_fraction is {fraction}, not between 0 and 1.")
@@ -92,27 +95,31 @@ class _Stacked(BaseEstimator):
         fusion, used = self._checked(X.shape[1])
         blocks = self._blocks(X)
         # With the held-out samples last, a refit can build on the sweep's decomposition.
-        order, cut = np.argsort(held_out, kind="stable"), int((~held_out).sum())
-        y, held = torch.tensor(targets[order], device=self.device), slice(cut, None)
+        order = np.argsort(held_out, kind="stable")
+        y = torch.tensor(targets[order], device=self.device)
+        cut = int((~held_out).sum())
         rows = slice(None if self.refit else cut)
 
-        def fit_one(features: Tensor) -> tuple[Any, Head]:
-            x, choice = features[order].to(self.device), None
-            if held_out.any():
-                choice = self._sweep((x[:cut], y[:cut]), (x[held], y[held]))
+        def fit_one(features: Tensor) -> tuple[Head, float | None, Tensor | None]:
+            """Also gives the penalty and the held-out predictions, but not the large basis."""
+            x = features[order].to(self.device)
+            choice = self._sweep((x[:cut], y[:cut]), (x[cut:], y[cut:])) if held_out.any() else None
             weight, bias = self._solve((x[rows], y[rows]), choice)
-            return choice and (choice.penalty, choice.predictions), Head(weight.cpu(), bias.cpu())
+            head = Head(weight.cpu(), bias.cpu())
+            return (head, choice.penalty, choice.predictions) if choice else (head, None, None)
 
-        choices, heads = zip(*map(fit_one, blocks), strict=True)
-        stacker, joint = Stacker(self.blocks), None
+        heads, penalties, predictions = zip(*map(fit_one, blocks), strict=True)
+        stacker = Stacker(self.blocks)
         if held_out.any():
-            self._add(stacker, torch.stack([x for _, x in choices]), y[held])
+            self._add(stacker, torch.stack(predictions), y[cut:])
         stacks = fusion in METHODS and len(used) > 1 and held_out.any()
         weights = stacker.solve(fusion if stacks else "equal", used=used).double()
+        joint = None
         if fusion in JOINT_METHODS:
             each = blocks[used]
             side_by_side = fusion == "concatenated_features"
-            _, head = fit_one(each.transpose(0, 1).flatten(1) if side_by_side else each.mean(dim=0))
+            joined = each.transpose(0, 1).flatten(1) if side_by_side else each.mean(dim=0)
+            head = fit_one(joined)[0]
             joint = Head(head.weight.new_zeros(self.blocks, *heads[0].weight.shape), head.bias)
             parts = head.weight.unflatten(1, (-1, each.shape[2])).transpose(0, 1)
             joint.weight[used] = parts if side_by_side else parts / len(used)
@@ -120,7 +127,7 @@ class _Stacked(BaseEstimator):
         own = Head(*(torch.stack(tensors) for tensors in zip(*heads, strict=True)))
         self.heads_ = StackedHeads(own, weights, joint, isinstance(self, ClassifierMixin))
         self.coef_, self.intercept_, self.weights_ = (x.numpy() for x in (*own, weights))
-        self.penalties_ = [choice and choice[0] for choice in choices]
+        self.penalties_ = list(penalties)
 
     def _checked(self, width: int) -> tuple[str, list[int]]:
         if not isinstance(self.blocks, int | np.integer) or self.blocks < 1 or width % self.blocks:
@@ -140,11 +147,11 @@ class _Stacked(BaseEstimator):
         usable = np.require(X, requirements=["C", "W"])
         return torch.from_numpy(usable).unflatten(1, (self.blocks, -1)).transpose(0, 1)
 
-    def _predict(self, X: Any) -> np.ndarray:
+    def _predict(self, X: ArrayLike) -> np.ndarray:
         check_is_fitted(self)
         return self.heads_(self._blocks(validate_data(self, X, dtype=_FLOATS, reset=False))).numpy()
 
-    def predict_blocks(self, X: Any) -> np.ndarray:
+    def predict_blocks(self, X: ArrayLike) -> np.ndarray:
         """Each block's own probabilities or values, (blocks, n, K)."""
         return self._predict(X)[:-1]
 
@@ -154,7 +161,14 @@ class StackedClassifier(ClassifierMixin, _Stacked):
 
     {_Stacked.__doc__}"""
 
-    def fit(self, X: Any, y: Any, held_out: Any = None, *, per_class: bool = False) -> Any:
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        held_out: ArrayLike | None = None,
+        *,
+        per_class: bool = False,
+    ) -> StackedClassifier:
         """`held_out` is a bool for each sample. With `per_class`, the published protocol chooses
         by the mean accuracy of the classes.
         """
@@ -169,10 +183,10 @@ class StackedClassifier(ClassifierMixin, _Stacked):
         self._fit(X, labels.astype(np.int64), held & np.isin(labels, labels[~held]))
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: ArrayLike) -> np.ndarray:
         return self._predict(X)[-1]
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         best = self.predict_proba(X).argmax(axis=1)
         return self.classes_[best]
 
@@ -181,7 +195,8 @@ class StackedClassifier(ClassifierMixin, _Stacked):
         return logistic.sweep_logistic(train, held_out, len(self.classes_), *published)
 
     def _solve(self, samples: _Pair, choice: Choice | None) -> Head:
-        (features, labels), classes = samples, len(self.classes_)
+        features, labels = samples
+        classes = len(self.classes_)
         if choice is None:
             return logistic.fit_logistic(Basis(features), labels, classes, None)
         basis = choice.basis.extended(features)
@@ -202,23 +217,26 @@ class StackedRegressor(RegressorMixin, _Stacked):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, held_out: Any = None) -> Any:
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, held_out: ArrayLike | None = None
+    ) -> StackedRegressor:
         """`held_out` is a bool for each sample."""
         if y is None:
             raise ValueError("StackedRegressor requires y to be passed, but the target y is None.")
         X, y = validate_data(self, X, dtype=_FLOATS), _targets(y)
         check_consistent_length(X, y)
-        self._flat, y = y.ndim == 1, y.reshape(len(y), -1)
+        self._flat = y.ndim == 1
+        y = y.reshape(len(y), -1)
         if (empty := np.isnan(y).all(axis=0)).any():
             raise ValueError(f"Column {empty.argmax()} of y is NaN in every sample.")
         self._fit(X, y, self._held_out(held_out, np.zeros(len(y))))
         return self
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: ArrayLike) -> np.ndarray:
         values = self._predict(X)[-1]
         return values[:, 0] if self._flat else values
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None) -> float:
         """R², as a mean over the targets that vary."""
         predictions = self._predict(X)[-1]
         targets = _targets(y).reshape(predictions.shape)
@@ -250,6 +268,6 @@ class StackedRegressor(RegressorMixin, _Stacked):
         stacker.add(predictions * scale, targets.nan_to_num() * scale)
 
 
-def _targets(y: Any) -> np.ndarray:
+def _targets(y: ArrayLike) -> np.ndarray:
     options = {"ensure_2d": False, "ensure_all_finite": "allow-nan", "input_name": "y"}
     return check_array(y, dtype=np.float64, order="C", **options)

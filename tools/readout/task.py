@@ -92,6 +92,7 @@ class Readouts(Task[Settings, int, Examples, Readout, Tensor]):
         require_trainable(whole, parts, data.metric, data.where)
         if method != "probe":
             require(whole.kind == "classes", "method", method, f"probe for {whole.kind}")
+            require(processes.count == 1, "method", method, "probe with --launcher")
             if not parts.held_out:
                 raise InputError(
                     f"{data.where} has too few images to hold any out. Use method=probe."

@@ -3,6 +3,7 @@ import pytest
 
 from qd4v_core.reporting.learning_curves import advice_from, among_groups, as_curve
 from qd4v_core.reporting.resampling import Resampler
+from qd4v_core.storage.upgrades import upgraded_results
 
 
 def curve(scores, noise, images=16, seed=0):
@@ -45,4 +46,5 @@ def test_frames_of_a_few_scenes_give_no_advice():
 
 def test_one_point_is_no_curve_and_a_stored_curve_with_no_noise_gives_no_advice():
     assert curve((np.nan, np.nan, 40), noise=1) is None
-    assert advice_from({"scores": [40, 45, 50], "gain_per_doubling": 5, "scored_on": 99}) is None
+    stored = {"learning_curve": {"scores": [40, 45, 50], "gain_per_doubling": 5, "scored_on": 99}}
+    assert advice_from(upgraded_results(stored)["learning_curve"]) is None

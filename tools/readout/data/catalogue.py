@@ -103,7 +103,7 @@ CATALOGUE = {
         for name in _DOMAINS
     },
     **{
-        task + "-target" * target: Entry(
+        f"{task}-target" if target else task: Entry(
             partial(imagenet.breeds, task=task, target=target), f"{_IMAGENET}, and {task}.json"
         )
         for task in ("living17", "entity30")
@@ -122,9 +122,9 @@ def read_named(name: str, root: Path) -> Data:
     except (InputError, OSError, RuntimeError, ValueError, LookupError, TypeError) as error:
         cause = str(error).replace("You can use download=True to download it", "").strip(". ")
         packed = [str(path.relative_to(root)) for path in archives_in(root)]
+        hint = f" Unpack {some(packed, 3)} if you have not." if packed else ""
         raise InputError(
-            f"{root} cannot be read as {name}: {cause}. It should hold {entry.layout}."
-            + f" Unpack {some(packed, 3)} if you have not." * bool(packed)
+            f"{root} cannot be read as {name}: {cause}. It should hold {entry.layout}.{hint}"
         ) from None
     if isinstance(example := data.images[0].source, Path):
         log.info(f"Reading {root} as {name}, with images such as {example}.")
@@ -140,9 +140,11 @@ def _with_sizes(data: Data, sizes: tuple[int, int, int]) -> Data:
     published number are dropped, and a smaller set keeps the proportions.
     """
     wanted = {x: n for x, n in zip(SPLITS[1:], sizes[1:], strict=True) if x not in data.splits}
-    train, splits, total = data.rows("train"), data.splits.copy(), sizes[0] + sum(wanted.values())
     if not wanted:
         return data
+    train = data.rows("train")
+    splits = data.splits.copy()
+    total = sizes[0] + sum(wanted.values())
     fraction = min(1, len(train) / total)
     train, surplus = _carve(data, train, max(0, len(train) - total))
     splits[surplus] = "unused"
@@ -154,12 +156,15 @@ def _with_sizes(data: Data, sizes: tuple[int, int, int]) -> Data:
 
 def _carve(data: Data, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The rest of `rows`, and `count` of them. The people or animals of an image stay together."""
-    images: dict[str, list[int]] = {}
-    for row in rows if data.kind == "keypoints" else ():
-        images.setdefault(str(data.images[row].source), []).append(row)
-    if len(images) in (0, len(rows)):
+    if data.kind != "keypoints":
         return data.carve(rows, count, 0)
-    groups, chosen = list(images.values()), list[int]()
+    images: dict[str, list[int]] = {}
+    for row in rows:
+        images.setdefault(str(data.images[row].source), []).append(row)
+    if len(images) == len(rows):
+        return data.carve(rows, count, 0)
+    groups = list(images.values())
+    chosen: list[int] = []
     for index in np.random.default_rng(0).permutation(len(groups)):
         if len(chosen) + len(groups[index]) <= count:
             chosen += groups[index]

@@ -96,8 +96,8 @@ def of_tags(
     """From the classes that are ticked for each image, of which it may have one."""
     listed = [(x, [tag for tag in tags if not is_unlabelled(tag)], s) for x, tags, s in rows]
     several = [f"{x.name}: {', '.join(tags)}" for x, tags, _ in listed if len(set(tags)) > 1]
-    heading = f"{where} gives these more than one class. Keep one{', ' * bool(remedy)}{remedy}:"
-    report_problems(heading, several)
+    advice = f"Keep one, {remedy}" if remedy else "Keep one"
+    report_problems(f"{where} gives these more than one class. {advice}:", several)
     leave_out([Path(x.name) for x, tags, _ in listed if not tags], "no class")
     return Data.of_classes((x, tags[0], split) for x, tags, split in listed if tags)
 

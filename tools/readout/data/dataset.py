@@ -121,7 +121,8 @@ class Data:
 
     def by_class(self, fraction: float, seed: int) -> Carve[int]:
         def carve(train: Sequence[int], parts: int) -> list[list[int]]:
-            rest, count = np.array(train, int), max(1, round(fraction * len(train)))
+            rest = np.array(train, int)
+            count = max(1, round(fraction * len(train)))
             pieces: list[list[int]] = []
             for _ in range(parts):
                 rest, carved = self.carve(rest, count, seed)

@@ -25,9 +25,10 @@ def read_class_folders(tree: Tree) -> Data:
     root = tree.root
     _require_masks_beside_images(tree)
     files = {file.path: file for file in tree.sides.images}
-    inside, paths = _classes_in(tree, root), list(files)
+    paths = list(files)
+    inside = _classes_in(tree, root)
     splits = [(x, split) for x in subfolders(inside) if (split := tree.split_of(x))]
-    # One among other folders, with no classes inside, is a class itself: a train.
+    # One such folder among others, with no folders inside, is a class, as in bus/, car/ and train/.
     if len(splits) >= min(2, len(subfolders(inside))) or any(subfolders(x) for x, _ in splits):
         rows = [
             row for x, split in splits for row in in_classes(_classes_in(tree, x), split, paths)

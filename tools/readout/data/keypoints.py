@@ -75,7 +75,7 @@ def _as_data(joints: Sequence[str], poses: Sequence[Pose], cut: bool) -> Data:
         if cut:
             frame = np.minimum(np.ceil(_CROP * np.maximum(high - low, extent / 4)), 2 * frame)
             origin = np.floor((low + high - frame) / 2)
-            (left, top), (right, bottom) = map(int, origin), map(int, origin + frame)
+            left, top, right, bottom = map(int, [*origin, *(origin + frame)])
             image = image._replace(box=(left, top, right, bottom))
         rows.append((image, ((points - origin) / frame).ravel(), split))
         units.append(frame / extent)
@@ -92,7 +92,8 @@ def read_leeds(root: Path, drawn_on: str = "auto") -> Data:
     joints = joints.transpose((2, 1, 0) if len(joints) == 3 else (2, 0, 1)).astype(float)
     points = np.where(_visible(joints)[..., None], joints[..., :2], np.nan)
 
-    tree, folder = Tree(root), root / "images" if (root / "images").is_dir() else root
+    tree = Tree(root)
+    folder = root / "images" if (root / "images").is_dir() else root
     images = [file for file in tree.images() if folder in file.path.parents]
     lists = find_lists(tree)
     splits = settle(assign_splits(root, images, lists))
@@ -130,14 +131,15 @@ def _as_listed(
 
 def read_coco(tree: Tree, paths: Sequence[Path], drawn_on: str) -> Data:
     root = tree.root
-    finder, poses = Finder(root, tree.files(*IMAGES)), []
+    finder = Finder(root, tree.files(*IMAGES))
+    poses = []
     joints: list[str] = []
     for path in paths:
-        named_in = (split_in(path.stem), tree.place_of(path.parent).split)
-        split = (
-            next(filter(None, named_in), path.parent != root and split_in(path.parent.name)) or ""
-        )
-        document, finder.problems = read_json(path), []
+        split = split_in(path.stem) or tree.place_of(path.parent).split or ""
+        if not split and path.parent != root:
+            split = split_in(path.parent.name) or ""
+        document = read_json(path)
+        finder.problems = []
         try:
             named = (x.get("keypoints") for x in document.get("categories", []))
             joints = joints or [str(name) for name in next(filter(None, named), [])]
@@ -170,12 +172,14 @@ def _coco_poses(document: Any, finder: Finder, split: str) -> list[Pose]:
     listed = document["images"]
     if isinstance(listed, dict):  # Animal Pose's map ids to file names
         listed = [{"id": key, "file_name": name} for key, name in listed.items()]
-    images, poses = {str(image["id"]): image for image in listed}, []
+    images = {str(image["id"]): image for image in listed}
+    poses = []
     for entry in document["annotations"]:
         values = np.array(entry.get("keypoints") or [], dtype=float).reshape(-1, 3)
         if entry.get("iscrowd") or not (values[:, 2] > 0).any():
             continue
-        image, box = images[str(entry["image_id"])], None
+        image = images[str(entry["image_id"])]
+        box = None
         if entry.get("bbox"):
             low, extent = np.array(entry["bbox"], dtype=float).reshape(2, 2)
             box = [*low, *(low + extent)]

@@ -54,7 +54,8 @@ def fc100(root: Path) -> Data:
 
 def stl10(root: Path) -> Data:
     """Its ``car`` takes CIFAR-10's name, since it is scored by heads that were fitted there."""
-    folder, rows = locate(root, "train_X.bin").parent, []
+    folder = locate(root, "train_X.bin").parent
+    rows = []
     names = ["automobile" if x == "car" else x for x in read_lines(folder / "class_names.txt")]
     for split in ("train", "test"):
         labels, values = (np.fromfile(folder / f"{split}_{x}.bin", np.uint8) for x in "yX")
@@ -80,8 +81,9 @@ def cars(root: Path) -> Data:
     """It is distributed in two forms: with a folder for each split, or all in ``car_ims``."""
     if (train := find(root, "cars_train_annos.mat")) is None:
         return _cars_in_one_folder(root)
-    names, rows = read_mat(locate(root, "cars_meta.mat", near=train), "class_names"), []
+    names = read_mat(locate(root, "cars_meta.mat", near=train), "class_names")
     test = locate(root, "cars_test_annos_withlabels*.mat", near=train)
+    rows = []
     for split, path in (("train", train), ("test", test)):
         folder = locate(root, f"cars_{split}", near=train)
         entries = read_mat(path, "annotations")
@@ -91,7 +93,8 @@ def cars(root: Path) -> Data:
 
 def _cars_in_one_folder(root: Path) -> Data:
     path = locate(root, "cars_train_annos.mat", "cars_annos.mat")
-    folder, names = locate(root, "car_ims", near=path), read_mat(path, "class_names")
+    folder = locate(root, "car_ims", near=path)
+    names = read_mat(path, "class_names")
     return _of_files(
         (
             folder / Path(x["relative_im_path"]).name,
@@ -114,7 +117,8 @@ def dtd(root: Path) -> Data:
 
 def aircraft(root: Path) -> Data:
     """By variant, the finest of its three levels."""
-    folder, rows = locate(root, "images_variant_train.txt").parent, []
+    folder = locate(root, "images_variant_train.txt").parent
+    rows = []
     for split in SPLITS:
         lines = (x.split(maxsplit=1) for x in read_lines(folder / f"images_variant_{split}.txt"))
         rows += [(folder / "images" / f"{stem}.jpg", name, split) for stem, name in lines]
@@ -124,7 +128,8 @@ def aircraft(root: Path) -> Data:
 def caltech101(root: Path) -> Data:
     """25 images of each class train and 5 are val. The published sizes include the background."""
     data = Data.of_classes(in_classes(locate(root, "101_ObjectCategories"), "test"))
-    splits, chance = data.splits.copy(), np.random.default_rng(0)
+    splits = data.splits.copy()
+    chance = np.random.default_rng(0)
     for label in range(len(data.names)):
         rows = chance.permutation(np.flatnonzero(data.targets == label))
         splits[rows[:25]], splits[rows[25:30]] = "train", "val"

@@ -85,7 +85,8 @@ def _val(train: Path) -> list[tuple[ImageRef, str, str]]:
         return []
     if subfolders(val):
         return list(in_classes(val, "val"))
-    wnids, files = _val_wnids(train.parent), find_images(val)
+    wnids = _val_wnids(train.parent)
+    files = find_images(val)
     rows = [(ImageRef.of(path), wnids[path.stem], "val") for path in files if path.stem in wnids]
     if len(rows) < len(files):
         log.warning(

@@ -89,7 +89,9 @@ def celeba(root: Path) -> Data:
 def animal_pose(root: Path) -> Data:
     """Like COCO's JSON, but ``images`` maps ids to names, and a box ends with its far corner."""
     path = locate(root, "keypoints.json")
-    document, folder, poses = read_json(path), locate(root, "images", near=path), []
+    document = read_json(path)
+    folder = locate(root, "images", near=path)
+    poses = []
     for entry in document["annotations"]:
         values = np.array(entry["keypoints"], dtype=float).reshape(-1, 3)
         points = np.where(values[:, 2:] > 0, values[:, :2], np.nan)
@@ -103,7 +105,8 @@ def animal_pose(root: Path) -> Data:
 def mpii(root: Path) -> Data:
     """Every annotated person. The test images' annotations are not public."""
     path = locate(root, "mpii_human_pose_v1_u12_1.mat")
-    folder, poses = locate(root, "images", near=path), []
+    folder = locate(root, "images", near=path)
+    poses = []
     for entry in _listed(read_mat(path, "RELEASE")["annolist"]):
         image = ImageRef.of(folder / entry["image"]["name"])
         for person in _listed(entry["annorect"]):
@@ -118,7 +121,9 @@ def mpii(root: Path) -> Data:
 
 def _listed(value: Any) -> list[Any]:
     """MATLAB's arrays of one struct, or of none, lose their shape."""
-    return [value] if isinstance(value, dict) else [] if value is None else list(value)
+    if value is None:
+        return []
+    return [value] if isinstance(value, dict) else list(value)
 
 
 def aloi(root: Path, collections: tuple[str, ...] = tuple(_ALOI)) -> Data:
@@ -143,10 +148,12 @@ def aloi(root: Path, collections: tuple[str, ...] = tuple(_ALOI)) -> Data:
 
 def causal3dident(root: Path) -> Data:
     """An image's number is its row of latents."""
-    train, rows = locate(root, "trainset"), []
+    train = locate(root, "trainset")
+    rows = []
     for folder in (train, locate(root, "testset", near=train)):
         for label in range(7):
-            latents, images = np.load(folder / f"latents_{label}.npy"), folder / f"images_{label}"
+            latents = np.load(folder / f"latents_{label}.npy")
+            images = folder / f"images_{label}"
             paths = {int(path.stem): path for path in find_images(images)}
             files = (paths.get(index, images / f"{index}.png") for index in range(len(latents)))
             rows += [(ImageRef.of(x), own, "train") for x, own in zip(files, latents, strict=True)]

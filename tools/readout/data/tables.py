@@ -52,7 +52,7 @@ def find_tables(tree: Tree, root: Path) -> list[Path]:
         and not path.name.startswith("predictions")
         and (path in ours or not _is_for_others(tree, path))
     ]
-    if not found and not subfolders(root)[1:]:
+    if not found and len(subfolders(root)) <= 1:
         found = [x for x in sorted(root.iterdir()) if x.suffix in SHEETS and not is_hidden(x.name)]
     usual = [x for x in found if x.stem == "labels"] or [x for x in found if split_named(x.stem)]
     if usual:
@@ -101,7 +101,8 @@ def read_rows(tree: Tree, paths: Sequence[Path], alone: bool = False) -> Rows:
     found: list[tuple[ImageRef, str | None, dict[str, str]]] = []
     titles, around = {}, {}
     for path in paths:
-        table, folder = read_table(path, finder), places[path].split if path in places else None
+        table = read_table(path, finder)
+        folder = places[path].split if path in places else None
         kept = [i for i, x in enumerate(table.header) if x and i not in (table.key, table.split_at)]
         titles[path] = [table.header[index] for index in kept]
         for cells in table.rows:

@@ -61,9 +61,8 @@ def solve_episodes(
     ways, device = rows.shape[1], blocks.device
     truth = torch.arange(ways, device=device)[:, None].expand(rows.shape[1:])
     taught, asked = truth[:, :shots].flatten(), truth[:, shots:].flatten()
-    size = max(
-        1, _BATCH_VALUES * (8 if blocks.is_cuda else 1) // (rows[0].numel() * blocks.shape[2])
-    )
+    budget = 8 * _BATCH_VALUES if blocks.is_cuda else _BATCH_VALUES
+    size = max(1, budget // (rows[0].numel() * blocks.shape[2]))
     accuracies, weights = [], []
     for batch in progress(rows.to(device).split(size), "Solving episodes"):
         support, queries = batch[..., :shots].flatten(1), batch[..., shots:].flatten(1)

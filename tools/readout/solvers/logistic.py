@@ -27,7 +27,8 @@ class Logistic:
 
     def __init__(self, basis: Basis, labels: Tensor, classes: int) -> None:
         self.inputs = F.pad(basis.coordinates, (0, 1), value=1).float()
-        self.columns, self.squares = self.inputs.mT.contiguous(), self.inputs.square()
+        self.columns = self.inputs.mT.contiguous()
+        self.squares = self.inputs.square()
         self.targets = F.one_hot(labels, classes).mT.double().contiguous()
         # With two classes scikit-learn penalises one vector, the difference of our two.
         self.penalised = F.pad(torch.ones_like(self.inputs[..., :1, 1:]), (0, 1))
@@ -45,9 +46,10 @@ class Logistic:
         known = [(value, gradient)]
 
         def evaluate(step: Tensor) -> tuple[float, Tensor]:
-            loss, slope = (
-                known.pop() if known else self._objective(start + scale * step, penalty)[:2]
-            )
+            if known:  # the first step is zero
+                loss, slope = known.pop()
+            else:
+                loss, slope, _ = self._objective(start + scale * step, penalty)
             return loss / value, slope * scale / value
 
         return start + scale * minimise(evaluate, torch.zeros_like(start), iterations, tolerance)
@@ -85,8 +87,9 @@ def sweep_logistic(
     With no `penalties` they follow the features' scale, and stop once the score has turned.
     """
     basis = Basis(train[0])
-    problem, inputs = Logistic(basis, train[1], classes), basis.project(held_out[0])
-    inputs, path = inputs.float(), penalties or [basis.scale * x for x in _RELATIVE]
+    problem = Logistic(basis, train[1], classes)
+    inputs = basis.project(held_out[0]).float()
+    path = penalties or [basis.scale * x for x in _RELATIVE]
     best: tuple[float, int, Head] | None = None
     for index, solution in enumerate(problem.path(path)):
         head = _as_head(solution)
@@ -106,7 +109,8 @@ def fit_logistic(
     basis: Basis, labels: Tensor, classes: int, penalty: float | None, start: Head | None = None
 ) -> Head:
     """Every class must have a sample. With no `penalty`, a moderate one for the features' scale."""
-    problem, penalty = Logistic(basis, labels, classes), penalty or 0.01 * basis.scale
+    problem = Logistic(basis, labels, classes)
+    penalty = penalty or 0.01 * basis.scale
     if start is None:
         solution = problem.origin()
         for factor in (100, 10):  # so that the last preconditioner is taken near the answer

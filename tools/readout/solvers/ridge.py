@@ -19,7 +19,8 @@ _RELATIVE = np.logspace(3, -5, 41).tolist()
 
 class Ridge:
     def __init__(self, features: Tensor, targets: Tensor) -> None:
-        self.basis, self.count = Basis(features), targets.shape[1]
+        self.basis = Basis(features)
+        self.count = targets.shape[1]
         self.groups: list[tuple[Tensor, Basis | None, Tensor, Tensor]] = []
         patterns, pattern_of = targets.isfinite().T.unique(dim=0, return_inverse=True)
         for index, rows in enumerate(patterns):
