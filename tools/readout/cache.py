@@ -17,12 +17,12 @@ from qd4v_core.data.finding.files import read_bytes
 from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.data.limits import DATA_SET_MB
 from qd4v_core.errors import InputError
+from qd4v_core.models import grid_pooling
 from qd4v_core.models.digests import digest_of_code, digest_of_module, key_of, made_by
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log, progress
 from qd4v_core.storage.feature_store import FeatureStore
-from qd4v_dense.pixels import grids
 from qd4v_tools.readout import features
 from qd4v_tools.readout.data import dataset, views
 from qd4v_tools.readout.data.dataset import Data, ImageRef, Rows
@@ -33,7 +33,7 @@ from qd4v_tools.readout.settings import Settings
 _ALWAYS_CHECKED = 1000  # images
 _AT_ONCE = 4096  # images
 # An entry's key starts from the image's file, so it also covers the code around the layers.
-_CODE = key_of(digest_of_code(decoding, dataset, views, features, grids), PIL.__version__)
+_CODE = key_of(digest_of_code(decoding, dataset, views, features, grid_pooling), PIL.__version__)
 
 
 def fingerprint_images(images: Sequence[ImageRef]) -> str:

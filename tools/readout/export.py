@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from qd4v_core.exporting.resizing import bicubic
 from qd4v_core.exporting.runtime import INPUT, Outputs
 from qd4v_tools.readout.data.views import View, random_crop
+from qd4v_tools.readout.examples import Examples
 from qd4v_tools.readout.features import features_of
 from qd4v_tools.readout.prediction import Predictor
 from qd4v_tools.readout.scoring import align, score_one, widened
@@ -22,8 +24,8 @@ _TOLERANCE = 0.02
 
 class ExportedReadout:
     def __init__(self, readout: Readout) -> None:
+        readout = replace(readout, settings=replace(readout.settings, precision="float32"))
         self.readout = readout
-        readout.settings.precision = "float32"
         self.module: nn.Module = _Whole(copy.deepcopy(readout))
         self.output = "probabilities" if readout.kind == "classes" else "values"
         self.axes = {INPUT: {0: "batch", 1: "height", 2: "width"}, self.output: {0: "batch"}}
@@ -36,12 +38,12 @@ class ExportedReadout:
         error = np.abs(outputs[self.output][0] - wanted).mean()
         return bool(error <= _TOLERANCE * max(1e-3, np.abs(wanted).max()))
 
-    def read(self, data: Any, row: int) -> Image.Image:
+    def read(self, data: Examples, row: int) -> Image.Image:
         return data.whole.images[row].read()
 
-    def score(self, data: Any, rows: Sequence[int], each: Iterable[Outputs]) -> float:
+    def score(self, data: Examples, rows: Sequence[int], each: Iterable[Outputs]) -> float:
         readout = self.readout
-        own = align(data.whole.take(rows), readout.kind, readout.names, str(data.splitter.root))
+        own = align(data.whole.take(rows), readout.kind, readout.names, data.where)
         values = np.concatenate([x[self.output] for x in each])
         if readout.kind == "keypoints":  # which are scored as fractions of the image
             sizes = [image.read().size * (len(readout.names) // 2) for image in own.images]
@@ -52,10 +54,13 @@ class ExportedReadout:
 class _Whole(nn.Module):
     def __init__(self, readout: Readout) -> None:
         super().__init__()
-        self.readout, self.network = readout, readout.ensemble
+        self.readout = readout
+        self.network = readout.ensemble
 
-    def forward(self, image: Any) -> Tensor:
-        readout, size = self.readout, torch.stack([image.shape[2], image.shape[1]]).double()
+    def forward(self, image: Tensor) -> Tensor:
+        readout = self.readout
+        sides: list[Any] = [image.shape[2], image.shape[1]]  # which in a trace are tensors
+        size = torch.stack(sides).double()
         x = image.permute(0, 3, 1, 2).float()
         views = [bicubic(x, _clean_box(readout.view, size), readout.view.size)]
         for seed in range(1, readout.view.count):

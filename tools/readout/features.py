@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from qd4v_core.devices import default_workers, send
 from qd4v_core.models.features import DEEPEST, FeatureExtractor, Level, Maps
+from qd4v_core.models.grid_pooling import average_on_grid
 from qd4v_core.progress import progress
 from qd4v_core.shrinking import Shrinking
-from qd4v_dense.pixels.grids import average_on_grid
 from qd4v_tools.readout.data.dataset import ImageRef, Rows
 from qd4v_tools.readout.data.views import View, Viewed
 

@@ -10,7 +10,8 @@ from qd4v_tools.readout.features import features_of
 from qd4v_tools.readout.results import ReadingOut
 from qd4v_tools.readout.store import Readout
 
-_VIEWS_AT_ONCE, _PIXELS_AT_ONCE = 32, 50_000_000
+_VIEWS_AT_ONCE = 32
+_PIXELS_AT_ONCE = 50_000_000
 
 
 class Predictor(ReadingOut):

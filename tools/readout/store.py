@@ -9,15 +9,12 @@ from torch import Tensor
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.models.loading import load_extractor
 from qd4v_core.pipeline.task import Stored
-from qd4v_core.progress import log
 from qd4v_core.storage.tensor_files import load_strictly
 from qd4v_tools.readout.data.dataset import Rows
 from qd4v_tools.readout.data.views import View
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
 from qd4v_tools.readout.settings import Settings, stored_settings
-
-CROPS = "a close crop around one object"
 
 
 @dataclass(frozen=True)
@@ -42,15 +39,6 @@ class Readout:
     def predict(self, features: Features, rows: Rows | None = None) -> Tensor:
         """Each branch's predictions and then the fusion's, (branches + 1, rows, K)."""
         return self.heads(self.pooling.blocks(features, rows))
-
-
-def warn_about_crops(readout: Readout) -> None:
-    if readout.crops:
-        log.warning(
-            f"This model takes {CROPS}, since it learnt from such crops. On a whole scene its "
-            "keypoints are wrong. Crop each object first, or use `qd4v train-det`, which finds "
-            "the objects too."
-        )
 
 
 def store_readout(readout: Readout) -> Stored:

@@ -59,10 +59,11 @@ from qd4v_tools.readout.fitting import cache_for, fit_readout, predict_rows
 from qd4v_tools.readout.prediction import Predictor
 from qd4v_tools.readout.preparation import backbone_of, unfitted_readout
 from qd4v_tools.readout.report import PACKAGE, PAGE, worst_images
+from qd4v_tools.readout.results import warn_of_crops
 from qd4v_tools.readout.review import look_at, suspects_in
 from qd4v_tools.readout.scoring import ReadoutScores, among_present, score_all, widened
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.store import Readout, restore_readout, store_readout, warn_about_crops
+from qd4v_tools.readout.store import Readout, restore_readout, store_readout
 
 _DATA_DIGEST = "the digest of the images and labels"
 _READING = ("images", "groups", "drawn_on", "bands", "targets", "task")
@@ -189,7 +190,8 @@ class Readouts(Task[Settings, int, Examples, Readout, Tensor]):
         scores: ReadoutScores,
         resources: Resources[Tensor],
     ) -> Report:
-        warn_about_crops(model)
+        if model.crops:
+            warn_of_crops()
         scored, fused, device = scores.data, scores.predictions[-1], resources.device
         metrics: dict[str, Any] = {
             "classes": scored.names,  # with any that the model does not know

@@ -8,7 +8,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 from sklearn.metrics import r2_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from qd4v_tools.readout import StackedClassifier, StackedRegressor
+from qd4v import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.data.carving import carve
 from qd4v_tools.readout.solvers import logistic, ridge
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 from sklearn import metrics
 
+from qd4v import error_bound
 from qd4v_core.reporting.resampling import draws
-from qd4v_tools.readout import error_bound
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import resampled, score_all
 from qd4v_tools.readout.solvers import scores
