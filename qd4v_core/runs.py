@@ -43,27 +43,19 @@ _STATES = (f"{CHECKPOINTS}/state.safetensors", f"{CHECKPOINTS}/untried.safetenso
 LAST_CHECKPOINT = f"{CHECKPOINTS}/last_checkpoint"
 _SEGMENTER = (MODEL, RESAMPLED, SUBSETS, "config.py")
 PRUNE_A_DETECTOR = "prune a detector"  # whose run is of the kind that its first word says
+_DETECTOR = (MODEL, D2_MODEL, RESAMPLED, "config.yaml")
+_COMMON = (LOG, METRICS, REPORT, SPLITS)
 # The names that each command needs. Others, such as those of numbered checkpoints, vary.
 _NAMES = {
-    kind: (LOG, METRICS, REPORT, SPLITS, *own)
-    for kind, own in {
-        "pretrain": (ENSEMBLE, INVARIANCE, RADAR, STEPS, "config.yaml", *_STATES),
-        "invariance": (INVARIANCE, RADAR, "config.yaml"),
-        "train-seg": (*_SEGMENTER, LAST_CHECKPOINT),
-        "prune": _SEGMENTER,
-        PRUNE_A_DETECTOR: (MODEL, D2_MODEL, RESAMPLED, "config.yaml"),
-        "distill": (*_SEGMENTER, LAST_CHECKPOINT),
-        "train-det": (
-            MODEL,
-            D2_MODEL,
-            RESAMPLED,
-            "config.yaml",
-            LAST_CHECKPOINT,
-            f"{D2_EVENTS}/{METRICS}",
-        ),
-        "linear-eval": (MODEL, RESAMPLED, "config.yaml", *_STATES),
-        "few-shot": (RESAMPLED, "config.yaml"),
-    }.items()
+    "pretrain": (*_COMMON, ENSEMBLE, INVARIANCE, RADAR, STEPS, "config.yaml", *_STATES),
+    "invariance": (*_COMMON, INVARIANCE, RADAR, "config.yaml"),
+    "train-seg": (*_COMMON, *_SEGMENTER, LAST_CHECKPOINT),
+    "prune": (*_COMMON, *_SEGMENTER),
+    PRUNE_A_DETECTOR: (*_COMMON, *_DETECTOR),
+    "distill": (*_COMMON, *_SEGMENTER, LAST_CHECKPOINT),
+    "train-det": (*_COMMON, *_DETECTOR, LAST_CHECKPOINT, f"{D2_EVENTS}/{METRICS}"),
+    "linear-eval": (*_COMMON, MODEL, RESAMPLED, "config.yaml", *_STATES),
+    "few-shot": (*_COMMON, RESAMPLED, "config.yaml"),
 }
 RESULTS = (
     *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS, FOLDS),
@@ -74,7 +66,7 @@ _ALL = (*RESULTS, *LOGS, SPLITS, "config.yaml", "config.py")
 
 
 def names_of(kind: str) -> Sequence[str]:
-    return _NAMES.get(kind, (LOG, METRICS, REPORT, SPLITS, MODEL, RESAMPLED, "config.yaml"))
+    return _NAMES.get(kind, (*_COMMON, MODEL, RESAMPLED, "config.yaml", *_STATES))
 
 
 def model_file(run: Path) -> Path:
@@ -150,7 +142,8 @@ def require_same(
         for name in now
         if name in earlier and earlier[name] != now[name]
     }
-    if barred := [text for name, text in changes.items() if not name.startswith(tuple(may_change))]:
+    barred = [text for name, text in changes.items() if not name.startswith(tuple(may_change))]
+    if barred:
         raise InputError(
             f"{run} cannot be resumed: {'; '.join(barred)}. Repeat the command as it was, "
             f"or {remedy} to start again."

@@ -88,8 +88,9 @@ def _expectation(error: Any) -> str:
     text = error["msg"].removeprefix("Input should be ").partition(", unable")[0]
     plain = {"list_type": "a list, as in [a, b]", "bool_parsing": "True or False"}
     text = plain.get(error["type"], text.replace("a valid integer", "a whole number"))
-    inside = any(isinstance(place, int) for place in error["loc"])
-    return "a list with each item " * inside + text.replace("a valid ", "a ")
+    text = text.replace("a valid ", "a ")
+    is_of_an_item = any(isinstance(place, int) for place in error["loc"])
+    return f"a list with each item {text}" if is_of_an_item else text
 
 
 def both_spellings(record: Mapping[str, Any]) -> dict[str, Any]:

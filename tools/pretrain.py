@@ -27,9 +27,10 @@ def pretrain(
     bands: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """Write ``work_dir/ensemble.safetensors``, and give the contents of ``metrics.json``."""
-    from qd4v_core.data.roles import BY_NAME
+    from qd4v_core.data.decoding.run_range import settings_of
     from qd4v_core.runs import is_run_of
     from qd4v_core.setting_files import read_settings
+    from qd4v_core.storage.upgrades import fixed_when_resumed
     from qd4v_pretrain.train.pretraining import pretrain_ensemble
     from qd4v_pretrain.train.recipe import Recipe
     from qd4v_tools.divisions import find_divisions
@@ -50,8 +51,8 @@ def pretrain(
         bands=named_bands(bands) or recipe.bands,
         precision="mixed" if amp else recipe.precision,
     )
-    if resume and under and b"\nsplit_by:" not in under[-1].read_bytes():
-        recipe = replace(recipe, split_by=BY_NAME)  # as it began, before there was such a setting
+    if under:
+        recipe = replace(recipe, **fixed_when_resumed(settings_of(run) or {}))
     divisions = partial(find_divisions, seed=recipe.seed, by=recipe.split_by)
     return pretrain_ensemble(
         recipe, run, device=device, overwrite=overwrite, resume=resume, find_divisions=divisions

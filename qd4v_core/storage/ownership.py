@@ -40,7 +40,9 @@ class Record:
     """
 
     def __init__(self, path: Path, within: Sequence[str] = ()) -> None:
-        self.path, self.folder, self.within = path, path.parent, within
+        self.path = path
+        self.folder = path.parent
+        self.within = within
         self.files: dict[str, set[str]] = {}
         self.states: set[str] = set()
 
@@ -206,7 +208,8 @@ def checksum_of(path: Path) -> str:
     size = value = 0
     with path.open("rb") as file:
         while block := file.read(1 << 20):
-            size, value = size + len(block), zlib.crc32(block, value)
+            size += len(block)
+            value = zlib.crc32(block, value)
     return f"{size}-{value:08x}"
 
 

@@ -117,6 +117,11 @@ def upgraded_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:
     return {**_FIRST_RECIPE, **upgraded_config(recipe)}
 
 
+def fixed_when_resumed(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """How a stopped pre-training began, if there was no setting for that. No config changes it."""
+    return {} if "split_by" in recipe else {"split_by": "name"}
+
+
 def upgraded_results(results: Mapping[str, Any]) -> dict[str, Any]:
     results = _renamed(results, _RESULTS)
     _fill(results, _MISSING_RESULTS)

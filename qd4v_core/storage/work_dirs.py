@@ -252,7 +252,8 @@ def _displaces(record: Record, waiting: Record | None) -> bool:
 
 def _set_aside(folder: Path, kind: str) -> Record:
     """Clear the way for a new run, and give its empty record. A kill at any point loses nothing."""
-    record, aside, empty = _current(folder), folder / REPLACED, runs.empty_record(folder)
+    record = _current(folder)
+    aside = folder / REPLACED
     for name in runs.names_of(kind):
         if os.path.lexists(folder / name) and not record.owns(name):
             keep_beside(folder / name)
@@ -260,11 +261,12 @@ def _set_aside(folder: Path, kind: str) -> Record:
         _remove_waiting(folder)
         make_folder(aside)
         waiting = runs.empty_record(aside)
-        waiting.files, waiting.states = _stored(record).files, {*record.states, _WAITING}
+        waiting.files = _stored(record).files
+        waiting.states = {*record.states, _WAITING}
         waiting.save()
         write_bytes(aside / MARKER, (folder / MARKER).read_bytes())
-        empty.save()
-        record = empty
+        record = runs.empty_record(folder)
+        record.save()
     if (waiting_now := _waiting(folder)) is not None:
         for name in _strays(folder, waiting_now):
             make_folder((aside / name).parent)

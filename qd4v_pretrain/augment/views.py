@@ -40,8 +40,8 @@ class Crops:
 
 class CropReader(Dataset[Any]):
     """The clean view is the centre crop, or with `min_crop` below 1 a random crop of at least that
-    share of the area. A seed travels with each index, so nothing depends on which worker, process
-    or batch an image falls to.
+    fraction of the area. A seed travels with each index, so nothing depends on which worker,
+    process or batch an image falls to.
     """
 
     def __init__(

@@ -29,7 +29,7 @@ class Targets:
         """Phenotypes (N, k) and (k,) on the `chosen` transforms, to (N,) mean distances.
 
         Sensitive is `spread` below the baseline, and invariant half way up to 1. The baseline's
-        phenotype is from the same views, which cancels the batch's luck.
+        phenotype is from the same views, which cancels their sampling noise.
         """
         directions, values = (
             x[:, list(chosen)].to(members) for x in (self.directions, self.values)
@@ -77,10 +77,10 @@ def read_targets(
     for words in roles:
         for word in words:
             _require_known("roles", word, transforms)
-        noticed = torch.tensor([t.name in words or t.kind in words for t in transforms])
-        directions = 1 - 2.0 * noticed
+        sensitive = torch.tensor([t.name in words or t.kind in words for t in transforms])
+        directions = 1 - 2.0 * sensitive
         if words:
-            taken = any((other[noticed] < 0).all() for other, _ in rows) or not noticed.any()
+            taken = any((other[sensitive] < 0).all() for other, _ in rows) or not sensitive.any()
         else:
             taken = any(torch.equal(other, directions) for other, _ in rows)
         if len(rows) < members and not taken:
@@ -92,7 +92,7 @@ def read_targets(
 
 
 def _farthest(taken: Sequence[Tensor], count: int) -> Tensor:
-    """The pattern of signs that is least crowded by those taken."""
+    """The pattern of signs that has the lowest kernel density under those that are taken."""
     if count <= 12:
         bits = torch.arange(2**count)[:, None] >> torch.arange(count) & 1
     else:

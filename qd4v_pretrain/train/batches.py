@@ -93,7 +93,9 @@ class Batches:
     def __init__(
         self, ensemble: Ensemble, images: ImageFiles, recipe: Recipe, processes: Processes
     ) -> None:
-        self.recipe, self.processes, self.normalise = recipe, processes, ensemble.normalise
+        self.recipe = recipe
+        self.processes = processes
+        self.normalise = ensemble.normalise
         self.order = Order(len(images.paths), recipe)
         self.transforms = read_transforms(recipe.transforms)
         self.pass_size = recipe.batch_size // (processes.count * recipe.accumulate)
@@ -151,7 +153,8 @@ class Batches:
         return min(order.distinct, int(self.recipe.keep_gb * 1e9 / size))
 
     def read(self, batches: Iterable[Sequence[Key]]) -> Iterator[Crops]:
-        device, workers = self.processes.device, self.recipe.workers
+        device = self.processes.device
+        workers = self.recipe.workers
         count = default_workers(device) if workers is None else workers
         return self.reader.read(batches, device, count)
 
@@ -164,19 +167,18 @@ class Batches:
             for k in (transforms if self.recipe.phenotype == "dense" else ())
         ]
         # Only targets ask what the baseline makes of the transformed views.
-        seen = (
-            (shared, count, moves)
-            if self.recipe.diversity == "targets"
-            else (shared[:count], count, [])
-        )
-        baseline = run_branch(self.baseline, *seen, self.as_map)
+        if self.recipe.diversity == "targets":
+            baseline = run_branch(self.baseline, shared, count, moves, self.as_map)
+        else:
+            baseline = run_branch(self.baseline, shared[:count], count, (), self.as_map)
         baseline = baseline._replace(maps=baseline.maps.clone())  # a view keeps every map alive
         second = projected = None
         if self.recipe.objective == "moco":
             second = self._shared(crops.clean(1))
             projected = run_branch(self.baseline, second, count).logits
-        labels, indices = crops.labels, crops.indices
-        return Pass(shared, transforms, baseline, labels, indices, second, projected, moves)
+        return Pass(
+            shared, transforms, baseline, crops.labels, crops.indices, second, projected, moves
+        )
 
     def _shared(self, views: Tensor) -> Tensor:
         images = self.normalise(views).to(dtype=self.dtype, memory_format=torch.channels_last)

@@ -21,7 +21,8 @@ def earlier_choices(root: Path, num_classes: int, now: ImageFolder) -> Iterator[
     tree = Tree(unwrap(root))
     every = tree.files(*IMAGES)
     images, masks = by_name(every)
-    labels = (pairing := pair_files(images, masks)).labels
+    pairing = pair_files(images, masks)
+    labels = pairing.labels
     homes = pairing.labelled_homes()
     if labels:
         kept = (x for x in images if x.place.home in homes or x.place.role or x.place.split)

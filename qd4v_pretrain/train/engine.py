@@ -37,7 +37,9 @@ class Trainer:
         momentum_encoder: Branch | None = None,
     ) -> None:
         device = processes.device
-        self.ensemble, self.recipe, self.processes = ensemble.to(device), recipe, processes
+        self.ensemble = ensemble.to(device)
+        self.recipe = recipe
+        self.processes = processes
         self.batches = Batches(ensemble, images, recipe, processes)
         transforms = self.batches.transforms
         self.targets = read_targets(recipe.targets, transforms, recipe.members, recipe.roles)
@@ -48,8 +50,8 @@ class Trainer:
         self.average = copy.deepcopy(self.members).requires_grad_(False) if recipe.average else None
         self.contrast = None
         if recipe.objective == "moco":
-            start, width = momentum_encoder or ensemble.baseline, ensemble.spec.projector[-1]
-            self.contrast = Contrast(start, width, self.batches).to(device)
+            start = momentum_encoder or ensemble.baseline
+            self.contrast = Contrast(start, ensemble.spec.projector[-1], self.batches).to(device)
         parts = {
             name: getattr(self, name) for name in ("members", "updates", "average", "contrast")
         }
@@ -107,7 +109,7 @@ class Trainer:
             # Phenotypes belong to the whole batch, so its features must all be known first.
             with torch.no_grad(), statistics_kept(self.members):
                 features = [_features(only or self._forward(part)) for part in passes]
-            totals["diversity"], grad_outputs = self._phenotype_pulls(features, passes)
+            totals["diversity"], grad_outputs = self._phenotype_gradients(features, passes)
 
         for part, key, grad_output in zip(passes, keys, grad_outputs, strict=True):
             outputs = only or self._forward(part)
@@ -125,7 +127,7 @@ class Trainer:
             inputs = (part.shared, len(part), part.moves, self.batches.as_map)
             return [self._run_branch(member, *inputs) for member in self.members]
 
-    def _phenotype_pulls(
+    def _phenotype_gradients(
         self, features: Sequence[Tensor], passes: Sequence[Pass]
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """The diversity term, and its gradient by the features of each of this process's passes."""

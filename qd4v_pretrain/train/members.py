@@ -17,7 +17,8 @@ _ENOUGH_FOR_STATISTICS = 16  # images in a pass
 
 
 def start_members(ensemble: Ensemble, batches: Batches) -> nn.ModuleList:
-    recipe, members = batches.recipe, copy.deepcopy(ensemble.members)
+    recipe = batches.recipe
+    members = copy.deepcopy(ensemble.members)
     generator = torch.Generator().manual_seed(recipe.seed)
     for member in members:
         member.get_submodule("classifier").requires_grad_(recipe.train_classifier)
@@ -25,10 +26,10 @@ def start_members(ensemble: Ensemble, batches: Batches) -> nn.ModuleList:
             member.get_submodule("pool").requires_grad_(False)
     # Members that start identical get identical gradients, unless their targets differ.
     with torch.no_grad():
-        moving = (p for p in members.parameters() if p.requires_grad)
-        for parameter in (p for p in moving if not takes_rank(p, recipe.update_rank)):
-            noise = torch.randn(parameter.shape, generator=generator).to(parameter)
-            parameter.add_(noise, alpha=recipe.nudge * size_of(parameter))
+        for parameter in members.parameters():
+            if parameter.requires_grad and not takes_rank(parameter, recipe.update_rank):
+                noise = torch.randn(parameter.shape, generator=generator).to(parameter)
+                parameter.add_(noise, alpha=recipe.nudge * size_of(parameter))
 
     enough = batches.pass_size >= _ENOUGH_FOR_STATISTICS
     on_cpu = batches.processes.device.type == "cpu"

@@ -6,6 +6,7 @@ share the trunk, since a moving average of frozen weights is those weights.
 """
 
 import copy
+import math
 
 import torch
 from torch import Tensor, nn
@@ -40,8 +41,8 @@ class Contrast(nn.Module):
         """With real keys. Against MoCo's random first queue the loss would start low and rise."""
         batches, processes = self.batches, self.batches.processes
         chosen = evenly_spaced(batches.order.images, len(self.owners))
-        each = -(-len(chosen) // processes.count)
-        mine = (chosen * processes.count)[processes.rank * each :][:each]
+        each = math.ceil(len(chosen) / processes.count)  # the last process wraps round
+        mine = [chosen[(processes.rank * each + i) % len(chosen)] for i in range(each)]
         work = in_batches(mine, batches.pass_size, self.recipe.seed)
         crops = progress(batches.read(work), "Filling the queue", len(work))
         passes = (batches.prepare(part, []) for part in crops)
@@ -68,10 +69,8 @@ class Contrast(nn.Module):
         """After a step: the encoders follow, and its keys replace the oldest."""
         follow(self.encoders, members, self.recipe.moco_momentum)
         length, processes = len(self.owners), self.batches.processes
-        keys, indices = (
-            processes.gather(keys, 1)[:, -length:],
-            processes.gather(indices, 0)[-length:],
-        )
+        keys = processes.gather(keys, 1)[:, -length:]
+        indices = processes.gather(indices, 0)[-length:]
         slots = (self.position + torch.arange(len(indices), device=indices.device)) % length
         self.queue[:, slots], self.owners[slots] = keys, indices
         self.position.copy_((self.position + len(indices)) % length)

@@ -112,7 +112,8 @@ def _train(trainer: Trainer, setup: PretrainingSetup, run: Folder) -> None:
 
 def _announce(trainer: Trainer) -> None:
     recipe, batches, processes = trainer.recipe, trainer.batches, trainer.processes
-    order, norms = batches.order, ""
+    order = batches.order
+    norms = ""
     if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in trainer.members.modules()):
         moving = statistics(trainer.members)
         norms = f" Batch-norm statistics {'follow the batches' if moving else 'are frozen'}."

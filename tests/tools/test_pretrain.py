@@ -75,7 +75,7 @@ def test_labelled_images_give_each_outputs_top1(labelled, tmp_path):
     found = [*metrics["members"], metrics["baseline"], metrics["fused"]]
     assert found == pytest.approx(top1.tolist())
     assert metrics["agreement"] == pytest.approx(agreement.tolist())
-    assert (metrics["format"], metrics["split"], metrics["metric"]) == (1, "val", "top1")
+    assert (metrics["format"], metrics["split"], metrics["metric"]) == (2, "val", "top1")
     assert metrics["classes"] == ["c0", "c1", "c2", "c3"]
     assert '"quality"' in (tmp_path / "run" / "steps.jsonl").read_text()
 
