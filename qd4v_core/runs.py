@@ -24,6 +24,7 @@ METRICS = "metrics.json"
 REPORT = "report.html"
 CHECKPOINTS = "checkpoints"
 FOLDS = "folds"
+LABELLED = "labelled"  # the images and masks of a segmenter that was fitted from Python
 EVALUATIONS = "evaluations"
 INVARIANCE = "invariance.json"
 SUBSETS = "subsets.json"
@@ -58,7 +59,7 @@ _NAMES = {
     "few-shot": (*_COMMON, RESAMPLED, "config.yaml"),
 }
 RESULTS = (
-    *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS, FOLDS),
+    *(ENSEMBLE, MODEL, D2_MODEL, CHECKPOINTS, FOLDS, LABELLED),
     *(METRICS, REPORT, EVALUATIONS, INVARIANCE, RADAR, SUBSETS, RESAMPLED),
 )
 LOGS = (LOG, STEPS, TENSORBOARD, "mmengine", D2_EVENTS)

@@ -240,16 +240,12 @@ def test_predict_replaces_neither_a_users_overlay_nor_an_input(request, tmp_path
     assert contents(out) == before
 
 
-def test_predict_works_again_over_results_of_the_first_release(first_release):
-    for mask in Path("predicted/solver").glob("*.png"):  # the archive leaves overlays out
-        Path("predicted/solver/overlays").mkdir(exist_ok=True)
-        Image.open(mask).convert("RGB").save(f"{mask.parent}/overlays/{mask.stem}.jpg", quality=90)
-    table = Path("predicted/probe/predictions.csv")
-    table.write_text(edited := table.read_text() + "mine.jpg,0,1\n")
+def test_results_that_have_no_record_are_the_users(first_release, refused):
     for run in ("solver", "detection", "probe"):
-        assert qd4v.predict(run, "masks/images/test", out=f"predicted/{run}")
-    assert not list(Path("predicted/solver").rglob("*.kept*"))
-    assert table.with_name("predictions.kept.csv").read_text() == edited
+        before = contents(Path("predicted", run))
+        words = ["predict", run, "masks/images/test", "--out", f"predicted/{run}", "--overwrite"]
+        assert "is not a result that qd4v wrote" in refused(*words)
+        assert contents(Path("predicted", run)) == before
 
 
 @pytest.mark.parametrize("run", ["seg_run", "probe_run"])
@@ -361,7 +357,6 @@ def test_a_timestamp_comes_back_to_within_seconds(backbone, tmp_path):
 def test_compare_overwrites_only_its_own_tables(seg_run, tmp_path, refused):
     words = ["compare", str(seg_run), "--out", str(tmp_path), "--overwrite"]
     assert main(words) == 0
-    (tmp_path / ".qd4v-outputs").unlink(missing_ok=True)  # as the first release left them
     assert main(words) == 0
     assert visible(tmp_path) == {"table.md", "table.csv", "table.tex"}
     intact = put(tmp_path, "table.tex")

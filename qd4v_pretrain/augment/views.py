@@ -12,10 +12,10 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision.transforms import InterpolationMode, v2
 
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.errors import InputError
 from qd4v_core.models.ensemble import Preprocessing
 from qd4v_pretrain.augment.transforms import DRAWS, Transform
+from qd4v_pretrain.data.folders import ImageFiles
 
 Key = tuple[int, int]  # an image's index, and the seed of all that is random about its views
 

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.devices import default_workers
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.progress import progress
 from qd4v_pretrain.augment.transforms import Transform
 from qd4v_pretrain.augment.views import CropReader, Crops, evenly_spaced, in_batches
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.measure.phenotypes import phenotypes
 
 _MOST_UNLABELLED = 500  # images

@@ -14,7 +14,6 @@ from qd4v_core import runs
 from qd4v_core.data.decoding.bands import in_range
 from qd4v_core.data.decoding.run_range import settle_range
 from qd4v_core.data.decoding.survey import check_images
-from qd4v_core.data.folders import ImageFolder, read_folder
 from qd4v_core.data.learnt import seen_by
 from qd4v_core.data.roles import names_under
 from qd4v_core.data.selection import FindDivisions
@@ -29,6 +28,7 @@ from qd4v_core.storage.ownership import Folder
 from qd4v_core.storage.upgrades import upgraded_recipe
 from qd4v_core.storage.work_dirs import check_free, own_run
 from qd4v_pretrain.augment.transforms import PUBLISHED, RADAR, Transform, read_transforms
+from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.measure import plots
 from qd4v_pretrain.measure.gauge import Gauge
 from qd4v_pretrain.measure.targets import read_targets

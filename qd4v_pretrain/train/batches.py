@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.devices import choose_dtype, default_workers
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.ensemble import Branch, Ensemble
 from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.augment.transforms import read_transforms
 from qd4v_pretrain.augment.views import CropReader, Crops, Key
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.measure.phenotypes import dense_agreement
 from qd4v_pretrain.train.order import Order
 from qd4v_pretrain.train.recipe import Recipe

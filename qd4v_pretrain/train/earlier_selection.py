@@ -6,11 +6,11 @@ from pathlib import Path
 from qd4v_core.data.finding.files import IMAGES
 from qd4v_core.data.finding.sides import by_name
 from qd4v_core.data.finding.tree import Tree, unwrap
-from qd4v_core.data.folders import ImageFiles, ImageFolder, class_names
 from qd4v_core.data.lists import find_lists
 from qd4v_core.data.pairing import pair_files
 from qd4v_core.data.splits import assign_splits
 from qd4v_core.progress import quietly
+from qd4v_pretrain.data.folders import ImageFiles, ImageFolder, class_names
 
 
 def earlier_choices(root: Path, num_classes: int, now: ImageFolder) -> Iterator[ImageFiles]:

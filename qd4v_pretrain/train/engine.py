@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.fitting.optimisers import lr_factor
 from qd4v_core.models.ensemble import Branch, Ensemble
 from qd4v_core.parallel.processes import Processes
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.measure.targets import read_targets
 from qd4v_pretrain.train import optimisation
 from qd4v_pretrain.train.batches import Batches, Outputs, Pass, run_branch

@@ -8,7 +8,6 @@ from qd4v_core.data.decoding.bands import in_range
 from qd4v_core.data.decoding.run_range import settings_of, settle_range
 from qd4v_core.data.decoding.survey import check_images
 from qd4v_core.data.finding.patterns import Patterns
-from qd4v_core.data.folders import ImageFolder, read_folder
 from qd4v_core.data.placement import require_apart
 from qd4v_core.data.selection import FindDivisions
 from qd4v_core.devices import seed_torch
@@ -21,6 +20,7 @@ from qd4v_core.progress import log
 from qd4v_core.storage.checkpoints import STATE
 from qd4v_core.storage.tensor_files import is_ours
 from qd4v_core.storage.work_dirs import check_free
+from qd4v_pretrain.data.folders import ImageFolder, read_folder
 from qd4v_pretrain.train import resuming
 from qd4v_pretrain.train.earlier_selection import earlier_choices
 from qd4v_pretrain.train.recipe import Recipe

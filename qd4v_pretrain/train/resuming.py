@@ -8,11 +8,11 @@ from typing import Any
 
 from qd4v_core import runs
 from qd4v_core.data.fingerprints import fingerprint
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.fitting.optimisers import load_optimiser, optimiser_tensors
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.storage.checkpoints import STATE, Keeper
 from qd4v_core.storage.tensor_files import checksum, load_strictly, read_tensors
+from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.engine import Trainer
 from qd4v_pretrain.train.recipe import Recipe
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from samples import tiny_ensemble, write_image
 
-from qd4v_core.data.folders import ImageFiles
 from qd4v_core.errors import InputError
 from qd4v_pretrain.augment.transforms import PUBLISHED, read_transforms
 from qd4v_pretrain.augment.views import CropReader
+from qd4v_pretrain.data.folders import ImageFiles
 
 CPU = torch.device("cpu")
 
