@@ -55,6 +55,7 @@ _MISSING: dict[str, dict[str, Any]] = {
         "record.fit.crops": None,
     },
 }
+_MISSING_SETTINGS = {"dataset.split_by": "shuffle", "dataset.empty_images": "background"}
 _MISSING_RESULTS = {"learning_curve.gain_interval": None}
 _METRICS = {"segmenter": "mIoU", "detector": "AP"}
 
@@ -102,6 +103,7 @@ def is_runs_config(path: Path) -> bool:
 def upgraded_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Of any command. Its sections may be nested, or its keys dotted."""
     config = _renamed(config, _SETTINGS)
+    _fill(config, _MISSING_SETTINGS)
     for section in _all_dicts(config):
         if str(section.get("type")) in _TYPES:
             section["type"] = _TYPES[section["type"]]
@@ -136,6 +138,30 @@ def upgraded_results(results: Mapping[str, Any]) -> dict[str, Any]:
     if results.get("task") in ("pretraining", "invariance"):
         _rename_targets(results)
     return results
+
+
+def upgraded_splits(splits: Mapping[str, Any]) -> dict[str, Any]:
+    return {"split_by": "shuffle" if "shuffled" in splits else "name", **splits}
+
+
+def upgraded_export(metadata: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
+    """Of an ONNX file whose graph has these `outputs`. Format 1 did not name its kind."""
+    if metadata["qd4v"]["format"] > 1:
+        return metadata
+    missing: dict[str, Any] = {"origin": {"root": None, "numbering": {}}}
+    if "mask" in outputs:
+        kind = "segmenter"
+        missing.update(mask_values=None, ignore_index="none", sizing=None, max_side=None)
+    elif "boxes" in outputs:
+        kind = "detector"
+        missing["limits"] = {}
+    else:
+        kind = "readout"
+        names = metadata["classes"]
+        as_points = [f"{name[:-2]} {axis}" for name in names[::2] for axis in "xy"]
+        regressed = "keypoints" if names == as_points else "numbers"
+        missing["targets"] = "classes" if "probabilities" in outputs else regressed
+    return {**missing, **metadata, "qd4v": {**metadata["qd4v"], "kind": kind}}
 
 
 def _upgraded_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
@@ -188,23 +214,3 @@ def _all_dicts(tree: object) -> Iterator[dict[str, Any]]:
     if isinstance(tree, list | tuple):
         for item in tree:
             yield from _all_dicts(item)
-
-
-def upgraded_export(metadata: dict[str, Any], outputs: list[str]) -> dict[str, Any]:
-    """Of an ONNX file whose graph has these `outputs`. Format 1 did not name its kind."""
-    if metadata["qd4v"]["format"] > 1:
-        return metadata
-    missing: dict[str, Any] = {"origin": {"root": None, "numbering": {}}}
-    if "mask" in outputs:
-        kind = "segmenter"
-        missing.update(mask_values=None, ignore_index="none", sizing=None, max_side=None)
-    elif "boxes" in outputs:
-        kind = "detector"
-        missing["limits"] = {}
-    else:
-        kind = "readout"
-        names = metadata["classes"]
-        as_points = [f"{name[:-2]} {axis}" for name in names[::2] for axis in "xy"]
-        regressed = "keypoints" if names == as_points else "numbers"
-        missing["targets"] = "classes" if "probabilities" in outputs else regressed
-    return {**missing, **metadata, "qd4v": {**metadata["qd4v"], "kind": kind}}
