@@ -123,7 +123,7 @@ def test_the_finished_run_outlives_attempts_that_are_stopped_while_they_score(
     run = shutil.copytree(probe_run, tmp_path / "run")
     finished, again = contents(run), [*command("probe", inputs, run), "--seed=1", "--overwrite"]
     with monkeypatch.context() as patch:
-        patch.setattr("qd4v_tools.readout.evaluation.write_report", stop)
+        patch.setattr("qd4v_core.pipeline.scoring.report", stop)
         for _ in range(2):
             assert main(again) == 130
             for name in ("model.safetensors", "metrics.json", "report.html"):
