@@ -23,7 +23,7 @@ def header_of(path):
 
 def test_a_checkpoint_is_versioned_safetensors_that_describes_itself(backbone):
     header = header_of(backbone)
-    assert (header["kind"], header["format"]) == ("ensemble", 2)
+    assert (header["kind"], header["format"]) == ("ensemble", 3)
     assert header["spec"]["architecture"] == "test_resnet"
     loaded, original = load_ensemble(backbone), tiny_ensemble()
     assert loaded.spec == original.spec
@@ -57,7 +57,7 @@ def test_loading_is_strict(backbone, tmp_path, change, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 3}, "Upgrade"),
+        ({"format": 4}, "Upgrade"),
         ({"kind": "segmenter"}, "kind 'segmenter'"),
         ({"format": None}, "damaged"),
         ({"spec": {"architecture": "resnet18"}}, "damaged"),
