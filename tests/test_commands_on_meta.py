@@ -54,7 +54,7 @@ def test_the_default_detector_with_masks_and_keypoints(darts, flags, tmp_path, m
 
 @pytest.mark.parametrize("method", ["probe", slow("lp_ft")])
 def test_a_linear_readout(labelled, backbone, flags, method):
-    options = {"epochs": 1, "rates": [1e-3]}
+    options = {"epochs": 1, "lrs": [1e-3]}
     with StandIn():
         found = linear_eval(
             data=labelled, backbone=backbone, method=method, cfg_options=options, **flags

@@ -44,9 +44,9 @@ from qd4v_dense.pixels.student.head import PyramidHead
 from qd4v_dense.pixels.student.training import Schedule, Trainer
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.recipe import Recipe
-from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.data.dataset import ImageRef
 from qd4v_tools.readout.data.views import View
+from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import Part, extract
 from qd4v_tools.readout.solvers.episodes import draw_episodes, solve_episodes
 
