@@ -5,6 +5,7 @@ import qd4v
 from qd4v_core import runs
 from qd4v_core.progress import listening, log
 from qd4v_core.reporting.reports import write_metrics
+from qd4v_core.storage.work_dirs import own_run
 
 
 def test_importing_gives_the_logger_no_level():
@@ -15,7 +16,7 @@ def test_a_runs_log_has_everything_and_the_programs_handlers_only_what_they_aske
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(logging.root, "handlers", [handler := BufferingHandler(99)])
-    with runs.own_run(tmp_path, "invariance"):
+    with own_run(tmp_path, "invariance"):
         log.info("a decision")
         log.warning("a warning")
     assert "a decision" in (tmp_path / runs.LOG).read_text()
@@ -36,7 +37,7 @@ def test_each_command_has_its_own_warnings_once_and_a_run_keeps_those_of_its_tra
         log.warning("of an earlier command")
         with listening():
             log.warning("before there is a run: caf\udce9.png")
-            with runs.own_run(tmp_path, "train-seg"):
+            with own_run(tmp_path, "train-seg"):
                 log.info("a decision")
                 log.warning("while scoring")
                 trained = write_metrics(tmp_path, {})["warnings"]

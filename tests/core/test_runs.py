@@ -11,15 +11,16 @@ import pytest
 from qd4v_core import runs
 from qd4v_core.errors import InputError
 from qd4v_core.storage.ownership import atomic_path
+from qd4v_core.storage.work_dirs import check_free, own_run
 
 
 def finish(folder, text, **flags):
-    with runs.own_run(folder, "train-seg", **flags):
+    with own_run(folder, "train-seg", **flags):
         (folder / runs.MODEL).write_text(text)
 
 
 def fail(folder, **flags):
-    with pytest.raises(ZeroDivisionError), runs.own_run(folder, "train-seg", **flags):
+    with pytest.raises(ZeroDivisionError), own_run(folder, "train-seg", **flags):
         (folder / runs.CHECKPOINTS).mkdir()
         raise ZeroDivisionError
 
@@ -54,21 +55,21 @@ def test_a_users_file_with_a_runs_name_is_never_replaced(tmp_path, name):
 def test_a_run_may_not_overwrite_its_own_input(tmp_path):
     finish(tmp_path, "old")
     with pytest.raises(InputError, match="is an input"):
-        runs.check_free(tmp_path, "train-seg", overwrite=True, inputs=[tmp_path / runs.MODEL])
+        check_free(tmp_path, "train-seg", overwrite=True, inputs=[tmp_path / runs.MODEL])
 
 
 def test_two_runs_cannot_share_a_directory(tmp_path):
-    with runs.own_run(tmp_path, "pretrain"):
+    with own_run(tmp_path, "pretrain"):
         with pytest.raises(InputError, match="Another run"):
             finish(tmp_path, "second")
         with pytest.raises(InputError, match="Another run"):
-            runs.check_free(tmp_path, "pretrain", resume=True)
+            check_free(tmp_path, "pretrain", resume=True)
 
 
 def test_one_command_does_not_resume_anothers_run(tmp_path):
     finish(tmp_path, "old")
     with pytest.raises(InputError, match="holds a run of train-seg"):
-        runs.check_free(tmp_path, "linear-eval", resume=True)
+        check_free(tmp_path, "linear-eval", resume=True)
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
@@ -81,10 +82,9 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
 
 
 def write_run(folder, text, **flags):
-    with runs.own_run(folder, "train-seg", **flags):
-        runs.make_folder(folder / runs.CHECKPOINTS)
+    with own_run(folder, "train-seg", **flags) as run:
         for name in (f"{runs.CHECKPOINTS}/iter_2.pth", runs.MODEL, runs.METRICS, runs.REPORT):
-            runs.write_text(folder / name, text)
+            run.write(name, text)
 
 
 def holding(folder, text):
@@ -149,7 +149,7 @@ def test_the_waiting_run_may_not_be_an_input_of_its_replacement(tmp_path):
     fail(tmp_path, overwrite=True)
     inputs = [tmp_path / runs.REPLACED / runs.MODEL]
     with pytest.raises(InputError, match="is an input"):
-        runs.check_free(tmp_path, "train-seg", overwrite=True, inputs=inputs)
+        check_free(tmp_path, "train-seg", overwrite=True, inputs=inputs)
 
 
 def test_a_record_names_nothing_outside_its_run_and_a_newer_one_is_refused(tmp_path):
