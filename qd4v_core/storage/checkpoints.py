@@ -102,8 +102,9 @@ class Checkpoints:
             yield cls(Folder(Record(Path(scratch, runs.RECORD))))
 
     def last(self) -> Path | None:
-        """The ``.pth`` file to resume from."""
-        return last_checkpoint(self._run.path)
+        """The ``.pth`` file to resume from. A finished detector goes on from its final one."""
+        final = self._run.path / runs.D2_MODEL
+        return last_checkpoint(self._run.path) or (final if final.is_file() else None)
 
     def state(self) -> Path | None:
         """The ``.safetensors`` file to resume from."""

@@ -4,12 +4,14 @@ A table's keys are dotted paths. A path goes through every item of a list, and `
 every key of a dict. Nothing else is touched, since a key may be the name of a user's class.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from qd4v_core.runs import MARKER
+
+T = TypeVar("T")
 
 # In a run's config file, in a model's header, and as dotted keys in an identity.
 _SETTINGS = {
@@ -59,6 +61,14 @@ _MISSING_SETTINGS = {"dataset.split_by": "shuffle", "dataset.empty_images": "bac
 _MISSING_RESULTS = {"learning_curve.gain_interval": None}
 _METRICS = {"segmenter": "mIoU", "detector": "AP"}
 
+# How the first release read a detector's data.
+_FIRST_DETECTOR = {
+    "QD4V.DATA.SPLIT_BY": "shuffle",
+    "QD4V.DATA.EMPTY_IMAGES": "background",
+    "QD4V.DATA.CROWDS": "crowds",
+}
+_LATER_TENSORS = ("fusion.mask_weights", "fusion.keypoint_weights", "fusion.class_calibration")
+
 # How the first release pre-trained, before there were settings for it.
 _FIRST_RECIPE = {
     "feature_weight": 0.0,
@@ -76,6 +86,8 @@ def upgraded_header(header: Mapping[str, Any]) -> dict[str, Any]:
     _fill(header, _MISSING.get(kind, {}))
     if kind == "readout" and header["config"].get("view") == "auto":
         header["config"]["view"] = header["view"]["frame"]
+    if kind == "detector":
+        header["config"] = {**_FIRST_DETECTOR, **header["config"]}
     if "config" in header:
         header["config"] = upgraded_config(header["config"])
     if "identity" in header:
@@ -112,6 +124,30 @@ def upgraded_config(config: Mapping[str, Any]) -> dict[str, Any]:
     if config.get("view") == "auto" and config.get("method", "probe") != "probe":
         config["view"] = "centre"  # with which a readout was fine-tuned
     return config
+
+
+def upgraded_detector_config(merged: Mapping[str, Any]) -> dict[str, Any]:
+    """The dotted keys of a run's config, which Detectron2 has merged into today's defaults."""
+    if "QD4V.OUTPUTS" in merged and merged["QD4V.BRANCHES"] == "all":
+        merged = {**merged, "QD4V.BRANCHES": ""}
+    return upgraded_config(merged)
+
+
+def upgraded_detector_tensors(stored: Mapping[str, T], unfitted: Mapping[str, T]) -> dict[str, T]:
+    """Those that came with format 3 are taken from an `unfitted` model, and change nothing."""
+    return {**{name: unfitted[name] for name in _LATER_TENSORS}, **stored}
+
+
+def subsets_by_weight(branches: Sequence[str], weights: Sequence[float]) -> list[dict[str, Any]]:
+    """For pruning a detector that recorded no subsets: the heaviest, in the same proportions."""
+    order = sorted(range(len(weights)), key=lambda index: -weights[index])
+    subsets = []
+    for count in range(1, len(order) + 1):
+        kept = sorted(order[:count])
+        total = sum(weights[index] for index in kept)
+        fractions = [weights[index] / total for index in kept]
+        subsets.append({"branches": [branches[index] for index in kept], "weights": fractions})
+    return subsets
 
 
 def upgraded_recipe(recipe: Mapping[str, Any]) -> dict[str, Any]:

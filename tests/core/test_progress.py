@@ -37,13 +37,13 @@ def test_each_command_has_its_own_warnings_once_and_a_run_keeps_those_of_its_tra
         log.warning("of an earlier command")
         with listening():
             log.warning("before there is a run: caf\udce9.png")
-            with own_run(tmp_path, "train-seg"):
+            with own_run(tmp_path, "train-seg") as run:
                 log.info("a decision")
                 log.warning("while scoring")
-                trained = write_metrics(tmp_path, {})["warnings"]
+                trained = write_metrics(run, {})["warnings"]
     assert trained == ["before there is a run: caf\\udce9.png", "while scoring"]
     assert (tmp_path / runs.LOG).read_text().count("before there is a run") == 1
     with listening():
         log.warning("while scoring")
         log.warning("a new one")
-        assert write_metrics(tmp_path, {})["warnings"] == [*trained, "a new one"]
+        assert write_metrics(run, {})["warnings"] == [*trained, "a new one"]
