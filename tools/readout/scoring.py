@@ -34,7 +34,7 @@ class ReadoutScores(Scores):
         predictions = self.predictions[list(self.by_branch).index(branch)]
         return {self.metric: resampled(predictions, self.data, self.metric, times)}
 
-    def interval(self, resampler: Resampler, scores: np.ndarray) -> Interval:
+    def interval(self, resampler: Resampler, scores: np.ndarray, metric: str = "") -> Interval:
         if self.metric == "R2":
             return resampler.of_r2(scores)
         if self.metric == "mean_per_class":
