@@ -1,1 +1,1 @@
-"""Traces any task's model to one ONNX file."""
+"""Traces any task's model to one ONNX file, and runs that file."""

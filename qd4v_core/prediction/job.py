@@ -61,7 +61,10 @@ class Job:
     def __init__(
         self, model: Model[Any], writer: Writer, source: Path, out: Path, settings: Settings
     ) -> None:
-        self.model, self.writer, self.out, self.settings = model, writer, out, settings
+        self.model = model
+        self.writer = writer
+        self.out = out
+        self.settings = settings
         mirrored = writer.overlays or bool(writer.files("an image"))
         home = out / writer.image_folder if writer.key else None
         self.source = open_source(source, out, model._bands, mirrored, writer.overlays, home)
@@ -158,12 +161,14 @@ class Job:
         return _Plan(done, kept, lists, groups, outputs)
 
     def _require_room_in_shared(self, record: Record) -> None:
-        for path in (self.out / file for file in self.writer.shared if record.owns(file)):
-            if not self.writer.can_extend(path):
-                others = (name for name, _ in self.writer.read(path))
-                if other := next((x for x in others if x not in self.source.paths), None):
+        for file in self.writer.shared:
+            path = self.out / file
+            if not record.owns(file) or self.writer.can_extend(path):
+                continue
+            for name, _ in self.writer.read(path):
+                if name not in self.source.paths:
                     raise InputError(
-                        f"{path} has another kind of result for other images, such as {other}, "
+                        f"{path} has another kind of result for other images, such as {name}, "
                         "which would be lost. Choose another --out."
                     )
 
@@ -197,11 +202,12 @@ class Job:
     @contextmanager
     def _writing(self, plan: _Plan, folder: Folder) -> Iterator[Callable[[Any], None]]:
         """Gives the function that takes each image's result, and adds its name to those done."""
-        names, done, record = self.source.names, plan.done, folder.record
+        names = self.source.names
+        done = plan.done
         if self.writer.kind is not None or plan.lists:
             state = DATA_SET + (self.writer.key or MASKS)
-            if state not in record.states:
-                record.add(state=state)
+            if state not in folder.record.states:
+                folder.record.add(state=state)
         for file, text in plan.lists.items():  # first, as labels mean nothing without them
             folder.write(file, text)
 
@@ -252,7 +258,8 @@ class Job:
         if not (self.writer.shared and names):
             return
         (file,) = self.writer.shared
-        path, new = self.out / file, set(names)
+        path = self.out / file
+        new = set(names)
         extends = folder.record.owns(file) and self.writer.can_extend(path)
 
         def entries() -> Iterator[tuple[str, Any]]:
@@ -263,7 +270,8 @@ class Job:
         _write_pieces(folder, file, self.writer.finish(entries))
 
     def _warn(self, names: list[str]) -> None:
-        counts, first = Counter[str](), dict[str, str]()
+        counts = Counter[str]()
+        first: dict[str, str] = {}
         for name in names:
             for remark in self.journal[name]["remarks"]:
                 counts[remark] += 1

@@ -29,7 +29,8 @@ class Journal:
         self, out: Path, source: Path, key: str | None, identity: Mapping[str, Any]
     ) -> None:
         digest = hashlib.sha256(os.fsencode(f"{key} {source.resolve()}")).hexdigest()
-        self.path, self.identity = out / f"{_PREFIX}{digest[:12]}", dict(identity)
+        self.path = out / f"{_PREFIX}{digest[:12]}"
+        self.identity = dict(identity)
         self.stamps: dict[str, str] = {}
         self.earlier: dict[str, str] = {}
         self._offsets: dict[str, int] = {}
@@ -51,7 +52,8 @@ class Journal:
             self._end += length
         if resume and strictly and earlier is not None:
             require_same(self.path.parent, earlier, self.identity, (), "leave out --resume")
-        self.earlier, self._is_same_job = dict(self.stamps), earlier == self.identity
+        self.earlier = dict(self.stamps)
+        self._is_same_job = earlier == self.identity
         if not self._is_same_job or (finished and not resume):
             self._forget()
 
@@ -92,7 +94,8 @@ class Journal:
         self._end += len(line)
 
     def _note(self, entry: Mapping[str, Any]) -> None:
-        self.stamps[entry["name"]], self._offsets[entry["name"]] = entry["stamp"], self._end
+        self.stamps[entry["name"]] = entry["stamp"]
+        self._offsets[entry["name"]] = self._end
 
     def __getitem__(self, name: str) -> dict[str, Any]:
         with self.path.open("rb") as file:

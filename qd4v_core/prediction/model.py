@@ -134,7 +134,8 @@ def _untouched_file(image: Any) -> str | None:
 
 
 def _from_array(values: np.ndarray, bands: Bands | None) -> Image.Image:
-    numbers, value_range = numbers_of(bands), range_of(bands)
+    numbers = numbers_of(bands)
+    value_range = range_of(bands)
     deep = value_range is not None and values.dtype.kind in "uif" and values.itemsize > 1
     shape = values.shape
     if deep and values.ndim == 2:

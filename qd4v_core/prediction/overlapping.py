@@ -32,8 +32,9 @@ def predict_each(
     At most four batches are held at a time.
     """
     with ExitStack() as stack:
-        sizes = (min(8, os.cpu_count() or 1), 1, 1)
-        workers, reader, writer = (stack.enter_context(ThreadPoolExecutor(x)) for x in sizes)
+        workers = stack.enter_context(ThreadPoolExecutor(min(8, os.cpu_count() or 1)))
+        reader = stack.enter_context(ThreadPoolExecutor(1))
+        writer = stack.enter_context(ThreadPoolExecutor(1))
 
         def decode_next() -> Decoded | None:
             if not (turn := list(islice(items, batch_size * processes.count))):

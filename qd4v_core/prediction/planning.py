@@ -55,8 +55,9 @@ class Planner:
         kept, lost = set(), []
         for name in self.source.names:
             own = [*self.writer.files(name)[:1], *self.writer.shared]
+            path = self.source.paths[name]
             labels = self._labels_of(name)
-            names = {path: place.record.name_of(path) for path in labels}
+            names = {file: place.record.name_of(file) for file in labels}
             theirs = [x for x in labels if names[x] not in own or not is_unedited(names[x])]
             if theirs and (resume or overwrite or name in done):
                 kept.add(name)
@@ -67,9 +68,7 @@ class Planner:
             elif resume:
                 if self._is_whole(name) and not self._has_changed(name):
                     kept.add(name)
-            elif place.is_in_place(name, self.source.paths[name]) and not self.journal.repeats(
-                name
-            ):
+            elif place.is_in_place(name, path) and not self.journal.repeats(name):
                 lost.append(f"{labels[0]}: labels {name} already.")
         heading = (
             "These labels would be lost. To keep them and predict the other images, pass --resume. "
@@ -100,11 +99,14 @@ class Planner:
         raise_problems(heading, problems, _SHOWN)
 
     def _taken(self, names: list[str]) -> list[str]:
-        out, problems = self.record.folder, []
+        out = self.record.folder
         others = {self._result_of(x): stamp for x, stamp in self.journal.of_other_jobs().items()}
-        names = [
-            x for x in names if others.get(self._result_of(x)) not in (None, self.source.stamp(x))
-        ]
+
+        def is_anothers(name: str) -> bool:
+            return others.get(self._result_of(name)) not in (None, self.source.stamp(name))
+
+        names = list(filter(is_anothers, names))
+        problems = []
         listed = set()
         if names and self.writer.shared and self.record.owns(self.writer.shared[0]):
             listed = {name for name, _ in self.writer.read(out / self.writer.shared[0])}

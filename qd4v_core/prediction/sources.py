@@ -33,7 +33,9 @@ class Images:
     """`paths` has each image by its name, which is its path within the folder that was given."""
 
     def __init__(self, paths: dict[str, Path], bands: Bands | None) -> None:
-        self.paths, self.names, self.bands = paths, list(paths), bands
+        self.paths = paths
+        self.names = list(paths)
+        self.bands = bands
         self.size = self._sample()
 
     def _sample(self) -> tuple[int, int]:
@@ -67,7 +69,9 @@ class Frames:
     """They are named as if they were files, after the video and their number."""
 
     def __init__(self, path: Path, bands: Bands | None) -> None:
-        self.video, self.bands, self._stamp = VideoReader(path), bands, _stamp(path)
+        self.video = VideoReader(path)
+        self.bands = bands
+        self._stamp = _stamp(path)
         self.names = [f"{path.stem}_{number:06}.jpg" for number in range(self.video.most_frames)]
         self.paths = dict.fromkeys(self.names, path)
         self.seconds: dict[str, float] = {}  # of the frames that have been reached
@@ -99,9 +103,12 @@ def open_source(
         raise InputError(f"{source} does not exist. {_REMEDY}")
     if source.is_file() and is_video(source):
         return Frames(source, bands)
-    base, images = (source.parent, [source]) if source.is_file() else (source, find_images(source))
     if source.is_dir():
-        images = [path for path in images if not (path.suffix == ".png" and is_prelabel(path))]
+        base = source
+        images = [x for x in find_images(source) if not (x.suffix == ".png" and is_prelabel(x))]
+    else:
+        base = source.parent
+        images = [source]
     if apart and base.resolve() in (out.resolve(), (out / OVERLAYS).resolve()):
         raise InputError(
             f"The results would be mixed with the images in {base}. Choose another --out."

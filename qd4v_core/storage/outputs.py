@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -14,7 +14,6 @@ from qd4v_core.storage.ownership import (
     OUTPUTS,
     Folder,
     Record,
-    checksum_of,
     in_the_way,
     make_folder,
     recording,
@@ -28,11 +27,7 @@ class Outputs:
     """The files that a command will write in `folder`, which is not a run and may hold others.
 
     Make it before work starts: it refuses to replace an input, a file that qd4v did not write, or
-    one that has been edited since. Then write the files inside ``with``.
-
-    The first release kept no record. Of a file that has none, `unedited` says whether it is
-    plainly a result of that release, and `familiar` whether it could be one, perhaps edited. The
-    first kind is replaced, and the second is kept beside its replacement if the two differ.
+    one that has been edited since. ``with`` then gives the `Folder` to write them in.
     """
 
     def __init__(
@@ -41,16 +36,17 @@ class Outputs:
         names: Iterable[str],
         *,
         inputs: Iterable[Path] = (),
-        unedited: Callable[[Path], bool] = lambda _: False,
-        familiar: Callable[[Path], bool] = lambda _: False,
         flag: str = "--out",
         locked: bool = False,
     ) -> None:
         """Pass `locked` from inside `working_alone`."""
-        self._flag, self._locked = flag, locked
-        self.record, self._adopted = Record(folder / OUTPUTS).read(), list[str]()
-        self._names, given = Counter(iter(names)), {path.resolve() for path in inputs}
-        self._stack, problems = ExitStack(), []
+        self.record = Record(folder / OUTPUTS).read()
+        self._flag = flag
+        self._locked = locked
+        self._stack = ExitStack()
+        given = {path.resolve() for path in inputs}
+        problems = []
+        self._names = Counter(iter(names))
         for name, times in self._names.items():
             if times > 1:
                 problems.append(f"{folder / name}: two results would have this name.")
@@ -59,13 +55,10 @@ class Outputs:
             plain = path == folder / name and path.is_file() and not path.is_symlink()
             if path.resolve() in given:
                 problems.append(f"{path}: is an input.")
-            elif plain and name in self.record.files:
-                if not self.record.owns(name):
-                    problems.append(f"{path}: has changed since qd4v wrote it.")
-            elif plain and _passes(unedited, path):
-                self._adopted.append(name)
-            elif not (plain and _passes(familiar, path)):
+            elif not plain or name not in self.record.files:
                 problems.append(f"{path}: is not a result that qd4v wrote.")
+            elif not self.record.owns(name):
+                problems.append(f"{path}: has changed since qd4v wrote it.")
         heading = f"These files would be lost. Move them, or choose another {flag}:"
         raise_problems(heading, list(dict.fromkeys(problems)), 5)
 
@@ -75,8 +68,6 @@ class Outputs:
             self._stack.enter_context(working_alone(folder, self._flag))
         for parent in dict.fromkeys((folder / name).parent for name in self._names):
             make_folder(parent)
-        for name in self._adopted:
-            self.record.note(name, checksum_of(folder / name))
         self._stack.enter_context(recording(self.record))
         return Folder(self.record)
 
@@ -100,10 +91,3 @@ def working_alone(folder: Path, flag: str = "--out") -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def _passes(test: Callable[[Path], bool], path: Path) -> bool:
-    try:
-        return test(path)
-    except (InputError, OSError, ValueError, TypeError, LookupError):
-        return False

@@ -1,1 +1,1 @@
-"""Writes a model as an ONNX file, whatever its framework."""
+"""Tiles, box fusion and masks in the form that an ONNX graph needs."""

@@ -1,4 +1,4 @@
-"""`probe.tiles.Tiling` for a trace, where an image's size is a tensor."""
+"""`pixels.tiles.Tiling` for a trace, where an image's size is a tensor."""
 
 from collections.abc import Callable
 from typing import Any

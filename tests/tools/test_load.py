@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import os
 import random
@@ -164,3 +165,20 @@ def test_what_another_thread_does_meanwhile_is_not_undone(request, name, monkeyp
     torch.manual_seed(0)
     assert drawn == [draw(), draw()]
     assert os.environ["OF_ANOTHER_THREAD"] == "set"
+
+
+@pytest.mark.parametrize("run", ["seg_run", "det_run", "readout_run"])
+def test_a_result_shows_itself_in_a_notebook_at_a_bounded_size(run, request):
+    model = qd4v.load(request.getfixturevalue(run))
+    result = model(draw_scene((100, 75), 0)[0])
+    shown = Image.open(io.BytesIO(result._repr_jpeg_()))
+    assert np.abs(np.asarray(shown, int) - result.plot()).mean() < 12
+    assert Image.open(io.BytesIO(model(Image.new("RGB", (2048, 64)))._repr_jpeg_())).size == (
+        1024,
+        32,
+    )
+    assert repr(result).startswith(f"<{type(result).__name__} of a 100x75 image: ")
+    assert any(name in repr(result) for name in model.classes)
+    assert type(result).__name__ in repr(model)
+    assert model.classes[0] in repr(model)
+    assert max(len(repr(model)), len(repr(result))) < 200

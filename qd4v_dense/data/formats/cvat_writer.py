@@ -41,9 +41,8 @@ class Cvat(Writer):
             corners = dict(
                 zip(("xtl", "ytl", "xbr", "ybr"), map("{:.2f}".format, shape.box), strict=True)
             )
-            parts = [("polygon", name, _points(ring)) for ring in shape.rings] or [
-                ("box", name, corners)
-            ]
+            parts = [("polygon", name, _points(ring)) for ring in shape.rings]
+            parts = parts or [("box", name, corners)]
             if shape.keypoints is not None:
                 pairs = zip(self.legend.keypoints, shape.keypoints, strict=True)
                 parts += [("points", own, _points(point[None])) for own, point in pairs]

@@ -72,7 +72,8 @@ class VocBoxes(_Voc):
 
     def encode(self, named: Named, result: DetectionResult) -> Encoded:
         root, (width, height) = ElementTree.Element("annotation"), result.image.size
-        add(root, "folder").text, add(root, "filename").text = self.image_folder, named.name
+        add(root, "folder").text = self.image_folder
+        add(root, "filename").text = named.name
         add(root, "source", annotation=DESCRIPTION)
         add(root, "size", width=width, height=height, depth=3)
         add(root, "segmented").text = "0"
@@ -91,7 +92,9 @@ class VocMasks(_Voc):
     kind, listed_in = MASKS, "Segmentation"
 
     def __init__(self, legend: Legend, labels: Labels) -> None:
-        self.legend, self.labels, self.values = legend, labels, MaskValues(labels)
+        self.legend = legend
+        self.labels = labels
+        self.values = MaskValues(labels)
 
     def check(self, names: Sequence[str]) -> None:
         require_text(names, "voc")

@@ -7,8 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from qd4v_core.prediction.results import Legend
 from qd4v_dense.data.boxes.detections import Detections
-from qd4v_dense.inference.results import DetectionResult, Legend
+from qd4v_dense.inference.results import DetectionResult
 
 
 def squares(count, size):
