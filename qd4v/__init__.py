@@ -21,6 +21,7 @@ from qd4v_tools.distill import distill
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.export import export
 from qd4v_tools.few_shot import few_shot
+from qd4v_tools.fit_segmenter import fit_segmenter
 from qd4v_tools.invariance import invariance
 from qd4v_tools.linear_eval import linear_eval
 from qd4v_tools.load import load
@@ -51,6 +52,7 @@ __all__ = [
     "evaluate",
     "export",
     "few_shot",
+    "fit_segmenter",
     "invariance",
     "linear_eval",
     "load",

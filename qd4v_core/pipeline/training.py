@@ -12,7 +12,7 @@ from qd4v_core.data.decoding.run_range import settings_of
 from qd4v_core.data.parts import Parts, last_split
 from qd4v_core.data.placement import require_apart
 from qd4v_core.data.split_records import began_with, read_splits
-from qd4v_core.errors import all_at_once
+from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.models.bank import Bank
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.folds import out_of_fold, with_usual_folds
@@ -104,6 +104,13 @@ def check_work_dir(
         work_dir, task.command, overwrite=overwrite, resume=resume, inputs=inputs.weights
     )
     require_apart(work_dir, inputs.data, resume)
+    saved_data = (work_dir / runs.LABELLED).resolve()
+    reads_it = any(Path(path).resolve().is_relative_to(saved_data) for path in inputs.data if path)
+    if reads_it and overwrite and (work_dir / runs.MARKER).is_file():
+        raise InputError(
+            f"{work_dir / runs.LABELLED} is an input, and belongs to the run that would be "
+            "overwritten. Choose another --work-dir."
+        )
     return read_resumed(task, work_dir) if resume else None
 
 
