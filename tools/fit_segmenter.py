@@ -51,7 +51,6 @@ def fit_segmenter(
         data=root,
         images=arrays.IMAGES,
         masks=arrays.MASKS,
-        classes=None if classes is None else list(classes),
         preset=preset,
         backbone=backbone,
         ignore_index=ignore_index,

@@ -48,7 +48,7 @@ def describe_folds(
         "units": resampler.units,
         "metric": scores.metric,
         **headline(scores.by_branch, scores.metric),
-        "interval": scores.interval(resampler, drawn),
+        "interval": scores.interval(resampler, drawn, scores.metric),
         "each": [score if math.isfinite(score) else None for score in each],
     }
 
@@ -105,7 +105,7 @@ def _intervals(scores: Scores, draws: Draws, resampler: Resampler) -> Mapping[st
     for metric in draws["fused"]:
         drawn = {name: own[metric] for name, own in draws.items() if metric in own}
         for name, values in drawn.items():
-            found.setdefault(name, {})[metric] = scores.interval(resampler, values)
+            found.setdefault(name, {})[metric] = scores.interval(resampler, values, metric)
         if "baseline" in drawn:
             gain = resampler.of_difference(drawn["fused"] - drawn["baseline"])
             found.setdefault("gain", {})[metric] = gain

@@ -134,7 +134,7 @@ class Scores(Protocol):
     def resampled(self, branch: str, times: np.ndarray) -> dict[str, np.ndarray]:
         """By metric, the score for each row of `times` (rows, images): how often each counts."""
 
-    def interval(self, resampler: Resampler, scores: np.ndarray) -> Interval:
+    def interval(self, resampler: Resampler, scores: np.ndarray, metric: str) -> Interval:
         return resampler.of_percentage(scores)
 
 

@@ -3,6 +3,7 @@
 They are then read, checked, grouped and divided by the same code as any other data.
 """
 
+import json
 import os
 import re
 import shutil
@@ -51,6 +52,8 @@ def write_data_set(
                 path = _write(own[number], stem, f"{folder}[{number}]", is_mask=folder == MASKS)
             if folder == IMAGES:
                 image_names.append(f"{IMAGES}/{path.name}")
+    if classes is not None:
+        (root / "classes.json").write_text(json.dumps(list(classes)), encoding="utf-8")
     if group_names is not None:
         rows = [("image", "group"), *zip(image_names, map(str, group_names), strict=True)]
         (root / "groups.csv").write_text(as_csv(rows), encoding="utf-8")
