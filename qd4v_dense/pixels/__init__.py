@@ -1,1 +1,1 @@
-"""Linear segmentation heads in plain torch: their solver, their fusion and their scores."""
+"""The segmenter in plain torch: its heads, their fitting and fusion, tiles and scores."""

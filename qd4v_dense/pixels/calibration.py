@@ -79,9 +79,9 @@ class Calibration:
                 fuser.weights[:, label] = own.to(fuser.weights.device)
                 record["own_weights"].append(label)
         record["calibration"] = self._calibrate(balanced, fuser.weights)
-        for _, rows in groupby(subsets[:-1], key=lambda row: len(row["outputs"])):
+        for _, rows in groupby(subsets[:-1], key=lambda row: len(row["branches"])):
             best = next(rows)  # which `prune` would keep
-            own_heads = [balanced[fuser.names.index(name)] for name in best["outputs"]]
+            own_heads = [balanced[fuser.names.index(name)] for name in best["branches"]]
             best["calibration"] = self._calibrate(own_heads, best["weights"])
         return {**record, "subsets": subsets}
 
@@ -105,7 +105,7 @@ class Calibration:
         least = max(stacker.error(self._solve(stacker, used)), 1e-30)
 
         def demerit(row: dict[str, Any]) -> tuple[float, list[int]]:
-            own = [self.fuser.names.index(name) for name in row["outputs"]]
+            own = [self.fuser.names.index(name) for name in row["branches"]]
             worse = stacker.error(self._solve(stacker, own)) / least - 1
             loss = max(best - row["mIoU"], (100 - best) * worse)
             price = self.settings.price * cost(own) / cost(used)
@@ -140,7 +140,7 @@ class Calibration:
             scored.sort(key=lambda entry: -entry[0])
             best = scored[0][1]
             rows += [
-                {"outputs": [self.fuser.names[i] for i in subset], "weights": w, "mIoU": score}
+                {"branches": [self.fuser.names[i] for i in subset], "weights": w, "mIoU": score}
                 for score, subset, w in scored
             ]
         return rows

@@ -25,11 +25,11 @@ _TRIAL_STEPS = 300
 _BRIEF, _FEWEST_BRIEF = 0.6, 300  # of the steps, and a number of them
 _CURVE_STEPS, _CURVE_BATCH = 100, 384
 _WARM_UP = 0.05
-# Neighbouring pixels share their coarse features, so a head soon knows the training images by
-# heart. These two hold that back.
+# Dropout and label smoothing limit overfitting, as neighbouring pixels share coarse features.
 _DROPOUT = 0.4
 _SMOOTHING = 0.1
 _MASKS = 16  # of dropped features, in one batch
+_NEVER = 30  # is taken from the logit of a class that no pixel has
 _USUAL_WIDTH = 384
 _ROWS = 8192
 
@@ -48,11 +48,13 @@ def fit_detail_heads(
     seed: int = 0,
     cost: Cost | None = None,
     brief: bool = False,
+    warm: bool = False,
 ) -> dict[str, Any]:
     """Train on `train`, make every choice on `held_out`, and with `refit` train anew on both.
 
     Heads that only serve those choices get fewer steps. A `brief` fit, as a fold's is, goes on
-    from those heads for a part of the steps. The samples are standardised in place.
+    from those heads for a part of the steps. A `warm` one starts from the heads as they are.
+    The samples are standardised in place.
     """
     mean, std = _standardise([train, held_out], columns.blocks)
     schedule = _schedule(settings, brief)
@@ -71,12 +73,14 @@ def fit_detail_heads(
             fuser.class_pixels.copy_(torch.as_tensor(pixels).round())
             for number, head in enumerate(heads):
                 learner = begin(number, parts)
-                if brief and number in learners:
+                centre, scale = (torch.cat([x[b] for b in learner.blocks]) for x in (mean, std))
+                if warm:
+                    learner.start_from(head, centre, scale)
+                elif brief and number in learners:
                     learner.go_on_from(learners[number])
                 learners[number] = learner
                 for _ in learner.run(steps, settings.lr):
                     shown.update()
-                centre, scale = (torch.cat([x[b] for b in learner.blocks]) for x in (mean, std))
                 head.assign(learner.first, learner.last, centre, scale)
                 if len(parts) == 1:
                     logits.append(learner.logits(held_out))
@@ -88,9 +92,8 @@ def fit_detail_heads(
         points, heaviest = {}, int(fuser.weights.sum(dim=1).argmax())
         for count, part in train.growing():
             learner = begin(heaviest, [part])
-            for _ in learner.run(
-                min(_CURVE_STEPS, -(-settings.steps // 4)), settings.lr, _CURVE_BATCH
-            ):
+            steps = min(_CURVE_STEPS, -(-settings.steps // 4))
+            for _ in learner.run(steps, settings.lr, _CURVE_BATCH):
                 pass
             points[count] = learner.logits(held_out)
         record["learning_curve"] = curve_of(points, calibration, "one briefly trained head")
@@ -133,22 +136,19 @@ class _Learner:
         dtype: torch.dtype,
         generator: torch.Generator,
     ) -> None:
-        self.parts, self.blocks, self.dtype, self.generator = (
-            parts,
-            _joined(blocks),
-            dtype,
-            generator,
-        )
-        counts, self.device = torch.cat([x.counts for x in parts]).cpu(), parts[0].features.device
+        self.parts = parts
+        self.blocks = _joined(blocks)
+        self.dtype = dtype
+        self.generator = generator
+        self.device = parts[0].features.device
+        counts = torch.cat([x.counts for x in parts]).cpu()
         self.stands_for, self.labels = counts.max(dim=1)
         pixels = counts.sum(dim=0)
         self.seen = (pixels > 0).to(self.device)
         self.weights = torch.where(pixels > 0, (pixels.max() / pixels) ** BALANCE, 1)
         self.widths = [block.stop - block.start for block in self.blocks]
-        self.first, self.last = (
-            self._layer(sum(self.widths), width),
-            self._layer(width, len(pixels)),
-        )
+        self.first = self._layer(sum(self.widths), width)
+        self.last = self._layer(width, len(pixels))
 
     def _layer(self, inputs: int, outputs: int) -> nn.Linear:
         layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
@@ -156,15 +156,25 @@ class _Learner:
         layer.bias.zero_()
         return layer.to(self.device)
 
+    def start_from(self, head: DetailHead, mean: Tensor, std: Tensor) -> None:
+        """A class that the head has never seen starts level with the least likely other."""
+        head.copy_into(self.first, self.last, mean, std)
+        bias = self.last.bias
+        unseen = bias < bias.max() - _NEVER / 2
+        bias.masked_fill_(unseen, bias[~unseen].min())
+        bias.add_(self.weights.log().to(self.device))
+
     def go_on_from(self, other: "_Learner") -> None:
         self.first, self.last = other.first, other.last
         self.last.bias.add_(other._shift())
 
     def _shift(self) -> Tensor:
-        return self.weights.log().to(self.device) + 30 * ~self.seen
+        return self.weights.log().to(self.device) + _NEVER * ~self.seen
 
     def run(self, steps: int, lr: float, size: int = BATCH) -> Iterator[None]:
-        """Yields after each step. The root of a pixel's weight is its chance, and its factor."""
+        """Yields after each step. Pixels are sampled in proportion to the root of their weight,
+        and the other root weights their loss.
+        """
         weights = self.weights[self.labels]
         roots = (self.stands_for * weights).sqrt()
         ends = roots.double().cumsum(dim=0)

@@ -102,6 +102,20 @@ class DetailHead(nn.Module):
         self.classify.weight.copy_(last.weight[:, :, None, None])
         self.classify.get_parameter("bias").copy_(last.bias)
 
+    @torch.no_grad()
+    def copy_into(self, first: nn.Linear, last: nn.Linear, mean: Tensor, std: Tensor) -> None:
+        """The reverse of `assign`."""
+        assert self.patch is not None
+        levels, patch = slice(-PATCH_COLUMNS), slice(-PATCH_COLUMNS, None)
+        weight, bias = self.project.on_standardised(mean[levels], std[levels])
+        kernel = self.patch.weight.flatten(2)
+        contrast = kernel - kernel.mean(dim=2, keepdim=True)
+        raw = torch.cat([contrast.flatten(1), kernel.sum(dim=2)], dim=1)
+        first.weight.copy_(torch.cat([weight, raw * std[patch]], dim=1))
+        first.bias.copy_(bias + raw @ mean[patch])
+        last.weight.copy_(self.classify.weight.flatten(1))
+        last.bias.copy_(self.classify.get_parameter("bias"))
+
 
 def _as_product(image: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """A view (H, W, n) of each location's patch, and the convolution's weights as (n, width).

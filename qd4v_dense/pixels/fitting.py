@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -24,7 +24,7 @@ _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _L2_FIRST = _L2_PATH.index(1e-3)
 _HELD_OUT_FRACTION = 0.2
 _CURVE_ITERATIONS = 15
-# Python, torch, mmsegmentation, and the activations of one image of up to a megapixel.
+# Python, torch, any framework, and the activations of one image of up to a megapixel.
 _ALLOWANCE_GB = 1.5
 
 
@@ -33,7 +33,7 @@ class SolverSettings:
     """docs/segmentation.md explains each."""
 
     memory_gb: float = setting(4.0, ge=0)
-    max_locations: int = setting(200_000, ge=100, was="max_cells")
+    max_locations: int = setting(200_000, ge=100)
     l2: float | Literal["auto"] = setting("auto", gt=0)
     iterations: int = setting(40, ge=1)
     refit: bool = True
@@ -45,6 +45,11 @@ class SolverSettings:
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> SolverSettings:
         return validated(cls, {k: x for k, x in section.items() if k != "type"}, "train_cfg.")
+
+    def without_held_out(self) -> SolverSettings:
+        """Training pixels would always choose the weakest penalty."""
+        l2 = _L2_PATH[_L2_FIRST] if self.l2 == "auto" else self.l2
+        return replace(self, l2=l2, refit=False, learning_curve=False)
 
     def spare_bytes(self, weight_bytes: int) -> float:
         """What the backbone leaves of the budget. It is held twice, as stored and folded."""
@@ -83,12 +88,14 @@ def fit_heads(
     settings: SolverSettings,
     half: bool = False,
     cost: Cost | None = None,
+    warm: bool = False,
 ) -> dict[str, Any]:
     """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
 
     The last branch, which is the baseline if there is one, goes first. Each other one of its
     width takes its L2 weight, starts from its solution, and starts its refit from the same change,
     since their channels correspond. A head of another width, or a joint one, chooses for itself.
+    In a `warm` fit, every head starts from what it is.
     """
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
     calibration = Calibration(fuser, held_out.counts, held_out.images)
@@ -97,13 +104,15 @@ def fit_heads(
     solved, refitted, logits = dict[int, Solution](), dict[int, Solution](), {}
     for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
         solver = Solver(train, columns.heads[head], half)
-        warm = head < last and len(solver.mean) == len(solved[last].mean)
-        if warm:
+        statistics = (solver.mean, solver.std)
+        start = Solution(*heads[head].on_standardised(*statistics), *statistics) if warm else None
+        follows = head < last and len(solver.mean) == len(solved[last].mean)
+        if follows:
             l2 = record["l2"]
-            start = Solution(solved[last].weight, solved[last].bias, solver.mean, solver.std)
+            start = start or Solution(solved[last].weight, solved[last].bias, *statistics)
             solution = solver.solve([train], l2, start, settings.iterations)
         else:
-            l2, solution = _choose_l2(solver, train, held_out, settings, calibration)
+            l2, solution = _choose_l2(solver, train, held_out, settings, calibration, start)
             if head >= last:
                 record["joint_l2" if head > last else "l2"] = l2
         solved[head], logits[head] = solution, solver.logits(held_out, solution)
@@ -112,7 +121,7 @@ def fit_heads(
                 solver, train, held_out, l2, calibration, logits[head]
             )
         if settings.refit:
-            start = solution.shifted(solved[last], refitted[last]) if warm else solution
+            start = solution.shifted(solved[last], refitted[last]) if follows else solution
             solution = refitted[head] = solver.solve(
                 [train, held_out], l2, start, settings.iterations
             )
@@ -148,17 +157,18 @@ def _choose_l2(
     held_out: FeatureSamples,
     settings: SolverSettings,
     calibration: Calibration,
+    first: Solution | None,
 ) -> tuple[float, Solution]:
     """Walk the path from its middle, with warm starts, for as long as the held-out mIoU rises."""
     if not isinstance(settings.l2, str):
-        return settings.l2, solver.solve([train], settings.l2, None, settings.iterations)
+        return settings.l2, solver.solve([train], settings.l2, first, settings.iterations)
 
     def attempt(index: int, start: Solution | None) -> tuple[float, int, Solution]:
         solution = solver.solve([train], _L2_PATH[index], start, settings.iterations)
         score = calibration.score(solver.logits(held_out, solution))
         return score, index, solution
 
-    best = attempt(_L2_FIRST, None)
+    best = attempt(_L2_FIRST, first)
     for direction in (1, -1):
         while 0 <= best[1] + direction < len(_L2_PATH):
             tried = attempt(best[1] + direction, best[2])

@@ -41,6 +41,18 @@ class LinearHead(nn.Module):
         return logits
 
     @torch.no_grad()
+    def on_standardised(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        """The weight and bias with which `assign` would leave its logits as they are."""
+        weights, bias = [], self.bias.clone()
+        for level in self.levels:
+            norm, classify = level.norm, level.classify.weight.flatten(1)
+            scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+            weights.append(classify * scale)
+            bias += classify @ (norm.bias - scale * norm.running_mean)
+        weight = torch.cat(weights, dim=1)
+        return weight * std, bias + weight @ mean
+
+    @torch.no_grad()
     def assign(self, weight: Tensor, bias: Tensor, mean: Tensor, std: Tensor) -> None:
         """Become ``weight @ ((location - mean) / std) + bias``, with `weight` (classes, D)."""
         pieces = (x.split(self.channels, dim=-1) for x in (weight, mean, std))

@@ -1,150 +1,192 @@
-"""One pass over a data loader's images, shared between the processes, to a sample of locations."""
+"""One pass over labelled images, shared between the processes, to a sample of their locations."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from mmengine.dataset import InfiniteSampler
-from mmengine.model import is_model_wrapper
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_core.errors import InputError
-from qd4v_core.parallel.prefetching import ahead
+from qd4v_core.models.features import Compute
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log, progress
 from qd4v_dense.data.masks.files import IGNORE
-from qd4v_dense.pixels.detail_head import on_grid, read_patches
-from qd4v_dense.pixels.grids import count_labels, read_locations
-from qd4v_dense.pixels.pixels import locations_of
-from qd4v_dense.pixels.samples import FeatureSampler, FeatureSamples
-from qd4v_dense.pixels.tiles import Tiling
+from qd4v_dense.pixels.calibration import Calibration
+from qd4v_dense.pixels.costs import count_flops, working_size
+from qd4v_dense.pixels.fitting import SolverSettings, solving_bytes
+from qd4v_dense.pixels.grids import sampling_grid
+from qd4v_dense.pixels.offers import Offer, both, by_tile, some_pixels, whole_grid
+from qd4v_dense.pixels.pixels import draw_pixels
+from qd4v_dense.pixels.samples import FeatureSamples, Sample
+from qd4v_dense.pixels.segmenter import ANEW, Record, Segmenter
 
-# Some locations' class counts, and what gives the features of those that are chosen.
-Offer = tuple[Tensor, Callable[[Tensor], Sequence[Tensor]]]
-# From one preprocessed image, its mask, and its number in the data set.
-Reader = Callable[[Tensor, Tensor, int], Offer]
-
-
-def unwrapped(model: Any) -> Any:
-    return model.module if is_model_wrapper(model) else model
+_FUSION_LOCATIONS = 100_000
+_FEWEST_PIXELS, _MOST_PIXELS = 200, 20_000  # offered by one image
 
 
-def require_one_pass(dataloader: Any) -> None:
-    if isinstance(dataloader.sampler, InfiniteSampler):
-        name = type(dataloader.sampler).__name__
-        raise InputError(f"One pass over the images needs a DefaultSampler, not {name}.")
+class LabelledViews(NamedTuple):
+    """`total` images, dealt out to the processes in turn. `own` gives this process's: each as the
+    RGB (3, h, w) that the network is given, with its mask at any size.
+    """
+
+    total: int
+    own: Iterable[tuple[Tensor, Tensor]]
 
 
-def sample_features(
-    model: Any, dataloader: Any, read: Reader, sampler: FeatureSampler, part: str
-) -> FeatureSamples:
-    """Each process reads its own images, and all end with the sample that one alone would."""
-    require_one_pass(dataloader)
-    processes = Processes.current(model.fuser.weights.device)
-    total, own = len(dataloader.dataset), _images(model, dataloader)
-    for first in progress(range(0, total, processes.count), f"Reading {part} images"):
-        number = first + processes.rank
-        # The sampler deals images out in turn, and may repeat some to fill the last round.
-        counts, reader = read(*next(own), number) if number < total else (None, None)
-        for rank, offered in enumerate(processes.collect(counts)):
-            if offered is not None:
-                sampler.offer(offered, reader if rank == processes.rank else None)
-    sampled = sampler.finish()
-    for rows in sampled.features.split(4096):  # one process has each row, and the others zeros
-        processes.all_reduce(rows.view(torch.uint8))
-    if not len(sampled):
-        raise processes.mistake(f"Every pixel of the {part} images is ignored. Check the masks.")
-    log.info(f"Kept {len(sampled):,} of {sampler.seen:,} {part} locations.")
-    return sampled
+@torch.no_grad()
+def offer_of(
+    model: Segmenter,
+    pixels: Tensor,
+    mask: Tensor,
+    wanted: int = _MOST_PIXELS,
+    seed: int = 0,
+    flip: bool = False,
+    compute: Compute = ANEW,
+) -> Offer:
+    """The costly step: one image through the backbone, for ``sample.put(key, *offer)``.
+
+    Non-linear heads get about `wanted` pixels. With `flip`, half are of the mirrored image.
+    """
+    columns, generator = model.columns(), torch.Generator().manual_seed(seed)
+
+    def view(inputs: Tensor, mask: Tensor, wanted: int) -> Offer:
+        maps = columns.select(model.backbone.pyramids(inputs, compute=compute))
+        if model.is_linear:
+            return whole_grid(maps, sampling_grid(maps[0]), mask, model.num_classes)
+        drawn = draw_pixels(mask, model.num_classes, wanted, generator)
+        return some_pixels(maps, model.decoders[0].layers.stride, mask, drawn)
+
+    if model.is_linear:
+        wanted = _MOST_PIXELS
+    if flip:
+        wanted //= 2
+    inputs, mask = _aligned(model, pixels, mask)
+    offer = by_tile(view, inputs, mask, model.tiling, wanted, generator)
+    if not flip:
+        return offer
+    # Features know left from right, so it is the image that is mirrored, and not its maps.
+    return both(offer, by_tile(view, inputs.flip(3), mask.flip(1), model.tiling, wanted, generator))
 
 
-def _images(model: Any, dataloader: Any) -> Iterator[tuple[Tensor, Tensor]]:
-    for batch in ahead(dataloader):
-        for image, sample in zip(batch["inputs"], batch["data_samples"], strict=True):
-            data = model.data_preprocessor({"inputs": [image], "data_samples": [sample]}, False)
-            inputs, sample = data["inputs"], data["data_samples"][0]
-            yield inputs, _on_input(sample, image.shape[-2:], inputs.shape[-2:])
-
-
-def _on_input(sample: Any, size: torch.Size, padded: torch.Size) -> Tensor:
-    """A test pipeline resizes and pads the image, but leaves its mask as it was."""
-    mask = sample.gt_sem_seg.data[0]
+def _aligned(model: Segmenter, pixels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The network's inputs, and the mask resized and padded as they are."""
+    inputs, size = model.normalise(pixels[None]), pixels.shape[1:]
+    mask = mask.to(inputs.device).long()
     if mask.shape != size:
         mask = F.interpolate(mask[None, None].float(), size, mode="nearest-exact")[0, 0].long()
-    return F.pad(mask, (0, padded[1] - size[1], 0, padded[0] - size[0]), value=IGNORE)
+    padding = (0, inputs.shape[3] - size[1], 0, inputs.shape[2] - size[0])
+    return inputs, F.pad(mask, padding, value=IGNORE)
 
 
-def whole_grid(maps: Sequence[Tensor], grid: tuple[int, int], mask: Tensor, classes: int) -> Offer:
-    """Every location of `grid`, with the maps (1, C, h, w) interpolated there."""
-
-    def read(chosen: Tensor) -> list[Tensor]:
-        return [read_locations(level[0], chosen, grid) for level in maps]
-
-    return count_labels(mask, grid, classes).cpu(), read
+def capacities_of(model: Segmenter, settings: SolverSettings) -> tuple[int, int]:
+    """How many training and held-out locations the budget allows."""
+    return settings.capacities(model.columns(), model.num_classes, _weight_bytes(model))
 
 
-def some_pixels(
-    maps: Sequence[Tensor], stride: int, mask: Tensor, drawn: tuple[Tensor, Tensor]
-) -> Offer:
-    """The pixels that were `drawn`, as a `DetailHead` sees them. The image is among `maps`."""
-    image, grid = on_grid(next(x for x in maps if x.shape[1] == 3), stride)
-    locations = locations_of(drawn[0], (len(mask), mask.shape[1]), grid).to(image.device)
-
-    def read(chosen: Tensor) -> list[Tensor]:
-        own = locations[chosen]
-        return [
-            read_patches(image[0], own) if x.shape[1] == 3 else read_locations(x[0], own, grid)
-            for x in maps
-        ]
-
-    return drawn[1], read
+def bytes_left(model: Segmenter, settings: SolverSettings) -> float:
+    """Of the budget, beside the backbone and the samples."""
+    locations = sum(capacities_of(model, settings))
+    needed = solving_bytes(model.columns(), model.num_classes, locations)
+    return settings.spare_bytes(_weight_bytes(model)) - needed
 
 
-def by_tile(
-    view: Callable[[Tensor, Tensor, int], Offer],
-    inputs: Tensor,
-    mask: Tensor,
-    tiling: Tiling,
-    wanted: int,
-    generator: torch.Generator,
-) -> Offer:
-    """What `view` offers of an image, its mask and the number of locations that are wanted.
-
-    A large image is viewed tile by tile. Only the features of about `wanted` locations are then
-    held, with rare classes favoured, so that memory does not grow with the image.
-    """
-    if not tiling.cuts(mask.shape):
-        return view(inputs, mask, wanted)
-    counts, features = [], []
-    labelled = max(1, int((mask != IGNORE).sum()))
-    for window, core in tiling.tiles(mask.shape):
-        own = torch.full_like(mask[window], IGNORE)
-        pairs = zip(core, window, strict=True)
-        own[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)] = mask[core]
-        share = -(-wanted * int((own != IGNORE).sum()) // labelled)
-        if not share:
-            continue
-        offered, read = view(inputs[..., window[0], window[1]], own, share)
-        worth = offered @ offered.sum(dim=0).clamp(min=1).rsqrt()
-        chances = (share * worth / worth.sum()).clamp(max=1)
-        if len(offered) <= 2 * share:
-            chances = torch.ones_like(chances)
-        chosen = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
-        counts.append(offered[chosen] / chances[chosen, None])
-        features.append(torch.cat(list(read(chosen.to(inputs.device))), dim=1))
-    if not counts:
-        return torch.zeros(0, tiling.num_classes), lambda chosen: []
-    kept = torch.cat(features)
-    return torch.cat(counts), lambda chosen: [kept[chosen]]
+def _weight_bytes(model: Segmenter) -> int:
+    return sum(weight.nbytes for weight in model.backbone.parameters())
 
 
-def both(first: Offer, second: Offer) -> Offer:
-    """Two views of one image, each of which stands for half of it."""
+def solve_heads(
+    model: Segmenter,
+    training: LabelledViews,
+    held_out: LabelledViews,
+    settings: SolverSettings,
+    seed: int,
+    brief: bool = False,
+    compute: Compute = ANEW,
+) -> Record:
+    """Samples both parts within the budget, and fits the heads and the fusion."""
+    processes, extractor = Processes.current(model.device), model.eval().backbone.extractor
+    extractor.limit_memory(bytes_left(model, settings))
+    sizes = []
 
-    def read(chosen: Tensor) -> list[Tensor]:
-        later = chosen >= len(first[0])
-        pairs = zip(first[1](chosen[~later]), second[1](chosen[later] - len(first[0])), strict=True)
-        return [torch.cat(pair) for pair in pairs]
+    def sample(views: LabelledViews, capacity: int, flip: bool, part: str) -> FeatureSamples:
+        wanted = min(_MOST_PIXELS, max(_FEWEST_PIXELS, 6 * capacity // (5 * views.total)))
+        if not model.is_linear:
+            capacity = min(capacity, 2 * wanted * views.total)
 
-    return torch.cat([first[0], second[0]]) / 2, read
+        def read(pixels: Tensor, mask: Tensor, own_seed: int) -> Offer:
+            sizes.append(pixels.shape[1:])
+            return offer_of(model, pixels, mask, wanted, own_seed, flip, compute)
+
+        empty = Sample(capacity, model.columns().width, model.num_classes, model.device, seed)
+        return _fill(empty, views, read, seed, processes, part)
+
+    to_fit, to_hold_out = capacities_of(model, settings)
+    rows = sample(training, to_fit, settings.flip, "training")
+    held_out_rows = sample(held_out, to_hold_out, False, "held-out")
+    cost = None
+    if model.fuser.settings.price and len(model.fuser.used) > 1:
+        first_size = processes.collect(sizes)[0][0]
+        cost = count_flops(model, working_size(model, first_size))
+    record = model.fit_rows(rows, held_out_rows, settings, seed, cost=cost, brief=brief)
+    extractor.limit_memory(settings.spare_bytes(_weight_bytes(model)))
+    # Every process has solved the same problem, but perhaps not to the last bit.
+    for part in (model.decoders, model.fuser):
+        processes.broadcast(part.state_dict().values())
+    return record
+
+
+@torch.no_grad()
+def fit_fusion(model: Segmenter, held_out: LabelledViews, seed: int) -> Record:
+    """For heads that were trained in some other way."""
+    processes, classes = Processes.current(model.eval().device), model.num_classes
+    width = len(model.decoders) * classes
+    empty = Sample(_FUSION_LOCATIONS, width, classes, model.device, seed, torch.float32)
+    rows = _fill(empty, held_out, partial(_offer_of_logits, model), seed, processes, "held-out")
+    if not rows.features.isfinite().all():
+        raise processes.mistake(
+            "The trained heads give values that are not finite. Lower optim_wrapper.optimizer.lr."
+        )
+    calibration = Calibration(model.fuser, rows.counts, rows.images)
+    record = calibration.apply(rows.features.split(classes, dim=1))
+    processes.broadcast(model.fuser.state_dict().values())
+    return record
+
+
+def _offer_of_logits(model: Segmenter, pixels: Tensor, mask: Tensor, seed: int) -> Offer:
+    def view(inputs: Tensor, mask: Tensor, _: int) -> Offer:
+        pyramids = model.extract_feat(inputs)
+        grid = sampling_grid(pyramids[0][1])
+        logits = [model.decoders[i].logits(maps, grid) for i, maps in pyramids.items()]
+        return whole_grid(logits, grid, mask, model.num_classes)
+
+    generator = torch.Generator().manual_seed(seed)
+    return by_tile(view, *_aligned(model, pixels, mask), model.tiling, _MOST_PIXELS, generator)
+
+
+@torch.no_grad()
+def _fill(
+    sample: Sample,
+    views: LabelledViews,
+    read: Callable[[Tensor, Tensor, int], Offer],
+    seed: int,
+    processes: Processes,
+    part: str,
+) -> FeatureSamples:
+    """Each process reads its own images, and all end with the rows that one alone would."""
+    own = iter(views.own)
+    for first in progress(range(0, views.total, processes.count), f"Reading {part} images"):
+        number = first + processes.rank
+        counts, reader = None, None
+        if number < views.total:
+            counts, reader = read(*next(own), seed * 1_000_003 + number)
+        for rank, offered in enumerate(processes.collect(counts)):
+            if offered is not None:
+                sample.put(first + rank, offered, reader if rank == processes.rank else None)
+    rows = sample.rows()
+    for some in rows.features.split(4096):  # one process has each row, and the others zeros
+        processes.all_reduce(some.view(torch.uint8))
+    if not len(rows):
+        raise processes.mistake(f"Every pixel of the {part} images is ignored. Check the masks.")
+    log.info(f"Kept {len(rows):,} of {sample.seen:,} {part} locations.")
+    return rows

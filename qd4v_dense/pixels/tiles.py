@@ -1,13 +1,15 @@
 """Segments an image of any size in bounded memory, and slides windows as mmsegmentation does."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qd4v_core.errors import require
+from qd4v_core.settings import checked
 from qd4v_core.models.windows import at_least
 from qd4v_core.progress import progress
 from qd4v_dense.pixels.grids import resize_part
@@ -23,6 +25,30 @@ _TILE_VALUES = 60_000_000
 _BAND_VALUES = 4_000_000
 
 Window = tuple[slice, slice]
+
+
+class Windows(NamedTuple):
+    """Sliding windows, each a height and a width in pixels."""
+
+    crop_size: tuple[int, int]
+    stride: tuple[int, int]
+
+    @classmethod
+    def of(cls, section: Mapping[str, Any]) -> "Windows | None":
+        """From a config's ``model.test_cfg``."""
+        from pydantic import PositiveInt
+
+        mode = checked("model.test_cfg.mode", section.get("mode", "whole"), Literal["whole", "slide"])
+        if mode == "whole":
+            return None
+        why = ": it is a height and a width, in pixels"
+        crop_size, stride = (
+            checked(f"model.test_cfg.{key}", section.get(key), tuple[PositiveInt, PositiveInt], why)
+            for key in cls._fields
+        )
+        covers = all(step <= side for step, side in zip(stride, crop_size, strict=True))
+        require(covers, "model.test_cfg.stride", stride, "no larger than crop_size")
+        return cls(crop_size, stride)
 
 
 @dataclass(frozen=True)
