@@ -4,4 +4,4 @@
 # The trunk moves, so the single backbone is a run of its own: pass a timm name as --backbone.
 _base_ = ["./ade20k_qd.py"]
 
-model = dict(backbone=dict(outputs="members", frozen_stages=-1, norm_eval=False))
+model = dict(backbone=dict(branches="members", frozen_stages=-1, norm_eval=False))

@@ -1,5 +1,5 @@
-# Your own images, with unlike members and the non-linear head. This is the default when no backbone
-# is named, or several are. docs/default-segmenter.md says what `preset` chooses from the data.
+# Your own images, with unlike members and the non-linear head. This is the default config.
+# docs/default-segmenter.md says what `preset` chooses from the data.
 _base_ = ["./folder_qd.py"]
 
 preset = "default"

@@ -1,4 +1,4 @@
-# Your own images, in any layout of docs/your-data.md, and the config for one named backbone.
+# Your own images, in any layout of docs/your-data.md, with a linear head on each branch.
 _base_ = ["./_base_/frozen.py"]
 
 # The mask is loaded after the image is shrunk, so scores are at the original size.

@@ -8,20 +8,9 @@ from typing import Any
 
 from qd4v_core.models.defaults import PRESETS
 from qd4v_core.progress import listening, log
-from qd4v_tools.console import (
-    Parser,
-    PathLike,
-    as_sources,
-    as_text,
-    find_config,
-    named_bands,
-    read_options,
-    require_launcher,
-)
+from qd4v_tools.console import Parser, PathLike, find_config, read_options, require_launcher
 from qd4v_tools.modules import import_modules
-
-DEFAULT_CONFIG = "folder_qd.py"
-DETAIL_CONFIG = "folder_detail.py"
+from qd4v_tools.tasks import given, options_of, train_task
 
 
 @listening()
@@ -53,47 +42,37 @@ def train_seg(
     whole_scenes: bool | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
-    from qd4v_dense.pixels.task.training import train_segmenter
+    from qd4v_dense.pixels.task.building import default_config
 
     import_modules(imports)
     require_launcher(launcher, "train-seg")
     if backbone is not None and load_from is not None:
         log.warning("--load-from brings its own backbone, so --backbone is not used.")
-    flags = {
-        "dataset.root": None if data is None else str(data),
-        "dataset.images": as_text(images),
-        "dataset.masks": as_text(masks),
-        "dataset.ignore_index": ignore_index,
-        "dataset.classes": None if classes is None else str(classes),
-        "dataset.drawn_on": drawn_on,
-        "dataset.bands": named_bands(bands),
-        "dataset.folds": folds,
-        "dataset.groups": None if groups is None else str(groups),
-        "model.backbone.source": as_sources(backbone),
-        "preset": preset,
-        "whole_scenes": whole_scenes,
-        "load_from": None if load_from is None else str(load_from),
-        "randomness.seed": seed,
-    }
-    options = {**(cfg_options or {}), **{k: v for k, v in flags.items() if v is not None}}
-    if config is None:
-        source = as_sources(options.get("model.backbone.source"))
-        # One source, or a run to start from, keeps the linear head that it has always had.
-        linear = isinstance(source, str) or options.get("load_from") or "model.backbone" in options
-        config = DEFAULT_CONFIG if linear and "preset" not in options else DETAIL_CONFIG
-        if os.environ.get("RANK", "0") == "0":
-            log.info(f"No config is named, so using configs/{config}.")
-    path = find_config(config)
-    run = Path("runs", path.stem) if work_dir is None else Path(work_dir)
-    return train_segmenter(
-        path,
-        options,
-        run,
-        device=device,
-        amp=amp,
+    flags = given(
+        data=data,
+        images=images,
+        masks=masks,
+        ignore_index=ignore_index,
+        classes=classes,
+        drawn_on=drawn_on,
+        bands=bands,
+        folds=folds,
+        groups=groups,
+        backbone=backbone,
+        preset=preset,
+        whole_scenes=whole_scenes,
+        load_from=load_from,
+        seed=seed,
         max_side=max_side,
-        overwrite=overwrite,
-        resume=resume,
+        amp=amp or None,
+    )
+    options = options_of("segmenter", flags, cfg_options)
+    path = default_config(options) if config is None else find_config(config)
+    if config is None and os.environ.get("RANK", "0") == "0":
+        log.info(f"No config is named, so using configs/{path.name}.")
+    run = Path("runs", path.stem) if work_dir is None else Path(work_dir)
+    return train_task(
+        "segmenter", path, options, run, device=device, overwrite=overwrite, resume=resume
     )
 
 
@@ -105,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "--preset",
         choices=PRESETS,
-        help="how much time the members and heads get; with no --backbone, it is `default`",
+        help="how much time the members and heads get; with no config, it is `default`",
     )
     parser.add_argument(
         "--load-from",
@@ -132,12 +111,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parse(words: Sequence[str]) -> dict[str, Any]:
     """Values as mmengine's own scripts read them: numbers, booleans, lists and tuples."""
-    import qd4v_dense.seg  # noqa: F401  (says what to install if mmengine is missing)
+    from qd4v_dense.pixels.task.config_files import read_value
 
-    # isort: split
-    from mmengine.config import DictAction
-
-    return read_options(words, DictAction._parse_iterable)
+    return read_options(words, read_value)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ dataset = dict(root=None)
 
 model = dict(
     type="QDSegmentor",
-    backbone=dict(type="QDBackbone", source=None, outputs="all", output_stride=16, amp="auto"),
+    backbone=dict(type="QDBackbone", source=None, branches="all", output_stride=16, amp="auto"),
     decode_head=dict(type="QDHead", in_index=(1, 2, 3)),
     fusion=dict(method="simplex", shrinkage=0.01, baseline=True, per_class=True, balance="auto"),
     test_cfg=dict(mode="whole"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 import torch
@@ -61,6 +61,9 @@ class BackboneSettings:
         return self.detail if isinstance(self.detail, str) else None
 
 
+KEYS = ("type", "pretrained", "init_cfg", *(field.name for field in fields(BackboneSettings)))
+
+
 class Backbone(ExtractorHost):
     """Each branch has four maps. With `detail`, any borrowed maps and the image follow them.
 
@@ -83,6 +86,7 @@ class Backbone(ExtractorHost):
         extractor = whole.select(self.chosen)
         trainable = extractor.deeper_than(settings.frozen_stages)
         self.host(extractor.train_only(trainable, settings.norm_eval))
+        self.settings = settings
         self.detail = bool(settings.detail)
         self.amp = settings.amp
         self.frozen_stages = settings.frozen_stages

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from qd4v_core.devices import send
 from qd4v_core.errors import InputError, require
 from qd4v_core.models.features import Compute, FeatureExtractor
 from qd4v_dense.pixels.backbone import IMAGE, Backbone, BackboneSettings
@@ -75,6 +76,7 @@ class Segmenter(nn.Module):
         self.align_corners: bool = decoders[0].align_corners
         scales = [scale for _, scale in getattr(backbone.spec, "uses", ())]
         self.tiling = Tiling(classes, zoom=max([1, *scales]))
+        self.costs: dict[object, Mapping[str | int, float]] = {}  # what costs.py has measured
 
     @property
     def device(self) -> torch.device:
@@ -91,10 +93,10 @@ class Segmenter(nn.Module):
 
     def normalise(self, pixels: Tensor) -> Tensor:
         mean, std = (
-            torch.tensor([255 * value for value in own]).view(3, 1, 1).to(self.device)
+            send(torch.tensor([255 * value for value in own]).view(3, 1, 1), self.device)
             for own in self.backbone.extractor.normalisation
         )
-        return (pixels.to(self.device).float() - mean) / std
+        return (send(pixels, self.device).float() - mean) / std
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.fused(self.normalise(pixels))

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from qd4v_core.errors import require
-from qd4v_core.settings import checked
 from qd4v_core.models.windows import at_least
 from qd4v_core.progress import progress
+from qd4v_core.settings import checked
 from qd4v_dense.pixels.grids import resize_part
 from qd4v_dense.pixels.probabilities import Calibrator, confidence_of
 
@@ -38,7 +38,9 @@ class Windows(NamedTuple):
         """From a config's ``model.test_cfg``."""
         from pydantic import PositiveInt
 
-        mode = checked("model.test_cfg.mode", section.get("mode", "whole"), Literal["whole", "slide"])
+        mode = checked(
+            "model.test_cfg.mode", section.get("mode", "whole"), Literal["whole", "slide"]
+        )
         if mode == "whole":
             return None
         why = ": it is a height and a width, in pixels"

@@ -36,7 +36,9 @@ class View(NamedTuple):
         logits = self.unflip(logits[:, :height, :width])
         if logits.shape[1:] == self.size:
             return logits
-        return F.interpolate(logits[None], self.size, mode="bilinear", align_corners=align_corners)[0]
+        return F.interpolate(logits[None], self.size, mode="bilinear", align_corners=align_corners)[
+            0
+        ]
 
 
 class SizeLimit(NamedTuple):
@@ -93,7 +95,9 @@ def segment_in_tiles(
         tile = view.pixels[:, window[0], window[1]]
         inputs = model.normalise(tile[None])
         every = calibrator is None
-        for logits in model.all_logits(inputs, compute) if every else [model.fused(inputs, compute)]:
+        for logits in (
+            model.all_logits(inputs, compute) if every else [model.fused(inputs, compute)]
+        ):
             yield logits[0, :, : tile.shape[1], : tile.shape[2]]
 
     masks, confidence, kept = masks_by_tile(

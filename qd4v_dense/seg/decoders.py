@@ -1,64 +1,89 @@
-"""A *decoder* is a stock segmentor less its backbone: a neck, a decode head and auxiliary heads."""
+"""A stock segmentor less its backbone, as the decoder of a branch: a neck and its heads."""
 
 import copy
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from mmseg.models import CascadeEncoderDecoder, EncoderDecoder
 from torch import Tensor, nn
 
+from qd4v_dense.pixels.decoders import HEADS, Layers, head_of
 from qd4v_dense.pixels.grids import resize
-from qd4v_dense.seg.head import READ_THE_IMAGE, QDDetailHead, QDHead, QDPyramidHead, require_stages
+from qd4v_dense.seg.head import OwnDecodeHead
 
 
-def build_decoder(settings: Mapping[str, Any], channels: Sequence[int], fit: bool = False) -> Any:
-    """It is given a backbone's maps in place of images.
+class StockDecoder(EncoderDecoder):
+    """It is given a backbone's maps in place of images, and serves as a `Decoder`."""
 
-    A head that names no ``in_channels`` gets those of the maps, and with `fit` every head does.
-    """
-    settings = copy.deepcopy(dict(settings))
-    if settings["neck"] is None:
-        for heads in (settings["decode_head"], settings["auxiliary_head"] or []):
-            for head in heads if isinstance(heads, list | tuple) else [heads]:
-                if fit or head.get("in_channels") is None:
-                    head["in_channels"] = _channels_read(head, channels)
-    backbone = {"type": nn.Identity}
-    if isinstance(settings["decode_head"], list):
-        return CascadeEncoderDecoder(len(settings["decode_head"]), backbone, **settings)
-    return EncoderDecoder(backbone, **settings)
+    @property
+    def last_head(self) -> Any:
+        heads = self.decode_head
+        return heads[-1] if isinstance(heads, nn.ModuleList) else heads
+
+    @property
+    def layers(self) -> Layers | None:
+        """Those of our own head, if they are all that it predicts with."""
+        is_own = isinstance(self.decode_head, OwnDecodeHead) and not self.with_neck
+        return self.decode_head.own_layers if is_own else None
+
+    @property
+    def in_index(self) -> Any:
+        return self.last_head.in_index
+
+    def coarse_logits(self, maps: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+        """Only of our own heads."""
+        return self.decode_head(self.extract_feat(maps), dtype)
+
+    def logits(
+        self, maps: Sequence[Tensor], size: Sequence[int], dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        """A head that gives one channel gets two classes."""
+        if isinstance(self.decode_head, OwnDecodeHead):
+            return resize(self.coarse_logits(maps, dtype), size)
+        logits = self.encode_decode(maps, [{"img_shape": tuple(size), "ori_shape": tuple(size)}])
+        if self.out_channels > 1:
+            return logits
+        threshold = self.last_head.threshold
+        background = torch.full_like(logits, math.log(threshold / (1 - threshold)))
+        return torch.cat([background, logits], dim=1)
+
+
+class CascadeDecoder(CascadeEncoderDecoder, StockDecoder):
+    pass
+
+
+@dataclass(frozen=True)
+class StockHeads:
+    """A `Head`, by the arguments of `EncoderDecoder`. A list of decode heads is a cascade."""
+
+    arguments: Mapping[str, Any]
+
+    @property
+    def reads_image(self) -> bool:
+        head = self.arguments["decode_head"]
+        own = HEADS.get(head.get("type", "")) if isinstance(head, Mapping) else None
+        return own is not None and own.reads_image
+
+    def decoder(self, channels: Sequence[int], num_classes: int, joint: bool) -> nn.Module:
+        """A head that names no ``in_channels`` gets those of the maps, as a `joint` one does."""
+        arguments = copy.deepcopy(dict(self.arguments))
+        if arguments["neck"] is None:
+            for heads in (arguments["decode_head"], arguments["auxiliary_head"] or []):
+                for head in heads if isinstance(heads, list | tuple) else [heads]:
+                    if joint or head.get("in_channels") is None:
+                        head["in_channels"] = _channels_read(head, channels)
+        backbone = {"type": nn.Identity}
+        if isinstance(arguments["decode_head"], list):
+            return CascadeDecoder(len(arguments["decode_head"]), backbone, **arguments)
+        return StockDecoder(backbone, **arguments)
 
 
 def _channels_read(head: Mapping[str, Any], channels: Sequence[int]) -> int | list[int]:
-    if head["type"] in READ_THE_IMAGE:
-        return list(channels)
-    if head["type"] == "QDHead":
-        index = require_stages(head.get("in_index", (1, 2, 3)))
+    if head["type"] in HEADS:
+        index = head_of(head).positions(len(channels))
     else:
         index = head.get("in_index", -1)
     return channels[index] if isinstance(index, int) else [channels[stage] for stage in index]
-
-
-def last_head(decoder: Any) -> Any:
-    heads = decoder.decode_head
-    return heads[-1] if isinstance(heads, nn.ModuleList) else heads
-
-
-def decode(
-    decoder: Any, maps: Sequence[Tensor], size: Sequence[int], dtype: torch.dtype = torch.float32
-) -> Tensor:
-    """Logits (B, classes, *size), with two classes for a head that gives one channel.
-
-    `dtype` is the backbone's, which a `QDDetailHead` follows.
-    """
-    if isinstance(decoder.decode_head, QDDetailHead):
-        logits = resize(decoder.decode_head(decoder.extract_feat(maps), dtype), size)
-    elif isinstance(decoder.decode_head, QDHead | QDPyramidHead):
-        logits = resize(decoder.decode_head(decoder.extract_feat(maps)), size)
-    else:
-        logits = decoder.encode_decode(maps, [{"img_shape": tuple(size), "ori_shape": tuple(size)}])
-    if decoder.out_channels > 1:
-        return logits
-    threshold = last_head(decoder).threshold
-    return torch.cat([torch.full_like(logits, math.log(threshold / (1 - threshold))), logits], 1)

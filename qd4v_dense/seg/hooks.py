@@ -9,10 +9,10 @@ from mmengine.runner import IterBasedTrainLoop, Runner
 from mmseg.registry import HOOKS
 
 from qd4v_dense.pixels.fitting import SolverSettings
-from qd4v_dense.pixels.passes import unwrapped
-from qd4v_dense.seg.fitting import FIT_RECORD, fit_fusion, solve_heads
+from qd4v_dense.pixels.passes import fit_fusion, solve_heads
+from qd4v_dense.seg.data.samples import views_in
 from qd4v_dense.seg.held_out import carved_loaders
-from qd4v_dense.seg.loop import QDSolverLoop
+from qd4v_dense.seg.loop import FIT_RECORD, QDSolverLoop, unwrapped
 
 
 @HOOKS.register_module()
@@ -34,8 +34,8 @@ class QDSolverHook(Hook):
         loader = copy.deepcopy(runner.cfg.val_dataloader)
         loader.dataset = {**training.dataset, "pipeline": loader.dataset.pipeline}
         held_out = runner.build_dataloader(carved.held_out) if carved else runner.val_dataloader
-        loaders = (runner.build_dataloader(loader), held_out)
-        solve_heads(unwrapped(runner.model), *loaders, self.settings, runner.seed)
+        views = (views_in(runner.build_dataloader(loader)), views_in(held_out))
+        solve_heads(unwrapped(runner.model), *views, self.settings, runner.seed)
 
 
 @HOOKS.register_module()
@@ -76,6 +76,6 @@ class QDFusionHook(Hook):
     def _fit(self, runner: Runner, iterations: int) -> None:
         given = self.dataloader
         loader = runner.val_dataloader if given is None else runner.build_dataloader(given)
-        record = fit_fusion(unwrapped(runner.model), loader, runner.seed)
+        record = fit_fusion(unwrapped(runner.model), views_in(loader), runner.seed)
         record.update(method="sgd", iterations=iterations)
         runner.message_hub.update_info(FIT_RECORD, record)

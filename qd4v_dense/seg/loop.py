@@ -2,14 +2,21 @@
 
 from typing import Any
 
+from mmengine.model import is_model_wrapper
 from mmengine.runner import BaseLoop, Runner
 from mmseg.registry import LOOPS
 from torch import nn
 
 from qd4v_core.errors import InputError
 from qd4v_dense.pixels.fitting import SolverSettings
-from qd4v_dense.pixels.passes import unwrapped
-from qd4v_dense.seg.fitting import FIT_RECORD, solve_heads
+from qd4v_dense.pixels.passes import solve_heads
+from qd4v_dense.seg.data.samples import views_in
+
+FIT_RECORD = "qd4v_fit"  # in a runner's message hub
+
+
+def unwrapped(model: Any) -> Any:
+    return model.module if is_model_wrapper(model) else model
 
 
 @LOOPS.register_module()
@@ -41,8 +48,9 @@ class QDSolverLoop(BaseLoop):
         runner = self.runner
         runner.call_hook("before_train")
         runner.call_hook("before_train_epoch")
-        loaders = (self.dataloader, runner.val_dataloader)
-        record = solve_heads(unwrapped(runner.model), *loaders, self.settings, runner.seed)
+        model = unwrapped(runner.model)
+        views = (views_in(self.dataloader), views_in(runner.val_dataloader))
+        record = solve_heads(model, *views, self.settings, runner.seed, compute=model.compute)
         runner.message_hub.update_info(FIT_RECORD, record)
         runner.call_hook("after_train_epoch")
         self._epoch = self._iter = 1

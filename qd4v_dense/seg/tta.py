@@ -9,7 +9,8 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 from torch import Tensor
 
-from qd4v_dense.seg.samples import attach, mask_of, restore
+from qd4v_dense.pixels.views import mask_of
+from qd4v_dense.seg.data.samples import as_view, attach
 
 
 @MODELS.register_module()
@@ -28,11 +29,9 @@ class QDTTAModel(SegTTAModel):
     def _merge(self, views: Sequence[Tensor], samples: Sequence[SegDataSample]) -> SegDataSample:
         model = self.module
         means: dict[int, Tensor] = {}
-        for view, sample in zip(views, samples, strict=True):
-            data = model.data_preprocessor({"inputs": [view], "data_samples": [sample]}, False)
-            meta = data["data_samples"][0].metainfo
-            for head, logits in model.logits(data["inputs"]):
-                own = restore(logits[0], meta, model.align_corners).softmax(dim=0) / len(views)
+        for view in map(as_view, views, samples):
+            for head, logits in model.logits(model.normalise(view.pixels[None])):
+                own = view.restore(logits[0], model.align_corners).softmax(dim=0) / len(views)
                 means[head] = means[head].add_(own) if head in means else own
         fused = model.fuser(means.items())
         each = [means[head] for head in range(len(model.fuser.names))]

@@ -4,7 +4,6 @@
 copy from here.
 """
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from itertools import chain
@@ -12,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.config import Config
 
 from qd4v_core.data.decoding.bands import Bands, as_settings, bands_in, in_range, numbers_of
 from qd4v_core.data.finding.words import SPLITS
@@ -22,26 +20,21 @@ from qd4v_core.errors import InputError, require
 from qd4v_core.models.defaults import PRESETS
 from qd4v_core.models.loading import parse_sources
 from qd4v_core.progress import log
-from qd4v_core.settings import as_stored, checked
+from qd4v_core.settings import SEED, checked
+from qd4v_core.storage.upgrades import upgraded_config
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.labels import Labels
-from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED, Layout
+from qd4v_dense.data.masks.layouts import Layout
 from qd4v_dense.data.sizing import Sizing
-from qd4v_dense.pixels.task.options import check_keys, check_option, uses_solver, value_at
-from qd4v_dense.seg.data.registered import labels_of, unwrapped
-from qd4v_dense.seg.data.transforms import LOAD_IMAGE
-from qd4v_dense.seg.vetting import OWN_TYPES
+from qd4v_dense.pixels.task.config_files import Config, copied, read_plainly, value_at, with_value
+from qd4v_dense.pixels.task.options import check_keys, check_option
+from qd4v_dense.pixels.task.plugin import LOADERS, plugin, uses_solver
+from qd4v_dense.pixels.task.vetting import OWN_TYPES
 
-LOADERS = {"train_dataloader": "fit", "val_dataloader": "held_out", "test_dataloader": "report"}
-# Runs store the key that was first released.
-_STORED_AS = (
-    ("model.backbone", "branches", "outputs"),
-    ("train_cfg", "max_locations", "max_cells"),
-)
 _OF_THE_START = {
     "spec": None,
-    "outputs": "all",
+    "branches": "all",
     "output_stride": 16,
     "dilations": None,
     "detail": False,
@@ -52,67 +45,73 @@ _OWN_STEPS = {"LoadImageFromFile": "QDLoadImage", "LoadAnnotations": "QDLoadMask
 
 
 def read_config(
-    path: Path,
-    options: Mapping[str, Any],
-    amp_on: torch.device | None = None,
-    max_side: int | None = None,
+    path: Path, options: Mapping[str, Any], device: torch.device | None = None
 ) -> Config:
-    """The file, with `options` (dotted keys, as for ``--cfg-options``) and two flags merged in."""
-    if not path.is_file():
-        raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
-    try:
-        cfg = Config.fromfile(str(path))
-    except Exception as error:  # a config is a program, and may raise anything
-        raise InputError(f"The config {path} cannot be read: {error!r}. Correct it.") from None
-    for section, kind in _OWN_TYPES.items():
-        if (value_at(cfg, section) or {}).get("type") != kind:
-            raise InputError(
-                f"{path}: {section}.type must be '{kind}'. Start from configs/folder_qd.py."
-            )
-    if value_at(cfg, "train_dataloader.dataset.part") and value_at(cfg, "dataset.mask_values"):
-        cfg.dataset = {**AS_FIRST_RELEASED, **cfg.dataset}  # a run's own config
-    written = copy.deepcopy(cfg)
+    """The file, with `options` merged in. Those have dotted keys, as ``--cfg-options`` has, and
+    perhaps the flags ``amp`` and ``max_side``.
+    """
+    options = dict(options)
+    amp = options.pop("amp", False)
+    max_side = options.pop("max_side", None)
+    cfg = written = _read_file(path)
     for key, value in options.items():
         try:
-            cfg.merge_from_dict({key: value})
-        except (KeyError, TypeError, ValueError, IndexError) as error:
+            cfg = with_value(cfg, key, value)
+        except (TypeError, ValueError, IndexError) as error:
             raise InputError(f"The option {key}={value!r} does not fit {path}: {error}") from None
-    if value_at(cfg, "model.decode_head.type") == "QDDetailHead":
+    is_detail = value_at(cfg, "model.decode_head.type") == "QDDetailHead"
+    if is_detail:
         # What the file says of a linear head does not hold for the one that an option put there.
         for key in ("in_index", "norm_eval"):
             if f"model.decode_head.{key}" not in options:
-                cfg.model.decode_head.pop(key, None)
+                cfg["model"]["decode_head"].pop(key, None)
     if (preset := cfg.get("preset")) is not None:
         checked("preset", preset, str, choices=PRESETS)
-        if value_at(cfg, "model.decode_head.type") != "QDDetailHead" or not uses_solver(cfg):
+        if not (is_detail and uses_solver(cfg)):
             raise InputError(
                 f"A preset is for a QDDetailHead on frozen backbones, which {path} does not "
                 "have. Leave out the config, or name folder_detail.py."
             )
     for key in options:  # only now, since a later option may change a section's type
         check_option(written, cfg, key)
+    check_keys(path, cfg)
     _adopt_datasets(path, cfg, options.get("dataset.root"))
     require(not cfg.get("resume"), "resume", cfg.get("resume"), "left out: pass --resume")
     start = cfg.get("load_from")
     require(start is None or isinstance(start, str), "load_from", start, "a finished run's path")
-    if cfg.model.backbone.get("source") is not None:
-        cfg.model.backbone.pop("spec", None)  # that of a run's resolved config may be another's
-        parse_sources(cfg.model.backbone.source)
-    check_keys(path, cfg)
-    for section, usual, released in _STORED_AS:
-        if usual in (own := value_at(cfg, section) or {}):
-            later = [key for key in own if key in (usual, released)][-1]
-            own[released] = own[later]
-            del own[usual]
-    cfg.setdefault("randomness", {}).setdefault("seed", 0)
-    if amp_on is not None:
-        _mix_precision(cfg, amp_on)
+    backbone = cfg["model"]["backbone"]
+    if backbone.get("source") is not None:
+        backbone.pop("spec", None)  # that of a run's resolved config may be another's
+        parse_sources(backbone["source"])
+    checked("seed", cfg.setdefault("randomness", {}).setdefault("seed", 0), int, **SEED)
+    if amp:
+        _mix_precision(cfg, device)
     if checked("whole_scenes", cfg.get("whole_scenes"), bool | None) is not None:
         expected = "left out, as this config's pipelines have no QDLimitSize"
-        require(bool(_size_steps(cfg)), "--whole-scenes", cfg.whole_scenes, expected)
+        require(bool(_size_steps(cfg)), "--whole-scenes", cfg["whole_scenes"], expected)
     if max_side is not None:
         _limit_size(cfg, max_side)
+    for step in _size_steps(cfg):
+        step["max_side"] = checked("max_side", step.get("max_side"), int, gt=0)
     return cfg
+
+
+def _read_file(path: Path) -> Config:
+    if not path.is_file():
+        raise InputError(f"The config {path} does not exist. Check the path, or leave it out.")
+    try:
+        cfg = read_plainly(path) or plugin().read_config(path)
+    except InputError:
+        raise
+    except Exception as error:  # a config is a program, and may raise anything
+        raise InputError(f"The config {path} cannot be read: {error!r}. Correct it.") from None
+    for section, kind in _OWN_TYPES.items():
+        if value_at(cfg, f"{section}.type") != kind:
+            raise InputError(
+                f"{path}: {section}.type must be '{kind}'. Start from configs/folder_qd.py."
+            )
+    is_a_runs = value_at(cfg, "train_dataloader.dataset.part") and value_at(cfg, "dataset.classes")
+    return upgraded_config(cfg) if is_a_runs else cfg
 
 
 def _adopt_datasets(path: Path, cfg: Config, root: str | None) -> None:
@@ -126,53 +125,67 @@ def _adopt_datasets(path: Path, cfg: Config, root: str | None) -> None:
         require(isinstance(section, Mapping), f"{name}.dataset", section, "a data set's config")
         if section.get("type") == "QDSegDataset":
             continue
-        if (sections := unwrapped(section, root)) != registered.get("val"):
+        if (sections := _unwrapped(section, root)) != registered.get("val"):
             registered[split] = sections
         steps = section.get("pipeline") or value_at(section, "dataset.pipeline")
         steps = steps or [{"type": x} for x in (*_OWN_STEPS, "PackSegInputs")]
         steps = [{"type": _OWN_STEPS[x["type"]]} if x["type"] in _OWN_STEPS else x for x in steps]
-        cfg[name].dataset = {"type": "QDSegDataset", "pipeline": steps}
+        cfg[name]["dataset"] = {"type": "QDSegDataset", "pipeline": steps}
     given = {key: x for key, x in (cfg.get("dataset") or {}).items() if x is not None}
     if registered and "train" not in registered:
         raise InputError(f"{path}: train_dataloader has no registered data set, as the others do.")
     if registered:
-        labels = {} if "classes" in given else labels_of([*chain(*registered.values())])
+        labels = {} if "classes" in given else plugin().labels_of([*chain(*registered.values())])
         root = registered["train"][0]["data_root"]
-        cfg.dataset = {**labels, **given, "root": root, "registered": registered}
+        cfg["dataset"] = {**labels, **given, "root": root, "registered": registered}
     elif root is not None and given.get("registered"):  # a run's resolved config, on other data
-        for name in LOADERS:
-            cfg[name].dataset.registered = cfg.dataset.registered = {}
+        for section in (cfg, *(cfg[name] for name in LOADERS)):
+            section["dataset"]["registered"] = {}
 
 
-def _mix_precision(cfg: Config, device: torch.device) -> None:
-    """mmengine's wrapper, which covers the heads too, is only for GPUs."""
-    cfg.model.backbone.amp = True
-    if device.type == "cuda" and cfg.optim_wrapper.get("type", "OptimWrapper") == "OptimWrapper":
+def _unwrapped(section: Mapping[str, Any], root: str | None) -> list[Config]:
+    """The data sets inside any wrappers, with no pipeline, and under `root` if there is one."""
+    if inner := section.get("datasets") or list(filter(None, [section.get("dataset")])):
+        return [own for each in inner for own in _unwrapped(each, root)]
+    kept = {key: x for key, x in section.items() if key not in ("pipeline", "test_mode")}
+    return [{**kept, "data_root": str(Path(root or kept.get("data_root") or ".").resolve())}]
+
+
+def _mix_precision(cfg: Config, device: torch.device | None) -> None:
+    """mmengine's wrapper, which covers the heads too, is only for SGD on GPUs."""
+    cfg["model"]["backbone"]["amp"] = True
+    if device is None or device.type != "cuda" or uses_solver(cfg):
+        return
+    if cfg["optim_wrapper"].get("type", "OptimWrapper") == "OptimWrapper":
         dtype = str(choose_dtype("mixed", device)).removeprefix("torch.")
-        cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
+        cfg["optim_wrapper"].update(type="AmpOptimWrapper", dtype=dtype)
 
 
 def _limit_size(cfg: Config, max_side: int) -> None:
     """For ``--max-side``."""
-    require(max_side >= 32, "--max-side", max_side, "32 or more")
+    require(isinstance(max_side, int) and max_side >= 32, "--max-side", max_side, "32 or more")
     if not (steps := _size_steps(cfg)):
         raise InputError("This config's pipelines have no QDLimitSize. Leave out --max-side.")
     for step in steps:
         step["max_side"] = max_side
 
 
-def _pipelines(cfg: Config) -> list[Any]:
-    loaders = (value_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS)
-    return list(filter(None, [*loaders, cfg.get("test_pipeline"), cfg.get("tta_pipeline")]))
+def _loaders_pipelines(cfg: Config) -> list[list[Config]]:
+    return list(filter(None, (value_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS)))
 
 
-def _size_steps(cfg: Config) -> list[Any]:
+def _pipelines(cfg: Config) -> list[list[Config]]:
+    others = (cfg.get("test_pipeline"), cfg.get("tta_pipeline"))
+    return [*_loaders_pipelines(cfg), *filter(None, others)]
+
+
+def _size_steps(cfg: Config) -> list[Config]:
     return [step for own in _pipelines(cfg) for step in own if step["type"] == "QDLimitSize"]
 
 
 def with_sizing(written: Config, sizing: Sizing | None) -> Config:
     """In every pipeline, so that mmsegmentation's own tools keep to the run's scale too."""
-    cfg = copy.deepcopy(written)
+    cfg = copied(written)
     if sizing is not None:
         for step in _size_steps(cfg):
             step["learnt"] = sizing._asdict()
@@ -192,104 +205,81 @@ def _stop_mirroring(cfg: Config) -> None:
             choices = ([x for x in own if not mirrors(x)] for own in views["transforms"])
             views["transforms"] = list(filter(None, choices))
     if value_at(cfg, "train_cfg.flip"):
-        cfg.train_cfg.flip = False
+        cfg["train_cfg"]["flip"] = False
 
 
 def with_choices(written: Config, chosen: Mapping[str, Any]) -> Config:
     """A preset fills in only what is not set. Named backbones get no others beside them."""
-    cfg, named = copy.deepcopy(written), written.model.backbone.get("source") is not None
+    cfg = written
+    named = value_at(written, "model.backbone.source") is not None
     for key, value in chosen.items():
         if value_at(cfg, key) is None and not (named and key.startswith("model.backbone")):
-            cfg.merge_from_dict({key: value})
+            cfg = with_value(cfg, key, value)
     return cfg
 
 
 def resolve(
-    written: Config, run: Path, layout: Layout, labels: Labels, start: tuple[Path, Config] | None
+    written: Config, layout: Layout, labels: Labels, start: tuple[Path, Config] | None = None
 ) -> Config:
     """With what the data says, and the backbone of the run to `start` from."""
-    cfg = copy.deepcopy(written)
-    cfg.work_dir = str((run / "mmengine").resolve())
-    cfg.dataset = {**as_stored(layout), **asdict(labels)}
+    cfg = copied(written)
+    cfg["dataset"] = dataset = {**asdict(layout), **asdict(labels)}
     for name, part in LOADERS.items():
-        for key in cfg[name].dataset.keys() & SETTINGS:
-            if cfg[name].dataset.get("part") is None:  # else this is a run's resolved config
+        own = cfg[name]["dataset"]
+        for key in own.keys() & SETTINGS:
+            if own.get("part") is None:  # else this is a run's resolved config
                 raise InputError(f"{name}.dataset.{key} belongs in the section `dataset`. Move it.")
-        cfg[name].dataset = {**cfg[name].dataset, **cfg.dataset, "part": part}
+        own.update(copied(dataset), part=part)
     for head in _heads_of(cfg):
-        head.num_classes = len(labels.classes)
+        head["num_classes"] = len(labels.classes)
     _use_bands(cfg, in_range(layout.bands, value_at(written, "dataset.value_range")))
     if has_sides(labels.classes):
         log.info("Some classes name a side, such as left or right, so no image is mirrored.")
         _stop_mirroring(cfg)
     if start is not None:
-        cfg.load_from, cfg.model.backbone.source = str(start[0].resolve()), None
+        path, earlier = start
+        cfg["load_from"] = str(path.resolve())
+        backbone = cfg["model"]["backbone"]
+        backbone["source"] = None
         for key, default in _OF_THE_START.items():
-            cfg.model.backbone[key] = start[1].model.backbone.get(key, default)
+            backbone[key] = earlier["model"]["backbone"].get(key, default)
     return cfg
 
 
 def on_trial(written: Config, layout: Layout) -> Config:
     """With made-up classes, to find its mistakes before a long pass over the data."""
-    labels = Labels(["a", "b", "c"], default_palette(3), [0, 1, 2])
-    cfg = resolve(written, Path(), layout, labels, None)
+    cfg = resolve(written, layout, Labels(["a", "b", "c"], default_palette(3), [0, 1, 2]))
     for head in _heads_of(cfg):
         head.pop("out_channels", None)  # it has to match the real classes
     return cfg
 
 
-def for_training(resolved: Config, processes: int, fitted: bool, resumed: bool) -> Config:
-    cfg = copy.deepcopy(resolved)
-    cfg.setdefault("default_hooks", {})["checkpoint"] = None
-    if cfg.get("share_batch") and not uses_solver(cfg):
-        cfg.train_dataloader.batch_size //= processes
-    if fitted:
-        cfg.load_from = None
-    cfg.resume = resumed
-    return cfg
-
-
-def for_scoring(resolved: Config, work_dir: str, tta: bool) -> Config:
-    cfg = copy.deepcopy(resolved)
-    cfg.update(work_dir=work_dir, default_scope="mmseg", test_cfg={"type": "TestLoop"})
-    if tta:
-        cfg.test_dataloader.dataset.pipeline = cfg.tta_pipeline
-    return cfg
-
-
 def with_data(resolved: Config, dataset: Mapping[str, Any], part: str) -> Config:
     """To report on this `part` of the data that a ``dataset`` section describes."""
-    cfg = with_bands(resolved, bands_in(dataset))
-    cfg.dataset = dataset
-    cfg.test_dataloader.dataset = {**cfg.test_dataloader.dataset, **dataset, "part": part}
+    cfg = copied(resolved)
+    _use_bands(cfg, bands_in(dataset))
+    cfg["dataset"] = copied(dataset)
+    cfg["test_dataloader"]["dataset"].update(copied(dataset), part=part)
     return cfg
 
 
 def with_branches(resolved: Config, branches: Sequence[str | int]) -> Config:
-    cfg = copy.deepcopy(resolved)
-    cfg.model.backbone.outputs = list(branches)
-    return cfg
-
-
-def with_bands(resolved: Config, bands: Bands | None) -> Config:
-    _use_bands(cfg := copy.deepcopy(resolved), bands)
-    return cfg
+    return with_value(resolved, "model.backbone.branches", list(branches))
 
 
 def _use_bands(cfg: Config, bands: Bands | None) -> None:
     """In every pipeline, so that mmsegmentation's own tools read a run's images as it does."""
     if bands is None:
         return
-    cfg.dataset.update(as_settings(bands))
-    pipelines = [value_at(cfg, f"{name}.dataset.pipeline") for name in LOADERS]
-    for pipeline in filter(None, [*pipelines, cfg.get("test_pipeline"), cfg.get("tta_pipeline")]):
-        loading = [step for step in pipeline if step["type"] in LOAD_IMAGE]
-        if numbers_of(bands) and not loading and any(pipeline is own for own in pipelines):
+    cfg["dataset"].update(as_settings(bands))
+    for pipeline in _loaders_pipelines(cfg):
+        if numbers_of(bands) and all(step["type"] != "QDLoadImage" for step in pipeline):
             raise InputError("Only QDLoadImage takes bands. Begin each pipeline with it.")
-        for step in loading:
+    for step in chain(*_pipelines(cfg)):
+        if step["type"] == "QDLoadImage":
             step.update(as_settings(bands))
 
 
-def _heads_of(cfg: Config) -> list[Any]:
-    sections = (cfg.model.decode_head, cfg.model.get("auxiliary_head") or [])
+def _heads_of(cfg: Config) -> list[Config]:
+    sections = (cfg["model"]["decode_head"], cfg["model"].get("auxiliary_head") or [])
     return [head for own in sections for head in (own if isinstance(own, list) else [own])]

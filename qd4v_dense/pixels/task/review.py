@@ -1,97 +1,70 @@
 """A segmenter's part in ``qd4v audit`` and ``qd4v suggest``."""
 
-import tempfile
-from collections.abc import Mapping
+import math
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from qd4v_core.data.decoding.bands import bands_in
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.models.caching import MapCache
-from qd4v_core.parallel.processes import Processes
-from qd4v_core.pipeline.coverage import GRID, Look, disagreement, regions_seen
+from qd4v_core.models.features import Compute
+from qd4v_core.pipeline.coverage import GRID, Look, Regions, disagreement
 from qd4v_core.pipeline.ranking import Suspect, side_by_side
+from qd4v_core.pipeline.task import Audit
+from qd4v_core.prediction.captions import draw_caption
 from qd4v_core.progress import progress
-from qd4v_dense.boxes.drawing import draw_caption
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.masks.overlays import mistakes, overlay, overlay_legend
-from qd4v_dense.pixels import faults as masks
-from qd4v_dense.pixels.task.config import read_config
-from qd4v_dense.pixels.task.folds import fit_each_fold, with_labels_held_out
+from qd4v_dense.pixels.faults import Compared, find_faults, shrunk
 from qd4v_dense.pixels.task.predictor import Predictor
-from qd4v_dense.pixels.task.preparation import prepare
-from qd4v_dense.pixels.task.store import Segmenter, load_segmenter
-from qd4v_dense.seg.fitting import is_linear
+from qd4v_dense.pixels.task.store import Configured
 
-_SHOWN, _MOST_PIXELS = 420, 1 << 21
-
-
-class Auditor:
-    """Making one checks the data, and calling it does the work."""
-
-    titles = (
-        "Labels",
-        "Predicted out of fold",
-        "Missed (yellow) and false (red) pixels of one class, and other differences (violet)",
-    )
-
-    def __init__(self, config: Path, options: Mapping[str, Any], device: torch.device) -> None:
-        written = read_config(config, options)
-        with tempfile.TemporaryDirectory() as scratch:
-            run, flags = Path(scratch, "run"), {"overwrite": False, "resume": False}
-            setup = prepare(written, config, run, Processes(device), **flags)
-        self.segmenter = Segmenter(setup.model.to(device), setup.cfg, {})
-        self.legend = overlay_legend(self.segmenter.labels.classes, self.segmenter.labels.palette)
-        self.splitter, splits = setup.found.splitter, setup.found.splits
-        folds = self.splitter.in_folds([pair for own in splits.values() for pair in own])
-        self.folds = with_labels_held_out(folds, setup.blank, self.splitter)
-        self.found = setup.found  # held open, or each fold's data loaders would list it again
-        self.bands = bands_in(setup.cfg.dataset)
-
-    def __call__(self) -> list[Suspect]:
-        model, labels = self.segmenter.model, self.segmenter.labels
-        predictor, pairs, each = Predictor(self.segmenter), [], []
-        with MapCache(model.backbone).in_use():
-            for fold in fit_each_fold(self.segmenter.cfg, model, self.folds):
-                for pair in progress(fold.report, "Predicting the fold"):
-                    (result,) = predictor([read_image(pair.image, self.bands)])
-                    each.append(masks.shrunk(labels.read(pair), result.mask, result.confidence))
-                pairs += fold.report
-        findings = masks.find_faults(each, labels.classes)
-        rows = zip(self.splitter.names(pairs), findings, pairs, each, strict=True)
-        return [Suspect(name, own, partial(self._draw, x, y)) for name, own, x, y in rows]
-
-    def _draw(self, pair: Pair, compared: masks.Compared) -> Image.Image:
-        (image := read_image(pair.image, self.bands)).thumbnail((_SHOWN, _SHOWN))
-        truth, found, labels = compared.truth, compared.found, self.segmenter.labels
-        panels = [overlay(image, mask, labels.palette, labels.classes) for mask in (truth, found)]
-        return side_by_side([*panels, draw_caption(*mistakes(image, truth, found, labels.classes))])
+_SHOWN = 420
+_MOST_PIXELS = 1 << 21
+_TITLES = (
+    "Labels",
+    "Predicted out of fold",
+    "Missed (yellow) and false (red) pixels of one class, and other differences (violet)",
+)
 
 
-class Looker:
-    def __init__(self, run: Path, device: torch.device) -> None:
-        segmenter = load_segmenter(run)
-        self.model, self.predictor = segmenter.model.to(device), Predictor(segmenter)
-        self.data, self.bands = segmenter.cfg.dataset.root, self.predictor.bands
-        self.cache = MapCache(self.model.backbone)
+def compare(segmenter: Configured, pairs: Sequence[Pair], compute: Compute) -> list[Compared]:
+    predictor, each = Predictor(segmenter, compute=compute), []
+    for pair in progress(pairs, "Predicting the fold"):
+        (result,) = predictor([read_image(pair.image, predictor.bands)])
+        each.append(shrunk(predictor.labels.read(pair), result.mask, result.confidence))
+    return each
 
-    @torch.no_grad()
-    def __call__(self, image: Image.Image) -> Look:
-        packed = self.predictor.pack(image)
-        inputs = self.model.data_preprocessor(packed, False)["inputs"]
-        if (scale := np.sqrt(_MOST_PIXELS / inputs.shape[2:].numel())) < 1:
-            inputs = F.interpolate(inputs, scale_factor=scale, mode="area")
-        with self.cache.in_use(is_linear(self.model)), regions_seen(self.model.backbone) as seen:
-            each = [
-                logits[0, :, ::4, ::4].softmax(dim=0) for _, logits in self.model.logits(inputs)
-            ]
-        doubt = disagreement(torch.stack(each)).cpu()
-        if len(seen) > 1:  # it went through in windows
-            return Look(torch.cat(seen)[:: len(seen)], doubt.mean().expand(GRID**2))
-        return Look(seen[0], F.adaptive_avg_pool2d(doubt[None], GRID).flatten())
+
+def audit_masks(
+    segmenter: Configured, names: Sequence[str], pairs: Sequence[Pair], each: Sequence[Compared]
+) -> Audit:
+    labels = segmenter.labels
+    rows = zip(names, find_faults(each, labels.classes), pairs, each, strict=True)
+    suspects = [
+        Suspect(name, finding, partial(_draw, segmenter, pair, compared))
+        for name, finding, pair, compared in rows
+    ]
+    return Audit(suspects, _TITLES, overlay_legend(labels.classes, labels.palette))
+
+
+def _draw(segmenter: Configured, pair: Pair, compared: Compared) -> Image.Image:
+    image = read_image(pair.image, segmenter.bands)
+    image.thumbnail((_SHOWN, _SHOWN))
+    truth, found, labels = compared.truth, compared.found, segmenter.labels
+    panels = [overlay(image, mask, labels.palette, labels.classes) for mask in (truth, found)]
+    return side_by_side([*panels, draw_caption(*mistakes(image, truth, found, labels.classes))])
+
+
+@torch.no_grad()
+def look(predictor: Predictor, image: Image.Image) -> Look:
+    inputs = predictor.model.normalise(predictor.view(image).pixels[None])
+    if (scale := math.sqrt(_MOST_PIXELS / inputs.shape[2:].numel())) < 1:
+        inputs = F.interpolate(inputs, scale_factor=scale, mode="area")
+    regions = Regions(predictor.compute)
+    heads = predictor.model.logits(inputs, compute=regions)
+    each = [logits[0, :, ::4, ::4].softmax(dim=0) for _, logits in heads]
+    doubt = disagreement(torch.stack(each)).cpu()
+    return regions.with_doubt(F.adaptive_avg_pool2d(doubt[None], GRID).flatten())

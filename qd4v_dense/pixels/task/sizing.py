@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine.config import Config
 
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
@@ -14,7 +13,9 @@ from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.sizing import Sizing, are_whole_scenes, have_one_size
+from qd4v_dense.pixels.task.config_files import Config
 from qd4v_dense.pixels.task.presets import Profile, on_edges, thinness
+from qd4v_dense.pixels.views import SizeLimit
 
 Sizes = Mapping[Path, tuple[int, int]]  # each image's width and height
 
@@ -28,6 +29,12 @@ def size_step(pipeline: Sequence[Any] | None) -> Any:
     return next((step for step in pipeline or () if step["type"] == "QDLimitSize"), None)
 
 
+def limit_in(pipeline: Sequence[Config]) -> SizeLimit | None:
+    if (step := size_step(pipeline)) is None:
+        return None
+    return SizeLimit(step["max_side"], Sizing(**step["learnt"]) if step.get("learnt") else None)
+
+
 def override(pipeline: Sequence[Any], whole_scenes: bool | None) -> list[Any]:
     """A stored run's steps, with the user's word on whether the images are whole scenes."""
     step = size_step(pipeline)
@@ -38,7 +45,7 @@ def override(pipeline: Sequence[Any], whole_scenes: bool | None) -> list[Any]:
             "This run does not record the size of its training images. Leave out --whole-scenes, "
             "or train again with one of the folder_ configs."
         )
-    changed = type(step)({**step, "learnt": {**step["learnt"], "whole_scenes": whole_scenes}})
+    changed = {**step, "learnt": {**step["learnt"], "whole_scenes": whole_scenes}}
     return [changed if own is step else own for own in pipeline]
 
 
@@ -69,7 +76,7 @@ def profile_images(
 def _choose_sizing(
     cfg: Config, pairs: Sequence[Pair], sizes: Sizes, labels: Labels
 ) -> Sizing | None:
-    step = size_step(cfg.test_dataloader.dataset.pipeline)
+    step = size_step(cfg["test_dataloader"]["dataset"].get("pipeline"))
     if step is None or not pairs:
         return None
     pairs = sorted(pairs, key=lambda pair: max(sizes[pair.image]))

@@ -1,40 +1,35 @@
-"""A run's ``model.safetensors``: every weight, and all that is needed to rebuild the segmenter."""
+"""A segmenter with its config, and the files that a run keeps of it."""
 
-import copy
-import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from pprint import pformat
 from typing import Any
 
-from mmengine.config import Config
-from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import DefaultScope
-from mmengine.runner import CheckpointLoader
-from mmengine.runner.checkpoint import load_from_local
-from mmseg.registry import MODELS
-from torch import Tensor
-
 from qd4v_core import runs
+from qd4v_core.data.decoding.bands import Bands, bands_in
 from qd4v_core.errors import InputError
-from qd4v_core.storage.tensor_files import (
-    damaged,
-    is_ours,
-    load_strictly,
-    read_tensors,
-    rebuilding,
-    write_tensors,
-)
+from qd4v_core.pipeline.task import Files, Record, Stored
+from qd4v_core.settings import validated
+from qd4v_core.storage.tensor_files import load_strictly, read_tensors, rebuilding
 from qd4v_dense.data.masks.data import settled_labels
 from qd4v_dense.data.masks.labels import Labels
-from qd4v_dense.data.masks.layouts import AS_FIRST_RELEASED
-from qd4v_dense.seg.vetting import SECTIONS, for_inference, vet
+from qd4v_dense.pixels.backbone import BackboneSettings
+from qd4v_dense.pixels.decoders import head_of
+from qd4v_dense.pixels.fitting import SolverSettings
+from qd4v_dense.pixels.fusion import Fusion
+from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
+from qd4v_dense.pixels.task.config_files import Config, as_python, copied, value_at
+from qd4v_dense.pixels.task.plugin import needs_plugin, plugin
+from qd4v_dense.pixels.task.presets import Profile
+from qd4v_dense.pixels.task.vetting import SECTIONS, for_inference, vet
+from qd4v_dense.pixels.tiles import Windows
 
-# What mmsegmentation's own tools need beside those.
+KIND = "segmenter"
+# What mmsegmentation's own tools need beside a run's settings.
 _RUNTIME = {
     "custom_imports": {"imports": ["qd4v_dense.seg"]},
     "default_scope": "mmseg",
+    "work_dir": "work_dirs/config",
     "test_cfg": {"type": "TestLoop"},
     "tta_model": {"type": "QDTTAModel"},
     "visualizer": {
@@ -47,84 +42,102 @@ _RUNTIME = {
 
 
 @dataclass(frozen=True)
-class Segmenter:
-    """A fitted `QDSegmentor`, its config, and `record`: how, and on what, it was fitted."""
+class Survey:
+    """What checking the data found. `digest` is that of all that is trained on, and `blank` has
+    the images with no labelled pixel.
+    """
 
-    model: Any
+    labels: Labels
+    digest: str
+    profile: Profile
+    blank: frozenset[Path]
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A `Segmenter` with its resolved config. `record` says how, and on what, it was fitted.
+
+    One that is to be trained has a `survey`, and perhaps a `checkpoint` of SGD to go on from.
+    """
+
+    model: Segmenter
     cfg: Config
-    record: dict[str, Any]
+    record: Record = field(default_factory=dict)
+    survey: Survey | None = None
+    checkpoint: Mapping[str, Any] | None = None
 
     @property
     def labels(self) -> Labels:
-        if (labels := settled_labels(self.cfg.dataset)) is None:
+        if (labels := settled_labels(self.cfg["dataset"])) is None:
             raise InputError("This run does not say what its classes are. Train it again.")
         return labels
 
-
-def build_model(cfg: Config) -> Any:
-    with DefaultScope.overwrite_default_scope("mmseg"), warnings.catch_warnings():
-        # mmsegmentation's remarks on its own code and defaults, which a user cannot act on.
-        warnings.filterwarnings("ignore", ".*(build_loss|avg_non_ignore|binary segmentation)")
-        return revert_sync_batchnorm(MODELS.build(cfg.model))
+    @property
+    def bands(self) -> Bands | None:
+        return bands_in(self.cfg["dataset"])
 
 
-def write_config(segmenter: Segmenter, run: Path) -> None:
-    """``config.py``. With the backbone's `spec` in it, `init_model` needs no file but the run's."""
-    cfg = Config({**copy.deepcopy(_RUNTIME), **segmenter.cfg.to_dict()})
-    cfg.model.backbone.spec = {**asdict(segmenter.model.backbone.spec), "recipe": {}}
-    cfg.test_pipeline = cfg.test_dataloader.dataset.pipeline
-    # mmengine's own formatter takes many seconds over a long list of classes.
-    lines = (
-        f"{key} = {pformat(value, width=100, compact=True, sort_dicts=False)}\n"
-        for key, value in cfg.to_dict().items()
+def build_model(cfg: Config) -> Segmenter:
+    """In plain torch, unless the config asks for something of mmsegmentation's."""
+    if needs_plugin(cfg):
+        return plugin().build_model(cfg)
+    section = cfg["model"]
+    settings = SegmenterSettings(
+        num_classes=section["decode_head"]["num_classes"],
+        backbone=BackboneSettings.of(section["backbone"]),
+        head=head_of(section["decode_head"]),
+        fusion=validated(Fusion, section.get("fusion") or {}, "model.fusion."),
+        windows=Windows.of(section.get("test_cfg") or {}),
+        solver=SolverSettings.of(cfg.get("train_cfg") or {}),
+        seed=value_at(cfg, "randomness.seed") or 0,
     )
-    runs.write_text(run / "config.py", "".join(lines))
+    return Segmenter(settings)
 
 
-def stored_config(cfg: Config, model: Any) -> dict[str, Any]:
-    config = {name: value for name, value in cfg.to_dict().items() if name in SECTIONS}
+def config_files(segmenter: Configured) -> Files:
+    """``config.py``. With the backbone's `spec` in it, `init_model` needs no file but the run's."""
+    cfg = copied({**_RUNTIME, **segmenter.cfg})
+    cfg["model"]["backbone"]["spec"] = {**asdict(segmenter.model.backbone.spec), "recipe": {}}
+    cfg["test_pipeline"] = cfg["test_dataloader"]["dataset"]["pipeline"]
+    return {"config.py": as_python(cfg)}
+
+
+def stored_config(cfg: Config, model: Segmenter) -> Config:
+    config = {name: cfg.get(name) for name in SECTIONS}
     config["model"] = for_inference(config["model"])
     config["model"]["backbone"]["spec"] = asdict(model.backbone.spec)
-    return {**dict.fromkeys(SECTIONS), **config}
+    return config
 
 
-def save_segmenter(segmenter: Segmenter, run: Path) -> None:
+def store(segmenter: Configured) -> Stored:
     config = _encode(stored_config(segmenter.cfg, segmenter.model))
-    header = {"config": config, "record": segmenter.record}
-    write_tensors(run / runs.MODEL, "segmenter", segmenter.model.state_dict(), header)
+    return Stored(segmenter.model.state_dict(), {"config": config})
 
 
-def read_segmenter(path: Path) -> tuple[dict[str, Tensor], Config, dict[str, Any]]:
-    """The tensors, config and record."""
-    tensors, header = read_tensors(path, "segmenter")
-    try:
-        config = {name: _decode(header["config"][name]) for name in SECTIONS}
+def config_in(stored: Stored, path: Path) -> Config:
+    """`path` is for messages."""
+    with rebuilding(path, KIND):
+        config = {name: _decode(stored.header["config"][name]) for name in SECTIONS}
         vet(config, path)
-        config["dataset"] = {**AS_FIRST_RELEASED, **config["dataset"]}
-        return tensors, Config(config), header["record"]
-    except (KeyError, TypeError) as error:
-        raise damaged(path, f"its header describes no segmenter ({error!r})") from None
+    return config
 
 
-def load_segmenter(run: Path) -> Segmenter:
-    """Reads that one file: no network, no pickle, and not the run's ``config.py``."""
-    path = runs.model_file(run)
-    tensors, cfg, record = read_segmenter(path)
-    with rebuilding(path, "segmenter"):
-        segmenter = Segmenter(build_model(cfg).eval(), cfg, record)
-    load_strictly(segmenter.model, tensors, path)
+def restore(stored: Stored, path: Path) -> Configured:
+    cfg = config_in(stored, path)
+    with rebuilding(path, KIND):
+        segmenter = Configured(build_model(cfg).eval(), cfg, stored.header["record"])
+    load_strictly(segmenter.model, stored.tensors, path)
     return segmenter
 
 
-@CheckpointLoader.register_scheme(prefixes=r"(?!\w+://).*\.safetensors$")
-def load_from_safetensors(filename: str, map_location: Any) -> dict[str, Any]:
-    """Lets `init_model`, ``load_from`` and mmsegmentation's test script read a run's weights."""
-    path = Path(filename).expanduser()
-    if not (path.is_file() and is_ours(path)):
-        return load_from_local(filename, map_location)
-    tensors, cfg, _ = read_segmenter(path)
-    meta = {"classes": list(cfg.dataset.classes), "palette": list(cfg.dataset.palette)}
-    return {"state_dict": tensors, "meta": {"dataset_meta": meta}}
+def read_segmenter(path: Path) -> Stored:
+    return Stored(*read_tensors(path, KIND))
+
+
+def load_segmenter(run: Path) -> Configured:
+    """Reads one file: no network, no pickle, and not the run's ``config.py``."""
+    path = runs.model_file(run)
+    return restore(read_segmenter(path), path)
 
 
 def _encode(value: Any) -> Any:

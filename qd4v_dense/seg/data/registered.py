@@ -17,17 +17,7 @@ from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.masks.layouts import Found, Layout, Pair
 
 
-def unwrapped(section: Mapping[str, Any], root: str | None = None) -> list[dict[str, Any]]:
-    """The data sets inside any wrappers, with no pipeline, and under `root` if there is one."""
-    if inner := section.get("datasets") or list(filter(None, [section.get("dataset")])):
-        return [own for each in inner for own in unwrapped(each, root)]
-    kept = {key: x for key, x in section.items() if key not in ("pipeline", "test_mode")}
-    return [{**kept, "data_root": str(Path(root or kept.get("data_root") or ".").resolve())}]
-
-
-def read_layout(layout: Layout) -> Found:
-    if not layout.registered:
-        return layout.read()
+def read_registered(layout: Layout) -> Found:
     splits = {
         split: [pair for section in sections for pair in _pairs(_build(section))]
         for split, sections in layout.registered.items()

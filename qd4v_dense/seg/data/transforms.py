@@ -14,11 +14,10 @@ from qd4v_core.data.decoding.images import read_image
 from qd4v_core.settings import checked
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.sizing import Sizing
+from qd4v_dense.pixels.views import SizeLimit
 
-LOAD_IMAGE = ["QDLoadImage", "QDLoadPicture"]
 
-
-@TRANSFORMS.register_module(name=LOAD_IMAGE)
+@TRANSFORMS.register_module()
 class QDLoadImage(BaseTransform):
     """In place of ``LoadImageFromFile``: upright, and BGR as mmsegmentation's transforms expect.
 
@@ -64,18 +63,13 @@ class QDLimitSize(BaseTransform):
     """
 
     def __init__(self, max_side: int, learnt: Mapping[str, Any] | None = None) -> None:
-        self.max_side = checked("max_side", max_side, int, gt=0)
-        self.sizing = Sizing(**learnt) if learnt else None
-
-    def factor(self, side: int) -> float:
-        """For an image with this longer side."""
-        return self.sizing.factor(side) if self.sizing else min(1, self.max_side / side)
+        max_side = checked("max_side", max_side, int, gt=0)
+        self.limit = SizeLimit(max_side, Sizing(**learnt) if learnt else None)
 
     def transform(self, results: dict[str, Any]) -> dict[str, Any]:
         height, width = results["img"].shape[:2]
-        if (scale := self.factor(max(height, width))) == 1:
+        if (size := self.limit.size_for((width, height))) == (width, height):
             return results
-        size = (max(1, round(width * scale)), max(1, round(height * scale)))
         filters = {"img": Image.Resampling.BILINEAR, "gt_seg_map": Image.Resampling.NEAREST}
         for key in filters.keys() & results.keys():
             results[key] = np.array(Image.fromarray(results[key]).resize(size, filters[key]))

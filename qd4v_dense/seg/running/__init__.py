@@ -1,1 +1,1 @@
-"""Trains and scores a segmenter through mmengine's runner."""
+"""mmengine's runner, as the commands use it."""

@@ -3,9 +3,8 @@
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import torch
@@ -13,27 +12,32 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.logging import MMLogger
 from mmengine.model import MMDistributedDataParallel
-from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
-from mmseg.registry import DATASETS
 from torch import nn
 
 from qd4v_core.parallel.prefetching import ahead
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.parallel.shared_norm import share_batch_norms
+from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import bar
-from qd4v_core.storage.ownership import claim, claiming_new
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.pixels.task.options import uses_solver
+from qd4v_dense.pixels.task.plugin import uses_solver
+from qd4v_dense.seg.data.dataset import loader_of
 from qd4v_dense.seg.running.resuming import restore
 
 
 @contextmanager
 def open_runner(
-    cfg: Config, model: Any, processes: Processes, log_file: Path, state: Any = None
+    settings: Mapping[str, Any],
+    model: Any,
+    pairs: Mapping[str, Sequence[Pair]],
+    resources: Resources[Any],
+    state: Any = None,
+    training: bool = True,
 ) -> Iterator[Runner]:
-    """A runner for `cfg`, around a model that is already built. It trains on from `state`."""
-    device = processes.device
+    """Around a model that is built, and the `pairs` of each part. It trains on from `state`."""
+    processes, device = resources.processes, resources.device
+    folder, logs = resources.checkpoints.folder("mmengine"), ExitStack()
 
     class QDRunner(Runner):
         def build_model(self, _: Any) -> nn.Module:
@@ -41,7 +45,7 @@ def open_runner(
 
         def wrap_model(self, _: Any, built: Any) -> nn.Module:
             built.to(device)
-            if processes.count == 1 or uses_solver(cfg):
+            if processes.count == 1 or uses_solver(settings) or not training:
                 return built
             share_batch_norms(built, device)
             return MMDistributedDataParallel(
@@ -49,15 +53,27 @@ def open_runner(
                 device_ids=[device] if device.type == "cuda" else None,
                 broadcast_buffers=False,
                 # No loss reaches a branch that a joint head leaves out.
-                find_unused_parameters=cfg.get("find_unused_parameters")
+                find_unused_parameters=settings.get("find_unused_parameters")
                 or built.fuser.settings.joint,
             )
 
+        @staticmethod
+        def build_dataloader(
+            dataloader: Any, seed: int | None = None, *more: Any, **rest: Any
+        ) -> Any:
+            is_section = isinstance(dataloader, Mapping) and isinstance(
+                dataloader["dataset"], Mapping
+            )
+            if is_section and (part := dataloader["dataset"].get("part")) in pairs:
+                return loader_of(dataloader, pairs[part], seed, *more, **rest)
+            return Runner.build_dataloader(dataloader, seed, *more, **rest)
+
         def build_logger(self, log_level: str = "INFO", **_: Any) -> MMLogger:
-            logger = super().build_logger(log_level, str(log_file))
+            logger = MMLogger.get_instance(self.experiment_name, log_level=log_level)
             for handler in logger.handlers:
-                if not isinstance(handler, logging.FileHandler):
-                    handler.setLevel(logging.ERROR)
+                handler.setLevel(logging.ERROR)
+            if processes.main:
+                logs.enter_context(resources.checkpoints.logging(logger))
             return logger
 
         def load_or_resume(self) -> None:
@@ -71,37 +87,29 @@ def open_runner(
         def dump_config(self) -> None:
             """The run has its own copy."""
 
-    cfg = Config(cfg.to_dict(), format_python_code=False)  # formatting it takes seconds
+    cfg = Config(dict(settings), format_python_code=False)  # formatting it takes seconds
+    cfg.work_dir = str(folder.path)
+    cfg.merge_from_dict({"default_hooks.checkpoint": None})  # a `Saver` takes its place
     # mmengine keeps one logger, message hub and visualiser for each name, and names a run by the
     # second.
     cfg.experiment_name = f"qd4v{len(MMLogger._instance_dict)}"
     if cfg.get("visualizer"):
         cfg.visualizer.name = cfg.experiment_name
     cfg.launcher = "pytorch" if processes.count > 1 else "none"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The draw is False")
-        runner = QDRunner.from_cfg(cfg)
-    runner.register_hook(_Watch(processes), "ABOVE_NORMAL")
-    # mmengine makes these when it first has something to put in them.
-    scalars = Path(runner.log_dir, "vis_data")
-    stamped = f"{runner.timestamp}.json"
-    claim(scalars.parent / stamped, *(scalars / x for x in (stamped, "scalars.json", "config.py")))
-    try:
-        with claiming_new(scalars):
-            yield runner
-    finally:
-        for handler in list(runner.logger.handlers):
-            if isinstance(handler, logging.FileHandler):
-                runner.logger.removeHandler(handler)
-                with suppress(OSError):
-                    handler.close()
-
-
-def loader_of(cfg: Config, key: str, pairs: Sequence[Pair]) -> Any:
-    """The config's data loader `key`, with these images in place of its own."""
-    with DefaultScope.overwrite_default_scope("mmseg"):
-        dataset = DATASETS.build(cfg[key].dataset).of(pairs)
-        return Runner.build_dataloader({**cfg[key], "dataset": dataset}, seed=0)
+    with logs:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The draw is False")
+            runner = QDRunner.from_cfg(cfg)
+        runner.register_hook(_Watch(processes), "ABOVE_NORMAL")
+        if processes.main:
+            # mmengine makes these when it first has something to put in them.
+            stamp = runner.timestamp
+            scalars = (
+                f"vis_data/{name}" for name in (f"{stamp}.json", "scalars.json", "config.py")
+            )
+            folder.claim(*(f"{stamp}/{name}" for name in (f"{stamp}.json", *scalars)))
+            logs.enter_context(folder.claiming_new())
+        yield runner
 
 
 class ReadAhead:

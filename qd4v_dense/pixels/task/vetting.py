@@ -9,11 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mmengine import registry as root
-from mmseg import registry
-
 from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.data import SETTINGS
+from qd4v_dense.pixels.decoders import HEADS
+from qd4v_dense.pixels.task.plugin import TTA_STEPS, plugin
 
 SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator", "tta_pipeline")
 OWN_TYPES = {
@@ -22,6 +21,9 @@ OWN_TYPES = {
     "test_evaluator": "QDMetric",
     "test_dataloader.dataset": "QDSegDataset",
 }
+# These are known to be registered, so a run that names no other needs no framework.
+_MODELS = ("QDSegmentor", "QDBackbone", *HEADS)
+_LOADING = ("QDMetric", "QDSegDataset", "DefaultSampler", *TTA_STEPS)
 _ONLY_FOR_TRAINING = ("init_cfg", "pretrained", "loss_decode", "sampler", "source")
 _LOADS_WEIGHTS = re.compile("pretrained|init_cfg")
 # Stochastic depth is called "drop path".
@@ -47,19 +49,22 @@ def vet(config: Mapping[str, Any], where: object) -> None:
             found = found[part]
         if found["type"] != kind:
             raise InputError(f"{where}: {section}.type must be '{kind}'.")
-    loading = ("TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "FUNCTIONS")
     for section in SECTIONS:
-        names = ("MODELS",) if section == "model" else loading
-        owners = [getattr(x, name) for x in (registry, root) for name in names if hasattr(x, name)]
-        _vet(config[section], section, {k for owner in owners for k in owner.module_dict}, where)
+        _vet(config[section], section, where)
 
 
-def _vet(value: Any, key: str, types: set[str], where: object) -> None:
+def _is_registered(kind: object, in_model: bool) -> bool:
+    if not isinstance(kind, str):
+        return False
+    return kind in (_MODELS if in_model else _LOADING) or plugin().is_registered(kind, in_model)
+
+
+def _vet(value: Any, key: str, where: object) -> None:
     parent, _, name = key.rpartition(".")
     of_the_data = parent in ("dataset", "test_dataloader.dataset") and name in SETTINGS
     if of_the_data or key == "model.backbone.spec":  # read by QD4V alone
         return
-    if name == "type" and not (isinstance(value, str) and value in types):
+    if name == "type" and not _is_registered(value, key.startswith("model.")):
         raise InputError(
             f"{where} has a part that is not registered: {value!r}, as {key}. If it is your own, "
             "import its module in Python, and then call this command's function."
@@ -73,10 +78,10 @@ def _vet(value: Any, key: str, types: set[str], where: object) -> None:
         for inner, item in value.items():
             if not _PLAIN.fullmatch(str(inner)):
                 raise InputError(f"{where}: {key} has the key {inner!r:.80}. Correct it.")
-            _vet(item, f"{key}.{inner}", types, where)
+            _vet(item, f"{key}.{inner}", where)
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
-            _vet(item, f"{key}.{index}", types, where)
+            _vet(item, f"{key}.{index}", where)
 
 
 def _could_name_a_file(name: str, value: Any) -> bool:
