@@ -2,6 +2,8 @@ import csv
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -319,3 +321,40 @@ def test_resuming_a_finished_readout_changes_nothing(fit, colours, backbone, tmp
     write_image(colours / "train" / "blue" / "new.png")
     with pytest.raises(InputError, match="digest of the images"):
         linear_eval(work_dir=tmp_path / "run", resume=True, **flags)
+
+
+def test_a_finished_fine_tuning_keeps_no_state_and_is_only_scored_when_resumed(
+    fit, colours, backbone, tmp_path, caplog
+):
+    flags = {"method": "finetune", "cfg_options": {"epochs": 1, "lrs": [1e-3]}}
+    metrics = fit(**flags)
+    assert (metrics["fit"]["lr"], "rate" in metrics["fit"]) == (1e-3, False)
+    assert not (tmp_path / "run" / "checkpoints").exists()
+    caplog.clear()
+    flags |= {"data": colours, "backbone": backbone, "device": "cpu"}
+    assert linear_eval(work_dir=tmp_path / "run", resume=True, **flags) == metrics
+    assert "Learning rate" not in caplog.text
+
+
+@pytest.mark.parametrize(("old", "new"), [("rates=[0.1]", "lrs"), ("share=0.1", "fraction")])
+def test_an_old_spelling_is_refused_with_the_real_name(colours, tmp_path, refused, old, new):
+    command = ["few-shot", "--data", colours, "--work-dir", tmp_path / "run"]
+    assert f"Did you mean '{new}'" in refused(*command, "--cfg-options", old)
+
+
+@pytest.mark.lengthy
+def test_two_processes_score_folds_and_shifts_as_one_does(colours, backbone, tmp_path):
+    words = ["linear-eval", "--data", colours, "--backbone", backbone, "--device", "cpu"]
+    words += ["--folds", 2, "--shift", write_colours(tmp_path / "other", {"test": 7}, seed=1)]
+    words += ["--cfg-options", "grid=2", "cache=null", "precision=float32", "--work-dir"]
+    words = list(map(str, words))
+    assert main([*words, str(tmp_path / "one")]) == 0
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    shared = [*torchrun, "-m", "qd4v", *words, tmp_path / "two", "--launcher", "pytorch"]
+    subprocess.run(shared, check=True, timeout=600)
+    one, two = (json.loads((tmp_path / x / "metrics.json").read_text()) for x in ("one", "two"))
+    for key in ("scores", "cross_validation", "shift"):
+        assert two[key] == one[key]
+    torch.testing.assert_close(
+        tensors_of(tmp_path / "two"), tensors_of(tmp_path / "one"), atol=1e-2, rtol=1e-2
+    )

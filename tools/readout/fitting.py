@@ -55,8 +55,10 @@ def predict_rows(
     readout: Readout, data: Examples, rows: Sequence[int], processes: Processes
 ) -> Tensor:
     """(branches + 1, rows, K). All processes but the first get no rows."""
+    if data.features and not processes.main:
+        return torch.empty(0, 0, 0)
     if data.features:
-        return readout.predict(data.features, rows if processes.main else [])
+        return readout.predict(data.features, rows)
     cache = cache_for(readout, data, processes.device)
     return readout.predict(cache.of(data.whole.take(rows), readout.pooling.parts, processes))
 
