@@ -6,7 +6,7 @@ from typing import Any
 
 from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike
-from qd4v_tools.tasks import require_segmenter
+from qd4v_tools.tasks import given, model_kind, require_taken
 
 
 @listening()
@@ -18,7 +18,6 @@ def distill(
     unlabelled: PathLike | None = None,
     steps: int | None = None,
     lr: float | None = None,
-    rate: float | None = None,
     seed: int = 0,
     device: str = "auto",
     overwrite: bool = False,
@@ -26,19 +25,22 @@ def distill(
     backbone: PathLike | None = None,
     flip: bool = True,
 ) -> dict[str, Any]:
-    """Write a run with one branch to `work_dir`, and give the contents of ``metrics.json``.
-
-    `rate` is another name for `lr`.
-    """
-    require_segmenter(Path(run), "distill")
+    """Write a run with one branch to `work_dir`, and give the contents of ``metrics.json``."""
+    require_taken(Path(run), model_kind(Path(run)), "distill")
+    from qd4v_core.devices import choose_device
     from qd4v_dense.pixels.student.distilling import distill_segmenter
 
-    folders = (None if path is None else Path(path) for path in (data, unlabelled))
-    flags: dict[str, Any] = {"device": device, "overwrite": overwrite, "resume": resume}
-    given = {"steps": steps, "lr": rate if lr is None else lr, "seed": seed, "flip": flip}
-    given = {name: value for name, value in given.items() if value is not None}
-    flags["backbone"] = None if backbone is None else str(backbone)
-    return distill_segmenter(Path(run), Path(work_dir), given, *folders, **flags)
+    return distill_segmenter(
+        Path(run),
+        Path(work_dir),
+        given(steps=steps, lr=lr, seed=seed, flip=flip),
+        None if data is None else Path(data),
+        None if unlabelled is None else Path(unlabelled),
+        backbone=None if backbone is None else str(backbone),
+        device=choose_device(device),
+        overwrite=overwrite,
+        resume=resume,
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,10 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--steps", type=int, help="default: 800, or for a member 600")
     parser.add_argument(
-        "--lr",
-        "--rate",
-        type=float,
-        help="the learning rate; default: 0.003, or for a member 0.004",
+        "--lr", type=float, help="the learning rate; default: 0.003, or for a member 0.004"
     )
     parser.common("--seed", help="default: 0")
     parser.common("--overwrite", "--resume", "--device")

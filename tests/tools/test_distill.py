@@ -31,25 +31,22 @@ def teacher(tmp_path_factory, scenes, backbone):
 def test_the_student_comes_nearer_to_the_fusion_on_images_that_it_never_saw(
     teacher, scenes, tmp_path, device
 ):
-    metrics = distill(teacher, work_dir=tmp_path / "student", steps=60, rate=0.001, device=device)
+    metrics = distill(teacher, work_dir=tmp_path / "student", steps=60, lr=0.001, device=device)
     assert (metrics["weights"], metrics["baseline"]) == ([1], None)
-    assert metrics["fit"]["distilled"]["pictures"] == 16 + 5
+    assert metrics["fit"]["distilled"]["images"] == 16 + 5
     assert evaluate(tmp_path / "student", device=device) == metrics
 
-    def probabilities(run, outputs=None):
+    def probabilities(run, branch=None):
         predictor = Predictor(load_segmenter(run))
         model, paths = predictor.model, sorted((scenes / "images" / "test").iterdir())
-        inputs = torch.cat(
-            [model.data_preprocessor(predictor.pack(Image.open(x)))["inputs"] for x in paths]
-        )
+        inputs = model.normalise(torch.stack([predictor.view(Image.open(x)).pixels for x in paths]))
         with torch.no_grad():
-            return model.fused(inputs, outputs).softmax(dim=1)
+            logits = model.fused(inputs) if branch is None else dict(model.logits(inputs))[branch]
+        return logits.softmax(dim=1)
 
-    wanted, start = (
-        probabilities(teacher),
-        metrics_of(teacher)["outputs"].index(metrics["outputs"][0]),
-    )
-    before, after = probabilities(teacher, [start]), probabilities(tmp_path / "student")
+    wanted = probabilities(teacher)
+    start = metrics_of(teacher)["branches"].index(metrics["branches"][0])
+    before, after = probabilities(teacher, start), probabilities(tmp_path / "student")
     assert (after - wanted).square().mean() < 0.9 * (before - wanted).square().mean()
     trunks = (
         {k: x for k, x in state_of(run).items() if "trunk" in k}
@@ -62,7 +59,7 @@ def test_more_images_are_used_but_never_the_reported_ones(teacher, scenes, tmp_p
     write_scenes(tmp_path / "more", {"train": 3}, (70, 50))
     shutil.copytree(scenes / "images" / "test", tmp_path / "more" / "images" / "train" / "copies")
     metrics = distill(teacher, work_dir=tmp_path / "run", unlabelled=tmp_path / "more", steps=1)
-    assert metrics["fit"]["distilled"]["pictures"] == 16 + 5 + 3
+    assert metrics["fit"]["distilled"]["images"] == 16 + 5 + 3
 
 
 def test_mistakes_are_named(teacher, tmp_path, refused):
@@ -70,7 +67,8 @@ def test_mistakes_are_named(teacher, tmp_path, refused):
     assert "--steps" in refused(*command, "--steps", 0)
     assert "holds no images" in refused(*command, "--unlabelled", tmp_path)
     assert "is an input" in refused("distill", teacher, "--work-dir", teacher, "--overwrite")
-    assert "Lower --lr" in refused(*command, "--rate", 1e30)
+    assert "Lower --lr" in refused(*command, "--lr", 1e30)
+    assert "--lr" in refused(*command, "--rate", 0.1)
     prune(teacher, keep=1, work_dir=tmp_path / "one")
     assert "nothing to teach" in refused("distill", tmp_path / "one", "--work-dir", tmp_path / "x")
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +13,11 @@ from qd4v_core.errors import InputError
 from qd4v_core.fitting.optimisers import lr_factor
 from qd4v_core.models.updates import Updates, input_whiteners
 from qd4v_dense.pixels.grids import resize, sampling_grid
+from qd4v_dense.pixels.segmenter import Segmenter
 from qd4v_dense.pixels.student.training import Schedule
+from qd4v_dense.pixels.task.branches import keep_branches
 from qd4v_dense.pixels.task.predictor import Predictor
-from qd4v_dense.pixels.task.pruning import keep_branches
-from qd4v_dense.pixels.task.store import Segmenter
-from qd4v_dense.seg.decoders import decode
+from qd4v_dense.pixels.task.store import Configured
 
 DEFAULTS = {"steps": 600, "lr": 0.004}
 
@@ -27,21 +26,21 @@ _WHITENING_VIEWS = 8
 _LONGEST = 1024  # a view's side, in the pixels that the backbone sees
 
 
-def has_branches(teacher: Segmenter) -> bool:
+def has_branches(teacher: Configured) -> bool:
     """Whether it is one ensemble with linear heads, or at least not one with unlike members."""
     backbone = teacher.model.backbone
     return not backbone.detail and len(set(backbone.extractor.sources)) == 1
 
 
-def best_branch(teacher: Segmenter, run: Path) -> Segmenter:
-    singles = [x for x in teacher.record["fit"]["subsets"] if len(x["outputs"]) == 1]
+def best_branch(teacher: Configured, run: Path) -> Configured:
+    singles = [x for x in teacher.record["fit"]["subsets"] if len(x["branches"]) == 1]
     if len(singles) < 2:
         raise InputError(
             f"{run} does not fuse several heads, so it has nothing to teach one of them. To train "
             "a small network on its predictions, name that with --backbone."
         )
-    student = keep_branches(teacher, next(x for x in singles if x["outputs"] != ["baseline"]))
-    del student.record["fit"]["pruned_from"]
+    student = keep_branches(teacher, next(x for x in singles if x["branches"] != ["baseline"]))
+    student.record["fit"].pop("pruned_from", None)
     student.record["fit"]["subsets"] = []
     # It learns to give the fusion's logits, so it takes the fusion's calibration.
     student.record["fit"]["calibration"] = teacher.record["fit"].get("calibration", {})
@@ -55,12 +54,13 @@ class Distiller:
     """
 
     def __init__(
-        self, teacher: Segmenter, student: Any, images: Iterable[Path], schedule: Schedule
+        self, teacher: Configured, student: Segmenter, images: Iterable[Path], schedule: Schedule
     ) -> None:
         self.predictor = Predictor(teacher)
         self.teacher = teacher.model
         self.student = student.eval()
-        self.images, self.schedule = list(images), schedule
+        self.images = list(images)
+        self.schedule = schedule
         self.extractor = student.backbone.extractor
         own = [stage for stage in self.extractor.stages() if not stage.in_trunk]
         self.extractor.train_only(own).train()
@@ -96,29 +96,30 @@ class Distiller:
         self.extractor.train_only([]).eval()
 
     def _view(self, turn: int) -> Tensor:
-        seed, (epoch, place) = self.schedule.seed, divmod(turn, len(self.images))
+        seed = self.schedule.seed
+        epoch, place = divmod(turn, len(self.images))
         index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.images))[place]
         chance = np.random.default_rng([seed, 1, turn])
-        packed = self.predictor.pack(read_image(self.images[index], self.predictor.bands))
-        image = packed["inputs"][0]
-        # A head is fitted to maps of the images' own size, whose borders dilation reaches.
+        image = self.predictor.view(read_image(self.images[index], self.predictor.bands)).pixels
+        # Crops are resized back, since dilated layers make a map depend on the image's size.
         size = [min(side, _LONGEST) for side in image.shape[1:]]
         for axis, (side, wanted) in enumerate(zip(image.shape[1:], size, strict=True), 1):
             length = wanted - int(chance.integers(wanted // 16 + 1))
             image = image.narrow(axis, int(chance.integers(side - length + 1)), length)
-        image = resize(image[None].float(), size)[0]
-        image = image.flip(2) if chance.integers(2) and self.schedule.flip else image
-        packed["inputs"] = [send(image, self.teacher.fuser.weights.device)]
-        return self.teacher.data_preprocessor(packed, False)["inputs"]
+        pixels = resize(image[None].float(), size)
+        if chance.integers(2) and self.schedule.flip:
+            pixels = pixels.flip(3)
+        return self.teacher.normalise(send(pixels, self.teacher.device))
 
     def _loss(self, inputs: Tensor) -> Tensor:
         """KL(teacher || student), on the grid of locations."""
-        teacher, offsets = self.teacher, self.teacher.fuser.offsets[:, None, None]
+        teacher = self.teacher
+        offsets = teacher.fuser.offsets[:, None, None]
         with torch.no_grad():
             pyramids = teacher.extract_feat(inputs, teacher.fuser.sources)
             grid = sampling_grid(next(iter(pyramids.values()))[1])
             wanted = teacher.fuser(
-                (head, (decode(teacher.decoders[head], own, grid) + offsets).softmax(dim=1))
+                (head, (teacher.decoders[head].logits(own, grid) + offsets).softmax(dim=1))
                 for head, own in pyramids.items()
             ).softmax(dim=1)
         # Of the teacher's maps, only the trunk's are the student's too.
@@ -132,5 +133,5 @@ class Distiller:
         names = [level.name for level in self.student.backbone.levels[0]]
         computed = self.extractor.compute(known, names, torch.bfloat16 if half else torch.float32)
         maps = [computed[name] for name in names]
-        found = (decode(self.student.decoders[0], maps, grid) + offsets).log_softmax(dim=1)
+        found = (self.student.decoders[0].logits(maps, grid) + offsets).log_softmax(dim=1)
         return (wanted.xlogy(wanted) - wanted * found).sum(dim=1).mean()

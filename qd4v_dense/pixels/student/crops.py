@@ -43,12 +43,15 @@ class Targets:
         """RGB in [0, 1], and targets that are 0 beyond an image's edge. It depends on the step's
         number alone, so resuming is exact.
         """
-        chance, count, crops = np.random.default_rng([seed, 1, step]), len(self.shapes), []
-        for epoch, place in (divmod(turn, count) for turn in range(step * size, (step + 1) * size)):
+        chance = np.random.default_rng([seed, 1, step])
+        count = len(self.shapes)
+        crops = []
+        for turn in range(step * size, (step + 1) * size):
+            epoch, place = divmod(turn, count)
             index = np.random.default_rng([seed, 0, epoch]).permutation(count)[place]
             crops.append(self._crop(index, chance, stride))
         images, targets = (torch.cat(own) for own in zip(*crops, strict=True))
-        # CutMix: a rectangle of one crop is pasted on another, so that no scene is learnt whole.
+        # CutMix: a rectangle of one crop is pasted on another, which limits overfitting.
         for index in np.flatnonzero(chance.random(size) < _MIX):
             sides = (chance.uniform(0.3, 0.8, 2) * SIDE / 2).astype(int)
             starts = chance.integers(SIDE // 2 - sides)
@@ -75,7 +78,8 @@ class Targets:
         )
         window = torch.from_numpy(stored[top:bottom, left:right].copy()).permute(2, 0, 1)[None]
 
-        cos, sin, (height, width) = half * math.cos(angle), half * math.sin(angle), window.shape[2:]
+        cos, sin = half * math.cos(angle), half * math.sin(angle)
+        height, width = window.shape[2:]
         sign = -1 if chance.integers(2) and self.flip else 1
         rows = [[sign * cos, -sin, centre[1] - left], [sign * sin, cos, centre[0] - top]]
         theta = 2 * torch.tensor(rows, dtype=torch.float32) / torch.tensor([[width], [height]])

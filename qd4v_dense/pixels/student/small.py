@@ -1,11 +1,9 @@
 """Builds the small student as a segmenter, and has the teacher give its targets."""
 
-import copy
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -16,30 +14,39 @@ from qd4v_core.data.decoding.images import read_image
 from qd4v_core.devices import seed_torch
 from qd4v_core.errors import InputError
 from qd4v_core.models.loading import absolute_sources
+from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import progress
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.pixels.detail_head import DetailHead
+from qd4v_dense.pixels.passes import fit_fusion
+from qd4v_dense.pixels.segmenter import Segmenter
 from qd4v_dense.pixels.student.crops import Targets
+from qd4v_dense.pixels.student.head import PyramidHead
 from qd4v_dense.pixels.student.training import Schedule, Trainer
+from qd4v_dense.pixels.task.config_files import copied
 from qd4v_dense.pixels.task.predictor import Predictor
-from qd4v_dense.pixels.task.store import Segmenter, build_model
+from qd4v_dense.pixels.task.reading import labelled_views
+from qd4v_dense.pixels.task.store import Configured, build_model
 from qd4v_dense.pixels.tiles import sliding_windows
-from qd4v_dense.seg.fitting import fit_fusion
-from qd4v_dense.seg.head import QDDetailHead, QDPyramidHead
-from qd4v_dense.seg.running.runner import loader_of
 
 
-def new_student(teacher: Segmenter, backbone: str, seed: int) -> Segmenter:
+def new_student(teacher: Configured, backbone: str, seed: int) -> Configured:
     """It reads images as its teacher does, and predicts every pixel if that does."""
-    head, cfg = teacher.model.decode_head, copy.deepcopy(teacher.cfg)
-    stride = 2
-    if isinstance(head, QDDetailHead | QDPyramidHead):
-        stride = min(stride, head.layers.stride)
-    whole = {"outputs": "baseline", "output_stride": 32, "frozen_stages": -1, "norm_eval": False}
-    source = {"type": "QDBackbone", "source": absolute_sources(backbone), "amp": "auto"}
+    head = teacher.model.decoders[0].layers
+    stride = min(2, head.stride) if isinstance(head, DetailHead | PyramidHead) else 2
     classes = teacher.model.num_classes
-    cfg.model = {
+    cfg = copied(teacher.cfg)
+    cfg["model"] = {
         "type": "QDSegmentor",
-        "backbone": {**source, **whole},
+        "backbone": {
+            "type": "QDBackbone",
+            "source": absolute_sources(backbone),
+            "amp": "auto",
+            "branches": "baseline",
+            "output_stride": 32,
+            "frozen_stages": -1,
+            "norm_eval": False,
+        },
         "decode_head": {"type": "QDPyramidHead", "num_classes": classes, "stride": stride},
         "fusion": {"method": "equal"},
     }
@@ -48,14 +55,14 @@ def new_student(teacher: Segmenter, backbone: str, seed: int) -> Segmenter:
     if not model.backbone.extractor.feature_info[0].pyramid:
         raise InputError(f"{backbone} is a ViT, and a student is not. Name a ResNet or a ConvNeXt.")
     fit = {"method": "distilled", "fine_tuned": True, "own_weights": [], "subsets": []}
-    return Segmenter(model, cfg, {**teacher.record, "fit": fit})
+    return Configured(model, cfg, {**teacher.record, "fit": fit})
 
 
-def calibrate(student: Segmenter, held_out: Sequence[Pair]) -> None:
+def calibrate(student: Configured, held_out: Sequence[Pair]) -> None:
     """Fits a trained student's probabilities, on images whose labels it has not learnt from."""
     if held_out:
-        loader = loader_of(student.cfg, "test_dataloader", held_out)
-        record = fit_fusion(student.model, loader, seed=0)
+        views = labelled_views(student, held_out, Processes(student.model.device))
+        record = fit_fusion(student.model, views, seed=0)
         student.record["fit"]["calibration"] = record["calibration"]
 
 
@@ -64,14 +71,15 @@ class Distiller:
 
     def __init__(
         self,
-        teacher: Segmenter,
-        student: Any,
+        teacher: Configured,
+        student: Segmenter,
         images: Mapping[Path, Pair | None],
         schedule: Schedule,
     ) -> None:
         self.teacher, self.student, self.images, self.schedule = teacher, student, images, schedule
         self.trainer = trainer_of(student, schedule)
-        self.trained, self.optimiser = self.trainer.trained, self.trainer.optimiser
+        self.trained: nn.Module = self.trainer.trained
+        self.optimiser: torch.optim.Optimizer = self.trainer.optimiser
 
     def steps_from(self, first: int) -> Iterator[Tensor]:
         """The teacher's part is done by the time that this returns."""
@@ -85,40 +93,43 @@ class Distiller:
             yield from self.trainer.steps_from(first, targets)
 
 
-def trainer_of(model: Any, schedule: Schedule) -> Trainer:
-    head, steps = model.decode_head, model.data_preprocessor
+def trainer_of(model: Segmenter, schedule: Schedule) -> Trainer:
+    decoder = model.decoders[0]
 
     def segment(images: Tensor) -> Tensor:
-        inputs = (255 * images - steps.mean) / steps.std
-        return head(model.extract_feat(inputs.contiguous(memory_format=torch.channels_last))[0])
+        inputs = model.normalise(255 * images).contiguous(memory_format=torch.channels_last)
+        return decoder.coarse_logits(model.extract_feat(inputs)[0])
 
-    return Trainer(nn.ModuleList([model.backbone, head]), segment, head.layers.stride, schedule)
+    trained = nn.ModuleList([model.backbone, decoder.decode_head])
+    return Trainer(trained, segment, decoder.layers.stride, schedule)
 
 
 def targets_of(
-    teacher: Segmenter, images: Mapping[Path, Pair | None], folder: Path, flip: bool
+    teacher: Configured, images: Mapping[Path, Pair | None], folder: Path, flip: bool
 ) -> Targets:
     """`images` has the labels of those that have any."""
-    predictor, targets = Predictor(teacher), Targets(folder, teacher.model.num_classes, flip)
+    predictor = Predictor(teacher)
+    targets = Targets(folder, teacher.model.num_classes, flip)
     for path, pair in progress(images.items(), "Predicting with the teacher"):
-        image = read_image(path, predictor.bands)
-        for own in _taught(predictor, image, None if pair is None else teacher.labels.read(pair)):
-            targets.add(*own)
+        pixels = predictor.view(read_image(path, predictor.bands)).pixels
+        labels = None if pair is None else teacher.labels.read(pair)
+        _add_image(targets, teacher.model, pixels, labels)
     return targets
 
 
 @torch.no_grad()
-def _taught(
-    predictor: Predictor, image: Image.Image, labels: np.ndarray | None
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+def _add_image(
+    targets: Targets, teacher: Segmenter, pixels: Tensor, labels: np.ndarray | None
+) -> None:
     """At the size that the network sees, and in parts if that is large."""
-    model, pixels, mask = predictor.model, predictor.pack(image)["inputs"][0], None
+    _, height, width = pixels.shape
+    mask = None
     if labels is not None:
-        fitted = Image.fromarray(labels).resize(pixels.shape[:0:-1], Image.Resampling.NEAREST)
-        mask = torch.from_numpy(np.array(fitted)).to(model.fuser.weights.device)
-    sides = [model.tiling.side] * 2
-    for ys, xs in sliding_windows(pixels.shape[1:], sides, sides):
+        fitted = Image.fromarray(labels).resize((width, height), Image.Resampling.NEAREST)
+        mask = torch.from_numpy(np.array(fitted)).to(teacher.device)
+    sides = [teacher.tiling.side] * 2
+    for ys, xs in sliding_windows((height, width), sides, sides):
         part = pixels[:, ys, xs]
-        inputs = model.data_preprocessor({"inputs": [part], "data_samples": None}, False)["inputs"]
-        chances = model.fused(inputs)[0, :, : part.shape[1], : part.shape[2]].softmax(dim=0)
-        yield part.flip(0), chances, None if mask is None else mask[ys, xs]
+        logits = teacher.fused(teacher.normalise(part[None]))[0]
+        chances = logits[:, : part.shape[1], : part.shape[2]].softmax(dim=0)
+        targets.add(part, chances, None if mask is None else mask[ys, xs])

@@ -23,7 +23,7 @@ class Schedule:
     """The defaults are the small student's."""
 
     steps: int = setting(800, gt=0)
-    lr: float = setting(0.003, gt=0, was="rate")
+    lr: float = setting(0.003, gt=0)
     seed: int = setting(0, **SEED)
     flip: bool = True
 
@@ -53,7 +53,8 @@ class Trainer:
         """Yields each step's loss, at a moment when the state can be saved."""
         schedule, device = self.schedule, self.device
         weights = (targets.pixels.max() / targets.pixels.clamp(min=1)).clamp(max=1e4) ** _BALANCE
-        weights, dtype = weights.to(device), choose_dtype("auto", device)
+        weights = weights.to(device)
+        dtype = choose_dtype("auto", device)
         self.trained.train()
         steps = range(first, schedule.steps)
         batches = (targets.batch(schedule.seed, step, BATCH, self.stride) for step in steps)

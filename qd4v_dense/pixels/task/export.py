@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qd4v_core.data.decoding.bands import as_settings, bands_in
+from qd4v_core.data.decoding.bands import bands_in
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.errors import InputError, all_at_once
-from qd4v_core.exporting.job import INPUT, Outputs, Trial
+from qd4v_core.errors import InputError
 from qd4v_core.exporting.loops import MAP_MARKS
 from qd4v_core.exporting.resizing import bilinear
+from qd4v_core.exporting.runtime import INPUT, Outputs
+from qd4v_core.pipeline.task import Options
 from qd4v_core.progress import log
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.data.sizing import Sizing
@@ -25,52 +25,49 @@ from qd4v_dense.pixels.fusion import as_probabilities
 from qd4v_dense.pixels.grids import resize
 from qd4v_dense.pixels.probabilities import Calibrator
 from qd4v_dense.pixels.scores import summarise, tally
-from qd4v_dense.pixels.task.evaluation import find_data
+from qd4v_dense.pixels.segmenter import Segmenter
+from qd4v_dense.pixels.task.data import Masks
 from qd4v_dense.pixels.task.predictor import Predictor
-from qd4v_dense.pixels.task.store import load_segmenter
+from qd4v_dense.pixels.task.store import Configured
 
 _TOLERANCE = 0.01
 
 
 class ExportedSegmenter:
-    def __init__(self, run: Path, whole_scenes: bool | None = None) -> None:
-        self.run = run
-        self.segmenter = load_segmenter(run)
-        self.predictor = predictor = Predictor(self.segmenter, whole_scenes=whole_scenes)
-        model, cfg = self.segmenter.model, self.segmenter.cfg
-        steps = [step for step in predictor.steps if step.type != "PackSegInputs"]
-        _require_exportable(run, model, steps)
-        if model.test_cfg.mode != "whole":
+    def __init__(self, segmenter: Configured, flags: Options) -> None:
+        self.labels = segmenter.labels
+        self.predictor = Predictor(segmenter, whole_scenes=flags.get("whole_scenes"))
+        model, steps = segmenter.model, self.predictor.steps
+        _require_exportable(model, steps)
+        if model.windows:
             log.warning("The run slides windows, but the exported model reads images whole.")
-        model.test_cfg.mode, model.backbone.amp = "whole", False
-        module = _Traced(copy.deepcopy(model), steps[0] if steps else None, predictor.calibrator)
-        self.module: nn.Module = module
-        self.axes = dict.fromkeys((INPUT, "mask"), {0: "batch", 1: "height", 2: "width"})  # noqa: RUF024
-        self.axes["probabilities"] = {0: "batch", 2: "height", 3: "width"}
-        if module.tiled:
-            self.axes.update({name: {} for name in MAP_MARKS})
-        self.metadata = {"classes": list(cfg.dataset.classes), "palette": list(cfg.dataset.palette)}
-        self.metadata |= as_settings(bands_in(cfg.dataset))
+        model.windows = None
+        model.backbone.amp = False
+        resizing = steps[0] if steps else None
+        traced = _Traced(copy.deepcopy(model), resizing, self.predictor.calibrator)
+        self.module: nn.Module = traced
+        self.axes: Mapping[str, Mapping[int, str]] = {
+            INPUT: {0: "batch", 1: "height", 2: "width"},
+            "mask": {0: "batch", 1: "height", 2: "width"},
+            "probabilities": {0: "batch", 2: "height", 3: "width"},
+            **{name: {} for name in MAP_MARKS if traced.tiled},
+        }
+        self.metadata: Mapping[str, object] = self.predictor.metadata()
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
         wanted, found = self.predictor([image])[0].probabilities, outputs["probabilities"][0]
         return found.shape == wanted.shape and np.abs(found - wanted).mean() <= _TOLERANCE
 
-    def trial(self, data: Path | None) -> Trial:
-        with all_at_once():
-            dataset, found = find_data(self.segmenter, data, {})
-            fit, unseen = found.splitter.for_trial(found.splits, self.segmenter.record, self.run)
-        labels = self.segmenter.labels
+    def read(self, data: Masks, item: Pair) -> Image.Image:
+        return read_image(item.image, bands_in(data.dataset))
 
-        def score(pairs: Sequence[Pair], each: Iterable[Outputs]) -> float:
-            tallies = [
-                tally(torch.tensor(x["mask"]), torch.tensor(labels.read(pair)), len(labels.classes))
-                for pair, x in zip(pairs, each, strict=True)
-            ]
-            return summarise(torch.stack(tallies).sum(dim=0))["mIoU"]
-
-        bands = bands_in(dataset)
-        return Trial(fit, unseen, lambda x: read_image(x.image, bands), score, "mIoU")
+    def score(self, data: Masks, items: Sequence[Pair], each: Iterable[Outputs]) -> float:
+        classes = len(self.labels.classes)
+        tallies = [
+            tally(torch.tensor(outputs["mask"]), torch.tensor(self.labels.read(pair)), classes)
+            for pair, outputs in zip(items, each, strict=True)
+        ]
+        return summarise(torch.stack(tallies).sum(dim=0))["mIoU"]
 
 
 class _Traced(nn.Module):
@@ -79,7 +76,7 @@ class _Traced(nn.Module):
     """
 
     def __init__(
-        self, model: Any, resizing: Mapping[str, Any] | None, calibrator: Calibrator
+        self, model: Segmenter, resizing: Mapping[str, Any] | None, calibrator: Calibrator
     ) -> None:
         super().__init__()
         self.model, self.resizing, self.calibrator = model, resizing, calibrator
@@ -87,7 +84,8 @@ class _Traced(nn.Module):
         self.tiled = longest is None or model.tiling.cuts((longest, longest))
 
     def forward(self, image: Any) -> tuple[Tensor, ...]:
-        size, step = image.shape[1:3], self.resizing
+        size = image.shape[1:3]
+        step = self.resizing
         if step is not None:
             sides = _working_size(torch.stack(list(size)).double(), step).long()
             if step["type"] == "Resize":
@@ -105,8 +103,7 @@ class _Traced(nn.Module):
         return (*found, *marks) if self.tiled else found
 
     def _segment(self, image: Tensor) -> Tensor:
-        steps = self.model.data_preprocessor
-        return self.model.fused((image.permute(0, 3, 1, 2).float() - steps.mean) / steps.std)
+        return self.model.fused(self.model.normalise(image.permute(0, 3, 1, 2)))
 
 
 def _sizing(step: Mapping[str, Any]) -> Sizing | None:
@@ -131,7 +128,8 @@ def _longest_side(step: Mapping[str, Any] | None) -> int | None:
 
 def _working_size(sides: Tensor, step: Mapping[str, Any]) -> Any:
     if step["type"] == "QDLimitSize":
-        sizing, longer = _sizing(step), sides.max()
+        sizing = _sizing(step)
+        longer = sides.max()
         factor = sizing.factor(longer) if sizing else (step["max_side"] / longer).clamp(max=1)
         return (sides * factor).float().round().clamp(min=1)
     scale = sides.new_tensor(step["scale"]).expand(2)
@@ -141,13 +139,13 @@ def _working_size(sides: Tensor, step: Mapping[str, Any]) -> Any:
     return (sides * factor + 0.5).floor()
 
 
-def _require_exportable(run: Path, model: Any, steps: Sequence[Any]) -> None:
-    def known(step: Any) -> bool:
-        plain = step.type == "Resize" and step.keys() <= {"type", "scale", "keep_ratio"}
-        return plain or step.type == "QDLimitSize"
+def _require_exportable(model: Segmenter, steps: Sequence[Options]) -> None:
+    def known(step: Options) -> bool:
+        plain = step["type"] == "Resize" and step.keys() <= {"type", "scale", "keep_ratio"}
+        return plain or step["type"] == "QDLimitSize"
 
-    if len(steps) > 1 or not all(map(known, steps)) or model.data_preprocessor.test_cfg:
+    if len(steps) > 1 or not all(map(known, steps)) or model.pads:
         raise InputError(
-            f"{run} prepares images in a way that cannot be exported. Train with no padding at "
+            "This run prepares images in a way that cannot be exported. Train with no padding at "
             "test time, and at most one QDLimitSize or Resize (to a `scale`) in the test pipeline."
         )
