@@ -8,7 +8,7 @@ import copy
 import tempfile
 import unittest
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from unittest import mock
 
@@ -26,22 +26,30 @@ from stand_in import META, StandIn
 
 from qd4v_core.fitting.muon import orthogonalised
 from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.bank import Bank
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.sources import Sources, combine
+from qd4v_core.storage.feature_store import FeatureStore
 from qd4v_dense.boxes.fusion import fuse_boxes
 from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.pixels.backbone import BackboneSettings
 from qd4v_dense.pixels.columns import Columns
+from qd4v_dense.pixels.decoders import Detail, Linear, Pyramid
 from qd4v_dense.pixels.detail_fitting import _Learner
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
 from qd4v_dense.pixels.fusion import Fuser, Fusion
 from qd4v_dense.pixels.grids import count_labels, read_locations
 from qd4v_dense.pixels.heads import LinearHead
-from qd4v_dense.pixels.samples import FeatureSampler, FeatureSamples
+from qd4v_dense.pixels.passes import offer_of
+from qd4v_dense.pixels.samples import FeatureSamples, Sample
 from qd4v_dense.pixels.scores import tally
+from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
 from qd4v_dense.pixels.student import crops
-from qd4v_dense.pixels.student.head import PyramidHead
-from qd4v_dense.pixels.student.training import Schedule, Trainer
+from qd4v_dense.pixels.student.small import trainer_of
+from qd4v_dense.pixels.student.training import Schedule
+from qd4v_dense.pixels.views import View as SegmenterView
+from qd4v_dense.pixels.views import every_mask
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.recipe import Recipe
 from qd4v_tools.readout.data.dataset import ImageRef
@@ -85,15 +93,34 @@ def solve_heads(device, classes=3):
     fuser = Fuser(Fusion(balance=0.5), ["member 0", "baseline"], classes).to(device)
     columns, samples = Columns(levels_of([8], 0, 2), [0], fuser), []
     for part in (range(8), range(8, 12)):
-        sampler = FeatureSampler(200, columns.width, classes, device)
+        sampler = Sample(200, columns.width, classes, device)
         for i in part:
             counts = count_labels(masks[i], (8, 8), classes).cpu()
-            sampler.offer(counts, lambda at, i=i: [read_locations(x, at, (8, 8)) for x in maps[i]])
-        samples.append(sampler.finish())
+            sampler.put(i, counts, lambda at, i=i: [read_locations(x, at, (8, 8)) for x in maps[i]])
+        samples.append(sampler.rows())
     heads = [LinearHead([8], classes).to(device).eval() for _ in range(2)]
     fit_heads(heads, fuser, columns, *samples, SolverSettings(l2=0.01))
     fused = fuser((i, head([maps[:, i]]).softmax(dim=1)) for i, head in enumerate(heads)).detach()
     return fused.exp(), tally(fused.argmax(dim=1), masks[:, ::4, ::4], classes)[1]
+
+
+def tiny_segmenter(head, members=1, **backbone):
+    torch.manual_seed(0)
+    spec = asdict(tiny_ensemble(members).spec)
+    solver = SolverSettings(l2=0.01, steps=60, lr=0.01)
+    settings = SegmenterSettings(3, BackboneSettings(spec=spec, **backbone), head, solver=solver)
+    model = Segmenter(settings).eval()
+    model.backbone.extractor.copy_weights(BranchedExtractor(tiny_ensemble(members)))
+    return model
+
+
+def generated_stripes(count):
+    """Images of a red, a green and a blue stripe in some order, with their masks."""
+    random = torch.Generator().manual_seed(0)
+    for _ in range(count):
+        mask = torch.randperm(3, generator=random).repeat_interleave(32).expand(64, -1)
+        noise = torch.randint(50, (3, 64, 96), generator=random)
+        yield (200 * torch.eye(3)[mask].movedim(2, 0) + noise).byte(), mask
 
 
 class Agreement:
@@ -122,6 +149,41 @@ class Agreement:
 
     def test_sampling_solving_and_fusing_heads(self):
         self.agree(solve_heads)
+
+    def test_a_segmenter_is_fitted_through_a_bank_and_refitted_and_predicts(self):
+        *labelled, (unseen, truth) = generated_stripes(9)
+        for head in (Linear(in_index=(0, 1, 2, 3)), Detail(channels=16, stride=2)):
+            model, bank = tiny_segmenter(head), Bank(FeatureStore(None, 0), 1e8)
+            with self.subTest(head), self.context():
+                width = model.to(self.device).columns().width
+                train, held_out = (Sample(3000, width, 3, self.device) for _ in range(2))
+                for key, (pixels, mask) in enumerate(labelled):
+                    offer = offer_of(model, pixels, (mask + 1) % 3, 400, compute=bank.rounded)
+                    (train if key < 6 else held_out).put(key, *offer)
+                accuracies = []
+                for warm in (False, True):
+                    model.fit(train, held_out, warm)
+                    masks = every_mask(model, SegmenterView(unseen, (64, 96)), bank.exact)
+                    self.assertEqual(masks.device.type, self.device.type)
+                    accuracies.append(float((masks[-1].cpu() == truth).float().mean()))
+                    for key, (pixels, mask) in enumerate(labelled):  # the labels are corrected
+                        offer = offer_of(model, pixels, mask, 400, compute=bank.rounded)
+                        (train if key < 6 else held_out).put(key, *offer)
+                self.assertLess(accuracies[0], 0.1)
+                self.assertGreater(accuracies[1], 0.9)
+
+    def test_a_segmenters_logits_never_wait(self):
+        start = tiny_segmenter(Detail(channels=16, stride=2))
+        pixels = torch.stack([image for image, _ in generated_stripes(2)])
+
+        @torch.no_grad()
+        def work(device):
+            model = copy.deepcopy(start).to(device)
+            model(pixels)  # which folds it
+            with self.never_waiting(device):
+                return [model(pixels).exp()]
+
+        self.agree(work)
 
     def test_unlike_members_and_their_head_never_wait(self):
         ensembles = [
@@ -170,14 +232,10 @@ class Agreement:
             torch.rand(3, 70, 90, generator=random),
         )
         targets.add((255 * image).byte(), image.softmax(dim=0), None)
-        backbone = BranchedExtractor(tiny_ensemble(0))
-        widths = [level.channels for level in backbone.feature_info[0].levels]
-        start = torch.nn.ModuleList([backbone, PyramidHead([*widths, 3], 3, 2)])
+        start = tiny_segmenter(Pyramid(), 0, output_stride=32, frozen_stages=-1, norm_eval=False)
 
         def work(device):
-            body, head = trained = copy.deepcopy(start).to(device)
-            body.train_only(body.stages(), norm_eval=False)
-            trainer = Trainer(trained, lambda x: head([*body(x)[0], x]), 2, Schedule(steps=3))
+            trainer = trainer_of(copy.deepcopy(start).to(device), Schedule(steps=3))
             steps = trainer.steps_from(0, targets)
             first = next(steps)
             with self.never_waiting(device):
