@@ -45,10 +45,10 @@ class Result:
         return f"<{type(self).__name__} of a {width}x{height} image: {self._summary()}>"
 
     def _repr_jpeg_(self) -> bytes:
-        """A notebook shows this."""
+        """A notebook shows this. With no chroma subsampling, thin lines keep their colour."""
         drawn = self.plot()
         drawn.thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
-        return encode_image(drawn, "JPEG", quality=90)
+        return encode_image(drawn, "JPEG", quality=90, subsampling=0)
 
     def _values(self) -> dict[str, Any]:
         """The subclass's public fields, as plain data."""

@@ -28,7 +28,7 @@ class Origin(NamedTuple):
     def holds(self, folder: Path) -> bool:
         """Whether it lies in the folder that the run was trained on."""
         folder = folder.resolve()
-        return self.root in map(_digest, (folder, *folder.parents))
+        return any(_digest(path) == self.root for path in (folder, *folder.parents))
 
 
 def class_numbers(items: Iterable[object]) -> dict[str, str]:

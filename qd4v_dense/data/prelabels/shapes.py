@@ -53,9 +53,8 @@ def shapes_of(result: Dense) -> list[Shape]:
             frame = np.array(box)[[[0, 1], [2, 1], [2, 3], [0, 3]]]
             shape = shape._replace(rings=trace_object(masks[index], size) or [frame])
         if found.keypoints is not None:
-            shape = shape._replace(
-                keypoints=found.keypoints[index, :, :2].double().numpy().round(2)
-            )
+            points = found.keypoints[index, :, :2].double().numpy()
+            shape = shape._replace(keypoints=points.round(2))
         shapes.append(shape)
     return shapes
 
