@@ -2,7 +2,8 @@
 
 import json
 
-from qd4v_dense.pixels.task.store import load_segmenter
+from qd4v_core.storage.tensor_files import encode_tensors
+from qd4v_dense.pixels.task.store import load_segmenter, store
 from qd4v_tools.scenes import CLASSES
 
 # Points a CamVid config at the generated scenes.
@@ -26,3 +27,10 @@ def metrics_of(run):
 
 def state_of(run):
     return load_segmenter(run).model.state_dict()
+
+
+def save_segmenter(segmenter, run):
+    """For a test that has changed a loaded one."""
+    tensors, header, _ = store(segmenter)
+    content = encode_tensors("segmenter", tensors, {**header, "record": segmenter.record})
+    (run / "model.safetensors").write_bytes(content)

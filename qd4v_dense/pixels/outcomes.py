@@ -79,5 +79,5 @@ class MaskScores(Scores):
     def resampled(self, branch: str, times: np.ndarray) -> dict[str, np.ndarray]:
         return {self.metric: resampled_miou(self.tallies[branch], times)}
 
-    def interval(self, resampler: Resampler, scores: np.ndarray) -> Interval:
+    def interval(self, resampler: Resampler, scores: np.ndarray, metric: str) -> Interval:
         return resampler.of_percentage(scores, self._classes_shown)

@@ -20,7 +20,7 @@ from qd4v_core.parallel.processes import Processes
 from qd4v_core.shrinking import is_out_of_memory
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.pixels.passes import LabelledViews, capacities_of
-from qd4v_dense.pixels.task.config_files import Config
+from qd4v_dense.pixels.task.config_files import Config, copied
 from qd4v_dense.pixels.task.plugin import LOADERS, uses_solver
 from qd4v_dense.pixels.views import View
 from qd4v_dense.seg.data import registered
@@ -73,7 +73,7 @@ class Bridge:
 
     def viewer(self, steps: Sequence[Config]) -> Callable[[Image.Image], View]:
         with DefaultScope.overwrite_default_scope("mmseg"):
-            pipeline = Compose(steps)
+            pipeline = Compose(copied(steps))
 
         def view(image: Image.Image) -> View:
             packed = pipeline(as_loaded(image))
@@ -85,6 +85,7 @@ class Bridge:
         self, cfg: Config, path: Path, pairs: Sequence[Pair], processes: Processes
     ) -> QDSegmentor:
         """Builds all that training on these `pairs` will, and gives the model."""
+        cfg = copied(cfg)  # some of mmsegmentation's classes write into their settings
         with _building(path, "model"), torch.no_grad():
             model = build_segmentor(cfg).eval()
             model.fused(torch.zeros(1, 3, 64, 64))

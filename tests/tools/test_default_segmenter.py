@@ -12,15 +12,15 @@ import torch
 from mmseg.apis import inference_model, init_model
 from PIL import Image
 from samples import REAL_DATA, assert_same_state, tiny_defaults, write_values
-from seg_samples import SMALL_CROPS, metrics_of, state_of
+from seg_samples import SMALL_CROPS, metrics_of, save_segmenter, state_of
 
 import qd4v
 from qd4v_core.models import windows
 from qd4v_core.models.loading import load_extractor
-from qd4v_dense.pixels.task import training
+from qd4v_core.pipeline import training
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.report import best_of_each_size
-from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.cli import main
 
 pytestmark = pytest.mark.lengthy
@@ -45,7 +45,7 @@ def default_run(weights, scenes, tmp_path_factory):
 
 def test_the_default_says_what_it_chose_and_covers_every_member(default_run):
     metrics, log = metrics_of(default_run), (default_run / "log.txt").read_text()
-    assert metrics["outputs"][-1] == "baseline"
+    assert metrics["branches"][-1] == "baseline"
     assert len(metrics["members"]) + 1 == len(metrics["weights"]) == len(metrics["sources"]) > 1
     assert metrics["sources"][-1].startswith("test_vit")
     assert f"Branches: {', '.join(metrics['sources'])}." in log
@@ -73,13 +73,23 @@ def test_a_stopped_run_ends_as_an_unbroken_one(default_run, scenes, tmp_path, mo
 
     options = {**QUICK, "model.fusion.price": 0}
     flags = {"data": scenes, "work_dir": tmp_path, "cfg_options": options}
-    for step in ("_train", "score"):
+    for step in ("fit", "predict_reported"):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(training, step, stop)
-            qd4v.train_seg(**flags, resume=step == "score")
-    monkeypatch.setattr(training, "_train", None)
+            qd4v.train_seg(**flags, resume=step != "fit")
+    monkeypatch.setattr(training, "fit", None)
     assert qd4v.train_seg(**flags, resume=True)["scores"] == metrics_of(default_run)["scores"]
     assert_same_state(state_of(tmp_path), state_of(default_run))
+
+
+def test_with_no_config_a_run_that_is_started_from_keeps_its_kind_of_head(
+    default_run, seg_run, scenes, tmp_path
+):
+    for start, method in ((default_run, "detail"), (seg_run, "solver")):
+        flags = {"data": scenes, "load_from": start, "cfg_options": QUICK}
+        metrics = qd4v.train_seg(work_dir=tmp_path / method, **flags)
+        assert metrics["fit"]["method"] == method
+        assert metrics["sources"] == metrics_of(start)["sources"]
 
 
 def test_a_member_with_no_weight_is_not_computed(default_run, tmp_path):
@@ -101,16 +111,16 @@ def test_a_member_with_no_weight_is_not_computed(default_run, tmp_path):
 
 def test_pruning_keeps_the_scores_and_drops_the_weights(default_run, tmp_path):
     whole, one = metrics_of(default_run), qd4v.prune(default_run, keep=1, work_dir=tmp_path)
-    (name,) = one["outputs"]
-    assert one["sources"] == [whole["sources"][whole["outputs"].index(name)]]
+    (name,) = one["branches"]
+    assert one["sources"] == [whole["sources"][whole["branches"].index(name)]]
     assert one["fused"] == pytest.approx(whole["scores"][name]["mIoU"], abs=0.01)
     assert qd4v.evaluate(tmp_path)["scores"] == one["scores"]
     assert len(state_of(tmp_path)) < len(state_of(default_run))
     rows = json.loads((default_run / "subsets.json").read_text())["subsets"]
-    singles = [row["flops"] for row in rows if len(row["outputs"]) == 1]
+    singles = [row["flops"] for row in rows if len(row["branches"]) == 1]
     assert len(set(singles)) == len(singles)
-    assert [len(row["outputs"]) for row in best_of_each_size(rows)] == [1, 2, 3][: len(singles)]
-    assert best_of_each_size(rows)[0]["outputs"] == one["outputs"]
+    assert [len(row["branches"]) for row in best_of_each_size(rows)] == [1, 2, 3][: len(singles)]
+    assert best_of_each_size(rows)[0]["branches"] == one["branches"]
     assert max(singles) < rows[-1]["flops"] < sum(singles)
 
 
@@ -164,7 +174,7 @@ def test_sources_may_be_runs_files_and_scales(weights, backbone, scenes, tmp_pat
     assert found == [*branches, "test_vit@1.5"]
 
 
-def test_one_source_keeps_its_linear_head_and_one_setting_finds_thin_lines(weights, tmp_path):
+def test_one_source_gets_the_head_that_finds_thin_lines(weights, tmp_path):
     chance = np.random.default_rng(0)
     for number, split in enumerate(["train"] * 6 + ["val", "val", "test", "test"]):
         mask, (y, x) = np.zeros((64, 80), np.uint8), chance.integers(5, 55, 2)
@@ -173,8 +183,8 @@ def test_one_source_keeps_its_linear_head_and_one_setting_finds_thin_lines(weigh
         write_values(tmp_path / f"data/images/{split}/{number}.png", image.clip(0, 255))
         write_values(tmp_path / f"data/masks/{split}/{number}.png", mask)
     flags = {"data": tmp_path / "data", "backbone": weights[0]}
-    linear = qd4v.train_seg(work_dir=tmp_path / "linear", **flags)
-    options = {"model.decode_head.type": "QDDetailHead", "train_cfg.steps": 100}
+    linear = qd4v.train_seg("folder_qd.py", work_dir=tmp_path / "linear", **flags)
+    options = {"train_cfg.steps": 100}
     detail = qd4v.train_seg(work_dir=tmp_path / "detail", cfg_options=options, **flags)
     assert (linear["fit"]["method"], detail["fit"]["method"]) == ("solver", "detail")
     assert linear["fused"] < 60

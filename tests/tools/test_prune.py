@@ -17,9 +17,9 @@ def subsets_of(run):
 
 def test_the_report_sets_every_subsets_score_against_its_cost(seg_run):
     rows, report = subsets_of(seg_run), (seg_run / "report.html").read_text()
-    assert [len(row["outputs"]) for row in rows] == [1, 1, 1, 2, 2, 2, 3]
+    assert [len(row["branches"]) for row in rows] == [1, 1, 1, 2, 2, 2, 3]
     assert all(
-        f"<td>{', '.join(x['outputs'])}</td><td>{x['mIoU']:.2f}</td>" in report for x in rows
+        f"<td>{', '.join(x['branches'])}</td><td>{x['mIoU']:.2f}</td>" in report for x in rows
     )
     assert all(row["milliseconds"] > 0 for row in rows)
 
@@ -35,8 +35,8 @@ def test_the_report_sets_every_subsets_score_against_its_cost(seg_run):
 def test_the_best_held_out_subset_is_kept_whole_and_can_be_pruned_again(own_run, tmp_path):
     before, whole, best = contents(own_run), metrics_of(own_run), subsets_of(own_run)[3]
     two = prune(own_run, keep=2, work_dir=tmp_path / "two", device="cpu")
-    assert (two["outputs"], two["weights"]) == (best["outputs"], pytest.approx(best["weights"]))
-    assert all(two["scores"][name] == whole["scores"][name] for name in best["outputs"])
+    assert (two["branches"], two["weights"]) == (best["branches"], pytest.approx(best["weights"]))
+    assert all(two["scores"][name] == whole["scores"][name] for name in best["branches"])
     assert evaluate(tmp_path / "two", device="cpu") == two
     assert subsets_of(tmp_path / "two")[-1]["flops"] == best["flops"]
     sizes = [(run / "model.safetensors").stat().st_size for run in (tmp_path / "two", own_run)]
@@ -44,7 +44,7 @@ def test_the_best_held_out_subset_is_kept_whole_and_can_be_pruned_again(own_run,
     assert contents(own_run) == before
 
     one = prune(tmp_path / "two", keep=1, work_dir=tmp_path / "one", device="cpu")
-    (name,) = one["outputs"]
+    (name,) = one["branches"]
     assert one["fused"] == pytest.approx(whole["scores"][name]["mIoU"], abs=0.01)
 
 

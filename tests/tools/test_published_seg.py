@@ -65,7 +65,7 @@ def test_it_trains_resumes_and_evaluates(backbone, convnext, tmp_path, name, kin
 
     metrics = metrics_of(run)
     assert (metrics["split"], len(metrics["classes"])) == ("val", 150 if name == "ade20k" else 19)
-    assert metrics["pictures"] == {"fit": 2, "held_out": 1, "report": 1}
+    assert metrics["images"] == {"fit": 2, "held_out": 1, "report": 1}
     assert shown(metrics) == tree.shown
     assert (metrics["baseline"] is None) == metrics["fit"]["fine_tuned"] == (kind == "_finetune")
     assert (run / "report.html").is_file()
@@ -75,12 +75,14 @@ def test_it_trains_resumes_and_evaluates(backbone, convnext, tmp_path, name, kin
 
 
 @pytest.mark.parametrize("name", ["cityscapes", "ade20k"])
-def test_it_is_recognised_with_no_config(backbone, tmp_path, name):
+def test_it_is_recognised_with_no_config_of_its_own(backbone, tmp_path, name):
     tree = write_tree(tmp_path / "data", name)
-    metrics = train_seg.train_seg(data=tree.root, backbone=backbone, work_dir=tmp_path / "run")
+    metrics = train_seg.train_seg(
+        "folder_qd.py", data=tree.root, backbone=backbone, work_dir=tmp_path / "run"
+    )
     assert (metrics["split"], len(metrics["classes"])) == ("val", 150 if name == "ade20k" else 19)
     assert shown(metrics) == tree.shown
-    assert metrics["pictures"] == {"fit": 2, "held_out": 1, "report": 1}
+    assert metrics["images"] == {"fit": 2, "held_out": 1, "report": 1}
     if name == "ade20k":
         palette = load_segmenter(tmp_path / "run").labels.palette
         assert list(map(list, palette)) == get_palette("ade20k")

@@ -70,7 +70,7 @@ def test_detectron2s_data_sets_give_what_their_folder_does(darts, backbone, name
     ]
     assert main(list(map(str, words))) == 0
     found = json.loads((tmp_path / "run" / "metrics.json").read_text())
-    for key in ("classes", "scores", "pictures", "split"):
+    for key in ("classes", "scores", "images", "split"):
         assert found[key] == expected[key]
     assert qd4v.evaluate(tmp_path / "run", imports=module) == found
 
@@ -108,7 +108,7 @@ def test_mmsegmentations_data_sets_give_what_their_folder_does(
     found, expected = (
         json.loads((run / "metrics.json").read_text()) for run in (tmp_path / "run", seg_run)
     )
-    assert (found["classes"], found["pictures"]) == (expected["classes"], expected["pictures"])
+    assert (found["classes"], found["images"]) == (expected["classes"], expected["images"])
     assert found["fused"] == pytest.approx(expected["fused"], abs=0.01)
     assert qd4v.evaluate(tmp_path / "run")["fused"] == found["fused"]
     assert len(qd4v.predict(tmp_path / "run", root / "images/val", out=tmp_path / "out")) == 5

@@ -35,7 +35,9 @@ def tile_run(tmp_path_factory, backbone):
     folder = tmp_path_factory.mktemp("tiles")
     data = write(folder / "data", [(128, 128)] * 12)
     options = {"model.decode_head.in_index": (0, 1, 2, 3), "model.backbone.amp": False}
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=folder / "run", cfg_options=options)
+    qd4v.train_seg(
+        "folder_qd.py", data=data, backbone=backbone, work_dir=folder / "run", cfg_options=options
+    )
     return folder / "run"
 
 
@@ -72,7 +74,7 @@ def test_the_user_can_say_that_a_larger_image_is_a_whole_scene(tile_run, tmp_pat
 def test_whole_scenes_of_mixed_sizes_are_resized_to_one(backbone, tmp_path, caplog):
     sizes = [(4 * side, 3 * side) for side in (12, 40, 16, 32, 20, 24, 14, 36, 20, 30, 20, 30)]
     data = write(tmp_path / "data", sizes, draw_scene)
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=tmp_path / "run")
+    qd4v.train_seg("folder_qd.py", data=data, backbone=backbone, work_dir=tmp_path / "run")
     assert "taken as whole scenes" in caplog.text
     model = qd4v.load(tmp_path / "run")
     scenes = [draw_scene(size, 77) for size in ((120, 90), (1000, 750))]
@@ -91,13 +93,15 @@ def test_two_large_images_among_small_ones_cost_a_bounded_amount(draw, tmp_path,
     segmenter = load_segmenter(tmp_path / "run")
     zoom = max(scale for _, scale in segmenter.model.backbone.spec.uses)
     assert zoom * 1024 < 1500
-    learnt = segmenter.cfg.test_dataloader.dataset.pipeline[1]["learnt"]
+    learnt = segmenter.cfg["test_dataloader"]["dataset"]["pipeline"][1]["learnt"]
     assert learnt["whole_scenes"] == (draw is draw_scene)
 
 
 def test_images_that_were_shrunk_in_training_set_the_scale_of_all(backbone, tmp_path):
     data = write(tmp_path / "data", [(128, 128)] * 8)
-    qd4v.train_seg(data=data, backbone=backbone, work_dir=tmp_path / "run", max_side=64)
+    qd4v.train_seg(
+        "folder_qd.py", data=data, backbone=backbone, work_dir=tmp_path / "run", max_side=64
+    )
     predictor = qd4v.load(tmp_path / "run")._predictor
     for side in (64, 128, 600):
         assert predictor.pack(stripes((side, side), 0)[0])["inputs"][0].shape[1] == side // 2

@@ -40,7 +40,9 @@ def test_fine_tuning_beats_the_run_that_it_starts_from(scenes, seg_run, tmp_path
 
 def test_fine_tuning_starts_from_the_solved_heads(scenes, backbone, tmp_path):
     flags = {"data": scenes, "backbone": backbone, "device": "cpu"}
-    solved = train_seg(work_dir=tmp_path / "a", cfg_options={"train_cfg.refit": False}, **flags)
+    solved = train_seg(
+        "folder_qd.py", work_dir=tmp_path / "a", cfg_options={"train_cfg.refit": False}, **flags
+    )
     still = {"optim_wrapper.optimizer.lr": 0}
     tuned = sgd(tmp_path / "b", 2, still, "folder_qd_finetune.py", **flags)
     assert tuned["members"] == pytest.approx(solved["members"], abs=0.3)
@@ -61,7 +63,7 @@ def test_a_start_with_other_heads_or_classes_is_refused(scenes, seg_run, tmp_pat
 def test_each_output_trains_as_it_would_alone(scenes, backbone, tmp_path):
     flags = {"data": scenes, "backbone": backbone}
     sgd(tmp_path / "all", 4, **flags)
-    sgd(tmp_path / "one", 4, {"model.backbone.outputs": 0}, **flags)
+    sgd(tmp_path / "one", 4, {"model.backbone.branches": 0}, **flags)
     together, alone = state_of(tmp_path / "all"), state_of(tmp_path / "one")
     heads = [name for name in alone if name.startswith("decoders.0.")]
     assert_same_state(*({name: x[name] for name in heads} for x in (together, alone)))
@@ -86,8 +88,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_reads_no_image_again(
 
     unbroken = train(tmp_path / "unbroken", 2)
     train(run, 1)
-    with pytest.raises(InputError, match=r"backbone\.outputs was 'all'"):
-        train(run, 2, {"model.backbone.outputs": "members"}, resume=True)
+    with pytest.raises(InputError, match=r"backbone\.branches was 'all'"):
+        train(run, 2, {"model.backbone.branches": "members"}, resume=True)
     read, prepare = [], QDSegDataset.prepare_data
     monkeypatch.setattr(
         QDSegDataset, "prepare_data", lambda own, x: read.append(own.part) or prepare(own, x)

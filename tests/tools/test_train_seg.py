@@ -11,7 +11,7 @@ from seg_samples import SCENES, WHOLE_SCENES, metrics_of, state_of
 
 from qd4v_core.errors import InputError
 from qd4v_dense.pixels.fusion import JOINT_METHODS
-from qd4v_dense.pixels.task import preparation
+from qd4v_dense.pixels.task import segmentation
 from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_tools.cli import main
@@ -31,7 +31,7 @@ def rewrite_masks(folder, change):
 def test_a_run_holds_what_the_contract_says(seg_run):
     metrics = metrics_of(seg_run)
     head = {key: metrics[key] for key in ("format", "task", "split", "metric")}
-    assert head == {"format": 1, "task": "segmentation", "split": "test", "metric": "mIoU"}
+    assert head == {"format": 2, "task": "segmentation", "split": "test", "metric": "mIoU"}
     assert metrics["classes"] == list(CLASSES)
     assert (len(metrics["members"]), len(metrics["weights"])) == (2, 3)
     assert sum(metrics["weights"]) == pytest.approx(1)
@@ -58,13 +58,13 @@ def test_the_script_is_the_command_and_is_quiet(scenes, backbone, seg_run, tmp_p
 
 
 def test_the_solver_runs_the_trunk_once_for_each_image(scenes, backbone, tmp_path, monkeypatch):
-    monkeypatch.setattr("qd4v_dense.pixels.task.evaluation.write_report", lambda *_: None)
+    monkeypatch.setattr("qd4v_core.pipeline.training.write_results", lambda *_: {})
     monkeypatch.setenv("QD4V_CACHE_GB", "0")
     calls = []
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, *_: calls.append(1) if getattr(module, "in_channels", 0) == 3 else None
     ):
-        train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
+        train_seg("folder_qd.py", data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
     assert len(calls) == 16 + 5 + 5 + 1  # and a dry run
 
 
@@ -98,7 +98,7 @@ def test_the_published_head_reads_the_last_stage_and_fuses_the_members(scenes, b
         work_dir=tmp_path,
         cfg_options=SCENES,
     )
-    assert load_segmenter(tmp_path).model.decode_head.in_channels == [96]
+    assert load_segmenter(tmp_path).model.decoders[0].layers.channels == [96]
     assert (metrics["weights"][-1], metrics["fit"]["balance"]) == (0, 0)
 
 
@@ -109,7 +109,7 @@ def test_a_rival_decoder_changes_the_fusion_but_not_the_outputs(
     usual = metrics_of(seg_run)
     options = {"model.fusion.method": method, "model.fusion.balance": usual["fit"]["balance"]}
     flags = {"data": scenes, "backbone": backbone, "device": "cpu"}
-    metrics = train_seg(work_dir=tmp_path, cfg_options=options, **flags)
+    metrics = train_seg("folder_qd.py", work_dir=tmp_path, cfg_options=options, **flags)
     assert metrics["members"] == pytest.approx(usual["members"], abs=0.01)
     assert metrics["weights"] == pytest.approx([1 / 3] * 3)
     assert usual["fused"] != metrics["fused"] > 0.9 * usual["fused"]
@@ -123,9 +123,11 @@ def test_a_rival_decoder_changes_the_fusion_but_not_the_outputs(
 def test_one_output_alone_scores_what_it_scores_in_the_ensemble(
     scenes, backbone, seg_run, tmp_path
 ):
-    options = {"model.backbone.outputs": "baseline"}
+    options = {"model.backbone.branches": "baseline"}
     options["model.fusion.balance"] = metrics_of(seg_run)["fit"]["balance"]
-    metrics = train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, cfg_options=options)
+    metrics = train_seg(
+        "folder_qd.py", data=scenes, backbone=backbone, work_dir=tmp_path, cfg_options=options
+    )
     assert (metrics["members"], metrics["weights"]) == ([], [1])
     assert metrics["fused"] == pytest.approx(metrics["baseline"], abs=1e-3)
     assert metrics["baseline"] == pytest.approx(metrics_of(seg_run)["baseline"], abs=0.3)
@@ -133,7 +135,9 @@ def test_one_output_alone_scores_what_it_scores_in_the_ensemble(
 
 def test_the_reported_labels_change_nothing_that_is_fitted(own_scenes, backbone, seg_run, tmp_path):
     rewrite_masks(own_scenes / "masks" / "test", lambda values: (values + 1) % 6)
-    metrics = train_seg(data=own_scenes, backbone=backbone, work_dir=tmp_path / "r", device="cpu")
+    metrics = train_seg(
+        "folder_qd.py", data=own_scenes, backbone=backbone, work_dir=tmp_path / "r", device="cpu"
+    )
     assert metrics["fused"] < 15
     assert_same_state(state_of(tmp_path / "r"), state_of(seg_run))
 
@@ -144,7 +148,9 @@ def test_colours_give_the_same_result_and_are_mapped_back(own_scenes, backbone, 
     table = [f"{name},{r},{g},{b}" for name, (r, g, b) in zip(CLASSES, colours, strict=True)]
     (tmp_path / "table.csv").write_text("\n".join(table))
     flags = {"data": own_scenes, "backbone": backbone, "device": "cpu"}
-    metrics = train_seg(work_dir=tmp_path / "run", classes=tmp_path / "table.csv", **flags)
+    metrics = train_seg(
+        "folder_qd.py", work_dir=tmp_path / "run", classes=tmp_path / "table.csv", **flags
+    )
     assert metrics["scores"] == metrics_of(seg_run)["scores"]
     assert metrics["mask_values"][1:3] == ["#090909", "#0000ff"]
 
@@ -164,7 +170,7 @@ def test_masks_of_0_and_255_are_two_classes(own_scenes, backbone, tmp_path, caps
     rewrite_masks(own_scenes / "masks", lambda values: np.where(values == 0, 0, 255))
     (own_scenes / "classes.txt").write_text("<script>sky</script>\nground\n")
     flags = ["--data", own_scenes, "--backbone", backbone, "--work-dir", tmp_path / "run"]
-    assert main(["train-seg", *map(str, flags), "--max-side", "64"]) == 0
+    assert main(["train-seg", "folder_qd.py", *map(str, flags), "--max-side", "64"]) == 0
     assert metrics_of(tmp_path / "run")["fused"] > 80
     for text in (capsys.readouterr().out, (tmp_path / "run" / "log.txt").read_text()):
         assert "the mask values 0, 255" in text
@@ -176,8 +182,12 @@ def test_masks_of_0_and_255_are_two_classes(own_scenes, backbone, tmp_path, caps
 
 def test_polygons_train_as_their_masks_do(backbone, tmp_path):
     flags = {"backbone": backbone, "device": "cpu", "cfg_options": {"train_cfg.l2": 0.01}}
-    painted = train_seg(data=write_coco(tmp_path / "coco"), work_dir=tmp_path / "a", **flags)
-    drawn = train_seg(data=write_masks(tmp_path / "masks"), work_dir=tmp_path / "b", **flags)
+    painted = train_seg(
+        "folder_qd.py", data=write_coco(tmp_path / "coco"), work_dir=tmp_path / "a", **flags
+    )
+    drawn = train_seg(
+        "folder_qd.py", data=write_masks(tmp_path / "masks"), work_dir=tmp_path / "b", **flags
+    )
     assert (painted["classes"], painted["scores"]) == (NAMES, drawn["scores"])
     assert evaluate(tmp_path / "a", device="cpu") == painted
     assert (
@@ -194,9 +204,13 @@ def test_unsplit_images_of_mixed_sizes_work(backbone, tmp_path):
     (tmp_path / "classes.txt").write_text("\n".join(CLASSES))
     options = {"train_dataloader.batch_size": 3, "train_cfg.max_locations": 500}
     metrics = train_seg(
-        data=tmp_path, backbone=backbone, work_dir=tmp_path / "run", cfg_options=options
+        "folder_qd.py",
+        data=tmp_path,
+        backbone=backbone,
+        work_dir=tmp_path / "run",
+        cfg_options=options,
     )
-    assert (metrics["split"], metrics["pictures"]["report"]) == ("cross-validation", 12)
+    assert (metrics["split"], metrics["images"]["report"]) == ("cross-validation", 12)
     assert evaluate(tmp_path / "run") == metrics
 
 
@@ -204,7 +218,8 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
     cut = tmp_path / "cut.safetensors"
     cut.write_bytes(backbone.read_bytes()[:-9])
     before = contents(own_run)
-    command = ["train-seg", "--data", own_scenes, "--backbone", backbone, "--work-dir", own_run]
+    inputs = ["--data", own_scenes, "--backbone", backbone, "--work-dir", own_run]
+    command = ["train-seg", "folder_qd.py", *inputs]
     assert "already holds a run" in refused(*command)
     assert "the seed was 0" in refused(*command, "--resume", "--seed", 1)
     for flags, cause in [
@@ -213,14 +228,17 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
         (["--backbone", "resnet19"], "Did you mean"),
         (["--backbone", cut], "cut off"),
         (["--backbone", own_run / "model.safetensors"], "is an input"),
-        (["nothing.py"], "nothing.py does not exist"),
-        (["configs/cityscapes_qd.py"], "beside gtFine/train/**/*_gtFine_labelIds"),
         (["--cfg-options", "train_cfg.memory_gb=1"], "Raise it"),
         (["--cfg-options", "train_cfg.l2=strong"], "train_cfg.l2"),
         (["--cfg-options", "model.decode_head.in_index=[1,2]"], "ending with 3"),
         (["--cfg-options", "model.decode_head.in_index=[1,2"], "in_index"),
         (["--cfg-options", "optim_wrapper.optimizer.type=Nope"], "optim_wrapper cannot be built"),
         (["--cfg-options", "train_dataloader.sampler.type=InfiniteSampler"], "DefaultSampler"),
+        (["--cfg-options", "val_dataloader.num_workers=many"], "num_workers"),
+        (
+            ["--cfg-options", "val_dataloader.dataset.pipeline.0.type=QDLoadPicture"],
+            "'QDLoadImage'",
+        ),
         (["--cfg-options", "dataset.classes=5"], "dataset.classes"),
         (["--cfg-options", "dataset.splits=5"], "dataset.splits"),
         (["--load-from", "nothing.pth"], "nothing.pth is not a folder"),
@@ -234,6 +252,11 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
         (["--device", "gpu"], "not a device"),
     ]:
         assert cause in refused(*command, "--overwrite", *flags)
+    for config, cause in [
+        ("nothing.py", "nothing.py does not exist"),
+        ("configs/cityscapes_qd.py", "beside gtFine/train/**/*_gtFine_labelIds"),
+    ]:
+        assert cause in refused("train-seg", config, *inputs, "--overwrite")
     (own_scenes / "images" / "test" / "scene_0025.jpg").write_bytes(b"")
     write_values(own_scenes / "masks" / "train" / "scene_0000.png", [[0]])
     message = refused(*command, "--overwrite")
@@ -245,8 +268,8 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
 def test_a_large_data_set_has_its_config_tried_first_and_gives_the_same_run(
     scenes, backbone, seg_run, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(preparation, "_SLOW_TO_CHECK", 0)
-    train_seg(data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
+    monkeypatch.setattr(segmentation, "_SLOW_TO_CHECK", 0)
+    train_seg("folder_qd.py", data=scenes, backbone=backbone, work_dir=tmp_path, device="cpu")
     assert_same_state(state_of(tmp_path), state_of(seg_run))
 
 
@@ -261,7 +284,7 @@ def test_a_large_data_set_has_its_config_tried_first_and_gives_the_same_run(
 def test_on_a_large_data_set_only_a_wrong_config_is_refused_before_the_masks_are_read(
     own_scenes, backbone, tmp_path, monkeypatch, head, first_fault
 ):
-    monkeypatch.setattr(preparation, "_SLOW_TO_CHECK", 0)
+    monkeypatch.setattr(segmentation, "_SLOW_TO_CHECK", 0)
     for kind in ("images", "masks"):
         (own_scenes / kind / "train" / "broken.png").write_text("no image")
     head = {"_delete_": True, "in_channels": 96, "in_index": 3, **head}
@@ -276,7 +299,9 @@ def test_on_a_large_data_set_only_a_wrong_config_is_refused_before_the_masks_are
 
 
 def test_resuming_a_finished_run_only_scores_it(scenes, backbone, seg_run, own_run):
-    metrics = train_seg(data=scenes, backbone=backbone, work_dir=own_run, device="cpu", resume=True)
+    metrics = train_seg(
+        "folder_qd.py", data=scenes, backbone=backbone, work_dir=own_run, device="cpu", resume=True
+    )
     assert "fitted already" in (own_run / "log.txt").read_text()
     assert metrics["fused"] == metrics_of(seg_run)["fused"]
     assert_same_state(state_of(own_run), state_of(seg_run))
@@ -285,5 +310,5 @@ def test_resuming_a_finished_run_only_scores_it(scenes, backbone, seg_run, own_r
 @pytest.mark.slow
 def test_values_to_ignore_are_read_from_the_flag(scenes, backbone, tmp_path):
     flags = ["--data", scenes, "--backbone", backbone, "--work-dir", tmp_path, "--device", "cpu"]
-    assert main(["train-seg", *map(str, flags), "--ignore-index", "254,255"]) == 0
-    assert list(load_segmenter(tmp_path).cfg.dataset.ignore_index) == [254, 255]
+    assert main(["train-seg", "folder_qd.py", *map(str, flags), "--ignore-index", "254,255"]) == 0
+    assert list(load_segmenter(tmp_path).labels.ignore_index) == [254, 255]

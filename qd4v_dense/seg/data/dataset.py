@@ -15,6 +15,7 @@ from qd4v_core.errors import InputError, all_at_once, require
 from qd4v_core.storage.upgrades import upgraded_config
 from qd4v_dense.data.masks.data import SETTINGS, examine, settled_labels
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.pixels.task.config_files import copied
 from qd4v_dense.pixels.task.data import open_data, with_named_classes
 
 PARTS = ("fit", "held_out", "report")
@@ -89,7 +90,7 @@ def loader_of(
     the other processes.
     """
     with DefaultScope.overwrite_default_scope("mmseg"):
-        dataset = DATASETS.build({**section["dataset"], "pairs": pairs})
+        dataset = DATASETS.build({**copied(section["dataset"]), "pairs": pairs})
         return Runner.build_dataloader({**section, "dataset": dataset}, seed, *more, **rest)
 
 

@@ -71,10 +71,10 @@ def test_every_subset_has_the_score_of_its_weights_and_the_best_of_a_size_comes_
     fuser, record = calibrated(logits, counts, balance=0)
     rows = record["subsets"]
     every = {subset for size in (1, 2, 3) for subset in combinations(fuser.names, size)}
-    assert {tuple(row["outputs"]) for row in rows} == every
-    assert rows == sorted(rows, key=lambda row: (len(row["outputs"]), -row["mIoU"]))
+    assert {tuple(row["branches"]) for row in rows} == every
+    assert rows == sorted(rows, key=lambda row: (len(row["branches"]), -row["mIoU"]))
     for row in rows:
-        pairs = zip(row["outputs"], row["weights"], strict=True)
+        pairs = zip(row["branches"], row["weights"], strict=True)
         fused = sum(w * logits[fuser.names.index(name)].softmax(dim=1) for name, w in pairs)
         literal = jaccard_score(counts.argmax(dim=1), fused.argmax(dim=1), average="macro")
         assert row["mIoU"] == pytest.approx(100 * literal)
@@ -83,4 +83,4 @@ def test_every_subset_has_the_score_of_its_weights_and_the_best_of_a_size_comes_
 def test_among_many_outputs_subsets_grow_from_the_best():
     rows = calibrated(*noisy(9))[1]["subsets"]
     assert len(rows) == sum(range(10))
-    assert all("member 0" in row["outputs"] for row in rows[9:])
+    assert all("member 0" in row["branches"] for row in rows[9:])

@@ -2,7 +2,7 @@ import pytest
 import seg_samples  # noqa: F401
 import torch
 
-from qd4v_dense.pixels.passes import by_tile, whole_grid
+from qd4v_dense.pixels.offers import by_tile, whole_grid
 from qd4v_dense.pixels.tiles import Tiling
 
 

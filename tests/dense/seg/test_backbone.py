@@ -18,7 +18,7 @@ IMAGES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.mark.parametrize(
-    ("outputs", "chosen"),
+    ("branches", "chosen"),
     [
         ("all", [0, 1, 2]),
         ("members", [0, 1]),
@@ -27,9 +27,9 @@ IMAGES = torch.randn(2, 3, 50, 70, generator=torch.Generator().manual_seed(0))
         (["baseline", 0], [0, 2]),
     ],
 )
-def test_each_chosen_output_has_the_trunks_maps_and_its_own(backbone, outputs, chosen):
+def test_each_chosen_output_has_the_trunks_maps_and_its_own(backbone, branches, chosen):
     shared, last = load_ensemble(backbone, 16)(IMAGES)
-    found = QDBackbone(str(backbone), outputs).pyramids(IMAGES)
+    found = QDBackbone(str(backbone), branches).pyramids(IMAGES)
     expected = {position: [*shared, last[i]] for position, i in enumerate(chosen)}
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
@@ -100,7 +100,7 @@ def test_with_a_spec_the_source_is_read_only_to_initialise(backbone):
 
 
 def test_a_member_that_does_not_exist_is_refused(backbone):
-    with pytest.raises(InputError, match=r"outputs\) is 2"):
+    with pytest.raises(InputError, match="branches is 2"):
         QDBackbone(str(backbone), 2)
 
 

@@ -39,13 +39,13 @@ def test_the_fusion_is_fitted_on_a_part_of_train_that_sgd_does_not_see(
     cfg.train_cfg = {"type": "IterBasedTrainLoop", "max_iters": 2}
     cfg.update(work_dir=str(tmp_path), experiment_name=tmp_path.name, log_level="ERROR")
     cfg.visualizer.name, cfg.model.data_preprocessor = tmp_path.name, {"size_divisor": 32}
-    fused_on, fit = set(), hooks.fit_fusion
+    fused_on, views_in = set(), hooks.views_in
 
-    def watched(model, loader, seed):
+    def watched(loader):
         fused_on.update(files_in(loader))
-        return fit(model, loader, seed)
+        return views_in(loader)
 
-    monkeypatch.setattr(hooks, "fit_fusion", watched)
+    monkeypatch.setattr(hooks, "views_in", watched)
     (runner := Runner.from_cfg(cfg)).train()
     trained_on = files_in(runner.train_loop.dataloader_iterator._dataloader)
     assert fused_on

@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,15 +21,20 @@ from qd4v_core.data.decoding.images import read_image
 from qd4v_core.models.loading import load_ensemble
 from qd4v_dense.pixels.fusion import JOINT_METHODS
 from qd4v_dense.pixels.task.predictor import Predictor
-from qd4v_dense.pixels.task.store import build_model, load_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.seg.metric import QDMetric
+from qd4v_dense.seg.segmentor import build_segmentor
 from qd4v_dense.seg.tta import QDTTAModel
 from qd4v_tools.scenes import draw_scene
 
 
 @pytest.fixture
 def segmenter(seg_run):
-    return load_segmenter(seg_run)
+    """As mmsegmentation builds it."""
+    plain = load_segmenter(seg_run)
+    model = build_segmentor(plain.cfg).eval()
+    model.load_state_dict(plain.model.state_dict())
+    return replace(plain, model=model, cfg=Config(plain.cfg))
 
 
 def batches(segmenter):
@@ -43,14 +49,21 @@ def test_the_backbone_sees_rgb_with_the_checkpoints_statistics(segmenter, backbo
     torch.testing.assert_close(data["inputs"][0], literal)
 
 
+@torch.no_grad()
+def test_it_gives_exactly_what_the_plain_segmenter_does(segmenter, seg_run):
+    (sample,) = segmenter.model.test_step(next(iter(batches(segmenter))))
+    pixels = torch.tensor(np.array(read_image(sample.img_path))).permute(2, 0, 1).contiguous()
+    assert torch.equal(load_segmenter(seg_run).model(pixels[None])[0], sample.seg_logits.data)
+
+
 def stock_twin(segmenter, output, test_cfg):
     """One output, as a stock EncoderDecoder with the same weights."""
     model, settings = segmenter.model, copy.deepcopy(segmenter.cfg.model)
-    settings.backbone.outputs = [0, 1, "baseline"][output]
+    settings.backbone.branches = [0, 1, "baseline"][output]
     settings.decode_head.in_channels = model.decode_head.in_channels
     settings.update(type="EncoderDecoder", test_cfg=test_cfg)
     del settings.fusion
-    twin = build_model(Config({"model": settings})).eval()
+    twin = build_segmentor(Config({"model": settings})).eval()
     twin.data_preprocessor = model.data_preprocessor
     twin.backbone.trunk.load_state_dict(model.backbone.trunk.state_dict())
     twin.backbone.branches[0].load_state_dict(model.backbone.branches[output].state_dict())
@@ -117,7 +130,7 @@ def test_a_tiled_image_is_scored_like_a_whole_one(segmenter):
 @pytest.mark.parametrize("method", JOINT_METHODS)
 def test_only_a_joint_heads_loss_moves_the_backbone(segmenter, method):
     segmenter.cfg.model.fusion.method, segmenter.cfg.model.backbone.frozen_stages = method, 3
-    model = build_model(segmenter.cfg).train()
+    model = build_segmentor(segmenter.cfg).train()
     losses = model.loss(**model.data_preprocessor(next(iter(batches(segmenter))), True))
     losses["member_0.decode.loss_ce"].backward()
     assert all(x.grad is None for x in model.backbone.parameters())

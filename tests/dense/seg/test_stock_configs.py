@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from samples import assert_same_state, slow, tiny_ensemble, write_values
+from seg_samples import save_segmenter
 
 import qd4v_dense.seg  # noqa: F401
 
@@ -20,9 +21,10 @@ from mmseg.apis import inference_model, init_model, show_result_pyplot
 from mmseg.structures import SegDataSample
 
 from qd4v_core.models.loading import save_ensemble
-from qd4v_dense.pixels.task.store import build_model, load_segmenter, save_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.seg.backbone import QDBackbone
 from qd4v_dense.seg.data.dataset import QDSegDataset
+from qd4v_dense.seg.segmentor import build_segmentor
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict
 from qd4v_tools.scenes import CLASSES, draw_scene
@@ -81,7 +83,7 @@ def test_a_stock_config_trains_on_one_member(
 ):
     lines = (
         "model = dict(backbone=dict(_delete_=True, type='QDBackbone', "
-        f"source={resnet18!r}, outputs=1, output_stride={stride}))"
+        f"source={resnet18!r}, branches=1, output_stride={stride}))"
     )
     runner = stock_runner(name, lines, converted_cityscapes, tmp_path)
     model = runner.train()
@@ -136,7 +138,7 @@ def test_stock_heads_are_repeated_trained_and_fused(backbone, name, method):
         pytest.skip("features are not fused through a neck")
     settings = {"type": "QDSegmentor", "backbone": {"type": "QDBackbone", "source": str(backbone)}}
     settings.update(DECODERS[name], fusion={"method": method})
-    model = build_model(Config({"model": settings}))
+    model = build_segmentor(Config({"model": settings}))
     images, samples = torch.randn(2, 3, 40, 56), [SegDataSample() for _ in range(2)]
     for sample, mask in zip(samples, torch.randint(2, (2, 1, 40, 56)), strict=True):
         sample.gt_sem_seg = PixelData(data=mask)
@@ -185,7 +187,7 @@ def test_the_inference_functions_and_the_visualiser_read_a_moved_run(own_run, sc
 def test_the_stock_way_to_test_scores_and_draws_a_run(seg_run, own_run, tmp_path, tta):
     sliding = {"mode": "slide", "crop_size": (75, 80), "stride": (40, 40)}
     segmenter = load_segmenter(own_run)
-    segmenter.cfg.model.test_cfg.update(sliding)
+    segmenter.cfg["model"]["test_cfg"].update(sliding)
     save_segmenter(segmenter, own_run)
     expected = evaluate(own_run, tta=tta)["fused"]
 

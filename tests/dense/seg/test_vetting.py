@@ -11,8 +11,8 @@ from seg_samples import SMALL_CROPS
 import qd4v
 from qd4v_core.errors import InputError
 from qd4v_core.storage.tensor_files import read_tensors, write_tensors
-from qd4v_dense.pixels.task.store import read_segmenter
-from qd4v_dense.seg.vetting import vet
+from qd4v_dense.pixels.task.store import load_segmenter
+from qd4v_dense.pixels.task.vetting import vet
 
 
 class Touch:
@@ -82,7 +82,7 @@ def test_a_runs_other_files_are_not_executed(own_run, scenes, backbone, tmp_path
     ],
 )
 def test_only_text_can_name_a_file(seg_run, setting, allowed):
-    config = read_segmenter(seg_run / "model.safetensors")[1].to_dict()
+    config = load_segmenter(seg_run).cfg
     config["model"]["decode_head"] |= setting
     if allowed:
         assert vet(config, "here") is None
@@ -99,7 +99,7 @@ def test_a_head_with_stochastic_depth_trains_and_is_scored_again(scenes, backbon
 
     head = {"_delete_": True, "type": "DeepHead", "channels": 4, "drop_path_rate": 0.1}
     options = {**SMALL_CROPS, "train_cfg.max_iters": 1, "model.decode_head": head}
-    options |= {"model.decode_head.in_channels": 96, "model.backbone.outputs": "baseline"}
+    options |= {"model.decode_head.in_channels": 96, "model.backbone.branches": "baseline"}
     flags = {"data": scenes, "backbone": backbone, "work_dir": tmp_path, "cfg_options": options}
     trained = qd4v.train_seg("folder_qd_sgd.py", **flags)
     assert qd4v.evaluate(tmp_path)["fused"] == pytest.approx(trained["fused"])
