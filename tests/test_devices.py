@@ -172,16 +172,16 @@ class Agreement:
                 self.assertLess(accuracies[0], 0.1)
                 self.assertGreater(accuracies[1], 0.9)
 
-    def test_a_segmenters_logits_never_wait(self):
+    def test_a_segmenters_heads_never_wait(self):
         start = tiny_segmenter(Detail(channels=16, stride=2))
         pixels = torch.stack([image for image, _ in generated_stripes(2)])
 
         @torch.no_grad()
         def work(device):
             model = copy.deepcopy(start).to(device)
-            model(pixels)  # which folds it
+            fused = model(pixels).exp()  # which folds it, and waits to read the fusion's weights
             with self.never_waiting(device):
-                return [model(pixels).exp()]
+                return [fused, *dict(model.logits(model.normalise(pixels))).values()]
 
         self.agree(work)
 
