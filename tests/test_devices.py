@@ -26,10 +26,8 @@ from stand_in import META, StandIn
 
 from qd4v_core.fitting.muon import orthogonalised
 from qd4v_core.models.accel.folding import folded_copy
-from qd4v_core.models.bank import Bank
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.sources import Sources, combine
-from qd4v_core.storage.feature_store import FeatureStore
 from qd4v_dense.boxes.fusion import fuse_boxes
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.pixels.backbone import BackboneSettings
@@ -46,8 +44,7 @@ from qd4v_dense.pixels.samples import FeatureSamples, Sample
 from qd4v_dense.pixels.scores import tally
 from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
 from qd4v_dense.pixels.student import crops
-from qd4v_dense.pixels.student.small import trainer_of
-from qd4v_dense.pixels.student.training import Schedule
+from qd4v_dense.pixels.student.training import Schedule, Trainer
 from qd4v_dense.pixels.views import View as SegmenterView
 from qd4v_dense.pixels.views import every_mask
 from qd4v_pretrain.data.folders import ImageFiles
@@ -150,24 +147,24 @@ class Agreement:
     def test_sampling_solving_and_fusing_heads(self):
         self.agree(solve_heads)
 
-    def test_a_segmenter_is_fitted_through_a_bank_and_refitted_and_predicts(self):
+    def test_a_segmenter_is_fitted_and_refitted_and_predicts(self):
         *labelled, (unseen, truth) = generated_stripes(9)
         for head in (Linear(in_index=(0, 1, 2, 3)), Detail(channels=16, stride=2)):
-            model, bank = tiny_segmenter(head), Bank(FeatureStore(None, 0), 1e8)
+            model = tiny_segmenter(head)
             with self.subTest(head), self.context():
                 width = model.to(self.device).columns().width
                 train, held_out = (Sample(3000, width, 3, self.device) for _ in range(2))
                 for key, (pixels, mask) in enumerate(labelled):
-                    offer = offer_of(model, pixels, (mask + 1) % 3, 400, compute=bank.rounded)
+                    offer = offer_of(model, pixels, (mask + 1) % 3, 400)
                     (train if key < 6 else held_out).put(key, *offer)
                 accuracies = []
                 for warm in (False, True):
                     model.fit(train, held_out, warm)
-                    masks = every_mask(model, SegmenterView(unseen, (64, 96)), bank.exact)
+                    masks = every_mask(model, SegmenterView(unseen, (64, 96)))
                     self.assertEqual(masks.device.type, self.device.type)
                     accuracies.append(float((masks[-1].cpu() == truth).float().mean()))
                     for key, (pixels, mask) in enumerate(labelled):  # the labels are corrected
-                        offer = offer_of(model, pixels, mask, 400, compute=bank.rounded)
+                        offer = offer_of(model, pixels, mask, 400)
                         (train if key < 6 else held_out).put(key, *offer)
                 self.assertLess(accuracies[0], 0.1)
                 self.assertGreater(accuracies[1], 0.9)
@@ -235,7 +232,7 @@ class Agreement:
         start = tiny_segmenter(Pyramid(), 0, output_stride=32, frozen_stages=-1, norm_eval=False)
 
         def work(device):
-            trainer = trainer_of(copy.deepcopy(start).to(device), Schedule(steps=3))
+            trainer = Trainer(copy.deepcopy(start).to(device), Schedule(steps=3))
             steps = trainer.steps_from(0, targets)
             first = next(steps)
             with self.never_waiting(device):

@@ -15,7 +15,6 @@ from torch.nn import functional as F
 from qd4v_core.devices import send
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.accel.tiled_conv import kernel_bytes
-from qd4v_core.models.digests import digest_of_module, key_of
 from qd4v_core.models.windows import fitting_side
 
 Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
@@ -204,6 +203,9 @@ class FeatureExtractor(nn.Module, ABC):
 
     def path_to(self, name: str) -> tuple[str, str]:
         """The input that a frozen stage's map comes from, and a digest of the layers on the way."""
+        # Imported here, so that a network runs where only torch and timm are installed.
+        from qd4v_core.models.digests import digest_of_module, key_of
+
         stages = self.stages_for([name])
         digests = self._digests
         for stage in stages:

@@ -77,7 +77,7 @@ class Distiller:
         schedule: Schedule,
     ) -> None:
         self.teacher, self.student, self.images, self.schedule = teacher, student, images, schedule
-        self.trainer = trainer_of(student, schedule)
+        self.trainer = Trainer(student, schedule)
         self.trained: nn.Module = self.trainer.trained
         self.optimiser: torch.optim.Optimizer = self.trainer.optimiser
 
@@ -91,17 +91,6 @@ class Distiller:
     def _steps(self, first: int, targets: Targets, cleaning: ExitStack) -> Iterator[Tensor]:
         with cleaning:
             yield from self.trainer.steps_from(first, targets)
-
-
-def trainer_of(model: Segmenter, schedule: Schedule) -> Trainer:
-    decoder = model.decoders[0]
-
-    def segment(images: Tensor) -> Tensor:
-        inputs = model.normalise(255 * images).contiguous(memory_format=torch.channels_last)
-        return decoder.coarse_logits(model.extract_feat(inputs)[0])
-
-    trained = nn.ModuleList([model.backbone, decoder.decode_head])
-    return Trainer(trained, segment, decoder.layers.stride, schedule)
 
 
 def targets_of(

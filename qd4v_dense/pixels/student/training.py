@@ -1,6 +1,6 @@
 """Trains a whole network on crops and their targets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +10,7 @@ from qd4v_core.devices import choose_dtype, fused_steps, send
 from qd4v_core.fitting.optimisers import lr_factor
 from qd4v_core.parallel.prefetching import ahead
 from qd4v_core.settings import SEED, setting
+from qd4v_dense.pixels.segmenter import Segmenter
 from qd4v_dense.pixels.student.crops import Targets
 
 BATCH = 6
@@ -29,40 +30,38 @@ class Schedule:
 
 
 class Trainer:
-    """`segment` takes RGB in [0, 1] through the two modules of `trained`, a backbone and a head,
-    to logits on a grid of this `stride`.
-    """
+    """Of a segmenter with one branch. `trained` has its backbone and its head."""
 
-    def __init__(
-        self,
-        trained: nn.ModuleList,
-        segment: Callable[[Tensor], Tensor],
-        stride: int,
-        schedule: Schedule,
-    ) -> None:
-        self.trained, self.segment, self.stride, self.schedule = trained, segment, stride, schedule
+    def __init__(self, model: Segmenter, schedule: Schedule) -> None:
+        self.model = model
+        self.schedule = schedule
+        self.trained = trained = nn.ModuleList([model.backbone, model.decoders[0].decode_head])
         trained.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         groups = [{"params": list(part.parameters())} for part in trained]
-        self.device = groups[0]["params"][0].device
-        fused = fused_steps(self.device)
+        fused = fused_steps(model.device)
         self.optimiser = torch.optim.AdamW(
             groups, schedule.lr, (0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=fused
         )
 
     def steps_from(self, first: int, targets: Targets) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""
-        schedule, device = self.schedule, self.device
+        model, schedule = self.model, self.schedule
+        device = model.device
+        decoder = model.decoders[0]
         weights = (targets.pixels.max() / targets.pixels.clamp(min=1)).clamp(max=1e4) ** _BALANCE
         weights = weights.to(device)
         dtype = choose_dtype("auto", device)
         self.trained.train()
         steps = range(first, schedule.steps)
-        batches = (targets.batch(schedule.seed, step, BATCH, self.stride) for step in steps)
+        batches = (
+            targets.batch(schedule.seed, step, BATCH, decoder.layers.stride) for step in steps
+        )
         # On a CPU, cutting crops meanwhile would only take the network's cores.
         for step, batch in enumerate(batches if device.type == "cpu" else ahead(batches), first):
             images, wanted = (send(x, device) for x in batch)
+            inputs = model.normalise(255 * images).contiguous(memory_format=torch.channels_last)
             with torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16):
-                logits = self.segment(images)
+                logits = decoder.coarse_logits(model.extract_feat(inputs)[0])
             loss = student_loss(logits.float(), wanted, weights)
             loss.backward()
             lr = schedule.lr * lr_factor(step, schedule.steps, 0.05)
