@@ -12,11 +12,10 @@ import json
 import re
 import resource
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
@@ -28,22 +27,31 @@ from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
 from machine import cold_cache, count_flops, describe_machine, matrix_rates
 
-from qd4v_core import runs
+from qd4v_core.data.roles import Parts
 from qd4v_core.devices import choose_device
+from qd4v_core.models.bank import Bank
+from qd4v_core.parallel.processes import Processes
+from qd4v_core.pipeline.task import Resources
+from qd4v_core.pipeline.training import prepare
+from qd4v_core.storage.checkpoints import Checkpoints
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.backbone import QDBackbone
-from qd4v_dense.det.task.preparation import Choices, prepare
-from qd4v_dense.det.task.settings import read_config
-from qd4v_dense.det.task.trainer import Job, build_optimiser, train
+from qd4v_dense.det.task.detection import Detection
+from qd4v_dense.det.task.settings import variant
+from qd4v_dense.det.task.trainer import build_optimiser, train
 from qd4v_tools.console import find_config, run_command, split_options
 
 
 def stock_model(cfg: CfgNode, ours: QDBackbone, output: int) -> GeneralizedRCNN:
-    cfg, depth = cfg.clone(), int(ours.spec.architecture.removeprefix("resnet"))
-    cfg.MODEL.BACKBONE.NAME = "build_resnet_fpn_backbone"
     levels, (stem, *stages) = ours.levels[output], ours.extractor.select([output]).stages()
-    cfg.MODEL.RESNETS.update(DEPTH=depth, STRIDE_IN_1X1=False, OUT_FEATURES=list(levels))
-    cfg.MODEL.RESNETS.RES2_OUT_CHANNELS = levels["res2"].channels
+    resnet = {
+        "MODEL.BACKBONE.NAME": "build_resnet_fpn_backbone",
+        "MODEL.RESNETS.DEPTH": int(ours.spec.architecture.removeprefix("resnet")),
+        "MODEL.RESNETS.STRIDE_IN_1X1": False,
+        "MODEL.RESNETS.OUT_FEATURES": list(levels),
+        "MODEL.RESNETS.RES2_OUT_CHANNELS": levels["res2"].channels,
+    }
+    cfg = variant(cfg, resnet)
     model, tensors = GeneralizedRCNN(cfg), stem.module.state_dict(prefix="stem.")
     for level, stage in zip(levels, stages, strict=True):
         tensors.update(stage.module.state_dict(prefix=f"{level}."))
@@ -82,13 +90,20 @@ def train_stock(cfg: CfgNode, model: GeneralizedRCNN, truths: Sequence[GroundTru
 
 def compare(args: argparse.Namespace) -> None:
     config, device = find_config(args.config), choose_device(args.device)
-    named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone, "MODEL.DEVICE": device}
-    cfg = read_config(config, {**split_options(args.cfg_options), **named})
-    model, parts, *_ = prepare(cfg, config, Choices())
-    truths = parts.fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.fraction * len(parts.fit)))]
-    cfg.SOLVER.MAX_ITER = max(2, round(args.fraction * cfg.SOLVER.MAX_ITER))
-    cfg.SOLVER.WARMUP_ITERS = min(cfg.SOLVER.WARMUP_ITERS, cfg.SOLVER.MAX_ITER // 2)
-    cfg.SOLVER.STEPS = ()
+    named = {"QD4V.DATA.ROOT": args.data, "QD4V.BACKBONE": args.backbone}
+    task, processes = Detection(), Processes(device)
+    settings = task.configure(config, {**split_options(args.cfg_options), **named}, device)
+    prepared = prepare(task, settings, processes)
+    built: Any = prepared.model
+    model, cfg, fit = built.model, built.cfg, prepared.parts.fit
+    truths = fit[: max(cfg.SOLVER.IMS_PER_BATCH, round(args.fraction * len(fit)))]
+    iterations = max(2, round(args.fraction * cfg.SOLVER.MAX_ITER))
+    schedule = {
+        "SOLVER.MAX_ITER": iterations,
+        "SOLVER.WARMUP_ITERS": min(cfg.SOLVER.WARMUP_ITERS, iterations // 2),
+        "SOLVER.STEPS": (),
+    }
+    cfg = variant(cfg, schedule)
 
     def now() -> float:
         if device.type == "cuda":
@@ -97,9 +112,8 @@ def compare(args: argparse.Namespace) -> None:
 
     @cold_cache()
     def train_ours() -> None:
-        with tempfile.TemporaryDirectory() as run:
-            Path(run, runs.D2_EVENTS).mkdir()
-            train(Job(cfg, truths, [], Path(run), {}, None), model.to(device))
+        with Checkpoints.temporary() as checkpoints:
+            train(cfg, model, Parts(truths, [], [], ""), Resources(processes, Bank(), checkpoints))
 
     start = now()
     train_ours()
@@ -112,7 +126,7 @@ def compare(args: argparse.Namespace) -> None:
     flops = count_flops(train_ours)
     result = {
         "machine": describe_machine(),
-        "pictures": len(truths),
+        "images": len(truths),
         "iterations": cfg.SOLVER.MAX_ITER,
         "seconds": round(ours, 1),
         "peak_gb": round(peak, 2),

@@ -1,4 +1,5 @@
-# For one convolutional backbone: thin detectors, for a few hundred labelled images.
+# The plain detector: a thin FPN on a convolutional --backbone, for a few hundred labelled images.
+# The INPUT sizes grow for small boxes, unless an option or another file sets one of them.
 _BASE_: _base_/faster_rcnn_qd.yaml
 MODEL:
   FPN: {IN_FEATURES: [res3, res4, res5], OUT_CHANNELS: 64}
@@ -25,5 +26,6 @@ SOLVER:
   MAX_ITER: 1500
   CHECKPOINT_PERIOD: 200
 QD4V:
+  FIT_SIZE: true
   OPTIMISER: adamw
   FUSION: {IOU_THRESH: 0.7}

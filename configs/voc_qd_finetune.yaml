@@ -4,4 +4,4 @@
 _BASE_: voc_qd.yaml
 MODEL:
   BACKBONE: {FREEZE_AT: 2}
-QD4V: {OUTPUTS: members}
+QD4V: {BRANCHES: members}

@@ -1,6 +1,7 @@
 """Random boxes, and other people's scores for them, which the detection tests share."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,26 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from qd4v_core import runs
+from qd4v_core.pipeline.storing import load_model, save_model
+from qd4v_core.storage.ownership import Folder
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
+from qd4v_tools.tasks import task_named
+
+
+def load_detector(run):
+    return load_model(task_named("detector"), run)
+
+
+def save_changed(detector, values, folder):
+    """As a run in `folder`, with these `values` in its config."""
+    from qd4v_dense.det.task.settings import variant
+
+    changed = replace(detector, cfg=variant(detector.cfg, values))
+    folder.mkdir(exist_ok=True)
+    save_model(task_named("detector"), changed, Folder(runs.record_of(folder)))
+    return folder
 
 
 def random_truth(generator, count=6, classes=3, difficult=0.0, crowd=0.0):

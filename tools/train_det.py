@@ -1,29 +1,26 @@
 """Train a Faster R-CNN on each of several backbones or branches, and fuse what they find."""
 
-import argparse
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-from qd4v_core.errors import InputError
+import argparse
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from qd4v_core.errors import InputError, require
 from qd4v_core.models.defaults import PRESETS
 from qd4v_core.progress import listening, log
-from qd4v_tools.console import (
-    Parser,
-    PathLike,
-    as_sources,
-    find_config,
-    named_bands,
-    run_command,
-    shipped_configs,
-    split_options,
-)
+from qd4v_tools.console import Parser, PathLike, find_config, run_command, split_options
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.modules import import_modules
+from qd4v_tools.tasks import given, options_of, task_named
+
+if TYPE_CHECKING:
+    from qd4v_core.parallel.processes import Processes
 
 DEFAULT_CONFIG = "folder_det.yaml"
-PLAIN_CONFIG = "boxes_qd.yaml"
 
 
 @listening()
@@ -54,68 +51,70 @@ def train_det(
 ) -> dict[str, Any]:
     """Write a detector and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_core import runs
-    from qd4v_core.devices import choose_device
-    from qd4v_core.parallel.delegating import lead
-    from qd4v_core.parallel.processes import Processes
-    from qd4v_dense.det.task.launching import Launch
-    from qd4v_dense.det.task.training import train_detector
+    from qd4v_core.errors import all_at_once
+    from qd4v_core.parallel.launching import Launch, start_processes
+    from qd4v_core.parallel.processes import join_processes
+    from qd4v_core.pipeline.training import check_work_dir
 
-    run, options = Path(work_dir), dict(cfg_options or {})
-    chosen = choose_device(options.get("MODEL.DEVICE", device) if device == "auto" else device)
+    task: Any = task_named("detector")
     import_modules(imports)
-    sources = as_sources(backbone)
-    flags = {
-        "QD4V.DATA.ROOT": data,
-        "QD4V.DATA.IMAGES": images,
-        "QD4V.DATA.DRAWN_ON": drawn_on,
-        "QD4V.DATA.BANDS": named_bands(bands),
-        "QD4V.DATA.FOLDS": folds,
-        "QD4V.DATA.GROUPS": groups,
-        "QD4V.BACKBONE": "" if isinstance(sources, list) else sources,
-        "QD4V.BACKBONES": sources if isinstance(sources, list) else None,
-        "QD4V.PRESET": preset,
-        "QD4V.TILES.WHOLE_SCENES": whole_scenes,
-        "SOLVER.AMP.ENABLED": amp or None,
-        "SEED": seed,
-    }
-    options.update((key, value) for key, value in flags.items() if value is not None)
-    begun = resume and runs.is_run_of(run, "train-det") and (run / "config.yaml").is_file()
-    plain = config is None and not begun and _wants_plain_detectors(options)
-    if config is None and begun:
-        config = run / "config.yaml"
-    elif config is None:
-        config = PLAIN_CONFIG if plain else DEFAULT_CONFIG
-        if os.environ.get("RANK", "0") == "0":
-            log.info(f"No config is named, so using configs/{config}.")
-
-    def train(processes: Processes) -> dict[str, Any]:
-        return train_detector(
-            find_config(config),
-            options,
-            run,
-            Launch(num_gpus, num_machines, machine_rank, dist_url, processes.count),
-            device=processes.device,
-            overwrite=overwrite,
-            resume=resume,
-            choose_size=plain and not any("_SIZE_T" in key for key in options),
-            defaults=shipped_configs() / DEFAULT_CONFIG,
+    run = Path(work_dir)
+    flags = given(
+        data=data,
+        images=images,
+        drawn_on=drawn_on,
+        bands=bands,
+        folds=folds,
+        groups=groups,
+        backbone=backbone,
+        preset=preset,
+        whole_scenes=whole_scenes,
+        amp=amp or None,
+        seed=seed,
+    )
+    options = {**options_of("detector", flags, cfg_options), "OUTPUT_DIR": run.resolve()}
+    if device == "auto":
+        device = options.get("MODEL.DEVICE", device)
+    launch = Launch(num_gpus, num_machines, machine_rank, dist_url)
+    with join_processes(device) as processes:
+        with processes.together():
+            launch.check(processes)
+            if config is None and resume and runs.is_run_of(run, task.command):
+                config = run / "config.yaml" if (run / "config.yaml").is_file() else None
+            if config is None:
+                config = DEFAULT_CONFIG
+                log.info(f"No config is named, so using configs/{config}.")
+            count = processes.count * launch.count
+            settings = task.configure(find_config(config), options, processes.device, count)
+            has_folds = settings.cfg.QD4V.DATA.FOLDS > 0
+            require(
+                num_machines == 1 or not has_folds, "--num-machines", num_machines, "1 with --folds"
+            )
+            if count > 1 and processes.main:  # the data is read once, for all
+                resumed = check_work_dir(task, settings, run, overwrite=overwrite, resume=resume)
+                with all_at_once():
+                    settings = replace(settings, data=task.open(settings, resumed))
+        settings = processes.collect(settings)[0]
+        work = partial(_train, settings, run, imports, overwrite=overwrite, resume=resume)
+        return (
+            work(processes)
+            if launch.count == 1
+            else start_processes(work, launch, processes.device)
         )
 
-    return lead(str(chosen), train) or {}
 
+def _train(
+    settings: object,
+    run: Path,
+    imports: PathLike | Sequence[PathLike] | None,
+    processes: Processes,
+    **flags: bool,
+) -> dict[str, Any]:
+    """In every process, so a new one first imports the modules that register the user's heads."""
+    from qd4v_core.pipeline.training import train
 
-def _wants_plain_detectors(options: Mapping[str, Any]) -> bool:
-    """One convolutional source, for boxes alone, keeps the recipe that it has always had."""
-    from qd4v_core.models.loading import load_extractor
-    from qd4v_dense.det.levels import has_pyramid
-
-    on = (str(options.get(f"MODEL.{key}_ON")).lower() == "true" for key in ("MASK", "KEYPOINT"))
-    if not options.get("QD4V.BACKBONE") or options.get("QD4V.PRESET") or any(on):
-        return False
-    try:
-        return has_pyramid(load_extractor(options["QD4V.BACKBONE"]).feature_info[0])
-    except InputError:  # which is reported with any others
-        return True
+    import_modules(imports)
+    return train(task_named("detector"), settings, run, processes, **flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

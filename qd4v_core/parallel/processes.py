@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started, and what they exchange. Alone, all of it is a no-op."""
+"""The processes that all run one command, and what they exchange. Alone, all of it is a no-op."""
 
 from __future__ import annotations
 
@@ -43,6 +43,11 @@ class Processes:
             f"{self.count} processes ({self.device.type})" if self.count > 1 else str(self.device)
         )
 
+    def share_of(self, items: Sequence[T]) -> Sequence[T]:
+        """This process's stretch. In order of rank, the stretches are the `items` again."""
+        start = len(items) * self.rank // self.count
+        return items[start : len(items) * (self.rank + 1) // self.count]
+
     def average(self, tensors: Sequence[Tensor]) -> None:
         """In place, in one exchange."""
         if self.count > 1 and tensors:
@@ -78,7 +83,7 @@ class Processes:
 
     def send_to_first(self, value: T) -> list[T]:
         """As `collect` for the first process. The others get nothing."""
-        values = [value] * self.count * self.main
+        values = [value] * self.count if self.main else []
         if self.count > 1:
             dist.gather_object(value, values or None)
         return values
@@ -121,16 +126,23 @@ def process_group(backend: str, **options: Any) -> Iterator[None]:
     import torch.distributed.nn  # noqa: F401
 
     dist.init_process_group(backend, **options)
+    can_leave = True
     try:
         yield
+    except Exception:
+        can_leave = backend == "gloo"  # NCCL would wait for the others, which wait for this one
+        raise
     finally:
         gc.collect()
-        dist.destroy_process_group()
+        if can_leave:
+            dist.destroy_process_group()
 
 
 @contextmanager
-def join_processes(device_name: str) -> Iterator[Processes]:
-    device, count = choose_device(device_name), int(os.environ.get("WORLD_SIZE", 1))
+def join_processes(device_name: str, address: str = "env://") -> Iterator[Processes]:
+    """Those that the environment describes, as torchrun and `start_processes` set it."""
+    device = choose_device(device_name)
+    count = int(os.environ.get("WORLD_SIZE", 1))
     if count == 1:
         yield Processes(device)
         return
@@ -140,7 +152,8 @@ def join_processes(device_name: str) -> Iterator[Processes]:
     with ExitStack() as stack:
         if not dist.is_initialized():  # the wait is long because checking a large folder is
             backend = "nccl" if device.type == "cuda" else "gloo"
-            stack.enter_context(process_group(backend, timeout=timedelta(hours=2)))
+            place = {"init_method": address, "rank": int(os.environ["RANK"]), "world_size": count}
+            stack.enter_context(process_group(backend, timeout=timedelta(hours=2), **place))
         stack.callback(log.setLevel, log.level)
         if dist.get_rank():
             log.setLevel(logging.ERROR)

@@ -2,13 +2,12 @@
 
 import colorsys
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import numpy as np
-from matplotlib import font_manager
 from matplotlib.figure import Figure
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from qd4v_core.prediction.captions import LARGEST_MARKED, font_of
 from qd4v_core.reporting.figures import as_png
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.mistakes import Judged
@@ -19,7 +18,6 @@ from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.masks.drawing import CONFUSED, FALSE, MISSED, RIGHT, default_palette
 
 _MOST_PANELS = _MOST_NAMED = 24
-_LARGEST_MARKED = 1600  # pixels: beyond this side, lines and letters grow no more
 _SURE = 0.1  # the score above which a keypoint is drawn
 
 
@@ -66,16 +64,10 @@ def draw_plain(image: Image.Image, boxes: Mapping[str, np.ndarray]) -> Image.Ima
     return drawn
 
 
-def draw_caption(image: Image.Image, text: str, points: np.ndarray | None = None) -> Image.Image:
-    """A copy, with the text in its corner and perhaps keypoints (K, 2)."""
-    drawn, font = image.copy(), _font(max(11, min(max(image.size), _LARGEST_MARKED) // 28))
-    if points is not None:
-        _mark(drawn, np.c_[points, np.ones(len(points))][None], 0)
-    if text:
-        pen = ImageDraw.Draw(drawn)
-        *_, right, bottom = pen.textbbox((3, 2), text, font)
-        pen.rectangle((0, 0, right + 3, bottom + 3), "black")
-        pen.text((3, 2), text, "white", font)
+def draw_points(image: Image.Image, points: np.ndarray) -> Image.Image:
+    """A copy, with the keypoints (K, 2)."""
+    drawn = image.copy()
+    _mark(drawn, np.c_[points, np.ones(len(points))][None], 0)
     return drawn
 
 
@@ -131,7 +123,7 @@ def _fill(image: Image.Image, masks: Sequence[Bitmap], size: tuple[int, int]) ->
 
 def _mark(drawn: Image.Image, keypoints: np.ndarray, above: float) -> None:
     """Each of the (n, K, 3) has the colour of its place in the list."""
-    pen, radius = ImageDraw.Draw(drawn), max(2, min(max(drawn.size), _LARGEST_MARKED) // 130)
+    pen, radius = ImageDraw.Draw(drawn), max(2, min(max(drawn.size), LARGEST_MARKED) // 130)
     for points in keypoints.tolist():
         for index, (x, y, score) in enumerate(points):
             if score > above:
@@ -151,8 +143,8 @@ def _frame(
     num_classes: int,
 ) -> None:
     """Where there are many, their names would hide them."""
-    palette, side = default_palette(num_classes), min(max(drawn.size), _LARGEST_MARKED)
-    pen, font = ImageDraw.Draw(drawn), _font(max(9, side // 48))
+    palette, side = default_palette(num_classes), min(max(drawn.size), LARGEST_MARKED)
+    pen, font = ImageDraw.Draw(drawn), font_of(max(9, side // 48))
     for box, number, text in zip(corners, classes, texts, strict=True):
         colour = tuple(palette[number])
         pen.rectangle(box, outline=colour, width=max(1, side // 300))
@@ -161,8 +153,3 @@ def _frame(
         pen.rectangle(pen.textbbox((box[0] + 1, box[1]), text, font), fill=colour)
         light = np.dot(colour, (0.3, 0.59, 0.11)) > 130
         pen.text((box[0] + 1, box[1]), text, "black" if light else "white", font)
-
-
-@cache
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    return ImageFont.truetype(str(font_manager.findfont("DejaVu Sans")), size)

@@ -141,7 +141,7 @@ def _settle(
 ) -> dict[str, Any]:
     """Gives `fusion` these weights, calibrates its scores, and describes it."""
     fusion.weights.copy_(weights["box"])
-    row: dict[str, Any] = {"outputs": subset, "weights": fusion.weights[subset].tolist()}
+    row: dict[str, Any] = {"branches": subset, "weights": fusion.weights[subset].tolist()}
     for kind in SHAPES:
         if kind in weights:
             fusion.get_buffer(f"{kind}_weights").copy_(weights[kind])

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from qd4v_core.errors import InputError, require
 from qd4v_core.models.features import (
+    Compute,
     ExtractorHost,
     FeatureExtractor,
     Level,
@@ -23,12 +24,12 @@ from qd4v_core.models.features import (
 )
 from qd4v_core.models.loading import load_extractor
 from qd4v_core.settings import checked
-from qd4v_dense.det.config import sources_of
+from qd4v_dense.det.config import branches_of, sources_of
 from qd4v_dense.det.levels import IMAGE, NAMES, STRIDES, Part, as_level, has_pyramid, lay_out
 from qd4v_dense.det.neck import QDNeck
 
 SPEC_PREFIX = "json:"  # a config would read bare JSON as a dict, and refuse it
-_KEY = "QD4V.BRANCHES (or QD4V.OUTPUTS)"
+_KEY = "QD4V.BRANCHES"
 NECKS = ("auto", "fpn", "qd")
 
 
@@ -40,8 +41,8 @@ class QDBackbone(ExtractorHost, Backbone):
     Args:
         source: An ensemble's checkpoint, a foreign state dict, or a timm name, with perhaps
             ``@`` and a scale. Or a list of those, whose branches are all members.
-        branches, outputs: Two names for ``'all'``, ``'members'``, ``'baseline'``, one member, as
-            ``'member0'``, or several of those with commas between.
+        branches: ``'all'``, ``'members'``, ``'baseline'``, one member, as ``'member0'``, or several
+            of those with commas between.
         pixel_mean, pixel_std, input_format: The meta-architecture's. What it does to an image is
             undone, and the checkpoint's own preprocessing applied.
         freeze_at: As Detectron2's: 1 freezes the stem, and 5 everything. Batch norm is always
@@ -56,7 +57,7 @@ class QDBackbone(ExtractorHost, Backbone):
     def __init__(
         self,
         source: str | Sequence[str] | None = None,
-        outputs: str = "all",
+        branches: str = "all",
         *,
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
@@ -64,7 +65,6 @@ class QDBackbone(ExtractorHost, Backbone):
         freeze_at: int = 5,
         output_stride: int = 32,
         spec: Mapping[str, Any] | None = None,
-        branches: str | None = None,
         detail: str | None = None,
         context: bool = False,
     ) -> None:
@@ -74,7 +74,7 @@ class QDBackbone(ExtractorHost, Backbone):
         if spec is None and not source:
             raise InputError("No backbone is named. Pass --backbone, or set QD4V.BACKBONE.")
         whole = load_extractor(source, spec, output_stride, (), detail or None, context)
-        extractor = whole.select(_choose(branches or outputs, whole))
+        extractor = whole.select(_choose(branches, whole))
         self.host(extractor.train_only(extractor.deeper_than(freeze_at - 1)))
         for module in self.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -118,17 +118,19 @@ class QDBackbone(ExtractorHost, Backbone):
 
     @torch.no_grad()
     def start(
-        self, images: Tensor, wanted: Collection[str], dtype: torch.dtype = torch.float32
+        self,
+        images: Tensor,
+        wanted: Collection[str],
+        dtype: torch.dtype = torch.float32,
+        compute: Compute = FeatureExtractor.compute,
     ) -> Maps:
         """Through the frozen stages. What this gives can be kept, and finished many times."""
         extractor, trainable = self.extractor, self.extractor.deeper_than(self.freeze_at - 1)
         inputs = extractor.prepare(images.flip(1) if self.reverse else images, self.given)
         later = {stage.name for stage in trainable}
-        parts, ends = (
-            [x for x in self.parts_of(wanted) if x.source not in later],
-            extractor.inputs_of(trainable),
-        )
-        maps = self.maps_of(inputs, sorted({x.source for x in parts} - {IMAGE} | ends), dtype)
+        parts = [part for part in self.parts_of(wanted) if part.source not in later]
+        ends = extractor.inputs_of(trainable)
+        maps = compute(extractor, inputs, sorted({x.source for x in parts} - {IMAGE} | ends), dtype)
         if any(part.source == IMAGE for part in parts):
             maps[IMAGE] = F.interpolate(next(iter(inputs.values())), images.shape[2:])
         made = {part.name: part.made_from(maps[part.source], images.shape[2:]) for part in parts}
@@ -167,14 +169,14 @@ class _ScaleGradient(torch.autograd.Function):
         return grad_output * ctx.factor, None
 
 
-def _choose(outputs: str, extractor: FeatureExtractor) -> list[int]:
+def _choose(branches: str, extractor: FeatureExtractor) -> list[int]:
     choices = {
         f"member{name}" if isinstance(name, int) else name: chosen
         for name, chosen in member_choices(extractor).items()
     }
-    asked = [name.strip() for name in str(outputs).split(",")]
+    asked = [name.strip() for name in str(branches).split(",")]
     known = all(name in choices for name in asked)
-    require(known, _KEY, outputs, f"one of {', '.join(choices)} for this backbone")
+    require(known, _KEY, branches, f"one of {', '.join(choices)} for this backbone")
     return sorted({index for name in asked for index in choices[name]})
 
 
@@ -189,7 +191,7 @@ def build_qd_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> QDB
     described = cfg.QD4V.SPEC and (cfg.MODEL.WEIGHTS or not sources_of(cfg))
     return QDBackbone(
         sources_of(cfg),
-        cfg.QD4V.BRANCHES or cfg.QD4V.OUTPUTS,
+        branches_of(cfg),
         pixel_mean=cfg.MODEL.PIXEL_MEAN,
         pixel_std=cfg.MODEL.PIXEL_STD,
         input_format=cfg.INPUT.FORMAT,
@@ -230,5 +232,5 @@ def _fpn(cfg: CfgNode, bottom_up: Backbone, top: nn.Module) -> FPN:
 def _single(cfg: CfgNode) -> QDBackbone:
     backbone = build_qd_backbone(cfg)
     expected = "one branch under an FPN, such as member0 or baseline. QDRCNN takes several"
-    require(len(backbone.levels) == 1, _KEY, cfg.QD4V.BRANCHES or cfg.QD4V.OUTPUTS, expected)
+    require(len(backbone.levels) == 1, _KEY, cfg.QD4V.BRANCHES, expected)
     return backbone

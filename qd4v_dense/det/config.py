@@ -1,8 +1,13 @@
 """QD4V's keys in a Detectron2 config. docs/detection.md explains each."""
 
+from collections.abc import Collection, Iterable
+
 from detectron2.config import CfgNode
 
 from qd4v_core.data.decoding.bands import Bands, in_range
+from qd4v_core.errors import InputError, did_you_mean
+from qd4v_core.settings import flatten
+from qd4v_core.storage.upgrades import upgraded_detector_config
 from qd4v_dense.boxes.tiles import Tiling
 from qd4v_dense.data.boxes.read_as import ReadAs
 
@@ -16,8 +21,8 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             "CONTEXT": False,
             "NECK": "auto",
             "PRESET": "",
-            "OUTPUTS": "all",
-            "BRANCHES": "",  # the usual name of OUTPUTS, which it overrides
+            "FIT_SIZE": False,
+            "BRANCHES": "all",
             "SPEC": "",
             "FUSION": {
                 "METHOD": "simplex",
@@ -55,8 +60,26 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             "QUANTISE": False,
             "PRECISION": "float32",
             "TILES": {"SIDE": 0, "ZOOM": 1.0, "ABOVE": 0, "ZOOMS": (), "WHOLE_SCENES": False},
-        }
+        },
+        new_allowed=True,  # so that any run's config.yaml can be merged. `branches_of` checks them
     )
+
+
+def branches_of(cfg: CfgNode) -> str:
+    """Refuses a key under ``QD4V`` that is unknown, which Detectron2's own tools let through."""
+    given = flatten({"QD4V": cfg.QD4V})
+    if cfg.QD4V.SPEC or cfg.MODEL.WEIGHTS:  # a config that was stored with a trained model
+        given = upgraded_detector_config(given)
+    defaults = CfgNode()
+    add_qd4v_config(defaults)
+    require_known(given, flatten(defaults), "The config has")
+    return given["QD4V.BRANCHES"]
+
+
+def require_known(keys: Iterable[str], known: Collection[str], where: str) -> None:
+    for key in keys:
+        if key not in known:
+            raise InputError(f"{where} the unknown key {key}.{did_you_mean(key.upper(), known)}")
 
 
 def bands_of(cfg: CfgNode) -> Bands | None:
@@ -69,7 +92,7 @@ def read_as_of(cfg: CfgNode) -> ReadAs:
 
 
 def sources_of(cfg: CfgNode) -> list[str]:
-    return list(filter(None, [cfg.QD4V.BACKBONE])) or list(cfg.QD4V.BACKBONES)
+    return [cfg.QD4V.BACKBONE] if cfg.QD4V.BACKBONE else list(cfg.QD4V.BACKBONES)
 
 
 def tiling_of(cfg: CfgNode) -> Tiling:

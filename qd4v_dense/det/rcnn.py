@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from qd4v_core.devices import choose_dtype
 from qd4v_core.errors import require
-from qd4v_core.models.features import Maps
+from qd4v_core.models.features import Compute, FeatureExtractor, Maps
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.data.boxes.detections import Detections
@@ -24,13 +24,14 @@ from qd4v_dense.det.fast_layers import use_fast_layers
 from qd4v_dense.det.kept import STEPS, Quantiser
 
 BatchedInputs = Sequence[Mapping[str, Any]]
+PLAINLY: Compute = FeatureExtractor.compute  # in place of a bank's, which keeps the frozen maps
 
 
 class Found(NamedTuple):
     """In one image: the fused objects, and each branch's own."""
 
     fused: Detections
-    outputs: list[Detections]
+    branches: list[Detections]
 
 
 @META_ARCH_REGISTRY.register()
@@ -112,11 +113,14 @@ class QDRCNN(nn.Module):
         ]
 
     @torch.no_grad()
-    def detect(self, inputs: BatchedInputs, each: bool = True) -> list[Found]:
+    def detect(
+        self, inputs: BatchedInputs, each: bool = True, compute: Compute = PLAINLY
+    ) -> list[Found]:
         """Masks stay within their boxes. Without `each`, only the fused objects get masks and
         keypoints.
         """
-        results, found = self._run(inputs, None), []
+        results = self._run(inputs, None, compute)
+        found = []
         for index, entry in enumerate(inputs):
             size, scale = _output_size(entry), self._scale_of(entry)
             own = [as_detections(detector_postprocess(x[index], *size)) for x, _ in results]
@@ -128,10 +132,12 @@ class QDRCNN(nn.Module):
         return found
 
     @torch.no_grad()
-    def each_chances(self, entry: Mapping[str, Any], found: Detections) -> dict[str, Tensor]:
+    def each_chances(
+        self, entry: Mapping[str, Any], found: Detections, compute: Compute
+    ) -> dict[str, Tensor]:
         """Of masks and of keypoints: every branch's `chances`, stacked on the second axis."""
         found = Detections(*(x.to(self.device) for x in (found.boxes, found.scores, found.classes)))
-        features = [maps for _, maps in self._run([entry], None)]
+        features = [maps for _, maps in self._run([entry], None, compute)]
         scale = self._scale_of(entry)
         each = {}
         for kind in self.detectors[0].shapes:
@@ -144,14 +150,16 @@ class QDRCNN(nn.Module):
         size, (height, width) = _output_size(entry), entry["image"].shape[1:]
         return self.pixel_mean.new_tensor([width / size[1], height / size[0]] * 2)
 
-    def measure(self, entries: Iterable[Mapping[str, Any]]) -> None:
+    def measure(self, entries: Iterable[Mapping[str, Any]], compute: Compute = PLAINLY) -> None:
         """The statistics that quantising needs, from these inputs, unless they are known."""
         if self.quantiser is not None and not self.quantiser.measured:
-            self.quantiser.measure(self._start(self.images_of([entry])) for entry in entries)
+            self.quantiser.measure(
+                self._start(self.images_of([entry]), compute) for entry in entries
+            )
 
-    def frozen_maps(self, entry: Mapping[str, Any]) -> Maps:
+    def frozen_maps(self, entry: Mapping[str, Any], compute: Compute = PLAINLY) -> Maps:
         """All that later layers read of one input, which is padded as it would be alone."""
-        return self._quantised(self._start(self.images_of([entry])))
+        return self._quantised(self._start(self.images_of([entry]), compute))
 
     def maps_of(self, images: ImageList, started: Maps | None = None) -> Maps:
         """The levels that the detectors read, perhaps from the images' `frozen_maps`."""
@@ -161,20 +169,23 @@ class QDRCNN(nn.Module):
             return maps
         return {name: x.to(self.dtype).mul_(1 / STEPS) for name, x in maps.items()}
 
-    def _start(self, images: ImageList) -> Maps:
-        return self.backbone.start(images.tensor, self._wanted, self.dtype)
+    def _start(self, images: ImageList, compute: Compute = PLAINLY) -> Maps:
+        return self.backbone.start(images.tensor, self._wanted, self.dtype, compute)
 
     def _quantised(self, maps: Maps) -> Maps:
         return maps if self.quantiser is None else self.quantiser(maps)
 
-    def _run(self, inputs: BatchedInputs, truth: list[Instances] | None) -> list[Any]:
+    def _run(
+        self, inputs: BatchedInputs, truth: list[Instances] | None, compute: Compute = PLAINLY
+    ) -> list[Any]:
         if "maps" in inputs[0]:
             sizes = [tuple(entry["image"].shape[1:]) for entry in inputs]
             padded = (-(-max(x) // self.size_divisor) * self.size_divisor for x in zip(*sizes))  # noqa: B905
             images = ImageList(self.pixel_mean.expand(len(inputs), 3, *padded), sizes)
             started = _join([entry["maps"] for entry in inputs])
         else:
-            images, started = self.images_of(inputs), None
+            images = self.images_of(inputs)
+            started = self._quantised(self._start(images, compute))
         maps = self.maps_of(images, started)
         return [
             detector(images, {level: maps[x] for level, x in reads.items()}, truth, self.dtype)

@@ -103,11 +103,11 @@ def test_large_images_are_learnt_and_scored_in_tiles(darts, tiny, tmp_path):
 
 def test_a_pruned_run_is_the_detector_that_was_kept(shapes_run, tmp_path, refused):
     whole = read(shapes_run / "metrics.json")
-    (name,) = whole["fit"]["subsets"][0]["outputs"]
+    (name,) = whole["fit"]["subsets"][0]["branches"]
     pruned = qd4v.prune(shapes_run, keep=1, work_dir=tmp_path / "run")
-    assert pruned["sources"] == [whole["sources"][whole["outputs"].index(name)]]
+    assert pruned["sources"] == [whole["sources"][whole["branches"].index(name)]]
     for key in ("AP", "mask_AP", "keypoint_AP"):
-        own = pruned["scores"][pruned["outputs"][0]][key]
+        own = pruned["scores"][pruned["branches"][0]][key]
         assert own == pytest.approx(whole["scores"][name][key], abs=0.01)
     assert pruned["costs"]["flops"]["all"] < whole["costs"]["flops"]["all"]
     assert qd4v.evaluate(tmp_path / "run")["scores"] == pruned["scores"]
@@ -117,8 +117,8 @@ def test_a_pruned_run_is_the_detector_that_was_kept(shapes_run, tmp_path, refuse
 def test_branches_of_one_backbone_are_pruned_too(det_run, tmp_path):
     whole = read(det_run / "metrics.json")
     pruned = qd4v.prune(det_run, keep=2, work_dir=tmp_path / "run")
-    expected = [whole["scores"][name]["AP"] for name in whole["fit"]["subsets"][1]["outputs"]]
-    assert [pruned["scores"][name]["AP"] for name in pruned["outputs"]] == pytest.approx(expected)
+    expected = [whole["scores"][name]["AP"] for name in whole["fit"]["subsets"][1]["branches"]]
+    assert [pruned["scores"][name]["AP"] for name in pruned["branches"]] == pytest.approx(expected)
 
 
 @pytest.mark.slow
@@ -131,13 +131,14 @@ def test_what_is_not_kept_is_made_again_with_the_same_result(darts, tiny, tmp_pa
     assert_same_state(*(load_file(tmp_path / x / "model.safetensors") for x in "40"))
 
 
-def test_unused_labels_are_pointed_out_and_one_backbone_keeps_its_recipe(
+def test_unused_labels_are_pointed_out_and_one_backbone_gets_the_default_heads(
     darts, backbone, tmp_path, caplog
 ):
     flags = {"data": darts, "backbone": backbone, "cfg_options": QUICK_DETECTOR, "device": "cpu"}
     assert "mask_AP" not in qd4v.train_det(work_dir=tmp_path, **flags)
-    for words in ("configs/boxes_qd.yaml", "add MODEL.MASK_ON True", "add MODEL.KEYPOINT_ON True"):
+    for words in ("configs/folder_det.yaml", "add MODEL.MASK_ON True", "add MODEL.KEYPOINT_ON True"):
         assert words in caplog.text
+    assert "NAME: QDROIHeads" in (tmp_path / "config.yaml").read_text()
 
 
 @pytest.mark.slow

@@ -14,9 +14,9 @@ import qd4v
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.task import trainer
-from qd4v_dense.det.task.presets import apply_preset
-from qd4v_dense.det.task.settings import read_config
-from qd4v_dense.det.task.sizing import fit_size
+from qd4v_dense.det.task.presets import preset_values
+from qd4v_dense.det.task.settings import read_config, variant
+from qd4v_dense.det.task.sizing import sizes_for_boxes
 from qd4v_tools.scenes import write_voc_scenes
 
 pytestmark = pytest.mark.lengthy
@@ -110,10 +110,7 @@ def test_every_device_gets_the_same_choices(tmp_path):
     chosen = []
     for device in ("cpu", "cuda"):
         cfg = read_config(DEFAULT, {"MODEL.DEVICE": device})
-        apply_preset(cfg, (), truths)
-        fit_size(cfg, truths)
-        cfg.MODEL.DEVICE = ""
-        chosen.append(cfg)
+        chosen.append([preset_values(cfg, (), truths), sizes_for_boxes(cfg, truths)])
     assert chosen[0] == chosen[1]
 
 
@@ -121,5 +118,5 @@ def test_small_objects_get_sizes_for_whole_images_where_tiles_are_turned_off():
     box, neither = np.array([[0.0, 0, 20, 20]]), np.zeros((2, 1), bool)
     truth = GroundTruth(Path("-"), (4000, 3000), box, np.zeros(1, int), *neither)
     cfg = read_config(DEFAULT, {})
-    apply_preset(cfg, ["QD4V.TILES.SIDE"], [truth])
+    cfg = variant(cfg, preset_values(cfg, ["QD4V.TILES.SIDE"], [truth]))
     assert (cfg.QD4V.TILES.SIDE, cfg.INPUT.MIN_SIZE_TEST) == (0, 384)

@@ -35,7 +35,7 @@ def one_expert(shapes_run, tmp_path_factory):
         state[f"{heads}.keypoint_head.score_lowres.weight"] *= -5
     torch.save(checkpoint, run / "model_final.pth")
     qd4v.train_det(work_dir=run, resume=True)
-    return run, metrics["outputs"][expert]
+    return run, metrics["branches"][expert]
 
 
 @pytest.fixture(scope="module")

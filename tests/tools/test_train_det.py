@@ -23,8 +23,8 @@ from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det import add_qd4v_config
 from qd4v_dense.det.data import batches
 from qd4v_dense.det.task import trainer
-from qd4v_dense.det.task.settings import read_config
-from qd4v_dense.det.task.sizing import fit_size
+from qd4v_dense.det.task.settings import read_config, variant
+from qd4v_dense.det.task.sizing import sizes_for_boxes
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict
@@ -34,7 +34,7 @@ from qd4v_tools.train_det import train_det
 PAIRS = [str(word) for pair in QUICK_DETECTOR.items() for word in pair]
 
 
-def command(data, backbone, run, *more, config=()):
+def command(data, backbone, run, *more, config=("boxes_qd.yaml",)):
     flags = ["--data", data, "--backbone", backbone, "--work-dir", run, "--device", "cpu"]
     return [str(word) for word in ("train-det", *config, *flags, *PAIRS, *more)]
 
@@ -135,7 +135,7 @@ def test_the_voc_configs_train_resume_and_evaluate(backbone, tmp_path, monkeypat
     assert_same_state(weights(whole), weights(broken))
 
     metrics = evaluate(broken)
-    assert (metrics["rule"], metrics["pictures"]) == (
+    assert (metrics["rule"], metrics["images"]) == (
         "voc07",
         {"fit": 5, "held_out": 1, "report": 2},
     )
@@ -175,8 +175,8 @@ def test_two_processes_take_the_mean_of_the_steps_that_each_would_take_alone(
             return real(cfg, model)
 
         with monkeypatch.context() as patch:
-            for module, count in ((batches, 2), (trainer, 1)):
-                told = {"get_rank": lambda: rank, "get_world_size": lambda count=count: count}
+            told = {"get_rank": lambda: rank, "get_world_size": lambda: 2}
+            for module in (batches, trainer):
                 patch.setattr(module, "comm", SimpleNamespace(**{**vars(module.comm), **told}))
             patch.setattr(trainer, "build_optimiser", noting_the_start)
             assert main(command(voc, backbone, run, *one_step)) == 0
@@ -213,8 +213,8 @@ def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
         path.write_text(re.sub("<object>.*</object>", "", text) if index < 7 else text)
     flags = {"data": own_voc, "backbone": backbone, "device": "cpu"}
     options = {**QUICK_DETECTOR, "QD4V.DATA.EMPTY_IMAGES": "background"}
-    metrics = train_det(work_dir=tmp_path / "run", cfg_options=options, **flags)
-    assert (metrics["classes"][0], metrics["pictures"]["fit"]) == (name, 8)
+    metrics = train_det("boxes_qd.yaml", work_dir=tmp_path / "run", cfg_options=options, **flags)
+    assert (metrics["classes"][0], metrics["images"]["fit"]) == (name, 8)
     assert "<b>=" not in (tmp_path / "run" / "report.html").read_text()
     assert evaluate(tmp_path / "run")["classes"][0] == name
 
@@ -232,6 +232,7 @@ def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
         (["MODEL.WEIGHTS", ROOT / "setup.py"], "not written by train-det"),
         (["QD4V.DATA.CLASSES", "[ball,house]"], "'tree'"),
         (["QD4V.FUSION.METHOD", "best"], "'simplex' or 'equal'"),
+        (["QD4V.OUTPUTS", "members"], "Did you mean 'QD4V.BRANCHES'"),
         (["--amp"], "needs a GPU"),
     ],
 )
@@ -260,7 +261,8 @@ def test_the_default_size_grows_for_small_boxes_in_large_images(caplog):
     def fitted(size, side):
         cfg = read_config(ROOT / "configs" / "boxes_qd.yaml", {"MODEL.DEVICE": "cpu"})
         corners = np.array([[0.0, 0, side, side]])
-        fit_size(cfg, [GroundTruth(Path("-"), size, corners, *np.zeros((3, 1)))])
+        truth = GroundTruth(Path("-"), size, corners, *np.zeros((3, 1)))
+        cfg = variant(cfg, sizes_for_boxes(cfg, [truth]))
         return cfg.INPUT.MIN_SIZE_TRAIN[0], cfg.INPUT.MIN_SIZE_TEST, cfg.INPUT.MAX_SIZE_TEST
 
     assert fitted((4000, 3000), 400) == fitted((128, 96), 3) == (288, 288, 512)

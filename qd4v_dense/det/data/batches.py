@@ -7,7 +7,7 @@ import torch
 from detectron2.config import CfgNode
 from detectron2.utils import comm
 
-from qd4v_core.models.caching import MapCache
+from qd4v_core.models.bank import Bank
 from qd4v_core.models.features import Maps
 from qd4v_core.progress import progress
 from qd4v_core.storage.feature_store import FeatureStore
@@ -26,7 +26,12 @@ class Batches:
     """
 
     def __init__(
-        self, cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth], first: int = 0
+        self,
+        cfg: CfgNode,
+        model: QDRCNN,
+        truths: Sequence[GroundTruth],
+        first: int = 0,
+        bank: Bank | None = None,
     ) -> None:
         self.cfg, self.model, self.first = cfg, model, first
         self.schedule = ViewSchedule(cfg, truths)
@@ -35,21 +40,20 @@ class Batches:
         self.keeps = (recurs or cfg.QD4V.VIEWS > 0) and cfg.MODEL.BACKBONE.FREEZE_AT >= 4
         self.room = self._room() if self.keeps else 0
         self.kept: dict[View, Input] = {}
-        self.cache = MapCache(model.backbone, None if self.keeps else FeatureStore.named(None))
+        self.bank = bank if bank is not None and self.keeps else Bank(FeatureStore.named(None))
 
     def extract(self) -> None:
         """Makes the maps that are to be kept, image by image."""
         first = (view for batch in range(_MEASURED) for view in self.schedule.views(batch))
-        with self.cache.in_use():
-            self.model.measure(self.reader.read(first, 0))
+        self.model.measure(self.reader.read(first, 0), self.bank.rounded)
         if views := self.to_keep():
             for view, entry in zip(progress(views, "Extracting"), self._read(views), strict=True):
                 self.kept[view] = self._with_maps(entry)
 
     def frozen_maps(self, entry: Input) -> Maps:
         """Those that become bytes anyway take half the room in the cache."""
-        with self.cache.in_use(exact=self.model.quantiser is None):
-            return self.model.frozen_maps(entry)
+        compute = self.bank.exact if self.model.quantiser is None else self.bank.rounded
+        return self.model.frozen_maps(entry, compute)
 
     def to_keep(self) -> list[View]:
         shown = (view for batch in self._views() for view in batch) if self.room else ()

@@ -10,22 +10,27 @@ from qd4v_core.progress import log
 from qd4v_dense.boxes.matching import COCO_MOST
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import tiling_of
+from qd4v_dense.det.task.settings import Values
 
 CAP = "TEST.DETECTIONS_PER_IMAGE"
 _ROOM = 1.5  # for images that are more crowded than any so far, and for false boxes
 _LARGEST = 2000  # fusing takes memory that grows with the square of this
 
 
-def fit_cap(cfg: CfgNode, most: int) -> None:
-    """Raises Detectron2's usual cap, and the proposals with it, if `most` boxes need more."""
-    if cfg.TEST.DETECTIONS_PER_IMAGE == COCO_MOST < _ROOM * most:
-        cap = cfg.TEST.DETECTIONS_PER_IMAGE = min(100 * math.ceil(_ROOM * most / 100), _LARGEST)
-        for key, times in (("PRE_NMS_TOPK_TEST", 4), ("POST_NMS_TOPK_TEST", 2)):
-            cfg.MODEL.RPN[key] = max(cfg.MODEL.RPN[key], times * cap)
-        log.info(
-            f"An image has {most} boxes, so the detector gives up to {cap} for each. "
-            f"{CAP} overrides this."
-        )
+def raised_cap(cfg: CfgNode, most: int) -> Values:
+    """Above Detectron2's usual one, and the proposals with it, if `most` boxes need more."""
+    if cfg.TEST.DETECTIONS_PER_IMAGE != COCO_MOST or _ROOM * most <= COCO_MOST:
+        return {}
+    cap = min(100 * math.ceil(_ROOM * most / 100), _LARGEST)
+    log.info(
+        f"An image has {most} boxes, so the detector gives up to {cap} for each. "
+        f"{CAP} overrides this."
+    )
+    return {
+        CAP: cap,
+        "MODEL.RPN.PRE_NMS_TOPK_TEST": max(cfg.MODEL.RPN.PRE_NMS_TOPK_TEST, 4 * cap),
+        "MODEL.RPN.POST_NMS_TOPK_TEST": max(cfg.MODEL.RPN.POST_NMS_TOPK_TEST, 2 * cap),
+    }
 
 
 def most_at_once(cfg: CfgNode, truth: GroundTruth) -> int:

@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_iou, roi_align
 
+from qd4v_core.data.roles import Splitter
+from qd4v_core.models.bank import Bank
 from qd4v_core.progress import progress
 from qd4v_core.reporting.learning_curves import as_curve
 from qd4v_core.reporting.resampling import Resampler
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.folds import groups_of
 
 _TURNS, _MOST_IMAGES = 4, 1000
 _BOXES, _WIDTH = 4000, 768  # labelled boxes in all, and features of each
@@ -29,17 +30,22 @@ _PENALTY = 0.1
 
 @torch.no_grad()
 def learning_curve(
-    cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth]
+    cfg: CfgNode,
+    model: QDRCNN,
+    truths: Sequence[GroundTruth],
+    splitter: Splitter[GroundTruth],
+    bank: Bank,
 ) -> dict[str, Any] | None:
     """Each quarter of the images' groups is scored in turn."""
     if not model.backbone.frozen or len(truths) > _MOST_IMAGES:
         return None
-    groups = groups_of(cfg, truths)
+    groups = splitter.groups_of(truths)
     numbers = {group: number for number, group in enumerate(dict.fromkeys(groups))}
     if len(numbers) < _TURNS:
         return None
     turns = torch.tensor([numbers[group] % _TURNS for group in groups])
-    each, classes = _examples(cfg, model, truths), len(cfg.QD4V.DATA.CLASSES)
+    each = _examples(cfg, model, truths, bank)
+    classes = len(cfg.QD4V.DATA.CLASSES)
     x, labels = (torch.cat(column) for column in zip(*each, strict=True))
     images = torch.arange(len(each)).repeat_interleave(torch.tensor([len(own) for own, _ in each]))
     if not len(x):
@@ -83,10 +89,11 @@ def mean_precision(
 
 
 def _examples(
-    cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth]
+    cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth], bank: Bank
 ) -> list[tuple[Tensor, Tensor]]:
     """For the first view of each image, its boxes' features and classes. The last class is none."""
-    batches, generator = Batches(cfg, model, truths), torch.Generator().manual_seed(0)
+    batches = Batches(cfg, model, truths, bank=bank)
+    generator = torch.Generator().manual_seed(0)
     reads = model.reads[int(model.fusion.weights.argmax())]
     name, most = reads.get("res4", reads["res5"]), max(2, _BOXES // len(truths))
     schedule, found, projection = batches.schedule, [], None

@@ -1,7 +1,6 @@
 """Runs a QDRCNN over images: whole or, if they are large, in tiles."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from detectron2.config import CfgNode
@@ -9,29 +8,27 @@ from detectron2.evaluation import inference_context
 from PIL import Image
 
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.models.caching import MapCache
+from qd4v_core.models.features import Compute
 from qd4v_core.parallel.prefetching import ahead
+from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import progress
 from qd4v_dense.boxes.shape_votes import Vote
 from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.data.schedule import resized
 from qd4v_dense.det.data.views import model_input
-from qd4v_dense.det.rcnn import QDRCNN, Found
+from qd4v_dense.det.rcnn import PLAINLY, QDRCNN
 
 
 class Detected(NamedTuple):
-    """For each image, the fused objects, and each branch's own. Images that a fusion is fitted
-    on also have `votes` on some of their objects.
+    """In one image: the fused objects, and each branch's own. An image that a fusion is fitted on
+    may also have `votes` on some of its objects.
     """
 
-    fused: list[Detections]
-    outputs: list[list[Detections]]
+    fused: Detections
+    branches: list[Detections]
     votes: Sequence[Vote] = ()
-
-    def by_name(self, branches: Sequence[str]) -> dict[str, Sequence[Detections]]:
-        each = zip(branches, zip(*self.outputs, strict=True), strict=True)
-        return {**dict(each), "fused": self.fused}
 
 
 def working_size(cfg: CfgNode, size: tuple[int, int]) -> tuple[int, int]:
@@ -46,34 +43,51 @@ def detect_whole(
     images: Sequence[Image.Image],
     each: bool,
     size: tuple[int, int] | None = None,
-) -> list[Found]:
+    compute: Compute = PLAINLY,
+) -> list[Detected]:
     """In one pass, with results on the CPU. The detector sees the images at this `size`."""
     inputs = [model_input(x, size or working_size(cfg, x.size), cfg.INPUT.FORMAT) for x in images]
-    return [Found(x.cpu(), [one.cpu() for one in own]) for x, own in model.detect(inputs, each)]
+    found = model.detect(inputs, each, compute)
+    return [Detected(fused.cpu(), [own.cpu() for own in branches]) for fused, branches in found]
 
 
-def detect_in_tiles(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool) -> Found:
-    tiles, parts = (tiling := tiling_of(cfg)).tiles(image.size), []
+def detect_in_tiles(
+    model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool, compute: Compute = PLAINLY
+) -> Detected:
+    tiling = tiling_of(cfg)
+    tiles = tiling.tiles(image.size)
+    parts = []
     for tile in progress(tiles, "Tiles"):
-        ((fused, outputs),) = detect_whole(model, cfg, [image.crop(tile.box)], each, tile.seen_at)
-        parts.append([fused, *outputs])
-    fused, *outputs = (tiling.merge(x, tiles, image.size) for x in zip(*parts, strict=True))
-    return Found(fused, outputs)
+        (found,) = detect_whole(model, cfg, [image.crop(tile.box)], each, tile.seen_at, compute)
+        parts.append([found.fused, *found.branches])
+    fused, *branches = (tiling.merge(x, tiles, image.size) for x in zip(*parts, strict=True))
+    return Detected(fused, branches)
 
 
-def detect(model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True) -> Found:
+def detect(
+    model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True, compute: Compute = PLAINLY
+) -> Detected:
     """Without `each`, the branches' own objects have no masks or keypoints."""
     with inference_context(model):
         if tiling_of(cfg).cuts(image.size):
-            return detect_in_tiles(model, cfg, image, each)
-        return detect_whole(model, cfg, [image], each)[0]
+            return detect_in_tiles(model, cfg, image, each, compute)
+        return detect_whole(model, cfg, [image], each, compute=compute)[0]
 
 
-def detect_all(model: QDRCNN, cfg: CfgNode, images: Sequence[Path], each: bool = True) -> Detected:
-    """For images that may be seen again, whose frozen maps the cache keeps."""
-    read = ahead(read_image(path, bands_of(cfg)) for path in images)
-    with MapCache(model.backbone).in_use(exact=True):
-        results = [
-            detect(model, cfg, image, each) for image in progress(read, "Detecting", len(images))
+def detect_all(
+    model: QDRCNN,
+    cfg: CfgNode,
+    truths: Sequence[GroundTruth],
+    resources: Resources[Detected],
+    each: bool = True,
+) -> list[Detected]:
+    """The processes share the images, and the first gets all that is found."""
+    processes = resources.processes
+    share = processes.share_of(truths)
+    images = ahead(read_image(truth.image, bands_of(cfg)) for truth in share)
+    with processes.together():
+        found = [
+            detect(model, cfg, image, each, resources.bank.exact)
+            for image in progress(images, "Detecting", len(share))
         ]
-    return Detected([fused for fused, _ in results], [outputs for _, outputs in results])
+    return [one for own in processes.send_to_first(found) for one in own]

@@ -13,7 +13,7 @@ from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.prelabels.origin import origin_of
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.task.inference import detect_in_tiles, detect_whole, working_size
-from qd4v_dense.det.task.scale import override_scale
+from qd4v_dense.det.task.scale import at_scale
 from qd4v_dense.det.task.store import Detector
 from qd4v_dense.inference.detectors import Detecting, Limits
 
@@ -21,8 +21,8 @@ from qd4v_dense.inference.detectors import Detecting, Limits
 class Predictor(Detecting):
     def __init__(self, detector: Detector, device: torch.device, flags: Mapping[str, Any]) -> None:
         self.model = detector.model.to(device).eval()
-        self.cfg = cfg = detector.cfg.clone()
-        override_scale(cfg, detector.record, flags.get("tile"), flags.get("whole_scenes"))
+        cfg = at_scale(detector.cfg, detector.record, flags.get("tile"), flags.get("whole_scenes"))
+        self.cfg = cfg
         legend = Legend(
             detector.classes,
             keypoints=list(cfg.QD4V.DATA.KEYPOINTS) if cfg.MODEL.KEYPOINT_ON else [],

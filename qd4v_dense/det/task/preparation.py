@@ -1,52 +1,45 @@
-"""Reads and checks all that a detector's training needs, before its directory is touched."""
+"""Settles a detector's config from its data, and builds and tries the detector."""
 
 import json
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from detectron2.utils.events import EventStorage
 
-from qd4v_core.data import groups
-from qd4v_core.data.decoding.run_range import settle_range
-from qd4v_core.data.decoding.survey import warn_about
-from qd4v_core.data.roles import Parts, Splitter, last_split
-from qd4v_core.data.sides import has_sides
-from qd4v_core.errors import InputError, all_at_once, some
-from qd4v_core.progress import log, quietly
+from qd4v_core.data.roles import Parts
+from qd4v_core.devices import seed_torch
+from qd4v_core.errors import InputError
+from qd4v_core.models.loading import absolute_sources
+from qd4v_core.progress import log
 from qd4v_core.settings import flatten
 from qd4v_core.storage.tensor_files import checksum
-from qd4v_dense.data.boxes.data import fingerprint_boxes, require_trainable
+from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.data.prelabels.origin import class_numbers
-from qd4v_dense.det.config import bands_of, sources_of, tiling_of
+from qd4v_dense.det.backbone import SPEC_PREFIX
+from qd4v_dense.det.config import tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.crowding import CAP, fit_cap, most_at_once
-from qd4v_dense.det.task.presets import apply_preset
-from qd4v_dense.det.task.reading import (
-    check_labels,
-    data_name,
-    describe_labels,
-    open_data,
-    splitter_of,
-)
-from qd4v_dense.det.task.scale import fit_scale
-from qd4v_dense.det.task.sizing import fit_size
-from qd4v_dense.det.task.store import describe_backbone, starting_model
+from qd4v_dense.det.task.checkpoints import load_weights, read_checkpoint
+from qd4v_dense.det.task.crowding import CAP, most_at_once, raised_cap
+from qd4v_dense.det.task.presets import log_preset, preset_values
+from qd4v_dense.det.task.scale import learnt_scale, log_scale, usual_tiles
+from qd4v_dense.det.task.settings import Values, variant
+from qd4v_dense.det.task.sizing import sizes_for_boxes
 from qd4v_dense.det.task.trainer import build_optimiser
 
-# These say where things are, or what happens after training.
+# These say where things are, or what happens after training, or how other keys were chosen.
 _FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS", "DATASETS."),
     *("TEST.", "QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.DATA.LAYOUT"),
     *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.DATA.GROUPS", "QD4V.FUSION.", "QD4V.TILES.ZOOMS"),
+    "QD4V.FIT_SIZE",
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )
@@ -56,92 +49,47 @@ MAY_CHANGE = (
 )
 
 
-@dataclass(frozen=True)
-class Choices:
-    """The keys that the user has `given` stay as they are. With `size`, the plain detectors' image
-    size is found from the data.
-    """
-
-    given: Collection[str] = ()
-    size: bool = False
-
-
-class Prepared(NamedTuple):
-    """By the images in `known_by`, `evaluate` tells the run's own data."""
-
-    model: QDRCNN
-    parts: Parts[GroundTruth]
-    splitter: Splitter[GroundTruth]
-    known_by: list[GroundTruth]
-    class_numbers: dict[str, str]
-
-
-def prepare(cfg: CfgNode, config: Path, choices: Choices, resumed: Path | None = None) -> Prepared:
-    """Completes `cfg` with what the data and the backbone say.
-
-    With folds nothing is held out at the end, since the fusion is fitted on what they find.
-    """
-    settings, root, model = cfg.QD4V.DATA, data_name(cfg), None
-    if settings.ROOT and (named := [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
-        log.warning(f"The data is {root}, so DATASETS ({some(list(map(str, named)))}) is not used.")
-        cfg.DATASETS.TRAIN = cfg.DATASETS.TEST = ()
-    settings.GROUPS = groups.as_stored(settings.GROUPS) or ""
-    if sources_of(cfg) or not cfg.MODEL.WEIGHTS:  # a pruned run's config only describes its own
-        cfg.QD4V.SPEC = ""
-    with all_at_once():
-        data = open_data(cfg)
-        with quietly():  # it is done again with the images that pass
-            listed = (splitter := splitter_of(cfg, data.splits)).divide(data.splits)
-        describe_labels(cfg, data)
-        _keep_sides(cfg, choices.given)
-        value_range = settle_range([item.image for item in listed.fit], bands_of(cfg), resumed)
-        settings.VALUE_RANGE = tuple(value_range or ())
-        if not cfg.QD4V.PRESET:  # nothing waits for the images, so find its mistakes at once
-            if CAP not in choices.given:
-                fit_cap(cfg, max(len(item.boxes) for item in listed.fit + listed.held_out))
-            with _as_mistake(config):
-                model = starting_model(cfg)
-        checked = check_labels(cfg, data.splits)
-    settings.ROOT = settings.ROOT and str(Path(settings.ROOT).resolve())
-
-    parts = splitter.divide(checked.truths)
-    if parts.folds:
-        parts = replace(parts, fit=parts.fit + parts.held_out, held_out=[])
-    roles = parts.kept_apart()
-    looked_at = {x.path: x for split in checked.seen.values() for x in split}
-    warn_about({role: [looked_at[x.image] for x in truths] for role, truths in roles.items()})
-    require_trainable(parts, root)
-    seen = {number for truth in parts.fit for number in truth.classes[~truth.crowd].tolist()}
-    if unseen := [name for number, name in enumerate(settings.CLASSES) if number not in seen]:
-        log.warning(f"No training image shows {some(unseen)}.")
-    if cfg.DATALOADER.FILTER_EMPTY_ANNOTATIONS:
-        for own in (parts, *parts.folds):
-            own.fit[:] = [truth for truth in own.fit if not truth.crowd.all()]
-    if choices.size:
-        fit_size(cfg, parts.fit)
+def with_choices(cfg: CfgNode, given: Collection[str], parts: Parts[GroundTruth]) -> CfgNode:
+    """Each choice sees those before it, and the `given` keys stay as they are."""
+    if cfg.QD4V.FIT_SIZE:
+        cfg = variant(cfg, sizes_for_boxes(cfg, parts.fit))
     if cfg.QD4V.PRESET:
-        apply_preset(cfg, choices.given, parts.fit)
-    fit_scale(cfg, choices.given, parts)
-    if model is None:
-        if CAP not in choices.given:
-            fit_cap(cfg, max(most_at_once(cfg, truth) for truth in parts.fit + parts.held_out))
-        with _as_mistake(config):
-            model = starting_model(cfg)
-    describe_backbone(cfg, model)
-    last = checked.truths[last_split(checked.truths)]
-    return Prepared(model, parts, splitter, parts.report or last, class_numbers(data.items))
+        cfg = variant(cfg, preset_values(cfg, given, parts.fit))
+        log_preset(cfg, parts.fit)
+    cfg = variant(cfg, usual_tiles(cfg, given, parts.fit))
+    cfg = variant(cfg, learnt_scale(cfg, given, parts))
+    log_scale(cfg)
+    if CAP not in given:
+        truths = parts.fit + parts.held_out
+        if cfg.QD4V.PRESET:
+            most = max(most_at_once(cfg, truth) for truth in truths)
+        else:
+            most = max(len(truth.boxes) for truth in truths)
+        cfg = variant(cfg, raised_cap(cfg, most))
+    if cfg.SOLVER.WARMUP_ITERS >= cfg.SOLVER.MAX_ITER:  # which Detectron2's schedules cannot build
+        cfg = variant(cfg, {"SOLVER.WARMUP_ITERS": cfg.SOLVER.MAX_ITER // 2})
+        log.info(f"The warm-up is cut to {cfg.SOLVER.WARMUP_ITERS} iterations, half of the run.")
+    return cfg
 
 
-def _keep_sides(cfg: CfgNode, given: Collection[str]) -> None:
-    """A mirrored left hand would be taught as a left one. Only the user's own flips stay."""
-    if not has_sides(cfg.QD4V.DATA.CLASSES):
-        return
-    cause = "A mirror would exchange classes whose names say left or right"
-    if "INPUT.RANDOM_FLIP" not in given and cfg.INPUT.RANDOM_FLIP != "none":
-        cfg.INPUT.RANDOM_FLIP = "none"
-        log.info(f"{cause}, so images are not mirrored. INPUT.RANDOM_FLIP overrides this.")
-    if cfg.INPUT.RANDOM_FLIP != "none" or cfg.QD4V.VERTICAL_FLIP:
-        log.warning(f"{cause}, and yet the config sets INPUT.RANDOM_FLIP or QD4V.VERTICAL_FLIP.")
+def starting_model(cfg: CfgNode, config: Path) -> QDRCNN:
+    """`config` is the file to blame."""
+    seed_torch(cfg.SEED)
+    with _as_mistake(config):
+        model = QDRCNN(cfg)
+        if cfg.MODEL.WEIGHTS:
+            path = Path(cfg.MODEL.WEIGHTS)
+            load_weights(model, read_checkpoint(path), path)
+    return model
+
+
+def backbone_values(cfg: CfgNode, model: QDRCNN) -> Values:
+    """So that the config builds the same network from any folder, and where its files are not."""
+    values = {"QD4V.SPEC": SPEC_PREFIX + json.dumps(asdict(model.backbone.spec))}
+    for key in ("BACKBONE", "BACKBONES", "DETAIL"):
+        if named := cfg.QD4V[key]:
+            values[f"QD4V.{key}"] = absolute_sources(named)
+    return values
 
 
 def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[GroundTruth]) -> None:
@@ -175,7 +123,7 @@ def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth]) -> dict[str
     free = _FREE if in_tiles else (*_FREE, "QD4V.TILES.")
     return {
         **{key: value for key, value in settings.items() if not key.startswith(free)},
-        "the training pictures' digest": fingerprint_boxes(parts.fit)[:16],
+        "the training images' digest": fingerprint_boxes(parts.fit)[:16],
         "the backbone's checksum": checksum(model.backbone.state_dict(), {}),
     }
 

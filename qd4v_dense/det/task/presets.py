@@ -6,7 +6,6 @@ Nothing here is timed, so the same data gets the same choices on every device.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from detectron2.config import CfgNode
@@ -16,7 +15,7 @@ from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import sources_of, tiling_of
 from qd4v_dense.det.task.scale import LARGER, SIDE, usual_size
-from qd4v_dense.det.task.settings import set_keys
+from qd4v_dense.det.task.settings import Values
 
 _PATCH_AREA, _FULL_SCALE = 14**2, 14 / 16  # at this scale a patch lies on each location of res4
 _LEAST_PIXELS, _MOST_ENLARGED = 100_000, 2.0
@@ -77,29 +76,35 @@ class Profile:
         return np.sqrt(self.boxes.prod(axis=1))
 
 
-def apply_preset(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundTruth]) -> None:
-    """Fills in all but the `given` keys. Named backbones get no others beside them."""
-    sizes, side = cfg.INPUT, 0
-    if "INPUT.MIN_SIZE_TEST" in given or "INPUT.MIN_SIZE_TRAIN" in given:
-        side = sizes.MIN_SIZE_TEST if "INPUT.MIN_SIZE_TEST" in given else max(sizes.MIN_SIZE_TRAIN)
+def preset_values(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundTruth]) -> Values:
+    """For all but the `given` keys. Named backbones get no others beside them."""
+    side = 0
+    if "INPUT.MIN_SIZE_TEST" in given:
+        side = cfg.INPUT.MIN_SIZE_TEST
+    elif "INPUT.MIN_SIZE_TRAIN" in given:
+        side = max(cfg.INPUT.MIN_SIZE_TRAIN)
     no_tiles = cfg.QD4V.TILES.WHOLE_SCENES or (SIDE in given and not cfg.QD4V.TILES.SIDE)
     chosen = choose(cfg.QD4V.PRESET, Profile.of(truths), side, may_tile=not no_tiles)
-    taken = {*given, *(("QD4V.BACKBONES", "QD4V.DETAIL") if sources_of(cfg) else ())}
-    set_keys(cfg, {key: x for key, x in chosen.items() if key not in taken}, "The preset has")
-    seen = f"Images are seen at {sizes.MIN_SIZE_TEST} pixels on the shorter side"
-    if any((tiling := tiling_of(cfg)).cuts(truth.size) for truth in truths):
+    taken = set(given)
+    if sources_of(cfg):
+        taken |= {"QD4V.BACKBONES", "QD4V.DETAIL"}
+    return {key: value for key, value in chosen.items() if key not in taken}
+
+
+def log_preset(cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
+    seen = f"Images are seen at {cfg.INPUT.MIN_SIZE_TEST} pixels on the shorter side"
+    tiling = tiling_of(cfg)
+    if any(tiling.cuts(truth.size) for truth in truths):
         seen = f"The objects are small, so images are seen in tiles of {tiling.side} pixels"
     anchors = np.concatenate(cfg.MODEL.ANCHOR_GENERATOR.SIZES)
-    turned = ", also rotated" * cfg.QD4V.ROTATE
+    turned = ", also rotated" if cfg.QD4V.ROTATE else ""
     log.info(
         f"{seen}, each in {cfg.QD4V.VIEWS or 'ever new'} views{turned}. The anchors are from "
         f"{anchors.min()} to {anchors.max()} pixels."
     )
 
 
-def choose(
-    preset: str, data: Profile, given_side: int = 0, may_tile: bool = True
-) -> dict[str, Any]:
+def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = True) -> Values:
     """Settings by their dotted keys. `given_side` is the shorter side at which the user wants whole
     images seen.
     """
@@ -123,8 +128,9 @@ def choose(
     scale = min(_FULL_SCALE, round(math.sqrt(effort.tokens * _PATCH_AREA / pixels), 2))
     iterations = effort.iterations * _share(len(data.boxes), 1000, 0.5)
     iterations *= _WITH_SHAPES if len(data.kinds) > 1 else 1
+    vit = f"{DINOV2}@{scale:g}"
     return {
-        "QD4V.BACKBONES": (f"{DINOV2}@{scale:g}", *[CONVNEXT, RESNET] * effort.fused),
+        "QD4V.BACKBONES": (vit, CONVNEXT, RESNET) if effort.fused else (vit,),
         "QD4V.DETAIL": "" if effort.fused else RESNET,
         "QD4V.CONTEXT": True,
         "INPUT.MIN_SIZE_TRAIN": tuple(dict.fromkeys(_multiple(x * short) for x in _JITTER)),
@@ -141,7 +147,7 @@ def choose(
     }
 
 
-def anchors_for(boxes: np.ndarray) -> dict[str, Any]:
+def anchors_for(boxes: np.ndarray) -> Values:
     """Two sizes for each of three levels, in equal steps across the boxes' (n, 2) own range."""
     sides, shapes = np.sqrt(boxes.prod(axis=1)), boxes[:, 1] / boxes[:, 0]
     least, most = np.quantile(sides, (0.05, 0.97))

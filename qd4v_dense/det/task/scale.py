@@ -13,9 +13,14 @@ from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.data.sizing import are_whole_scenes
 from qd4v_dense.det.config import tiling_of
+from qd4v_dense.det.task.settings import Values, variant
 
 LARGER = 1.5  # times the longest training image: from here on an image is cut into tiles
-SIDE, WHOLE_SCENES = "QD4V.TILES.SIDE", "QD4V.TILES.WHOLE_SCENES"
+SIDE = "QD4V.TILES.SIDE"
+WHOLE_SCENES = "QD4V.TILES.WHOLE_SCENES"
+_ABOVE = "QD4V.TILES.ABOVE"
+_ZOOM = "QD4V.TILES.ZOOM"
+_ZOOMS = "QD4V.TILES.ZOOMS"
 _LEAST_TILE = 64
 
 
@@ -23,22 +28,30 @@ def usual_size(truths: Sequence[GroundTruth]) -> tuple[int, int]:
     return sorted((truth.size for truth in truths), key=math.prod)[len(truths) // 2]
 
 
-def fit_scale(cfg: CfgNode, given: Collection[str], parts: Parts[GroundTruth]) -> None:
-    """Once the ``INPUT`` sizes are settled. How the training images are seen does not change."""
-    tiles, truths = cfg.QD4V.TILES, parts.fit
+def usual_tiles(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundTruth]) -> Values:
+    """Where nothing has set their side: tiles like the usual training image, for larger images."""
+    if SIDE in given or cfg.QD4V.TILES.SIDE:
+        return {}
     usual = usual_size(truths)
-    if SIDE not in given and not tiles.SIDE:
-        longest = max(max(truth.size) for truth in truths)
-        chosen = {"SIDE": max(usual), "ZOOM": _zoom(cfg, usual), "ABOVE": round(LARGER * longest)}
-        tiles.update({key: x for key, x in chosen.items() if f"QD4V.TILES.{key}" not in given})
-    whole = [truth for truth in truths if not tiling_of(cfg).cuts(truth.size)]
-    if len(whole) == len(truths) and SIDE not in given and WHOLE_SCENES not in given:
-        tiles.WHOLE_SCENES = _are_whole_scenes(parts.fit + parts.held_out)
-    zooms = [_zoom(cfg, truth.size) for truth in whole]
-    if len(whole) < len(truths):
-        zooms.append(tiles.ZOOM)
-    tiles.ZOOMS = (min(zooms), max(zooms))
+    longest = max(max(truth.size) for truth in truths)
+    chosen = {SIDE: max(usual), _ZOOM: _zoom(cfg, usual), _ABOVE: round(LARGER * longest)}
+    return {key: value for key, value in chosen.items() if key not in given}
 
+
+def learnt_scale(cfg: CfgNode, given: Collection[str], parts: Parts[GroundTruth]) -> Values:
+    """Once sizes and tiles are settled. How the training images are seen does not change."""
+    whole = [truth for truth in parts.fit if not tiling_of(cfg).cuts(truth.size)]
+    zooms = [_zoom(cfg, truth.size) for truth in whole]
+    values: Values = {}
+    if len(whole) < len(parts.fit):
+        zooms.append(cfg.QD4V.TILES.ZOOM)
+    elif SIDE not in given and WHOLE_SCENES not in given:
+        values[WHOLE_SCENES] = _are_whole_scenes(parts.fit + parts.held_out)
+    return {**values, _ZOOMS: (min(zooms), max(zooms))}
+
+
+def log_scale(cfg: CfgNode) -> None:
+    tiles = cfg.QD4V.TILES
     if tiles.WHOLE_SCENES:
         log.info(
             "The training images are taken as whole scenes, so an image of any size will be "
@@ -51,11 +64,11 @@ def fit_scale(cfg: CfgNode, given: Collection[str], parts: Parts[GroundTruth]) -
         )
 
 
-def override_scale(
+def at_scale(
     cfg: CfgNode, record: Mapping[str, Any], tile: int | None, whole_scenes: bool | None
-) -> None:
-    """Changes a stored run's `cfg` by the flags of ``predict`` or ``export``."""
-    tiles = cfg.QD4V.TILES
+) -> CfgNode:
+    """A stored run's config, with the flags of ``predict`` or ``export``."""
+    has_tiles = bool(cfg.QD4V.TILES.SIDE)
     if whole_scenes and tile:
         raise InputError("--whole-scenes resizes each image, and --tile cuts it. Leave out one.")
     if whole_scenes and record["fit"].get("in_tiles"):
@@ -63,19 +76,21 @@ def override_scale(
             "This detector learnt from tiles, and has never seen a whole scene at once. Leave out "
             "--whole-scenes, and resize the images to the training images' size."
         )
-    if whole_scenes is False and not (tiles.SIDE or tile):
+    if whole_scenes is False and not (has_tiles or tile):
         raise InputError(
             "This run does not record the size of its training images. Leave out "
             "--no-whole-scenes, and pass their shorter side as --tile to `qd4v predict`."
         )
+    values: Values = {}
     if whole_scenes is not None:
-        tiles.WHOLE_SCENES = whole_scenes
+        values[WHOLE_SCENES] = bool(whole_scenes)
     if tile is not None:
         valid = type(tile) is int and (tile == 0 or tile >= _LEAST_TILE)
         require(valid, "--tile", tile, f"{_LEAST_TILE} or more, or 0 for no tiles")
-        if tile and not tiles.SIDE:  # the objects' size is unknown, so a tile is seen as an image
-            tiles.ZOOM, tiles.ZOOMS = _zoom(cfg, (tile, tile)), ()
-        tiles.update(SIDE=tile, ABOVE=0, WHOLE_SCENES=False)
+        if tile and not has_tiles:  # the objects' size is unknown, so a tile is seen as an image
+            values.update({_ZOOM: _zoom(cfg, (tile, tile)), _ZOOMS: ()})
+        values.update({SIDE: tile, _ABOVE: 0, WHOLE_SCENES: False})
+    return variant(cfg, values)
 
 
 def _zoom(cfg: CfgNode, size: tuple[int, int]) -> float:

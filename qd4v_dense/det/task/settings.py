@@ -1,23 +1,35 @@
-"""Reads and checks the config of ``qd4v train-det``."""
+"""The one place where a detector's config is made. It leaves here frozen.
+
+Whatever chooses settings gives them as values by their dotted keys, and `variant` makes the copy.
+"""
 
 from collections.abc import Mapping
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import torch
 from detectron2.config import CfgNode, get_cfg
+from detectron2.engine import DefaultTrainer
 
+from qd4v_core.data import groups
 from qd4v_core.data.decoding.bands import require_bands, require_range
 from qd4v_core.data.decoding.frames import DRAWN_ON
 from qd4v_core.data.roles import HELD_OUT_LIMITS, SPLIT_BY, require_folds, require_splits
-from qd4v_core.errors import InputError, did_you_mean, require
+from qd4v_core.errors import InputError, require, some
 from qd4v_core.models.defaults import PRESETS
+from qd4v_core.progress import log
 from qd4v_core.settings import checked, flatten
+from qd4v_core.storage.upgrades import upgraded_config
 from qd4v_dense.boxes.fitting import METHODS
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.data.boxes.layouts import FORMATS
 from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES
-from qd4v_dense.det.config import add_qd4v_config
+from qd4v_dense.det.config import add_qd4v_config, require_known, sources_of
 
+Values = dict[str, Any]  # by their dotted keys
+DEFAULT_CONFIG = Path(str(files("qd4v_configs") / "folder_det.yaml"))
+_PLAIN_CONFIG = DEFAULT_CONFIG.with_name("boxes_qd.yaml")
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "MODEL.META_ARCHITECTURE": ("QDRCNN",),
     "MODEL.LOAD_PROPOSALS": (False,),
@@ -59,28 +71,90 @@ _LIMITS: dict[str, Any] = {
 def default_config() -> CfgNode:
     cfg = get_cfg()
     add_qd4v_config(cfg)
+    cfg.freeze()
     return cfg
 
 
+def variant(cfg: CfgNode, values: Mapping[str, Any], where: str = "The options have") -> CfgNode:
+    """A frozen copy with these `values`. They are read as Detectron2 reads them, and a whole number
+    may stand for a real one.
+    """
+    known = flatten(default_config())
+    require_known(values, known, where)
+    copy = cfg.clone()
+    for key, given in values.items():
+        *parents, name = key.split(".")
+        node = copy
+        for parent in parents:
+            node = node[parent]
+        node[name] = _as_type_of(known[key], given, key)
+    copy.freeze()
+    return copy
+
+
 def read_config(path: Path, options: Mapping[str, Any]) -> CfgNode:
-    """Values are read as Detectron2 reads them, and a whole number may stand for a real one."""
+    """With the `options`, in which ``QD4V.BACKBONES`` may be one source, as a text."""
     if not path.is_file():
         raise InputError(f"The config {path} does not exist. Pass a YAML file, or leave it out.")
     try:
         written = flatten(CfgNode.load_yaml_with_base(str(path), allow_unsafe=False))
     except Exception as error:  # YAML's, and whatever a file that is no mapping leads to
         raise InputError(f"{path} cannot be read: {error}. Pass a Detectron2 YAML file.") from None
-    cfg = default_config()
-    set_keys(cfg, written, f"{path} has")
-    set_keys(cfg, options, "The options have")
+    if written.get("QD4V.SPEC"):  # it is a run's own, or inherits from one
+        written = upgraded_config(written)
+    cfg = variant(default_config(), written, f"{path} has")
+    values = dict(options)
+    named = values.get("QD4V.BACKBONES")
+    if isinstance(named, str) and not named.startswith(("[", "(")):
+        values.update({"QD4V.BACKBONE": named, "QD4V.BACKBONES": ()})
+    elif named:
+        values["QD4V.BACKBONE"] = ""
+    return variant(cfg, values)
+
+
+def configure(path: Path, options: Mapping[str, Any], device: torch.device) -> CfgNode:
+    """All that can be settled and checked before the data is read."""
+    cfg = read_config(path, options)
+    check_config(cfg)
+    if cfg.SOLVER.AMP.ENABLED and device.type != "cuda":
+        raise InputError("Detectron2's mixed precision needs a GPU. Leave out --amp.")
+    require(-1 <= cfg.SEED < 2**32, "SEED", cfg.SEED, "from 0 to 2^32 - 1")
+    values: Values = {"SEED": max(0, cfg.SEED), "MODEL.DEVICE": device}
+    values["QD4V.DATA.GROUPS"] = groups.as_stored(cfg.QD4V.DATA.GROUPS) or ""
+    if sources_of(cfg) or not cfg.MODEL.WEIGHTS:  # a pruned run's config only describes its own
+        values["QD4V.SPEC"] = ""
+    sizes_given = any("_SIZE_T" in key for key in {*options, *_written(path, _PLAIN_CONFIG)})
+    if sizes_given or cfg.QD4V.PRESET:
+        values["QD4V.FIT_SIZE"] = False
+    root = cfg.QD4V.DATA.ROOT
+    if root and (named := [*cfg.DATASETS.TRAIN, *cfg.DATASETS.TEST]):
+        log.warning(f"The data is {root}, so DATASETS ({some(list(map(str, named)))}) is not used.")
+        values.update({"DATASETS.TRAIN": (), "DATASETS.TEST": ()})
+    return variant(cfg, values)
+
+
+def for_processes(cfg: CfgNode, count: int) -> CfgNode:
+    """Scaled as ``SOLVER.REFERENCE_WORLD_SIZE`` asks."""
+    cfg = DefaultTrainer.auto_scale_workers(cfg, count)
+    batch = cfg.SOLVER.IMS_PER_BATCH
+    expected = f"a multiple of the {count} processes"
+    require(batch % count == 0, "SOLVER.IMS_PER_BATCH", batch, expected)
     return cfg
 
 
-def keys_given(cfg: CfgNode, options: Mapping[str, Any], config: Path, shipped: Path) -> set[str]:
-    """By the user: as options, or in `config` and its bases, apart from the `shipped` default.
+def keys_given(config: Path, options: Mapping[str, Any]) -> frozenset[str]:
+    """By the user: as options, or in `config` and its bases, apart from the shipped default.
 
     A config that does not inherit from that one also gives all the keys in which they differ.
     """
+    usual = flatten(read_config(DEFAULT_CONFIG, {}))
+    own = flatten(read_config(config, options))
+    differing = [key for key, value in own.items() if value != usual[key]]
+    return frozenset([*options, *_written(config, DEFAULT_CONFIG), *differing])
+
+
+def _written(config: Path, shipped: Path) -> Values:
+    """In `config` and its bases, but not in the `shipped` one."""
 
     class WithoutShipped(CfgNode):
         @classmethod
@@ -89,21 +163,7 @@ def keys_given(cfg: CfgNode, options: Mapping[str, Any], config: Path, shipped: 
                 return {}
             return super().load_yaml_with_base(filename, allow_unsafe)
 
-    written = flatten(WithoutShipped.load_yaml_with_base(str(config)))
-    usual = flatten(read_config(shipped, {}))
-    return {*options, *written, *(key for key, x in flatten(cfg).items() if x != usual[key])}
-
-
-def set_keys(cfg: CfgNode, values: Mapping[str, Any], where: str) -> None:
-    known = flatten(default_config())
-    for key, given in values.items():
-        if key not in known:
-            raise InputError(f"{where} the unknown key {key}.{did_you_mean(key.upper(), known)}")
-        *parents, name = key.split(".")
-        node = cfg
-        for parent in parents:
-            node = node[parent]
-        node[name] = _as_type_of(known[key], given, key)
+    return flatten(WithoutShipped.load_yaml_with_base(str(config)))
 
 
 def check_config(cfg: CfgNode) -> None:

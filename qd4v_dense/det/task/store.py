@@ -1,75 +1,62 @@
-"""Builds detectors, and stores one as ``model.safetensors`` with all that rebuilding it needs."""
+"""A detector, and how it is stored with all that rebuilding it needs."""
 
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from detectron2.config import CfgNode
 
-from qd4v_core.data.roles import SHUFFLED
-from qd4v_core.devices import seed_torch
-from qd4v_core.models.loading import absolute_sources
-from qd4v_core.runs import MODEL, model_file
+from qd4v_core import runs
+from qd4v_core.pipeline.task import Options, Record, Stored
 from qd4v_core.settings import flatten
-from qd4v_core.storage.tensor_files import (
-    load_strictly,
-    read_tensors,
-    rebuilding,
-    write_tensors,
-)
-from qd4v_dense.det.backbone import SPEC_PREFIX
+from qd4v_core.storage.checkpoints import FORMAT, encode_checkpoint
+from qd4v_core.storage.tensor_files import load_strictly
+from qd4v_core.storage.upgrades import upgraded_detector_tensors
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.checkpoints import completed, load_weights, read_checkpoint
-from qd4v_dense.det.task.settings import default_config, set_keys
+from qd4v_dense.det.task.settings import default_config, variant
+
+# A model file is complete in itself, and so names none of the files that it was made from.
+_NO_FILES = {
+    "QD4V.BACKBONE": "",
+    "QD4V.BACKBONES": (),
+    "QD4V.DETAIL": "",
+    "MODEL.WEIGHTS": "",
+    "OUTPUT_DIR": "",
+}
 
 
 @dataclass(frozen=True)
 class Detector:
-    """A trained `QDRCNN`, its config, and `record`: how, and on what, it was fitted."""
+    """A `QDRCNN`, its frozen config, and `record`: how, and on what, it was fitted.
+
+    One that is resumed has so many iterations `done` in the checkpoint `resume_from`. One that has
+    just been fitted has the `training` state of its last checkpoint, from which it can go on.
+    """
 
     model: QDRCNN
     cfg: CfgNode
-    record: dict[str, Any]
+    record: Record = field(default_factory=dict)
+    resume_from: Path | None = None
+    done: int = 0
+    training: Options = field(default_factory=dict)
 
     @property
     def classes(self) -> list[str]:
         return list(self.cfg.QD4V.DATA.CLASSES)
 
 
-def starting_model(cfg: CfgNode) -> QDRCNN:
-    seed_torch(cfg.SEED)
-    model = QDRCNN(cfg)
-    if cfg.MODEL.WEIGHTS:
-        path = Path(cfg.MODEL.WEIGHTS)
-        load_weights(model, read_checkpoint(path), path)
-    return model
+def store_detector(detector: Detector) -> Stored:
+    """For us, and as a checkpoint for Detectron2's own tools."""
+    tensors = detector.model.state_dict()
+    checkpoint = {"qd4v": {"format": FORMAT}, **detector.training, "model": tensors}
+    header = {"config": {**flatten(detector.cfg), **_NO_FILES}}
+    return Stored(tensors, header, {runs.D2_MODEL: encode_checkpoint(checkpoint)})
 
 
-def describe_backbone(cfg: CfgNode, model: QDRCNN) -> None:
-    """So that the config builds the same network from any folder, and where its files are not."""
-    cfg.QD4V.SPEC = SPEC_PREFIX + json.dumps(asdict(model.backbone.spec))
-    for key in ("BACKBONE", "BACKBONES", "DETAIL"):
-        if named := cfg.QD4V[key]:
-            cfg.QD4V[key] = type(named)(absolute_sources(named))
-
-
-def save_detector(detector: Detector, run: Path) -> None:
-    places = ("QD4V.BACKBONE", "QD4V.DETAIL", "MODEL.WEIGHTS", "OUTPUT_DIR")
-    config = {**flatten(detector.cfg), **dict.fromkeys(places, ""), "QD4V.BACKBONES": ()}
-    header = {"config": config, "record": detector.record}
-    write_tensors(run / MODEL, "detector", detector.model.state_dict(), header)
-
-
-def load_detector(run: Path) -> Detector:
-    """Reads that one file: no network, no pickle, and not the run's ``config.yaml``."""
-    path, cfg = model_file(run), default_config()
-    tensors, header = read_tensors(path, "detector")
-    with rebuilding(path, "detector"):
-        known = flatten(cfg)  # builds of Detectron2 differ in keys that QDRCNN does not read
-        cfg.QD4V.DATA.SPLIT_BY = SHUFFLED  # for a run of the first release, which has no such key
-        cfg.QD4V.DATA.EMPTY_IMAGES, cfg.QD4V.DATA.CROWDS = "background", "crowds"  # likewise
-        set_keys(cfg, {k: v for k, v in header["config"].items() if k in known}, f"{path} has")
-        detector = Detector(QDRCNN(cfg).eval(), cfg, header["record"])
-    load_strictly(detector.model, completed(tensors, detector.model), path)
-    return detector
+def restore_detector(stored: Stored, path: Path) -> Detector:
+    defaults = default_config()
+    known = flatten(defaults)  # builds of Detectron2 differ in keys that QDRCNN does not read
+    values = {key: value for key, value in stored.header["config"].items() if key in known}
+    cfg = variant(defaults, values, f"{path} has")
+    model = QDRCNN(cfg).eval()
+    load_strictly(model, upgraded_detector_tensors(stored.tensors, model.state_dict()), path)
+    return Detector(model, cfg, stored.header["record"])

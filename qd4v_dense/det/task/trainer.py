@@ -1,8 +1,11 @@
 """Trains all of a QDRCNN's detectors together, on Detectron2's loop, schedule and writers."""
 
 import importlib.util
-from collections.abc import Sequence
-from dataclasses import dataclass
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,37 +13,27 @@ import numpy as np
 import torch
 from detectron2.config import CfgNode
 from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer, hooks
-from detectron2.solver import build_lr_scheduler, get_default_optimizer_params
+from detectron2.solver import LRMultiplier, build_lr_scheduler, get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from detectron2.utils import comm
-from detectron2.utils.events import CommonMetricPrinter, JSONWriter, TensorboardXWriter
+from detectron2.utils.events import CommonMetricPrinter, EventWriter, JSONWriter, TensorboardXWriter
 from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_core import runs
+from qd4v_core.data.roles import Parts
 from qd4v_core.errors import InputError
 from qd4v_core.fitting.muon import Muon
+from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import bar, log
 from qd4v_core.stopping import stopping_cleanly
-from qd4v_core.storage.checkpoints import Keeper
-from qd4v_core.storage.ownership import claim, claiming_new
+from qd4v_core.storage.checkpoints import Checkpoints
+from qd4v_core.storage.ownership import Folder
 from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_dense.det.task.checkpoints import CheckpointHook, load_weights, read_checkpoint
-from qd4v_dense.det.task.inference import detect_all
-
-
-@dataclass(frozen=True)
-class Job:
-    """All that a training process is told. `resume` is the checkpoint to go on from."""
-
-    cfg: CfgNode
-    fit: Sequence[GroundTruth]
-    held_out: Sequence[GroundTruth]
-    run: Path
-    identity: dict[str, Any]
-    resume: Path | None
+from qd4v_dense.det.task.inference import Detected, detect_all
 
 
 def build_optimiser(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -64,30 +57,40 @@ def build_optimiser(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimiz
     return maybe_add_gradient_clipping(cfg, kind)(groups, **options)
 
 
-def train(job: Job, model: QDRCNN) -> None:
-    """In each process. It leaves the final checkpoint in the run."""
-    cfg, optimiser = job.cfg, build_optimiser(job.cfg, model)
-    batches, wrapped = Batches(cfg, model, job.fit), model
-    if comm.get_world_size() > 1:
-        wrapped = DistributedDataParallel(model, broadcast_buffers=False)  # type: ignore[assignment]
+def train(
+    cfg: CfgNode,
+    model: QDRCNN,
+    parts: Parts[GroundTruth],
+    resources: Resources[Detected],
+    resume_from: Path | None = None,
+) -> None:
+    """In each process. It leaves the final checkpoint among those of the `resources`."""
+    processes, checkpoints = resources.processes, resources.checkpoints
+    optimiser = build_optimiser(cfg, model)
+    batches = Batches(cfg, model, parts.fit, bank=resources.bank)
+    wrapped: torch.nn.Module = model
+    if processes.count > 1:
+        wrapped = DistributedDataParallel(model, broadcast_buffers=False)
     trainer = (AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer)(wrapped, batches, optimiser)
     scheduler = build_lr_scheduler(cfg, optimiser)
-    if job.resume is not None:
-        batches.first = _resume(job.resume, trainer, model, scheduler)
+    if resume_from is not None:
+        batches.first = _resume(resume_from, trainer, model, scheduler)
     if batches.keeps:
-        log.info(f"Keeping the backbone's maps for {batches.room} of {len(job.fit)} images.")
+        log.info(f"Keeping the backbone's maps for {batches.room} of {len(parts.fit)} images.")
     batches.extract()
 
     trainer.register_hooks([_Seeds(cfg.SEED), hooks.IterationTimer()])
     # Without its state, so that a resumed run takes the schedule that its config now gives.
     trainer.register_hooks([hooks.CallbackHook(after_step=lambda t: _advance(t, scheduler))])
+    keeper = checkpoints.keeper(resources.identity)
+    watch = partial(_watch, cfg, model, parts.held_out, resources)
     try:
-        with stopping_cleanly() as stop:
-            keeper, period = Keeper(job.run, job.identity), cfg.SOLVER.CHECKPOINT_PERIOD
-            trainer.register_hooks([CheckpointHook(model, keeper, period, stop)])
-            if comm.is_main_process():
-                watcher = hooks.CallbackHook(after_step=lambda t: _watch(t, job, model))
-                trainer.register_hooks([watcher, _Bar(), hooks.PeriodicWriter(_writers(job))])
+        with _detectron2_log(checkpoints, processes.main), stopping_cleanly() as stop:
+            saving = CheckpointHook(model, keeper, cfg.SOLVER.CHECKPOINT_PERIOD, stop)
+            trainer.register_hooks([saving, hooks.CallbackHook(after_step=watch)])
+            if processes.main:
+                writers = _writers(checkpoints.folder(runs.D2_EVENTS), cfg.SOLVER.MAX_ITER)
+                trainer.register_hooks([_Bar(), hooks.PeriodicWriter(writers)])
             trainer.train(batches.first, cfg.SOLVER.MAX_ITER)
     except FloatingPointError:
         raise InputError(
@@ -95,9 +98,26 @@ def train(job: Job, model: QDRCNN) -> None:
             f"SOLVER.BASE_LR (now {cfg.SOLVER.BASE_LR}), or raise SOLVER.WARMUP_ITERS. "
             "Then --resume goes on from the last good checkpoint, if there is one."
         ) from None
+    processes.broadcast(model.detectors.buffers())  # each has its own batch norms' statistics
 
 
-def _resume(path: Path, trainer: Any, model: QDRCNN, scheduler: Any) -> int:
+@contextmanager
+def _detectron2_log(checkpoints: Checkpoints, is_main: bool) -> Iterator[None]:
+    """To the run's log, and not the console."""
+    logger = logging.getLogger("detectron2")
+    with ExitStack() as stack:
+        stack.callback(logger.setLevel, logger.level)
+        stack.callback(setattr, logger, "propagate", logger.propagate)
+        logger.setLevel(logging.INFO if is_main else logging.CRITICAL)
+        logger.propagate = False
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", "torch.meshgrid|TypedStorage is deprecated")
+        if is_main:
+            stack.enter_context(checkpoints.logging(logger))
+        yield
+
+
+def _resume(path: Path, trainer: SimpleTrainer, model: QDRCNN, scheduler: LRMultiplier) -> int:
     checkpoint = read_checkpoint(path)
     load_weights(model, checkpoint, path)
     state, first = checkpoint["trainer"], checkpoint["iteration"] + 1
@@ -109,37 +129,45 @@ def _resume(path: Path, trainer: Any, model: QDRCNN, scheduler: Any) -> int:
     return first
 
 
-def _advance(trainer: Any, scheduler: Any) -> None:
+def _advance(trainer: SimpleTrainer, scheduler: LRMultiplier) -> None:
     trainer.storage.put_scalar("lr", trainer.optimizer.param_groups[0]["lr"], smoothing_hint=False)
     if trainer.iter + 1 < trainer.max_iter:
         _set_lr(scheduler, trainer.iter + 1)
 
 
-def _set_lr(scheduler: Any, iteration: int) -> None:
+def _set_lr(scheduler: LRMultiplier, iteration: int) -> None:
     scheduler.last_epoch = iteration
     for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_lr(), strict=True):
         group["lr"] = lr
 
 
-def _watch(trainer: Any, job: Job, model: QDRCNN) -> None:
+def _watch(
+    cfg: CfgNode,
+    model: QDRCNN,
+    held_out: Sequence[GroundTruth],
+    resources: Resources[Detected],
+    trainer: SimpleTrainer,
+) -> None:
     """On the held-out images, never the reported ones."""
-    cfg, done = job.cfg, trainer.iter + 1
-    if cfg.TEST.EVAL_PERIOD > 0 and done % cfg.TEST.EVAL_PERIOD == 0:
-        fused = detect_all(model, cfg, [truth.image for truth in job.held_out], False).fused
-        ranking = Ranking(fused, job.held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE)
+    done = trainer.iter + 1
+    if not held_out or cfg.TEST.EVAL_PERIOD <= 0 or done % cfg.TEST.EVAL_PERIOD:
+        return
+    found = detect_all(model, cfg, held_out, resources, each=False)
+    if resources.processes.main:
+        fused = [own.fused for own in found]
+        ranking = Ranking(fused, held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE)
         scores = dict(zip(SCORES, ranking.means().tolist(), strict=True))
         for name, score in scores.items():
             trainer.storage.put_scalar(f"held_out/{name}", score, smoothing_hint=False)
         log.info(f"Iteration {done}: held-out AP {scores['AP']:.1f}, AP50 {scores['AP50']:.1f}.")
 
 
-def _writers(job: Job) -> list[Any]:
-    folder = job.run / runs.D2_EVENTS
-    claim(folder / runs.METRICS)
-    writers = [CommonMetricPrinter(job.cfg.SOLVER.MAX_ITER), JSONWriter(str(folder / runs.METRICS))]
+def _writers(folder: Folder, iterations: int) -> list[EventWriter]:
+    folder.claim(runs.METRICS)
+    writers = [CommonMetricPrinter(iterations), JSONWriter(str(folder.path / runs.METRICS))]
     if importlib.util.find_spec("tensorboard"):
-        with claiming_new(folder):
-            board = TensorboardXWriter(str(folder))
+        with folder.claiming_new():
+            board = TensorboardXWriter(str(folder.path))
             board._writer.flush()  # later builds of Detectron2 open its file on first use
         writers.append(board)
     return writers

@@ -1,5 +1,6 @@
 """Runs every branch's mask and keypoint heads on objects that were found in held-out images."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
 
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.models.caching import MapCache
+from qd4v_core.models.bank import Bank
 from qd4v_core.progress import progress
 from qd4v_dense.boxes.fitting import MOST_IMAGES
 from qd4v_dense.boxes.shape_votes import Vote, objects_found
@@ -17,37 +18,35 @@ from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.data.views import model_input
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.inference import Detected, detect_all, working_size
+from qd4v_dense.det.task.inference import Detected, working_size
 
 _MOST_MAPS = 4000  # of each branch: one for each mask, or for each keypoint
 _MOST_TILES = 8  # of an image
 
 
-def detect_for_fitting(model: QDRCNN, cfg: CfgNode, truths: Sequence[GroundTruth]) -> Detected:
-    """All that the fusion is fitted on. Any earlier fit is forgotten, and so plays no part."""
-    model.fusion.reset()
-    found = detect_all(model, cfg, [truth.image for truth in truths], False)
-    return found._replace(votes=collect_votes(model, cfg, truths, found.fused))
-
-
-def collect_votes(
-    model: QDRCNN, cfg: CfgNode, truths: Sequence[GroundTruth], fused: Sequence[Detections]
-) -> list[Vote]:
+def with_votes(
+    model: QDRCNN,
+    cfg: CfgNode,
+    truths: Sequence[GroundTruth],
+    found: Sequence[Detected],
+    bank: Bank,
+) -> list[Detected]:
     """On a sample of the objects, of a size that keeps their probabilities in memory."""
-    if len(model.detectors) == 1 or not model.detectors[0].shapes:
-        return []
+    voted = list(found)
+    if not found or len(model.detectors) == 1 or not model.detectors[0].shapes:
+        return voted
     objects = max(1, _MOST_MAPS // max(1, len(cfg.QD4V.DATA.KEYPOINTS)))
-    pairs = list(zip(truths, fused, strict=True))
-    pairs = pairs[:: -(-len(pairs) // min(objects, MOST_IMAGES))]
-    votes: list[Vote] = []
-    with inference_context(model), MapCache(model.backbone).in_use(exact=True):
-        for truth, found in progress(pairs, "Comparing the branches"):
-            votes += _votes_in(model, cfg, truth, found, objects // len(pairs))
-    return votes
+    sample = range(0, len(found), math.ceil(len(found) / min(objects, MOST_IMAGES)))
+    most = objects // len(sample)
+    with inference_context(model):
+        for index in progress(sample, "Comparing the branches"):
+            votes = _votes_in(model, cfg, truths[index], found[index].fused, most, bank)
+            voted[index] = found[index]._replace(votes=list(votes))
+    return voted
 
 
 def _votes_in(
-    model: QDRCNN, cfg: CfgNode, truth: GroundTruth, found: Detections, most: int
+    model: QDRCNN, cfg: CfgNode, truth: GroundTruth, found: Detections, most: int, bank: Bank
 ) -> Iterator[Vote]:
     """Each object is seen in the finest tile that holds it, and the fullest tiles are taken."""
     image = read_image(truth.image, bands_of(cfg))
@@ -67,7 +66,7 @@ def _votes_in(
         most -= len(rows)
         own = found.select(rows).moved(-frame[0], -frame[1])
         entry = model_input(image.crop(frame), seen_at, cfg.INPUT.FORMAT)
-        for kind, chances in model.each_chances(entry, own).items():
+        for kind, chances in model.each_chances(entry, own, bank.exact).items():
             labelled = truth.wanted_for(kind)
             for row, each in zip(rows.tolist(), chances.cpu().half(), strict=True):
                 if labelled[places[row]]:

@@ -66,7 +66,7 @@ def test_of_detectors_that_find_every_object_the_one_with_tight_boxes_is_trusted
     fusion = BoxFusion(3)
     fit = fit_fusion(fusion, finding_everything(0, 0.1, 0.01, 0.1), used=[0, 1, 2])
     assert fused_ap(fusion, finding_everything(1, 0.1, 0.01, 0.1)) > 99
-    assert fit["subsets"][0]["outputs"] == [1]
+    assert fit["subsets"][0]["branches"] == [1]
 
 
 def test_what_only_one_detector_finds_scores_low_if_that_is_always_wrong():

@@ -15,13 +15,14 @@ from PIL import Image
 from pycocotools import mask as coco_masks
 from torch.nn import functional as F
 
+from qd4v_core.prediction.results import Legend
 from qd4v_core.prediction.writer import Named
 from qd4v_dense.boxes.keypoints import read_heatmaps
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.boxes.precision import Ranking
 from qd4v_dense.data.boxes.run_lengths import Bitmap
 from qd4v_dense.data.formats.coco_writer import Coco
-from qd4v_dense.inference.results import DetectionResult, Legend
+from qd4v_dense.inference.results import DetectionResult
 
 SEEDS, NAMES, KEYPOINTS = st.integers(0, 2**32 - 1), ["a", "b", "c"], ["head", "tail"]
 
@@ -69,7 +70,7 @@ def test_mask_and_keypoint_scores_agree_with_pycocotools(seed, crowd):
         found.append(own._replace(masks=blobs(generator, 12), keypoints=guessed.round(decimals=2)))
         result = DetectionResult(Image.new("RGB", truth.size), writer.legend, found[-1])
         entries.append((str(index), writer.encode(Named(str(index)), result).entry))
-    (written,) = map("".join, writer.finish(entries.__iter__))
+    written = "".join(writer.finish(entries.__iter__))
     labels = as_coco(truths, NAMES)
     labels["categories"][0]["keypoints"] = KEYPOINTS
     each = (x for truth in truths for x in zip(truth.masks, truth.keypoints, strict=True))

@@ -61,7 +61,7 @@ def stock(config, name, backbone, *options):
     cfg = get_cfg()
     add_qd4v_config(cfg)
     cfg.merge_from_file(str(ZOO / config))
-    keys = ["MODEL.BACKBONE.NAME", name, "QD4V.BACKBONE", str(backbone), "QD4V.OUTPUTS", "member1"]
+    keys = ["MODEL.BACKBONE.NAME", name, "QD4V.BACKBONE", str(backbone), "QD4V.BRANCHES", "member1"]
     small = ["MODEL.ROI_HEADS.BATCH_SIZE_PER_IMAGE", 4, "MODEL.RPN.POST_NMS_TOPK_TEST", 4]
     cfg.merge_from_list([*keys, "MODEL.WEIGHTS", "", "MODEL.DEVICE", "cpu", *small, *options])
     return build_model(cfg)
@@ -104,7 +104,7 @@ def test_a_stock_lazy_config_takes_a_member(backbone):
     model.backbone.in_features = ["res2", "res3", "res4", "res5"]
     model.backbone.bottom_up = LazyCall(QDBackbone)(
         source=str(backbone),
-        outputs="member1",
+        branches="member1",
         freeze_at=2,
         pixel_mean=model.pixel_mean,
         pixel_std=model.pixel_std,
@@ -118,8 +118,8 @@ def test_a_stock_lazy_config_takes_a_member(backbone):
     ("options", "cause"),
     [
         (["MODEL.WEIGHTS", "detectron2://ImageNetPretrained/MSRA/R-50.pkl"], "Set it to ''"),
-        (["QD4V.OUTPUTS", "all"], "one branch under an FPN"),
-        (["QD4V.OUTPUTS", "member2"], "member0, member1"),
+        (["QD4V.BRANCHES", "all"], "one branch under an FPN"),
+        (["QD4V.BRANCHES", "member2"], "member0, member1"),
     ],
 )
 def test_a_mistake_in_a_stock_config_is_explained(backbone, options, cause):

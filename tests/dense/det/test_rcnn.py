@@ -34,7 +34,7 @@ def test_a_members_detector_is_a_stock_generalized_rcnn(backbone, truths, freeze
     options = {"MODEL.BACKBONE.FREEZE_AT": freeze_at, "MODEL.DEVICE": device}
     cfg = config(backbone, options)
     model = build_model(cfg)
-    options |= {"MODEL.BACKBONE.NAME": "build_qd_fpn_backbone", "QD4V.OUTPUTS": "member1"}
+    options |= {"MODEL.BACKBONE.NAME": "build_qd_fpn_backbone", "QD4V.BRANCHES": "member1"}
     stock = GeneralizedRCNN(config(backbone, options)).to(device)
     missing, extra = stock.load_state_dict(model.detectors[1].state_dict(), strict=False)
     assert not extra

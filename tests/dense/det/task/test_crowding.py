@@ -49,7 +49,9 @@ def test_the_cap_follows_the_images_that_are_learnt_from_and_is_stated(
     data = write_crowds(tmp_path / "data", zip(("train", "val", "test"), counts, strict=True))
     options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 1, **options}
     run = tmp_path / "run"
-    metrics = qd4v.train_det(data=data, backbone=backbone, work_dir=run, cfg_options=options)
+    metrics = qd4v.train_det(
+        "boxes_qd.yaml", data=data, backbone=backbone, work_dir=run, cfg_options=options
+    )
     assert ("more boxes than the 100" in caplog.text) == (counts[2] > cap)
     (path,) = qd4v.predict(run, data / "train", out=tmp_path / "out")
     (given,) = Counter(box["file_name"] for box in json.loads(path.read_text())).values()

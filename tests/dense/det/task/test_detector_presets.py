@@ -9,8 +9,8 @@ from samples import ROOT
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.det.config import sources_of, tiling_of
 from qd4v_dense.det.data.schedule import resized
-from qd4v_dense.det.task.presets import EFFORTS, Profile, apply_preset, choose
-from qd4v_dense.det.task.settings import check_config, keys_given, read_config, set_keys
+from qd4v_dense.det.task.presets import EFFORTS, Profile, choose, preset_values
+from qd4v_dense.det.task.settings import check_config, keys_given, read_config, variant
 
 CONFIG = ROOT / "configs" / "folder_det.yaml"
 
@@ -18,8 +18,7 @@ CONFIG = ROOT / "configs" / "folder_det.yaml"
 def chosen(size, side, images=100, preset="default"):
     boxes = side * np.exp(np.random.default_rng(0).normal(0, 0.3, (5 * images, 2)))
     cfg = read_config(CONFIG, {"QD4V.DATA.ROOT": "data"})
-    set_keys(cfg, choose(preset, Profile(images, size, max(size), boxes)), "")
-    return cfg
+    return variant(cfg, choose(preset, Profile(images, size, max(size), boxes)))
 
 
 SIDES = st.integers(64, 9000)
@@ -52,6 +51,6 @@ def test_what_the_user_sets_is_kept(voc, tmp_path, in_file):
     config, options = (path, {}) if in_file else (CONFIG, options)
     cfg = read_config(config, options)
     truths = check_boxes(read_boxes(voc).splits, ["ball", "house", "tree"]).truths["train"]
-    apply_preset(cfg, keys_given(cfg, options, config, CONFIG), truths)
+    cfg = variant(cfg, preset_values(cfg, keys_given(config, options), truths))
     assert (cfg.SOLVER.MAX_ITER, sources_of(cfg), cfg.QD4V.DETAIL) == (7, ["mine"], "")
     assert cfg.INPUT.MIN_SIZE_TEST == 288
