@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import rounds
 import yaml
+from box_samples import load_detector, save_changed
 from PIL import Image
 from rounds import DETECTOR, write_video
 from samples import contents, turned, write_image
@@ -15,7 +16,6 @@ from samples import contents, turned, write_image
 import qd4v
 from qd4v_core.errors import InputError
 from qd4v_dense.data.boxes.data import read_boxes
-from qd4v_dense.det.task.store import load_detector, save_detector
 from qd4v_dense.inference.segmenters import Segmenting
 from qd4v_tools.predict import FORMATS
 
@@ -60,11 +60,7 @@ def label_by_hand(folder, key, names, count=4, outlines=False):
 
 def renamed(run, folder, change):
     detector = load_detector(run)
-    detector.cfg.defrost()
-    detector.cfg.QD4V.DATA.CLASSES = tuple(change(detector.classes))
-    folder.mkdir()
-    save_detector(detector, folder)
-    return folder
+    return save_changed(detector, {"QD4V.DATA.CLASSES": change(detector.classes)}, folder)
 
 
 @pytest.mark.parametrize("key", FORMATS)

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import onnxruntime
 import pytest
+from box_samples import load_detector, save_changed
 from PIL import Image
 from readout_samples import write_colours, write_dots
 from samples import slow, tiny_defaults, tiny_ensemble
@@ -10,7 +11,6 @@ from seg_samples import SCENES, SMALL_CROPS
 
 import qd4v
 from qd4v_core.models.loading import save_ensemble
-from qd4v_dense.det.task.store import load_detector, save_detector
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
 from qd4v_tools.export import export
@@ -117,9 +117,7 @@ def test_a_detectors_objects_are_torchs_at_any_size(run, data, request, tmp_path
 
 @pytest.mark.slow
 def test_a_detector_that_finds_nothing_gives_empty_arrays(shapes_run, tmp_path):
-    detector = load_detector(shapes_run)
-    detector.cfg.MODEL.ROI_HEADS.SCORE_THRESH_TEST = 1.0
-    save_detector(detector, tmp_path)
+    save_changed(load_detector(shapes_run), {"MODEL.ROI_HEADS.SCORE_THRESH_TEST": 1.0}, tmp_path)
     shapes = [x.shape for x in opened(tmp_path, tmp_path)[0](Image.new("RGB", (50, 40))).values()]
     assert shapes == [(0, 4), (0,), (0,), (0, 40, 50), (0, 3, 3), (0, 28, 28)]
 

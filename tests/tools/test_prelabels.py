@@ -2,10 +2,10 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
+from box_samples import load_detector, save_changed
 from PIL import Image
 from pycocotools.coco import COCO
 from samples import write_image
@@ -13,7 +13,6 @@ from samples import write_image
 import qd4v
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.masks.polygons import paint
-from qd4v_dense.det.task.store import load_detector, save_detector
 from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
 from qd4v_tools.predict import FORMATS
 
@@ -90,12 +89,9 @@ def test_boxes_come_back_within_a_pixel(det_run, voc, tmp_path, key):
 
 def without(run, kind, folder):
     detector = load_detector(run)
-    detector.cfg.MODEL[f"{kind.upper()}_ON"] = False
     for own in detector.model.detectors:
         delattr(own.roi_heads, f"{kind}_head")
-    folder.mkdir()
-    save_detector(replace(detector), folder)
-    return folder
+    return save_changed(detector, {f"MODEL.{kind.upper()}_ON": False}, folder)
 
 
 @pytest.mark.parametrize(

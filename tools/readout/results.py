@@ -52,7 +52,7 @@ class ReadoutResult(Result):
     def _draw(image: Image.Image, marks: Marks, legend: Legend) -> Image.Image:
         if "points" not in marks:
             return draw_caption(image, str(marks["caption"]))
-        from qd4v_dense.boxes.drawing import draw_caption as draw_points  # which imports matplotlib
+        from qd4v_dense.boxes.drawing import draw_points  # which imports matplotlib
 
         return draw_points(image, "", marks["points"])
 
