@@ -100,10 +100,6 @@ def upgraded_header(header: Mapping[str, Any]) -> dict[str, Any]:
             )
         if "identity" in record:
             record["identity"] = _upgraded_identity(record["identity"])
-        if "images" in record:  # until every task has moved
-            record["pictures"] = record["images"]
-        for subset in record.get("fit", {}).get("subsets") or ():
-            subset["outputs"] = subset["branches"]
     return header
 
 
