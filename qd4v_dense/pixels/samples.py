@@ -203,10 +203,3 @@ class Sample:
                 return room / (len(sizes) - position)
             room -= size
         return torch.inf
-
-
-class FeatureSampler(Sample):
-    def offer(self, counts: Tensor, read: Callable[[Tensor], Sequence[Tensor]] | None) -> None:
-        self.put(self._next_number, counts, read)
-
-    finish = Sample.rows

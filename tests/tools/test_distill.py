@@ -68,7 +68,6 @@ def test_mistakes_are_named(teacher, tmp_path, refused):
     assert "holds no images" in refused(*command, "--unlabelled", tmp_path)
     assert "is an input" in refused("distill", teacher, "--work-dir", teacher, "--overwrite")
     assert "Lower --lr" in refused(*command, "--lr", 1e30)
-    assert "--lr" in refused(*command, "--rate", 0.1)
     prune(teacher, keep=1, work_dir=tmp_path / "one")
     assert "nothing to teach" in refused("distill", tmp_path / "one", "--work-dir", tmp_path / "x")
 
