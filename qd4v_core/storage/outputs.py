@@ -16,7 +16,6 @@ from qd4v_core.storage.ownership import (
     Record,
     in_the_way,
     make_folder,
-    recording,
     writing,
 )
 
@@ -68,7 +67,6 @@ class Outputs:
             self._stack.enter_context(working_alone(folder, self._flag))
         for parent in dict.fromkeys((folder / name).parent for name in self._names):
             make_folder(parent)
-        self._stack.enter_context(recording(self.record))
         return Folder(self.record)
 
     def __exit__(self, *_: object) -> None:
