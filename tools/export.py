@@ -5,7 +5,7 @@ from pathlib import Path
 
 from qd4v_core.errors import InputError
 from qd4v_tools.console import Parser, PathLike
-from qd4v_tools.tasks import given, is_ported, model_kind, require_taken, task_of
+from qd4v_tools.tasks import given, task_of
 
 
 def export(
@@ -23,15 +23,7 @@ def export(
     from qd4v_core.exporting.job import export_run
 
     flags = given(whole_scenes=whole_scenes)
-    if is_ported(kind := model_kind(Path(run))):
-        task = task_of(Path(run), *flags)
-    else:
-        from types import SimpleNamespace
-
-        from qd4v_tools.unported.load import exportable
-
-        require_taken(Path(run), kind, *flags)
-        task = SimpleNamespace(kind=kind, exportable=lambda *_: exportable(Path(run), kind, flags))
+    task = task_of(Path(run), *flags)
     folder = None if data is None else Path(data)
     return export_run(
         task, Path(run), flags, Path(out), overwrite=overwrite, int8=int8, data=folder

@@ -12,7 +12,7 @@ from qd4v_core.errors import InputError
 from qd4v_core.isolation import own_random_numbers, quiet_imports
 from qd4v_core.settings import checked
 from qd4v_tools.console import PathLike, named_bands
-from qd4v_tools.tasks import TASKS, given, is_ported, model_kind, require_taken, task_of
+from qd4v_tools.tasks import TASKS, given, require_taken, task_of
 
 if TYPE_CHECKING:
     from qd4v_core.prediction.model import Model, Predicts
@@ -59,11 +59,6 @@ def _of_run(run: Path, device: str, flags: Mapping[str, Any], asked: Sequence[st
     from qd4v_core.devices import choose_device
     from qd4v_core.pipeline.storing import load_model
 
-    if not is_ported(kind := model_kind(run)):
-        from qd4v_tools.unported.load import predictor
-
-        require_taken(run, kind, *asked)
-        return predictor(run, kind, choose_device(device), flags)
     task = task_of(run, *asked)
     chosen = choose_device(device)
     with own_random_numbers():

@@ -69,7 +69,7 @@ def export_run(
         raise InputError(f"--out is {out}. Pass a file name that ends with .onnx.")
     if out.exists() and not overwrite:
         raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
-    stored = load_model(task, run) if hasattr(task, "restore") else None
+    stored = load_model(task, run)
     trial = _open_trial(task, stored, run, data) if int8 else None
     model = task.exportable(stored, flags)
     make_folder(out.parent)

@@ -221,7 +221,9 @@ def test_readouts_of_format_1_are_told_apart(classifier, backbone, photos, tmp_p
     qd4v.linear_eval(data=write_dots(tmp_path / "dots"), backbone=backbone, work_dir=run)
     new, wanted = qd4v.export(run, out=tmp_path / "new.onnx"), qd4v.load(run)(image).keypoints
     for path in (new, in_format_1(new, tmp_path / "points.onnx")):
-        assert qd4v.load(path)(image).keypoints == pytest.approx(wanted, abs=2)
+        result = qd4v.load(path)(image)
+        assert result.keypoints == pytest.approx(wanted, abs=2)
+        assert result.plot() != result.image
     numbers = rewritten(
         path, tmp_path / "numbers.onnx", classes=[f"t{i}" for i in range(wanted.size)]
     )

@@ -54,7 +54,7 @@ class ReadoutResult(Result):
             return draw_caption(image, str(marks["caption"]))
         from qd4v_dense.boxes.drawing import draw_points  # which imports matplotlib
 
-        return draw_points(image, "", marks["points"])
+        return draw_points(image, marks["points"])
 
 
 class Table(Writer):
