@@ -13,9 +13,7 @@ from torch import nn
 
 from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.exporting.int8 import quantised
-from qd4v_core.exporting.runtime import INPUT as INPUT
-from qd4v_core.exporting.runtime import Outputs as Outputs
-from qd4v_core.exporting.runtime import require_packages, with_metadata
+from qd4v_core.exporting.runtime import Outputs, require_packages, with_metadata
 from qd4v_core.exporting.tracing import Graph, trace_graph
 from qd4v_core.pipeline.storing import load_model
 from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Options

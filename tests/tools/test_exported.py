@@ -6,11 +6,13 @@ import shutil
 import subprocess
 import sys
 
+import av
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 from readout_samples import write_dots
+from rounds import write_video
 from samples import contents
 
 import qd4v
@@ -158,6 +160,24 @@ def test_a_detector_takes_a_least_score(shapes_run, detector, darts):
     scores = model(image).scores
     result = qd4v.load(detector, min_score=float(scores[1]))(image)
     assert len(scores) > len(result.scores) == len(result.masks) == len(result.keypoints) == 2
+
+
+def test_a_videos_objects_have_their_frames(detector, tmp_path):
+    video = tmp_path / "a.mp4"
+    write_video(video, 3)
+    (table,) = qd4v.predict(detector, video, out=tmp_path / "out")
+    with av.open(str(tmp_path / "out" / "overlays" / "a.mp4")) as drawn:
+        count = sum(1 for _ in drawn.decode(video=0))
+    assert {entry["frame"] for entry in json.loads(table.read_text())} == set(range(count))
+    assert count == 3
+
+
+@pytest.mark.lengthy
+def test_an_int8_file_predicts_nearly_as_its_run(valued_run, photos, tmp_path):
+    small = qd4v.export(valued_run, out=tmp_path / "small.onnx", int8=True)
+    found, wanted = (qd4v.load(path)(photos / "0.png") for path in (small, valued_run))
+    assert (found.mask == wanted.mask).mean() > 0.85
+    assert not np.allclose(found.confidence, wanted.confidence, atol=1e-4)
 
 
 def test_a_classifiers_table_is_its_runs_and_resumes(readout_run, classifier, photos, tmp_path):
