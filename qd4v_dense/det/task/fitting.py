@@ -30,8 +30,9 @@ from qd4v_dense.det.task.voting import with_votes
 def fit_final(
     built: Detector, data: BoxSet, parts: Parts[GroundTruth], resources: Resources[Detected]
 ) -> Detector:
-    """Trains the model in place. Only the first process's detector gets a record."""
-    model, cfg, path = built.model, built.cfg, built.resume_from
+    """Only the first process's detector gets a record."""
+    model = _copy_of(built.model)
+    cfg, path = built.cfg, built.resume_from
     if path is not None and built.done == cfg.SOLVER.MAX_ITER:
         load_weights(model, read_checkpoint(path), path)
     else:
@@ -59,9 +60,8 @@ def fit_final(
 def fit_fold(
     built: Detector, parts: Parts[GroundTruth], resources: Resources[Detected]
 ) -> Detector:
-    """Trains a copy, which shares a frozen backbone. A fold that the run has kept is only read."""
-    backbone = built.model.backbone
-    model = copy.deepcopy(built.model, {id(backbone): backbone} if backbone.frozen else {})
+    """A fold that the run has kept is only read."""
+    model = _copy_of(built.model)
     cfg = variant(built.cfg, _fold_schedule(built.cfg))
     kept = KeptFold(resources, parts.fit)
     if kept.load(model):
@@ -74,9 +74,16 @@ def fit_fold(
     return Detector(model, cfg, {"fit": _fuse_on_held_out(cfg, model, parts.held_out, resources)})
 
 
+def _copy_of(model: QDRCNN) -> QDRCNN:
+    """To train, so that each fit starts from the same weights. A frozen backbone is shared."""
+    shared = {id(model.backbone): model.backbone} if model.backbone.frozen else {}
+    return copy.deepcopy(model, shared)
+
+
 def _fold_schedule(cfg: CfgNode) -> Values:
     """A fold sees each of its images about as often as the whole run does."""
-    fraction = 1 - 1 / cfg.QD4V.DATA.FOLDS
+    folds = cfg.QD4V.DATA.FOLDS
+    fraction = 1 - 1 / folds if folds else 1
     iterations = max(1, round(fraction * cfg.SOLVER.MAX_ITER))
     return {
         "SOLVER.MAX_ITER": iterations,
