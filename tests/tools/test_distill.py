@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -97,3 +99,38 @@ def test_a_stopped_small_student_goes_on_exactly(teacher, backbone, tmp_path, mo
     distill(teacher, work_dir=tmp_path / "run", resume=True, **flags)
     assert "Resuming after step 2" in (tmp_path / "run/log.txt").read_text()
     assert_same_state(state_of(tmp_path / "run"), state_of(tmp_path / "whole"))
+
+
+WITHOUT_FRAMEWORKS = """
+import sys
+sys.modules.update(dict.fromkeys(["mmseg", "mmengine", "mmcv", "detectron2"]))
+import numpy as np
+import qd4v
+
+teacher, backbone, image = sys.argv[1:]
+for run, start in (("member", None), ("small", backbone)):
+    qd4v.distill(teacher, work_dir=run, backbone=start, steps=2, device="cpu")
+    qd4v.export(run, out=f"{run}.onnx")
+    masks = [qd4v.load(model)(image).mask for model in (run, f"{run}.onnx")]
+    assert np.mean(masks[0] == masks[1]) > 0.99
+"""
+
+
+def test_both_students_train_load_predict_and_export_without_mmsegmentation(
+    teacher, scenes, backbone, tmp_path
+):
+    image = min((scenes / "images" / "test").iterdir())
+    command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, teacher, backbone, image]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_teacher_with_stock_heads_teaches_both_students(scenes, backbone, tmp_path):
+    head = {"_delete_": True, "type": "FCNHead", "channels": 8, "norm_cfg": {"type": "BN"}}
+    options = {"model.decode_head": head, "train_cfg.max_iters": 2}
+    run = tmp_path / "teacher"
+    train_seg("folder_qd_sgd.py", data=scenes, backbone=backbone, work_dir=run, cfg_options=options)
+    for name, start, kind in (("member", None, "FCNHead"), ("small", backbone, "QDPyramidHead")):
+        metrics = distill(run, work_dir=tmp_path / name, backbone=start, steps=2)
+        assert load_segmenter(tmp_path / name).cfg["model"]["decode_head"]["type"] == kind
+        assert evaluate(tmp_path / name)["scores"] == metrics["scores"]
