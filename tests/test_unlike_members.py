@@ -41,7 +41,7 @@ def test_features_of_unlike_widths_cannot_be_averaged(flags, scenes):
 def test_detection(flags, voc):
     options = {**QUICK_DETECTOR, "MODEL.BACKBONE.FREEZE_AT": 2}
     metrics = qd4v.train_det("boxes_qd.yaml", data=voc, cfg_options=options, **flags)
-    assert metrics["outputs"] == Unlike().names
+    assert metrics["branches"] == Unlike().names
     assert qd4v.evaluate(flags["work_dir"])["scores"] == metrics["scores"]
 
 
@@ -49,5 +49,5 @@ def test_detection(flags, voc):
 def test_readouts(flags, labelled, method):
     options = {"epochs": 1, "cache": None}
     metrics = qd4v.linear_eval(data=labelled, method=method, cfg_options=options, **flags)
-    assert metrics["outputs"] == Unlike().names
+    assert metrics["branches"] == Unlike().names
     assert qd4v.evaluate(flags["work_dir"])["scores"] == metrics["scores"]

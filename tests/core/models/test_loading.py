@@ -13,7 +13,7 @@ from samples import assert_same_state, tiny_ensemble
 
 from qd4v_core.errors import InputError
 from qd4v_core.models.loading import load_ensemble
-from qd4v_core.storage.tensor_files import read_tensors, write_tensors
+from qd4v_core.storage.tensor_files import encode_tensors, read_tensors
 
 
 def header_of(path):
@@ -49,7 +49,9 @@ KEY = "members.1.classifier.bias"
 def test_loading_is_strict(backbone, tmp_path, change, cause):
     tensors, header = read_tensors(backbone, "ensemble")
     change(tensors)
-    write_tensors(tmp_path / "e.safetensors", "ensemble", tensors, {"spec": header["spec"]})
+    (tmp_path / "e.safetensors").write_bytes(
+        encode_tensors("ensemble", tensors, {"spec": header["spec"]})
+    )
     with pytest.raises(InputError, match=cause):
         load_ensemble(tmp_path / "e.safetensors")
 
