@@ -7,7 +7,6 @@ setup(
         *find_packages(include=["qd4v", "qd4v_core*", "qd4v_pretrain*", "qd4v_dense*"]),
         "qd4v_tools",
         "qd4v_tools.analysis",
-        "qd4v_tools.unported",
         "qd4v_tools.checking",
         "qd4v_tools.readout",
         "qd4v_tools.readout.data",

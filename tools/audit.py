@@ -10,7 +10,7 @@ from qd4v_core.errors import require
 from qd4v_core.models.defaults import PRESETS
 from qd4v_tools import check
 from qd4v_tools.console import Parser, PathLike
-from qd4v_tools.tasks import TASKS, given, is_ported, model_kind, options_of, task_named
+from qd4v_tools.tasks import TASKS, given, model_kind, options_of, task_named
 
 
 def audit(
@@ -33,7 +33,6 @@ def audit(
     device: str = "auto",
 ) -> list[dict[str, Any]]:
     """Write ``suspects.csv``, its page and its overlays to `work_dir`, and give its rows."""
-    asked = dict(locals())
     from qd4v_core import runs
     from qd4v_core.data.placement import require_apart
     from qd4v_core.devices import choose_device
@@ -70,10 +69,6 @@ def audit(
     else:
         reading = {**(cfg_options or {}), **given(images=images, masks=masks)}
         kind = kinds[task_of(str(data), reading)]
-    if not is_ported(kind):
-        from qd4v_tools.unported.audit import audit as unported
-
-        return unported(**asked)
     audited, options = task_named(kind), options_of(kind, flags, cfg_options)
     assumed = options_of(kind, TASKS[kind].to_audit, None)
     if kind == kind_of_run:

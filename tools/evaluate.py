@@ -8,7 +8,7 @@ from qd4v_core.errors import InputError
 from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.modules import import_modules
-from qd4v_tools.tasks import given, is_ported, model_kind, task_of
+from qd4v_tools.tasks import given, task_of
 
 
 @listening()
@@ -30,11 +30,6 @@ def evaluate(
 
     `shift` takes the place of `data`, to score a classifier only among the classes both have.
     """
-    asked = dict(locals())
-    if not is_ported(model_kind(Path(run))):
-        from qd4v_tools.unported.evaluate import evaluate as unported
-
-        return unported(**asked)
     from qd4v_core.devices import choose_device
     from qd4v_core.pipeline import evaluation
 

@@ -7,7 +7,7 @@ from typing import Any
 from qd4v_core.progress import listening
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.modules import import_modules
-from qd4v_tools.tasks import is_ported, model_kind, task_of
+from qd4v_tools.tasks import task_of
 
 
 @listening()
@@ -22,11 +22,6 @@ def prune(
     imports: PathLike | Sequence[PathLike] | None = None,
 ) -> dict[str, Any]:
     """Write a smaller run to `work_dir`, score it, and give the contents of ``metrics.json``."""
-    asked = dict(locals())
-    if not is_ported(model_kind(Path(run))):
-        from qd4v_tools.unported.prune import prune as unported
-
-        return unported(**asked)
     from qd4v_core.devices import choose_device
     from qd4v_core.pipeline import deriving
 

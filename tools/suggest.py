@@ -6,7 +6,7 @@ from typing import Any
 
 from qd4v_core.errors import require
 from qd4v_tools.console import Parser, PathLike, named_bands
-from qd4v_tools.tasks import is_ported, model_kind, task_of
+from qd4v_tools.tasks import task_of
 
 
 def suggest(
@@ -20,11 +20,6 @@ def suggest(
     device: str = "auto",
 ) -> list[dict[str, Any]]:
     """Write ``suggestions.csv`` and its page to `out`, and give the table's rows."""
-    asked = dict(locals())
-    if not is_ported(model_kind(Path(run))):
-        from qd4v_tools.unported.suggest import suggest as unported
-
-        return unported(**asked)
     from qd4v_core.devices import choose_device
     from qd4v_core.pipeline import suggesting
 

@@ -86,12 +86,6 @@ TASKS = {
 _COMMANDS = ("prune", "distill")
 
 
-def is_ported(kind: str) -> bool:
-    from importlib.util import find_spec
-
-    return find_spec(TASKS[kind].where.partition(":")[0]) is not None
-
-
 def task_named(kind: str) -> AnyTask:
     make: Any = resolve_name(TASKS[kind].where)
     return make()
@@ -178,12 +172,3 @@ def train_task(
 
 def _as_written(flag: str) -> str:
     return "--" + flag.replace("_", "-")
-
-
-def require_kind(run: Path, what: str, *kinds: str) -> object:
-    require_taken(run, kind := model_kind(run), what.lstrip("-").replace("-", "_"))
-    return kind
-
-
-def require_segmenter(run: Path, what: str) -> None:
-    require_kind(run, what, "segmenter")

@@ -5,15 +5,14 @@ members disagree there. Each choice is the image that meets most of what is stil
 second frame of one scene has little left to offer. This is greedy facility location.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from qd4v_core.models.features import Compute, ExtractorHost, FeatureExtractor, Maps
+from qd4v_core.models.features import Compute, FeatureExtractor, Maps
 
 GRID = 8
 _MOST_WANTING = 12_000  # regions
@@ -82,24 +81,6 @@ def disagreement(probabilities: Tensor) -> Tensor:
     first, second = mean.topk(2, dim=0).values
     apart = (probabilities - mean).abs().sum(dim=1).mean(dim=0) / 2
     return (apart + second / first.clamp(min=1e-12)) / 2
-
-
-@contextmanager
-def regions_seen(host: ExtractorHost) -> Iterator[list[Tensor]]:
-    """Gathers the regions (n, D) of each pass inside, from the last branch's last map."""
-    name, seen = host.extractor.feature_info[-1].levels[-1].name, []
-    before = host.kept_maps
-
-    def watch(inputs: Maps, wanted: Sequence[str], dtype: torch.dtype) -> Maps:
-        maps = (before or host.extractor.compute)(inputs, {*wanted, name}, dtype)
-        seen.append(F.adaptive_avg_pool2d(maps[name].cpu(), GRID)[0].flatten(1).T.bfloat16())
-        return maps
-
-    host.kept_maps = watch
-    try:
-        yield seen
-    finally:
-        host.kept_maps = before
 
 
 class Regions:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from qd4v_core.pipeline.storing import save_model, write_files
 from qd4v_core.pipeline.task import AnyTask, Resources
 from qd4v_core.pipeline.training import Prepared, fit, predict_reported, prepare
 from qd4v_core.prediction.model import Model, R
+from qd4v_core.progress import log
 from qd4v_core.storage import work_dirs
 from qd4v_core.storage.checkpoints import Checkpoints
 from qd4v_core.storage.ownership import Folder, Record
@@ -78,6 +78,7 @@ def save(unsaved: Unsaved, work_dir: Path, overwrite: bool) -> None:
     require_apart(work_dir, [])
     _require_no_other_labels(work_dir)
     with work_dirs.own_run(work_dir, task.command, overwrite=overwrite) as run:
+        log.info(f"Saving a {task.kind} that was fitted from Python, with its data, in {work_dir}.")
         for path in sorted(top.rglob("*")):
             if path.is_file() and path.name != runs.RECORD:
                 run.write(path.relative_to(top).as_posix(), path.read_bytes())

@@ -15,7 +15,7 @@ from samples import QUICK_DETECTOR, assert_same_state, tiny_defaults, write_valu
 import qd4v
 from qd4v_core.data.roles import Splitter
 from qd4v_core.models.features import FeatureExtractor
-from qd4v_core.storage.tensor_files import kind_of, read_tensors, write_tensors
+from qd4v_core.storage.tensor_files import encode_tensors, kind_of, read_tensors
 from qd4v_dense.pixels.task import folds as seg_folds
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
@@ -184,7 +184,7 @@ def test_a_run_of_the_first_release_keeps_its_shuffled_splits(task, tmp_path, mo
     tensors, header = read_tensors(path := run / "model.safetensors", kind := kind_of(path))
     config = header["config"]
     del (config.get("dataset") or config)[("split_by", "QD4V.DATA.SPLIT_BY")[kind == "detector"]]
-    write_tensors(path, kind, tensors, header)
+    path.write_bytes(encode_tensors(kind, tensors, header))
     for name in ("splits.json", ".qd4v-files"):
         (run / name).unlink()
     again = qd4v.evaluate(run)

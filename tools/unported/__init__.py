@@ -1,1 +1,0 @@
-"""The commands for tasks that the driver does not run yet."""
