@@ -58,9 +58,10 @@ def among_groups(curve: dict[str, Any] | None, groups: Sequence[Hashable]) -> di
     """
     if curve is None or curve["gain_interval"] is None:
         return curve
-    units, gain = Resampler(groups).units, curve["gain_per_doubling"]
+    units = Resampler(groups).units
     if units < FEWEST_UNITS:
         return {**curve, "gain_interval": None}
+    gain = curve["gain_per_doubling"]
     margin = (curve["gain_interval"][1] - gain) * math.sqrt(len(groups) / units)
     return {**curve, "gain_interval": [gain - margin, gain + margin]}
 

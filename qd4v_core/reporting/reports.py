@@ -28,7 +28,7 @@ from qd4v_core.reporting.score_tables import (
 from qd4v_core.reporting.verdicts import OUT_OF_FOLD as OUT_OF_FOLD
 from qd4v_core.reporting.verdicts import counted, doubt_about, interval_of
 from qd4v_core.runs import MARKER, METRICS, REPORT
-from qd4v_core.storage.ownership import Folder
+from qd4v_core.storage.ownership import Folder, encode_image
 
 METRICS_FORMAT = 2
 CARVED = "part of train"  # what metrics.json calls reported images that were carved from train
@@ -37,17 +37,11 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 def write_metrics(folder: Folder, metrics: Mapping[str, Any]) -> dict[str, Any]:
     """Adds the run's ``warnings``, unless `metrics` has its own."""
-    folder = Folder.at(folder) if isinstance(folder, Path) else folder
-    record = _for_unported({"format": METRICS_FORMAT, **metrics})
+    record = {"format": METRICS_FORMAT, **metrics}
     record.setdefault("warnings", _warnings_of(folder.path))
     text = json.dumps(record, indent=2, allow_nan=False, ensure_ascii=False)
     folder.write(METRICS, text + "\n")
     return record
-
-
-def _for_unported(record: dict[str, Any]) -> dict[str, Any]:
-    usual = {"pictures": "images", "outputs": "branches"}
-    return {**record, **{usual[key]: value for key, value in record.items() if key in usual}}
 
 
 def _warnings_of(folder: Path) -> list[str]:
@@ -73,15 +67,16 @@ def as_csv(rows: Iterable[Sequence[object]]) -> str:
 def headline(scores: Mapping[str, Mapping[str, Any]], metric: str) -> dict[str, Any]:
     """What every ``metrics.json`` begins with, from the scores of each branch and of ``fused``."""
     members = {name: own[metric] for name, own in scores.items()}
-    fused, baseline = members.pop("fused"), members.pop("baseline", None)
+    fused = members.pop("fused")
+    baseline = members.pop("baseline", None)
     return {"fused": fused, "baseline": baseline, "members": list(members.values())}
 
 
 def inline_image(image: Image.Image, longest: int = 480) -> str:
-    small, encoded = image.copy(), io.BytesIO()
+    small = image.copy()
     small.thumbnail((longest, longest))
-    small.save(encoded, format="JPEG", quality=85)
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+    jpeg = encode_image(small, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg).decode()
 
 
 def inline_png(png: bytes) -> str:
@@ -92,7 +87,6 @@ def report(
     folder: Folder, metrics: Mapping[str, Any], package: str, page: str, **values: Any
 ) -> None:
     """Writes the page and logs its tables. The template gets the `metrics` as ``m``."""
-    folder = Folder.at(folder) if isinstance(folder, Path) else folder
     shown = {"titles": titles_in(metrics), "by_class": class_table(metrics)}
     folder.write(REPORT, render(package, page, m=metrics, **shown, **values))
     for table in (class_rows(metrics), branch_rows(metrics)):
@@ -138,8 +132,8 @@ def score_in_words(metrics: Mapping[str, Any]) -> str:
 def out_of_fold_in_words(folds: Mapping[str, Any]) -> str:
     score = f"{shown_score(folds['fused'])} {metric_title(folds['metric'])}"
     said = f"Out of fold, {folds['images']} images score {score}"
-    if folds["interval"]:
-        said += f", with a 95% interval of {folds['interval'][0]:.1f} to {folds['interval'][1]:.1f}"
+    if interval := folds["interval"]:
+        said += f", with a 95% interval of {interval[0]:.1f} to {interval[1]:.1f}"
     return f"{said}."
 
 

@@ -2,13 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from scipy import special
-
-from qd4v_core import runs
 
 FORMAT = 1
 FEWEST_UNITS = 8  # of independent images or groups. With fewer, no interval can be trusted
@@ -62,7 +59,7 @@ class Resampler:
         return float(special.stdtrit(self.units - 1, 0.975) * math.sqrt(variance))
 
     def of_percentage(self, scores: np.ndarray, classes_shown: float = 1) -> Interval:
-        """Korn and Graubard's: the exact interval of as many coin tosses as have this margin.
+        """Korn and Graubard's: the exact binomial interval of as many trials as have this margin.
 
         For a mean over classes, `classes_shown` is the fraction of them that the images show.
         Other images may show the rest, so the lower end counts those as 0.
@@ -70,11 +67,11 @@ class Resampler:
         if (margin := self.margin(scores)) is None:
             return None
         fraction = float(scores[0]) / 100
-        tosses = self.units / self._inflation  # where all score alike, as with no mistake at all
+        trials = self.units / self._inflation  # where all score alike, as with no mistake at all
         if margin > 1e-6 and 0 < fraction < 1:
-            tosses = fraction * (1 - fraction) * (196 / margin) ** 2
-        hits = fraction * tosses
-        misses = tosses - hits
+            trials = fraction * (1 - fraction) * (196 / margin) ** 2
+        hits = fraction * trials
+        misses = trials - hits
         low = special.betaincinv(hits, misses + 1, 0.025) if hits > 0 else 0
         high = special.betaincinv(hits + 1, misses, 0.975) if misses > 0 else 1
         if self.units < _MANY_UNITS:
@@ -93,26 +90,11 @@ class Resampler:
             return None
         return [float(scores[0]) - margin, float(scores[0]) + margin]
 
-    def intervals(
-        self, scores: Mapping[str, np.ndarray], of_one: Callable[[np.ndarray], Interval]
-    ) -> dict[str, Interval]:
-        """``intervals`` in ``metrics.json``, from the scores of ``fused`` and any ``baseline``."""
-        found = {name: of_one(own) for name, own in scores.items()}
-        if "baseline" in scores:
-            found["gain"] = self.of_difference(scores["fused"] - scores["baseline"])
-        return found
-
-    def write(self, folder: Path, scores: Mapping[str, np.ndarray]) -> None:
-        write_resampled(folder, {name: own[1:] for name, own in scores.items()})
-
-
-def write_resampled(folder: Path, scores: Mapping[str, np.ndarray]) -> None:
-    runs.write_text(folder / runs.RESAMPLED, resampled_as_json(scores))
-
 
 def resampled_as_json(scores: Mapping[str, np.ndarray]) -> str:
     """`scores` has each draw's, for ``fused`` and perhaps ``baseline``."""
     rounded = {
-        k: [round(x, 3) if x == x else None for x in own.tolist()] for k, own in scores.items()
+        name: [None if math.isnan(x) else round(x, 3) for x in own.tolist()]
+        for name, own in scores.items()
     }
     return json.dumps({"format": FORMAT, **rounded}) + "\n"

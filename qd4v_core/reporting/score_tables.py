@@ -46,7 +46,8 @@ def branch_titles(names: Sequence[str], sources: Sequence[str]) -> dict[str, str
     """
     if len(names) > 1 and len(set(sources)) == 1:
         return {name: name for name in names}
-    uses, titles = Counter(sources), {}
+    uses = Counter(sources)
+    titles = {}
     for number, (name, source) in enumerate(zip(names, sources, strict=True)):
         titles[name] = source if uses[source] == 1 else f"{source} (branch {number})"
     return titles

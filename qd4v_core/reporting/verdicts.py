@@ -1,11 +1,10 @@
 """What every task's report says of its results: how sure a score is, and what is confused."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qd4v_core.reporting.resampling import FEWEST_UNITS, Interval, Resampler
+from qd4v_core.reporting.resampling import FEWEST_UNITS
 
 Confusion = Mapping[tuple[int, int], int]  # by the labelled class and the predicted one
 
@@ -30,7 +29,8 @@ def doubt_about(metrics: Mapping[str, Any]) -> str | None:
     """A few sentences, if the score comes from too few images."""
     if "cross_validation" not in metrics:  # a task that has no folds
         return None
-    count, interval = metrics["images"]["report"], interval_of(metrics)
+    count = metrics["images"]["report"]
+    interval = interval_of(metrics)
     if interval is None:
         said = (
             f"This score is from {counted(count, 'image')}, and may be far from that on others. "
@@ -45,30 +45,6 @@ def doubt_about(metrics: Mapping[str, Any]) -> str | None:
     if folds["images"] > count:
         return f"{said} The score from the folds rests on {folds['images']}."
     return f"{said} More labelled images would make it surer."
-
-
-def describe_out_of_fold(
-    scores: Mapping[str, Any],
-    metric: str,
-    each: Sequence[float | None],
-    interval: Interval,
-    resampler: Resampler,
-) -> dict[str, Any]:
-    """``cross_validation`` in ``metrics.json``, from the `headline` of all out-of-fold images."""
-    return {
-        "folds": len(each),
-        "images": resampler.times.shape[1],
-        "units": resampler.units,
-        "metric": metric,
-        **scores,
-        "interval": interval,
-        "each": [x if x is not None and math.isfinite(x) else None for x in each],
-    }
-
-
-def folds_behind(record: Mapping[str, Any], split: str) -> int:
-    """The number of folds that a stored run's score on `split` is from, or 0."""
-    return record["cross_validation"]["folds"] if split == OUT_OF_FOLD else 0
 
 
 def as_matrix(confusion: Confusion, count: int) -> list[list[int]] | None:
@@ -86,7 +62,8 @@ def show_confusion(confusion: Confusion, names: Sequence[str]) -> dict[str, Any]
         if count and labelled != predicted:
             wrong.update(dict.fromkeys((labelled, predicted), count / totals[labelled]))
     present = sorted({number for pair, count in confusion.items() if count for number in pair})
-    shown = sorted(sorted(present, key=lambda x: -wrong[x])[:_MOST_SHOWN])
+    most_mistaken = sorted(present, key=lambda number: -wrong[number])[:_MOST_SHOWN]
+    shown = sorted(most_mistaken)
     rows = [
         (names[row], [(confusion.get((row, x), 0) / totals[row], x == row) for x in shown])
         for row in shown

@@ -34,10 +34,10 @@ class ReadoutScores(Scores):
         predictions = self.predictions[list(self.by_branch).index(branch)]
         return {self.metric: resampled(predictions, self.data, self.metric, times)}
 
-    def interval(self, resampler: Resampler, scores: np.ndarray, metric: str = "") -> Interval:
-        if self.metric == "R2":
+    def interval(self, resampler: Resampler, scores: np.ndarray, metric: str) -> Interval:
+        if metric == "R2":
             return resampler.of_r2(scores)
-        if self.metric == "mean_per_class":
+        if metric == "mean_per_class":
             shown = len(np.unique(self.data.targets)) / len(self.data.names)
             return resampler.of_percentage(scores, shown)
         return resampler.of_percentage(scores)
