@@ -172,7 +172,7 @@ class StackedClassifier(ClassifierMixin, _Stacked):
         """`held_out` is a bool for each sample. With `per_class`, the published protocol chooses
         by the mean accuracy of the classes.
         """
-        X, y = validate_data(self, X, y, dtype=_FLOATS)
+        features, y = validate_data(self, X, y, dtype=_FLOATS)
         check_classification_targets(y)
         self.classes_, labels = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
@@ -180,7 +180,7 @@ class StackedClassifier(ClassifierMixin, _Stacked):
         self._score = scores.mean_per_class if per_class else scores.top1
         held = self._held_out(held_out, labels)
         # A class that is only among the held-out samples could not be learnt otherwise.
-        self._fit(X, labels.astype(np.int64), held & np.isin(labels, labels[~held]))
+        self._fit(features, labels.astype(np.int64), held & np.isin(labels, labels[~held]))
         return self
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
@@ -223,13 +223,13 @@ class StackedRegressor(RegressorMixin, _Stacked):
         """`held_out` is a bool for each sample."""
         if y is None:
             raise ValueError("StackedRegressor requires y to be passed, but the target y is None.")
-        X, y = validate_data(self, X, dtype=_FLOATS), _targets(y)
-        check_consistent_length(X, y)
+        features, y = validate_data(self, X, dtype=_FLOATS), _targets(y)
+        check_consistent_length(features, y)
         self._flat = y.ndim == 1
         y = y.reshape(len(y), -1)
         if (empty := np.isnan(y).all(axis=0)).any():
             raise ValueError(f"Column {empty.argmax()} of y is NaN in every sample.")
-        self._fit(X, y, self._held_out(held_out, np.zeros(len(y))))
+        self._fit(features, y, self._held_out(held_out, np.zeros(len(y))))
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from qd4v_core.exporting.job import Exportable
 from qd4v_core.exporting.resizing import bicubic
 from qd4v_core.exporting.runtime import INPUT, Outputs
 from qd4v_tools.readout.data.views import View, random_crop
@@ -22,11 +23,11 @@ from qd4v_tools.readout.store import Readout
 _TOLERANCE = 0.02
 
 
-class ExportedReadout:
+class ExportedReadout(Exportable):
     def __init__(self, readout: Readout) -> None:
         readout = replace(readout, settings=replace(readout.settings, precision="float32"))
         self.readout = readout
-        self.module: nn.Module = _Whole(copy.deepcopy(readout))
+        self.module = _Whole(copy.deepcopy(readout))
         self.output = "probabilities" if readout.kind == "classes" else "values"
         self.axes = {INPUT: {0: "batch", 1: "height", 2: "width"}, self.output: {0: "batch"}}
         self.predictor = Predictor(readout, torch.device("cpu"))

@@ -17,7 +17,7 @@ _PIXELS_AT_ONCE = 50_000_000
 class Predictor(ReadingOut):
     def __init__(self, readout: Readout, device: torch.device) -> None:
         super().__init__(
-            readout.kind, readout.names, readout.settings.bands_in_range, readout.crops
+            readout.kind, readout.names, readout.settings.bands_in_range, bool(readout.crops)
         )
         self.readout = readout
         self.device = device
