@@ -1,18 +1,15 @@
 """The files of a run, and what can be told of a run without owning it."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
 from qd4v_core.storage import unrecorded_runs
-from qd4v_core.storage.ownership import GROWING, Folder, Record
-from qd4v_core.storage.ownership import make_folder as make_folder
-from qd4v_core.storage.ownership import write_bytes as write_bytes
-from qd4v_core.storage.ownership import write_text as write_text
+from qd4v_core.storage.ownership import GROWING, Record
 
 RUN_FORMAT = 2
 
@@ -151,21 +148,3 @@ def require_same(
         )
     for text in changes.values():
         log.warning(f"Resuming although {text}.")
-
-
-def __getattr__(name: str) -> Any:
-    """Until their callers have moved to `work_dirs`."""
-    if name == "remove_checkpoints":
-        from qd4v_core.storage.checkpoints import Checkpoints
-
-        return lambda run: Checkpoints(Folder(record_of(run))).remove()
-    if name not in ("check_free", "own_run", "own_run_together", "locked", "evaluation"):
-        raise AttributeError(name)
-    from qd4v_core.storage import work_dirs
-
-    @contextmanager
-    def as_path(*args: Any, **flags: Any) -> Iterator[Path]:
-        with getattr(work_dirs, name)(*args, **flags) as folder:
-            yield folder.path
-
-    return as_path if name in ("own_run", "evaluation") else getattr(work_dirs, name)

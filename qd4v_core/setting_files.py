@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from qd4v_core.errors import InputError
-from qd4v_core.settings import by_field, released_keys, validated
+from qd4v_core.settings import require_known, validated
 from qd4v_core.storage.upgrades import is_runs_config, upgraded_config, upgraded_recipe
 
 T = TypeVar("T")
@@ -27,29 +27,29 @@ def read_settings(
     """The defaults, overridden by the files `under`, by a file's `base`, by the file, and by
     `options`, which may be text. A base is looked for beside the file, and then in `shipped`.
     """
-    layers = [x for path in filter(None, [*under, config]) for x in _read_layers(path, shipped, ())]
-    hints, given = get_type_hints(kind), {}
-    for key, value in by_field(kind, options, "--cfg-options").items():
-        given[key] = _from_text(key, value, str(hints[key]).startswith("list"))
+    layers = []
+    for path in filter(None, [*under, config]):
+        layers += _read_layers(path, shipped, ())
+    hints = get_type_hints(kind)
+    given = {key: _from_text(key, value, hints.get(key)) for key, value in options.items()}
     merged = asdict(cast(Any, kind)())
     for place, layer in [*layers, ("--cfg-options", given)]:
-        layer = by_field(kind, layer, place)
+        require_known(kind, layer, place)
         if "steps" in hints and any(layer.get(key) is not None for key in ("steps", "epochs")):
             layer = {"steps": None, "epochs": None, **layer}  # the later length replaces the other
         merged.update(layer)
     try:  # a value may refer to another, as in ${size}
-        released = {was: f"${{{name}}}" for name, was in released_keys(kind).items()}
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(released | merged), resolve=True)
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(merged), resolve=True)
     except OmegaConfBaseException as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"The setting {error.full_key} is wrong. {cause}.") from None
-    return validated(kind, {name: resolved[name] for name in merged})
+    return validated(kind, resolved)
 
 
-def _from_text(key: str, value: Any, listed: bool) -> Any:
+def _from_text(key: str, value: Any, hint: object) -> Any:
     if value in ("null", "None"):
         return None
-    if not listed or not isinstance(value, str):
+    if not str(hint).startswith("list") or not isinstance(value, str):
         return str(value) if isinstance(value, Path) else value
     try:
         return yaml.safe_load(value.replace(":", ": "))

@@ -1,12 +1,22 @@
 """Declares settings with their limits, and checks users' values against them with pydantic."""
 
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, field, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import field, fields
 from functools import reduce
 from operator import or_
 from types import UnionType
-from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 from qd4v_core.errors import InputError, did_you_mean
 
@@ -14,49 +24,32 @@ T = TypeVar("T")
 
 SEED = {"ge": 0, "lt": 2**32}
 FRACTION = {"ge": 0, "le": 1}
-# Keys of results that were released in other words.
-_USUAL = {"pictures": "images", "outputs": "branches", "rate": "lr", "share": "fraction"}
 
 
 def setting(default: Any, **limits: Any) -> Any:
-    """A dataclass's field, with `checked`'s arguments. `was` names its first released key."""
+    """A dataclass's field, with `checked`'s arguments."""
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=limits)
     return field(default=default, metadata=limits)
 
 
-def released_keys(kind: Any) -> dict[str, str]:
-    """By each field's name."""
-    return {entry.name: entry.metadata.get("was", entry.name) for entry in fields(kind)}
-
-
 def keys_of(kind: Any) -> list[str]:
-    return list(dict.fromkeys(key for pair in released_keys(kind).items() for key in pair))
+    return [entry.name for entry in fields(kind)]
 
 
-def as_stored(settings: Any) -> dict[str, Any]:
-    """Files keep the keys that were first released, since programs read them."""
-    keys = released_keys(settings)
-    return {keys[name]: value for name, value in asdict(settings).items()}
-
-
-def by_field(kind: Any, values: Mapping[Any, Any], where: str) -> dict[str, Any]:
-    """`values`, in either spelling, by the names of the fields. The later of two spellings wins."""
-    names = {key: name for name, was in released_keys(kind).items() for key in (name, was)}
-    for key in (key for key in values if key not in names):
-        raise InputError(f"{where}: unknown setting '{key}'.{did_you_mean(str(key), names)}")
-    return {names[key]: value for key, value in values.items()}
+def require_known(kind: Any, keys: Iterable[Any], where: str) -> None:
+    known = keys_of(kind)
+    for key in keys:
+        if key not in known:
+            raise InputError(f"{where}: unknown setting '{key}'.{did_you_mean(str(key), known)}")
 
 
 def validated(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """The dataclass `kind`, from a user's values. `prefix` is how the user writes its keys."""
-    hints, declared = get_type_hints(kind), vars(kind)["__dataclass_fields__"]
-    found = {}
-    for name, value in by_field(kind, values, prefix.rstrip(".") or "The config").items():
-        limits = dict(declared[name].metadata)
-        also = f" (or {prefix}{limits.pop('was')})" if "was" in limits else ""
-        found[name] = checked(prefix + name + also, value, hints[name], **limits)
-    return kind(**found)
+    require_known(kind, values, prefix.rstrip(".") or "The config")
+    hints = get_type_hints(kind)
+    limits = {entry.name: entry.metadata for entry in fields(cast(Any, kind))}
+    return kind(**{x: checked(prefix + x, values[x], hints[x], **limits[x]) for x in values})
 
 
 def checked(key: str, value: Any, kind: Any, why: str = "", **limits: Any) -> Any:
@@ -91,10 +84,6 @@ def _expectation(error: Any) -> str:
     text = text.replace("a valid ", "a ")
     is_of_an_item = any(isinstance(place, int) for place in error["loc"])
     return f"a list with each item {text}" if is_of_an_item else text
-
-
-def both_spellings(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {**record, **{_USUAL[key]: value for key, value in record.items() if key in _USUAL}}
 
 
 def flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -117,7 +117,7 @@ def test_a_run_of_the_first_release_is_overwritten_without_the_users_files(first
 def test_the_finished_run_outlives_attempts_that_are_stopped_while_they_score(
     inputs, probe_run, tmp_path, monkeypatch
 ):
-    def stop(*_):
+    def stop(*_, **__):
         raise KeyboardInterrupt
 
     run = shutil.copytree(probe_run, tmp_path / "run")

@@ -19,7 +19,7 @@ from torch import Tensor
 from qd4v_core import runs
 from qd4v_core.errors import InputError
 from qd4v_core.shrinking import is_out_of_memory
-from qd4v_core.storage.ownership import Folder, Record, open_record
+from qd4v_core.storage.ownership import Folder, Record
 from qd4v_core.storage.run_log import logging_to
 from qd4v_core.storage.tensor_files import damaged, encode_tensors
 from qd4v_core.storage.torch_files import check_archive, container_of
@@ -73,10 +73,6 @@ def encode_checkpoint(checkpoint: Mapping[str, Any]) -> bytes:
     content = io.BytesIO()  # given the file, torch would hide why a write failed
     torch.save(dict(checkpoint), content)
     return content.getvalue()
-
-
-def write_checkpoint(path: Path, checkpoint: Mapping[str, Any]) -> None:
-    runs.write_bytes(path, encode_checkpoint(checkpoint))
 
 
 def _remove_checkpoints(run: Folder, but: Sequence[str] = ()) -> None:
@@ -140,10 +136,6 @@ class Keeper:
     """
 
     def __init__(self, run: Folder, identity: Mapping[str, Any]) -> None:
-        if isinstance(run, Path):
-            record = open_record()
-            is_open = record is not None and record.folder == run
-            run = Folder(record if is_open else runs.record_of(run))
         self._run = run
         self.identity = dict(identity)
         self.untried: str | None = None

@@ -1,7 +1,7 @@
 """A command removes or replaces only what it wrote itself, and a failed write is an error.
 
-Every file is written through `atomic_path`. Inside `recording`, that first notes the file in its
-folder's `Record`, so the record is never behind the folder, whenever the process is killed.
+A `Folder` notes each file in its `Record` before putting it in place, so the record is never behind
+the folder, whenever the process is killed.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
@@ -28,8 +27,6 @@ FORMAT = 1
 OUTPUTS = ".qd4v-outputs"
 LONGEST_NAME = 255  # bytes, on the usual file systems
 GROWING = "any"  # in place of a checksum, for a file that is appended to
-
-_open: ContextVar[Record | None] = ContextVar("record", default=None)
 
 
 class Record:
@@ -136,15 +133,6 @@ class Folder:
     record: Record
     inside: str = ""
 
-    @classmethod
-    def at(cls, path: Path) -> Folder:
-        """Inside `recording`."""
-        if isinstance(path, Folder):
-            return path
-        record = _open.get()
-        assert record is not None
-        return cls(record, path.relative_to(record.folder).as_posix())
-
     @property
     def path(self) -> Path:
         return self.record.folder / self.inside
@@ -214,24 +202,6 @@ def checksum_of(path: Path) -> str:
 
 
 @contextmanager
-def recording(record: Record) -> Iterator[Record]:
-    token = _open.set(record)
-    try:
-        yield record
-    finally:
-        _open.reset(token)
-
-
-def open_record() -> Record | None:
-    return _open.get()
-
-
-def _recorded(path: Path) -> tuple[Record, str] | None:
-    record = _open.get()
-    return (record, name) if record and (name := record.name_of(path)) else None
-
-
-@contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
@@ -248,10 +218,6 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """As `Folder.writing`, for a lone file that no record has."""
-    if found := _recorded(path):
-        with Folder(found[0]).writing(found[1]) as partial:
-            yield partial
-        return
     with _partial_file(path) as partial:
         yield partial
         _flush(partial)
@@ -316,22 +282,6 @@ def make_folder(folder: Path) -> None:
         raise InputError(
             f"The folder {folder} cannot be made: {error.strerror}. Choose another path."
         ) from None
-
-
-def claim(*paths: Path) -> None:
-    """Note files that are about to be written other than by `atomic_path`, as logs are."""
-    for record, name in filter(None, map(_recorded, paths)):
-        record.note(name, GROWING)
-
-
-@contextmanager
-def claiming_new(folder: Path) -> Iterator[None]:
-    """Note the files that appear in `folder`, for a library that chooses their names itself."""
-    before = set(folder.rglob("*"))
-    try:
-        yield
-    finally:
-        claim(*sorted(path for path in set(folder.rglob("*")) - before if path.is_file()))
 
 
 def in_the_way(folder: Path, name: str) -> Path | None:

@@ -4,11 +4,10 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from qd4v_core.errors import InputError
 from qd4v_core.progress import in_full
-from qd4v_core.runs import LOG, record_of
+from qd4v_core.runs import LOG
 from qd4v_core.storage.ownership import Folder
 
 
@@ -23,8 +22,6 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logging_to(run: Folder, logger: logging.Logger) -> Iterator[logging.Handler]:
-    if isinstance(run, Path):
-        run = Folder(record_of(run.parent))
     run.claim(LOG)
     path = run.path / LOG
     handler = _LogFile(path, encoding="utf-8", errors="replace")

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from qd4v_core import __version__
 from qd4v_core.errors import InputError, MissingFrameworkError
-from qd4v_core.storage.ownership import write_bytes
 from qd4v_core.storage.torch_files import container_of
 from qd4v_core.storage.upgrades import upgraded_header
 
@@ -45,12 +44,6 @@ def rebuilding(path: Path, what: str) -> Iterator[None]:
         if isinstance(error, MissingFrameworkError) or str(error).startswith(str(path)):
             raise
         raise damaged(path, f"its header describes no {what} ({error!r})") from None
-
-
-def write_tensors(
-    path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
-) -> None:
-    write_bytes(path, encode_tensors(kind, tensors, header))
 
 
 def encode_tensors(

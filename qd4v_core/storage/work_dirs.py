@@ -23,7 +23,6 @@ from qd4v_core.storage.ownership import (
     in_the_way,
     keep_beside,
     make_folder,
-    recording,
     write_bytes,
     write_text,
 )
@@ -65,7 +64,7 @@ def own_run(
             folder / MARKER, json.dumps({"format": runs.RUN_FORMAT, "kind": kind.split()[0]}) + "\n"
         )
         run = Folder(record)
-        with recording(record), logging_to(run, log) as handler:
+        with logging_to(run, log) as handler:
             for said in said_so_far():
                 handler.handle(said)
             try:
@@ -116,8 +115,7 @@ def evaluation(
         log.info("This is not what the run reported on, so its own results are kept.")
         name = f"{data.resolve().name}-{digest[:8]}{variant}"
         folder = Folder(folder.record, f"{runs.EVALUATIONS}/{name}")
-    with recording(folder.record):
-        yield folder
+    yield folder
 
 
 def _check_contents(

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from qd4v_core.fitting.optimisers import load_optimiser, optimiser_tensors
-from qd4v_core.storage.tensor_files import read_tensors, write_tensors
+from qd4v_core.storage.tensor_files import encode_tensors, read_tensors
 
 MAPS = Path("/proc/self/maps")
 
@@ -17,7 +17,9 @@ def test_a_state_that_was_resumed_from_is_not_mapped(tmp_path):
     optimiser, path = torch.optim.AdamW([weight]), tmp_path / "state.safetensors"
     weight.sum().backward()
     optimiser.step()
-    write_tensors(path, "fine-tuning state", {**optimiser_tensors(optimiser), "w": weight}, {})
+    path.write_bytes(
+        encode_tensors("fine-tuning state", {**optimiser_tensors(optimiser), "w": weight}, {})
+    )
 
     tensors, _ = read_tensors(path, "fine-tuning state")
     load_optimiser(optimiser, tensors)

@@ -11,7 +11,9 @@ from samples import DEVICES, assert_same_state, contents, tiny_trainer, trained
 
 from qd4v_core.errors import InputError
 from qd4v_core.models.loading import load_ensemble
+from qd4v_core.runs import empty_record
 from qd4v_core.storage.checkpoints import Keeper
+from qd4v_core.storage.ownership import Folder
 from qd4v_core.storage.tensor_files import FORMATS
 from qd4v_pretrain.train import engine, members, resuming
 from qd4v_pretrain.train.step_log import read_steps
@@ -35,7 +37,7 @@ def test_a_loaded_state_goes_on_bit_for_bit(images, changes, tmp_path):
     whole, records = trained(images, steps=7, **changes)
     first, second = (tiny_trainer(images, steps=7, **changes) for _ in range(2))
     next(record for record in first.run() if record["step"] == 4)
-    resuming.save_state(first, keeper := Keeper(tmp_path, {}))
+    resuming.save_state(first, keeper := Keeper(Folder(empty_record(tmp_path)), {}))
     keeper.accept()
     resuming.load_state(second, {}, tmp_path)
     assert list(second.run()) == records[4:]
@@ -51,7 +53,7 @@ def test_a_low_rank_state_of_format_1_goes_on_from_its_nudged_weights(
         patch.setitem(FORMATS, "pre-training state", 1)
         steps = (first := tiny_trainer(images, **changes)).run()
         next(record for record in steps if record["step"] == 3)
-        resuming.save_state(first, keeper := Keeper(tmp_path, {}))
+        resuming.save_state(first, keeper := Keeper(Folder(empty_record(tmp_path)), {}))
         keeper.accept()
     resuming.load_state(second := tiny_trainer(images, **changes), {}, tmp_path)
     assert [x["loss"] for x in second.run()] == pytest.approx([x["loss"] for x in steps], rel=1e-3)
