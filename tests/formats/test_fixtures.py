@@ -83,7 +83,9 @@ def test_finished_runs_predict_as_they_did(stored):
 @pytest.mark.parametrize("name", ["pretrain", "sgd", "distill", "detection", "lp-ft"])
 def test_a_stopped_run_goes_on(stored, name, capsys):
     words = json.loads(Path("stopped.json").read_text())[name]
-    words += ["--data", "masks"] * (name == "distill")
+    words = [word.replace("report_pictures", "report_images") for word in words]
+    if name == "distill":
+        words += ["--data", "masks"]
     assert main([*words, "--resume"]) == 0
     assert "Resuming after" in capsys.readouterr().out
     assert metrics_of(f"stopped-{name}")["members"]
