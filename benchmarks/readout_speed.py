@@ -25,11 +25,11 @@ from sklearn.model_selection import PredefinedSplit
 
 from qd4v_core.devices import choose_device
 from qd4v_core.models.loading import load_extractor
-from qd4v_tools.readout import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View
+from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import POOLED
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.solvers import logistic, ridge, scores

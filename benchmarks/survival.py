@@ -66,7 +66,7 @@ COMMANDS = {
 _PRELOADED = [
     *(f"qd4v_dense.{task}.commands.training" for task in ("seg", "det")),
     *("qd4v_pretrain.train.pretraining", "fvcore.nn"),
-    *("qd4v_tools.readout.training", "qd4v_tools.readout.few_shot"),
+    *("qd4v_tools.readout.task", "qd4v_tools.readout.few_shot"),
 ]
 
 

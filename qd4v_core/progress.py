@@ -30,7 +30,8 @@ def in_full() -> Iterator[None]:
     if log.level != logging.NOTSET:
         yield
         return
-    handler, propagate = _PassOn(), log.propagate
+    handler = _PassOn()
+    propagate = log.propagate
     if propagate:
         log.addHandler(handler)
     log.setLevel(logging.DEBUG)

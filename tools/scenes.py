@@ -19,15 +19,15 @@ Boxes = list[tuple[str, tuple[int, int, int, int]]]
 class _Canvas:
     """Draws each shape in colour on the image, as its class on the mask, and by its thing."""
 
-    def __init__(self, size: tuple[int, int], chance: random.Random) -> None:
+    def __init__(self, size: tuple[int, int], rng: random.Random) -> None:
         self.image, self.mask = Image.new("RGB", size), Image.new("L", size)
-        self.owners, self.chance = Image.new("L", size), chance
+        self.owners, self.rng = Image.new("L", size), rng
         self.things: list[str] = []
 
     def draw(self, shape: str, points: Sequence[float], name: str, colour: Sequence[float]) -> None:
         """`points` are x, y, x, y... from 0 to 1; `colour` is hue, saturation, value."""
         pixels = [value * self.image.size[i % 2] for i, value in enumerate(points)]
-        hue, saturation, value = (x + self.chance.uniform(-0.05, 0.05) for x in colour)
+        hue, saturation, value = (x + self.rng.uniform(-0.05, 0.05) for x in colour)
         fill = tuple(round(255 * x) for x in colorsys.hsv_to_rgb(hue % 1, saturation, value))
         getattr(ImageDraw.Draw(self.image), shape)(pixels, fill=fill)
         getattr(ImageDraw.Draw(self.mask), shape)(pixels, fill=CLASSES.index(name))
@@ -42,15 +42,16 @@ class _Canvas:
 
 def draw_scene(size: tuple[int, int], seed: int) -> tuple[Image.Image, Image.Image, Boxes]:
     """Houses and balls take any colour, so colour alone does not give the class away."""
-    chance = random.Random(seed)
-    canvas, between = _Canvas(size, chance), chance.uniform
+    rng = random.Random(seed)
+    canvas = _Canvas(size, rng)
+    between = rng.uniform
     horizon, far, near = between(0.35, 0.55), between(0.3, 0.7), between(0.3, 0.7)
     canvas.draw("rectangle", (0, 0, 1, horizon), "sky", (0.58, between(0.15, 0.5), 0.9))
     canvas.draw("rectangle", (0, horizon, 1, 1), "grass", (0.25, 0.55, between(0.5, 0.75)))
     road = (far - 0.04, horizon, far + 0.04, horizon, near + 0.25, 1, near - 0.25, 1)
     canvas.draw("polygon", road, "road", (0.1, 0.08, between(0.3, 0.55)))
 
-    things = ["house", "tree", "ball", *chance.choices(("house", "tree", "ball"), k=2)]
+    things = ["house", "tree", "ball", *rng.choices(("house", "tree", "ball"), k=2)]
     for y, name in sorted((between(horizon + 0.08, 0.97), name) for name in things):
         x, r = between(0.05, 0.95), between(0.07, 0.1) * (0.6 + y)
         canvas.things.append(name)

@@ -20,10 +20,11 @@ Carve = Callable[[Sequence[T], int], list[list[T]]]
 
 
 def at_random(fraction: float, seed: int) -> Carve[Any]:
-    """The first release's way: exact sizes, but one more image changes them all."""
+    """For ``split_by='shuffle'``. The sizes are exact, but one more image changes every part."""
 
     def carve(train: Sequence[T], parts: int) -> list[list[T]]:
-        order, size = list(range(len(train))), max(1, int(fraction * len(train)))
+        size = max(1, int(fraction * len(train)))
+        order = list(range(len(train)))
         random.Random(seed).shuffle(order)
         pieces = [order[parts * size :], *(order[i * size : (i + 1) * size] for i in range(parts))]
         return [[train[index] for index in sorted(piece)] for piece in pieces]
@@ -59,12 +60,17 @@ def sides_of(
     Each of the `labels` keeps an image to fit on.
     """
     units = sorted(set(positions))
-    expected, side = fraction * len(units), dict.fromkeys(units, 0)
+    side = dict.fromkeys(units, 0)
+    fewest = max(1, int(fraction * len(units) / 3))
     for number in range(1, parts + 1):
-        free = [x for x in (units if number == 2 else units[::-1]) if not side[x]]
-        count = sum(x < fraction if number == 2 else x >= 1 - fraction for x in free)
-        most = min(int(2 * expected), (len(units) - 1) // parts)
-        side.update(dict.fromkeys(free[: max(1, int(expected / 3), min(count, most))], number))
+        if number == 2:
+            free = [x for x in units if not side[x]]
+            count = sum(x < fraction for x in free)
+        else:
+            free = [x for x in reversed(units) if not side[x]]
+            count = sum(x >= 1 - fraction for x in free)
+        most = min(int(2 * (fraction * len(units))), (len(units) - 1) // parts)
+        side.update(dict.fromkeys(free[: max(fewest, min(count, most))], number))
     fitted = {label for label, x in zip(labels, positions, strict=False) if not side[x]}
     lacking = [pair for pair in zip(positions, labels, strict=False) if pair[1] not in fitted]
     for position, label in sorted(lacking, key=lambda pair: abs(pair[0] - 0.5)):
@@ -107,10 +113,13 @@ def folds_of(positions: Sequence[float], count: int, labels: Sequence[Hashable] 
     members = defaultdict(list)
     for index, position in enumerate(positions):
         members[position].append(labels[index] if labels else None)
-    sizes, by_label, fold = Counter[int](), Counter[tuple[int, Hashable]](), {}
+    sizes: Counter[int] = Counter()
+    by_label: Counter[tuple[int, Hashable]] = Counter()
+    fold = {}
     for unit in sorted(members, key=lambda x: (-len(members[x]), str(members[x][0]), x)):
         label = members[unit][0]
-        fold[unit] = min((sizes[i] > 0, by_label[i, label], sizes[i], i) for i in range(count))[-1]
+        # An empty fold first, then the one with the fewest of this label, then the smallest.
+        fold[unit] = min(range(count), key=lambda i: (sizes[i] > 0, by_label[i, label], sizes[i]))
         sizes[fold[unit]] += len(members[unit])
         by_label.update((fold[unit], own) for own in members[unit])
     return [fold[position] for position in positions]

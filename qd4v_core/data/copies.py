@@ -11,18 +11,18 @@ def find_copies(paths: Iterable[Path], among: Iterable[Path]) -> dict[Path, Path
     """For each of the `paths` that has one, its copy. Only files of equal sizes are read."""
     by_size = defaultdict(list)
     for path in among:
-        by_size[_size(path)].append(path)
+        by_size[size_of(path)].append(path)
     by_size.pop(0, None)
     digests = cache(lambda size: {digest_of(path): path for path in by_size[size]})
     found = {}
     for path in paths:
-        if (size := _size(path)) in by_size and (digest := digest_of(path)) in digests(size):
+        if (size := size_of(path)) in by_size and (digest := digest_of(path)) in digests(size):
             found[path] = digests(size)[digest]
     return found
 
 
 def digest_of(path: Path) -> str | None:
-    """Runs store these."""
+    """Runs store these digests, so the hash must never change."""
     import xxhash  # the device tests run without it
 
     with suppress(OSError):
@@ -31,7 +31,7 @@ def digest_of(path: Path) -> str | None:
     return None
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     with suppress(OSError):  # which is reported when the images are checked
         return path.stat().st_size
     return 0

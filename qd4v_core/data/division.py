@@ -7,7 +7,6 @@ from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from qd4v_core.data import carving
-from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.groups import Groups, find_groups
 from qd4v_core.data.learnt import seen_by
 from qd4v_core.data.parts import Parts, last_split, pooled
@@ -40,23 +39,26 @@ class Division(Generic[T]):
     def __init__(
         self, splitter: Splitter[T], found: Mapping[str, Sequence[T]], groups: Groups | None = None
     ) -> None:
-        self.splitter, self.found, self.names = splitter, found, splitter.names
+        self.splitter = splitter
+        self.found = found
+        self.names = splitter.names
         self.files = splitter.files([item for split in found.values() for item in split])
         self.groups = self._given_groups() if groups is None else groups
         self.relations = Relations(self.files, self.groups, splitter.by == BY_CONTENT)
         self.keys: dict[str, str] = {}
 
     def parts(self) -> Parts[T]:
-        found, folds = self.found, self.splitter.folds
-        others = [name for name in SPLITS[1:] if name in found]
+        found = self.found
+        folds = self.splitter.folds
+        others = [name for name in ("val", "test") if name in found]
         scorable = pooled(found) if folds else found[last_split(found)]
         if (learnt := self._learnt_before(scorable)) and folds:
             log.warning("No folds are made, since they would score images that it learnt from.")
             folds = 0
         unreported = bool(folds) and "test" not in found
         if folds:
-            self._group([x for name in SPLITS[:2] for x in found.get(name, ())])
-        wanted = 2 - len(others) - unreported
+            self._group([x for name in ("train", "val") for x in found.get(name, ())])
+        wanted = (1 if unreported else 2) - len(others)  # parts to carve from train
         sides = self.carve(found["train"], wanted, learnt if wanted == 2 else set())
         sides += [list(found[name]) for name in others]
         fit, held_out, report = [*sides, []] if unreported else sides
@@ -93,21 +95,24 @@ class Division(Generic[T]):
             raise self._too_few(found["train"], wanted + 2, "to hold some out")
         used = set(map(id, [*kept, *kept_out]))
         left_out = [item for item in (*fit, *held_out) if id(item) not in used]
-        split = OUT_OF_FOLD if unreported else others[-1] if others else CARVED
+        split = others[-1] if others else CARVED
         in_folds = self.in_folds(kept + kept_out) if folds else ()
-        return Parts(kept, kept_out, report, split, in_folds, left_out)
+        return Parts(
+            kept, kept_out, report, OUT_OF_FOLD if unreported else split, in_folds, left_out
+        )
 
     def in_folds(self, items: Sequence[T]) -> list[Parts[T]]:
         count = self.splitter.folds
         items = sorted(items, key=lambda item: str(self.splitter.source_of(item)))
-        positions, least = self.positions(items), max(count, 6 - count)
+        positions = self.positions(items)
+        least = max(count, 6 - count)
         if len(set(positions)) < least:
             raise self._too_few(items, least, f"for {count} folds")
         numbers = carving.folds_of(positions, count, self._labels(items))
-        pairs, folds = list(zip(items, numbers, strict=True)), []
+        folds = []
         for number in range(count):
-            report = [x for x, own in pairs if own == number]
-            rest = [x for x, own in pairs if own != number]
+            report = [x for x, own in zip(items, numbers, strict=True) if own == number]
+            rest = [x for x, own in zip(items, numbers, strict=True) if own != number]
             if self.splitter.by == BY_CONTENT:
                 rest = self._less_twins(rest, report)
             fit, held_out = self.carve(rest, 1) if rest else ([], [])
@@ -122,10 +127,10 @@ class Division(Generic[T]):
         if splitter.by == SHUFFLED or not parts:
             shuffle = splitter.shuffle or carving.at_random(splitter.fraction, splitter.seed)
             return shuffle(train, parts)
-        positions, labels = self.positions(train), self._labels(train)
+        positions = self.positions(train)
         if splitter.by == BY_CONTENT and positions:
             positions = carving.majority_in_the_middle(positions)
-        sides = carving.sides_of(positions, splitter.fraction, parts, labels)
+        sides = carving.sides_of(positions, splitter.fraction, parts, self._labels(train))
         seen = [name in learnt for name in self.names(train)]
         if any(own and side == parts for own, side in zip(seen, sides, strict=True)):
             reported = carving.unseen_side(positions, seen, splitter.fraction)
@@ -150,15 +155,18 @@ class Division(Generic[T]):
             log.info(f"{sum(sizes)} images are in {len(sizes)} groups, which stay on one side.")
 
     def _given_groups(self) -> Groups:
-        setting, names = self.splitter.groups, list(self.files)
+        setting = self.splitter.groups
+        names = list(self.files)
         groups = find_groups(setting, self.splitter.root, names)
         if setting and self.splitter.by == SHUFFLED:
             raise InputError("Shuffled splits keep no groups together. Leave out one of the two.")
+        if not groups.of:
+            return groups
         alone = [name for name in names if name not in groups.of]
-        if alone and groups.of and not groups.videos:
+        if alone and not groups.videos:
             log.warning(f"{len(alone)} images are in no group, such as {alone[0]}.")
         splits = defaultdict(set)
-        for split, items in self.found.items() if groups.of else ():
+        for split, items in self.found.items():
             for group in {groups.of.get(name) for name in self.names(items)}:
                 splits[group].add(split)
         torn = sorted(x for x, own in splits.items() if len(own) > 1 and x is not None)
@@ -223,7 +231,8 @@ class Division(Generic[T]):
             f"Most of the training images of {self.splitter.root} are related to one in "
             f"{reported}, so its own splits are not used. All the images are divided anew."
         )
-        self.found, self.keys = {"train": pooled(self.found, self.splitter.source_of)}, {}
+        self.found = {"train": pooled(self.found, self.splitter.source_of)}
+        self.keys = {}
         return self.parts()
 
     def _labels(self, items: Sequence[T]) -> list[Hashable]:

@@ -19,11 +19,13 @@ def fingerprint(contents: Iterable[Content]) -> str:
     order, is part of the stored format.
     """
     digest = hashlib.sha256()
-    for x in contents:
-        x = read_bytes(x, DATA_SET_MB) if isinstance(x, Path) else x
-        digest.update(
-            x.encode() if isinstance(x, str) else x if isinstance(x, bytes) else x.tobytes()
-        )
+    for content in contents:
+        if isinstance(content, Path):
+            digest.update(read_bytes(content, DATA_SET_MB))
+        elif isinstance(content, str):
+            digest.update(content.encode())
+        else:
+            digest.update(content if isinstance(content, bytes) else content.tobytes())
     return digest.hexdigest()
 
 

@@ -53,7 +53,7 @@ def find_groups(setting: str | None, root: Path, names: Sequence[str]) -> Groups
         matches = {name: re.search(setting, name) for name in names}
     except re.error as error:
         raise InputError(f"--groups {setting} is no regular expression: {error}.") from None
-    found = {name: x[min(1, x.re.groups)] or "" for name, x in matches.items() if x}
+    found = {name: x[1 if x.re.groups else 0] or "" for name, x in matches.items() if x}
     if names and not found:
         raise InputError(
             f"--groups {setting} matches no image's path, such as {names[0]}. Pass a regular "
@@ -67,7 +67,7 @@ def _from_tables_in(root: Path, names: Sequence[str]) -> Groups:
     by_folder = defaultdict(list)
     for name in names:
         by_folder[name.rpartition("/")[0]].append(name)
-    under = defaultdict[Path, list[str]](list)
+    under: dict[Path, list[str]] = defaultdict(list)
     for folder, own in by_folder.items():
         for above in (Path(folder), *Path(folder).parents):
             if ".." not in above.parts:

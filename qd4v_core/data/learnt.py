@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -88,13 +88,14 @@ def seen_by(
     records: Iterable[SplitRecord],
     root: Path,
     files: Mapping[str, Path | None],
-    present: Iterable[str],
+    present: Collection[str],
     groups: Groups | None = None,
 ) -> set[str]:
     """Those of the images in `files` that were learnt from, or are related to one that was."""
-    learnt, digests, here = set[str](), set[str](), list(present)
+    learnt: set[str] = set()
+    digests: set[str] = set()
     for record in records:
-        learnt.update(learnt_under(root, record, here))
+        learnt.update(learnt_under(root, record, present))
         digests.update(record.digests)
     seen = learnt & files.keys()
     if digests:

@@ -1,9 +1,10 @@
 """Finds near-duplicates: copies that were resized, saved again, shifted, mirrored, turned or
 recoloured, and a video's neighbouring frames.
 
-Similar patches nominate a few partners for each image, and aligning the two decides.
+Similar patches give each image a few candidates, and aligning each such pair verifies it.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -16,13 +17,15 @@ from qd4v_core.data.sketches import Sketch
 
 ALIKE = 0.75
 _COPY = 0.99
-_LEAF, _TREES = 1024, 3
+_LEAF = 1024
+_TREES = 3
 _PARTNERS = 3
-_SAMPLED, _FEWEST_FOR_A_VIEW = 64, 12  # images
+_SAMPLED = 64
+_FEWEST_FOR_A_VIEW = 12  # images
 
 
 class Likeness:
-    """Images go by their places in `sketches`."""
+    """An image is given as its index in `sketches`."""
 
     def __init__(self, sketches: Sequence[Sketch | None]) -> None:
         self._sketches = {index: x for index, x in enumerate(sketches) if x is not None}
@@ -31,12 +34,13 @@ class Likeness:
 
     def links(self, images: Sequence[int]) -> list[tuple[int, int]]:
         """Pairs of near-duplicates: enough of them to connect all that are connected."""
-        first = dict[bytes, int]()
+        first: dict[bytes, int] = {}
         sketched = (x for x in images if x in self._sketches)
         links = [(first.setdefault(self._sketches[x].digest, x), x) for x in sketched]
         links = [(a, b) for a, b in links if a != b]
         distinct = list(first.values())
-        sets, asking = DisjointSet(distinct), set(distinct)
+        sets = DisjointSet(distinct)
+        asking = set(distinct)
         while asking and sets.n_subsets > 1:  # an image's closest partners may hide others
             before = len(links)
             for a, b in self._nominated(distinct, [sets[x] for x in distinct], asking):
@@ -75,7 +79,8 @@ class Likeness:
         images = list({x.digest: index for index, x in self._sketches.items()}.values())
         if len(images) < _FEWEST_FOR_A_VIEW:
             return ALIKE
-        rows = np.stack([self._view(x).samples for x in images[:: -(-len(images) // _SAMPLED)]])
+        sample = images[:: math.ceil(len(images) / _SAMPLED)]
+        rows = np.stack([self._view(x).samples for x in sample])
         rows /= np.linalg.norm(rows, axis=1, keepdims=True) + 1e-6
         usual = float(np.quantile((rows @ rows.T)[np.triu_indices(len(rows), 1)], 0.7))
         return float(np.clip(1 - (1 - usual) / 4, ALIKE, _COPY))
@@ -83,9 +88,10 @@ class Likeness:
     def _nominated(
         self, images: Sequence[int], sides: Sequence[int], asking: set[int]
     ) -> Iterator[tuple[int, int]]:
-        """Each image that is `asking`, with its likeliest partners on other `sides`."""
+        """Candidate pairs: each image of `asking`, with its nearest neighbours on other `sides`."""
         sketches = [self._sketches[x] for x in images]
-        side_of, asks = np.array(sides), np.array([x in asking for x in images])
+        side_of = np.array(sides)
+        asks = np.array([x in asking for x in images])
         layouts = np.stack([x.layout for x in sketches])
         for a, b, _ in zip(*_nearest(layouts, side_of, asks), strict=True):
             yield images[a], images[b]
@@ -94,7 +100,7 @@ class Likeness:
         rows, partners, cosines = _nearest(patches, side_of[owners], asks[owners])
         pairs, which = np.unique(owners[rows] * len(images) + owners[partners], return_inverse=True)
         votes = np.bincount(which, 1 / (1.02 - cosines) ** 2)
-        taken = Counter[int]()
+        taken: Counter[int] = Counter()
         for pair in pairs[np.argsort(-votes, kind="stable")].tolist():
             a, b = divmod(pair, len(images))
             taken[a] += 1
@@ -105,7 +111,7 @@ class Likeness:
 def _nearest(
     rows: np.ndarray, sides: np.ndarray, asks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows that ask, the most similar row on another side for each, and their cosines.
+    """The query rows (`asks`), the most similar row on another side for each, and their cosines.
 
     Only rows in one leaf of a random projection tree are compared, so the time is n log n.
     """
@@ -125,11 +131,11 @@ def _nearest(
     return answered, partners[answered], cosines[answered].clip(max=1)
 
 
-def _leaves(rows: np.ndarray, own: np.ndarray, chance: np.random.Generator) -> Iterator[np.ndarray]:
+def _leaves(rows: np.ndarray, own: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
     if len(own) <= _LEAF:
         yield own
         return
-    a, b = rows[chance.choice(own, 2)].astype(np.float32)
+    a, b = rows[rng.choice(own, 2)].astype(np.float32)
     order = np.argsort(rows[own] @ (a - b), kind="stable")
     for half in np.array_split(own[order], 2):
-        yield from _leaves(rows, half, chance)
+        yield from _leaves(rows, half, rng)

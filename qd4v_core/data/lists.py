@@ -1,7 +1,7 @@
 """Finds split lists: such as ``train.txt``, with an image on each line, or ``splits.json``."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,18 +30,18 @@ class Lists(NamedTuple):
     rivals: Sequence[Path] = ()
     passed_over: Sequence[File] = ()  # by --images. A list may name them
 
-    def read(self, finder: Finder) -> Iterator[tuple[Path, str, list[str]]]:
+    def read(self, finder: Finder) -> list[tuple[Path, str, list[str]]]:
         """Each file's lines for each split, train first."""
         found = []
         for path, split in self.files:
             own = {split: read_lines(path)} if split else _all_splits(path, finder)
             found += [(path, name, lines) for name, lines in own.items()]
-        return iter(sorted(found, key=lambda entry: SPLITS.index(entry[1])))
+        return sorted(found, key=lambda entry: SPLITS.index(entry[1]))
 
 
 def find_lists(tree: Tree, masks: bool = False) -> dict[Path, Lists]:
     """By the folder whose images they divide. With `masks`, VOC's lists for those come first."""
-    order = [_FOLDERS[1], *_FOLDERS] if masks else list(_FOLDERS)
+    order = ["imagesets/segmentation", *_FOLDERS] if masks else list(_FOLDERS)
     paths = [
         path
         for path in tree.named(rf".*(train|val|test).*\.txt|{SPLIT_FILES}")
@@ -53,7 +53,9 @@ def find_lists(tree: Tree, masks: bool = False) -> dict[Path, Lists]:
     for path in paths:
         inside = path.parent.relative_to(tree.root).as_posix().lower()
         rank, folder = next(
-            x for x in enumerate(order) if x[1] == "." or f"/{inside}".endswith(f"/{x[1]}")
+            (rank, folder)
+            for rank, folder in enumerate(order)
+            if folder == "." or f"/{inside}".endswith(f"/{folder}")
         )
         top = path.parents[len(Path(folder).parts)]
         while top not in above_images and top != tree.root:  # as in meta/train.txt
@@ -97,8 +99,9 @@ def _all_splits(path: Path, finder: Finder) -> Mapping[str, list[str]]:
     if path.suffix.lower() in (".csv", ".tsv"):
         table = read_table(path, finder)
         try:
-            for row in table.rows if table.split_at is not None else ():
-                found.setdefault(str(table.split_of(row)), []).append(row[table.key])
+            for row in table.rows:
+                if split := table.split_of(row):
+                    found.setdefault(split, []).append(row[table.key])
         except ValueError as error:
             raise InputError(f"{path}: in the row of {error}. Correct it.") from None
     else:

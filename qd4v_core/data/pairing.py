@@ -59,9 +59,13 @@ def pair_files(images: Sequence[File], labels: Sequence[File]) -> Pairing:
         return of
 
     best: Pairing | None = None
+    # How an image's name is read, how a label file's is, and whether subfolders are ignored.
     ways: list[tuple[Callable[[str], str], Callable[[str], str], bool]] = [
-        *((str, str, False), (str.casefold, bare, False), (bare, bare, False)),
-        *((str, str, True), (bare, bare, True)),
+        (str, str, False),
+        (str.casefold, bare, False),
+        (bare, bare, False),
+        (str, str, True),
+        (bare, bare, True),
     ]
     # A label file may have its image's whole stem, or only the part that a pattern leaves open.
     stems = (True, False) if any(file.place.name is not None for file in images) else (True,)
@@ -106,7 +110,8 @@ def split_pairs(
 
     `what` is a label file, in words. If they are `optional`, an image may be without one.
     """
-    labels, homes = pairing.labels, pairing.labelled_homes()
+    labels = pairing.labels
+    homes = pairing.labelled_homes()
     images = [
         file.in_split(file.place.split or labels.get(file.path, file).place.split)
         for file in pairing.images

@@ -34,10 +34,9 @@ class Parts(Generic[T]):
             reported = "none to report on"
         if not self.folds:
             return f"Images: {len(self.fit)} to fit, {len(self.held_out)} held out, {reported}."
-        return (
-            f"Images: {len(self.out_of_fold)} to score in {len(self.folds)} folds and then to "
-            f"fit{f', {reported}' * bool(self.report)}."
-        )
+        count = len(self.out_of_fold)
+        rest = f", {reported}" if self.report else ""
+        return f"Images: {count} to score in {len(self.folds)} folds and then to fit{rest}."
 
     @property
     def out_of_fold(self) -> list[T]:
@@ -63,4 +62,4 @@ def pooled(found: Mapping[str, Sequence[T]], key: Callable[[T], Hashable] | None
 
 
 def last_split(splits: Container[str]) -> str:
-    return next(name for name in SPLITS[::-1] if name in splits)
+    return next(name for name in reversed(SPLITS) if name in splits)

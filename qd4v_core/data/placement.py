@@ -16,7 +16,8 @@ _A_COLLECTION = 3  # fewer files than this may be a user's notes and sketches
 
 def require_apart(run: Path, data: Iterable[Path | str | None], resume: bool = False) -> None:
     """`data` has the folders that the command reads, or files such as tables that lie in them."""
-    here, is_run = run.resolve(), (run / MARKER).is_file()
+    here = run.resolve()
+    is_run = (run / MARKER).is_file()
     if is_run and resume:
         return
     given = [Path(path).resolve() for path in data if path is not None]

@@ -67,7 +67,8 @@ class Relations:
             rest = [self._numbers[x] for x in names if x not in found]
             pairs = self._likeness.twins(rest, [self._numbers[x] for x in among])
             return found | {self._names[a]: self._names[b] for a, b in pairs.items()}
-        own, others = ({file: x for x in y if (file := self.files[x])} for y in (names, among))
+        own = {file: name for name in names if (file := self.files[name])}
+        others = {file: name for name in among if (file := self.files[name])}
         return found | {own[a]: others[b] for a, b in find_copies(own, others).items()}
 
     def keys(self, names: Sequence[str], stretches: int = STRETCHES) -> dict[str, str]:
@@ -114,7 +115,7 @@ class Relations:
         return tags
 
     def _fixed_links(self, names: Sequence[str]) -> Iterable[Link]:
-        first = dict[str, str]()
+        first: dict[str, str] = {}
         for name in names:
             for tag in (*self._tags(name), f"name {key_of(name)}"):
                 yield first.setdefault(tag, name), name
@@ -137,7 +138,7 @@ class Relations:
         if count < 2 or len(chain) < _SHORTEST_CUT:
             return [chain]
         stretches = defaultdict(list)
-        places = dict[str, int]()
+        places: dict[str, int] = {}
         for place, name in enumerate(_in_sequence(chain, links)):
             stretches[places.setdefault(units[name], place) * count // len(chain)].append(name)
         first, *later = stretches.values()
@@ -150,8 +151,8 @@ class Relations:
 def related_files(paths: Sequence[Path], among: Sequence[Path]) -> dict[Path, Path]:
     """`Relations.twins`, for files from any folders."""
     files = {path.as_posix(): path for path in (*paths, *among)}
-    own, others = ([path.as_posix() for path in side] for side in (paths, among))
-    return {files[a]: files[b] for a, b in Relations(files).twins(own, others).items()}
+    twins = Relations(files).twins([x.as_posix() for x in paths], [x.as_posix() for x in among])
+    return {files[a]: files[b] for a, b in twins.items()}
 
 
 def look_alikes(splits: Mapping[str, Sequence[Seen]]) -> list[str]:

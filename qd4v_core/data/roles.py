@@ -112,7 +112,8 @@ class Splitter(Generic[T]):
 
     def unrelated(self, items: Sequence[T], scored: Sequence[T]) -> list[T]:
         """Those of the `items` that may be learnt from, if the others are `scored`."""
-        files, names = self.files([*items, *scored]), self.names(items)
+        files = self.files([*items, *scored])
+        names = self.names(items)
         twins = Relations(files, self._groups(list(files))).twins(names, self.names(scored))
         return [x for x, name in zip(items, names, strict=True) if name not in twins]
 
@@ -156,8 +157,10 @@ class Splitter(Generic[T]):
         Of its own data with no splits, those are the part that it set aside.
         """
         ((name, items),) = self.candidates(found, run).items()
-        own, recorded = record["report_fingerprint"], read_splits(run)
-        split, digest = "all" if name == "train" else name, fingerprint(items)
+        own = record["report_fingerprint"]
+        recorded = read_splits(run)
+        split = "all" if name == "train" else name
+        digest = fingerprint(items)
         if not record.get("folds") and (recorded is None or recorded.report):
             if digest == own:
                 return Scored(items, split, digest, True)
@@ -195,14 +198,18 @@ class Splitter(Generic[T]):
                 return every, self.unseen(found[last_split(found)], run, every)
             parts = self.divide(found)
             return parts.fit, parts.report if _was_refitted(record) else parts.held_out
-        fit, held_out, report = (self._among(every, set(names)) for names in recorded[:3])
+        fit = self._among(every, set(recorded.fit))
         if not recorded.report:
             return fit, self.unseen(every, run)
-        return fit, held_out if held_out and not _was_refitted(record) else report
+        held_out = self._among(every, set(recorded.held_out))
+        if held_out and not _was_refitted(record):
+            return fit, held_out
+        return fit, self._among(every, set(recorded.report))
 
     def unseen(self, items: Sequence[T], run: Path, data: Sequence[T] = ()) -> list[T]:
         """Less those related to what the `run` learnt from. They are part of the `data`."""
-        present, records = self.names([*items, *data]), records_of([run]).values()
+        present = self.names([*items, *data])
+        records = records_of([run]).values()
         seen = seen_by(records, self.root, self.files(items), present, self._groups(present))
         return [x for x, name in zip(items, self.names(items), strict=True) if name not in seen]
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +14,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from scipy import fft, ndimage
 
 from qd4v_core.data.decoding.images import as_rgb, open_image, read_unscaled
-from qd4v_core.data.decoding.survey import within_memory
+from qd4v_core.data.decoding.survey import check_each, within_memory
 from qd4v_core.errors import InputError
-from qd4v_core.progress import progress
 
 SIDE = 64
 KEYPOINTS = 40
@@ -45,10 +42,7 @@ class Sketch(NamedTuple):
 
 def sketch_all(paths: Sequence[Path | None]) -> list[Sketch | None]:
     """None for a blank image, and for a file that cannot be read, which the checks will name."""
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        batches = (paths[start : start + 64] for start in range(0, len(paths), 64))
-        sketches = (x for batch in batches for x in pool.map(_sketch_file, batch))
-        return list(progress(sketches, "Looking for near-duplicates", len(paths)))
+    return [sketch for _, sketch in check_each(paths, _sketch_file, "Looking for near-duplicates")]
 
 
 def _sketch_file(path: Path | None) -> Sketch | None:

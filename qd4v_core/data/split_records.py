@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 from qd4v_core import runs
 from qd4v_core.data.copies import digest_of
 from qd4v_core.errors import InputError
+from qd4v_core.storage.upgrades import upgraded_splits
 
 FORMAT = 1
 # The values of the setting ``split_by``. The second and the third are earlier releases' ways.
 BY_CONTENT, BY_NAME, SHUFFLED, AS_PUBLISHED = SPLIT_BY = ("content", "name", "shuffle", "published")
+_ROLES = ("fit", "held_out", "report")
 _MOST_DIGESTS = 200_000
 
 
@@ -50,12 +52,15 @@ class SplitRecord(NamedTuple):
 
     def as_json(self) -> str:
         content: dict[str, Any] = {"format": FORMAT}
-        content |= {key: list(dict.fromkeys(getattr(self, key))) for key in self._fields[:3]}
+        for role in _ROLES:
+            content[role] = list(dict.fromkeys(getattr(self, role)))
         if self.folds:
             content["folds"] = [list(dict.fromkeys(fold)) for fold in self.folds]
         if self.split_by == SHUFFLED:
             content["shuffled"] = True
-        content |= {key: getattr(self, key) for key in self._fields[4:] if getattr(self, key)}
+        for key in ("split_by", "left_out", "root", "digests", "earlier"):
+            if value := getattr(self, key):
+                content[key] = value
         return json.dumps(content, indent=1) + "\n"
 
 
@@ -65,20 +70,20 @@ def read_splits(run: Path) -> SplitRecord | None:
     if not path.is_file() or runs.SPLITS not in runs.record_of(run).files:
         return None
     try:
-        found = json.loads(path.read_bytes())
+        found = upgraded_splits(json.loads(path.read_bytes()))
         if found["format"] > FORMAT:
             raise InputError(f"{path} has format {found['format']}. Upgrade qd4v.")
 
         def texts(key: str) -> list[str]:
             return [str(x) for x in found.get(key, ())]
 
-        fit, held_out, report = ([str(x) for x in found[key]] for key in SplitRecord._fields[:3])
+        fit, held_out, report = ([str(x) for x in found[key]] for key in _ROLES)
         return SplitRecord(
             fit,
             held_out,
             report,
             folds=[[str(x) for x in fold] for fold in found.get("folds", ())],
-            split_by=str(found.get("split_by", SHUFFLED if "shuffled" in found else BY_NAME)),
+            split_by=str(found["split_by"]),
             left_out=texts("left_out"),
             root=str(found["root"]) if "root" in found else None,
             digests=texts("digests"),
@@ -96,10 +101,6 @@ def began_with(run: Path) -> str | None:
     return SHUFFLED if runs.SPLITS not in files and set(files) - {runs.LOG} else None
 
 
-def was_shuffled(run: Path) -> bool:
-    return began_with(run) == SHUFFLED
-
-
 def runs_among(sources: Iterable[str | Path]) -> list[str]:
     """The runs that these backbones or weights lie in."""
     paths = (Path(source) for source in sources if source)
@@ -115,7 +116,7 @@ def runs_among(sources: Iterable[str | Path]) -> list[str]:
 
 def records_of(folders: Iterable[str | Path]) -> dict[Path, SplitRecord]:
     """Of these runs, and of all that they began from."""
-    found = dict[Path, SplitRecord]()
+    found: dict[Path, SplitRecord] = {}
     waiting = [Path(folder) for folder in folders]
     while waiting:
         if (run := waiting.pop()) not in found and (recorded := read_splits(run)) is not None:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
+from qd4v_core.data.copies import size_of
 from qd4v_core.data.finding.files import IMAGES
 from qd4v_core.data.finding.finder import Finder
 from qd4v_core.data.finding.places import File
@@ -71,7 +72,7 @@ def with_later_rounds(root: Path, assigned: Assigned) -> Assigned:
     divided = {path.name: path for path, split in assigned.items() if split}
 
     def is_later(path: Path) -> bool:
-        if path.name in divided and _size(path) == _size(divided[path.name]):
+        if path.name in divided and size_of(path) == size_of(divided[path.name]):
             return False
         return not is_held_back(os.path.relpath(path.parent, root))
 
@@ -84,10 +85,6 @@ def with_later_rounds(root: Path, assigned: Assigned) -> Assigned:
 def is_held_back(name: str) -> bool:
     """Whether a file or folder is named for scoring, as ``holdout`` and ``minival`` are."""
     return any(map(_HELD_BACK.fullmatch, re.findall("[A-Z]?[a-z]+|[A-Z]+", name)))
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
 
 
 def settle_labelled(
@@ -136,10 +133,12 @@ def _by_lists(root: Path, top: Path, files: Sequence[File], lists: Lists) -> Ass
     }
     if listed:
         names = ", ".join(path.relative_to(root).as_posix() for path, _ in lists.files)
-        rest = f" The {len(files) - len(found)} images in none of them are left out."
-        moved = sum(place.split not in (None, found.get(x, place.split)) for x, place in files)
-        overrule = f" For {moved} images they overrule the folder." * (moved > 0)
-        log.info(f"The splits are those of {names}.{overrule}{rest * (len(files) > len(found))}")
+        message = f"The splits are those of {names}."
+        if moved := sum(place.split not in (None, found.get(x, place.split)) for x, place in files):
+            message += f" For {moved} images they overrule the folder."
+        if len(files) > len(found):
+            message += f" The {len(files) - len(found)} images in none of them are left out."
+        log.info(message)
     return found
 
 
@@ -170,11 +169,10 @@ def _follow(
     listed: dict[Path, str] = {}
     complete: dict[str, bool] = {}
     problems: list[str] = []
-    entries = list(lists.read(finder))
+    entries = lists.read(finder)
     if not all(finder.knows(_name_in(x, finder)) for _, _, lines in entries for x in lines):
         # Lists often hold only what an image's name has in common with its mask's.
-        cuts = (bare, lambda stem: stem.rpartition("_")[0])
-        for cut in cuts:
+        for cut in (bare, lambda stem: stem.rpartition("_")[0]):
             finder.answer_to((cut(file.path.stem), file) for file in finder.files.values())
     for path, split, lines in entries:
         if not lines and not in_folders:

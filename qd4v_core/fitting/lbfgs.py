@@ -47,7 +47,8 @@ def minimise(
 
 
 def _direction(gradient: Tensor, history: deque[tuple[Tensor, Tensor, Tensor]]) -> Tensor:
-    direction, alphas = -gradient, []
+    direction = -gradient
+    alphas = []
     for step, change, curvature in reversed(history):
         alphas.append((step * direction).sum() / curvature)
         direction = direction - alphas[-1] * change

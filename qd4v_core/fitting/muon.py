@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_NEWTON_SCHULZ, _STEPS = (3.4445, -4.7750, 2.0315), 5
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_STEPS = 5
 _LEAST_SIDE = 32  # a thinner matrix is taken for an output layer
 _ADAMS_SIZE = 0.2  # the root mean square of AdamW's usual step (Liu et al., 2025)
 
@@ -36,10 +37,12 @@ class Muon(torch.optim.Optimizer):
     """Hidden layers step along their orthogonalised momentum, and the other weights as in AdamW.
     Both kinds of step have about the same size, so they share a learning rate and a decay.
 
-    The whole gradient is first cut to a norm of 1, so that no one batch fills the momentum.
+    The gradient is first clipped to a norm of 1, so that no batch dominates the momentum.
     """
 
-    def __init__(self, params: Iterable[Any], lr: float, weight_decay: float) -> None:
+    def __init__(
+        self, params: Iterable[Tensor] | Iterable[dict[str, Any]], lr: float, weight_decay: float
+    ) -> None:
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": (0.9, 0.99)})
 
     @torch.no_grad()
@@ -66,7 +69,8 @@ def _muon(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Ten
 def _adam(gradient: Tensor, state: dict[str, Any], group: dict[str, Any]) -> Tensor:
     if not state:
         state.update(step=0, mean=torch.zeros_like(gradient), square=torch.zeros_like(gradient))
-    (first, second), state["step"] = group["betas"], state["step"] + 1
+    first, second = group["betas"]
+    state["step"] += 1
     mean = state["mean"].lerp_(gradient, 1 - first) / (1 - first ** state["step"])
     square = state["square"].lerp_(gradient**2, 1 - second) / (1 - second ** state["step"])
     return mean / (square.sqrt() + 1e-8)

@@ -29,7 +29,8 @@ def load_optimiser(optimiser: torch.optim.Optimizer, tensors: dict[str, Tensor])
     state: dict[int, dict[str, Tensor]] = {}
     for key in [key for key in tensors if key.startswith("optimiser.")]:
         _, index, name = key.split(".")
-        parameter, tensor = parameters[int(index)], tensors.pop(key)
+        parameter = parameters[int(index)]
+        tensor = tensors.pop(key)
         if tensor.shape == parameter.shape:  # the fused optimisers assume the parameter's layout
             tensor = torch.empty_like(parameter).copy_(tensor)
         state.setdefault(int(index), {})[name] = tensor

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -185,7 +185,7 @@ def of_readout(
     data = source.read(targets, task, drawn_on, bands, patterns=patterns)
     images = {x: files_of(data.take(data.rows(x)).images) for x in SPLITS}
     bands = _in_training_range(images, bands)
-    data = replace(data, images=[image._replace(bands=bands) for image in data.images])
+    data = data.with_bands(bands)
     parts = {x: data.take(rows) for x in SPLITS if len(rows := data.rows(x))}
     with _as_training_would():
         if "train" in parts:

@@ -194,7 +194,8 @@ def read_unscaled(path: Path | str) -> Image.Image:
 
 def as_rgb(stored: Stored, name: Path | str, bands: Bands | None = None) -> Image.Image:
     """As `read_image`, of one that is open. It gives a copy."""
-    numbers, value_range = numbers_of(bands), range_of(bands)
+    numbers = numbers_of(bands)
+    value_range = range_of(bands)
     # Pillow's conversion clips deep grey at 255, and turns JPEG 2000's brightest colours black.
     spoilt = isinstance(stored, Image.Image) and (
         _has_deep_mode(stored) or stored.format == "JPEG2000"

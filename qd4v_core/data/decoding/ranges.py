@@ -13,7 +13,8 @@ _TAIL = 0.001  # the fraction at each end that may be outliers
 _USUAL_WHITES = (1, 255, 1023, 4095, 16383, 65535)
 _OVERSHOOT = 0.05  # of a usual range, as resampling and calibration leave it
 # What programs fill empty areas with, whether or not they declare it.
-_FILLS, _HUGE = (-32768, -32767, -9999, 32767, 65535), 1e30
+_FILLS = (-32768, -32767, -9999, 32767, 65535)
+_HUGE = 1e30
 
 
 class Levels(NamedTuple):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -46,10 +45,10 @@ class Samples:
         black, white = value_range or (0, self.white)
         pixels = np.empty(self.values.shape, np.uint8)
         step = max(1, _AT_ONCE // self.values[0].size)
+        # Single precision would lose a narrow range of large integers.
+        exact = "float32" if value_range is None else "float64"
         for top in range(0, len(pixels), step):
             rows = self.values[top : top + step]
-            # Single precision would lose a narrow range of large integers.
-            exact: Any = np.float32 if value_range is None else np.float64
             with np.errstate(over="ignore"):
                 levels = np.rint((rows.astype(exact) - black) * (255 / (white - black)))
             levels = levels.clip(0, 255)

@@ -35,9 +35,7 @@ def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
     import chardet
 
     raw = read_bytes(path, most_mb)
-    found = chardet.detect(
-        raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS
-    )
+    found = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
     encoding = (found["encoding"] or "utf-8").lower()
     not_text = InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
     try:

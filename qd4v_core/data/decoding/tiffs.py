@@ -109,7 +109,8 @@ class Tiff:
 
     def samples(self, bands: Bands | None) -> Samples:
         """Those of the named `bands`, or else its one or three that are not alpha."""
-        values = (whole := self.every_band()).values
+        whole = self.every_band()
+        values = whole.values
         if numbers_of(bands) is not None:
             values = take_bands(self._path, values, bands)
         elif values.shape[2] not in (1, 3) or self._alphas():
@@ -118,12 +119,12 @@ class Tiff:
 
     def colours(self, bands: Bands | None) -> Image.Image:
         """As stored, with 8 bits a sample as their type says. Named `bands` come back as RGB."""
-        values, kind = self._samples(), self._kind
+        values = self._samples()
         count = values.shape[2] - len(self._alphas())
         numbers = numbers_of(bands)
-        if kind == PHOTOMETRIC.PALETTE and count == 1:
+        if self._kind == PHOTOMETRIC.PALETTE and count == 1:
             values = self._palette()[values[..., 0]]
-        elif kind == PHOTOMETRIC.SEPARATED and count == 4:
+        elif self._kind == PHOTOMETRIC.SEPARATED and count == 4:
             values = self._as_rgb("CMYK", values[..., :4])
         elif numbers is not None:
             return Image.fromarray(self._eight_bits(take_bands(self._path, values, numbers)))
@@ -144,26 +145,27 @@ class Tiff:
 
     def classes(self) -> Image.Image:
         """As stored, for a mask, whose numbers are not brightness and so are not scaled."""
-        values, kind = self._samples(), self._kind
+        values = self._samples()
         count = values.shape[2] - len(self._alphas())
-        if kind == PHOTOMETRIC.SEPARATED and count == 4:
+        if self._kind == PHOTOMETRIC.SEPARATED and count == 4:
             return self.colours(None)
-        if kind == PHOTOMETRIC.RGB and values.shape[2] == 4:
+        if self._kind == PHOTOMETRIC.RGB and values.shape[2] == 4:
             count = 3  # OpenCV writes alpha without declaring it
         if count not in (1, 3):
             raise InputError(
                 f"{self._path}: has {count} bands. Save a mask as one band of class numbers, "
                 "or as RGB."
             )
-        if kind == PHOTOMETRIC.PALETTE and self._alphas():
+        if self._kind == PHOTOMETRIC.PALETTE and self._alphas():
             alpha = self._scaled(values[..., 1:2])
             return Image.fromarray(np.dstack([self._palette()[values[..., 0]], alpha]))
-        if count == 1 and kind == PHOTOMETRIC.PALETTE and values.max() < 256:
+        if count == 1 and self._kind == PHOTOMETRIC.PALETTE and values.max() < 256:
             image = Image.fromarray(values[..., 0].astype(np.uint8))
             image.putpalette(self._palette()[:256].tobytes())
             return image
         if count == 1 and self.bits not in (1, 2, 4, 8):
-            return Image.fromarray(values[..., 0].astype(np.float32))
+            with np.errstate(over="ignore"):  # the lowest float64 is a usual nodata
+                return Image.fromarray(values[..., 0].astype(np.float32))
         if self.bits > 8 and np.array_equal(values[..., :3], values[..., :3].clip(0, 255) // 1):
             return Image.fromarray(values.clip(0, 255).astype(np.uint8))
         if values.shape[2] == 4 and not self._extras:
@@ -186,7 +188,8 @@ class Tiff:
 
     def _samples(self) -> np.ndarray:
         """(H, W, bands)."""
-        page, source = self._page, self._source()
+        page = self._page
+        source = self._source()
         if source.dtype is None or source.dtype.kind not in "buif":
             raise ValueError("its samples are not real numbers of a usual size")
         if source.nbytes > limits.DECODED_MB * 1e6:
@@ -240,7 +243,8 @@ class Tiff:
         """By their type alone. Nodata that lies within its range is a value like any other."""
         if values.dtype == np.uint16 and self.bits == 16 and self._kind not in _GREY:
             return (values >> 8).astype(np.uint8)  # as Pillow reads a 16-bit colour PNG
-        white, nodata = white_of(values.dtype, self.bits), self.nodata
+        white = white_of(values.dtype, self.bits)
+        nodata = self.nodata
         if white == 255:
             return values
         outside = nodata is not None and not 0 <= nodata <= white

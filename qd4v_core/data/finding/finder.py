@@ -69,7 +69,7 @@ class Finder:
     def answer_to(self, aliases: Iterable[tuple[str, File]]) -> None:
         """Further names for its files, which count where no image has that name of its own."""
         keyed = ((_key(name), file) for name, file in aliases)
-        for alias, file in [x for x in keyed if x[0] and x[0] not in self._by_name]:
+        for alias, file in [(key, x) for key, x in keyed if key and key not in self._by_name]:
             self._by_name[alias].files.append(file)
 
     def has_folder(self, name: str) -> bool:
@@ -115,19 +115,22 @@ class Finder:
     def _best(self, folders: list[str], last: str, split: str | None) -> list[Path]:
         if (fitting := self._by_name.get(last.casefold())) is None:
             return []
-        top, shared = len(self.root.parts), 0
-        for folder in folders[::-1]:
+        top = len(self.root.parts)
+        shared = 0  # the number of folders, up from the file, that agree with the name
+        for folder in reversed(folders):
             if (fewer := fitting.within(folder, shared, top)) is None:
                 break
-            fitting, shared = fewer, shared + 1
+            fitting = fewer
+            shared = shared + 1
         # A namesake must not stand in for an image that is missing from its own folder.
         elsewhere = bool(folders) and folders[-1] in self._folders
         if (last, split, elsewhere) not in fitting.chosen:
             fits = {}
             for path, place in fitting.files:
                 depth = len(path.parts) - top - 1
-                other_split = split in self._splits and place.split not in (None, split)
-                if shared or not ((elsewhere and depth) or (other_split and split is not None)):
+                has_split = split is not None and split in self._splits
+                other_split = has_split and place.split not in (None, split)
+                if shared or not ((elsewhere and depth) or other_split):
                     exact = last in (same_spelling(path.name), same_spelling(path.stem))
                     kind = (place.role != "labels", place.role == "images")
                     own_split = split is not None and place.split == split

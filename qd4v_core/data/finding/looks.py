@@ -1,6 +1,6 @@
-"""Tells from their pixels which files are masks. A few files speak for all of their kind."""
+"""Tells from their pixels which files are masks, by decoding a few files of each kind."""
 
-import re
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -12,12 +12,12 @@ import numpy as np
 
 from qd4v_core.data.decoding.images import decode_upright, open_image
 from qd4v_core.data.finding.places import File
+from qd4v_core.data.finding.words import LETTER, SEPARATOR
 from qd4v_core.errors import InputError
 
-_SEPARATOR = re.compile(r"[-_. ]")
-_LETTER = re.compile(r"[^\W\d_]")
 _COMMON_WORDS = 12  # of each place in a path, that tell kinds apart
-_WEIGHED, _DECODED = 16, 3  # files of a kind
+_WEIGHED = 16  # files of a kind whose sizes are compared
+_DECODED = 3  # the largest of those
 _ROWS, _COLUMNS = 256, 2048
 HANDFUL = 31  # of values
 _SAME = 0.7  # of a mask's pixels equal their neighbours, at the least
@@ -51,8 +51,8 @@ def _words_of(folders: str, stem: str) -> tuple[str, ...]:
     """The first and last folder, the name's first word, its last that is no number, and how many
     words it has.
     """
-    words = _SEPARATOR.split(stem)
-    last = next(filter(_LETTER.search, reversed(words)), "")
+    words = SEPARATOR.split(stem)
+    last = next(filter(LETTER.search, reversed(words)), "")
     return folders.partition("/")[0], folders.rpartition("/")[2], words[0], last, str(len(words))
 
 
@@ -63,11 +63,11 @@ def _commonest(words: Iterable[str]) -> set[str]:
 def look_of(files: Sequence[File]) -> Look:
     """By the largest of a few files, as many masks are blank and small."""
     weighed = []
-    for file in files[:: -(-len(files) // _WEIGHED)]:
+    for file in files[:: math.ceil(len(files) / _WEIGHED)]:
         with suppress(OSError):
             status = file.path.stat()
             weighed.append((status.st_size, status.st_mtime_ns, file.path))
-    votes = Counter[Look]()
+    votes: Counter[Look] = Counter()
     for size, time, path in sorted(weighed, reverse=True)[:_DECODED]:
         look = _look_at(path, size, time)
         votes[look] += 1
@@ -89,7 +89,7 @@ def _look_at(path: Path, size: int, time: int) -> Look:
     except InputError:  # which is reported when the files are checked
         return Look.UNREADABLE
     left = max(0, (pixels.shape[1] - _COLUMNS) // 2)
-    pixels = np.nan_to_num(pixels[:: -(-len(pixels) // _ROWS), left : left + _COLUMNS])
+    pixels = np.nan_to_num(pixels[:: math.ceil(len(pixels) / _ROWS), left : left + _COLUMNS])
     values = pixels[..., 0]
     for channel in range(1, pixels.shape[2]):
         values = values.astype(np.int64) << 8 | pixels[..., channel]

@@ -101,7 +101,9 @@ def _names_image(files: Mapping[Path, str], stem: str) -> bool:
 def _first_format(files: Mapping[Path, str], keys: Sequence[str]) -> str:
     """Of the user's own files, or else of corrected pre-labels, or else of any."""
     found = set(files.values())
-    for is_ours in (is_prelabel, is_unedited) if len(found) > 1 else ():
+    if len(found) == 1:
+        return found.pop()
+    for is_ours in (is_prelabel, is_unedited):
         if others := {key for path, key in files.items() if not is_ours(path)}:
             return min(others, key=keys.index)
     return min(found, key=keys.index)

@@ -1,4 +1,4 @@
-"""``--images`` and ``--masks``: the user's own word on which files are which."""
+"""The glob patterns of ``--images`` and ``--masks``, which say which files are which."""
 
 from __future__ import annotations
 
@@ -46,6 +46,7 @@ class Patterns:
         if not (self.images or self.masks):
             return list(files)
         splits = {file.place.split for file in files}
+        place_of = cache(place_of)
         images = self._chosen(root, self.images, "images", place_of, splits)
         masks = self._chosen(root, self.masks, "labels", place_of, splits)
         if images and images.keys() == masks.keys():
@@ -66,9 +67,9 @@ class Patterns:
     ) -> dict[Path, File]:
         if not pattern:
             return {}
-        cached_place_of, chosen = cache(place_of), {}
+        chosen = {}
         for path, head, name, split in self._listed(root, pattern):
-            usual = cached_place_of(path.parent)
+            usual = place_of(path.parent)
             home = usual.home if len(usual.home.parts) > len(head.parts) else head
             chosen[path] = File(path, Place(home, usual.rest, split or usual.split, role, name))
         if not chosen:

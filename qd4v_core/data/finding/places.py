@@ -68,7 +68,7 @@ def place_of(root: Path, folder: Path, renamed: Mapping[Path, Renamed]) -> Place
     names = [
         "" if found != Meaning() else part for part, found in zip(parts, meanings, strict=True)
     ]
-    for depth in range(len(parts)) if renamed else ():
+    for depth in range(len(parts)):
         if own := renamed.get(root.joinpath(*parts[: depth + 1])):
             meanings[depth], names[depth] = own
     telling = [depth for depth, found in enumerate(meanings) if found != Meaning()]

@@ -94,7 +94,8 @@ def _paths(reading: Reading) -> set[Path]:
 
 
 def _with_all_that_agree(seed: Reading, families: Sequence[Reading]) -> Reading:
-    reading, taken = dict(seed), _paths(seed)
+    reading = dict(seed)
+    taken = _paths(seed)
     for family in families:
         if taken.isdisjoint(paths := _paths(family)):
             reading.update(family)

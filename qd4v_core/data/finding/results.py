@@ -136,10 +136,13 @@ def holds_only_results(folder: Path, known: set[Path], is_hidden: Callable[[str]
             known = known | not_data_in(folder)
         with os.scandir(folder) as entries:
             for entry in (x for x in entries if not is_hidden(x.name)):
-                path, inner = folder / entry.name, entry.is_dir(follow_symlinks=False)
-                if not (holds_only_results(path, known, is_hidden) if inner else path in known):
+                path = folder / entry.name
+                if entry.is_dir(follow_symlinks=False):
+                    found = holds_only_results(path, known, is_hidden)
+                else:
+                    found = path in known
+                if not found:
                     return False
-                found = True
     except OSError:  # walking it will say why
         return False
     return found

@@ -1,7 +1,7 @@
 """The one place where image files are sorted into images, masks, and what was derived from either.
 
-A file's pixels say whether it is a mask. Its name speaks only for a mask that is spoilt or has no
-image, so that this is reported.
+A file's pixels decide whether it is a mask. Its name counts only if the mask is blurred, damaged or
+without an image, so that this is reported.
 """
 
 import re
@@ -66,8 +66,10 @@ def _less_plain_masks(root: Path, files: list[File]) -> list[File]:
     looks = [(kind, look_of(kind)) for kind in kinds_of(unmarked)]
     flat = [file for kind, look in looks if look in _FLAT for file in kind]
     shaded = [file for kind, look in looks if look not in _FLAT for file in kind]
+    if not flat:
+        return files
     masks = set()
-    for mask, images, _, sure in find_twins(shaded, flat) if flat else ():
+    for mask, images, _, sure in find_twins(shaded, flat):
         if sure and (mask.place.role == "labels" or mask.path.parent == images[0].path.parent):
             masks.add(mask.path)
     return [file for file in files if file.path not in masks]

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 from qd4v_core.data.finding.files import same_spelling
 from qd4v_core.data.finding.places import File
-from qd4v_core.data.finding.words import bare, shared_ends
+from qd4v_core.data.finding.words import LETTER, SEPARATOR, bare, shared_ends
 
-_SEPARATOR = re.compile(r"[-_. ]")
-_LETTER = re.compile(r"[^\W\d_]")
 _FIRST_WORD = re.compile(r"[^\W\d_]+[-_. ]?")
 _NUMBER = re.compile(r".\d+([-_. ]|$)")
 _MOST_WORDS = 3  # in an affix
@@ -124,12 +122,12 @@ def _cuts(name: str) -> Iterator[tuple[str, str, str]]:
     """What is left without its last words, its first, or all. Each comes with what was before and
     after it.
     """
-    for gap in list(_SEPARATOR.finditer(name))[: -_MOST_WORDS - 1 : -1]:
+    for gap in reversed(list(SEPARATOR.finditer(name))[-_MOST_WORDS:]):
         if gap.start():
             yield name[: gap.start()], "", name[gap.start() :]
     if (first := _FIRST_WORD.match(name)) and first.end() < len(name):
         yield name[first.end() :], first[0], ""
-    if _LETTER.search(name):
+    if LETTER.search(name):
         yield "", name, ""
 
 

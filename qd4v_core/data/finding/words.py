@@ -27,7 +27,8 @@ _OTHER = "dir|data|set|full|raw|approved|obj|jpe?g|png|list|ids|files|split"
 _ANY = re.compile(
     "|".join([*sorted(_SPLITS, key=len, reverse=True), _IMAGES.pattern, _LABELS.pattern, _OTHER])
 )
-_LETTER = re.compile(r"[^\W\d_]")
+LETTER = re.compile(r"[^\W\d_]")
+SEPARATOR = re.compile(r"[-_. ]")
 _AFFIXES = "masks?|labels?|gt|seg|segmentation|annot|annotation|image|img"
 _AFFIX = re.compile(
     rf"(^|[-_. ])({_AFFIXES}|sat|l|m|jpe?g|png|bmp|tiff?|webp)$|^({_AFFIXES})[-_ ]?"
@@ -43,7 +44,7 @@ class Meaning(NamedTuple):
 
 def meaning(name: str) -> Meaning:
     """Of a name made only of the usual words, as ``img_dir``, ``val2017`` or ``trainannot``."""
-    if _LETTER.search(_ANY.sub("", name.lower())):
+    if LETTER.search(_ANY.sub("", name.lower())):
         return Meaning()
     words = _ANY.findall(name.lower())
     splits = {_SPLITS[word] for word in words if word in _SPLITS}

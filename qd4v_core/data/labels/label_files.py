@@ -150,10 +150,13 @@ def _excerpt(path: Path) -> str:
     try:
         with open_file(path) as file:
             size = os.fstat(file.fileno()).st_size
-            raw = file.read(_WINDOW if size > 3 * _WINDOW else size)
-            for start in (size // 2, size - _WINDOW) if size > 3 * _WINDOW else ():
-                file.seek(start)
-                raw += file.read(_WINDOW)
+            if size <= 3 * _WINDOW:
+                raw = file.read()
+            else:
+                raw = b""
+                for start in (0, size // 2, size - _WINDOW):
+                    file.seek(start)
+                    raw += file.read(_WINDOW)
     except (InputError, OSError):  # its reader says why
         return ""
     return raw.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe").decode("latin-1")

@@ -41,7 +41,8 @@ def read_table(path: Path, finder: Finder) -> Table:
     """
     if path.suffix.lower() in SHEETS:
         raise InputError(f"{path} is a spreadsheet's own file. Save it as CSV.")
-    text, tables = read_text(path), []
+    text = read_text(path)
+    tables = []
     for delimiter in "\t;,":
         try:
             reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
@@ -57,7 +58,7 @@ def read_table(path: Path, finder: Finder) -> Table:
     _, lines, first = max(tables, key=lambda table: table[0])
     # A header may have an image's name without its extension, as ``image`` above ``a/image.png``.
     if first + 1 < len(lines) and _has_file(lines[first + 1]) and not _has_file(lines[first]):
-        first += not any(NUMBER.fullmatch(cell) for cell in lines[first][:1])
+        first += 0 if NUMBER.fullmatch(lines[first][0]) else 1
     # A row of the header's shape that names a missing file must not be taken for the header.
     while first and (_has_file(lines[first - 1]) or _is_one_more_row(lines, first - 1)):
         first -= 1
@@ -79,8 +80,10 @@ def read_table(path: Path, finder: Finder) -> Table:
 
 def _header(above: list[list[str]]) -> list[str]:
     """The last row, unless it is one of units, which leaves cells empty below a full one."""
-    if len(above) > 1 and len(above[-2]) == len(above[-1]) and all(above[-2]) > all(above[-1]):
-        return above[-2]
+    if len(above) > 1:
+        titles, units = above[-2:]
+        if len(titles) == len(units) and all(titles) and not all(units):
+            return titles
     return above[-1] if above else []
 
 

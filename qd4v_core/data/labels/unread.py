@@ -67,9 +67,10 @@ def _describe(tree: Tree, own: Format, paths: list[Path]) -> str:
     """A few files are all named. Of many, the first in each of a few folders is."""
     shown = paths
     if len(paths) > _MOST_NAMES:
-        shown = list({path.parent: path for path in paths[::-1]}.values())[::-1][:_MOST_NAMES]
+        first_in = {path.parent: path for path in reversed(paths)}
+        shown = list(reversed(first_in.values()))[:_MOST_NAMES]
     names = ", ".join(path.relative_to(tree.root).as_posix() for path in shown)
-    count = f"{len(paths):,} files, such as " * (len(paths) > len(shown))
+    count = f"{len(paths):,} files, such as " if len(paths) > len(shown) else ""
     return f"{own.title} ({count}{names}). {_advice(own)}".strip()
 
 

@@ -48,14 +48,16 @@ def read_boxes(
     keys = [x for x in FORMATS if layout in ("auto", x)]
     data = read_annotations(tree, root, keys, wanted, keypoints=keypoints, read_as=read_as)
     if data is None:
+        asked = "" if layout == "auto" else f" in the layout {layout}"
         raise no_labels(
             tree,
-            f"{root} holds no boxes{f' in the layout {layout}' * (layout != 'auto')}. Expected are "
+            f"{root} holds no boxes{asked}. Expected are "
             "VOC's XML, YOLO's text, CVAT's XML, a CSV file of boxes, or the JSON of COCO, "
             "LabelMe, VIA or Label Studio. Pass the folder above them as --data, or export them "
             "in one of these.",
         )
-    drawn, data = data.items, as_objects(data, keypoints, read_as.crowds)
+    drawn = data.items
+    data = as_objects(data, keypoints, read_as.crowds)
     if data.layout in TAGGED and drawn and not data.class_names():
         source = next(item.source for item in drawn if item.has_file)
         lack = f"{source} and its like have no boxes or areas."

@@ -37,8 +37,8 @@ class Detections(NamedTuple):
         return self._each(lambda field: field.cpu())
 
     def moved(self, x: float, y: float) -> Detections:
-        shift, points = self.boxes.new_tensor, self.keypoints
-        points = None if points is None else points + shift([x, y, 0])
+        shift = self.boxes.new_tensor
+        points = None if self.keypoints is None else self.keypoints + shift([x, y, 0])
         return self._replace(boxes=self.boxes + shift([x, y, x, y]), keypoints=points)
 
     def _each(self, change: Callable[[Tensor], Tensor]) -> Detections:

@@ -25,11 +25,12 @@ def masks_of(
 ) -> list[Bitmap]:
     masks = []
     for box in boxes:
-        mask, outlined = EMPTY, outlines.is_outlined(box)
-        if outlined:
+        mask = EMPTY
+        if outlined := outlines.is_outlined(box):
             with _naming(item, box, "outline"):
                 mask = outlines.paint_outline(box.outline, frame.size, item.relative)
-        counts[NO_PIXEL if outlined else NO_OUTLINE] += not mask.width
+        if not mask.width:
+            counts[NO_PIXEL if outlined else NO_OUTLINE] += 1
         masks.append(outlines.upright(mask, frame))
     return masks
 

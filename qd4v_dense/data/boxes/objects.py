@@ -87,7 +87,7 @@ def _objects(shapes: list[Box]) -> tuple[list[Box], Counter[str]]:
         if box.drawn == "stroke" or box.name in (NO_LABEL, NO_OBJECT):
             counts[_STROKES if box.drawn == "stroke" else _RESERVED] += 1
             continue
-        counts[_ROTATED] += box.drawn == "rotated"
+        counts[_ROTATED] += int(box.drawn == "rotated")
         if (key := index if box.group is None else (box.name, box.group)) in found:
             counts[_JOINED] += 1
             box = _join(found[key], box)

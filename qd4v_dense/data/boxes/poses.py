@@ -13,7 +13,8 @@ _MARGIN = 0.1  # of the longer side, around keypoints that were drawn with no bo
 
 def points_of(pose: Pose) -> np.ndarray:
     """(K, 3): x, y, and COCO's visibility, where 0 is not labelled. Raises a ValueError."""
-    count, columns = len(pose.names), pose.columns
+    count = len(pose.names)
+    columns = pose.columns
     if repeated := [name for name in pose.names if pose.names.count(name) > 1]:
         raise ValueError(f"it has the keypoint '{repeated[0]}' twice")
     try:
@@ -104,7 +105,8 @@ def attach(
 
     Also counts the points that are left over.
     """
-    found, strays = list(objects), 0
+    found = list(objects)
+    strays = 0
     for pose in sorted(poses, key=lambda x: x.group is None):
         assert pose.keypoints is not None
         if (index := _owner(found, pose, pose.name in of_boxes)) is not None:

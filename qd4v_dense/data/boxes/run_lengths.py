@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -49,8 +49,8 @@ class Bitmap(NamedTuple):
         if not (each := [x for x in each if x.width]):
             return EMPTY
         corners = np.array([x.corners for x in each])
-        (left, top), end = corners[:, :2].min(axis=0).tolist(), corners[:, 2:].max(axis=0)
-        size = (end[0] - left, end[1] - top)
+        left, top = corners[:, :2].min(axis=0).tolist()
+        size = (corners[:, 2].max() - left, corners[:, 3].max() - top)
         parts = (x._replace(left=x.left - left, top=x.top - top).on(size) for x in each)
         return cls.of(reduce(np.logical_or, parts), left, top)
 
@@ -62,7 +62,8 @@ class Bitmap(NamedTuple):
 
     def on(self, size: Size) -> np.ndarray:
         """(H, W)."""
-        whole, own = np.zeros(size[::-1], bool), self.within(size)
+        whole = np.zeros(size[::-1], bool)
+        own = self.within(size)
         whole[own.top : own.top + own.height, own.left : own.left + own.width] = own.patch()
         return whole
 
@@ -70,7 +71,7 @@ class Bitmap(NamedTuple):
 EMPTY = Bitmap(0, 0, 0, 0, ())
 
 
-def coco_bitmap(encoded: Any, size: Size) -> Bitmap:
+def coco_bitmap(encoded: Mapping[str, Any], size: Size) -> Bitmap:
     """pycocotools' own decoder trusts the lengths, and reads memory that it should not. This one
     expands only the columns that the object is in.
     """
@@ -80,7 +81,8 @@ def coco_bitmap(encoded: Any, size: Size) -> Bitmap:
     if list(encoded["size"]) != [*size[::-1]]:
         raise ValueError("its run lengths do not add up to the image")
     _require_whole(counts, size)
-    height, runs = size[1], list(counts[: len(counts) // 2 * 2])  # up to the last one inside
+    height = size[1]
+    runs = list(counts[: len(counts) // 2 * 2])  # up to the last one inside
     if not runs or not height:
         return EMPTY
     left, runs[0] = divmod(runs[0], height)
@@ -91,7 +93,8 @@ def coco_bitmap(encoded: Any, size: Size) -> Bitmap:
 
 def to_coco(bitmap: Bitmap, size: Size) -> dict[str, Any]:
     """Compressed, and without painting the whole image, which `bitmap` must lie in."""
-    (width, height), padded = size, np.pad(bitmap.patch().T, ((0, 0), (1, 1)))
+    width, height = size
+    padded = np.pad(bitmap.patch().T, ((0, 0), (1, 1)))
     columns, rows = np.nonzero(padded[:, 1:] != padded[:, :-1])
     edges = (columns + bitmap.left) * height + rows + bitmap.top
     # A run that goes on from the bottom of one column to the top of the next has no edge there.
@@ -112,7 +115,8 @@ def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
     """A brush's RGBA canvas, as bits: the number of values, their width, four widths of a length,
     and then runs. A run is a flag, a length, and one value to repeat or that many values.
     """
-    bits, at = "".join(f"{byte:08b}" for byte in bytes(list(packed))), 0
+    bits = "".join(f"{byte:08b}" for byte in bytes(list(packed)))
+    at = 0
 
     def take(width: int) -> int:
         nonlocal at
@@ -120,13 +124,16 @@ def from_label_studio(packed: Sequence[int], size: Size) -> np.ndarray:
             raise ValueError("a brush's run lengths are cut off")
         return int(bits[at - width : at], 2)
 
-    total, value_width = take(32), take(5) + 1
+    total = take(32)
+    value_width = take(5) + 1
     length_widths = [take(4) + 1 for _ in range(4)]
     if total != 4 * size[0] * size[1] or total > 4e6 * limits.MEGAPIXELS or value_width > 8:
         raise ValueError("a brush's run lengths do not add up to the image")
-    canvas, done = np.zeros(total, np.uint8), 0
+    canvas = np.zeros(total, np.uint8)
+    done = 0
     while done < total:
-        repeated, length = take(1), take(length_widths[take(2)]) + 1
+        repeated = take(1)
+        length = take(length_widths[take(2)]) + 1
         values = [take(value_width) for _ in range(1 if repeated else length)]
         canvas[done : done + length] = values[0] if repeated else values[: total - done]
         done += length
@@ -154,11 +161,12 @@ def _unpacked(text: Sequence[int]) -> list[int]:
     counts: list[int] = []
     number = bits = 0
     for letter in text:
-        number, bits = number | ((letter - 48) & 31) << bits, bits + 5
+        number = number | ((letter - 48) & 31) << bits
+        bits = bits + 5
         if bits > 40:
             raise ValueError("a run is too long")
         if not (letter - 48) & 32:
-            signed = number - (number >> (bits - 1) << bits)
+            signed = number - (1 << bits) if number >> (bits - 1) else number
             counts.append(signed + (counts[-2] if len(counts) > 2 else 0))
             number = bits = 0
     return counts

@@ -2,10 +2,11 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from qd4v_dense.data.boxes.records import Box, corners_around
@@ -14,7 +15,7 @@ from qd4v_dense.data.boxes.run_lengths import Bitmap
 _AROUND = np.arange(64) * np.pi / 32
 
 
-def as_points(written: Any) -> np.ndarray:
+def as_points(written: ArrayLike) -> np.ndarray:
     """(n, 2)."""
     points = np.array(written, dtype=float)
     if points.ndim != 2 or points.shape[1] != 2 or not (np.abs(points) < 1e9).all():
@@ -22,7 +23,7 @@ def as_points(written: Any) -> np.ndarray:
     return points
 
 
-def polygon(name: str, points: Any, drawn: str = "area") -> Box:
+def polygon(name: str, points: ArrayLike, drawn: str = "area") -> Box:
     ring = as_points(points)
     return Box(name, corners_around(ring), outline=[ring.ravel().tolist()], drawn=drawn)
 
@@ -32,7 +33,9 @@ def spanning(x: float, y: float, width: float, height: float) -> tuple[float, ..
     return min(x, x + width), min(y, y + height), max(x, x + width), max(y, y + height)
 
 
-def rectangle(name: str, corners: Any, degrees: float = 0, about: Any = None) -> Box:
+def rectangle(
+    name: str, corners: Sequence[float], degrees: float = 0, about: np.ndarray | None = None
+) -> Box:
     """Turned `about` a point: left out, its centre. Its box is the upright one around it."""
     x0, y0, x1, y1 = corners
     ring = as_points([[x0, y0], [x1, y0], [x1, y1], [x0, y1]])
@@ -42,8 +45,8 @@ def rectangle(name: str, corners: Any, degrees: float = 0, about: Any = None) ->
     return polygon(name, _turned(ring, degrees, centre), "rotated")
 
 
-def ellipse(name: str, centre: Any, radii: Any, degrees: float = 0) -> Box:
-    centre, radii = as_points([centre, radii])
+def ellipse(name: str, centre: ArrayLike, radii: ArrayLike, degrees: float = 0) -> Box:
+    centre, radii = as_points(np.array([centre, radii], dtype=float))
     ring = centre + radii * np.c_[np.cos(_AROUND), np.sin(_AROUND)]
     if not degrees:
         return polygon(name, ring)
@@ -53,7 +56,7 @@ def ellipse(name: str, centre: Any, radii: Any, degrees: float = 0) -> Box:
     return polygon(name, ring)._replace(corners=corners_around([centre - reach, centre + reach]))
 
 
-def stroke(name: str, points: Any, width: float) -> Box:
+def stroke(name: str, points: ArrayLike, width: float) -> Box:
     """A line through `points`, or a dot at a single one."""
     path = as_points(points)
     joints = path if len(path) == 1 else path[1:-1]
@@ -79,6 +82,6 @@ def from_base64_png(text: str) -> np.ndarray:
         raise ValueError("a mask is not a whole PNG file") from None
 
 
-def _turned(points: np.ndarray, degrees: float, about: Any) -> np.ndarray:
+def _turned(points: np.ndarray, degrees: float, about: ArrayLike) -> np.ndarray:
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     return ((points - about) @ [[cos, sin], [-sin, cos]] + about).round(6)

@@ -1,6 +1,5 @@
 """Reads a CSV file with a row for each box."""
 
-import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -71,11 +70,11 @@ def _columns(path: Path, table: Table) -> tuple[BoxColumns, int | None]:
     titled = (_titled(table, pattern, taken) for pattern in CLASS_TITLES)
     if (class_at := next((at for at in titled if at is not None), None)) is None:
         others = [title for at, title in enumerate(table.header) if title and at not in taken]
-        log.log(
-            logging.WARNING if others else logging.INFO,
-            f"{path} has no column called class or label, so every box is an '{UNNAMED}'."
-            + f" Not used: {some(others)}." * bool(others),
-        )
+        message = f"{path} has no column called class or label, so every box is an '{UNNAMED}'."
+        if others:
+            log.warning(f"{message} Not used: {some(others)}.")
+        else:
+            log.info(message)
     return columns, class_at
 
 
@@ -93,7 +92,9 @@ def _number(cell: str) -> float:
 
 
 def _box(name: str, form: str, cells: list[str]) -> Box:
-    if len(cells) == 1 and len(cells := re.split(r"[\s,;]+", cells[0].strip("[]() "))) != 4:
+    if len(cells) == 1:
+        cells = re.split(r"[\s,;]+", cells[0].strip("[]() "))
+    if len(cells) != 4:
         raise ValueError("a bbox does not hold four numbers")
     x, y, a, b = map(_number, cells)
     if form == "centre":

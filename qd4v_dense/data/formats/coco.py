@@ -1,5 +1,6 @@
 """Reads COCO's JSON."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
     return entries
 
 
-def _entries(data: Any) -> list[Entry]:
+def _entries(data: object) -> list[Entry]:
     if not isinstance(data, dict):
         raise ValueError("it is a list, as a model's results are")
     images, categories = data["images"], data["categories"]
@@ -79,25 +80,27 @@ def _id(written: object) -> str:
     return str(written).removesuffix(".0")
 
 
-def _text(name: Any) -> str:
+def _text(name: object) -> str:
     if not isinstance(name, str):
         raise ValueError("an image's file_name is not text")
     return name
 
 
-def with_keypoints(box: Box, entry: Any, names: Any) -> Box:
+def with_keypoints(box: Box, entry: dict[str, Any], names: object) -> Box:
     """They are checked only when they are used. Those with no names are numbered from 1."""
     if not (values := entry.get("keypoints")):
         return box
     if not (names and isinstance(names, list | tuple)):
-        names = range(1, 1 + (len(values) + 2) // 3 if isinstance(values, list) else 1)
+        count = math.ceil(len(values) / 3) if isinstance(values, list) else 0
+        names = range(1, count + 1)
     area = entry.get("area")
     area = area if isinstance(area, int | float) and 0 < area < 1e18 else 0
     return box._replace(keypoints=Pose([str(name) for name in names], values), area=area)
 
 
-def box_of(name: str, entry: Any) -> Box:
-    outline, crowd = entry.get("segmentation"), entry.get("iscrowd") in (1, "1")
+def box_of(name: str, entry: dict[str, Any]) -> Box:
+    outline = entry.get("segmentation")
+    crowd = entry.get("iscrowd") in (1, "1")
     attributes = entry.get("attributes")
     attributes = attributes if isinstance(attributes, dict) else {}
     # CVAT gives every shape this attribute.
@@ -117,7 +120,7 @@ def box_of(name: str, entry: Any) -> Box:
     return Box(name, corners, crowd=crowd, outline=outline, drawn=drawn)
 
 
-def _around(outline: Any) -> tuple[float, ...]:
+def _around(outline: dict[str, Any] | list[Any]) -> tuple[float, ...]:
     if isinstance(outline, dict):
         height, width = outline["size"]
         return coco_bitmap(outline, (width, height)).corners

@@ -41,9 +41,10 @@ def _entry(image: Element, finder: Finder) -> Entry:
     nodes.sort(key=lambda node: float(node.get("z_order") or 0))
     # A project's export keeps each subset's images in a folder of that name.
     inside = f"{subset}/{name}" if subset and finder.has_folder(subset) else name
+    size = stated_size(image.get("width"), image.get("height"))
     return Entry(
         inside,
-        size := stated_size(image.get("width"), image.get("height")),
+        size,
         [_grouped(_shape(node), node) for node in nodes if node.tag in _SHAPES],
         split_named(subset),
         tags=[class_name(node.get("label")) for node in nodes if node.tag == "tag"],
@@ -66,7 +67,8 @@ def _stroke(node: Element, width: float) -> Box:
 
 
 def _shape(node: Element) -> Box:
-    name, degrees = class_name(node.get("label")), float(node.get("rotation") or 0)
+    name = class_name(node.get("label"))
+    degrees = float(node.get("rotation") or 0)
 
     def numbers(*keys: str) -> list[float]:
         return [float(node.attrib[key]) for key in keys]
@@ -80,25 +82,31 @@ def _shape(node: Element) -> Box:
     left, top, width, height = map(int, numbers("left", "top", "width", "height"))
     counts = [int(count) for count in node.attrib["rle"].split(",")]
     # CVAT once wrote both sides a pixel short.
-    short = sum(counts) == (width + 1) * (height + 1)
-    patch = Bitmap(left, top, width + short, height + short, counts).patch()
+    if sum(counts) == (width + 1) * (height + 1):
+        width, height = width + 1, height + 1
+    patch = Bitmap(left, top, width, height, counts).patch()
     return shapes.brushed(name, patch, left, top)
 
 
 def _pose(node: Element) -> Box:
     """A skeleton's points have names. Several points of one shape are numbered after its label."""
-    label, names, values, drawn = str(node.get("label")), [], [], []
+    names, values, drawn = [], [], []
     for own in node.findall("points") if node.tag == "skeleton" else [node]:
-        points, name = own.get("points", "").split(";"), str(own.get("label"))
-        visibility = 0 if own.get("outside") == "1" else 1 if own.get("occluded") == "1" else 2
+        points = own.get("points", "").split(";")
+        name = str(own.get("label"))
+        visibility = 1 if own.get("occluded") == "1" else 2
+        if own.get("outside") == "1":
+            visibility = 0
         for number, point in enumerate(points, 1):
             names.append(f"{name} {number}" if len(points) > 1 else name)
             values += [*point.split(","), visibility]
-            with suppress(ValueError):  # which is reported if keypoints are used
-                drawn += [shapes.as_points([point.split(",")])] * bool(visibility)
+            if visibility:
+                with suppress(ValueError):  # which is reported if keypoints are used
+                    drawn.append(shapes.as_points([point.split(",")]))
     whole = node.tag == "skeleton" or len(names) > 1
     corners = corners_around(drawn or [np.zeros(2)])
-    return Box(class_name(label) if whole else "", corners, keypoints=Pose(names, values))
+    label = class_name(str(node.get("label"))) if whole else ""
+    return Box(label, corners, keypoints=Pose(names, values))
 
 
 def _grouped(box: Box, node: Element) -> Box:

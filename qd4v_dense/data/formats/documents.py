@@ -37,10 +37,19 @@ class Entry(NamedTuple):
     task: str = ""
 
     def labelled(self, image: Path, source: Path, position: int) -> Labelled:
-        drawn = (self.boxes, self.relative, self.tags, self.unused, self.poses, self.strokes)
-        batch = f"{source} {self.task}"
         return Labelled(
-            image, source, self.size, *drawn, finished=self.finished, batch=batch, position=position
+            image,
+            source,
+            self.size,
+            self.boxes,
+            relative=self.relative,
+            tags=self.tags,
+            unused=self.unused,
+            poses=self.poses,
+            strokes=self.strokes,
+            finished=self.finished,
+            batch=f"{source} {self.task}",
+            position=position,
         )
 
 
@@ -64,7 +73,8 @@ def read_documents(
     stated: dict[Path, str] = {}
     repeats = []
     for file in order:
-        (path, place), hint = file, named[file]
+        path, place = file
+        hint = named[file]
         if hint not in (None, *wanted) and not alone:
             continue
         # Frames are often unpacked into a folder with the name of their file of labels.
@@ -105,13 +115,13 @@ def read_documents(
 
     candidates = {file.path: file for file in tree.images()} | {x: finder.files[x] for x in items}
     images = [x.in_split(hints.get(x.path) or x.place.split) for x in candidates.values()]
-    everything_stated = len(stated) == len(items)
-    lists = {} if everything_stated else find_lists(tree)
+    lists = {} if len(stated) == len(items) else find_lists(tree)
     assigned = assign_splits(tree.root, images, lists, stated)
     splits = settle_labelled(assigned, items, alone)
     if not alone and {None, *wanted} >= set(named.values()):
         lacking = [x for x, own in assigned.items() if x not in items and own in (None, *wanted)]
-        leave_out(lacking, f"no entry in {files[0].path.name}{' or the like' * (len(named) > 1)}")
+        others = " or the like" if len(named) > 1 else ""
+        leave_out(lacking, f"no entry in {files[0].path.name}{others}")
     if alone and len(set(splits.values())) > 1:
         log.info(f"The images of {files[0].path} keep their splits.")
     found = {name: [items[x] for x in sorted(splits) if splits[x] == name] for name in SPLITS}

@@ -20,6 +20,16 @@ from qd4v_dense.data.boxes.run_lengths import from_label_studio
 from qd4v_dense.data.formats.documents import Entry
 
 _CHOICES = ("choice", "choices", "label", "class", "category")
+# A region's kind, by the first of these keys that it has.
+_KINDS = {
+    "rle": "brush",
+    "points": "polygon",
+    "radiusX": "ellipse",
+    "height": "rectangle",
+    "x": "keypoint",
+    "imageDataURL": "bitmask",
+    "vertices": "vector",
+}
 # What JSON-MIN adds to a task's own data, after the controls' results.
 _ADDED = ("annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement")
 
@@ -42,10 +52,11 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
         shown = sorted({str(result.get("to_name")) for result in results})
         control = _control_of_choices(path, [task for task in tasks if not _is_full(task)])
         for task in tasks:
+            data = task["data"] if _is_full(task) else task
             if _is_full(task):
-                data, found = task["data"], _of_task(path, task, shown, finder)
+                found = _of_task(path, task, shown, finder)
             else:
-                data, found = task, _of_row(path, task, control, finder)
+                found = _of_row(path, task, control, finder)
             for name, annotations in found.items():
                 versions.setdefault(name, []).extend(annotations)
                 splits[name] = split_named(str(data.get("split", "")))
@@ -64,23 +75,23 @@ def parse(path: Path, finder: Finder) -> list[Entry]:
     return entries
 
 
-def _as_task(item: Any) -> Any:
+def _as_task(item: dict[str, Any]) -> Any:
     """A storage holds one annotation in a file, with its task inside."""
     return {**item["task"], "annotations": [item]} if isinstance(item.get("task"), dict) else item
 
 
-def _is_full(task: Any) -> bool:
+def _is_full(task: dict[str, Any]) -> bool:
     """Whether it is of the export JSON, and not a row of JSON-MIN."""
     return isinstance(task.get("data"), dict)
 
 
-def _done(task: Any) -> list[Any]:
+def _done(task: dict[str, Any]) -> list[Any]:
     """Predictions and drafts are not labels."""
     listed = task.get("annotations", task.get("completions")) if _is_full(task) else None
     return [x for x in listed or [] if not (x.get("was_cancelled") or x.get("skipped"))]
 
 
-def _rank(annotation: Any) -> tuple[bool, str, str]:
+def _rank(annotation: dict[str, Any]) -> tuple[bool, str, str]:
     time = annotation.get("updated_at") or annotation.get("created_at") or ""
     number = annotation.get("annotation_id") or annotation.get("id") or ""
     return bool(annotation.get("ground_truth")), str(time), str(number).zfill(20)
@@ -95,7 +106,7 @@ def _image_in(value: Any) -> list[str]:
     return [path for path in paths if path.lower().endswith(IMAGES)]
 
 
-def _images(data: Any, finder: Finder) -> dict[str, dict[int, str]]:
+def _images(data: dict[str, Any], finder: Finder) -> dict[str, dict[int, str]]:
     """By the key of the task's data, and then by the position in its list, if it has one."""
     found: dict[str, dict[int, str]] = {}
     for key, value in data.items():
@@ -117,7 +128,7 @@ def _only_key(images: dict[str, dict[int, str]], finder: Finder) -> str | None:
 
 
 def _of_task(
-    path: Path, task: Any, shown: list[str], finder: Finder
+    path: Path, task: dict[str, Any], shown: list[str], finder: Finder
 ) -> dict[str, list[_Annotation]]:
     """By image. `shown` has every result's ``to_name``, which is that of an <Image> tag."""
     images = _images(task["data"], finder)
@@ -162,7 +173,7 @@ def _choices(value: Any) -> list[Any]:
 
 
 def _of_row(
-    path: Path, row: Any, control: str | None, finder: Finder
+    path: Path, row: dict[str, Any], control: str | None, finder: Finder
 ) -> dict[str, list[_Annotation]]:
     """In JSON-MIN each control's results lie under the name that the project gave it."""
     images = _images(row, finder)
@@ -173,7 +184,8 @@ def _of_row(
             "not say which a shape was drawn on. Export it as JSON."
         )
     [name] = images[key].values()
-    regions, choices = list(_regions(row)), _chosen(row.get(control))
+    regions = list(_regions(row))
+    choices = [] if control is None else _chosen(row.get(control))
     signed = [row[key] for key in ("annotation_id", "annotator") if key in row]
     done = any(x not in (None, "") for x in signed) if signed else bool(choices)
     if not (done or regions):
@@ -184,7 +196,7 @@ def _of_row(
     }
 
 
-def _regions(row: Any) -> Iterator[Any]:
+def _regions(row: dict[str, Any]) -> Iterator[Any]:
     lists = (value for value in row.values() if isinstance(value, list))
     return (x for own in lists for x in own if isinstance(x, dict) and _kind(x))
 
@@ -223,13 +235,11 @@ def _control_of_choices(path: Path, rows: list[Any]) -> str | None:
     return keys[0] if len(keys) == 1 else None
 
 
-def _kind(region: Any) -> str | None:
-    signs = {"rle": "brush", "points": "polygon", "radiusX": "ellipse", "height": "rectangle"}
-    signs |= {"x": "keypoint", "imageDataURL": "bitmask", "vertices": "vector"}
-    return next((kind for key, kind in signs.items() if key in region), None)
+def _kind(region: dict[str, Any]) -> str | None:
+    return next((kind for key, kind in _KINDS.items() if key in region), None)
 
 
-def _classes(region: Any) -> list[str]:
+def _classes(region: dict[str, Any]) -> list[str]:
     return [class_name(x) for key, own in region.items() if key.endswith("labels") for x in own]
 
 
@@ -243,10 +253,9 @@ def _entry(name: str, split: str | None, annotation: _Annotation) -> Entry:
         if (kind := _kind(region)) not in ("brush", "polygon", "ellipse", "rectangle"):
             unused.append(str(kind))
             continue
-        # A shape with no labels may have its class as a choice that is made for each region.
-        classes = (
-            _classes(region) if named else list(map(class_name, _choices(region))) or [UNNAMED]
-        )
+        classes = _classes(region)
+        if not named:  # its class may be a choice that is made for each region
+            classes = list(map(class_name, _choices(region))) or [UNNAMED]
         if len(classes) != 1:
             raise ValueError(f"a region of {name} has {len(classes)} labels, not one")
         boxes.append(_shape(classes[0], kind, region, size))
@@ -254,8 +263,9 @@ def _entry(name: str, split: str | None, annotation: _Annotation) -> Entry:
     return Entry(name, size, boxes, split, size is None, tags, unused, finished=True)
 
 
-def _shape(name: str, kind: str, region: Any, size: Size | None) -> Box:
-    degrees, scale = float(region.get("rotation") or 0), np.divide(size or (1, 1), 100)
+def _shape(name: str, kind: str, region: dict[str, Any], size: Size | None) -> Box:
+    degrees = float(region.get("rotation") or 0)
+    scale = np.divide(size or (1, 1), 100)
     if size is None and (kind == "brush" or degrees % 360):
         raise ValueError("a brushed or rotated region has no original_width")
 

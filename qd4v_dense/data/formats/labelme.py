@@ -69,22 +69,23 @@ def read_shapes(path: Path, image: Path) -> Labelled:
     return Labelled(image, path, size, boxes, False, tags, unused, poses, strokes, finished=True)
 
 
-def _pose(shape: Any) -> Box:
+def _pose(shape: dict[str, Any]) -> Box:
     x, y = shapes.as_points(shape["points"])[0].tolist()
     keypoints = Pose([class_name(shape["label"])], [x, y, 2])
     return Box("", (x, y, x, y), group=_group(shape), keypoints=keypoints)
 
 
-def _is_unused(shape: Any) -> bool:
+def _is_unused(shape: dict[str, Any]) -> bool:
     return shape.get("shape_type") == "points"  # prompts for a model
 
 
-def _group(shape: Any) -> str | None:
+def _group(shape: dict[str, Any]) -> str | None:
     return None if shape.get("group_id") is None else str(shape["group_id"])
 
 
-def _box(shape: Any) -> Box:
-    name, kind = class_name(shape["label"]), shape.get("shape_type") or "polygon"
+def _box(shape: dict[str, Any]) -> Box:
+    name = class_name(shape["label"])
+    kind = shape.get("shape_type") or "polygon"
     points = shapes.as_points(shape["points"])
     if len(points) < _FEWEST_POINTS.get(kind, 1):
         raise ValueError(f"it has a {kind} of one point")

@@ -56,7 +56,8 @@ def pair_strays(tree: Tree, pairing: Pairing, name_in: Callable[[Path], str | No
     waiting = [file for file in pairing.images if file.path not in pairing.labels]
     if not (pairing.strays and waiting):
         return pairing
-    finder, labels = Finder(tree.root, waiting), dict(pairing.labels)
+    finder = Finder(tree.root, waiting)
+    labels = dict(pairing.labels)
     for file in pairing.strays:
         name = name_in(file.path)
         if name and (image := finder(name, file.place.split, file.path.parent)):

@@ -36,7 +36,7 @@ def _values(items: Any) -> list[Any]:
     return list(items.values() if isinstance(items, dict) else items)
 
 
-def _chosen(value: Any) -> list[str]:
+def _chosen(value: object) -> list[str]:
     """Of a text, a drop-down list, a radio button, or check boxes."""
     if isinstance(value, dict):
         return [class_name(option) for option, ticked in value.items() if ticked]
@@ -54,8 +54,12 @@ def _class_key(path: Path, attributes: Iterable[Any]) -> str | None:
     return key
 
 
-def _entry(image: Any, regions: list[Any], key: str | None, of_files: str | None) -> Entry:
-    name, boxes, unused = str(image["filename"]), [], []
+def _entry(
+    image: dict[str, Any], regions: list[Any], key: str | None, of_files: str | None
+) -> Entry:
+    name = str(image["filename"])
+    boxes = []
+    unused = []
     for region in regions:
         if (shape := region["shape_attributes"])["name"] not in _SHAPES:
             unused.append(str(shape["name"]))
@@ -68,7 +72,7 @@ def _entry(image: Any, regions: list[Any], key: str | None, of_files: str | None
     return Entry(name, None, boxes, tags=tags, unused=unused)
 
 
-def _shape(name: str, shape: Any) -> Box:
+def _shape(name: str, shape: dict[str, Any]) -> Box:
     if shape["name"] == "rect":
         x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
         return shapes.rectangle(name, shapes.spanning(x, y, width, height))

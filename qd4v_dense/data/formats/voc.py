@@ -29,7 +29,9 @@ def is_2007(tree: Tree) -> bool:
 def _lists(tree: Tree) -> dict[Path, Lists]:
     """With VOC 2007, as published: train on each year's trainval, and test on 2007's test."""
     lists = find_lists(tree)
-    for top, own in lists.items() if is_2007(tree) else ():
+    if not is_2007(tree):
+        return lists
+    for top, own in lists.items():
         if (both := top / "ImageSets" / "Main" / "trainval.txt").is_file():
             tests = [x for x in own.files if x[1] == "test" and top.resolve().name == "VOC2007"]
             lists[top] = Lists([(both, "train"), *tests])
@@ -52,7 +54,7 @@ def _box(node: ElementTree.Element) -> Box:
     name = class_name(node.findtext("name"))
     x0, y0, x1, y1 = (_number(node, f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax"))
     # Pixels count from 1 and both ends are inside. Equal ends are a stray click, and stay empty.
-    corners = (x0 - (x1 > x0), y0 - (y1 > y0), x1, y1)
+    corners = (x0 - 1 if x1 > x0 else x0, y0 - 1 if y1 > y0 else y0, x1, y1)
     difficult = (node.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true")
     # CVAT writes the box as it was before it was turned about its centre.
     if degrees := _number(node, "attributes/attribute[name='rotation']/value", 0):

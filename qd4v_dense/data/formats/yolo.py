@@ -53,7 +53,7 @@ def read_labels(
     for line in read_lines(path, limits.SMALL_FILE_MB):
         try:
             numbers = numbers_in(line)
-            box = _box(numbers[: 5 if skeleton else None], names)
+            box = _box(numbers[:5] if skeleton else numbers, names)
             if skeleton and numbers[5:]:
                 box = box._replace(keypoints=skeleton.pose(int(numbers[0]), numbers[5:]))
             boxes.append(box)

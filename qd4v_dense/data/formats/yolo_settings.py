@@ -28,7 +28,7 @@ class Skeleton(NamedTuple):
 
     points: int
     columns: int
-    names: Mapping[Any, list[str]] = {}
+    names: Mapping[str | None, list[str]] = {}
     mirror: tuple[int, ...] = ()
 
     def pose(self, label: int, values: list[float]) -> Pose:
@@ -40,7 +40,7 @@ class Skeleton(NamedTuple):
 class YoloSettings(NamedTuple):
     """`names` is by the folder of labels, and `folders` has the splits of those of images.
 
-    `skips_missing` is LightlyTrain's word that an image with no text file is not labelled.
+    `skips_missing` is LightlyTrain's setting that an image with no text file is not labelled.
     """
 
     names: dict[Path, Names | None]
@@ -59,7 +59,8 @@ def read_settings(tree: Tree, label_folders: Collection[Path]) -> YoloSettings:
     yamls = Nearest(path for path in tree.named(r".*\.ya?ml") if mentions(path, "names"))
     plain = Nearest(tree.named(_NAME_FILES))
     documents: dict[Path, dict[str, Any]] = {}
-    names, said = {}, set()
+    names = {}
+    said = set()
 
     @cache
     def listed_in(path: Path) -> Names:
@@ -97,15 +98,17 @@ def _skeleton(document: Mapping[str, Any]) -> Skeleton:
     """What is ill-formed is left empty, since boxes can be read without it."""
     shape, mirror = (_whole_numbers(document.get(key)) for key in ("kpt_shape", "flip_idx"))
     valid = len(shape) == 2 and shape[0] > 0 and shape[1] in (2, 3)
-    (count, columns), names = shape if valid else (0, 3), document.get("kpt_names")
+    count, columns = shape if valid else (0, 3)
+    names = document.get("kpt_names")
     each = names.items() if isinstance(names, dict) else [(None, names)]
     named = {k: list(map(str, x)) for k, x in each if isinstance(x, list) and len(x) == count}
     return Skeleton(count, columns, named, mirror if sorted(mirror) == [*range(count)] else ())
 
 
-def _whole_numbers(listed: Any) -> tuple[int, ...]:
-    whole = isinstance(listed, list) and all(re.fullmatch("[0-9]{1,4}", str(x)) for x in listed)
-    return tuple(map(int, listed)) if whole else ()
+def _whole_numbers(listed: object) -> tuple[int, ...]:
+    if isinstance(listed, list) and all(re.fullmatch("[0-9]{1,4}", str(x)) for x in listed):
+        return tuple(map(int, listed))
+    return ()
 
 
 def _one_yaml(paths: list[Path]) -> Path | None:
@@ -134,7 +137,8 @@ def _choose(sources: Mapping[Path, Names]) -> tuple[Path | None, str]:
     if not sources:
         return None, "No data.yaml or classes.txt names the classes, so they go by number."
     (first, ours), *others = sources.items()
-    numbers, remark = {name: number for number, name in ours.items()}, ""
+    numbers = {name: number for number, name in ours.items()}
+    remark = ""
     for path, theirs in others:
         if any(numbers.get(name, number) != number for number, name in theirs.items()):
             raise InputError(

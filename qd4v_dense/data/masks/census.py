@@ -49,7 +49,7 @@ class Tally:
         self.one_beside_255 = False
 
     def add(self, part: str, pair: Pair, pixels: Mapping[Any, int], solid: set[Any]) -> None:
-        path, self.each[pair.image] = pair.mask, pixels
+        self.each[pair.image] = pixels
         self.pixels[part].update(pixels)
         values = [key for key in pixels if key != NO_DATA]
         self.masks.update(values)
@@ -57,10 +57,10 @@ class Tally:
         self.one_beside_255 |= 1 in pixels and 255 in pixels
         for key in values:
             if len(self.examples[key]) < _EXAMPLES:
-                self.examples[key].append(path)
+                self.examples[key].append(pair.mask)
         if len(self.masks) > 20 * _MOST_VALUES:
             raise InputError(
-                f"The masks up to {path} have {len(self.masks)} values. {BLURRED} {OBJECTS}"
+                f"The masks up to {pair.mask} have {len(self.masks)} values. {BLURRED} {OBJECTS}"
             )
 
 
@@ -88,12 +88,14 @@ class Census:
         self.passed[part].append(pair)
         self.painted |= pair.shapes is not None
         pixels, solid, colours, smooth, remarks = count
-        self.smooth += [pair.mask] * smooth
+        if smooth:
+            self.smooth.append(pair.mask)
         for remark, times in remarks.items():
             self.remarks[remark] += [pair.image] * times
         self.numbers.add(part, pair, pixels, solid)
         if colours is not None:
-            self.has_palettes, shown = True, Counter[Any]()
+            self.has_palettes = True
+            shown: Counter[int] = Counter()
             shows = {**dict(enumerate(colours.tolist())), NO_DATA: NO_DATA}
             for index, number in pixels.items():
                 colour = shows[index]
@@ -101,8 +103,9 @@ class Census:
                     self.recoloured = self.recoloured or pair.mask
                 self.renumbered |= self._indices.setdefault(colour, index) != index
                 shown[colour] += number
-            pixels, solid = shown, {shows[index] for index in solid}
-        self.colours.add(part, pair, pixels, solid)
+            self.colours.add(part, pair, shown, {shows[index] for index in solid})
+        else:
+            self.colours.add(part, pair, pixels, solid)
 
     def of_plain_masks(self) -> Census:
         """Without the images whose classes go by name."""
@@ -111,6 +114,9 @@ class Census:
             if pair.shapes is None:
                 other.add(part, pair, count)
         return other
+
+    def first_mask(self) -> Path:
+        return next(iter(self.passed.values()))[0].mask
 
     def tally(self, by_colour: bool) -> Tally:
         return self.colours if by_colour else self.numbers
@@ -153,7 +159,8 @@ def take_census(
 
 def _count(pair: Pair, drawn_on: str, objects: bool) -> Count:
     if pair.shapes is not None:
-        (painted, names, remarks), pixels = pair.by_name(drawn_on), Counter[Any]()
+        painted, names, remarks = pair.by_name(drawn_on)
+        pixels: Counter[str] = Counter()
         for index, number in _histogram(painted).items():
             pixels[names[index]] += number
         return Count(pixels, set(pixels), None, remarks=remarks)
@@ -168,7 +175,7 @@ def _count(pair: Pair, drawn_on: str, objects: bool) -> Count:
     return Count(counts, set(_histogram(patches)), colours, smooth)
 
 
-def _histogram(codes: np.ndarray) -> dict[Any, int]:
+def _histogram(codes: np.ndarray) -> dict[int, int]:
     """By runs of equal neighbours, of which a mask has few."""
     flat = codes.ravel()
     if not len(flat):

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from qd4v_core.data import limits
 from qd4v_core.data.decoding.texts import read_json, read_lines
@@ -99,7 +99,8 @@ def read_class_list(path: Path) -> ClassList:
         bare = [line.replace('"', "").rstrip(",;:") for line in lines]
         listed = _from_table(path, lines) or _from_lines(path, bare)
     listed = listed._replace(names=[tidy_name(name) for name in listed.names])
-    names, codes = listed.names, [code_of(value) for value in listed.values or []]
+    names = listed.names
+    codes = [code_of(value) for value in listed.values or []]
     if not (names and all(names)):
         raise InputError(
             f"{path}: lacks a class's name. Write one on each line, or remove the file."
@@ -127,13 +128,16 @@ def _from_table(path: Path, lines: Sequence[str]) -> ClassList | None:
             cells = [dict(zip(header, row, strict=False)) for row in rows]
             table = [{k: row.get(header[i], "").strip() for k, i in at.items()} for row in cells]
             if keys != ("id",):  # masks of numbers take the names in order
-                table.sort(
-                    key=lambda row: x if isinstance(x := _whole(row.get("id", "")), int) else 0
-                )
+                table.sort(key=_id_in)
             written = [[_whole(row[key]) for key in keys] for row in table]
             values = [_value(path, own if len(own) > 1 else own[0]) for own in written]
             return ClassList(path, [row["name"] for row in table], values)
     return None
+
+
+def _id_in(row: dict[str, str]) -> int:
+    number = _whole(row.get("id", ""))
+    return number if isinstance(number, int) else 0
 
 
 def _whole(cell: str) -> int | str:
@@ -151,10 +155,11 @@ def _from_lines(path: Path, lines: Sequence[str]) -> ClassList:
     for form in _FORMS[:3] if in_colour else _FORMS[3:]:
         found = [form.fullmatch(line) for line in lines]
         has_header = len(found) > 2 and re.search(r"[,;\t]", lines[0]) and not found[0]
-        rows = [match.groupdict() for match in found[bool(has_header) :] if match]
+        body = found[1:] if has_header else found
+        rows = [match.groupdict() for match in body if match]
         names = [row["name"].strip() for row in rows]
         # "1 euro" and "2 euro" are names.
-        if rows and len(rows) == len(lines) - bool(has_header) and len(set(names)) == len(names):
+        if rows and len(rows) == len(body) and len(set(names)) == len(names):
             return ClassList(path, names, [_value(path, _written(row)) for row in rows])
     if in_colour:
         odd = next((line for line, fits in zip(lines, coloured, strict=True) if not fits), lines[0])
@@ -164,16 +169,16 @@ def _from_lines(path: Path, lines: Sequence[str]) -> ClassList:
     titled = (
         path.suffix.lower() != ".txt" and lines and re.fullmatch(_COLUMNS["name"], lines[0], re.I)
     )
-    return ClassList(path, list(lines[bool(titled) :]))
+    return ClassList(path, list(lines[1:] if titled else lines))
 
 
-def _written(row: dict[str, Any]) -> object:
+def _written(row: dict[str, str]) -> object:
     if row.get("rgb"):
         return [int(x) for x in re.findall(r"\d+", row["rgb"])]
     return row.get("hex") or int(row["number"])
 
 
-def _from_json(path: Path, listed: Any) -> ClassList:
+def _from_json(path: Path, listed: object) -> ClassList:
     if isinstance(listed, list) and all(isinstance(name, str) for name in listed):
         return ClassList(path, listed)
     if not isinstance(listed, dict):

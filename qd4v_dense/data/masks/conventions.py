@@ -4,7 +4,6 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,17 @@ from qd4v_dense.data.masks.known_sets import Known
 from qd4v_dense.data.masks.labels import BACKGROUNDS, Labels, ignored_codes
 from qd4v_dense.data.masks.objects import OBJECTS, require_classes_not_objects
 from qd4v_dense.data.masks.polygons import BACKGROUND, HIDDEN, NO_PIXEL
-from qd4v_dense.data.masks.values import NO_DATA, code_of, in_words, is_colour, rgb_of, value_of
+from qd4v_dense.data.masks.values import (
+    NO_DATA,
+    VOC_VOID,
+    code_of,
+    in_words,
+    is_colour,
+    rgb_of,
+    value_of,
+)
 
 _IGNORED_NAMES = ("ignore", "ignored", "__ignore__", "_ignore_")
-_VOC_VOID = code_of("#e0e0c0")
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,9 @@ def decide_labels(
     asked = None if ignore is None else ignored_codes(ignore)
     tally = census.numbers
     if not tally.masks:
-        raise InputError(f"Masks such as {_any_mask(census)} hold only nodata. Label some pixels.")
+        raise InputError(
+            f"Masks such as {census.first_mask()} hold only nodata. Label some pixels."
+        )
     if census.painted:
         choice = _of_polygons(tally, listed)
         for remark, images in census.remarks.items():
@@ -89,10 +97,6 @@ def decide_labels(
     )
 
 
-def _any_mask(census: Census) -> Path:
-    return next(iter(census.passed.values()))[0].mask
-
-
 def one_class(folder: object, ignored: set[int]) -> InputError:
     return InputError(
         f"The training masks in {folder} hold one class only, and "
@@ -109,7 +113,8 @@ def _of_polygons(tally: Tally, listed: ClassList | None) -> Choice:
         names = [name for name in names if name != BACKGROUND]
     if BACKGROUND in tally.masks and BACKGROUND not in names:
         names.insert(0, BACKGROUND)
-    log.info(f"The classes are the labels' names{', and background' * (BACKGROUND in names)}.")
+    more = ", and background" if BACKGROUND in names else ""
+    log.info(f"The classes are the labels' names{more}.")
     return Choice(dict(enumerate(names)), {255}, "")
 
 
@@ -173,7 +178,7 @@ def _require_classes(census: Census, listed: ClassList | None, drawn_on: str) ->
 def _usually_ignored(found: set[int]) -> set[int]:
     """Not 255 in masks that were stretched to be seen, as 0 and 255, or 0, 128 and 255."""
     if any(map(is_colour, found)):
-        return {code for code in found if code == _VOC_VOID}
+        return {code for code in found if code == VOC_VOID}
     steps = np.diff(sorted(found | {0}))
     stretched = max(found) in (255, 65535) and min(found) >= 0 and np.ptp(steps) <= 2 < steps.min()
     top = {255} if max(found) <= 255 else {65535}
@@ -184,7 +189,7 @@ def _of_table(census: Census, listed: ClassList, asked: set[int] | None, shown: 
     assert listed.values is not None
     codes = [code_of(value) or 0 for value in listed.values]
     coloured = not all(isinstance(value, int) for value in listed.values)
-    spare = {*codes, 255, _VOC_VOID, *(asked or ())}
+    spare = {*codes, 255, VOC_VOID, *(asked or ())}
     if coloured and not shown and not set(census.colours.masks) <= spare:
         # The masks hold class numbers, and the table's colours are only for drawing them.
         choice = _of_names(census.numbers, listed, asked, False)
@@ -200,9 +205,11 @@ def _of_table(census: Census, listed: ClassList, asked: set[int] | None, shown: 
 
 
 def _of_names(tally: Tally, listed: ClassList, asked: set[int] | None, by_colour: bool) -> Choice:
-    found, names = set(tally.masks), listed.names
-    if asked is None and names[0].lower() in _IGNORED_NAMES and 0 in found:
-        names = names[len(names) > len(found - {255}) :]  # LabelMe's list starts at -1
+    found = set(tally.masks)
+    names = listed.names
+    has_spare_name = 0 in found and len(names) > len(found - {255})
+    if asked is None and has_spare_name and names[0].lower() in _IGNORED_NAMES:
+        names = names[1:]  # LabelMe's list starts at -1
     if asked is None:  # or the last of 256 would be taken for no label
         named = [name for name in names if name.lower() not in _IGNORED_NAMES]
         require_classes(len(named), "segmentation", listed.source)

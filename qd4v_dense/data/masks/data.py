@@ -96,7 +96,7 @@ def require_trainable(labels: Labels, census: Census) -> None:
         raise one_class(pairs[0].mask.parent, ignored_codes(labels.ignore_index))
 
 
-def _among(settings: Mapping[str, Any], kind: Any) -> dict[str, Any]:
+def _among(settings: Mapping[str, Any], kind: type) -> dict[str, Any]:
     return {key: x for key, x in settings.items() if key in keys_of(kind) and x is not None}
 
 
@@ -139,11 +139,11 @@ def _report_strays(labels: Labels, census: Census) -> None:
     for keys in groups:
         paths = list(dict.fromkeys(str(path) for key in keys for path in tally.examples[key]))
         more = max(tally.masks[key] for key in keys) > len(tally.examples[keys[0]])
-        hint = f" {BLURRED}" * (len(keys) > 1 and not set(keys) <= tally.solid)
-        problems.append(
-            f"{some(paths, 5)}{' and others' * (more and len(paths) <= 5)}: "
-            f"{labels.describe_strays(keys)}{hint}"
-        )
+        where = some(paths, 5)
+        if more and len(paths) <= 5:
+            where += " and others"
+        hint = f" {BLURRED}" if len(keys) > 1 and not set(keys) <= tally.solid else ""
+        problems.append(f"{where}: {labels.describe_strays(keys)}{hint}")
     report_problems("These hold values that are neither a class nor ignored:", problems)
 
 

@@ -28,7 +28,7 @@ def decide_joined_labels(
     names = sorted(x for x in found.masks if isinstance(x, str) and labels.position(x) == UNKNOWN)
     if not names or given.get("classes") is not None:
         return labels
-    example = next(iter(by_value.passed.values()))[0].mask
+    example = by_value.first_mask()
     if listed is None and known is None and not all(name.isdecimal() for name in names):
         name = next(name for name in names if not name.isdecimal())
         raise InputError(

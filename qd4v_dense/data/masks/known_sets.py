@@ -105,10 +105,12 @@ def _read_object_info(path: Path) -> dict[int, str]:
     """A row is a class's value, three statistics and its synonyms. The class takes its usual name
     if that is among them, and otherwise the first.
     """
-    usual, classes = dict(enumerate(_ADE20K, 1)), dict[int, str]()
+    usual = dict(enumerate(_ADE20K, 1))
+    classes = dict[int, str]()
     for line in read_lines(path):
         if row := re.fullmatch(r"(\d{1,3})\s+(?:[\d.]+\s+){3}(.+)", line.strip()):
-            value, synonyms = int(row[1]), [x.strip() for x in re.split("[,;]", row[2])]
+            value = int(row[1])
+            synonyms = [x.strip() for x in re.split("[,;]", row[2])]
             name = usual[value] if usual.get(value) in synonyms else synonyms[0]
             classes[value] = f"{name} ({value})" if name in classes.values() else name
     return classes

@@ -22,7 +22,7 @@ BACKGROUNDS = (BACKGROUND, "_background_", "__background__", "bg")
 _MOST_NAMED = 8
 
 
-def ignored_codes(ignore_index: Any) -> set[int]:
+def ignored_codes(ignore_index: object) -> set[int]:
     """``others`` has none: it stands for every value that is not a class."""
     if ignore_index in ("none", "others"):
         return set()

@@ -83,9 +83,15 @@ class Found:
 
     @property
     def splitter(self) -> Splitter[Pair]:
-        own = self.layout
-        settings = (own.held_out, own.seed, own.split_by, own.groups, own.folds)
-        return Splitter(self.tree.root, *settings, earlier=own.earlier_runs)
+        return Splitter(
+            self.tree.root,
+            fraction=self.layout.held_out,
+            seed=self.layout.seed,
+            by=self.layout.split_by,
+            groups=self.layout.groups,
+            folds=self.layout.folds,
+            earlier=self.layout.earlier_runs,
+        )
 
     @cached_property
     def _parts(self) -> Parts[Pair]:
@@ -141,7 +147,8 @@ class Layout:
 
     def read(self, tree: Tree | None = None) -> Found:
         """`tree` is that around `root`, if it has been listed already."""
-        root, pairing = Path(self.root), None
+        root = Path(self.root)
+        pairing = None
         if not (root.is_dir() or _may_label(root)) or not self.has_its_files():
             raise NoLabelsError(self._not_found())
         tree = tree or Tree.around(root, self.patterns)

@@ -16,9 +16,9 @@ from qd4v_dense.data.boxes.records import NO_LABEL
 from qd4v_dense.data.masks.class_lists import find_rivals, list_files, read_class_list
 from qd4v_dense.data.masks.files import IGNORE, read_mask
 from qd4v_dense.data.masks.polygons import class_of
-from qd4v_dense.data.masks.values import NO_DATA, Value, code_of
+from qd4v_dense.data.masks.values import NO_DATA, VOC_VOID, Value, code_of
 
-_BLANKS = (IGNORE, NO_DATA, code_of("#e0e0c0"))  # the last is VOC's colour for no label
+_BLANKS = (IGNORE, NO_DATA, VOC_VOID)
 
 
 class Legend(NamedTuple):
@@ -33,7 +33,8 @@ class Legend(NamedTuple):
 
     def read(self, mask: Path, image: Path, drawn_on: str) -> tuple[np.ndarray, list[str]]:
         """As positions in the names that come with it."""
-        stored, count = read_mask(mask, image, drawn_on), len(self.names)
+        stored = read_mask(mask, image, drawn_on)
+        count = len(self.names)
         readings: list[tuple[np.ndarray, Sequence[int | None]]] = []
         if self.values is not None:
             in_colour = isinstance(self.values[0], str)
@@ -59,7 +60,8 @@ def find_legends(tree: Tree, folders: Collection[Path], alone: bool = True) -> d
     """By the folder of masks. The list that came with pre-labels is theirs only, unless they are
     `alone` in the data set. Other lists are, if each folder has one above it and these disagree.
     """
-    nearest, read = Nearest(list_files(tree)), cache(read_class_list)
+    nearest = Nearest(list_files(tree))
+    read = cache(read_class_list)
     sources = {folder: nearest.to(folder)[:1] for folder in folders}
     legends = {}
     if not alone or len({tuple(own) for own in sources.values()}) > 1:

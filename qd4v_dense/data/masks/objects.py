@@ -13,7 +13,8 @@ OBJECTS = (
     "If each value is an object, add --cfg-options dataset.numbers=objects to learn the objects "
     "against the background."
 )
-_OPENED, _VALUES_OF_EACH = 8, 32
+_OPENED = 8
+_VALUES_OF_EACH = 32
 _MANY_IN_ALL, _MANY_IN_ONE = 64, 32  # more classes than a set without a list of them has
 
 
@@ -25,7 +26,8 @@ def require_classes_not_objects(
     each = list(numbers.values())
     if not each:
         return
-    counted, exactly = _are_counted(each), all(len(own) == max(own) for own in each)
+    counted = _are_counted(each)
+    exactly = all(len(own) == max(own) for own in each)
     if not (counted or _are_too_many(each)):
         return
     fullest = sorted(numbers, key=lambda image: -len(numbers[image]))[:_OPENED]
@@ -72,7 +74,8 @@ def _are_whole(mask: Path, image: Path, drawn_on: str) -> list[bool]:
     codes = read_mask(mask, image, drawn_on).codes
     values, ranks = np.unique(codes, return_inverse=True)
     ranks = ranks.reshape(codes.shape) + 1
-    boxes, wanted = ndimage.find_objects(ranks), _objects_in(set(values.tolist()))
+    boxes = ndimage.find_objects(ranks)
+    wanted = _objects_in(set(values.tolist()))
     chosen = [rank for rank, value in enumerate(values.tolist(), 1) if value in wanted]
     whole = []
     for rank in chosen[:: len(chosen) // _VALUES_OF_EACH + 1]:

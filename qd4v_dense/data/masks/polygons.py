@@ -38,15 +38,17 @@ def paint(item: Labelled, drawn_on: str) -> Painting:
     uncovered = NO_LABEL if item.sparse else BACKGROUND
     names = list(dict.fromkeys([uncovered, *(class_of(box.name) for box in boxes)]))
     classes = np.array([0, *(names.index(class_of(box.name)) for box in boxes)], np.int32)
-    shapes, areas = np.zeros(frame.size[::-1], np.int32), np.zeros(len(classes), np.int64)
+    shapes = np.zeros(frame.size[::-1], np.int32)
+    areas = np.zeros(len(classes), np.int64)
     for number, box in enumerate(boxes, 1):
         inside = _inside(item, box, frame.size)
-        shapes[inside], areas[number] = number, np.count_nonzero(inside)
+        shapes[inside] = number
+        areas[number] = np.count_nonzero(inside)
 
     # To paint over a shape with the background, or with no label, is to rub it out on purpose.
     rubs_out = np.array([name in (BACKGROUND, NO_LABEL) for name in names])[classes]
-    visible, remarks = np.bincount(shapes.ravel(), minlength=len(classes)), Counter[str]()
-    remarks.update([NO_PIXEL] * int((areas[1:] == 0).sum()))
+    visible = np.bincount(shapes.ravel(), minlength=len(classes))
+    remarks = Counter(NO_PIXEL for area in areas[1:] if area == 0)
     for number in sorted(np.flatnonzero(2 * visible < areas).tolist(), key=lambda x: -areas[x]):
         inside = _inside(item, boxes[number - 1], frame.size)
         above = shapes[inside]

@@ -4,7 +4,6 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -13,11 +12,12 @@ from qd4v_core.errors import some
 NUMBERS = range(-32768, 65536)
 NO_DATA = NUMBERS[0]  # the code of pixels that a file itself says have no value
 _COLOUR = 1 << 24
+VOC_VOID = _COLOUR | 0xE0E0C0  # Pascal VOC's colour for no label
 
 Value = int | str
 
 
-def code_of(value: Any) -> int | None:
+def code_of(value: object) -> int | None:
     """Of a number, ``#rrggbb`` or ``[r, g, b]``. Anything else has none."""
     if isinstance(value, str) and re.fullmatch("#[0-9a-fA-F]{6}", value):
         value = list(bytes.fromhex(value[1:]))

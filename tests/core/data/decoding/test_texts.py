@@ -56,7 +56,7 @@ def test_a_class_list_in_another_script_is_read_and_the_guess_is_shown(
 @pytest.mark.parametrize(
     ("read", "text", "encoding"),
     [
-        (read_text, "фон\nдорога\nлес", "cp1251"),
+        (read_text, "фон дорога лес", "cp1251"),
         (read_text, "řeka", "cp1250"),
         (read_text, "猫,狗", "gbk"),
         (read_xml, '<?xml version="1.0" encoding="ISO-8859-2"?><a>łąka</a>', "iso-8859-2"),
