@@ -10,7 +10,7 @@ from qd4v_core.errors import InputError, require
 from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
 from qd4v_core.progress import log
 from qd4v_core.storage.outputs import Outputs
-from qd4v_core.storage.ownership import GROWING, OUTPUTS, Folder, Record, checksum_of
+from qd4v_core.storage.ownership import GROWING, OUTPUTS, Record, checksum_of
 from qd4v_tools.console import Parser, PathLike
 from qd4v_tools.pretrain import pretrain
 from qd4v_tools.train_det import train_det
@@ -64,9 +64,9 @@ def demo(
     for run in (ensemble, segmenter if task == "segmentation" else detector):
         if not all(map(_record(run).owns, _configs(run))):
             raise InputError(f"{run} is not as the demo left it. Choose another --work-dir.")
-    with outputs:
+    with outputs as written:
         for name, content in {_MARKER: b"", **files}.items():
-            Folder(outputs.record).write(name, content)
+            written.write(name, content)
 
     shared: dict[str, Any] = {"device": device, "overwrite": True}
     segmenting: dict[str, Any] = {}

@@ -11,10 +11,12 @@ from typing import Any
 from qd4v_core.data.finding.tree import Tree, unwrap
 from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.labels.unread import foreign_labels
-from qd4v_core.data.roles import BY_CONTENT, CARVED, Splitter
+from qd4v_core.data.roles import Splitter
 from qd4v_core.data.selection import Division
+from qd4v_core.data.split_records import BY_CONTENT
 from qd4v_core.errors import InputError, NoLabelsError, apart
 from qd4v_core.progress import log, quietly
+from qd4v_core.reporting.reports import CARVED
 from qd4v_dense.data.boxes.layouts import FORMATS, OUTLINED, TAGGED, read_annotations
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_tools.readout.data.dataset import Data

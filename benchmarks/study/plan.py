@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from qd4v_core import runs
+from qd4v_core.storage.ownership import make_folder, write_text
 
 FORMAT = 1
 
@@ -43,12 +43,12 @@ class Cell:
         return json.loads(path.read_text()) if path.is_file() else None
 
     def write(self, results: Path, result: dict[str, Any]) -> None:
-        runs.make_folder(results)
+        make_folder(results)
         record = {"format": FORMAT, "cell": self.name, **result}
         lines = (
             f"{json.dumps(k)}: {json.dumps(x, separators=(',', ':'))}" for k, x in record.items()
         )
-        runs.write_text(results / f"{self.key}.json", "{\n" + ",\n".join(lines) + "\n}\n")
+        write_text(results / f"{self.key}.json", "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def read_plan(path: Path) -> list[Cell]:

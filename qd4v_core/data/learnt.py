@@ -1,19 +1,14 @@
 """Tells which images a stored run has learnt from, under any name, and which it has not."""
 
-import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from qd4v_core.data.copies import digest_of
 from qd4v_core.data.groups import Groups
 from qd4v_core.data.relations import Relations
 from qd4v_core.data.split_records import SplitRecord
 from qd4v_core.errors import InputError
-from qd4v_core.progress import log
-from qd4v_core.reporting.reports import OUT_OF_FOLD, write_metrics
-from qd4v_core.runs import METRICS
 
 _MOST_OF_THEM = 0.9
 
@@ -24,36 +19,6 @@ class NothingUnseenError(InputError):
     def __init__(self, message: str, own_data: bool = False) -> None:
         super().__init__(message)
         self.own_data = own_data
-
-
-def write_without_score(
-    run: Path, task: str, metric: str, classes: Sequence[str], record: Mapping[str, Any]
-) -> dict[str, Any]:
-    """``metrics.json``, for a `run` that has learnt from every image that it could be scored on."""
-    log.warning(
-        "There is no score, since the model has learnt from every labelled image, or from one "
-        f"like it. To get one, label some others and run `qd4v evaluate {run} --data DIR`."
-    )
-    metrics: dict[str, Any] = {"task": task, "split": None, "metric": metric}
-    metrics |= {"fused": None, "baseline": None, "members": [], "classes": list(classes)}
-    return write_metrics(run, {**metrics, "pictures": {**record["pictures"], "report": 0}})
-
-
-def out_of_fold_scores(run: Path) -> dict[str, Any] | None:
-    """The run's ``metrics.json``, if its folds gave that: a fit on all images has no other."""
-    try:
-        metrics = json.loads((run / METRICS).read_bytes())
-        if metrics["split"] != OUT_OF_FOLD:
-            return None
-        score = f"{metrics['fused']:.1f} {metrics['metric']}"
-    except (OSError, ValueError, LookupError, TypeError):
-        return None
-    log.warning(
-        f"{run} was fitted on all these images after its folds, so nothing is scored again. When "
-        f"it was trained, it scored {score} out of fold. To score it anew, pass other labelled "
-        "images as --data."
-    )
-    return metrics
 
 
 def names_under(root: Path, sources: Iterable[Path | str]) -> list[str]:

@@ -47,9 +47,6 @@ class SplitRecord(NamedTuple):
         digests = sorted({*self.digests, *filter(None, found)})
         return self._replace(root=str(root.resolve()), digests=digests)
 
-    def write(self, run: Path) -> None:
-        runs.write_text(run / runs.SPLITS, self.as_json())
-
     def as_json(self) -> str:
         content: dict[str, Any] = {"format": FORMAT}
         for role in _ROLES:

@@ -19,7 +19,8 @@ from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.finding.tree import Tree, folder_of
 from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.labels.unread import name_unread
-from qd4v_core.data.roles import BY_NAME, Splitter
+from qd4v_core.data.roles import Splitter
+from qd4v_core.data.split_records import BY_NAME
 from qd4v_core.errors import InputError, NoLabelsError, apart, report_problems, some
 from qd4v_core.progress import log, quietly
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainable
@@ -81,7 +82,8 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
     pixels = {split: masks.class_pixels(labels, census, split)[:-1] for split in census.passed}
     with _as_training_would():
         if "train" in found.splits:
-            masks.require_trainable(labels, census.regrouped(found.parts().by_role()))
+            parts = found.splitter.divide(found.splits)
+            masks.require_trainable(labels, census.regrouped(parts.by_role()))
         else:
             masks.require_labelled(labels, census)
     examples = {

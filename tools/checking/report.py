@@ -11,7 +11,6 @@ from qd4v_core.errors import InputError, Section
 from qd4v_core.progress import log
 from qd4v_core.reporting.reports import as_table, inline_image, render
 from qd4v_core.storage.outputs import Outputs
-from qd4v_core.storage.ownership import Folder
 from qd4v_tools.checking.contents import SIDE, Contents
 
 FORMAT = 2
@@ -61,8 +60,7 @@ def write_report(
                 shown = {"caption": caption, "src": inline_image(draw(), SIDE)}
                 sheet.setdefault(split, []).append(shown)
     values = {"name": name, "c": result, "rows": rows, "sheet": sheet, "legend": found.legend}
-    folder = Folder(outputs.record)
-    with outputs:
+    with outputs as folder:
         folder.write("check.json", json.dumps(result, indent=2, ensure_ascii=False) + "\n")
         folder.write("check.html", render("qd4v_tools.checking", "check", **values))
     log.info(f"The labels are drawn in {folder.path / 'check.html'}.")

@@ -25,15 +25,13 @@ _STORED_AS = ("value_range", "dataset.value_range", "QD4V.DATA.VALUE_RANGE")
 
 
 def settle_range(
-    training: Iterable[Path], bands: Bands | None, resumed: Mapping[str, Any] | Path | None = None
+    training: Iterable[Path], bands: Bands | None, resumed: Mapping[str, Any] | None = None
 ) -> list[float] | None:
     """The user's own if `bands` has one, that in the `resumed` settings, or else that of the
     `training` images. It is None if they have 8 bits, or are integers that fill their type.
     """
     if given := range_of(bands):
         return [float(end) for end in given]
-    if isinstance(resumed, Path):
-        resumed = settings_of(resumed)
     if resumed is not None:
         return next((list(resumed[key]) for key in _STORED_AS if resumed.get(key)), None)
 

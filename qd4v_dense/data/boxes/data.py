@@ -17,7 +17,7 @@ from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.data.labels.unread import name_unread, no_labels
 from qd4v_core.data.limits import require_classes
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_core.progress import log
 from qd4v_dense.data.boxes import instances

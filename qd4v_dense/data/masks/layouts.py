@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -23,16 +22,8 @@ from qd4v_core.data.labels.label_files import identify
 from qd4v_core.data.labels.unread import name_unread, no_labels
 from qd4v_core.data.lists import find_lists
 from qd4v_core.data.pairing import Pairing, pair_files, split_pairs
-from qd4v_core.data.roles import (
-    BY_CONTENT,
-    HELD_OUT,
-    HELD_OUT_LIMITS,
-    SHUFFLED,
-    SPLIT_BY,
-    Parts,
-    Splitter,
-    require_splits,
-)
+from qd4v_core.data.roles import HELD_OUT, HELD_OUT_LIMITS, Splitter, require_splits
+from qd4v_core.data.split_records import BY_CONTENT, SPLIT_BY
 from qd4v_core.errors import InputError, NoLabelsError
 from qd4v_core.progress import log
 from qd4v_core.settings import checked, setting
@@ -53,8 +44,6 @@ from qd4v_dense.data.masks.refusals import (
 from qd4v_dense.data.masks.unfinished import without_unlabelled_masks
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
-# Earlier runs' configs lack these keys.
-AS_FIRST_RELEASED = {"split_by": SHUFFLED, "empty_images": "background"}
 
 
 class Pair(NamedTuple):
@@ -78,9 +67,6 @@ class Found:
     splits: dict[str, list[Pair]]
     known: Known | None
 
-    def parts(self) -> Parts[Pair]:
-        return self._parts
-
     @property
     def splitter(self) -> Splitter[Pair]:
         return Splitter(
@@ -92,10 +78,6 @@ class Found:
             folds=self.layout.folds,
             earlier=self.layout.earlier_runs,
         )
-
-    @cached_property
-    def _parts(self) -> Parts[Pair]:
-        return self.splitter.divide(self.splits)
 
 
 @dataclass(frozen=True)

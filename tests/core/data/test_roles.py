@@ -125,13 +125,12 @@ def test_each_image_is_scored_by_one_fold_that_has_not_seen_it(count, folds, see
         assert sorted(fold.fit + fold.held_out + fold.report) == sorted(found)
 
 
-def test_folds_leave_a_test_split_alone(tmp_path):
+def test_folds_leave_a_test_split_alone():
     found = items(f"{i}.jpg" for i in range(12))
     splitter = Splitter(ROOT, folds=3)
     parts = splitter.divide({"train": found[:9], "test": found[9:]})
     assert (sorted(parts.out_of_fold), parts.report) == (sorted(found[:9]), found[9:])
-    splitter.record(parts).write(tmp_path)
-    written = json.loads((tmp_path / "splits.json").read_text())
+    written = json.loads(splitter.record(parts).as_json())
     assert (written["format"], written["report"]) == (1, ["9.jpg", "10.jpg", "11.jpg"])
     assert sorted(x for fold in written["folds"] for x in fold) == [f"{i}.jpg" for i in range(9)]
 

@@ -9,7 +9,7 @@ from PIL import Image
 from qd4v_core.data.decoding.bands import in_range
 from qd4v_core.data.decoding.images import read_image, read_unscaled
 from qd4v_core.data.decoding.ranges import Levels, choose_range
-from qd4v_core.data.decoding.run_range import settle_range
+from qd4v_core.data.decoding.run_range import settings_of, settle_range
 from qd4v_core.errors import InputError
 
 RAMP = np.tile(np.arange(256), (24, 1))
@@ -131,7 +131,10 @@ def test_types_may_be_mixed_unless_their_scales_differ(tmp_path):
 )
 def test_a_resumed_run_reads_images_as_it_began(tmp_path, name, text, expected):
     (tmp_path / name).write_text(text)
-    assert settle_range([write(tmp_path / "a.tif", TWELVE_BITS)], None, tmp_path) == expected
+    assert (
+        settle_range([write(tmp_path / "a.tif", TWELVE_BITS)], None, settings_of(tmp_path))
+        == expected
+    )
 
 
 @pytest.mark.parametrize("value", [[5, 5], [9, 1], [1], "09", [0, np.inf]])
