@@ -19,7 +19,8 @@ from qd4v_core.data.split_records import (
 )
 from qd4v_core.errors import InputError, some
 from qd4v_core.progress import log
-from qd4v_core.reporting.reports import CARVED, OUT_OF_FOLD
+from qd4v_core.reporting.reports import CARVED
+from qd4v_core.reporting.verdicts import OUT_OF_FOLD
 
 if TYPE_CHECKING:
     from qd4v_core.data.roles import Splitter

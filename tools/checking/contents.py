@@ -82,8 +82,7 @@ def of_segmentation(settings: Mapping[str, Any], or_boxes: bool = False) -> Cont
     pixels = {split: masks.class_pixels(labels, census, split)[:-1] for split in census.passed}
     with _as_training_would():
         if "train" in found.splits:
-            parts = found.splitter.divide(found.splits)
-            masks.require_trainable(labels, census.regrouped(parts.by_role()))
+            masks.require_trainable(labels, census.regrouped(found.parts().by_role()))
         else:
             masks.require_labelled(labels, census)
     examples = {

@@ -22,6 +22,7 @@ from qd4v_core.data.labels.label_files import identify
 from qd4v_core.data.labels.unread import name_unread, no_labels
 from qd4v_core.data.lists import find_lists
 from qd4v_core.data.pairing import Pairing, pair_files, split_pairs
+from qd4v_core.data.parts import Parts
 from qd4v_core.data.roles import HELD_OUT, HELD_OUT_LIMITS, Splitter, require_splits
 from qd4v_core.data.split_records import BY_CONTENT, SPLIT_BY
 from qd4v_core.errors import InputError, NoLabelsError
@@ -66,6 +67,9 @@ class Found:
     tree: Tree
     splits: dict[str, list[Pair]]
     known: Known | None
+
+    def parts(self) -> Parts[Pair]:
+        return self.splitter.divide(self.splits)
 
     @property
     def splitter(self) -> Splitter[Pair]:
