@@ -14,8 +14,7 @@ from qd4v_core import runs
 from qd4v_core.data.decoding.bands import in_range
 from qd4v_core.data.decoding.run_range import settle_range
 from qd4v_core.data.decoding.survey import check_images
-from qd4v_core.data.learnt import seen_by
-from qd4v_core.data.roles import names_under
+from qd4v_core.data.learnt import names_under, seen_by
 from qd4v_core.data.selection import FindDivisions
 from qd4v_core.data.split_records import SplitRecord, records_of, runs_among
 from qd4v_core.devices import choose_device, seed_torch
