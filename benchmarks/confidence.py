@@ -12,8 +12,8 @@ import numpy as np
 
 import qd4v
 from qd4v_dense.data.masks.files import IGNORE
+from qd4v_dense.pixels.task.data import open_data
 from qd4v_dense.pixels.task.store import load_segmenter
-from qd4v_dense.seg.data.dataset import open_data
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     args = parser.parse_args()
     segmenter, model = load_segmenter(args.run), qd4v.load(args.run)
     totals = np.zeros((3, len(model.classes)))
-    for pair in open_data(segmenter.cfg.dataset).splits[args.split]:
+    for pair in open_data(segmenter.cfg["dataset"]).splits[args.split]:
         result, truth = model(pair.image), segmenter.labels.read(pair)
         labelled = truth != IGNORE
         called = result.mask[labelled]

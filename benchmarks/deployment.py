@@ -66,8 +66,8 @@ def scale(args: argparse.Namespace, paths: list[Path], scratch: Path) -> Any:
 def bare_pass(model: Any, image: Image.Image) -> Callable[[], object]:
     """The network alone, on an input that is ready for it."""
     own = model._predictor
-    if hasattr(own, "pack"):
-        return partial(own.model.fused, own.model.data_preprocessor(own.pack(image))["inputs"])
+    if hasattr(own, "view"):
+        return partial(own.model.fused, own.model.normalise(own.view(image).pixels[None]))
     from qd4v_dense.det.data.views import model_input
     from qd4v_dense.det.task.inference import working_size
 

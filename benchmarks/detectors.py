@@ -122,7 +122,7 @@ def run_one(args: argparse.Namespace, name: str, method: str, cell: Path) -> Any
     flags = ["--data", args.data / name, "--work-dir", run, "--overwrite", "--device", args.device]
     result: dict[str, Any] = qd4v("train-det", *flags, *METHODS[method], *options)
     metrics = json.loads((run / "metrics.json").read_text())
-    heaviest = metrics["outputs"][np.argmax(metrics["weights"])]
+    heaviest = metrics["branches"][np.argmax(metrics["weights"])]
     result.update({key: metrics[key] for key in ("sources", "weights")})
     result["gain"] = metrics["fused"] - metrics["scores"][heaviest]["AP"]
 

@@ -23,7 +23,6 @@ import qd4v_dense.seg  # noqa: F401
 
 # isort: split
 from machine import describe_machine
-from mmengine.config import Config
 from mmseg.structures import SegDataSample
 from stock_probe import CLASSES, copy_branch, probe_config
 
@@ -31,7 +30,7 @@ from qd4v_core.devices import choose_device, has_bfloat16
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.models.loading import from_timm, save_ensemble
-from qd4v_dense.pixels.task.store import build_model
+from qd4v_dense.seg.bridge import Bridge
 
 _LABELS = {
     "stock, folded": "The six, with batch norms folded and channels last",
@@ -58,13 +57,14 @@ def ours(ensemble: Ensemble) -> Any:
             "backbone": {"type": "QDBackbone", "source": str(source)},
             "decode_head": {"type": "QDHead", "in_index": (3,), "num_classes": CLASSES},
         }
-        return build_model(Config({"model": model})).eval()
+        return Bridge().build_model({"model": model}).eval()
 
 
 def stock(ensemble: Ensemble, output: int, fused: Any) -> Any:
     cfg = probe_config(ensemble, Path(), Path("unused"), 0, 1, 1)
     cfg.model.test_cfg = {"mode": "whole"}
-    model, head = build_model(cfg).eval(), fused.decoders[output].decode_head.linear
+    model: Any = Bridge().build_model(cfg.to_dict()).eval()
+    head = fused.decoders[output].decode_head.linear
     copy_branch(ensemble, output, model.backbone)
     weights = {"weight": head.levels[0].classify.weight, "bias": head.bias}
     model.decode_head.conv_seg.load_state_dict(weights)

@@ -19,8 +19,8 @@ from PIL import Image
 
 import qd4v
 from qd4v_dense.pixels.scores import summarise, tally
+from qd4v_dense.pixels.task.data import open_data
 from qd4v_dense.pixels.task.store import load_segmenter
-from qd4v_dense.seg.data.dataset import open_data
 
 
 def mosaic(tiles: Sequence[np.ndarray], width: int) -> np.ndarray:
@@ -43,7 +43,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=4000)
     args = parser.parse_args()
     segmenter, model = load_segmenter(args.run), qd4v.load(args.run)
-    pairs = open_data(segmenter.cfg.dataset).splits[args.split]
+    pairs = open_data(segmenter.cfg["dataset"]).splits[args.split]
     results = model([pair.image for pair in pairs])
     image = mosaic([np.asarray(result.image) for result in results], args.width)
     truth = mosaic([segmenter.labels.read(pair) for pair in pairs], args.width)

@@ -65,7 +65,8 @@ def score(args: argparse.Namespace, shift: int, way: str, cell: Path) -> float:
         "none": {"folds": 5, "cfg_options": {"dataset.split_by": "name"}},
     }
     flags = {"data": cell / "data", "work_dir": cell / "run", "overwrite": True, **ways[way]}
-    model = {"backbone": args.backbone} if args.backbone else {"preset": args.preset}
+    linear = {"config": "folder_qd.py", "backbone": args.backbone}
+    model = linear if args.backbone else {"preset": args.preset}
     return qd4v.train_seg(ignore_index=_IGNORED, **model, **flags)["fused"]
 
 

@@ -33,7 +33,6 @@ from machine import cold_cache, describe_machine
 from mmengine.dataset import InfiniteSampler
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
-from mmseg.registry import HOOKS
 from stock_probe import CLASSES, SGD, NormLinearHead, copy_branch, probe_config
 
 from qd4v_core.data.decoding.images import read_image
@@ -82,27 +81,20 @@ def keep(ensemble: Ensemble, data: Path, split: str, device: torch.device) -> Ke
     return Kept(torch.stack(maps, dim=1), torch.stack(masks).to(device))
 
 
-@HOOKS.register_module()
-class Stopwatch(Hook):
-    stopped = 0.0
-
-    def before_test(self, runner: Runner) -> None:
-        Stopwatch.stopped = time.perf_counter()
-
-
 @cold_cache()
 def time_ours(args: argparse.Namespace, run: Path, amp: bool) -> dict[str, Any]:
-    start = time.perf_counter()
+    start = time.time()
     metrics = train_seg(
         "camvid_qd_published.py",
         data=args.data,
         backbone=args.backbone,
         work_dir=run,
         device=args.device,
-        cfg_options={"custom_hooks": [{"type": "Stopwatch"}], "model.backbone.amp": amp},
+        cfg_options={"model.backbone.amp": amp},
     )
     scores = [round(score, 2) for score in (*metrics["members"], metrics["baseline"])]
-    return {"seconds": round(Stopwatch.stopped - start, 1), "mIoU": scores}
+    saved = (run / "model.safetensors").stat().st_mtime
+    return {"seconds": round(saved - start, 1), "mIoU": scores}
 
 
 def best_rate(
@@ -157,8 +149,8 @@ def time_stock(
     runner.register_hook(stop)
     runner.train()
     return {
-        "rate": rate,
-        "pictures": runner.iter * args.batch_size,
+        "lr": rate,
+        "images": runner.iter * args.batch_size,
         "mIoU": round(stop.best, 2),
         "reached": stop.best >= stop.target,
         "seconds": round(time.perf_counter() - start - stop.seconds_looking, 1),

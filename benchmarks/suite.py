@@ -35,8 +35,11 @@ SETS = {
 }
 METHODS = {
     "default": [],
-    "resnet18": ["--backbone", RESNET],
-    "probe": ["--backbone", DINOV2, "--cfg-options", "model.decode_head.in_index=[3]"],
+    "resnet18": ["folder_qd.py", "--backbone", RESNET],
+    "probe": [
+        *("folder_qd.py", "--backbone", DINOV2),
+        *("--cfg-options", "model.decode_head.in_index=[3]"),
+    ],
     "fast": ["--preset", "fast"],
     "best": ["--preset", "best"],
 }
@@ -104,7 +107,7 @@ def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: P
     flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--overwrite"]
     if args.labelled:  # so that every draw holds out the same number of images
         flags += ["--cfg-options", "dataset.split_by=shuffle"]
-    result: dict[str, Any] = qd4v("train-seg", *flags, "--device", args.device, *METHODS[method])
+    result: dict[str, Any] = qd4v("train-seg", *METHODS[method], *flags, "--device", args.device)
     metrics = json.loads((run / "metrics.json").read_text())
     result.update({key: metrics[key] for key in ("fused", "sources", "weights", "pruned")})
     result["branches"] = [*metrics["members"], metrics["baseline"]]

@@ -29,6 +29,7 @@ from safetensors.torch import load_file
 from qd4v_core.models.loading import from_timm, save_ensemble
 from qd4v_tools.cli import main as qd4v
 from qd4v_tools.scenes import draw_scene, write_scenes, write_voc_scenes
+from qd4v_tools.tasks import TASKS
 
 Write = tuple[str, int]  # a piece of a file's path, and which of the writes to such files
 
@@ -53,7 +54,7 @@ COMMANDS = {
         "masks",
         "steps=12 size=32 batch_size=4 save_seconds=0 report_images=4",
     ),
-    "solver": ("train-seg", "masks", "train_cfg.max_locations=2000 train_cfg.l2=0.01"),
+    "solver": ("train-seg folder_qd.py", "masks", "train_cfg.max_locations=2000 train_cfg.l2=0.01"),
     "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),
     "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
     "distill": ("distill --steps 8", "", ""),
@@ -64,9 +65,10 @@ COMMANDS = {
     "few-shot": ("few-shot --ways 2 --shots 1", "classes", "size=48 episodes=50"),
 }
 _PRELOADED = [
-    *(f"qd4v_dense.{task}.commands.training" for task in ("seg", "det")),
-    *("qd4v_pretrain.train.pretraining", "fvcore.nn"),
-    *("qd4v_tools.readout.task", "qd4v_tools.readout.few_shot"),
+    *(entry.where.partition(":")[0] for entry in TASKS.values()),
+    "qd4v_dense.seg.bridge",
+    "qd4v_pretrain.train.pretraining",
+    "qd4v_tools.readout.few_shot",
 ]
 
 

@@ -21,7 +21,6 @@ from typing import Any
 import timm
 import torch
 from machine import describe_machine, seconds
-from mmengine.config import Config
 from suite import METHODS, SETS, lay_out, pairs_of, qd4v
 from torch import Tensor
 
@@ -30,6 +29,7 @@ from qd4v_core.devices import choose_device, has_bfloat16
 from qd4v_core.models.families import family_of
 from qd4v_core.models.loading import parse_sources
 from qd4v_core.models.sources import Rescale
+from qd4v_dense.pixels.task.config_files import read_plainly
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.store import load_segmenter
 
@@ -55,21 +55,24 @@ def seconds_for_an_image(
     run: Path, images: Sequence[Path], device: torch.device
 ) -> dict[str, float]:
     """Of timm's passes and of our own, as means over evenly spaced images."""
-    segmenter, settings = load_segmenter(run), Config.fromfile(run / "config.py").model.backbone
+    segmenter = load_segmenter(run)
     backbone = segmenter.model.to(device).backbone
+    settings = backbone.settings
+    config = read_plainly(run / "config.py")    assert config is not None
+    sources = parse_sources(config["model"]["backbone"]["source"])
     like = torch.empty(0, device=device, dtype=backbone.dtype_on(device))
     uses: list[tuple[str, float, dict[str, Any]]] = [
-        (*use, {"output_stride": settings.output_stride}) for use in parse_sources(settings.source)
+        (*use, {"output_stride": settings.output_stride}) for use in sources
     ]
-    if isinstance(lender := settings.get("detail"), str) and (lender, 1) not in [
-        use[:2] for use in uses
-    ]:
+    lender = config["model"]["backbone"].get("detail")
+    if isinstance(lender, str) and (lender, 1) not in [use[:2] for use in uses]:
         uses.append((lender, 1, {"out_indices": _LENT}))
     layouts = (torch.contiguous_format, torch.channels_last)
     passes = [[timm_pass(x, s, layout, like, **more) for layout in layouts] for x, s, more in uses]
-    pack, timms, ours = Predictor(segmenter).pack, [], []
+    view = Predictor(segmenter).view
+    timms, ours = [], []
     for path in [images[0], *images[:: -(-len(images) // _TIMED_IMAGES)]]:
-        image = segmenter.model.data_preprocessor(pack(read_image(path)), False)["inputs"]
+        image = segmenter.model.normalise(view(read_image(path)).pixels[None])
         timms.append([[seconds(partial(x, image), device) for x in own] for own in passes])
         ours.append(seconds(partial(backbone.pyramids, image), device))
     fastest = torch.tensor(timms[1:]).mean(dim=0).amin(dim=1)  # the first image only warms up
@@ -93,7 +96,7 @@ def measure(args: argparse.Namespace, name: str, method: str, amp: bool, folder:
     lay_out({x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}, classes, data)
     flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--device", args.device]
     options = ["--cfg-options", f"model.backbone.amp={amp}"]
-    whole = {"train-seg": qd4v("train-seg", *flags, *METHODS[method], *options)["seconds"]}
+    whole = {"train-seg": qd4v("train-seg", *METHODS[method], *flags, *options)["seconds"]}
     passes = seconds_of_passes(run, data, choose_device(args.device))
     if args.predict:
         predicting = ("predict", run, data / "images/test", "--out", folder / "masks")

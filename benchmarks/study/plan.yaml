@@ -34,7 +34,7 @@ tasks:
     config: camvid_qd_published.py
     data: camvid
     every: {train: 2, val: 2}
-    options: {train_cfg.max_cells: 50000}
+    options: {train_cfg.max_locations: 50000}
   CamVid, linear head on three stages: {<<: *camvid, config: camvid_qd.py}
   BCCD: {command: train-det, config: bccd_qd.yaml, data: bccd, seeds: [0]}
 

@@ -35,7 +35,7 @@ class SharedMaps:
         fold = FeatureExtractor.folded
 
         def folded(extractor: FeatureExtractor, stage: Stage, dtype: torch.dtype) -> Any:
-            fast = fold(extractor, stage, dtype)
+            fast: Any = fold(extractor, stage, dtype)
             if not hasattr(fast, "remembering"):
                 fast.remembering = self._remembering(stage.module, fast)
             return fast.remembering
