@@ -100,21 +100,44 @@ def test_readouts_need_neither_framework(labelled, backbone, tmp_path):
 
 @pytest.mark.parametrize(
     ("command", "missing", "remedy"),
-    [("train-seg", MM, 'pip install ".[seg]"'), ("train-det", ["detectron2"], "conda-forge")],
+    [
+        ("train-seg folder_qd_sgd.py", MM, 'pip install ".[seg]"'),
+        ("train-det", ["detectron2"], "conda-forge"),
+    ],
 )
-def test_a_missing_framework_says_how_to_add_it(tmp_path, command, missing, remedy):
-    result = run_without(missing, command, "--work-dir", tmp_path)
+def test_a_missing_framework_says_how_to_add_it(
+    scenes, backbone, tmp_path, command, missing, remedy
+):
+    flags = ["--data", scenes, "--backbone", backbone, "--work-dir", tmp_path / "run"]
+    result = run_without(missing, *command.split(), *flags)
     assert result.returncode == 2
     assert remedy in result.stderr
     assert "Traceback" not in result.stderr
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.lengthy
-def test_each_task_predicts_without_the_others_framework(seg_run, det_run, voc, tmp_path):
+def test_a_detector_predicts_without_mmsegmentation(det_run, voc, tmp_path):
     image = voc / "JPEGImages" / "scene_0000.jpg"
-    for run, missing in ((seg_run, ["detectron2"]), (det_run, MM)):
-        result = run_without(missing, "predict", run, image, "--out", tmp_path)
-        assert result.returncode == 0, result.stderr
+    result = run_without(MM, "predict", det_run, image, "--out", tmp_path)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.lengthy
+def test_a_segmenter_is_fitted_on_arrays_and_loads_with_neither_framework(backbone, tmp_path):
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({[*MM, "detectron2"]!r}))
+import numpy as np, qd4v
+images = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
+options = {{"train_cfg.steps": 2}}
+model = qd4v.fit_segmenter(images, images[..., 0] > 127, backbone=sys.argv[1], cfg_options=options)
+stored = qd4v.load(model.save(sys.argv[2]))
+assert np.array_equal(stored(images[0]).probabilities, model(images[0]).probabilities)
+"""
+    command = [sys.executable, "-c", program, backbone, tmp_path / "run"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_the_public_module_loads_no_torch():
@@ -122,9 +145,10 @@ def test_the_public_module_loads_no_torch():
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
-def test_opencv_without_a_displays_libraries_gets_the_remedy(tmp_path):
+def test_opencv_without_a_displays_libraries_gets_the_remedy(scenes, backbone, tmp_path):
     (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
-    command = [sys.executable, "-m", "qd4v", "train-seg"]
+    command = [sys.executable, "-m", "qd4v", "train-seg", "folder_qd_sgd.py"]
+    command += ["--data", scenes, "--backbone", backbone]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 2
     assert "`pip install opencv-python-headless`" in result.stderr
