@@ -58,7 +58,8 @@ def seconds_for_an_image(
     segmenter = load_segmenter(run)
     backbone = segmenter.model.to(device).backbone
     settings = backbone.settings
-    config = read_plainly(run / "config.py")    assert config is not None
+    config = read_plainly(run / "config.py")
+    assert config is not None
     sources = parse_sources(config["model"]["backbone"]["source"])
     like = torch.empty(0, device=device, dtype=backbone.dtype_on(device))
     uses: list[tuple[str, float, dict[str, Any]]] = [

@@ -36,7 +36,7 @@ def test_it_runs_what_is_missing_and_writes_the_tables(
     recipe = {"steps": 1, "size": 32, "batch_size": 4, "members": 1, "report_images": 4}
     methods = {"one backbone": None, OURS: {"data": "colours", **recipe}}
     shared = {"backbone": str(backbone), "seeds": [0], "methods": methods}
-    masks = {"options": {"train_cfg.l2": 0.1}, "every": {"train": 2}}
+    masks = {"config": "folder_qd.py", "options": {"train_cfg.l2": 0.1}, "every": {"train": 2}}
     plan = {
         "tasks": {
             "masks": {"command": "train-seg", "data": "scenes", **masks},

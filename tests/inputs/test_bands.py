@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,12 +46,14 @@ def test_a_run_on_named_bands_is_the_run_on_their_colours(
     plain = request.getfixturevalue(fixture)
     many = in_six_bands(plain, tmp_path / "many")
     flags = {"backbone": backbone, "device": "cpu", "cfg_options": options}
+    config = {"train_seg": "folder_qd.py", "train_det": "boxes_qd.yaml"}.get(command)
+    train = partial(getattr(qd4v, command), config)
     with pytest.raises(qd4v.InputError, match=r"has 6 bands\. Pass --bands"):
-        getattr(qd4v, command)(data=many, work_dir=tmp_path / "run", **flags)
+        train(data=many, work_dir=tmp_path / "run", **flags)
     assert qd4v.check(many, bands=BANDS, out=tmp_path / "check")["problems"] == []
 
-    expected = getattr(qd4v, command)(data=plain, work_dir=tmp_path / "plain", **flags)
-    found = getattr(qd4v, command)(data=many, work_dir=tmp_path / "run", bands=BANDS, **flags)
+    expected = train(data=plain, work_dir=tmp_path / "plain", **flags)
+    found = train(data=many, work_dir=tmp_path / "run", bands=BANDS, **flags)
     assert found["scores"] == expected["scores"] == qd4v.evaluate(tmp_path / "run")["scores"]
 
     def predicted(run, data, out, **more):
@@ -92,7 +95,9 @@ def test_a_runs_config_gives_its_bands_to_mmsegmentations_own_tools(tmp_path, sc
     from mmengine.config import Config
 
     many = in_six_bands(scenes, tmp_path / "many")
-    qd4v.train_seg(data=many, backbone=backbone, work_dir=tmp_path / "run", bands=BANDS)
+    qd4v.train_seg(
+        "folder_qd.py", data=many, backbone=backbone, work_dir=tmp_path / "run", bands=BANDS
+    )
     cfg = Config.fromfile(tmp_path / "run" / "config.py")
     for pipeline in (cfg.test_pipeline, cfg.tta_pipeline, cfg.test_dataloader.dataset.pipeline):
         assert pipeline[0] == {"type": "QDLoadImage", "bands": BANDS}

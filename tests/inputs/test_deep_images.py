@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -51,12 +52,14 @@ def test_every_command_reads_floats_up_to_255_as_their_bytes(
     plain, run = request.getfixturevalue(fixture), tmp_path / "run"
     deep = deepened(plain, tmp_path / "deep", as_floats)
     flags = {"backbone": backbone, "device": "cpu", "cfg_options": options}
+    config = {"train_seg": "folder_qd.py", "train_det": "boxes_qd.yaml"}.get(command)
+    train = partial(getattr(qd4v, command), config)
     assert qd4v.check(deep, out=tmp_path / "check")["problems"] == []
-    expected = getattr(qd4v, command)(data=plain, work_dir=tmp_path / "plain", **flags)
-    found = getattr(qd4v, command)(data=deep, work_dir=run, **flags)
+    expected = train(data=plain, work_dir=tmp_path / "plain", **flags)
+    found = train(data=deep, work_dir=run, **flags)
     assert found["scores"] == expected["scores"] == qd4v.evaluate(run)["scores"]
     assert not (run / "evaluations").exists()
-    getattr(qd4v, command)(data=deep, work_dir=run, resume=True, **flags)
+    train(data=deep, work_dir=run, resume=True, **flags)
     qd4v.evaluate(run, bands=[3, 2, 1])
     assert qd4v.predict(run, deep / images, out=tmp_path / "predicted")
 
@@ -81,7 +84,7 @@ def test_an_exported_model_says_its_range(
     onnx = pytest.importorskip("onnx")
     deep = deepened(request.getfixturevalue(fixture), tmp_path / "deep", as_floats)
     run = tmp_path / "run"
-    getattr(qd4v, command)(data=deep, work_dir=run, backbone=backbone, cfg_options=options)
+    train(data=deep, work_dir=run, backbone=backbone, cfg_options=options)
     path = qd4v.export(run, out=tmp_path / "a.onnx")
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert json.loads(metadata["value_range"]) == [0, 255]
@@ -92,7 +95,7 @@ def test_twelve_bits_keep_their_levels_whatever_the_test_images_hold(tmp_path, s
     deep, run = deepened(scenes, tmp_path / "deep", in_twelve_bits), tmp_path / "run"
     for path in (deep / "images" / "test").iterdir():
         tifffile.imwrite(path, tifffile.imread(path) * 16, photometric="rgb")
-    qd4v.train_seg(data=deep, backbone=backbone, work_dir=run)
+    qd4v.train_seg("folder_qd.py", data=deep, backbone=backbone, work_dir=run)
 
     ramp = np.tile(np.arange(256), (32, 1))
     colours = np.dstack([ramp, ramp[:, ::-1], ramp // 2])

@@ -340,7 +340,8 @@ def test_the_fewest_images_that_check_passes_are_trained_on(tmp_path, backbone):
         options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 1} if name == "boxes" else {}
         flags = {"backbone": backbone, "work_dir": tmp_path / f"{name} run", "device": "cpu"}
         split = "cross-validation" if name == "numbers" else "part of train"
-        assert train(data=tmp_path / name, cfg_options=options, **flags)["split"] == split
+        config = {"masks": "folder_qd.py", "boxes": "boxes_qd.yaml"}.get(name)
+        assert train(config, data=tmp_path / name, cfg_options=options, **flags)["split"] == split
 
 
 @pytest.mark.parametrize("cell", ["1,210.50", "1.5%", "1.5 kg", "$12.50", "1 210,5", "12 kg"])

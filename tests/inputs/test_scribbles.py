@@ -96,6 +96,8 @@ def test_scribbled_masks_train_nearly_as_well_as_whole_ones(
     chance = np.random.default_rng(0)
     for path in [*own_scenes.glob("masks/train/*"), *own_scenes.glob("masks/val/*")]:
         write_values(path, scribble(np.asarray(Image.open(path)), 255, chance))
-    metrics = qd4v.train_seg(data=own_scenes, backbone=backbone, work_dir=tmp_path / "run")
+    metrics = qd4v.train_seg(
+        "folder_qd.py", data=own_scenes, backbone=backbone, work_dir=tmp_path / "run"
+    )
     assert metrics["fused"] > 0.7 * json.loads((seg_run / "metrics.json").read_text())["fused"]
     assert "as scribbles give" in caplog.text

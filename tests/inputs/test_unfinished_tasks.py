@@ -211,9 +211,12 @@ def test_training_and_evaluating_follow_the_setting(tmp_path, backbone, setting,
     write(tmp_path / "data" / "val", "COCO", flipped)
     common = {"data": tmp_path / "data", "backbone": backbone, "device": "cpu"}
     quick = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 2, "QD4V.DATA.EMPTY_IMAGES": setting}
-    qd4v.train_det(**common, work_dir=tmp_path / "det", cfg_options=quick)
+    qd4v.train_det("boxes_qd.yaml", **common, work_dir=tmp_path / "det", cfg_options=quick)
     qd4v.train_seg(
-        **common, work_dir=tmp_path / "seg", cfg_options={"dataset.empty_images": setting}
+        "folder_qd.py",
+        **common,
+        work_dir=tmp_path / "seg",
+        cfg_options={"dataset.empty_images": setting},
     )
     for run in (tmp_path / "det", tmp_path / "seg"):
         assert json.loads((run / "metrics.json").read_text())["images"]["report"] == count
