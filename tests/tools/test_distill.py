@@ -117,8 +117,9 @@ for run, start in (("member", None), ("small", backbone)):
 
 
 def test_both_students_train_load_predict_and_export_without_mmsegmentation(
-    teacher, scenes, backbone, tmp_path
+    teacher, scenes, backbone, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("QD4V_PRECISION", "float32")  # as an exported model's is
     image = min((scenes / "images" / "test").iterdir())
     command = [sys.executable, "-c", WITHOUT_FRAMEWORKS, teacher, backbone, image]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
