@@ -1,16 +1,14 @@
 """Keeps images' frozen maps: in memory within a budget, and in the cache that all runs share."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from qd4v_core.models.digests import digest_of, key_of, made_by
-from qd4v_core.models.features import ExtractorHost, FeatureExtractor, Maps
+from qd4v_core.models.features import FeatureExtractor, Maps
 from qd4v_core.storage.feature_store import FeatureStore
 
 
@@ -57,15 +55,6 @@ class Bank:
     ) -> Maps:
         """In float32, but rounded to bfloat16, which takes half the room."""
         return self._maps(extractor, inputs, wanted, dtype, stored_as=torch.bfloat16)
-
-    @contextmanager
-    def keeping(self, host: ExtractorHost, exact: bool = False) -> Iterator[None]:
-        before = host.kept_maps
-        host.kept_maps = partial(self.exact if exact else self.rounded, host.extractor)
-        try:
-            yield
-        finally:
-            host.kept_maps = before
 
     def _maps(
         self,

@@ -19,7 +19,7 @@ from qd4v_core.models.windows import fitting_side
 
 Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
 # `FeatureExtractor.compute`, or what stands in for it, such as a `Bank`'s `exact` or `rounded`.
-Compute = Callable[["FeatureExtractor", Maps, Collection[str], torch.dtype], Maps]
+Compute = Callable[["FeatureExtractor", Mapping[str, Tensor], Collection[str], torch.dtype], Maps]
 E = TypeVar("E", bound="FeatureExtractor")
 
 DEEPEST = 4
@@ -303,10 +303,6 @@ class ExtractorHost(nn.Module):
     """A framework's backbone, whose layers are an extractor's, under the names they have there."""
 
     extractor: FeatureExtractor
-    kept_maps: Callable[..., Maps] | None = None  # while a command has a `MapCache` in use
-
-    def maps_of(self, inputs: Maps, wanted: Collection[str], dtype: torch.dtype) -> Maps:
-        return (self.kept_maps or self.extractor.compute)(inputs, wanted, dtype)
 
     def host(self, extractor: FeatureExtractor) -> None:
         vars(self).update(extractor=extractor, _modules=extractor._modules)

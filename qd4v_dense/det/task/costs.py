@@ -12,7 +12,7 @@ from detectron2.utils.events import EventStorage
 from PIL import Image
 from torch import nn
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.models.costs import count_stages, counted, timed
 from qd4v_core.models.features import Maps
 from qd4v_dense.data.boxes.records import GroundTruth
@@ -37,10 +37,10 @@ def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str,
     _, each = count_stages(backbone.extractor, set().union(*sources), (height, width))
     flops = sum(each.values())
     for detector, levels in zip(model.detectors, backbone.levels, strict=True):
-        maps = {
-            name: model.pixel_mean.new_zeros(1, x.channels, height // x.stride, width // x.stride)
-            for name, x in levels.items()
-        }
+        maps = {}
+        for name, level in levels.items():
+            grid = (int(height // level.stride), int(width // level.stride))
+            maps[name] = model.pixel_mean.new_zeros(1, level.channels, *grid)
         flops += counted(_run_heads, detector, maps, cfg)[1]
 
     def divided(shared: int, total: int) -> dict[str, int]:

@@ -18,10 +18,9 @@ from qd4v_core.data.decoding.survey import Seen, check_each, look_at
 from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.data.placement import require_apart
 from qd4v_core.data.relations import related_files
-from qd4v_core.data.roles import BY_CONTENT
 from qd4v_core.data.selection import find_splits
 from qd4v_core.data.sides import has_sides
-from qd4v_core.data.split_records import read_splits
+from qd4v_core.data.split_records import BY_CONTENT, read_splits
 from qd4v_core.errors import InputError
 from qd4v_core.models.defaults import RESNET
 from qd4v_core.parallel.processes import Processes
@@ -51,8 +50,12 @@ class Distiller(Protocol):
 
     student: Segmenter
     schedule: Schedule
-    trained: nn.Module
-    optimiser: torch.optim.Optimizer
+
+    @property
+    def trained(self) -> nn.Module: ...
+
+    @property
+    def optimiser(self) -> torch.optim.Optimizer: ...
 
     def steps_from(self, first: int) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from qd4v_core.data.decoding.images import read_image
 from qd4v_core.devices import seed_torch
@@ -78,8 +78,8 @@ class Distiller:
     ) -> None:
         self.teacher, self.student, self.images, self.schedule = teacher, student, images, schedule
         self.trainer = Trainer(student, schedule)
-        self.trained: nn.Module = self.trainer.trained
-        self.optimiser: torch.optim.Optimizer = self.trainer.optimiser
+        self.trained = self.trainer.trained
+        self.optimiser = self.trainer.optimiser
 
     def steps_from(self, first: int) -> Iterator[Tensor]:
         """The teacher's part is done by the time that this returns."""

@@ -4,7 +4,9 @@ import pytest
 import torch
 from samples import tiny_defaults
 
+import qd4v
 from qd4v_core.models.bank import Bank
+from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.models.loading import load_extractor
 from qd4v_core.storage.feature_store import FeatureStore, stored_in
 
@@ -130,3 +132,20 @@ def test_threads_share_a_bank_and_its_budget(backbone):
     for number, own in zip(sorted(numbers), found, strict=True):
         torch.testing.assert_close(own, counted.plain(number))
     assert counted.passes(bank) == 3
+
+
+@pytest.mark.lengthy
+def test_with_the_cache_off_folds_run_the_backbone_once_for_each_image(
+    scenes, backbone, tmp_path, monkeypatch
+):
+    seen, compute = [], FeatureExtractor.compute
+
+    def watched(extractor, known, wanted, *more):
+        if wanted and (image := known["image"]).any():  # not the blank one that tries a config
+            seen.append(float(image.double().sum()))
+        return compute(extractor, known, wanted, *more)
+
+    monkeypatch.setenv("QD4V_CACHE_GB", "0")
+    monkeypatch.setattr(FeatureExtractor, "compute", watched)
+    qd4v.train_seg("folder_qd.py", data=scenes, backbone=backbone, work_dir=tmp_path, folds=2)
+    assert len(seen) == len(set(seen)) == len(list((scenes / "images").glob("*/*")))
