@@ -63,7 +63,10 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
 
     def configure(self, config: Path | None, options: Options, device: torch.device) -> Written:
         path = config or building.default_config(options)
-        return Written(path, read_config(path, options, device))
+        cfg = read_config(path, options, device)
+        if needs_plugin(cfg):
+            plugin()  # so that a missing framework is named before the data is read
+        return Written(path, cfg)
 
     def inputs(self, settings: Written) -> Inputs:
         cfg = settings.cfg
