@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.models.costs import count_stages, counted, on_shapes, timed
 from qd4v_dense.pixels.backbone import IMAGE
 from qd4v_dense.pixels.detail_fitting import BATCH

@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 
 from qd4v_core import runs
-from qd4v_core.data.roles import CARVED, Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.data.split_records import read_splits
 from qd4v_core.devices import seed_torch
 from qd4v_core.errors import InputError, require
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.task import Options
 from qd4v_core.progress import log
+from qd4v_core.reporting.reports import CARVED
 from qd4v_core.storage.tensor_files import describe_faults, find_faults
 from qd4v_dense.data.masks.data import fingerprint_masks
 from qd4v_dense.data.masks.labels import Labels

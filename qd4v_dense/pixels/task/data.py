@@ -8,7 +8,8 @@ from typing import Any
 
 from qd4v_core.data.decoding.survey import warn_about
 from qd4v_core.data.fingerprints import fingerprint
-from qd4v_core.data.roles import Parts, Splitter
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Splitter
 from qd4v_core.errors import some
 from qd4v_core.pipeline.task import Labelled, Options
 from qd4v_core.progress import log, quietly

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.models.bank import Bank
 from qd4v_core.models.features import Compute
 from qd4v_core.parallel.processes import Processes

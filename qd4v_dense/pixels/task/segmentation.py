@@ -13,7 +13,8 @@ from qd4v_core import runs
 from qd4v_core.data import groups
 from qd4v_core.data.decoding.bands import bands_in
 from qd4v_core.data.decoding.run_range import settle_range
-from qd4v_core.data.roles import CARVED, Parts, Scored, last_split
+from qd4v_core.data.parts import Parts, last_split
+from qd4v_core.data.roles import Scored
 from qd4v_core.data.split_records import runs_among
 from qd4v_core.errors import InputError
 from qd4v_core.exporting.job import Exportable
@@ -35,6 +36,7 @@ from qd4v_core.pipeline.task import (
     Task,
 )
 from qd4v_core.progress import log, progress, quietly
+from qd4v_core.reporting.reports import CARVED
 from qd4v_dense.data.masks.data import SETTINGS, examine, layout_of, require_labelled
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.pixels.outcomes import MaskScores, Outcome

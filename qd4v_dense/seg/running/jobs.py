@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.models.features import Compute
 from qd4v_core.pipeline.task import Record, Resources
 from qd4v_core.stopping import stopping_cleanly

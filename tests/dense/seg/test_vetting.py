@@ -10,7 +10,7 @@ from seg_samples import SMALL_CROPS
 
 import qd4v
 from qd4v_core.errors import InputError
-from qd4v_core.storage.tensor_files import read_tensors, write_tensors
+from qd4v_core.storage.tensor_files import encode_tensors, read_tensors
 from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_dense.pixels.task.vetting import vet
 
@@ -50,7 +50,7 @@ def test_a_stored_config_calls_nothing_and_loads_no_file(
     for key in parents:
         node = node[key]
     node[last] = parts[how]
-    write_tensors(own_run / "model.safetensors", "segmenter", tensors, header)
+    (own_run / "model.safetensors").write_bytes(encode_tensors("segmenter", tensors, header))
     for words in (["evaluate"], ["predict", scenes, "--out"], ["export", "--out"]):
         words = [words[0], own_run, *words[1:], *[tmp_path / "a.onnx"][: len(words) - 1]]
         assert "model.safetensors" in refused(*words)
