@@ -66,6 +66,7 @@ def choose_unseen(
     needed: bool = True,
 ) -> Unseen:
     """Checks them too. Unless they are `needed`, there may be none."""
+    about = task.describe(model)
     with all_at_once():
         model, data = task.reopen(model, folder, flags)
         if not data.splits:
@@ -80,7 +81,6 @@ def choose_unseen(
         examined = task.examine(model, data, chosen)
     if examined.items is not None:
         chosen = replace(chosen, items=list(examined.items))
-    about = task.describe(model)
     as_trained = chosen.own and not (examined.differences or examined.variant)
     if as_trained and about.data is not None and folder is not None:  # its data has been moved
         named = replace(examined.data, name=about.data_name or about.data.name)
