@@ -14,7 +14,7 @@ import qd4v
 from qd4v_tools.cli import main
 
 BANDS = [5, 2, 4]
-QUICK = {"members": 1, "steps": 1, "batch_size": 4, "size": 32, "report_pictures": 4}
+QUICK = {"members": 1, "steps": 1, "batch_size": 4, "size": 32, "report_images": 4}
 
 
 def in_six_bands(source, target):

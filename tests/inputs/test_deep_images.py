@@ -84,7 +84,8 @@ def test_an_exported_model_says_its_range(
     onnx = pytest.importorskip("onnx")
     deep = deepened(request.getfixturevalue(fixture), tmp_path / "deep", as_floats)
     run = tmp_path / "run"
-    train(data=deep, work_dir=run, backbone=backbone, cfg_options=options)
+    config = {"train_seg": "folder_qd.py", "train_det": "boxes_qd.yaml"}.get(command)
+    getattr(qd4v, command)(config, data=deep, work_dir=run, backbone=backbone, cfg_options=options)
     path = qd4v.export(run, out=tmp_path / "a.onnx")
     metadata = {entry.key: entry.value for entry in onnx.load(path).metadata_props}
     assert json.loads(metadata["value_range"]) == [0, 255]

@@ -46,7 +46,7 @@ pytestmark = pytest.mark.lengthy
 
 YAML = "names: [café, no, wet floor]\n"
 STEMS = {split: {x.stem for x in ITEMS if x.split == split} for split in ("train", "val", "test")}
-QUICK = {"members": 1, "size": 32, "batch_size": 4, "reuse": 1, "workers": 0, "report_pictures": 4}
+QUICK = {"members": 1, "size": 32, "batch_size": 4, "reuse": 1, "workers": 0, "report_images": 4}
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def pretrained(run, monkeypatch):
         start(trainer, ensemble, images, *others, **named)
 
     def pretrain_on(data, *config):
-        options = ["steps=1", "batch_size=4", "size=32", "members=2", "report_pictures=4"]
+        options = ["steps=1", "batch_size=4", "size=32", "members=2", "report_images=4"]
         metrics = run(pretrain, *config, "--data", data, "--cfg-options", *options)
         return given[0], metrics
 
@@ -72,7 +72,7 @@ def test_train_det_on_voc_trains_on_both_years_trainval_and_reports_on_2007s_tes
     metrics = run(train_det, "--data", devkit.root, ROOT / "configs/voc_qd.yaml", *options)
     assert (metrics["split"], metrics["rule"]) == ("test", "voc07")
     assert metrics["classes"] == list(CLASSES)
-    assert metrics["pictures"] == {"fit": len(devkit.trainval) - 1, "held_out": 1, "report": 4}
+    assert metrics["images"] == {"fit": len(devkit.trainval) - 1, "held_out": 1, "report": 4}
 
 
 def test_pretrain_on_voc_takes_every_training_image_and_none_of_test(pretrained, devkit):
@@ -110,7 +110,7 @@ def test_supervised_pretrain_on_imagenet_trains_on_its_classes(pretrained, tmp_p
 def test_check_counts_the_boxes_of_voc_and_not_the_parts_of_people(checked, devkit):
     found = checked(devkit.root, "--task", "detection")
     assert found["classes"] == list(CLASSES)
-    assert found["pictures"] == {"train": len(devkit.trainval), "test": len(devkit.test)}
+    assert found["images"] == {"train": len(devkit.trainval), "test": len(devkit.test)}
     names = [name for image in devkit.trainval for name, _, _ in devkit.boxes[image]]
     assert found["counts"]["train"] == [names.count(name) for name in CLASSES]
 
@@ -126,7 +126,7 @@ def test_check_finds_the_class_masks_of_a_year_of_voc_by_their_own_lists(checked
     own = devkit.years[year]
     found = checked(own.folder, "--task", "segmentation")
     assert found["classes"] == ["background", *CLASSES]
-    assert found["pictures"] == {split: len(images) for split, images in own.segmentation.items()}
+    assert found["images"] == {split: len(images) for split, images in own.segmentation.items()}
 
 
 def test_check_does_not_take_the_instance_masks_of_voc_for_images(checked, devkit):
@@ -142,7 +142,7 @@ def test_check_passes_a_whole_vocdevkit_with_no_task_named(checked, devkit):
 def test_check_finds_the_fine_labels_of_cityscapes(checked, tmp_path, extras):
     tree = write_cityscapes(tmp_path, (3, 2, 2), train_ids=extras, coarse=extras)
     found = checked(tree.root)
-    assert (found["pictures"], len(found["classes"])) == ({"train": 3, "val": 2}, 19)
+    assert (found["images"], len(found["classes"])) == ({"train": 3, "val": 2}, 19)
     pixels = zip(found["classes"], found["counts"]["val"], strict=True)
     assert tuple(name for name, count in pixels if count) == tree.shown
 
@@ -151,7 +151,7 @@ def test_check_finds_the_fine_labels_of_cityscapes(checked, tmp_path, extras):
 def test_check_finds_the_labelled_splits_of_ade20k(checked, tmp_path, release_test):
     tree = write_ade20k(tmp_path / "ade", (3, 2), release_test)
     found = checked(tree.root.parent if release_test else tree.root)
-    assert (found["pictures"], len(found["classes"])) == ({"train": 3, "val": 2}, 150)
+    assert (found["images"], len(found["classes"])) == ({"train": 3, "val": 2}, 150)
     pixels = zip(found["classes"], found["counts"]["val"], strict=True)
     assert tuple(name for name, count in pixels if count) == tree.shown
 
@@ -160,7 +160,7 @@ def test_check_finds_the_labelled_splits_of_ade20k(checked, tmp_path, release_te
 def test_check_finds_the_classes_of_imagenet_by_its_name(checked, tmp_path, form):
     tree = write_imagenet(tmp_path, form, (2, 1, 1))
     found = checked(f"imagenet={tree.root}")
-    assert (found["classes"], found["pictures"]) == (tree.wnids, {"train": 8, "val": 4})
+    assert (found["classes"], found["images"]) == (tree.wnids, {"train": 8, "val": 4})
 
 
 @pytest.mark.parametrize("form", ["archives", "sorted"])
@@ -195,4 +195,4 @@ def test_linear_eval_reports_on_a_published_set(run, tmp_path, name, write, metr
         linear_eval, "published.yaml", "--data", f"{name}={data}", "--cfg-options", "size=32"
     )
     assert (metrics["data"], metrics["metric"]) == (name, metric)
-    assert metrics["pictures"] == dict(zip(("fit", "held_out", "report"), sizes, strict=True))
+    assert metrics["images"] == dict(zip(("fit", "held_out", "report"), sizes, strict=True))
