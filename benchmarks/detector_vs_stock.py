@@ -27,7 +27,7 @@ from detectron2.solver import build_lr_scheduler
 from detectron2.structures import BoxMode
 from machine import cold_cache, count_flops, describe_machine, matrix_rates
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.devices import choose_device
 from qd4v_core.models.bank import Bank
 from qd4v_core.parallel.processes import Processes

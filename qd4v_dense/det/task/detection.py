@@ -13,7 +13,8 @@ from PIL import Image
 
 from qd4v_core import runs
 from qd4v_core.data.decoding.survey import warn_about
-from qd4v_core.data.roles import Parts, Scored
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Scored
 from qd4v_core.errors import require, some
 from qd4v_core.exporting.job import Exportable
 from qd4v_core.models.bank import Bank

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from detectron2.config import CfgNode
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.pipeline.task import Record, Resources
 from qd4v_core.progress import log
 from qd4v_core.storage.checkpoints import Checkpoints

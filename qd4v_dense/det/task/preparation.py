@@ -13,7 +13,7 @@ from detectron2.config import CfgNode
 from detectron2.solver import build_lr_scheduler
 from detectron2.utils.events import EventStorage
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.devices import seed_torch
 from qd4v_core.errors import InputError
 from qd4v_core.models.loading import absolute_sources

@@ -15,7 +15,8 @@ from qd4v_core.data.decoding.survey import Seen
 from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.finding.tree import folder_of
 from qd4v_core.data.finding.words import SPLITS
-from qd4v_core.data.roles import Parts, Splitter
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Splitter
 from qd4v_core.data.sides import has_sides
 from qd4v_core.data.split_records import runs_among
 from qd4v_core.errors import InputError, ProblemsError, apart, require, some

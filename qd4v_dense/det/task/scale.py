@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from detectron2.config import CfgNode
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError, require
 from qd4v_core.progress import log
 from qd4v_dense.data.boxes.records import GroundTruth

@@ -15,7 +15,8 @@ from detectron2.engine import DefaultTrainer
 from qd4v_core.data import groups
 from qd4v_core.data.decoding.bands import require_bands, require_range
 from qd4v_core.data.decoding.frames import DRAWN_ON
-from qd4v_core.data.roles import HELD_OUT_LIMITS, SPLIT_BY, require_folds, require_splits
+from qd4v_core.data.roles import HELD_OUT_LIMITS, require_folds, require_splits
+from qd4v_core.data.split_records import SPLIT_BY
 from qd4v_core.errors import InputError, require, some
 from qd4v_core.models.defaults import PRESETS
 from qd4v_core.progress import log

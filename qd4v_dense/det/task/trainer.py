@@ -20,7 +20,7 @@ from detectron2.utils.events import CommonMetricPrinter, EventWriter, JSONWriter
 from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_core import runs
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError
 from qd4v_core.fitting.muon import Muon
 from qd4v_core.pipeline.task import Resources
