@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from qd4v_core.data.roles import Parts, Splitter
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Splitter
 from qd4v_core.reporting.learning_curves import as_curve
 from qd4v_core.reporting.resampling import Resampler
 from qd4v_tools.readout.features import Pooling

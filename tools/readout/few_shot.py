@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qd4v_core import runs
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError, require
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.storing import write_files

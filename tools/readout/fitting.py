@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import log

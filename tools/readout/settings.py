@@ -8,7 +8,8 @@ import torch
 
 from qd4v_core.data.decoding.bands import Bands, in_range, require_bands, require_range
 from qd4v_core.data.decoding.frames import DRAWN_ON
-from qd4v_core.data.roles import BY_CONTENT, HELD_OUT_LIMITS, SPLIT_BY, require_folds
+from qd4v_core.data.roles import HELD_OUT_LIMITS, require_folds
+from qd4v_core.data.split_records import BY_CONTENT, SPLIT_BY
 from qd4v_core.devices import choose_dtype
 from qd4v_core.errors import InputError, require
 from qd4v_core.settings import SEED, setting, validated

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from qd4v_core import runs
 from qd4v_core.data.decoding.survey import check_images
-from qd4v_core.data.roles import Parts, Scored
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Scored
 from qd4v_core.errors import InputError, require, some
 from qd4v_core.exporting.job import Exportable
 from qd4v_core.models.bank import Bank

@@ -16,7 +16,8 @@ from qd4v_core.data.decoding.images import read_image
 from qd4v_core.data.finding.files import tidy_name
 from qd4v_core.data.finding.tree import folder_of
 from qd4v_core.data.finding.words import SPLITS
-from qd4v_core.data.roles import Parts, Splitter, last_split
+from qd4v_core.data.parts import Parts, last_split
+from qd4v_core.data.roles import Splitter
 from qd4v_core.data.split_records import AS_PUBLISHED, BY_CONTENT, runs_among
 from qd4v_core.models.loading import files_of_sources
 from qd4v_tools.readout.data.carving import carve

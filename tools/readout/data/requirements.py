@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qd4v_core.data.roles import Parts
+from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError, some
 from qd4v_tools.readout.data.dataset import Data, Rows
 from qd4v_tools.readout.scoring import require_scorable
