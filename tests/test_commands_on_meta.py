@@ -25,7 +25,7 @@ def flags(tmp_path):
 
 
 def test_pretraining_and_its_report(labelled, backbone, flags):
-    options = {"steps": 2, "batch_size": 4, "size": 32, "report_pictures": 4, "workers": 0}
+    options = {"steps": 2, "batch_size": 4, "size": 32, "report_images": 4, "workers": 0}
     with StandIn():
         pretrain(data=labelled, backbone=backbone, cfg_options=options, **flags)
     assert (flags["work_dir"] / "report.html").is_file()
@@ -71,7 +71,7 @@ def test_episodes(labelled, backbone, flags):
 
 def test_a_segmenter_is_solved_and_scored_as_on_the_cpu(scenes, backbone, seg_run, flags):
     with StandIn():
-        found = train_seg(data=scenes, backbone=backbone, **flags)
+        found = train_seg("folder_qd.py", data=scenes, backbone=backbone, **flags)
     expected = json.loads((seg_run / "metrics.json").read_text())
     assert found["fused"] == pytest.approx(expected["fused"], abs=5)
 
@@ -81,7 +81,7 @@ def test_a_segmenter_is_pruned_distilled_and_scored_with_tta(own_run, tmp_path):
         pruned = prune(own_run, keep=2, work_dir=tmp_path / "pruned", device="meta")
         distilled = distill(own_run, steps=2, work_dir=tmp_path / "distilled", device="meta")
         assert evaluate(tmp_path / "distilled", tta=True, device="meta")["tta"]
-    assert (len(pruned["outputs"]), len(distilled["outputs"])) == (2, 1)
+    assert (len(pruned["branches"]), len(distilled["branches"])) == (2, 1)
 
 
 def test_a_small_student_trains_and_predicts(seg_run, backbone, scenes, flags, tmp_path):

@@ -28,14 +28,16 @@ def assert_scores_again(metrics, run):
 
 @pytest.mark.parametrize("method", ["simplex", "concatenated_features"])
 def test_segmentation(flags, scenes, method):
-    metrics = qd4v.train_seg(data=scenes, cfg_options={"model.fusion.method": method}, **flags)
+    metrics = qd4v.train_seg(
+        "folder_qd.py", data=scenes, cfg_options={"model.fusion.method": method}, **flags
+    )
     assert_scores_again(metrics, flags["work_dir"])
 
 
 def test_features_of_unlike_widths_cannot_be_averaged(flags, scenes):
     options = {"model.fusion.method": "averaged_features"}
     with pytest.raises(qd4v.InputError, match="widths differ"):
-        qd4v.train_seg(data=scenes, cfg_options=options, **flags)
+        qd4v.train_seg("folder_qd.py", data=scenes, cfg_options=options, **flags)
 
 
 def test_detection(flags, voc):
