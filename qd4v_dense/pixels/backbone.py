@@ -89,11 +89,10 @@ class Backbone(ExtractorHost):
         self.settings = settings
         self.detail = bool(settings.detail)
         self.amp = settings.amp
-        self.frozen_stages = settings.frozen_stages
 
     @property
     def fine_tuned(self) -> bool:
-        return self.frozen_stages < DEEPEST
+        return self.settings.frozen_stages < DEEPEST
 
     @property
     def levels(self) -> list[list[Level]]:

@@ -16,8 +16,7 @@ from qd4v_dense.pixels.calibration import Calibration
 from qd4v_dense.pixels.costs import count_flops, working_size
 from qd4v_dense.pixels.fitting import SolverSettings, solving_bytes
 from qd4v_dense.pixels.grids import sampling_grid
-from qd4v_dense.pixels.offers import Offer, both, by_tile, some_pixels, whole_grid
-from qd4v_dense.pixels.pixels import draw_pixels
+from qd4v_dense.pixels.offers import Offer, both, by_tile, draw_pixels, some_pixels, whole_grid
 from qd4v_dense.pixels.samples import FeatureSamples, Sample
 from qd4v_dense.pixels.segmenter import ANEW, Record, Segmenter
 

@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from mmengine.config import Config
+from mmengine.logging import MessageHub
 from mmengine.model import BaseModule
 from mmseg.registry import MODELS
 from torch import Tensor
 
 from qd4v_core.errors import InputError, did_you_mean
-from qd4v_core.models.loading import load_extractor
+from qd4v_core.models.features import Normalisation
+from qd4v_core.models.loading import listed, load_extractor
 from qd4v_core.storage.upgrades import upgraded_config
 from qd4v_dense.pixels.backbone import KEYS, Backbone, BackboneSettings, Branches
-from qd4v_dense.seg.stock_inputs import require_own_normalisation
+
+_TOLERANCE = 0.5  # of 255 levels, for values that were rounded
 
 
 @MODELS.register_module()
@@ -43,7 +48,7 @@ class QDBackbone(Backbone, BaseModule):
 
     def init_weights(self) -> None:
         settings = self.settings
-        require_own_normalisation(settings.source, self.extractor.normalisation)
+        _require_own_normalisation(settings.source, self.extractor.normalisation)
         if self._unread is not None:
             lending = (settings.lender, settings.context)
             self.extractor.copy_weights(load_extractor(self._unread, None, 32, (), *lending))
@@ -56,3 +61,22 @@ class QDBackbone(Backbone, BaseModule):
                 "Set model.backbone.branches to a member's index, or model.type to 'QDSegmentor'."
             )
         return tuple(self.pyramids(inputs)[0])
+
+
+def _require_own_normalisation(source: str | Sequence[str] | None, expected: Normalisation) -> None:
+    """As training starts. A backbone cannot see its segmentor, but a runner posts its config."""
+    text = MessageHub.get_current_instance().runtime_info.get("cfg")
+    if not text or "QDBackbone" not in text or "QDSegmentor" in text:
+        return
+    cfg = Config.fromstring(text, ".py")
+    if listed(cfg.model.get("backbone", {}).get("source")) != listed(source):
+        return  # an earlier runner's
+    steps = cfg.model.get("data_preprocessor") or cfg.get("data_preprocessor") or {}
+    if steps.get("mean") is None or steps.get("std") is None:
+        return  # the pipeline normalises
+    mean, std = ([round(255 * x, 3) for x in values] for values in (expected.mean, expected.std))
+    if not np.allclose([steps["mean"], steps["std"]], [mean, std], rtol=0, atol=_TOLERANCE):
+        raise InputError(
+            f"model.data_preprocessor normalises images in another way than {source} expects. "
+            f"Add data_preprocessor=dict(mean={mean}, std={std}) to the config's model."
+        )

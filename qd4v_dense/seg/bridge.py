@@ -23,12 +23,12 @@ from qd4v_dense.pixels.passes import LabelledViews, capacities_of
 from qd4v_dense.pixels.task.config_files import Config, copied
 from qd4v_dense.pixels.task.plugin import LOADERS, uses_solver
 from qd4v_dense.pixels.views import View
+from qd4v_dense.seg import runner
 from qd4v_dense.seg.data import registered
 from qd4v_dense.seg.data.dataset import loader_of
 from qd4v_dense.seg.data.samples import as_view, require_one_pass, views_in
 from qd4v_dense.seg.data.transforms import as_loaded
 from qd4v_dense.seg.hooks import QDFusionHook, QDSolverHook
-from qd4v_dense.seg.running import jobs
 from qd4v_dense.seg.segmentor import QDSegmentor, build_segmentor
 
 _LOADING = ("TRANSFORMS", "DATASETS", "DATA_SAMPLERS", "METRICS", "FUNCTIONS")
@@ -44,8 +44,8 @@ class Bridge:
     build_model = staticmethod(build_segmentor)
     labels_of = staticmethod(registered.labels_of)
     read_registered = staticmethod(registered.read_registered)
-    train = staticmethod(jobs.train)
-    score = staticmethod(jobs.score)
+    train = staticmethod(runner.train)
+    score = staticmethod(runner.score)
 
     def read_config(self, path: Path) -> Config:
         return mmengine.Config.fromfile(str(path)).to_dict()

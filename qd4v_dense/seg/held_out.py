@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from mmengine.runner import Runner
 from mmseg.registry import DATASETS
 
 from qd4v_core.data.roles import HELD_OUT, Splitter
+from qd4v_dense.pixels.task.config_files import datasets_in
 
 _ENOUGH = 200  # held-out images
 
@@ -34,7 +34,7 @@ def carved_loaders(runner: Runner) -> Loaders | None:
     if not (val or test) or (val and test and _files_of(val) != _files_of(test)):
         return None
     training, held_out = copy.deepcopy(cfg.train_dataloader), copy.deepcopy(val or test)
-    sections, entries = list(_sections(training.dataset)), []
+    sections, entries = list(datasets_in(training.dataset)), []
     for number, section in enumerate(sections):
         dataset = DATASETS.build({**section, "indices": None})
         for place in _places(section, len(dataset)):
@@ -43,7 +43,7 @@ def carved_loaders(runner: Runner) -> Loaders | None:
     splitter = Splitter[_Entry](root, min(HELD_OUT, _ENOUGH / len(entries)))
     fit, unseen = splitter.hold_out(entries)
 
-    pipeline, parts = next(_sections(held_out.dataset)).pipeline, []
+    pipeline, parts = next(datasets_in(held_out.dataset)).pipeline, []
     for number, section in enumerate(sections):
         if own := [entry.place for entry in unseen if entry.section == number]:
             parts.append({**section, "pipeline": pipeline, "indices": own})
@@ -51,16 +51,6 @@ def carved_loaders(runner: Runner) -> Loaders | None:
             section["indices"] = own
     held_out.dataset = parts[0] if len(parts) == 1 else {"type": "ConcatDataset", "datasets": parts}
     return Loaders(training, held_out)
-
-
-def _sections(dataset: Any) -> Iterator[Any]:
-    """Those inside wrappers, such as ``RepeatDataset`` and ``ConcatDataset``."""
-    inner = dataset.get("datasets") or [dataset.get("dataset")]
-    if inner[0] is None:
-        yield dataset
-        return
-    for own in inner:
-        yield from _sections(own)
 
 
 def _places(section: Any, count: int) -> list[int]:
@@ -73,5 +63,5 @@ def _places(section: Any, count: int) -> list[int]:
 
 def _files_of(loader: Any) -> list[dict[str, Any]]:
     """What says which images it reads."""
-    sections = _sections(loader.dataset)
+    sections = datasets_in(loader.dataset)
     return [{key: x for key, x in own.items() if key != "pipeline"} for own in sections]

@@ -24,7 +24,6 @@ def test_the_report_sets_every_subsets_score_against_its_cost(seg_run):
     assert all(row["milliseconds"] > 0 for row in rows)
 
     model = load_segmenter(seg_run).model.train()
-    model.backbone.frozen_stages = -1  # so that its own layers run, which torch can count
     with FlopCounterMode(display=False) as counter:
         model.fused(torch.zeros(1, 3, 75, 100))
     # torch counts a multiply-add as two, and fvcore also counts norms and upsampling.

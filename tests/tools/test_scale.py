@@ -104,7 +104,7 @@ def test_images_that_were_shrunk_in_training_set_the_scale_of_all(backbone, tmp_
     )
     predictor = qd4v.load(tmp_path / "run")._predictor
     for side in (64, 128, 600):
-        assert predictor.pack(stripes((side, side), 0)[0])["inputs"][0].shape[1] == side // 2
+        assert predictor.view(stripes((side, side), 0)[0]).pixels.shape[1] == side // 2
 
 
 def test_a_run_that_resizes_in_its_own_way_refuses_the_flag(scenes, backbone, tmp_path, refused):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from qd4v_dense.pixels.task.config import with_branches
+from qd4v_dense.pixels.task.config_files import with_value
 from qd4v_dense.pixels.task.store import Configured, build_model
 
 
@@ -15,7 +15,7 @@ def keep_branches(whole: Configured, subset: Mapping[str, Any]) -> Configured:
     kept = [old.fuser.names.index(name) for name in names]
     pairs = zip(names, kept, strict=True)
     branches = [name if name == "baseline" else old.backbone.chosen[i] for name, i in pairs]
-    cfg = with_branches(whole.cfg, branches)
+    cfg = with_value(whole.cfg, "model.backbone.branches", branches)
     model = build_model(cfg).eval()
     model.backbone.extractor.copy_weights(old.backbone.extractor)
     for position, index in enumerate(kept):

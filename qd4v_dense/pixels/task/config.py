@@ -4,7 +4,7 @@
 copy from here.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -27,7 +27,14 @@ from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Layout
 from qd4v_dense.data.sizing import Sizing
-from qd4v_dense.pixels.task.config_files import Config, copied, read_plainly, value_at, with_value
+from qd4v_dense.pixels.task.config_files import (
+    Config,
+    copied,
+    datasets_in,
+    read_plainly,
+    value_at,
+    with_value,
+)
 from qd4v_dense.pixels.task.options import check_keys, check_option
 from qd4v_dense.pixels.task.plugin import LOADERS, plugin, uses_solver
 from qd4v_dense.pixels.task.vetting import OWN_TYPES
@@ -86,13 +93,16 @@ def read_config(
     checked("seed", cfg.setdefault("randomness", {}).setdefault("seed", 0), int, **SEED)
     if amp:
         _mix_precision(cfg, device)
+    limits = _size_steps(cfg)
     if checked("whole_scenes", cfg.get("whole_scenes"), bool | None) is not None:
         expected = "left out, as this config's pipelines have no QDLimitSize"
-        require(bool(_size_steps(cfg)), "--whole-scenes", cfg["whole_scenes"], expected)
+        require(bool(limits), "--whole-scenes", cfg["whole_scenes"], expected)
     if max_side is not None:
-        _limit_size(cfg, max_side)
-    for step in _size_steps(cfg):
-        step["max_side"] = checked("max_side", step.get("max_side"), int, gt=0)
+        require(isinstance(max_side, int) and max_side >= 32, "--max-side", max_side, "32 or more")
+        if not limits:
+            raise InputError("This config's pipelines have no QDLimitSize. Leave out --max-side.")
+    for step in limits:
+        step["max_side"] = max_side or checked("max_side", step.get("max_side"), int, gt=0)
     return cfg
 
 
@@ -125,7 +135,8 @@ def _adopt_datasets(path: Path, cfg: Config, root: str | None) -> None:
         require(isinstance(section, Mapping), f"{name}.dataset", section, "a data set's config")
         if section.get("type") == "QDSegDataset":
             continue
-        if (sections := _unwrapped(section, root)) != registered.get("val"):
+        sections = [_under(root, own) for own in datasets_in(section)]
+        if sections != registered.get("val"):
             registered[split] = sections
         steps = section.get("pipeline") or value_at(section, "dataset.pipeline")
         steps = steps or [{"type": x} for x in (*_OWN_STEPS, "PackSegInputs")]
@@ -143,12 +154,10 @@ def _adopt_datasets(path: Path, cfg: Config, root: str | None) -> None:
             section["dataset"]["registered"] = {}
 
 
-def _unwrapped(section: Mapping[str, Any], root: str | None) -> list[Config]:
-    """The data sets inside any wrappers, with no pipeline, and under `root` if there is one."""
-    if inner := section.get("datasets") or list(filter(None, [section.get("dataset")])):
-        return [own for each in inner for own in _unwrapped(each, root)]
+def _under(root: str | None, section: Mapping[str, Any]) -> Config:
+    """A registered data set with no pipeline, and under `root` if there is one."""
     kept = {key: x for key, x in section.items() if key not in ("pipeline", "test_mode")}
-    return [{**kept, "data_root": str(Path(root or kept.get("data_root") or ".").resolve())}]
+    return {**kept, "data_root": str(Path(root or kept.get("data_root") or ".").resolve())}
 
 
 def _mix_precision(cfg: Config, device: torch.device | None) -> None:
@@ -159,15 +168,6 @@ def _mix_precision(cfg: Config, device: torch.device | None) -> None:
     if cfg["optim_wrapper"].get("type", "OptimWrapper") == "OptimWrapper":
         dtype = str(choose_dtype("mixed", device)).removeprefix("torch.")
         cfg["optim_wrapper"].update(type="AmpOptimWrapper", dtype=dtype)
-
-
-def _limit_size(cfg: Config, max_side: int) -> None:
-    """For ``--max-side``."""
-    require(isinstance(max_side, int) and max_side >= 32, "--max-side", max_side, "32 or more")
-    if not (steps := _size_steps(cfg)):
-        raise InputError("This config's pipelines have no QDLimitSize. Leave out --max-side.")
-    for step in steps:
-        step["max_side"] = max_side
 
 
 def _loaders_pipelines(cfg: Config) -> list[list[Config]]:
@@ -254,17 +254,13 @@ def on_trial(written: Config, layout: Layout) -> Config:
     return cfg
 
 
-def with_data(resolved: Config, dataset: Mapping[str, Any], part: str) -> Config:
-    """To report on this `part` of the data that a ``dataset`` section describes."""
+def with_data(resolved: Config, dataset: Mapping[str, Any]) -> Config:
+    """On the data that this ``dataset`` section describes."""
     cfg = copied(resolved)
+    for section in (cfg, *(cfg[name] for name in LOADERS if name in cfg)):
+        section["dataset"].update(copied(dataset))
     _use_bands(cfg, bands_in(dataset))
-    cfg["dataset"] = copied(dataset)
-    cfg["test_dataloader"]["dataset"].update(copied(dataset), part=part)
     return cfg
-
-
-def with_branches(resolved: Config, branches: Sequence[str | int]) -> Config:
-    return with_value(resolved, "model.backbone.branches", list(branches))
 
 
 def _use_bands(cfg: Config, bands: Bands | None) -> None:

@@ -98,15 +98,13 @@ def value_at(cfg: Mapping[str, Any], dotted: str) -> Any:
     return found
 
 
-def types_in(value: Any) -> Iterator[str]:
-    """Each ``type``, at any depth."""
-    if isinstance(value, Mapping):
-        if "type" in value:
-            yield str(value["type"])
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from types_in(item)
+def datasets_in(section: Mapping[str, Any]) -> Iterator[Any]:
+    """Those inside any wrappers, such as ``RepeatDataset`` and ``ConcatDataset``."""
+    inner = section.get("datasets") or list(filter(None, [section.get("dataset")]))
+    if not inner:
+        yield section
+    for own in inner:
+        yield from datasets_in(own)
 
 
 def as_python(cfg: Config) -> str:

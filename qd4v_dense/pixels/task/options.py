@@ -2,11 +2,10 @@
 
 import difflib
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 from qd4v_core.errors import InputError, did_you_mean, require
+from qd4v_core.settings import keys_of
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.pixels import backbone
 from qd4v_dense.pixels.decoders import HEADS, OTHER_KEYS
@@ -41,17 +40,13 @@ def _own_sections(cfg: Config) -> dict[str, list[str]]:
         "dataset": SETTINGS,
         "model": list(_MODEL_KEYS),
         "model.backbone": list(backbone.KEYS),
-        "model.fusion": _names(Fusion),
+        "model.fusion": keys_of(Fusion),
     }
     if head := HEADS.get(str(value_at(cfg, "model.decode_head.type"))):
-        sections["model.decode_head"] = [*OTHER_KEYS, *_names(head)]
+        sections["model.decode_head"] = [*OTHER_KEYS, *keys_of(head)]
     if uses_solver(cfg):
-        sections["train_cfg"] = ["type", *_names(SolverSettings)]
+        sections["train_cfg"] = ["type", *keys_of(SolverSettings)]
     return sections
-
-
-def _names(settings: Any) -> list[str]:
-    return [field.name for field in fields(settings)]
 
 
 def check_option(written: Config, cfg: Config, key: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.pixels.decoders import HEADS
-from qd4v_dense.pixels.task.config_files import SHIPPED, Config, read_plainly, types_in, value_at
+from qd4v_dense.pixels.task.config_files import SHIPPED, Config, read_plainly, value_at
 
 if TYPE_CHECKING:
     from qd4v_dense.seg.bridge import Bridge
@@ -28,7 +28,6 @@ STEPS = {
     "QDLoadMask": (),
     "PackSegInputs": (),
 }
-TTA_STEPS = (*STEPS, "TestTimeAug", "Resize", "RandomFlip")
 
 _IN_ORDER = {"type": "DefaultSampler", "shuffle": False}
 _LOADER_KEYS = ("dataset", "sampler", "batch_size", "num_workers")
@@ -57,7 +56,6 @@ def needs_plugin(cfg: Config) -> bool:
         _is_plain_model(cfg["model"])
         and all(is_plain_loader(cfg[name]) for name in LOADERS if name in cfg)
         and _has_only(cfg.get("randomness"), "seed")
-        and set(types_in(cfg.get("tta_pipeline"))) <= set(TTA_STEPS)
     )
 
 

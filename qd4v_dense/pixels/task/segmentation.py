@@ -40,11 +40,11 @@ from qd4v_core.reporting.reports import CARVED
 from qd4v_dense.data.masks.data import SETTINGS, examine, layout_of, require_labelled
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.pixels.outcomes import MaskScores, Outcome
-from qd4v_dense.pixels.task import building, fitting, resuming, store
+from qd4v_dense.pixels.task import building, fitting, store
 from qd4v_dense.pixels.task.branches import keep_branches
 from qd4v_dense.pixels.task.building import Written
 from qd4v_dense.pixels.task.config import on_trial, read_config, with_data
-from qd4v_dense.pixels.task.config_files import value_at
+from qd4v_dense.pixels.task.config_files import value_at, with_value
 from qd4v_dense.pixels.task.data import Masks, open_data, reopen_data, survey_data
 from qd4v_dense.pixels.task.plugin import needs_plugin, plugin, uses_solver
 from qd4v_dense.pixels.task.predictor import Predictor
@@ -117,10 +117,10 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
         return building.build_for_training(settings, data, survey, parts, processes)
 
     def identify(self, model: Configured, data: Masks, parts: Parts[Pair]) -> dict[str, Any]:
-        return resuming.identify(model)
+        return building.identify(model)
 
     def resume(self, model: Configured, identity: Options, resumed: Resumed) -> Configured:
-        return resuming.resume(model, identity, resumed)
+        return building.resume(model, identity, resumed)
 
     def config_files(self, model: Configured) -> Files:
         return store.config_files(model)
@@ -201,11 +201,12 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
     def reopen(
         self, model: Configured, folder: Path | None, flags: Options
     ) -> tuple[Configured, Masks]:
-        if "tta" in flags and not model.cfg["tta_pipeline"]:
-            raise InputError("This run's config had no tta_pipeline. Leave out --tta.")
         if "tta" in flags:
+            if not model.cfg["tta_pipeline"]:
+                raise InputError("This run's config had no tta_pipeline. Leave out --tta.")
             plugin()  # so that a missing framework is named before the data is read
-        return model, reopen_data(model.cfg["dataset"], folder, flags)
+        data = reopen_data(model.cfg["dataset"], folder, flags)
+        return replace(model, cfg=with_data(model.cfg, data.dataset)), data
 
     def examine(
         self, model: Configured, data: Masks, chosen: Scored[Pair]
@@ -213,7 +214,8 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
         reported = {"reported": chosen.items}
         require_labelled(*examine(data.found, reported, data.dataset, images=True))
         is_part = chosen.split == CARVED and not model.record.get("folds")
-        cfg = with_data(model.cfg, data.dataset, "report" if is_part else last_split(data.splits))
+        part = "report" if is_part else last_split(data.splits)
+        cfg = with_value(model.cfg, "test_dataloader.dataset.part", part)
         return Examined(replace(model, cfg=cfg), data, data.differences, "-tta" if data.tta else "")
 
     def predictor(self, model: Configured, device: torch.device, flags: Options) -> Predictor:

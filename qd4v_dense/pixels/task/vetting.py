@@ -12,7 +12,7 @@ from typing import Any
 from qd4v_core.errors import InputError
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_dense.pixels.decoders import HEADS
-from qd4v_dense.pixels.task.plugin import TTA_STEPS, plugin
+from qd4v_dense.pixels.task.plugin import STEPS, plugin
 
 SECTIONS = ("model", "dataset", "test_dataloader", "test_evaluator", "tta_pipeline")
 OWN_TYPES = {
@@ -23,7 +23,15 @@ OWN_TYPES = {
 }
 # These are known to be registered, so a run that names no other needs no framework.
 _MODELS = ("QDSegmentor", "QDBackbone", *HEADS)
-_LOADING = ("QDMetric", "QDSegDataset", "DefaultSampler", *TTA_STEPS)
+_LOADING = (
+    "QDMetric",
+    "QDSegDataset",
+    "DefaultSampler",
+    "TestTimeAug",
+    "Resize",
+    "RandomFlip",
+    *STEPS,
+)
 _ONLY_FOR_TRAINING = ("init_cfg", "pretrained", "loss_decode", "sampler", "source")
 _LOADS_WEIGHTS = re.compile("pretrained|init_cfg")
 # Stochastic depth is called "drop path".

@@ -12,7 +12,7 @@ from qd4v_dense.pixels.calibration import Calibration
 from qd4v_dense.pixels.detail_head import PATCH, PATCH_COLUMNS, DetailHead, on_grid, read_patches
 from qd4v_dense.pixels.fusion import Fuser, Fusion
 from qd4v_dense.pixels.grids import read_locations
-from qd4v_dense.pixels.pixels import draw_pixels, locations_of
+from qd4v_dense.pixels.offers import draw_pixels, locations_of
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 SHAPES = [(6, 3, 4), (6, 3, 4), (6, 5, 7), (4, 9, 13), (3, 35, 51)]

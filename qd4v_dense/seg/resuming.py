@@ -17,7 +17,7 @@ from mmengine.utils import digit_version
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.stopping import Stop
 from qd4v_core.storage.checkpoints import Keeper
-from qd4v_dense.seg.loop import unwrapped
+from qd4v_dense.seg.hooks import unwrapped
 
 
 def restore(runner: Runner, stored: Any) -> None:

@@ -1,1 +1,0 @@
-"""mmengine's runner, as the commands use it."""
