@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from qd4v_core.data.copies import digest_of
+from qd4v_core.data.fingerprints import digest_of
 from qd4v_core.data.groups import Groups
 from qd4v_core.data.relations import Relations
 from qd4v_core.data.split_records import SplitRecord

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qd4v_core.data.carving import key_of
-from qd4v_core.data.copies import find_copies
 from qd4v_core.data.decoding.survey import Seen
+from qd4v_core.data.fingerprints import find_copies
 from qd4v_core.data.groups import Groups
 
 # SciPy, and what needs it, is imported where it is used, since the device tests run without it.

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from qd4v_core.data import carving
-from qd4v_core.data.copies import digest_of
 from qd4v_core.data.division import Division
 from qd4v_core.data.finding.words import SPLITS
+from qd4v_core.data.fingerprints import digest_of
 from qd4v_core.data.groups import Groups, find_groups
 from qd4v_core.data.learnt import NothingUnseenError, learnt_under, seen_by
 from qd4v_core.data.learnt import names_under as names_under

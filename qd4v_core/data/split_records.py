@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from qd4v_core import runs
-from qd4v_core.data.copies import digest_of
+from qd4v_core.data.fingerprints import digest_of
 from qd4v_core.errors import InputError
 from qd4v_core.storage.upgrades import upgraded_splits
 

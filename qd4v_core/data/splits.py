@@ -9,12 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 
-from qd4v_core.data.copies import size_of
 from qd4v_core.data.finding.files import IMAGES
 from qd4v_core.data.finding.finder import Finder
 from qd4v_core.data.finding.places import File
 from qd4v_core.data.finding.results import holds_prelabels
 from qd4v_core.data.finding.words import Meaning, bare, meaning
+from qd4v_core.data.fingerprints import size_of
 from qd4v_core.data.lists import Lists
 from qd4v_core.errors import InputError, report_problems, some
 from qd4v_core.progress import log

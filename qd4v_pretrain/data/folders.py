@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -14,15 +15,18 @@ from qd4v_core.data.finding.patterns import NO_PATTERNS, Patterns
 from qd4v_core.data.finding.places import File
 from qd4v_core.data.finding.tree import Tree, unwrap
 from qd4v_core.data.finding.words import is_unlabelled
+from qd4v_core.data.groups import find_groups
+from qd4v_core.data.learnt import names_under
+from qd4v_core.data.relations import Relations
 from qd4v_core.data.selection import Division, FindDivisions, select
-from qd4v_core.data.split_records import BY_CONTENT
+from qd4v_core.data.split_records import AS_PUBLISHED, BY_CONTENT
 from qd4v_core.data.splits import leave_out
-from qd4v_core.errors import InputError
+from qd4v_core.errors import InputError, some
 from qd4v_core.progress import log
 from qd4v_core.reporting.reports import CARVED, split_title
-from qd4v_pretrain.data.holding_out import less_copies, set_aside
 
 _Owners = dict[Path, str]  # each image's class folder, or "" if it is in none
+_FRACTION, _FEWEST, _MOST = 0.15, 4, 512  # of the images that are set aside for the report
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def read_folder(
     if not train and need_train and len(others) == 1:
         log.warning(f"{root} has no train split, so its {next(iter(others))} split is trained on.")
         _, train = others.popitem()
-    owners = class_folders(unwrap(root), [*train, *(x for own in others.values() for x in own)])
+    owners = _class_folders(unwrap(root), [*train, *(x for own in others.values() for x in own)])
     spare = {x.path for x in train if x.path in unsplit or is_unlabelled(owners[x.path])}
     if need_labels or classes is not None or class_list is not None:
         leave_out(sorted(spare), "no class")
@@ -98,10 +102,10 @@ def read_folder(
     reported = _reported(others, owners, divisions)
     kept_apart = train
     if need_train:
-        kept_apart = less_copies(train, list(chain(*others.values())), root, split_by)
+        kept_apart = _less_copies(train, list(chain(*others.values())), root, split_by)
     if reported is None and need_train and len(kept_apart) >= 4:
-        train, others[CARVED] = set_aside(kept_apart, seed, root, split_by)
-        kept_apart = less_copies(train, others[CARVED], root, split_by)
+        train, others[CARVED] = _set_aside(kept_apart, seed, root, split_by)
+        kept_apart = _less_copies(train, others[CARVED], root, split_by)
         reported = CARVED
     all_related = len(kept_apart) < min(2, len(train))
     if all_related:
@@ -229,7 +233,7 @@ def _why_unlabelled(
     return None
 
 
-def class_folders(root: Path, files: Sequence[File]) -> dict[Path, str]:
+def _class_folders(root: Path, files: Sequence[File]) -> dict[Path, str]:
     """Each image's class folder, or "" if it is in none."""
     splits = Counter(file.place.split for file in files)
     # A lone `train` or `test` among other folders, with none inside, is a class of that name.
@@ -247,3 +251,56 @@ def class_folders(root: Path, files: Sequence[File]) -> dict[Path, str]:
         else [*place.rest.split("/"), ""][shared]
         for path, place in files
     }
+
+
+def _set_aside(
+    train: Sequence[File], seed: int, root: Path, by: str
+) -> tuple[list[File], list[File]]:
+    """The rest, and a seeded part to report on, where the data has no other."""
+    groups = [[file] for file in train]
+    if by == BY_CONTENT:
+        relations = _relations(train, root, by)
+        keys = relations.keys(list(relations.files))
+        members = defaultdict(list)
+        for name, file in zip(relations.files, train, strict=True):
+            members[keys[name]].append(file)
+        groups = list(members.values()) if len(members) > 1 else groups
+    count = min(max(_FEWEST, min(int(_FRACTION * len(train)), _MOST)), len(train) // 2)
+    chosen = set[Path]()
+    random.Random(seed).shuffle(groups)
+    for group in sorted(groups, key=lambda group: len(group) > 2 * count):
+        if len(chosen) < count:
+            chosen.update(file.path for file in group)
+    return [x for x in train if x.path not in chosen], [x for x in train if x.path in chosen]
+
+
+def _less_copies(
+    train: Sequence[File], reported: Sequence[File], root: Path, by: str
+) -> list[File]:
+    """Less the images that are related to `reported` ones."""
+    if by == AS_PUBLISHED or not reported:
+        return list(train)
+    relations = _relations([*train, *reported], root, by)
+    own = _names(train, root)
+    twins = relations.twins(own, _names(reported, root))
+    kept = [file for file, name in zip(train, own, strict=True) if name not in twins]
+    if not twins:
+        return kept
+    what = f"related to reported ones, such as {some(list(twins), 3)}"
+    if 2 * len(kept) < len(train) and by != BY_CONTENT:
+        log.warning(f"Most of the training images are {what}, so the score means little.")
+        return list(train)
+    if len(kept) >= 2:  # with fewer, all are trained on, and give no score
+        log.warning(f"Not training on {len(twins)} images that are {what}.")
+    return kept
+
+
+def _relations(files: Sequence[File], root: Path, by: str) -> Relations:
+    names = _names(files, root)
+    groups = find_groups(None, root, names) if by == BY_CONTENT else None
+    paths = {name: file.path for name, file in zip(names, files, strict=True)}
+    return Relations(paths, groups, by == BY_CONTENT)
+
+
+def _names(files: Sequence[File], root: Path) -> list[str]:
+    return names_under(root, (file.path for file in files))

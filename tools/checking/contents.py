@@ -23,8 +23,7 @@ from qd4v_core.data.roles import Splitter
 from qd4v_core.data.split_records import BY_NAME
 from qd4v_core.errors import InputError, NoLabelsError, apart, report_problems, some
 from qd4v_core.progress import log, quietly
-from qd4v_dense.data.boxes.data import check_boxes, read_boxes, require_trainable
-from qd4v_dense.data.boxes.instances import broken_labels
+from qd4v_dense.data.boxes.data import broken_labels, check_boxes, read_boxes, require_trainable
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import keypoint_names, mirrored_pairs
 from qd4v_dense.data.boxes.read_as import AUTO, ReadAs

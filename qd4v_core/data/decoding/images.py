@@ -13,11 +13,10 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from qd4v_core.data import limits
-from qd4v_core.data.decoding import deep_colour
 from qd4v_core.data.decoding.bands import Bands, numbers_of, range_of, take_bands
 from qd4v_core.data.decoding.kinds import is_dicom, why_unread
+from qd4v_core.data.decoding.ranges import blended, in_own_range
 from qd4v_core.data.decoding.samples import Samples, white_of
-from qd4v_core.data.decoding.unscaled import blended, in_own_range
 from qd4v_core.data.finding.files import open_file
 from qd4v_core.errors import InputError
 from qd4v_core.shrinking import raise_if_out_of_memory
@@ -42,6 +41,9 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's, which begins with the sizes
+_DEPTH_AT = 42  # bytes into that
+_BOXES = 2**22  # bytes in which it is looked for
 
 
 @contextmanager
@@ -148,7 +150,7 @@ def is_deep(stored: Stored) -> bool:
     """Whether it has more than 8 bits a sample, and so is read in a range."""
     if not isinstance(stored, Image.Image):
         return stored.is_deep
-    return _has_deep_mode(stored) or deep_colour.white_in(stored) is not None
+    return _has_deep_mode(stored) or _white_in(stored) is not None
 
 
 def _has_deep_mode(image: Image.Image) -> bool:
@@ -159,8 +161,8 @@ def samples_of(stored: Stored, name: Path | str, bands: Bands | None) -> Samples
     """Of a deep image, as it is stored: the named `bands`, or else all but alpha."""
     if not isinstance(stored, Image.Image):
         return stored.samples(bands)
-    if (white := deep_colour.white_in(stored)) is not None:
-        samples = deep_colour.read_samples(stored, white)
+    if (white := _white_in(stored)) is not None:
+        samples = _read_deep_samples(stored, white)
     else:
         values = np.atleast_3d(np.asarray(stored))
         samples = Samples(values, white_of(values.dtype))
@@ -218,3 +220,36 @@ def as_rgb(stored: Stored, name: Path | str, bands: Bands | None = None) -> Imag
 def rgb_of(pixels: np.ndarray) -> Image.Image:
     """From bytes, (H, W, 1) or (H, W, 3)."""
     return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).convert("RGB")
+
+
+def _white_in(image: Any) -> int | None:
+    """Of a Pillow image that is open and not yet loaded, if its file has such samples."""
+    if not getattr(image, "tile", None):
+        return None
+    arguments = image.tile[0][3]
+    if image.format == "PNG" and arguments in ("RGB;16B", "RGBA;16B", "LA;16B"):
+        return 65535
+    if image.format == "PPM" and image.tile[0][0] == "ppm" and image.mode == "RGB":
+        return arguments[-1] if arguments[-1] > 255 else None
+    if image.format == "JPEG2000":
+        image.fp.seek(0)
+        start = image.fp.read(_BOXES)
+        bits = (start[start.index(_CODESTREAM) + _DEPTH_AT] & 0x7F) + 1
+        return 2 ** min(bits, 16) - 1 if bits > 8 else None
+    return None
+
+
+def _read_deep_samples(image: Any, white: int) -> Samples:
+    """With any alpha."""
+    import imagecodecs
+
+    image.fp.seek(0)
+    content = image.fp.read()
+    if image.format == "PPM":
+        shape = (image.height, image.width, 3)
+        values = np.ndarray(shape, ">u2", content, image.tile[0][2]).astype(np.uint16)
+    elif image.format == "PNG":
+        values = imagecodecs.png_decode(content)
+    else:
+        values = imagecodecs.jpeg2k_decode(content)
+    return Samples(np.atleast_3d(values), white)

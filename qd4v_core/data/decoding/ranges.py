@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ _OVERSHOOT = 0.05  # of a usual range, as resampling and calibration leave it
 # What programs fill empty areas with, whether or not they declare it.
 _FILLS = (-32768, -32767, -9999, 32767, 65535)
 _HUGE = 1e30
+_MOST_BLENDED = 8  # bands
+_ROWS = 64  # on which a band's noise is measured
 
 
 class Levels(NamedTuple):
@@ -61,3 +64,28 @@ def suits_type(images: Sequence[Levels]) -> bool:
     white = images[0].white
     inside = all(((x.values >= 0) & (x.values <= white)).all() for x in images)
     return inside and choose_range(images) == (0, white)
+
+
+def in_own_range(samples: Samples) -> np.ndarray:
+    return samples.eight_bits("The image", choose_range([levels_of(samples)]))
+
+
+def blended(samples: Samples) -> np.ndarray:
+    """(H, W, 1) bytes. A band of mere noise counts for little, because a sensor's fixed pattern
+    would make all its images alike.
+    """
+    height, width, count = samples.values.shape
+    total, weights = np.zeros((height, width, 1), np.float32), 0.0
+    for band in np.linspace(0, count - 1, min(count, _MOST_BLENDED), dtype=int):
+        pixels = in_own_range(replace(samples, values=samples.values[..., band : band + 1]))
+        weight = _smoothness(pixels) ** 2 + 1e-6
+        total += np.float32(weight) * pixels
+        weights += weight
+    return np.rint(total / weights).astype(np.uint8)
+
+
+def _smoothness(pixels: np.ndarray) -> float:
+    """The correlation of neighbours in a row, or 0 if that is negative."""
+    rows = pixels[:: max(1, len(pixels) // _ROWS), :, 0].astype(np.float32)
+    rows -= rows.mean()
+    return max(0.0, float((rows[:, 1:] * rows[:, :-1]).sum() / ((rows**2).sum() + 1e-6)))

@@ -2,7 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -20,14 +21,20 @@ from qd4v_core.data.limits import require_classes
 from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError, NoLabelsError, did_you_mean, report_problems, some
 from qd4v_core.progress import log
-from qd4v_dense.data.boxes import instances
+from qd4v_dense.data.boxes import outlines
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotations
 from qd4v_dense.data.boxes.objects import as_objects
-from qd4v_dense.data.boxes.poses import advice_on_points
+from qd4v_dense.data.boxes.poses import advice_on_points, points_of
 from qd4v_dense.data.boxes.read_as import AUTO, ReadAs
-from qd4v_dense.data.boxes.records import GroundTruth, Labelled
+from qd4v_dense.data.boxes.records import Box, GroundTruth, Labelled, Pose
+from qd4v_dense.data.boxes.run_lengths import EMPTY, Bitmap
 
 _CLIPPED = "Boxes clipped at the edge"
+NO_OUTLINE = "Objects with no outline, which serve as boxes only"
+NO_PIXEL = "Outlines that enclose no pixel, whose objects serve as boxes only"
+BEYOND_THE_IMAGE = "Keypoints outside the image, taken as not labelled"
+BEYOND_THE_BOX = "Keypoints outside their object's box, where no head can put them"
+_WARNINGS = (NO_OUTLINE, NO_PIXEL, BEYOND_THE_BOX)
 
 
 @dataclass(frozen=True)
@@ -108,7 +115,7 @@ def check_boxes(
         totals += counts
         first = {**dict.fromkeys(counts, item.image.name), **first}
     for what in sorted(totals):
-        level = logging.WARNING if what in instances.WARNINGS else logging.INFO
+        level = logging.WARNING if what in _WARNINGS else logging.INFO
         log.log(level, f"{what}: {totals[what]}, such as in {first[what]}.")
     if totals[_CLIPPED] > max(10, sum(len(item.boxes) for _, item in items) / 3):
         log.warning(
@@ -181,9 +188,9 @@ def _check(
         np.array([box.crowd for box in boxes], dtype=bool),
     )
     if masks:
-        truth = replace(truth, masks=instances.masks_of(item, boxes, frame, counts))
+        truth = replace(truth, masks=_masks_of(item, boxes, frame, counts))
     if keypoints:
-        points = instances.keypoints_of(item, boxes, truth.boxes, frame, keypoints, counts)
+        points = _keypoints_of(item, boxes, truth.boxes, frame, keypoints, counts)
         areas = np.array([box.area for box in boxes], dtype=float)
         own = (truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(axis=1)
         truth = replace(truth, keypoints=points, areas=np.where(areas > 0, areas, own))
@@ -202,3 +209,72 @@ def _upright(corners: np.ndarray, item: Labelled, frame: Frame) -> np.ndarray:
     # A turn exchanges a box's ends. One that had no area must not gain some.
     proper = (corners[:, 2:] > corners[:, :2]).all(axis=1, keepdims=True)
     return np.hstack([ends.min(axis=1), np.where(proper, ends.max(axis=1), ends.min(axis=1))])
+
+
+def _masks_of(
+    item: Labelled, boxes: Sequence[Box], frame: Frame, counts: Counter[str]
+) -> list[Bitmap]:
+    masks = []
+    for box in boxes:
+        mask = EMPTY
+        if outlined := outlines.is_outlined(box):
+            with _naming(item, box, "outline"):
+                mask = outlines.paint_outline(box.outline, frame.size, item.relative)
+        if not mask.width:
+            counts[NO_PIXEL if outlined else NO_OUTLINE] += 1
+        masks.append(outlines.upright(mask, frame))
+    return masks
+
+
+def _keypoints_of(
+    item: Labelled,
+    boxes: Sequence[Box],
+    corners: np.ndarray,
+    frame: Frame,
+    names: Sequence[str],
+    counts: Counter[str],
+) -> np.ndarray:
+    """(boxes, names, 3). `corners` are the boxes' in the upright image."""
+    found = np.zeros((len(boxes), len(names), 3))
+    for row, box in zip(found, boxes, strict=True):
+        if box.keypoints:
+            with _naming(item, box, "list of keypoints"):
+                for name, point in zip(box.keypoints.names, points_of(box.keypoints), strict=True):
+                    if name not in names:
+                        raise ValueError(f"'{name}' is not among the keypoints {some(names)}")
+                    row[list(names).index(name)] = point
+    points = frame.points(found[..., :2] * (frame.size if item.relative else 1))
+    labelled = found[..., 2] > 0
+    inside = labelled & ((points >= 0) & (points <= frame.upright)).all(axis=2)
+    counts[BEYOND_THE_IMAGE] += int((labelled & ~inside).sum())
+    slack = 0.1 * (corners[:, None, 2:] - corners[:, None, :2])
+    beyond = (points < corners[:, None, :2] - slack) | (points > corners[:, None, 2:] + slack)
+    counts[BEYOND_THE_BOX] += int((inside & beyond.any(axis=2)).sum())
+    return np.concatenate([points, found[..., 2:]], axis=2) * inside[..., None]
+
+
+def broken_labels(items: Sequence[Labelled], with_outlines: bool) -> list[str]:
+    """What can be told without the images."""
+    problems = []
+    for item, box in ((own, x) for own in items for x in own.boxes):
+        try:
+            with _naming(item, box, "list of keypoints"):
+                points_of(box.keypoints or Pose([], []))
+            if with_outlines and item.size and outlines.is_outlined(box):
+                with _naming(item, box, "outline"):
+                    outlines.paint_outline(box.outline, item.size, item.relative)
+        except InputError as error:
+            problems.append(str(error))
+    return problems
+
+
+@contextmanager
+def _naming(item: Labelled, box: Box, what: str) -> Iterator[None]:
+    try:
+        yield
+    except outlines.FAULTS as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{item.source}: a '{box.name}' of {item.image.name} has a broken {what} ({cause}). "
+            "Correct or remove it."
+        ) from None

@@ -12,13 +12,11 @@ from qd4v_core.errors import InputError, report_problems, require, some
 from qd4v_core.settings import keys_of, validated
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.census import BLURRED, Census, take_census
-from qd4v_dense.data.masks.class_lists import ClassList, find_class_list, read_class_list
-from qd4v_dense.data.masks.conventions import one_class
+from qd4v_dense.data.masks.class_lists import ClassList, Legend, find_class_list, read_class_list
+from qd4v_dense.data.masks.conventions import decide_joined_labels, one_class
 from qd4v_dense.data.masks.files import IGNORE
-from qd4v_dense.data.masks.joining import decide_joined_labels
 from qd4v_dense.data.masks.labels import UNKNOWN, Labels, ignored_codes
 from qd4v_dense.data.masks.layouts import Found, Layout, Pair
-from qd4v_dense.data.masks.legends import Legend
 from qd4v_dense.data.masks.values import code_of, value_of
 
 SETTINGS = list(dict.fromkeys([*keys_of(Layout), *keys_of(Labels), "value_range"]))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import glob
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -21,19 +22,21 @@ from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.labels.label_files import identify
 from qd4v_core.data.labels.unread import name_unread, no_labels
 from qd4v_core.data.lists import find_lists
-from qd4v_core.data.pairing import Pairing, pair_files, split_pairs
+from qd4v_core.data.pairing import Paired, Pairing, pair_files, split_pairs
 from qd4v_core.data.parts import Parts
 from qd4v_core.data.roles import HELD_OUT, HELD_OUT_LIMITS, Splitter, require_splits
 from qd4v_core.data.split_records import BY_CONTENT, SPLIT_BY
 from qd4v_core.errors import InputError, NoLabelsError
 from qd4v_core.progress import log
 from qd4v_core.settings import checked, setting
+from qd4v_dense.data.boxes.empty_images import without_unlabelled
 from qd4v_dense.data.boxes.layouts import OUTLINED, BoxData, read_annotations
 from qd4v_dense.data.boxes.poses import advice_on_points
 from qd4v_dense.data.boxes.read_as import COORDINATES, EMPTY_IMAGES, ReadAs
 from qd4v_dense.data.boxes.records import RECTANGLES, Labelled
+from qd4v_dense.data.masks.class_lists import Legend, find_legends
+from qd4v_dense.data.masks.files import read_mask
 from qd4v_dense.data.masks.known_sets import Known, recognise
-from qd4v_dense.data.masks.legends import Legend, find_legends
 from qd4v_dense.data.masks.polygons import Painting, paint
 from qd4v_dense.data.masks.refusals import (
     require_images,
@@ -42,9 +45,9 @@ from qd4v_dense.data.masks.refusals import (
     require_no_further_views,
     unpaired,
 )
-from qd4v_dense.data.masks.unfinished import without_unlabelled_masks
 
 LAYOUTS = ("auto", "masks", *OUTLINED)
+_CVATS_LIST = r"label_?map\.txt|label_colors\.txt"
 
 
 class Pair(NamedTuple):
@@ -169,7 +172,7 @@ class Layout:
         shown = [os.path.relpath(path, tree.root) for path in (image, mask.path)]
         log.info(f"Reading {tree.root} as images and masks, such as {shown[0]} and {shown[1]}.")
         found = split_pairs(tree.root, pairing, find_lists(tree, True), self.splits, "mask")
-        found = without_unlabelled_masks(found, tree, self.empty_images)
+        found = _without_unlabelled_masks(found, tree, self.empty_images)
         if tree.patterns.masks is None:
             name_unread(tree, pairing.accounted_for())
         legends = find_legends(tree, {x.path.parent for x in pairing.labels.values()}, alone)
@@ -253,3 +256,31 @@ def _with_suffix(folder: str | None, suffix: str) -> str | None:
         return folder
     pattern = f"**/*{glob.escape(suffix)}.*"
     return f"{folder}/{pattern}" if folder else pattern
+
+
+def _without_unlabelled_masks(
+    splits: Mapping[str, Sequence[Paired]], tree: Tree, setting: str
+) -> dict[str, list[Paired]]:
+    """By the rule for shapes. `setting` is ``dataset.empty_images``.
+
+    Only CVAT's exports are doubted. In other sets of masks, most images may well be negatives.
+    """
+    if setting == "background" or (setting == "auto" and not tree.named(_CVATS_LIST)):
+        return {name: list(pairs) for name, pairs in splits.items()}
+    items = {name: list(map(_as_item, pairs)) for name, pairs in splits.items()}
+    kept = without_unlabelled(items, setting)
+    return {name: [Paired(x.image, x.source) for x in own] for name, own in kept.items()}
+
+
+def _as_item(pair: Paired) -> Labelled:
+    assert pair.labels is not None
+    with suppress(InputError, OSError):  # which is reported when the masks are checked
+        if _is_blank(pair.labels, pair.image, pair.labels.stat().st_mtime_ns):
+            return Labelled(pair.image, pair.labels, None, [])
+    return Labelled(pair.image, pair.labels, None, [], unused=["mask"])
+
+
+@lru_cache(maxsize=100_000)
+def _is_blank(mask: Path, image: Path, modified: int) -> bool:
+    """A run lists its data several times, and decodes each mask for this once."""
+    return not read_mask(mask, image, "auto").codes.any()
