@@ -1,7 +1,5 @@
 """Gives a data set's splits their roles, so that nothing is chosen on the reported images."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace

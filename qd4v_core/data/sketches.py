@@ -1,7 +1,5 @@
 """An image reduced to what finding its near-duplicates needs: a thumbnail and some keypoints."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path

@@ -15,7 +15,6 @@ from qd4v_core.storage.upgrades import upgraded_splits
 FORMAT = 1
 # The values of the setting ``split_by``. The second and the third are earlier releases' ways.
 BY_CONTENT, BY_NAME, SHUFFLED, AS_PUBLISHED = SPLIT_BY = ("content", "name", "shuffle", "published")
-_ROLES = ("fit", "held_out", "report")
 _MOST_DIGESTS = 200_000
 
 
@@ -49,12 +48,10 @@ class SplitRecord(NamedTuple):
 
     def as_json(self) -> str:
         content: dict[str, Any] = {"format": FORMAT}
-        for role in _ROLES:
+        for role in ("fit", "held_out", "report"):
             content[role] = list(dict.fromkeys(getattr(self, role)))
         if self.folds:
             content["folds"] = [list(dict.fromkeys(fold)) for fold in self.folds]
-        if self.split_by == SHUFFLED:
-            content["shuffled"] = True
         for key in ("split_by", "left_out", "root", "digests", "earlier"):
             if value := getattr(self, key):
                 content[key] = value
@@ -63,6 +60,8 @@ class SplitRecord(NamedTuple):
 
 def read_splits(run: Path) -> SplitRecord | None:
     """None for a run of the first release, which wrote none."""
+    import pydantic  # the device tests run without it
+
     path = run / runs.SPLITS
     if not path.is_file() or runs.SPLITS not in runs.record_of(run).files:
         return None
@@ -70,22 +69,8 @@ def read_splits(run: Path) -> SplitRecord | None:
         found = upgraded_splits(json.loads(path.read_bytes()))
         if found["format"] > FORMAT:
             raise InputError(f"{path} has format {found['format']}. Upgrade qd4v.")
-
-        def texts(key: str) -> list[str]:
-            return [str(x) for x in found.get(key, ())]
-
-        fit, held_out, report = ([str(x) for x in found[key]] for key in _ROLES)
-        return SplitRecord(
-            fit,
-            held_out,
-            report,
-            folds=[[str(x) for x in fold] for fold in found.get("folds", ())],
-            split_by=str(found["split_by"]),
-            left_out=texts("left_out"),
-            root=str(found["root"]) if "root" in found else None,
-            digests=texts("digests"),
-            earlier=texts("earlier"),
-        )
+        fields = {key: found[key] for key in SplitRecord._fields if key in found}
+        return pydantic.TypeAdapter(SplitRecord).validate_python(fields)
     except (OSError, ValueError, LookupError, TypeError):
         raise InputError(f"{path} is damaged. Copy it again, or remove it.") from None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_core.data.decoding.bands import Bands
-from qd4v_core.data.decoding.frames import require_drawn_on
+from qd4v_core.data.decoding.frames import DRAWN_ON
 from qd4v_core.data.decoding.survey import in_two_splits, warn_of_darkness
 from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.finding.tree import Tree
@@ -28,13 +28,14 @@ from qd4v_core.errors import (
     some,
 )
 from qd4v_core.progress import held_back, log, quietly
+from qd4v_core.storage.outputs import Outputs
 from qd4v_dense.data.boxes.data import read_boxes
 from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED
 from qd4v_dense.data.boxes.read_as import DETECTOR_CHOICES, KEYS, ReadAs
 from qd4v_dense.data.masks.data import SETTINGS
 from qd4v_tools.checking import contents
 from qd4v_tools.checking.contents import Contents
-from qd4v_tools.checking.report import plan_report, write_report
+from qd4v_tools.checking.report import write_report
 from qd4v_tools.tasks import TASKS, options_of
 
 _LAYOUT = "QD4V.DATA.LAYOUT"
@@ -67,10 +68,10 @@ def check_data(
     layout = options.get(_LAYOUT, "auto")
     require(layout in ("auto", *FORMATS), _LAYOUT, layout, " or ".join(FORMATS))
     ReadAs.of_options(options)
-    require_drawn_on("--drawn-on", drawn_on)
+    require(drawn_on in DRAWN_ON, "--drawn-on", drawn_on, "auto, upright or stored")
 
     name = folder_in(data).resolve().name
-    outputs = plan_report(out or Path("runs", "check", name))
+    outputs = Outputs(out or Path("runs", "check", name), ["check.json", "check.html"])
 
     tasks, posed = _tasks(data, task, options)
     for attempt in tasks:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -137,7 +137,10 @@ def of_detection(
     report_problems(f"These splits of {root} have no box to find. Add some:", empty)
     with _as_training_would():
         if "train" in checked.truths and not empty:
-            boxes = {k: [x.boxes_only() for x in own] for k, own in checked.truths.items()}
+            boxes = {
+                split: [replace(truth, masks=None, keypoints=None) for truth in truths]
+                for split, truths in checked.truths.items()
+            }
             require_trainable(Splitter[GroundTruth](folder_of(root)).divide(boxes), root)
     legend = legend_of(names, default_palette(len(names)))
     return Contents("detection", checked.seen, examples, names, counts, "boxes", legend)

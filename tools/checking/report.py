@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from qd4v_core.errors import InputError, Section
@@ -16,11 +15,6 @@ from qd4v_tools.checking.contents import SIDE, Contents
 FORMAT = 2
 _MOST_ROWS = 40
 _MOST_FILES = 1000
-
-
-def plan_report(out: Path) -> Outputs:
-    """Refuses to replace another's file, or a report that was edited."""
-    return Outputs(out, ["check.json", "check.html"])
 
 
 def write_report(

@@ -7,7 +7,7 @@ import numpy as np
 
 from qd4v_core.data.decoding.images import open_image, orientation
 from qd4v_core.data.finding.results import is_prelabel
-from qd4v_core.errors import InputError, require
+from qd4v_core.errors import InputError
 
 DRAWN_ON = ("auto", "upright", "stored")
 
@@ -37,10 +37,6 @@ class Frame(NamedTuple):
         """(H, W)."""
         across, down = (-1 if flipped else 1 for flipped in self._flips)
         return (values.T if self.turn > 4 else values)[::down, ::across]
-
-
-def require_drawn_on(key: str, value: object) -> None:
-    require(value in DRAWN_ON, key, value, "auto, upright or stored")
 
 
 def find_frame(image: Path | str, source: object, size: Size | None, drawn_on: str) -> Frame:

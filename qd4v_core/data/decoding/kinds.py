@@ -8,11 +8,10 @@ from pathlib import Path
 from qd4v_core.errors import some
 from qd4v_core.progress import log, warnings_so_far
 
-JPEG_2000 = (".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx")
 IMAGES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".bmp", ".webp", ".gif"),
     *(".tif", ".tiff", ".btf", ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".heic", ".heif", ".hif"),
-    *(".dcm", ".dicom", ".ima", *JPEG_2000),
+    *(".dcm", ".dicom", ".ima", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx"),
 )
 ANIMATIONS = (".gif", ".png", ".apng")  # which may be, and are then read as videos
 CAMERA_RAW = (

@@ -61,7 +61,12 @@ class Finder:
             for name in (file.path.name, file.path.stem):
                 self._by_name[_key(name)].files.append(file)
         # Lists and tables drop the spaces that a name starts with.
-        self.answer_to((name.strip(), x) for x in self.files.values() for name in _spaced(x.path))
+        self.answer_to(
+            (name.strip(), file)
+            for file in self.files.values()
+            for name in (file.path.name, file.path.stem)
+            if name != name.strip()
+        )
         self._folders = {same_spelling(path.parent.name) for path in self.files}
         self._knows_uploads = False
         self._splits = {file.place.split for file in self.files.values()}
@@ -159,10 +164,6 @@ class Finder:
                 for file in self.files.values()
                 for name in (file.path.name, file.path.stem)
             )
-
-
-def _spaced(path: Path) -> list[str]:
-    return [name for name in (path.name, path.stem) if name != name.strip()]
 
 
 def _key(name: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import lru_cache
@@ -38,7 +38,10 @@ def kinds_of(files: Sequence[File]) -> list[list[File]]:
     stems = [file.path.stem for file in files]
     beside = Counter((x.path.parts[:-1], stem) for x, stem in zip(files, stems, strict=True))
     words = [_words_of(file.place.rest, stem) for file, stem in zip(files, stems, strict=True)]
-    common = [_commonest(own) for own in zip(*words, strict=True)]
+    common = [
+        {word for word, count in Counter(own).most_common(_COMMON_WORDS) if count > 1}
+        for own in zip(*words, strict=True)
+    ]
     kinds: dict[object, list[File]] = defaultdict(list)
     for file, stem, own in zip(files, stems, words, strict=True):
         kept = tuple(word if word in x else "" for word, x in zip(own, common, strict=True))
@@ -54,10 +57,6 @@ def _words_of(folders: str, stem: str) -> tuple[str, ...]:
     words = SEPARATOR.split(stem)
     last = next(filter(LETTER.search, reversed(words)), "")
     return folders.partition("/")[0], folders.rpartition("/")[2], words[0], last, str(len(words))
-
-
-def _commonest(words: Iterable[str]) -> set[str]:
-    return {word for word, count in Counter(words).most_common(_COMMON_WORDS) if count > 1}
 
 
 def look_of(files: Sequence[File]) -> Look:

@@ -118,8 +118,6 @@ def not_data_at_root(folder: Path, is_hidden: Callable[[str], bool]) -> set[Path
     """Of the folder that the user named. If it holds nothing else, its results are meant."""
     if os.path.isfile(folder / MARKER):  # noqa: PTH113  (which, unlike Path's, never raises)
         return not_data_in(folder) | {folder / name for name in record_of(folder).files}
-    if not os.path.isfile(folder / OUTPUTS):  # noqa: PTH113
-        return set()
     results = not_data_in(folder)
     if results and holds_only_results(folder, results, is_hidden):
         return not_data_in(folder, on_purpose=True)

@@ -176,9 +176,7 @@ def _are_further_masks(images: Sequence[File]) -> bool:
 
 
 def _as_image(file: File) -> File:
-    if file.place.role != "labels":
-        return file
-    return File(file.path, file.place._replace(role=None))
+    return File(file.path, file.place._replace(role=None)) if file.place.role == "labels" else file
 
 
 def _placed(images: Sequence[File], masks: Sequence[File], trusted: bool) -> list[File]:

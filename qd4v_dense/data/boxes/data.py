@@ -1,6 +1,5 @@
 """Opens a detection data set in any supported layout, and checks its boxes against its images."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -26,7 +25,7 @@ from qd4v_dense.data.boxes.layouts import FORMATS, TAGGED, BoxData, read_annotat
 from qd4v_dense.data.boxes.objects import as_objects
 from qd4v_dense.data.boxes.poses import advice_on_points, points_of
 from qd4v_dense.data.boxes.read_as import AUTO, ReadAs
-from qd4v_dense.data.boxes.records import Box, GroundTruth, Labelled, Pose
+from qd4v_dense.data.boxes.records import Box, GroundTruth, Labelled, Pose, log_remarks
 from qd4v_dense.data.boxes.run_lengths import EMPTY, Bitmap
 
 _CLIPPED = "Boxes clipped at the edge"
@@ -107,17 +106,14 @@ def check_boxes(
         return seen, *_check(entry[1], seen.size, numbers, drawn_on, masks, keypoints)
 
     checked = Checked(defaultdict(list), defaultdict(list))
-    totals: Counter[str] = Counter()
-    first: dict[str, str] = {}
+    remarks: dict[str, list[Path]] = defaultdict(list)
     for (name, item), (seen, truth, counts) in check_each(items, check, "Checking images"):
         checked.truths[name].append(truth)
         checked.seen[name].append(seen)
-        totals += counts
-        first = {**dict.fromkeys(counts, item.image.name), **first}
-    for what in sorted(totals):
-        level = logging.WARNING if what in _WARNINGS else logging.INFO
-        log.log(level, f"{what}: {totals[what]}, such as in {first[what]}.")
-    if totals[_CLIPPED] > max(10, sum(len(item.boxes) for _, item in items) / 3):
+        for remark in counts.elements():
+            remarks[remark].append(item.image)
+    log_remarks(dict(sorted(remarks.items())), _WARNINGS)
+    if len(remarks[_CLIPPED]) > max(10, sum(len(item.boxes) for _, item in items) / 3):
         log.warning(
             "So many boxes pass the edge that their format may be wrong: COCO's is x, y, width and "
             "height. `qd4v check` draws them."
@@ -194,7 +190,7 @@ def _check(
         areas = np.array([box.area for box in boxes], dtype=float)
         own = (truth.boxes[:, 2:] - truth.boxes[:, :2]).prod(axis=1)
         truth = replace(truth, keypoints=points, areas=np.where(areas > 0, areas, own))
-    return truth, +counts
+    return truth, counts
 
 
 def _upright(corners: np.ndarray, item: Labelled, frame: Frame) -> np.ndarray:

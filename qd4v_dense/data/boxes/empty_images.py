@@ -45,7 +45,13 @@ def without_unlabelled(
         left_out = empty
     else:
         left_out = _unfinished(items, _doubtful(items, empty))
-    _announce(left_out, len(items), setting)
+    fact = f"Left out {len(left_out)} of {len(items)} images, which have no shape"
+    if left_out and setting == "unlabelled":
+        log.info(f"{fact}, such as {min(left_out)}.")
+    elif left_out:
+        log.warning(
+            f"{fact} and seem not to be labelled yet, such as {min(left_out)}. {_AS_NEGATIVES}"
+        )
     if setting == "auto" and needed_file:
         lost = [x.image for x in items if not x.has_file and x.image not in left_out]
         report_problems(
@@ -56,18 +62,6 @@ def without_unlabelled(
         left_out = left_out | set(lost)
     kept = {name: [x for x in own if x.image not in left_out] for name, own in splits.items()}
     return {name: own for name, own in kept.items() if own}
-
-
-def _announce(left_out: set[Path], total: int, setting: str) -> None:
-    if not left_out:
-        return
-    fact = f"Left out {len(left_out)} of {total} images, which have no shape"
-    if setting == "unlabelled":
-        log.info(f"{fact}, such as {min(left_out)}.")
-    else:
-        log.warning(
-            f"{fact} and seem not to be labelled yet, such as {min(left_out)}. {_AS_NEGATIVES}"
-        )
 
 
 def _is_drawn_on(item: Labelled) -> bool:

@@ -1,7 +1,6 @@
 """From the shapes that were drawn to the objects that a detector should find."""
 
-import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +11,15 @@ from qd4v_dense.data.boxes.layouts import BoxData
 from qd4v_dense.data.boxes.outlines import is_outlined
 from qd4v_dense.data.boxes.poses import attach, skeletons_of_boxes
 from qd4v_dense.data.boxes.read_as import for_detector
-from qd4v_dense.data.boxes.records import NO_LABEL, NO_OBJECT, Box, Joined, Labelled, corners_around
+from qd4v_dense.data.boxes.records import (
+    NO_LABEL,
+    NO_OBJECT,
+    Box,
+    Joined,
+    Labelled,
+    corners_around,
+    log_remarks,
+)
 
 _STROKES = "Lines and points, which have no box, are left out"
 _STRAYS = "Points that no object can be found for are left out"
@@ -24,8 +31,7 @@ _ROTATED = "Boxes that are rotated are replaced by the upright box around each"
 
 def as_objects(data: BoxData, keypoints: bool = False, crowds: str = "auto") -> BoxData:
     """Says what it changes, and warns of a class that would never be trained on."""
-    counts: Counter[str] = Counter()
-    first: dict[str, Path] = {}
+    remarks: dict[str, list[Path]] = defaultdict(list)
     is_single = _single_objects(data.items, crowds)
     of_boxes = skeletons_of_boxes(data.items) if keypoints else {}
     for skeleton, name in of_boxes.items():
@@ -35,20 +41,16 @@ def as_objects(data: BoxData, keypoints: bool = False, crowds: str = "auto") -> 
 
     def convert(item: Labelled) -> Labelled:
         shapes = [x for x in item.boxes if not (keypoints and _is_point(x))]
-        singles = sum(map(is_single, shapes))
         boxes, own = _objects([x._replace(crowd=False) if is_single(x) else x for x in shapes])
-        own += Counter({_SINGLES: singles})
+        own[_SINGLES] = sum(map(is_single, shapes))
         if keypoints and item.poses:
-            boxes, strays = attach(boxes, item.poses, of_boxes)
-            own += Counter({_STRAYS: strays})
-        counts.update(own)
-        first.update({what: item.image for what in own if what not in first})
+            boxes, own[_STRAYS] = attach(boxes, item.poses, of_boxes)
+        for remark in own.elements():
+            remarks[remark].append(item.image)
         return replace(item, boxes=boxes)
 
     data = replace(data, splits={k: list(map(convert, own)) for k, own in data.splits.items()})
-    for what, count in counts.items():
-        level = logging.WARNING if what in (_STROKES, _STRAYS) else logging.INFO
-        log.log(level, f"{what}: {count}, such as in {first[what].name}.")
+    log_remarks(remarks, (_STROKES, _STRAYS))
     single = {box.name for item in data.items for box in item.boxes if not box.crowd}
     if only_crowds := [name for name in data.class_names() if name not in single]:
         log.warning(
@@ -92,7 +94,7 @@ def _objects(shapes: list[Box]) -> tuple[list[Box], Counter[str]]:
             counts[_JOINED] += 1
             box = _join(found[key], box)
         found[key] = box
-    return list(found.values()), +counts
+    return list(found.values()), counts
 
 
 def _is_point(shape: Box) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from qd4v_core.data.finding.files import tidy_name
 from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 
 if TYPE_CHECKING:
     from qd4v_dense.data.boxes.run_lengths import Bitmap
@@ -80,6 +81,13 @@ def parsing(path: Path, remedy: str) -> Iterator[None]:
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
         cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{path}: cannot be read ({cause}). {remedy}.") from None
+
+
+def log_remarks(remarks: Mapping[str, Sequence[Path]], warnings: Container[str]) -> None:
+    """Each remark has the image of each of its cases."""
+    for remark, images in remarks.items():
+        say = log.warning if remark in warnings else log.info
+        say(f"{remark}: {len(images)}, such as in {images[0].name}.")
 
 
 def corners_around(points: Any) -> tuple[float, ...]:
@@ -155,9 +163,6 @@ class GroundTruth:
         """Of label that it has."""
         each = {"box": self.boxes, "mask": self.masks, "keypoint": self.keypoints}
         return [kind for kind, labels in each.items() if labels is not None]
-
-    def boxes_only(self) -> GroundTruth:
-        return replace(self, masks=None, keypoints=None, areas=None)
 
     def wanted_for(self, kind: str) -> np.ndarray:
         """An object that lacks this kind of label is neither wanted nor held against a detector."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -81,10 +80,10 @@ class Census:
         self.remarks: dict[str, list[Path]] = defaultdict(list)
         self._palette: dict[int, int] = {}
         self._indices: dict[int, int] = {}
-        self._counts: list[tuple[str, Pair, Count]] = []
+        self._counts: dict[tuple[Path, Path], Count] = {}
 
     def add(self, part: str, pair: Pair, count: Count) -> None:
-        self._counts.append((part, pair, count))
+        self._counts[pair.image, pair.mask] = count
         self.passed[part].append(pair)
         self.painted |= pair.shapes is not None
         pixels, solid, colours, smooth, remarks = count
@@ -107,14 +106,6 @@ class Census:
         else:
             self.colours.add(part, pair, pixels, solid)
 
-    def of_plain_masks(self) -> Census:
-        """Without the images whose classes go by name."""
-        other = Census()
-        for part, pair, count in self._counts:
-            if pair.shapes is None:
-                other.add(part, pair, count)
-        return other
-
     def first_mask(self) -> Path:
         return next(iter(self.passed.values()))[0].mask
 
@@ -122,19 +113,12 @@ class Census:
         return self.colours if by_colour else self.numbers
 
     def regrouped(self, parts: Mapping[str, Sequence[Pair]]) -> Census:
-        """With the pixels of the same masks counted by other `parts`."""
-        other = copy.copy(self)
-        other.numbers, other.colours = copy.copy(self.numbers), copy.copy(self.colours)
-        other.passed = {
-            part: [pair for pair in pairs if pair.image in self.numbers.each]
-            for part, pairs in parts.items()
-        }
-        for tally in (other.numbers, other.colours):
-            tally.pixels = defaultdict(Counter)
-            for part, pairs in other.passed.items():
-                for pair in pairs:
-                    tally.pixels[part].update(tally.each[pair.image])
-        other.passed = {part: pairs for part, pairs in other.passed.items() if pairs}
+        """Of the masks in other `parts`, which are not read again."""
+        other = Census()
+        for part, pairs in parts.items():
+            for pair in pairs:
+                if (count := self._counts.get((pair.image, pair.mask))) is not None:
+                    other.add(part, pair, count)
         return other
 
 

@@ -1,6 +1,5 @@
 """Decides from a census which mask values are classes and which are ignored."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import numpy as np
 from qd4v_core.data.limits import require_classes
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
-from qd4v_dense.data.boxes.records import NO_LABEL
+from qd4v_dense.data.boxes.records import NO_LABEL, log_remarks
 from qd4v_dense.data.masks.census import BLURRED, Census, Tally
 from qd4v_dense.data.masks.class_lists import ClassList
 from qd4v_dense.data.masks.drawing import default_palette
@@ -57,9 +56,7 @@ def decide_labels(
         )
     if census.painted:
         choice = _of_polygons(tally, listed)
-        for remark, images in census.remarks.items():
-            level = logging.WARNING if remark in (HIDDEN, NO_PIXEL) else logging.INFO
-            log.log(level, f"{remark}: {len(images)}, such as in {images[0].name}.")
+        log_remarks(census.remarks, (HIDDEN, NO_PIXEL))
     elif listed is None and known is not None and known.fits(set(tally.masks)):
         ignore = known.ignore_index if ignore is None else ignore
         choice = Choice(dict(known.classes), ignored_codes(ignore), f"as in {known.name}")
@@ -272,9 +269,10 @@ def decide_joined_labels(
     census: Census, listed: ClassList | None, known: Known | None, given: Mapping[str, Any]
 ) -> Labels:
     """The masks settle the classes as they would alone, and the other rounds may add some."""
-    by_value = census.of_plain_masks() if census.painted else census
-    if by_value is census or not by_value.passed:
+    plain = {part: [x for x in own if x.shapes is None] for part, own in census.passed.items()}
+    if not (census.painted and any(plain.values())):
         return decide_labels(census, listed, known, given)
+    by_value = census.regrouped(plain)
     labels = decide_labels(by_value, listed, known, given)
     found = census.numbers
     names = sorted(x for x in found.masks if isinstance(x, str) and labels.position(x) == UNKNOWN)
