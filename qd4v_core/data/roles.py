@@ -12,20 +12,20 @@ from qd4v_core.data.division import Division
 from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.fingerprints import digest_of
 from qd4v_core.data.groups import Groups, find_groups
-from qd4v_core.data.learnt import NothingUnseenError, learnt_under, seen_by
-from qd4v_core.data.learnt import names_under as names_under
-from qd4v_core.data.parts import Parts as Parts
-from qd4v_core.data.parts import last_split as last_split
-from qd4v_core.data.parts import pooled
+from qd4v_core.data.learnt import NothingUnseenError, learnt_under, names_under, seen_by
+from qd4v_core.data.parts import Parts, last_split, pooled
 from qd4v_core.data.relations import Relations
-from qd4v_core.data.split_records import AS_PUBLISHED, SplitRecord, read_splits, records_of
-from qd4v_core.data.split_records import BY_CONTENT as BY_CONTENT
-from qd4v_core.data.split_records import BY_NAME as BY_NAME
-from qd4v_core.data.split_records import SHUFFLED as SHUFFLED
-from qd4v_core.data.split_records import SPLIT_BY as SPLIT_BY
+from qd4v_core.data.split_records import (
+    AS_PUBLISHED,
+    BY_CONTENT,
+    SHUFFLED,
+    SplitRecord,
+    read_splits,
+    records_of,
+)
 from qd4v_core.errors import InputError, require, some
 from qd4v_core.progress import log, quietly
-from qd4v_core.reporting.reports import CARVED as CARVED
+from qd4v_core.reporting.reports import CARVED
 
 HELD_OUT = 0.15
 HELD_OUT_LIMITS: dict[str, Any] = {"gt": 0, "le": 0.4}
