@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import pickle
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,11 +17,10 @@ from torch import Tensor
 
 from qd4v_core import runs
 from qd4v_core.errors import InputError
-from qd4v_core.shrinking import is_out_of_memory
 from qd4v_core.storage.ownership import Folder, Record
 from qd4v_core.storage.run_log import logging_to
-from qd4v_core.storage.tensor_files import damaged, encode_tensors
-from qd4v_core.storage.torch_files import check_archive, container_of
+from qd4v_core.storage.tensor_files import encode_tensors, is_safetensors
+from qd4v_core.storage.torch_files import read_torch_file
 from qd4v_core.storage.upgrades import upgraded_header
 
 FORMAT = 2
@@ -41,29 +39,16 @@ def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> di
     """A file without our header is of format 1 if its model has the tensor `known_by`."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a checkpoint that {command} wrote.")
-    foreign = InputError(
-        f"{path} was not written by {command}. Name a checkpoint that was. Another program's "
-        "weights can be given as --backbone."
-    )
+    checkpoint: Any = None if is_safetensors(path) else read_torch_file(path)
     try:
-        if (container := container_of(path)) is None:
-            raise InputError(
-                f"{path} is damaged, or was not written by {command}. Copy it again, or name "
-                "another checkpoint."
-            )
-        if container != "zip":
-            raise foreign
-        check_archive(path)
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         if known_by is not None and known_by in checkpoint["model"]:
             checkpoint.setdefault("qd4v", {"format": 1})
         version = int(checkpoint["qd4v"]["format"])
-    except (pickle.UnpicklingError, KeyError, TypeError, IndexError):
-        raise foreign from None
-    except (OSError, RuntimeError, EOFError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise damaged(path, str(error).partition(". ")[0] or "it is cut off") from None
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"{path} was not written by {command}. Name a checkpoint that was. Another program's "
+            "weights can be given as --backbone."
+        ) from None
     if version > FORMAT:
         raise InputError(f"{path} has format {version}, and this qd4v reads up to {FORMAT}.")
     return {**checkpoint, "qd4v": upgraded_header(checkpoint["qd4v"])}
@@ -73,15 +58,6 @@ def encode_checkpoint(checkpoint: Mapping[str, Any]) -> bytes:
     content = io.BytesIO()  # given the file, torch would hide why a write failed
     torch.save(dict(checkpoint), content)
     return content.getvalue()
-
-
-def _remove_checkpoints(run: Folder, but: Sequence[str] = ()) -> None:
-    """Those that the run wrote."""
-    record = run.record.read()  # another process may have done the training
-    names = [x for x in record.files if runs.top_of(x) == runs.CHECKPOINTS and x not in but]
-    # The pointer goes first, so that it never names a file that is gone.
-    record.remove(sorted(names, key=lambda name: name != runs.LAST_CHECKPOINT))
-    record.remove_empty_folders(runs.LAST_CHECKPOINT)
 
 
 @dataclass(frozen=True)
@@ -113,8 +89,13 @@ class Checkpoints:
     def keeper(self, identity: Mapping[str, Any]) -> Keeper:
         return Keeper(self._run, identity)
 
-    def remove(self) -> None:
-        _remove_checkpoints(self._run)
+    def remove(self, but: Sequence[str] = ()) -> None:
+        """Those that the run wrote."""
+        record = self._run.record.read()  # another process may have done the training
+        names = [x for x in record.files if runs.top_of(x) == runs.CHECKPOINTS and x not in but]
+        # The pointer goes first, so that it never names a file that is gone.
+        record.remove(sorted(names, key=lambda name: name != runs.LAST_CHECKPOINT))
+        record.remove_empty_folders(runs.LAST_CHECKPOINT)
 
     def folder(self, name: str) -> Folder:
         """For a framework's logs, or for what the folds have learnt."""
@@ -163,5 +144,5 @@ class Keeper:
             self._run.rename(_UNTRIED, STATE)
         elif self.untried is not None:
             self._run.write(runs.LAST_CHECKPOINT, Path(self.untried).name)
-            _remove_checkpoints(self._run, but=(runs.LAST_CHECKPOINT, self.untried))
+            Checkpoints(self._run).remove(but=(runs.LAST_CHECKPOINT, self.untried))
         self.untried = None

@@ -10,12 +10,14 @@ import io
 import json
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
+
+import filelock
 
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
@@ -152,13 +154,11 @@ class Folder:
         """A temporary path to write to, which gets this name only once it is complete."""
         path = self.path / name
         make_folder(path.parent)
-        with _partial_file(path) as partial:
+        with atomic_path(path, self._put) as partial:
             if self.record.within:
                 # A checkpoint's name is not used again, so nothing would replace what a kill left.
                 self._claim(partial)
             yield partial
-            _flush(partial)
-            self._put(partial, path)
 
     def rename(self, name: str, new_name: str) -> None:
         with writing(self.path / new_name):
@@ -216,29 +216,27 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """As `Folder.writing`, for a lone file that no record has."""
-    with _partial_file(path) as partial:
-        yield partial
-        _flush(partial)
-        partial.replace(path)
-
-
-@contextmanager
-def _partial_file(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path, put: Callable[[Path, Path], object] | None = None) -> Iterator[Path]:
+    """A temporary path to write to, which takes the place of `path` only once it is complete."""
     partial = _marked(path, ".", ".partial")
     try:
         with writing(path):
             yield partial
+            with partial.open("r+b") as file:  # or a power cut could leave the name with no content
+                os.fsync(file.fileno())
+            (put or Path.replace)(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
 
 
-def _flush(path: Path) -> None:
-    """Or a power cut could leave the name with no content."""
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+def lock(path: Path, if_taken: str) -> AbstractContextManager[object]:
+    """Takes the lock at once, and releases it at the end of ``with``. `if_taken` is a message."""
+    with writing(path):
+        try:
+            return filelock.FileLock(path, timeout=0).acquire()
+        except filelock.Timeout:
+            raise InputError(if_taken) from None
 
 
 def _marked(path: Path, before: str, after: str) -> Path:

@@ -35,7 +35,7 @@ def container_of(path: Path) -> Container | None:
     return "zip" if start.startswith(b"PK\x03\x04") or zipfile.is_zipfile(path) else None
 
 
-def check_archive(path: Path) -> None:
+def _check_archive(path: Path) -> None:
     """A zip archive has a checksum for each tensor, which ``torch.load`` does not look at."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -73,7 +73,7 @@ def read_torch_file(path: Path) -> Any:
             f"{_SAVE_AGAIN} For torchvision's weights, pass a timm name such as resnet50.tv_in1k."
         )
     if container == "zip":
-        check_archive(path)
+        _check_archive(path)
     try:
         saved = _load(path, container)
     except Exception as error:  # a damaged pickle can raise anything

@@ -1,19 +1,16 @@
 """The one way to own a work directory. The last finished run outlives a failed replacement."""
 
-from __future__ import annotations
-
 import json
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import filelock
+from typing import Any
 
 from qd4v_core import runs
 from qd4v_core.errors import InputError
+from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log, said_so_far
 from qd4v_core.runs import CHECKPOINTS, ENSEMBLE, FINISHED, MARKER, METRICS, MODEL, REPLACED
 from qd4v_core.storage.ownership import (
@@ -22,18 +19,17 @@ from qd4v_core.storage.ownership import (
     checksum_of,
     in_the_way,
     keep_beside,
+    lock,
     make_folder,
     write_bytes,
     write_text,
 )
 from qd4v_core.storage.run_log import logging_to
 
-if TYPE_CHECKING:
-    from qd4v_core.parallel.processes import Processes
-
 Inputs = Sequence[Path | str]  # files, or runs whose weights are read
 
 _LOCK = ".lock"
+_CHOOSE_ANOTHER = "Wait for it, or choose another --work-dir."
 _WAITING = "waiting"
 
 
@@ -41,9 +37,9 @@ def check_free(
     folder: Path, kind: str, *, overwrite: bool = False, resume: bool = False, inputs: Inputs = ()
 ) -> None:
     """Refuse a directory in which a run of the command `kind` would destroy something."""
-    if (folder / _LOCK).is_file() and os.environ.get("RANK", "0") == "0":
-        _lock(folder).release()
-    _check_contents(folder, kind, overwrite, resume, inputs)
+    may_be_taken = (folder / _LOCK).is_file() and os.environ.get("RANK", "0") == "0"
+    with locked(folder, _CHOOSE_ANOTHER) if may_be_taken else nullcontext():
+        _check_contents(folder, kind, overwrite, resume, inputs)
 
 
 @contextmanager
@@ -55,8 +51,7 @@ def own_run(
     An overwritten run waits in ``replaced/`` until the new one has finished.
     """
     make_folder(folder)
-    lock = _lock(folder)
-    try:
+    with locked(folder, _CHOOSE_ANOTHER):
         _check_contents(folder, kind, overwrite, resume)
         record = _current(folder) if resume else _set_aside(folder, kind)
         _stored(record).save()
@@ -73,9 +68,8 @@ def own_run(
                 if kind not in ("invariance", "prune", runs.PRUNE_A_DETECTOR):
                     log.info("To go on, give the command again with --resume.")
                 raise
-        _finish(folder, kind)
-    finally:
-        lock.release()
+        record.add(state=FINISHED)
+        _remove_waiting(folder)
 
 
 @contextmanager
@@ -90,32 +84,30 @@ def own_run_together(
         yield run if processes.main else Folder(runs.record_of(folder))
 
 
-@contextmanager
-def locked(run: Path) -> Iterator[None]:
-    """For a command that reads a finished run and then writes in it."""
-    lock = _lock(run, "Wait for it, and try again.")
-    try:
-        yield
-    finally:
-        lock.release()
+def locked(
+    run: Path, remedy: str = "Wait for it, and try again."
+) -> AbstractContextManager[object]:
+    return lock(run / _LOCK, f"Another run is working in {run}. {remedy}")
 
 
-@contextmanager
-def evaluation(
-    run: Path, data: Path, digest: str, split: str, own: bool, variant: str = ""
-) -> Iterator[Folder]:
+def scores_folder(
+    run: Path, data: Path, digest: str, split: str, own: bool, variant: str
+) -> Folder:
     """Where scores go: in the run if they are its `own` again, and else under ``evaluations/``.
 
     `digest` is that of the images, their labels and the settings that they were read with.
     """
     with suppress(OSError, ValueError, LookupError, TypeError):
         own = own and json.loads((run / METRICS).read_bytes())["split"] == split
-    folder = Folder(_stored(runs.record_of(run)))
-    if not own:
-        log.info("This is not what the run reported on, so its own results are kept.")
-        name = f"{data.resolve().name}-{digest[:8]}{variant}"
-        folder = Folder(folder.record, f"{runs.EVALUATIONS}/{name}")
-    yield folder
+    record = _stored(runs.record_of(run))
+    if own:
+        return Folder(record)
+    log.info("This is not what the run reported on, so its own results are kept.")
+    return Folder(record, f"{runs.EVALUATIONS}/{data.resolve().name}-{digest[:8]}{variant}")
+
+
+def evaluation(*arguments: Any) -> AbstractContextManager[Folder]:
+    return nullcontext(scores_folder(*arguments))
 
 
 def _check_contents(
@@ -136,12 +128,10 @@ def _check_contents(
             )
     results = _results(record)
     if results and not (overwrite or resume):
-        unfinished = {CHECKPOINTS, runs.FOLDS} & set(
-            map(runs.top_of, results)
-        ) and METRICS not in results
+        has_state = any(runs.top_of(name) in (CHECKPOINTS, runs.FOLDS) for name in results)
         raise InputError(
             f"{folder} already holds a run. Choose another --work-dir, or pass "
-            f"{'--resume or ' if unfinished else ''}--overwrite."
+            f"{'--resume or ' if has_state and METRICS not in results else ''}--overwrite."
         )
     doomed = [] if resume else [folder / name for name in results]
     doomed += [folder / REPLACED / name for name in _results(waiting)] if waiting else []
@@ -156,15 +146,6 @@ def _check_contents(
             ours = waiting and (name == MARKER or waiting.owns(name))
             if not ours and (path := in_the_way(folder / REPLACED, name)):
                 raise InputError(f"{path} is in the way of --overwrite. Move it elsewhere.")
-
-
-def _finish(folder: Path, kind: str) -> None:
-    record = runs.record_of(folder)
-    for name in runs.names_of(kind):  # none of these was the user's when the run began
-        if name not in record.files and "/" not in name and (folder / name).is_file():
-            record.note(name, checksum_of(folder / name))
-    record.add(state=FINISHED)
-    _remove_waiting(folder)
 
 
 def _stored(record: Record) -> Record:
@@ -211,19 +192,6 @@ def _results(record: Record) -> list[str]:
         name for name in record.files if runs.top_of(name) in runs.RESULTS and "/." not in name
     )
     return [name for name in names if (record.folder / name).exists()]
-
-
-def _lock(
-    folder: Path, remedy: str = "Wait for it, or choose another --work-dir."
-) -> filelock.BaseFileLock:
-    lock = filelock.FileLock(folder / _LOCK, timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise InputError(f"Another run is working in {folder}. {remedy}") from None
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written to: {error.strerror}.") from None
-    return lock
 
 
 def _remove_waiting(folder: Path) -> None:

@@ -15,8 +15,8 @@ from qd4v_core.storage.work_dirs import check_free, own_run
 
 
 def finish(folder, text, **flags):
-    with own_run(folder, "train-seg", **flags):
-        (folder / runs.MODEL).write_text(text)
+    with own_run(folder, "train-seg", **flags) as run:
+        run.write(runs.MODEL, text)
 
 
 def fail(folder, **flags):
