@@ -51,10 +51,8 @@ def evaluate(
         own = chosen.own and not (examined.differences or examined.variant)
         digest = with_settings(chosen.fingerprint, examined.differences)
         place = Path(data or examined.data.name)
-        with work_dirs.evaluation(
-            run, place, digest, chosen.split, own, examined.variant
-        ) as folder:
-            return score(task, unseen, device, folder)
+        folder = work_dirs.scores_folder(run, place, digest, chosen.split, own, examined.variant)
+        return score(task, unseen, device, folder)
 
 
 def choose_unseen(
