@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from qd4v_core.errors import InputError
+from qd4v_core.progress import log
 from qd4v_tools.console import Parser, PathLike
 
 
@@ -14,11 +16,30 @@ def compare(
     overwrite: bool = False,
 ) -> str:
     """Give the table as Markdown. With `out`, write it there as Markdown, CSV and LaTeX."""
-    from qd4v_tools.analysis.comparison import compare_runs
+    from qd4v_core.storage.outputs import Outputs
+    from qd4v_tools.analysis.results import read_result
+    from qd4v_tools.analysis.tables import Table
 
-    folder = None if out is None else Path(out)
-    measured = None if invariance is None else Path(invariance)
-    return compare_runs([str(run) for run in runs], folder, measured, overwrite)
+    results = [read_result(text) for text in dict.fromkeys(map(str, runs))]
+    table = Table(results)
+    texts = {"table.md": table.markdown(), "table.csv": table.csv(), "table.tex": table.latex()}
+    files: dict[str, str | bytes] = dict(texts)
+    if invariance is not None:
+        from qd4v_tools.analysis.preferences import preferences
+
+        if out is None:
+            raise InputError("--invariance makes a plot. Pass --out, to say where.")
+        files.update(preferences(results, Path(invariance)))
+    log.info(texts["table.md"])
+    if out is not None:
+        for path in (Path(out, name) for name in files):
+            if path.exists() and not overwrite:
+                raise InputError(f"{path} exists. Choose another --out, or pass --overwrite.")
+        with Outputs(Path(out), files) as folder:
+            for name, content in files.items():
+                folder.write(name, content)
+        log.info(f"Wrote {', '.join(files)} to {out}.")
+    return texts["table.md"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

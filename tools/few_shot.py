@@ -32,7 +32,7 @@ def few_shot(
 ) -> dict[str, Any]:
     """Write a report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_core.devices import choose_device
-    from qd4v_tools.readout.few_shot import FewShot, run_few_shot
+    from qd4v_tools.readout.few_shot import FewShot
 
     flags = given(
         data=data, images=images, backbone=backbone, seed=seed, drawn_on=drawn_on, bands=bands
@@ -42,7 +42,7 @@ def few_shot(
     chosen_device = choose_device(device)
     path = None if config is None else find_config(config, "readout")
     settings = FewShot().configure(path, options, chosen_device)
-    return run_few_shot(settings, Path(work_dir), chosen_device, overwrite=overwrite, resume=resume)
+    return FewShot().run(settings, Path(work_dir), chosen_device, overwrite, resume)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

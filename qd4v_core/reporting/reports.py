@@ -25,8 +25,7 @@ from qd4v_core.reporting.score_tables import (
     shown_score,
     titles_in,
 )
-from qd4v_core.reporting.verdicts import OUT_OF_FOLD as OUT_OF_FOLD
-from qd4v_core.reporting.verdicts import counted, doubt_about, interval_of
+from qd4v_core.reporting.verdicts import OUT_OF_FOLD, counted, doubt_about, interval_of
 from qd4v_core.runs import MARKER, METRICS, REPORT
 from qd4v_core.storage.ownership import Folder, encode_image
 

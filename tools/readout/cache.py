@@ -82,19 +82,19 @@ class FeatureCache:
     """Gives a data set's features. The cache has an entry for each image and member."""
 
     def __init__(
-        self, ensemble: FeatureExtractor, view: View, settings: Settings, device: torch.device
+        self, ensemble: FeatureExtractor, view: View, settings: Settings, processes: Processes
     ) -> None:
         self.ensemble = ensemble
         self.view = view
         self.settings = settings
-        self.device = device
-        self.dtype = settings.dtype_on(device)
+        self.processes = processes
+        self.dtype = settings.dtype_on(processes.device)
         self.store = FeatureStore.named(settings.cache)
         self._members = []
         for number, member in enumerate(ensemble.feature_info):
             source, layers = ensemble.path_to(member.last)
             pool = digest_of_module(ensemble.pool_of(number))
-            made = (asdict(view), ensemble.inputs[source], made_by(device, self.dtype))
+            made = (asdict(view), ensemble.inputs[source], made_by(processes.device, self.dtype))
             self._members.append(key_of(layers, pool, _CODE, *made))
 
     def check(
@@ -106,9 +106,8 @@ class FeatureCache:
         """
 
         def is_new(row: int) -> bool:
-            if len(data.images) <= _ALWAYS_CHECKED:
-                return True
-            return not self.store.has(key_of(contents.images[row], self._members[-1]))
+            key = key_of(contents.images[row], self._members[-1])
+            return len(data.images) <= _ALWAYS_CHECKED or not self.store.has(key)
 
         unknown = [
             (part, file)
@@ -122,23 +121,17 @@ class FeatureCache:
             seen[part].append(own)
         warn_about(seen)
 
-    def of(
-        self, data: Data, parts: Sequence[Part], processes: Processes | None = None
-    ) -> dict[Part, Tensor]:
+    def of(self, data: Data, parts: Sequence[Part]) -> dict[Part, Tensor]:
         """As `get`, for images that have not been checked."""
-        processes = processes or Processes(self.device)
-        contents = Contents({}, [])
-        with processes.together():
-            if processes.main:
-                contents = contents_of(data)
+        contents = contents_of(data)
+        with self.processes.together():
+            if self.processes.main:
                 self.check(data, contents)
-        return self.get(data, parts, contents, processes)
+        return self.get(data, parts, contents)
 
-    def get(
-        self, data: Data, parts: Sequence[Part], contents: Contents, processes: Processes
-    ) -> dict[Part, Tensor]:
+    def get(self, data: Data, parts: Sequence[Part], contents: Contents) -> dict[Part, Tensor]:
         """All processes extract what the cache lacks. Only the first gets any images' features."""
-        network = self.ensemble
+        network, processes = self.ensemble, self.processes
         digests = contents.images if processes.main else []
         found = {x: torch.zeros(x.copies(network), len(digests), x.width(network)) for x in parts}
         widths = {part: part.widths(network) for part in parts}
@@ -165,7 +158,7 @@ class FeatureCache:
         for start in progress(range(0, len(rows), _AT_ONCE), "Extracting lots"):
             lot = rows[start : start + _AT_ONCE]
             members = sorted({member for row in lot for member in lacking[row]})
-            shares = self._extract(data.take(lot).images, parts, members, processes)
+            shares = self._extract(data.take(lot).images, parts, members)
             if not processes.main:
                 continue
             for part in parts:
@@ -184,9 +177,9 @@ class FeatureCache:
         images: Sequence[ImageRef],
         parts: Sequence[Part],
         members: Sequence[int],
-        processes: Processes,
     ) -> list[dict[Part, Tensor]]:
         """Each process takes a stretch of the `images`, and the first gets all their features."""
+        processes = self.processes
         start = len(images) * processes.rank // processes.count
         end = len(images) * (processes.rank + 1) // processes.count
         with processes.together():
@@ -195,7 +188,7 @@ class FeatureCache:
                 images[start:end],
                 self.view,
                 parts,
-                self.device,
+                processes.device,
                 self.settings.batch_size,
                 self.dtype,
                 members,

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
@@ -206,16 +205,11 @@ class StackedClassifier(ClassifierMixin, _Stacked):
         stacker.add(predictions, torch.nn.functional.one_hot(targets, len(self.classes_)))
 
 
-class StackedRegressor(RegressorMixin, _Stacked):
+class StackedRegressor(MultiOutputMixin, RegressorMixin, _Stacked):
     __doc__ = f"""Ridge regression on each block of features, with fused values. A target that is
     NaN is left out of the fit and of `score`.
 
     {_Stacked.__doc__}"""
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
 
     def fit(
         self, X: ArrayLike, y: ArrayLike, held_out: ArrayLike | None = None

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qd4v_core.data import groups
@@ -17,15 +18,22 @@ from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.finding.tree import folder_of
 from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.errors import InputError, require
+from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.task import Labelled, Options, Resumed
 from qd4v_core.progress import quietly
-from qd4v_tools.readout.cache import Contents, contents_of, files_of, fingerprint_images
+from qd4v_tools.readout.cache import (
+    Contents,
+    FeatureCache,
+    contents_of,
+    files_of,
+    fingerprint_images,
+)
 from qd4v_tools.readout.data.dataset import METRICS, Data
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.features import Part
+from qd4v_tools.readout.model import Readout
 from qd4v_tools.readout.scoring import align, require_scorable
 from qd4v_tools.readout.settings import Settings, stored_settings
-from qd4v_tools.readout.store import Readout
 
 # These say where things are or how to do the work, so they may change when a run is resumed.
 _FREE = ("data", "backbone", "shift", "cache")
@@ -83,6 +91,13 @@ class Examples(Labelled[int]):
 
     def can_learn_from(self, items: Sequence[int]) -> bool:
         return self.whole.labels_differ(items)
+
+    def predictions(self, readout: Readout, rows: Sequence[int], processes: Processes) -> Tensor:
+        """(branches + 1, rows, K). All processes but the first get no rows."""
+        if not self.features:
+            cache = FeatureCache(readout.ensemble, readout.view, self.settings, processes)
+            return readout.predict(cache.of(self.whole.take(rows), readout.pooling.parts))
+        return readout.predict(self.features, rows) if processes.main else torch.empty(0, 0, 0)
 
     def for_scoring(self, rows: Sequence[int], known: Data | Readout) -> Examples:
         """Only these `rows`, with their classes or targets numbered as the `known` ones are."""

@@ -16,9 +16,9 @@ from qd4v_core.exporting.runtime import INPUT, Outputs
 from qd4v_tools.readout.data.views import View, random_crop
 from qd4v_tools.readout.examples import Examples
 from qd4v_tools.readout.features import features_of
+from qd4v_tools.readout.model import Readout
 from qd4v_tools.readout.prediction import Predictor
 from qd4v_tools.readout.scoring import align, score_one, widened
-from qd4v_tools.readout.store import Readout
 
 _TOLERANCE = 0.02
 

@@ -1,8 +1,8 @@
 """Every branch's features, from one pass over the images."""
 
 import copy
-import time
 from collections.abc import Container, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from qd4v_core.devices import default_workers, send
+from qd4v_core.models.costs import timed
 from qd4v_core.models.features import DEEPEST, FeatureExtractor, Level, Maps
 from qd4v_core.models.grid_pooling import average_on_grid
 from qd4v_core.progress import progress
@@ -152,27 +153,20 @@ def seconds_alone(backbone: FeatureExtractor, view: View, dtype: torch.dtype) ->
     inputs = backbone.eval().prepare(torch.rand(view.count, 3, view.size, view.size, device=device))
     seconds = []
     for member in backbone.feature_info:
-        for _ in range(2):  # the first call prepares kernels
-            start = time.perf_counter()
-            backbone.compute(inputs, [member.last], dtype)[member.last].sum().item()
-        seconds.append(time.perf_counter() - start)
+        work = partial(backbone.compute, inputs, [member.last], dtype)
+        timed(work, device)  # the first call prepares kernels
+        seconds.append(timed(work, device)[1])
     return seconds
 
 
 def _run(network: FeatureExtractor, pixels: Tensor, wanted: set[str], dtype: torch.dtype) -> Maps:
-    """A CPU takes a few images at a time up to the last stages, so the early maps fit its cache."""
-    if torch.jit.is_tracing():
+    """A CPU takes a few images at a time up to the last stages, so the early maps fit its cache.
+    A trace and fine-tuning take all at once, in float32.
+    """
+    if torch.jit.is_tracing() or torch.is_grad_enabled():
         return network.compute(network.prepare(pixels / 255), wanted)
     last = [stage for stage in network.stages_for(wanted) if stage.depth == DEEPEST]
     early = network.inputs_of(last) | (wanted - {stage.name for stage in last})
     lots = pixels.split(8 if pixels.is_cpu else len(pixels))
     found = [network.compute(network.prepare(few / 255), early, dtype) for few in lots]
     return network.compute({x: torch.cat([own[x] for own in found]) for x in early}, wanted, dtype)
-
-
-def embed(backbone: FeatureExtractor, images: Tensor) -> Tensor:
-    """RGB in [0, 1] to the `POOLED` features, with their gradients."""
-    names = POOLED.names(backbone)
-    maps = backbone.compute(backbone.prepare(images), names)
-    pooled = [backbone.pool(member, maps[name]) for member, name in enumerate(names)]
-    return torch.stack([F.pad(x, (0, POOLED.width(backbone) - x.shape[1])) for x in pooled])

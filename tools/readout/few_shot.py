@@ -19,17 +19,16 @@ from qd4v_core.progress import progress
 from qd4v_core.reporting.reports import headline, report, write_metrics
 from qd4v_core.reporting.resampling import draws, resampled_as_json
 from qd4v_core.storage.work_dirs import own_run
+from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.requirements import require_learnable
 from qd4v_tools.readout.examples import Examples
 from qd4v_tools.readout.features import Features, Pooling
-from qd4v_tools.readout.fitting import cache_for
-from qd4v_tools.readout.preparation import unfitted_readout
+from qd4v_tools.readout.model import Readout, unfitted_readout
 from qd4v_tools.readout.probing import Probe
 from qd4v_tools.readout.report import PACKAGE, PAGE
 from qd4v_tools.readout.scoring import require_scorable, score_all
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.solvers.episodes import draw_episodes, interval, solve_episodes
-from qd4v_tools.readout.store import Readout
 from qd4v_tools.readout.task import Readouts
 
 _PENALTY_ON_UNIT_FEATURES = 0.01
@@ -40,6 +39,44 @@ class FewShot(Readouts):
     """It reads its settings and data as `linear-eval` does, and stores no model."""
 
     command = "few-shot"
+
+    def run(
+        self,
+        settings: Settings,
+        work_dir: Path,
+        device: torch.device,
+        overwrite: bool,
+        resume: bool,
+    ) -> dict[str, Any]:
+        require(settings.method == "probe", "method", settings.method, "probe for few-shot")
+        require(not settings.shift, "shift", settings.shift, "empty for few-shot")
+        require(not settings.folds, "folds", settings.folds, "left out for few-shot")
+        resumed = check_work_dir(self, settings, work_dir, overwrite=overwrite, resume=resume)
+        data = self.open(settings, resumed)
+        readout = unfitted_readout(data.settings, data.source, data.whole, data.metric)
+        # There are no held-out images to choose the features on, and positions need a grid.
+        spatial = readout.kind == "keypoints" and not settings.published
+        usual = Pooling("both", 4) if spatial else Pooling("last", 1)
+        stages = usual.stages if settings.stages == "auto" else settings.stages
+        pooling = Pooling(stages, settings.grid or usual.grid)
+        plan = _episodes if readout.kind == "classes" else _low_shot
+        data, parts, about, solve = plan(data, pooling, device)
+        cache = FeatureCache(readout.ensemble, readout.view, data.settings, Processes(device))
+        cache.check(data.whole, data.contents)
+
+        with own_run(work_dir, self.command, overwrite=overwrite, resume=resume) as run:
+            run.write(runs.SPLITS, data.splitter.record(parts).as_json())
+            scores, weights = solve(cache.get(data.whole, pooling.parts, data.contents))
+            by_draw = draws(len(scores)) @ scores.numpy() / len(scores)
+            resampled = resampled_as_json({"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
+            write_files(run, {runs.RESAMPLED: resampled, **self.config_files(readout)})
+            about["fit"].update(
+                features=str(pooling), protocol=settings.protocol, views=settings.views
+            )
+            results = _results(readout, about["metric"], scores, weights)
+            metrics = write_metrics(run, {**about, **results, "data": data.name})
+            report(run, metrics, PACKAGE, PAGE, examples=(), confusion=None, seconds=())
+            return metrics
 
 
 class _Experiment(NamedTuple):
@@ -53,45 +90,6 @@ class _Experiment(NamedTuple):
     parts: Parts[int]
     about: dict[str, Any]
     solve: Callable[[Features], tuple[Tensor, Tensor]]
-
-
-def run_few_shot(
-    settings: Settings, work_dir: Path, device: torch.device, *, overwrite: bool, resume: bool
-) -> dict[str, Any]:
-    require(settings.method == "probe", "method", settings.method, "probe for few-shot")
-    require(not settings.shift, "shift", settings.shift, "empty for few-shot")
-    require(not settings.folds, "folds", settings.folds, "left out for few-shot")
-    task = FewShot()
-    resumed = check_work_dir(task, settings, work_dir, overwrite=overwrite, resume=resume)
-    everything = task.open(settings, resumed)
-    readout = unfitted_readout(everything)
-    pooling = _pooling_for(readout)
-    plan = _episodes if readout.kind == "classes" else _low_shot
-    data, parts, about, solve = plan(everything, pooling, device)
-    cache = cache_for(readout, data, device)
-    cache.check(data.whole, data.contents)
-
-    with own_run(work_dir, task.command, overwrite=overwrite, resume=resume) as run:
-        run.write(runs.SPLITS, data.splitter.record(parts).as_json())
-        features = cache.get(data.whole, pooling.parts, data.contents, Processes(device))
-        scores, weights = solve(features)
-        by_draw = draws(len(scores)) @ scores.numpy() / len(scores)
-        resampled = resampled_as_json({"fused": by_draw[:, -1], "baseline": by_draw[:, -2]})
-        write_files(run, {runs.RESAMPLED: resampled, **task.config_files(readout)})
-        about["fit"].update(features=str(pooling), protocol=settings.protocol, views=settings.views)
-        results = _results(readout, about["metric"], scores, weights)
-        metrics = write_metrics(run, {**about, **results, "data": data.name})
-        report(run, metrics, PACKAGE, PAGE, examples=(), confusion=None, seconds=())
-        return metrics
-
-
-def _pooling_for(readout: Readout) -> Pooling:
-    """There are no held-out images to choose on, and positions need a grid."""
-    settings = readout.settings
-    spatial = readout.kind == "keypoints" and not settings.published
-    usual = Pooling("both", 4) if spatial else Pooling("last", 1)
-    stages = usual.stages if settings.stages == "auto" else settings.stages
-    return Pooling(stages, settings.grid or usual.grid)
 
 
 def _episodes(everything: Examples, pooling: Pooling, device: torch.device) -> _Experiment:

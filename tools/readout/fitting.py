@@ -1,26 +1,18 @@
-"""Fits a readout by its method, on features that are extracted once, and predicts with it."""
+"""Fits a readout by its method, on features that are extracted once."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from qd4v_core.data.parts import Parts
-from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import log
 from qd4v_tools.readout.cache import FeatureCache
-from qd4v_tools.readout.curve import learning_curve
 from qd4v_tools.readout.examples import Examples
-from qd4v_tools.readout.finetuning import FineTuning
+from qd4v_tools.readout.finetuning import fine_tune
+from qd4v_tools.readout.model import Readout
 from qd4v_tools.readout.probing import Probe, candidates
-from qd4v_tools.readout.store import Readout
-
-
-def cache_for(readout: Readout, data: Examples, device: torch.device) -> FeatureCache:
-    return FeatureCache(readout.ensemble, readout.view, data.settings, device)
 
 
 def fit_readout(
@@ -34,11 +26,9 @@ def fit_readout(
         readout = _probed(readout, data, parts, resources)
     if settings.method != "probe":
         data.features.clear()  # they are those of the frozen backbone
-        train, held_out = data.whole.take(parts.fit), data.whole.take(parts.held_out)
-        tuning = FineTuning(train, held_out, readout.view, settings, resources.device)
-        ensemble, heads, chosen = tuning.run(readout.ensemble, readout.heads.own, resources)
-        readout = replace(readout, ensemble=ensemble, heads=heads)
-        fit.update(chosen)
+        readout = fine_tune(
+            readout, data.whole.take(parts.fit), data.whole.take(parts.held_out), resources
+        )
     fit.update(
         features=str(readout.pooling),
         fusion=settings.fusion_method,
@@ -51,27 +41,16 @@ def fit_readout(
     return readout
 
 
-def predict_rows(
-    readout: Readout, data: Examples, rows: Sequence[int], processes: Processes
-) -> Tensor:
-    """(branches + 1, rows, K). All processes but the first get no rows."""
-    if data.features and not processes.main:
-        return torch.empty(0, 0, 0)
-    if data.features:
-        return readout.predict(data.features, rows)
-    cache = cache_for(readout, data, processes.device)
-    return readout.predict(cache.of(data.whole.take(rows), readout.pooling.parts, processes))
-
-
 def _probed(
     readout: Readout, data: Examples, parts: Parts[int], resources: Resources[Tensor]
 ) -> Readout:
     settings, processes = readout.settings, resources.processes
-    cache = cache_for(readout, data, processes.device)
     poolings = candidates(settings, readout.ensemble, len(data.rows))
     wanted = list(dict.fromkeys(part for pooling in poolings for part in pooling.parts))
+    cache = FeatureCache(readout.ensemble, readout.view, settings, processes)
     if not data.features:
-        data.features.update(cache.get(data.whole, wanted, data.contents, processes))
+        data.features.update(cache.get(data.whole, wanted, data.contents))
+    is_final = settings.method == "probe" and not resources.fold
     if processes.main:
         probe = Probe(data.whole, data.features, settings, data.metric, processes.device)
         pooling, tried = probe.choose_pooling(poolings, parts.fit, parts.held_out)
@@ -80,14 +59,12 @@ def _probed(
         heads, fitted = probe.fit(pooling, parts.fit, parts.held_out)
         readout = replace(readout, pooling=pooling, heads=heads)
         readout.record["fit"].update(tried=tried, **fitted)
-    if settings.method != "probe" or resources.fold:
-        return readout
-    if processes.main:
-        heaviest = int(heads.weights.argmax())
-        curve = learning_curve(probe, pooling, heaviest, parts, data.splitter)
-        readout.record["learning_curve"] = curve
-    # Now, as only the first process makes the report that needs them.
-    read = processes.collect(readout.pooling)[0].parts
-    for other in data.shifted.values():
-        other.features.update(cache.of(other.whole, read, processes))
+        if is_final:
+            curve = probe.learning_curve(pooling, int(heads.weights.argmax()), parts, data.splitter)
+            readout.record["learning_curve"] = curve
+    if is_final:
+        # The report needs these, but only the first process makes it, and all can help here.
+        chosen = processes.collect(readout.pooling)[0]
+        for other in data.shifted.values():
+            other.features.update(cache.of(other.whole, chosen.parts))
     return readout

@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from qd4v_tools.readout.features import features_of
+from qd4v_tools.readout.model import Readout
 from qd4v_tools.readout.results import ReadingOut
-from qd4v_tools.readout.store import Readout
 
 _VIEWS_AT_ONCE = 32
 _PIXELS_AT_ONCE = 50_000_000
@@ -20,8 +19,7 @@ class Predictor(ReadingOut):
             readout.kind, readout.names, readout.settings.bands_in_range, bool(readout.crops)
         )
         self.readout = readout
-        self.device = device
-        self.network = readout.ensemble.eval().to(device)
+        readout.ensemble.eval().to(device)
 
     def batch_size(self, size: tuple[int, int]) -> int:
         views = _VIEWS_AT_ONCE // self.readout.view.count
@@ -30,16 +28,10 @@ class Predictor(ReadingOut):
     def read_out(self, images: Sequence[Image.Image]) -> Iterator[np.ndarray]:
         views = torch.stack(list(map(self.readout.view, images)))
         batches = views.split(max(1, _VIEWS_AT_ONCE // self.readout.view.count))
-        found = np.concatenate([self._predict(batch) for batch in batches])
+        each = (self.readout.features_of(batch, self.readout.pooling.parts) for batch in batches)
+        found = np.concatenate([self.readout.predict(features)[-1] for features in each])
         for image, values in zip(images, found, strict=True):
             if self.kind == "keypoints":  # which the heads give as fractions of the image
                 yield values * np.array(image.size * (len(values) // 2), values.dtype)
             else:
                 yield values
-
-    @torch.no_grad()
-    def _predict(self, views: torch.Tensor) -> np.ndarray:
-        readout = self.readout
-        dtype = readout.settings.dtype_on(self.device)
-        features = features_of(self.network, views.to(self.device), readout.pooling.parts, dtype)
-        return readout.predict({part: x.cpu() for part, x in features.items()})[-1].numpy()

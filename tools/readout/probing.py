@@ -1,24 +1,30 @@
 """From kept features to fitted heads: which features to read, and the stacked fit."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qd4v_core.data.parts import Parts
+from qd4v_core.data.roles import Splitter
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.progress import progress
+from qd4v_core.reporting.learning_curves import as_curve
+from qd4v_core.reporting.resampling import Resampler
 from qd4v_tools.readout.data.dataset import Data, Rows
 from qd4v_tools.readout.estimators import StackedClassifier, StackedRegressor
 from qd4v_tools.readout.features import Features, Pooling
 from qd4v_tools.readout.heads import StackedHeads
+from qd4v_tools.readout.scoring import resampled
 from qd4v_tools.readout.settings import Settings
 from qd4v_tools.readout.solvers.logistic import sweep_logistic
 from qd4v_tools.readout.solvers.ridge import sweep_ridge
 
 _LARGEST_DECOMPOSITION = 6000
+_MOST_FOR_A_CURVE = 10_000  # images
 
 
 def candidates(settings: Settings, ensemble: FeatureExtractor, images: int) -> list[Pooling]:
@@ -71,8 +77,8 @@ class Probe:
         baseline = {part: values[-1:] for part, values in self.features.items()}
         scores = {}
         for pooling in progress(poolings, "Choosing features"):
-            inputs = pooling.blocks(baseline, rows)[0] * self._scales(pooling, fit)
-            inputs = inputs.to(self.device)
+            scales = self._scales(pooling, fit)
+            inputs = (pooling.blocks(baseline, rows)[0] * scales).to(self.device)
             train = (inputs[: len(fit)], targets[: len(fit)])
             held = (inputs[len(fit) :], targets[len(fit) :])
             if classifies:
@@ -111,6 +117,28 @@ class Probe:
             model = StackedRegressor(**options).fit(X, targets[:, learnt], held)
         heads = model.heads_.widened(torch.tensor(learnt), len(self.data.names), scales)
         return heads, {"penalties": model.penalties_, "refit": options["refit"]}
+
+    def learning_curve(
+        self, pooling: Pooling, branch: int, parts: Parts[int], splitter: Splitter[int]
+    ) -> dict[str, Any] | None:
+        """Of one branch's head, fitted on more and more of the images."""
+        if self.settings.published or not parts.held_out or len(parts.fit) > _MOST_FOR_A_CURVE:
+            return None
+        features = {}
+        for part in pooling.parts:
+            each = self.features[part]  # which has one copy of a map that the branches share
+            features[part] = each[min(branch, len(each) - 1)][None]
+        settings = replace(self.settings, fusion="equal", refit=False)
+        alone = replace(self, features=features, settings=settings)
+        scored = self.data.take(parts.held_out)
+        resampler = Resampler(splitter.groups_of(parts.held_out))
+        points = {}
+        for rows in (parts.fit[::4], parts.fit[::2], parts.fit):
+            if self.data.labels_differ(rows):
+                heads, _ = alone.fit(pooling, rows, parts.held_out)
+                predictions = heads(pooling.blocks(features, parts.held_out))[-1]
+                points[len(rows)] = resampled(predictions, scored, self.metric, resampler.times)
+        return as_curve(points, resampler, self.metric, "one linear head")
 
     def _scales(self, pooling: Pooling, rows: Rows) -> Tensor:
         """Factors (d,) that give each of two stages a total variance of one, by the baseline's."""

@@ -1,12 +1,13 @@
 """Shows a readout's images, with their labels and predictions, on its pages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from qd4v_core.pipeline.ranking import NOTHING, STANDS_OUT, Finding, Suspect, unusual
 from qd4v_core.reporting.reports import inline_image
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.scoring import errors_of, spreads_of
@@ -15,6 +16,7 @@ PACKAGE = "qd4v_tools.readout"
 PAGE = "readout"
 _EXAMPLES = 12
 _SIDE = 320
+_OUTVOTED = 0.5  # the error above which another class is likelier than the labelled one
 
 
 def worst_images(data: Data, predictions: Tensor) -> list[dict[str, str]]:
@@ -23,6 +25,26 @@ def worst_images(data: Data, predictions: Tensor) -> list[dict[str, str]]:
         guess = predictions[row].numpy()
         shown = {"text": describe(data, row, guess), "src": inline_image(draw(data, row, guess))}
         found.append({"name": data.images[row].name, **shown})
+    return found
+
+
+def suspects_in(data: Data, names: Sequence[str], fused: Tensor) -> list[Suspect]:
+    """`fused` has each image's prediction out of fold."""
+    errors = errors_of(fused, data)
+    if data.kind == "classes":
+        scores, threshold = errors, _OUTVOTED
+    else:
+        scores, threshold = unusual(errors, 0.01), STANDS_OUT
+    found = []
+    for row, guess in enumerate(fused.numpy()):
+        if scores[row] <= threshold:
+            reason = NOTHING
+        elif data.kind == "keypoints":
+            reason = "The keypoints (green) are far from where they are predicted (red)."
+        else:
+            reason = f"The label may be wrong: {describe(data, row, guess)}."
+        finding = Finding(float(scores[row]), reason)
+        found.append(Suspect(names[row], finding, partial(draw, data, row, guess)))
     return found
 
 

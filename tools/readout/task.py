@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from qd4v_core.exporting.job import Exportable
 from qd4v_core.models.bank import Bank
 from qd4v_core.models.loading import files_of_sources
 from qd4v_core.parallel.processes import Processes
-from qd4v_core.pipeline.coverage import Look
+from qd4v_core.pipeline.coverage import Look, disagreement
 from qd4v_core.pipeline.task import (
     Audit,
     Description,
@@ -42,7 +41,7 @@ from qd4v_core.reporting.verdicts import as_matrix, show_confusion
 from qd4v_core.setting_files import read_settings
 from qd4v_core.storage.tensor_files import checksum, read_tensors
 from qd4v_tools.console import shipped_configs
-from qd4v_tools.readout.cache import files_of
+from qd4v_tools.readout.cache import FeatureCache, files_of
 from qd4v_tools.readout.data.requirements import require_trainable
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.examples import (
@@ -54,17 +53,21 @@ from qd4v_tools.readout.examples import (
     task_of,
 )
 from qd4v_tools.readout.export import ExportedReadout
-from qd4v_tools.readout.features import seconds_alone
+from qd4v_tools.readout.features import POOLED, seconds_alone
 from qd4v_tools.readout.finetuning import STATE_KIND
-from qd4v_tools.readout.fitting import cache_for, fit_readout, predict_rows
+from qd4v_tools.readout.fitting import fit_readout
+from qd4v_tools.readout.model import (
+    Readout,
+    backbone_of,
+    restore_readout,
+    store_readout,
+    unfitted_readout,
+)
 from qd4v_tools.readout.prediction import Predictor
-from qd4v_tools.readout.preparation import backbone_of, unfitted_readout
-from qd4v_tools.readout.report import PACKAGE, PAGE, worst_images
+from qd4v_tools.readout.report import PACKAGE, PAGE, suspects_in, worst_images
 from qd4v_tools.readout.results import warn_of_crops
-from qd4v_tools.readout.review import look_at, suspects_in
 from qd4v_tools.readout.scoring import ReadoutScores, among_present, score_all, widened
 from qd4v_tools.readout.settings import Settings
-from qd4v_tools.readout.store import Readout, restore_readout, store_readout
 
 _DATA_DIGEST = "the digest of the images and labels"
 _READING = ("images", "groups", "drawn_on", "bands", "targets", "task")
@@ -107,10 +110,10 @@ class Readouts(Task[Settings, int, Examples, Readout, Tensor]):
         reported_labels = labels_digest(whole.take(parts.report or parts.out_of_fold), shifted)
         data = replace(data, settings=replace(data.settings, folds=data.splitter.folds))
         # The backbone is loaded here, since images whose features are kept need no decoding.
-        readout = unfitted_readout(data)
+        readout = unfitted_readout(data.settings, data.source, whole, data.metric)
         data = replace(data, shifted=shifted, reported_labels=reported_labels, unfitted=readout)
         if processes.main:
-            cache = cache_for(readout, data, processes.device)
+            cache = FeatureCache(readout.ensemble, readout.view, data.settings, processes)
             cache.check(whole, data.contents, parts.kept_apart())
             others = [file for other in shifted.values() for file in files_of(other.whole.images)]
             check_images(others, data.settings.bands_in_range)
@@ -157,7 +160,7 @@ class Readouts(Task[Settings, int, Examples, Readout, Tensor]):
     def predict(
         self, model: Readout, data: Examples, items: Sequence[int], resources: Resources[Tensor]
     ) -> Sequence[Tensor]:
-        return predict_rows(model, data, items, resources.processes).unbind(dim=1)
+        return data.predictions(model, items, resources.processes).unbind(dim=1)
 
     def score(
         self, model: Readout, data: Examples, items: Sequence[int], outputs: Sequence[Tensor]
@@ -257,7 +260,16 @@ class Readouts(Task[Settings, int, Examples, Readout, Tensor]):
         self, model: Readout, device: torch.device, bank: Bank
     ) -> Callable[[Image.Image], Look]:
         model.ensemble.eval().to(device)
-        return partial(look_at, model, device)
+        parts = list(dict.fromkeys([POOLED, *model.pooling.parts]))
+
+        def look(image: Image.Image) -> Look:
+            features = model.features_of(model.view(image)[None], parts)
+            each = model.predict(features)[:-1, 0].float()
+            if model.kind == "classes":
+                return Look(features[POOLED][-1], disagreement(each)[None])
+            return Look(features[POOLED][-1], each.std(dim=0, correction=0).nanmean()[None])
+
+        return look
 
     def exportable(self, model: Readout, flags: Options) -> Exportable:
         return ExportedReadout(model)
@@ -274,7 +286,7 @@ def _has_own_labels(readout: Readout, data: Examples, labels: str) -> bool:
 def _scores_under_shift(readout: Readout, data: Examples, device: torch.device) -> dict[str, Any]:
     found = {}
     for name, other in data.shifted.items():
-        predictions = predict_rows(readout, other, list(other.rows), Processes(device))
+        predictions = other.predictions(readout, other.rows, Processes(device))
         scores = score_all(among_present(predictions, other.whole), other.whole)
         found[name] = {**headline(scores, readout.metric), "images": len(other.rows)}
         log.info(f"On {name}, the model scores {found[name]['fused']:.1f}.")
