@@ -106,7 +106,7 @@ def tiny_defaults(folder, patch):
         for task in ("pixels", "det"):
             patch.setattr(f"qd4v_dense.{task}.task.presets.{name}", path)
     patch.setattr("qd4v_dense.pixels.student.distilling.RESNET", paths[2])
-    patch.setattr("qd4v_tools.readout.preparation._DEFAULT", paths[:2])
+    patch.setattr("qd4v_tools.readout.model._DEFAULT", paths[:2])
     return paths
 
 
