@@ -36,6 +36,7 @@ class Unlike(FeatureExtractor):
                 levels.append(Level(key, width, total))
                 source, before = key, width
             self.feature_info.append(Member(name, tuple(levels), before))
+        self.poolers = [nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())] * len(names)
         self.train_only([])
 
     def stages(self):

@@ -79,7 +79,9 @@ class Bank:
         for name, computed in extractor.compute(inputs, missing, dtype).items():
             found[name] = computed.movedim(1, -1).to(stored_as).contiguous()
             if keys:
-                self._put(keys[name], found[name].cpu())
+                on_cpu = found[name].cpu()
+                self._hold(keys[name], on_cpu)
+                self.store.put(keys[name], {"map": on_cpu})
         # A caller may write into what it is given, so it never gets the tensor that is held.
         return {
             name: found[name].to(image.device, copy=in_memory).float().movedim(-1, 1)
@@ -93,10 +95,6 @@ class Bank:
             if found is not None:
                 self._hold(key, found)
         return found
-
-    def _put(self, key: str, values: Tensor) -> None:
-        self._hold(key, values)
-        self.store.put(key, {"map": values})
 
     def _hold(self, key: str, values: Tensor) -> None:
         with self._lock:

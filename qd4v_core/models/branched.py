@@ -12,40 +12,45 @@ _MAP = " as a map"
 
 
 class _Branches(FeatureExtractor):
-    """A trunk, and the stages of some branches. Segmenters and detectors store no more."""
+    """A trunk, and the stages of some branches. Segmenters and detectors store no more.
+
+    `own` has each member's stages after the trunk, and `parts` the modules by their stored names.
+    """
 
     spec: Spec
 
-    def __init__(self, spec: Spec, info: list[Member], divisor: int, **parts: nn.Module) -> None:
+    def __init__(
+        self, spec: Spec, info: list[Member], divisor: int, own: Sequence[Any], **parts: Any
+    ) -> None:
         super().__init__()
         self.spec, self.feature_info, self.size_divisor = spec, info, divisor
         self.inputs = {"image": Normalisation(spec.preprocessing.mean, spec.preprocessing.std)}
+        self._own = list(own)
         self._modules.update(parts)
         self.train_only([])
-
-    def _own_stages(self) -> list[Any]:
-        return list(self.get_submodule("branches").children())
 
     def stages(self) -> list[Stage]:
         trunk: Any = self.trunk
         readers: Any = self.readers
         found = {}
-        for member, own in zip(self.names, self._own_stages(), strict=True):
+        for member, own in zip(self.names, self._own, strict=True):
+            source = "image"
             for depth, module in enumerate([trunk.stem, *trunk.stages, *own]):
                 name = _name(self.spec, member, depth)
-                source = _name(self.spec, member, depth - 1) if depth else "image"
                 in_trunk = depth < self.spec.branch_stage
                 found[name] = Stage(name, source, depth, module, in_trunk)
                 if depth and readers:
-                    reader = readers[depth - 1]
-                    found[name + _MAP] = Stage(name + _MAP, name, depth, reader, in_trunk)
+                    found[name + _MAP] = Stage(
+                        name + _MAP, name, depth, readers[depth - 1], in_trunk
+                    )
+                source = name
         return list(found.values())
 
     def select(self, members: Sequence[int]) -> FeatureExtractor:
-        parts = {name: self.get_submodule(name) for name in ("trunk", "readers")}
-        parts["branches"] = nn.ModuleList(self._own_stages()[i] for i in members)
         info = [self.feature_info[i] for i in members]
-        return _Branches(self.spec, info, self.size_divisor, **parts)
+        own = [self._own[i] for i in members]
+        parts = {"trunk": self.trunk, "readers": self.readers, "branches": nn.ModuleList(own)}
+        return _Branches(self.spec, info, self.size_divisor, own, **parts)
 
 
 class BranchedExtractor(_Branches):
@@ -62,20 +67,9 @@ class BranchedExtractor(_Branches):
             info.append(
                 Member(name, levels, ensemble.width, pooled, pyramid=ensemble.family.pyramid)
             )
-        super().__init__(spec, info, ensemble.size_divisor, **dict(ensemble.named_children()))
-
-    def _whole_branches(self) -> list[Any]:
-        return [*self.get_submodule("members").children(), self.baseline]
-
-    def _own_stages(self) -> list[Any]:
-        return [branch.stages for branch in self._whole_branches()]
-
-    @property
-    def pools(self) -> list[nn.Module]:
-        return [branch.pool for branch in self._whole_branches()]
-
-    def pool_of(self, member: int) -> nn.Module:
-        return self.pools[member]
+        own = [branch.stages for branch in ensemble.branches]
+        super().__init__(spec, info, ensemble.size_divisor, own, **dict(ensemble.named_children()))
+        self.poolers = [branch.pool for branch in ensemble.branches]
 
 
 def _name(spec: Spec, member: str, depth: int) -> str:

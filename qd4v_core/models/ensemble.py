@@ -135,11 +135,6 @@ class Ensemble(nn.Module):
             self.use_projector(spec.projector)
         self.branch(spec.num_members, spec.branch_stage)
 
-    @classmethod
-    def blank(cls, spec: Spec, output_stride: int = 32) -> Ensemble:
-        """With random weights. An `output_stride` below 32 dilates the late stages."""
-        return cls(spec, blank_model(spec, output_stride))
-
     def branch(self, num_members: int, stage: int | None = None) -> None:
         """Replace the members by trainable copies of the baseline, from `stage` on."""
         stage = self.spec.branch_stage if stage is None else stage
@@ -199,6 +194,7 @@ class Ensemble(nn.Module):
 
 
 def blank_model(spec: Spec, output_stride: int = 32) -> nn.Module:
+    """With random weights. An `output_stride` below 32 dilates the late stages."""
     family = family_of(spec.architecture)
     return family.create(spec.architecture, output_stride, num_classes=spec.num_classes)
 

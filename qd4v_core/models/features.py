@@ -91,12 +91,15 @@ class FeatureExtractor(nn.Module, ABC):
         spec: Plain data, from which the network can be built again: a `Spec`, or `Sources`.
         feature_info: The members, with the baseline last if it is among them.
         inputs: How each input that a stage reads is normalised.
+        poolers: What makes each member's pooled features, (B, width), from what its `last` stage
+            gave. An extractor that `select` gave has none.
         size_divisor, min_size: Of the height and width that the stages take.
     """
 
     spec: Any
     feature_info: list[Member]
     inputs: dict[str, Normalisation]
+    poolers: Sequence[nn.Module] = ()
     size_divisor = 1
     min_size = 32
 
@@ -117,12 +120,11 @@ class FeatureExtractor(nn.Module, ABC):
     def select(self, members: Sequence[int]) -> FeatureExtractor:
         """Only the maps of these members. Their stages keep their names and their modules."""
 
-    def pool_of(self, member: int) -> nn.Module:
-        """What makes a member's pooled features, (B, width), from what its `last` stage gave."""
-        return _Mean()
-
     def pool(self, member: int, last: Tensor) -> Tensor:
-        return self.pool_of(member)(last)
+        return self.poolers[member](last)
+
+    def pool_of(self, member: int) -> nn.Module:
+        return self.poolers[member]
 
     @property
     def names(self) -> list[str]:
@@ -207,12 +209,11 @@ class FeatureExtractor(nn.Module, ABC):
         from qd4v_core.models.digests import digest_of_module, key_of
 
         stages = self.stages_for([name])
-        digests = self._digests
         for stage in stages:
-            if stage.module not in digests:
-                digests[stage.module] = digest_of_module(stage.module)
-        source = stages[0].source if stages else name
-        return source, key_of(*(digests[stage.module] for stage in stages))
+            if stage.module not in self._digests:
+                self._digests[stage.module] = digest_of_module(stage.module)
+        source = stages[0].source if stages else name  # an input may be asked for
+        return source, key_of(*(self._digests[stage.module] for stage in stages))
 
     def inputs_of(self, stages: Iterable[Stage]) -> set[str]:
         """The maps that these stages read and do not make."""
@@ -284,11 +285,6 @@ class FeatureExtractor(nn.Module, ABC):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.forget_folded()
         super()._load_from_state_dict(*args, **kwargs)
-
-
-class _Mean(nn.Module):
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.mean(dim=(2, 3))
 
 
 def _renormalise(images: Tensor, given: Normalisation, wanted: Normalisation) -> Tensor:

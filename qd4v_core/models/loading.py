@@ -14,7 +14,7 @@ from safetensors.torch import save
 from qd4v_core.errors import InputError, did_you_mean
 from qd4v_core.models.branched import BranchedExtractor, dilate
 from qd4v_core.models.convert import export_branch, import_ensemble
-from qd4v_core.models.ensemble import Ensemble, Preprocessing, Spec
+from qd4v_core.models.ensemble import Ensemble, Preprocessing, Spec, blank_model
 from qd4v_core.models.families import family_of, supported_names
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.models.low_rank import factored, merged
@@ -109,7 +109,7 @@ def load_extractor(
     if spec is not None:
         sources = Sources.from_dict(spec) if "networks" in spec else None
         specs = sources.networks if sources else [Spec.from_dict(spec)]
-        ensembles = [Ensemble.blank(own, output_stride) for own in specs]
+        ensembles = [Ensemble(own, blank_model(own, output_stride)) for own in specs]
     else:
         uses = parse_sources(source)
         names = list(dict.fromkeys([*(name for name, _ in uses), *filter(None, [detail])]))
@@ -193,9 +193,10 @@ def from_timm(model: Any) -> Ensemble:
 def _from_file(path: Path, output_stride: int) -> Ensemble:
     tensors, header = read_tensors(path, "ensemble")
     with rebuilding(path, "network"):
-        ensemble = Ensemble.blank(Spec.from_dict(header["spec"]), output_stride)
+        spec = Spec.from_dict(header["spec"])
+        ensemble = Ensemble(spec, blank_model(spec, output_stride))
         if header.get("factored"):
-            tensors = merged(tensors, ensemble.spec.num_members)
+            tensors = merged(tensors, spec.num_members)
     load_strictly(ensemble, tensors, path)
     return ensemble
 

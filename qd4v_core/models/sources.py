@@ -38,10 +38,6 @@ class Sources:
         )
 
     @property
-    def architecture(self) -> str:
-        return " + ".join(at_scale(self.networks[i].architecture, scale) for i, scale in self.uses)
-
-    @property
     def origin(self) -> str:
         return " + ".join(at_scale(self.networks[i].origin, scale) for i, scale in self.uses)
 
@@ -94,7 +90,7 @@ class UnlikeExtractor(FeatureExtractor):
         self._stages = self.stages_for(read)
         self.layers = nn.ModuleList(dict.fromkeys(stage.module for stage in self._stages))
         self.pools = nn.ModuleList(dict.fromkeys(pools))
-        self._pools = list(pools)
+        self.poolers = list(pools)
         self.train_only([])
 
     def stages(self) -> list[Stage]:
@@ -102,11 +98,7 @@ class UnlikeExtractor(FeatureExtractor):
 
     def select(self, members: Sequence[int]) -> FeatureExtractor:
         info = [self.feature_info[i] for i in members]
-        assert isinstance(self.spec, Sources)
         return UnlikeExtractor(self.spec, info, self._stages, self.inputs)
-
-    def pool_of(self, member: int) -> nn.Module:
-        return self._pools[member]
 
 
 def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtractor:
@@ -146,7 +138,7 @@ def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtra
     found = [
         (member._replace(borrowed=context if member.pyramid else detail), pool)
         for index, scale in spec.uses
-        for member, pool in zip(place(index, scale), networks[index].pools, strict=True)
+        for member, pool in zip(place(index, scale), networks[index].poolers, strict=True)
     ]
     baseline = len(networks[spec.uses[0][0]].names) - 1
     found.append(found.pop(baseline))

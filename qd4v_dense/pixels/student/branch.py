@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from qd4v_core.data.decoding.images import read_image
-from qd4v_core.devices import send
 from qd4v_core.errors import InputError
 from qd4v_core.fitting.optimisers import lr_factor
 from qd4v_core.models.updates import Updates, input_whiteners
 from qd4v_dense.pixels.grids import resize, sampling_grid
 from qd4v_dense.pixels.segmenter import Segmenter
+from qd4v_dense.pixels.student.crops import image_shown
 from qd4v_dense.pixels.student.training import Schedule
 from qd4v_dense.pixels.task.branches import keep_branches
 from qd4v_dense.pixels.task.predictor import Predictor
@@ -58,7 +58,7 @@ class Distiller:
     ) -> None:
         self.predictor = Predictor(teacher)
         self.teacher = teacher.model
-        self.student = student.eval()
+        self.model = student.eval()
         self.images = list(images)
         self.schedule = schedule
         self.extractor = student.backbone.extractor
@@ -96,10 +96,8 @@ class Distiller:
         self.extractor.train_only([]).eval()
 
     def _view(self, turn: int) -> Tensor:
-        seed = self.schedule.seed
-        epoch, place = divmod(turn, len(self.images))
-        index = np.random.default_rng([seed, 0, epoch]).permutation(len(self.images))[place]
-        chance = np.random.default_rng([seed, 1, turn])
+        index = image_shown(self.schedule.seed, turn, len(self.images))
+        chance = np.random.default_rng([self.schedule.seed, 1, turn])
         image = self.predictor.view(read_image(self.images[index], self.predictor.bands)).pixels
         # Crops are resized back, since dilated layers make a map depend on the image's size.
         size = [min(side, _LONGEST) for side in image.shape[1:]]
@@ -109,7 +107,7 @@ class Distiller:
         pixels = resize(image[None].float(), size)
         if chance.integers(2) and self.schedule.flip:
             pixels = pixels.flip(3)
-        return self.teacher.normalise(send(pixels, self.teacher.device))
+        return self.teacher.normalise(pixels)
 
     def _loss(self, inputs: Tensor) -> Tensor:
         """KL(teacher || student), on the grid of locations."""
@@ -130,8 +128,8 @@ class Distiller:
             known.update((level.name, x) for level, x in pairs if level.name in trunk)
         # Without a loss scale, float16's gradients would vanish.
         half = teacher.backbone.dtype_on(inputs.device) == torch.bfloat16
-        names = [level.name for level in self.student.backbone.levels[0]]
+        names = [level.name for level in self.model.backbone.levels[0]]
         computed = self.extractor.compute(known, names, torch.bfloat16 if half else torch.float32)
         maps = [computed[name] for name in names]
-        found = (self.student.decoders[0].logits(maps, grid) + offsets).log_softmax(dim=1)
+        found = (self.model.decoders[0].logits(maps, grid) + offsets).log_softmax(dim=1)
         return (wanted.xlogy(wanted) - wanted * found).sum(dim=1).mean()

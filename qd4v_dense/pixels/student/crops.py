@@ -18,6 +18,12 @@ _ZOOM, _DEGREES, _COLOUR = 1.35, 10, 0.2  # the most, either way
 _MIX = 0.5  # of the crops get a piece of another
 
 
+def image_shown(seed: int, turn: int, count: int) -> int:
+    """Each epoch shows all `count` images, in an order of its own."""
+    epoch, place = divmod(turn, count)
+    return np.random.default_rng([seed, 0, epoch]).permutation(count)[place]
+
+
 class Targets:
     """Each pixel is stored as bytes: RGB, its likeliest classes, and their probabilities."""
 
@@ -44,12 +50,9 @@ class Targets:
         number alone, so resuming is exact.
         """
         chance = np.random.default_rng([seed, 1, step])
-        count = len(self.shapes)
-        crops = []
-        for turn in range(step * size, (step + 1) * size):
-            epoch, place = divmod(turn, count)
-            index = np.random.default_rng([seed, 0, epoch]).permutation(count)[place]
-            crops.append(self._crop(index, chance, stride))
+        turns = range(step * size, (step + 1) * size)
+        shown = [image_shown(seed, turn, len(self.shapes)) for turn in turns]
+        crops = [self._crop(index, chance, stride) for index in shown]
         images, targets = (torch.cat(own) for own in zip(*crops, strict=True))
         # CutMix: a rectangle of one crop is pasted on another, which limits overfitting.
         for index in np.flatnonzero(chance.random(size) < _MIX):

@@ -2,15 +2,16 @@
 
 import json
 import math
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from qd4v_core import runs
 from qd4v_core.data.decoding.bands import bands_in
@@ -34,9 +35,8 @@ from qd4v_core.storage import work_dirs
 from qd4v_core.storage.checkpoints import Checkpoints, Keeper, last_checkpoint, read_checkpoint
 from qd4v_core.storage.tensor_files import checksum, load_strictly
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.pixels.segmenter import Segmenter
 from qd4v_dense.pixels.student import branch, small
-from qd4v_dense.pixels.student.training import Schedule
+from qd4v_dense.pixels.student.training import Schedule, Trainer
 from qd4v_dense.pixels.task.data import Masks
 from qd4v_dense.pixels.task.segmentation import Segmentation
 from qd4v_dense.pixels.task.store import Configured, load_segmenter
@@ -44,21 +44,9 @@ from qd4v_dense.pixels.task.store import Configured, load_segmenter
 _SAVE_SECONDS = 120
 _LOOK_EVERY = 25  # steps, on a GPU, where reading the loss waits for all the queued work
 
-
-class Distiller(Protocol):
-    """Each kind of student has one. A checkpoint holds `trained` and `optimiser`."""
-
-    student: Segmenter
-    schedule: Schedule
-
-    @property
-    def trained(self) -> nn.Module: ...
-
-    @property
-    def optimiser(self) -> torch.optim.Optimizer: ...
-
-    def steps_from(self, first: int) -> Iterator[Tensor]:
-        """Yields each step's loss, at a moment when the state can be saved."""
+# A checkpoint holds its `trained` and its `optimiser`. Its `steps_from` yields each step's loss, at
+# a moment when those can be saved.
+Distiller = Trainer | branch.Distiller
 
 
 def distill_segmenter(
@@ -105,12 +93,16 @@ def distill_segmenter(
     held_out = _held_out(run, masks, labelled)
     labels_of.update(dict.fromkeys(pair.image for pair in held_out))
     teacher.model.to(device)
-    kind = small.Distiller if is_small else branch.Distiller
-    distiller: Distiller = kind(teacher, student.model.to(device), labels_of, schedule)
+    model = student.model.to(device)
+    distiller = (
+        Trainer(model, schedule)
+        if is_small
+        else branch.Distiller(teacher, model, labels_of, schedule)
+    )
     done = _resume(work_dir, distiller, identity) if resume else 0
 
     with work_dirs.own_run(work_dir, "distill", overwrite=overwrite, resume=resume) as folder:
-        name = student.model.backbone.extractor.sources[0]
+        name = model.backbone.extractor.sources[0]
         log.info(
             f"Teaching {name} to predict as {run} does, from {len(images)} images and the labels "
             f"of {len(labelled) or 'none'}, in {schedule.steps} steps on {device}."
@@ -121,7 +113,13 @@ def distill_segmenter(
         write_files(folder, task.config_files(student))
         checkpoints = Checkpoints(folder)
         if done < schedule.steps or checkpoints.exist():
-            _teach(distiller, done, checkpoints.keeper(identity), Processes(device))
+            with tempfile.TemporaryDirectory() as scratch:
+                if isinstance(distiller, Trainer):
+                    targets = small.targets_of(teacher, labels_of, Path(scratch), schedule.flip)
+                    steps = distiller.steps_from(done, targets)
+                else:
+                    steps = distiller.steps_from(done)
+                _teach(distiller, steps, done, checkpoints.keeper(identity))
         student.record["identity"] = identity
         student.record["fit"]["distilled"] = {
             "from": teacher.model.fuser.names,
@@ -193,12 +191,12 @@ def _resume(work_dir: Path, distiller: Distiller, identity: Mapping[str, Any]) -
         return 0
     finished = load_segmenter(work_dir)
     runs.require_same(work_dir, finished.record["identity"], identity, ())
-    distiller.student.load_state_dict(finished.model.state_dict())
+    distiller.model.load_state_dict(finished.model.state_dict())
     return distiller.schedule.steps
 
 
-def _teach(distiller: Distiller, done: int, keeper: Keeper, processes: Processes) -> None:
-    steps = distiller.steps_from(done)
+def _teach(distiller: Distiller, steps: Iterator[Tensor], done: int, keeper: Keeper) -> None:
+    processes = Processes(distiller.model.device)
     last = distiller.schedule.steps
     with stopping_cleanly() as stop, bar("Distilling", last, done) as shown:
         for step, loss in enumerate(steps, done + 1):

@@ -1,8 +1,6 @@
 """Builds the small student as a segmenter, and has the teacher give its targets."""
 
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +20,6 @@ from qd4v_dense.pixels.passes import fit_fusion
 from qd4v_dense.pixels.segmenter import Segmenter
 from qd4v_dense.pixels.student.crops import Targets
 from qd4v_dense.pixels.student.head import PyramidHead
-from qd4v_dense.pixels.student.training import Schedule, Trainer
 from qd4v_dense.pixels.task.config_files import copied
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.reading import labelled_views
@@ -66,37 +63,10 @@ def calibrate(student: Configured, held_out: Sequence[Pair]) -> None:
         student.record["fit"]["calibration"] = record["calibration"]
 
 
-class Distiller:
-    """The teacher sees each image once, and its targets wait in a temporary folder."""
-
-    def __init__(
-        self,
-        teacher: Configured,
-        student: Segmenter,
-        images: Mapping[Path, Pair | None],
-        schedule: Schedule,
-    ) -> None:
-        self.teacher, self.student, self.images, self.schedule = teacher, student, images, schedule
-        self.trainer = Trainer(student, schedule)
-        self.trained = self.trainer.trained
-        self.optimiser = self.trainer.optimiser
-
-    def steps_from(self, first: int) -> Iterator[Tensor]:
-        """The teacher's part is done by the time that this returns."""
-        with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            targets = targets_of(self.teacher, self.images, folder, self.schedule.flip)
-            return self._steps(first, targets, stack.pop_all())
-
-    def _steps(self, first: int, targets: Targets, cleaning: ExitStack) -> Iterator[Tensor]:
-        with cleaning:
-            yield from self.trainer.steps_from(first, targets)
-
-
 def targets_of(
     teacher: Configured, images: Mapping[Path, Pair | None], folder: Path, flip: bool
 ) -> Targets:
-    """`images` has the labels of those that have any."""
+    """The teacher sees each image once. `images` has the labels of those that have any."""
     predictor = Predictor(teacher)
     targets = Targets(folder, teacher.model.num_classes, flip)
     for path, pair in progress(images.items(), "Predicting with the teacher"):

@@ -19,16 +19,18 @@ from qd4v_core.exporting.runtime import INPUT, Outputs
 from qd4v_core.pipeline.task import Options
 from qd4v_core.progress import log
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.data.sizing import Sizing
 from qd4v_dense.exporting.pixel_tiles import in_tiles
 from qd4v_dense.pixels.fusion import as_probabilities
 from qd4v_dense.pixels.grids import resize
 from qd4v_dense.pixels.probabilities import Calibrator
 from qd4v_dense.pixels.scores import summarise, tally
 from qd4v_dense.pixels.segmenter import Segmenter
+from qd4v_dense.pixels.task.config_files import Config
 from qd4v_dense.pixels.task.data import Masks
 from qd4v_dense.pixels.task.predictor import Predictor
+from qd4v_dense.pixels.task.sizing import limit_in
 from qd4v_dense.pixels.task.store import Configured
+from qd4v_dense.pixels.views import SizeLimit
 
 _TOLERANCE = 0.01
 
@@ -43,8 +45,7 @@ class ExportedSegmenter:
             log.warning("The run slides windows, but the exported model reads images whole.")
         model.windows = None
         model.backbone.amp = False
-        resizing = steps[0] if steps else None
-        traced = _Traced(copy.deepcopy(model), resizing, self.predictor.calibrator)
+        traced = _Traced(copy.deepcopy(model), steps, self.predictor.calibrator)
         self.module: nn.Module = traced
         self.axes: Mapping[str, Mapping[int, str]] = {
             INPUT: {0: "batch", 1: "height", 2: "width"},
@@ -75,24 +76,18 @@ class _Traced(nn.Module):
     tensor, so nothing here may branch on one.
     """
 
-    def __init__(
-        self, model: Segmenter, resizing: Mapping[str, Any] | None, calibrator: Calibrator
-    ) -> None:
+    def __init__(self, model: Segmenter, steps: Sequence[Config], calibrator: Calibrator) -> None:
         super().__init__()
-        self.model, self.resizing, self.calibrator = model, resizing, calibrator
-        longest = _longest_side(resizing)
+        self.model, self.steps, self.calibrator = model, steps, calibrator
+        longest = _longest_side(steps)
         self.tiled = longest is None or model.tiling.cuts((longest, longest))
 
-    def forward(self, image: Any) -> tuple[Tensor, ...]:
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         size = image.shape[1:3]
-        step = self.resizing
-        if step is not None:
-            sides = _working_size(torch.stack(list(size)).double(), step).long()
-            if step["type"] == "Resize":
-                image = resize(image.permute(0, 3, 1, 2).float(), [sides[0], sides[1]])
-                image = image.round().permute(0, 2, 3, 1)
-            elif not _keeps_every_size(step):
-                image = bilinear(image, sides)
+        if limit := limit_in(self.steps):
+            image = _limited(image, limit)
+        elif self.steps:
+            image = _resized(image, self.steps[0])
         if self.tiled:
             logits, marks = in_tiles(self._segment, image, self.model.tiling)
         else:
@@ -106,37 +101,35 @@ class _Traced(nn.Module):
         return self.model.fused(self.model.normalise(image.permute(0, 3, 1, 2)))
 
 
-def _sizing(step: Mapping[str, Any]) -> Sizing | None:
-    return Sizing(**step["learnt"]) if step.get("learnt") else None
+def _longest_side(steps: Sequence[Config]) -> int | None:
+    """Of any image after these steps, if there is a limit."""
+    if (limit := limit_in(steps)) is None:
+        return int(np.max(steps[0]["scale"])) if steps else None
+    if limit.learnt is None:
+        return limit.max_side
+    return limit.learnt.seen_side if limit.learnt.whole_scenes else None
 
 
-def _keeps_every_size(step: Mapping[str, Any]) -> bool:
-    sizing = _sizing(step)
-    return sizing is not None and not sizing.whole_scenes and sizing.factor(1) == 1
+def _limited(image: Any, limit: SizeLimit) -> Tensor:
+    """As `view_of` does."""
+    sizing = limit.learnt
+    if sizing and not sizing.whole_scenes and sizing.factor(1) == 1:  # it keeps every size
+        return image
+    sides: Any = torch.stack(list(image.shape[1:3])).double()
+    factor = sizing.factor(sides.max()) if sizing else (limit.max_side / sides.max()).clamp(max=1)
+    return bilinear(image, (sides * factor).float().round().clamp(min=1).long())
 
 
-def _longest_side(step: Mapping[str, Any] | None) -> int | None:
-    """Of any image after this step, if it has a limit."""
-    if step is None:
-        return None
-    if step["type"] == "Resize":
-        return int(np.max(step["scale"]))
-    if (sizing := _sizing(step)) is None:
-        return step["max_side"]
-    return sizing.seen_side if sizing.whole_scenes else None
-
-
-def _working_size(sides: Tensor, step: Mapping[str, Any]) -> Any:
-    if step["type"] == "QDLimitSize":
-        sizing = _sizing(step)
-        longer = sides.max()
-        factor = sizing.factor(longer) if sizing else (step["max_side"] / longer).clamp(max=1)
-        return (sides * factor).float().round().clamp(min=1)
+def _resized(image: Any, step: Config) -> Tensor:
+    """As mmcv's ``Resize`` does."""
+    sides = torch.stack(list(image.shape[1:3])).double()
     scale = sides.new_tensor(step["scale"]).expand(2)
-    if not step.get("keep_ratio"):
-        return scale.flip(0)
-    factor = torch.minimum(scale.max() / sides.max(), scale.min() / sides.min())
-    return (sides * factor + 0.5).floor()
+    if step.get("keep_ratio"):
+        factor = torch.minimum(scale.max() / sides.max(), scale.min() / sides.min())
+        size: Any = (sides * factor + 0.5).floor().long()
+    else:
+        size = scale.flip(0).long()
+    return resize(image.permute(0, 3, 1, 2).float(), [size[0], size[1]]).round().permute(0, 2, 3, 1)
 
 
 def _require_exportable(model: Segmenter, steps: Sequence[Options]) -> None:

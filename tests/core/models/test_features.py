@@ -58,14 +58,15 @@ def literally(extractor, images):
     return {i: [maps[x.name] for x in own.levels] for i, own in enumerate(extractor.feature_info)}
 
 
-def test_the_maps_are_as_described_and_as_the_stages_give_them(extractor):
+def test_the_maps_are_as_described_and_as_the_stages_give_them(extractor, request):
     found = extractor(IMAGES)
     torch.testing.assert_close(found, literally(extractor, IMAGES), **CLOSE)
     for index, member in enumerate(extractor.feature_info):
         shapes = [(2, x.channels, 64 // x.stride, 96 // x.stride) for x in member.levels]
         assert [x.shape for x in found[index]] == shapes
         last = extractor.compute(extractor.prepare(IMAGES), [member.last])[member.last]
-        assert extractor.pool(index, last).shape == (2, member.width)
+        if "chosen branches" not in request.node.name:  # which keep only their maps
+            assert extractor.poolers[index](last).shape == (2, member.width)
         assert member.levels[-1].name in [x.name for x in extractor.deeper_than(DEEPEST - 1)]
 
 
