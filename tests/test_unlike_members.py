@@ -9,7 +9,7 @@ import qd4v
 pytestmark = pytest.mark.lengthy
 
 USERS = (
-    *("qd4v_dense.seg.backbone", "qd4v_dense.det.backbone"),
+    *("qd4v_dense.pixels.backbone", "qd4v_dense.det.backbone"),
     *("qd4v_tools.readout.preparation", "qd4v_tools.readout.store"),
 )
 
@@ -22,6 +22,7 @@ def flags(monkeypatch, backbone, tmp_path):
 
 
 def assert_scores_again(metrics, run):
+    assert metrics["branches"] == Unlike().names
     assert len({*metrics["members"], metrics["baseline"]}) > 1
     assert qd4v.evaluate(run)["scores"] == metrics["scores"]
 
