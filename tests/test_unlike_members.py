@@ -8,10 +8,7 @@ import qd4v
 
 pytestmark = pytest.mark.lengthy
 
-USERS = (
-    *("qd4v_dense.pixels.backbone", "qd4v_dense.det.backbone"),
-    *("qd4v_tools.readout.preparation", "qd4v_tools.readout.store"),
-)
+USERS = ("qd4v_dense.pixels.backbone", "qd4v_dense.det.backbone", "qd4v_tools.readout.model")
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ COUNT_PASSES = """
 import sys, torch
 from qd4v_core.models.bank import Bank
 from qd4v_core.models.loading import load_extractor
+from qd4v_core.parallel.processes import Processes
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.sources import Source
 from qd4v_tools.readout.data.views import View
@@ -26,7 +27,8 @@ passes = []
 torch.nn.modules.module.register_module_forward_hook(lambda *_: passes.append(1))
 extractor = load_extractor(sys.argv[1]).eval()
 data = Source.parse(sys.argv[2]).read()
-FeatureCache(extractor, View(32, "whole"), Settings(), torch.device("cpu")).of(data, [POOLED])
+cache = FeatureCache(extractor, View(32, "whole"), Settings(), Processes(torch.device("cpu")))
+cache.of(data, [POOLED])
 print(bool(passes))
 passes.clear()
 inputs = extractor.prepare(torch.ones(1, 3, 32, 32))
