@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from qd4v_core.errors import InputError, require
+from qd4v_core.errors import InputError
 from qd4v_core.models.defaults import PRESETS
 from qd4v_core.progress import listening, log
 from qd4v_tools.console import Parser, PathLike, find_config, run_command, split_options
@@ -79,28 +79,23 @@ def train_det(
     with join_processes(device) as processes:
         with processes.together():
             launch.check(processes)
-            if config is None and resume and runs.is_run_of(run, task.command):
-                config = run / "config.yaml" if (run / "config.yaml").is_file() else None
-            if config is None:
+            stored = run / "config.yaml"
+            if config is None and resume and runs.is_run_of(run, task.command) and stored.is_file():
+                config = stored
+            elif config is None:
                 config = DEFAULT_CONFIG
                 log.info(f"No config is named, so using configs/{config}.")
             count = processes.count * launch.count
             settings = task.configure(find_config(config), options, processes.device, count)
-            has_folds = settings.cfg.QD4V.DATA.FOLDS > 0
-            require(
-                num_machines == 1 or not has_folds, "--num-machines", num_machines, "1 with --folds"
-            )
             if count > 1 and processes.main:  # the data is read once, for all
                 resumed = check_work_dir(task, settings, run, overwrite=overwrite, resume=resume)
                 with all_at_once():
                     settings = replace(settings, data=task.open(settings, resumed))
         settings = processes.collect(settings)[0]
         work = partial(_train, settings, run, imports, overwrite=overwrite, resume=resume)
-        return (
-            work(processes)
-            if launch.count == 1
-            else start_processes(work, launch, processes.device)
-        )
+        if launch.count > 1:
+            return start_processes(work, launch, processes.device)
+        return work(processes)
 
 
 def _train(

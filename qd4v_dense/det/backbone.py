@@ -9,6 +9,7 @@ from detectron2.config import CfgNode
 from detectron2.layers import ShapeSpec
 from detectron2.modeling import BACKBONE_REGISTRY, FPN, Backbone
 from detectron2.modeling.backbone.fpn import LastLevelMaxPool, LastLevelP6P7
+from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -156,17 +157,6 @@ def shapes_of(levels: Mapping[str, Level]) -> dict[str, ShapeSpec]:
     return {
         name: ShapeSpec(channels=x.channels, stride=int(x.stride)) for name, x in levels.items()
     }
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, factor: float) -> Tensor:
-        ctx.factor = factor
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
-        return grad_output * ctx.factor, None
 
 
 def _choose(branches: str, extractor: FeatureExtractor) -> list[int]:

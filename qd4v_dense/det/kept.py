@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from qd4v_core.models.features import Maps
+from qd4v_core.parallel.processes import Processes
 
 STEPS = 16  # in a standard deviation, so values beyond 8 of them are cut off
 
@@ -24,7 +25,6 @@ class Quantiser(nn.Module):
     def __init__(self, channels: Mapping[str, int]) -> None:
         super().__init__()
         self.channels = dict(sorted(channels.items()))
-        self.shared = True  # every process measures at once, and takes the first one's statistics
         self.register_buffer("measured", torch.tensor(False))
         self.register_buffer("mean", torch.zeros(sum(channels.values())))
         self.register_buffer("deviation", torch.ones(sum(channels.values())))
@@ -35,12 +35,12 @@ class Quantiser(nn.Module):
         return dict(zip(self.channels, zip(*own, strict=True), strict=True))
 
     def measure(self, samples: Iterable[Maps]) -> None:
+        """In every process at once. All take the first one's statistics."""
         each = [
             torch.cat([_moments(maps[name]) for name in self.channels], dim=1) for maps in samples
         ]
         moments = torch.stack(each).mean(dim=0)
-        if self.shared and distributed.is_available() and distributed.is_initialized():
-            distributed.broadcast(moments, 0)
+        Processes.current(moments.device).broadcast([moments])
         self.mean.copy_(moments[0])
         self.deviation.copy_((moments[1] - moments[0] ** 2).clamp(min=0).sqrt())
         for _, deviation in self.statistics().values():

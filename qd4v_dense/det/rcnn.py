@@ -17,6 +17,7 @@ from qd4v_core.errors import require
 from qd4v_core.models.features import Compute, FeatureExtractor, Maps
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.boxes.keypoints import read_heatmaps
+from qd4v_dense.boxes.shape_votes import Vote
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, shapes_of
 from qd4v_dense.det.branch import BranchDetector
@@ -27,11 +28,14 @@ BatchedInputs = Sequence[Mapping[str, Any]]
 PLAINLY: Compute = FeatureExtractor.compute  # in place of a bank's, which keeps the frozen maps
 
 
-class Found(NamedTuple):
-    """In one image: the fused objects, and each branch's own."""
+class Detected(NamedTuple):
+    """In one image: the fused objects, and each branch's own. An image that a fusion is fitted on
+    may also have `votes` on some of its objects.
+    """
 
     fused: Detections
     branches: list[Detections]
+    votes: Sequence[Vote] = ()
 
 
 @META_ARCH_REGISTRY.register()
@@ -109,13 +113,13 @@ class QDRCNN(nn.Module):
         sizes = map(_output_size, inputs)
         return [
             {"instances": _instances(fused, size), "outputs": [_instances(x, size) for x in each]}
-            for (fused, each), size in zip(self.detect(inputs), sizes, strict=True)
+            for (fused, each, _), size in zip(self.detect(inputs), sizes, strict=True)
         ]
 
     @torch.no_grad()
     def detect(
         self, inputs: BatchedInputs, each: bool = True, compute: Compute = PLAINLY
-    ) -> list[Found]:
+    ) -> list[Detected]:
         """Masks stay within their boxes. Without `each`, only the fused objects get masks and
         keypoints.
         """
@@ -128,7 +132,7 @@ class QDRCNN(nn.Module):
             fused = self._with_shapes(self.fusion(own), features, scale, None)
             if each:
                 own = [self._with_shapes(x, features, scale, i) for i, x in enumerate(own)]
-            found.append(Found(fused, own))
+            found.append(Detected(fused, own))
         return found
 
     @torch.no_grad()
@@ -153,26 +157,26 @@ class QDRCNN(nn.Module):
     def measure(self, entries: Iterable[Mapping[str, Any]], compute: Compute = PLAINLY) -> None:
         """The statistics that quantising needs, from these inputs, unless they are known."""
         if self.quantiser is not None and not self.quantiser.measured:
+            each = (self.images_of([entry]).tensor for entry in entries)
             self.quantiser.measure(
-                self._start(self.images_of([entry]), compute) for entry in entries
+                self.backbone.start(images, self._wanted, self.dtype, compute) for images in each
             )
 
     def frozen_maps(self, entry: Mapping[str, Any], compute: Compute = PLAINLY) -> Maps:
         """All that later layers read of one input, which is padded as it would be alone."""
-        return self._quantised(self._start(self.images_of([entry]), compute))
+        return self._frozen(self.images_of([entry]), compute)
 
     def maps_of(self, images: ImageList, started: Maps | None = None) -> Maps:
         """The levels that the detectors read, perhaps from the images' `frozen_maps`."""
-        started = self._quantised(self._start(images)) if started is None else started
-        maps = self.backbone.finish(started, self._wanted, images.tensor.shape[2:])
+        maps = self.backbone.finish(
+            started or self._frozen(images, PLAINLY), self._wanted, images.tensor.shape[2:]
+        )
         if self.quantiser is None:
             return maps
         return {name: x.to(self.dtype).mul_(1 / STEPS) for name, x in maps.items()}
 
-    def _start(self, images: ImageList, compute: Compute = PLAINLY) -> Maps:
-        return self.backbone.start(images.tensor, self._wanted, self.dtype, compute)
-
-    def _quantised(self, maps: Maps) -> Maps:
+    def _frozen(self, images: ImageList, compute: Compute) -> Maps:
+        maps = self.backbone.start(images.tensor, self._wanted, self.dtype, compute)
         return maps if self.quantiser is None else self.quantiser(maps)
 
     def _run(
@@ -185,7 +189,7 @@ class QDRCNN(nn.Module):
             started = _join([entry["maps"] for entry in inputs])
         else:
             images = self.images_of(inputs)
-            started = self._quantised(self._start(images, compute))
+            started = self._frozen(images, compute)
         maps = self.maps_of(images, started)
         return [
             detector(images, {level: maps[x] for level, x in reads.items()}, truth, self.dtype)

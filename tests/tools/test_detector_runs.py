@@ -15,8 +15,8 @@ from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.task import trainer
 from qd4v_dense.det.task.presets import preset_values
+from qd4v_dense.det.task.scale import sizes_for_boxes
 from qd4v_dense.det.task.settings import read_config, variant
-from qd4v_dense.det.task.sizing import sizes_for_boxes
 from qd4v_tools.scenes import write_voc_scenes
 
 pytestmark = pytest.mark.lengthy

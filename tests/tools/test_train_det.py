@@ -23,8 +23,8 @@ from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det import add_qd4v_config
 from qd4v_dense.det.data import batches
 from qd4v_dense.det.task import trainer
+from qd4v_dense.det.task.scale import sizes_for_boxes
 from qd4v_dense.det.task.settings import read_config, variant
-from qd4v_dense.det.task.sizing import sizes_for_boxes
 from qd4v_tools.cli import main
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.predict import predict

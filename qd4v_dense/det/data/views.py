@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
+from detectron2.data.build import trivial_batch_collator
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
@@ -58,14 +59,10 @@ class ViewReader(Dataset[Any]):
             None,
             sampler=sampler,
             num_workers=workers,
-            collate_fn=_same,
+            collate_fn=trivial_batch_collator,
             generator=torch.Generator(),
         )
         for entry in loader:
             if isinstance(entry, InputError):
                 raise entry
             yield entry
-
-
-def _same(entry: Any) -> Any:
-    return entry

@@ -40,18 +40,16 @@ from qd4v_core.reporting.score_tables import branch_titles
 from qd4v_core.storage.upgrades import subsets_by_weight
 from qd4v_dense.boxes.scores import BoxScores
 from qd4v_dense.data.boxes.data import require_boxes, require_trainable
-from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import bands_of, sources_of
 from qd4v_dense.det.data.batches import Batches
+from qd4v_dense.det.rcnn import Detected
 from qd4v_dense.det.task import preparation
-from qd4v_dense.det.task.checkpoints import read_checkpoint
 from qd4v_dense.det.task.costs import seconds_needed
 from qd4v_dense.det.task.export import ExportedDetector
 from qd4v_dense.det.task.fitting import fit_final, fit_fold
-from qd4v_dense.det.task.inference import Detected, detect_all
+from qd4v_dense.det.task.inference import detect_all
 from qd4v_dense.det.task.predictor import Predictor
-from qd4v_dense.det.task.pruning import keep_detectors
 from qd4v_dense.det.task.reading import (
     BoxSet,
     data_name,
@@ -64,11 +62,16 @@ from qd4v_dense.det.task.review import audit_boxes, look_at
 from qd4v_dense.det.task.settings import (
     DEFAULT_CONFIG,
     configure,
-    for_processes,
     keys_given,
     variant,
 )
-from qd4v_dense.det.task.store import Detector, restore_detector, store_detector
+from qd4v_dense.det.task.store import (
+    Detector,
+    keep_detectors,
+    read_checkpoint,
+    restore_detector,
+    store_detector,
+)
 from qd4v_dense.det.task.voting import with_votes
 
 _WORTH_TIMING = 50  # iterations
@@ -98,7 +101,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         self, config: Path | None, options: Options, device: torch.device, processes: int = 1
     ) -> Settings:
         config = config or DEFAULT_CONFIG
-        cfg = for_processes(configure(config, options, device), processes)
+        cfg = configure(config, options, device, processes)
         return Settings(cfg, config, keys_given(config, options))
 
     def inputs(self, settings: Settings) -> Inputs:
@@ -257,24 +260,14 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         keys = (f"QD4V.DATA.{name}" for name in _READ_BY)
         return {key: config[key] for key in keys if config.get(key)}
 
-    def inspect(
-        self,
-        model: Detector,
-        data: BoxSet,
-        items: Sequence[GroundTruth],
-        resources: Resources[Detected],
-    ) -> list[Detections]:
-        found = detect_all(model.model, model.cfg, items, resources, each=False)
-        return [own.fused for own in found]
-
     def audit(
         self,
         model: Detector,
         data: BoxSet,
         items: Sequence[GroundTruth],
-        seen: Sequence[Detections],
+        seen: Sequence[Detected],
     ) -> Audit:
-        return audit_boxes(model, data.splitter.names(items), items, seen)
+        return audit_boxes(model, data.splitter.names(items), items, [own.fused for own in seen])
 
     def looker(
         self, model: Detector, device: torch.device, bank: Bank

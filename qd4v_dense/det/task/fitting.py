@@ -7,22 +7,22 @@ from dataclasses import replace
 import torch
 from detectron2.config import CfgNode
 
+from qd4v_core import runs
 from qd4v_core.data.parts import Parts
 from qd4v_core.pipeline.task import Record, Resources
 from qd4v_core.progress import log
-from qd4v_core.storage.checkpoints import Checkpoints
+from qd4v_core.storage.checkpoints import FORMAT, Checkpoints, encode_checkpoint
 from qd4v_dense.boxes.fitting import HeldOut, fit_fusion
+from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.data.prelabels.origin import CLASS_NUMBERS
 from qd4v_dense.det.config import tiling_of
-from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.checkpoints import load_weights, read_checkpoint
+from qd4v_dense.det.rcnn import QDRCNN, Detected
 from qd4v_dense.det.task.curve import learning_curve
-from qd4v_dense.det.task.inference import Detected, detect_all
-from qd4v_dense.det.task.kept_folds import KeptFold
+from qd4v_dense.det.task.inference import detect_all
 from qd4v_dense.det.task.reading import BoxSet
 from qd4v_dense.det.task.settings import Values, variant
-from qd4v_dense.det.task.store import Detector
+from qd4v_dense.det.task.store import Detector, load_weights, read_checkpoint
 from qd4v_dense.det.task.trainer import train
 from qd4v_dense.det.task.voting import with_votes
 
@@ -34,7 +34,7 @@ def fit_final(
     model = _copy_of(built.model)
     cfg, path = built.cfg, built.resume_from
     if path is not None and built.done == cfg.SOLVER.MAX_ITER:
-        load_weights(model, read_checkpoint(path), path)
+        load_weights(model, read_checkpoint(path)["model"], path)
     else:
         train(cfg, model, parts, resources, path)
         path = resources.checkpoints.last()
@@ -60,18 +60,33 @@ def fit_final(
 def fit_fold(
     built: Detector, parts: Parts[GroundTruth], resources: Resources[Detected]
 ) -> Detector:
-    """A fold that the run has kept is only read."""
+    """The run keeps what it learns, which serves again with the same images and identity."""
     model = _copy_of(built.model)
     cfg = variant(built.cfg, _fold_schedule(built.cfg))
-    kept = KeptFold(resources, parts.fit)
-    if kept.load(model):
+    folder = resources.checkpoints.folder(runs.FOLDS)
+    path = folder.path / f"fold_{resources.fold}.pth"
+    identity = {**resources.identity, "the fold's digest": fingerprint_boxes(parts.fit)}
+    kept = read_checkpoint(path) if path.is_file() else None
+    if kept is not None and kept["qd4v"].get("identity") == identity:
         log.info("This fold was trained before, and is only scored again.")
+        load_weights(model, {**model.state_dict(), **kept["model"]}, path)
     else:
         with Checkpoints.temporary() as scratch:
             train(cfg, model, parts, replace(resources, checkpoints=scratch))
         if resources.processes.main:
-            kept.save(model)
+            header = {"format": FORMAT, "identity": identity}
+            folder.write(path.name, encode_checkpoint({"model": _learnt(model), "qd4v": header}))
     return Detector(model, cfg, {"fit": _fuse_on_held_out(cfg, model, parts.held_out, resources)})
+
+
+def _learnt(model: QDRCNN) -> dict[str, torch.Tensor]:
+    """All but the backbone's frozen tensors, which are most of the model."""
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    return {
+        name: tensor
+        for name, tensor in model.state_dict().items()
+        if name in trained or not name.startswith("backbone.")
+    }
 
 
 def _copy_of(model: QDRCNN) -> QDRCNN:

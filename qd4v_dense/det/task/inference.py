@@ -1,7 +1,6 @@
 """Runs a QDRCNN over images: whole or, if they are large, in tiles."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
@@ -12,23 +11,11 @@ from qd4v_core.models.features import Compute
 from qd4v_core.parallel.prefetching import ahead
 from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import progress
-from qd4v_dense.boxes.shape_votes import Vote
-from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.data.schedule import resized
 from qd4v_dense.det.data.views import model_input
-from qd4v_dense.det.rcnn import PLAINLY, QDRCNN
-
-
-class Detected(NamedTuple):
-    """In one image: the fused objects, and each branch's own. An image that a fusion is fitted on
-    may also have `votes` on some of its objects.
-    """
-
-    fused: Detections
-    branches: list[Detections]
-    votes: Sequence[Vote] = ()
+from qd4v_dense.det.rcnn import PLAINLY, QDRCNN, Detected
 
 
 def working_size(cfg: CfgNode, size: tuple[int, int]) -> tuple[int, int]:
@@ -48,7 +35,7 @@ def detect_whole(
     """In one pass, with results on the CPU. The detector sees the images at this `size`."""
     inputs = [model_input(x, size or working_size(cfg, x.size), cfg.INPUT.FORMAT) for x in images]
     found = model.detect(inputs, each, compute)
-    return [Detected(fused.cpu(), [own.cpu() for own in branches]) for fused, branches in found]
+    return [Detected(fused.cpu(), [own.cpu() for own in branches]) for fused, branches, _ in found]
 
 
 def detect_in_tiles(

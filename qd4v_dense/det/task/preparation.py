@@ -26,12 +26,11 @@ from qd4v_dense.det.backbone import SPEC_PREFIX
 from qd4v_dense.det.config import tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.checkpoints import load_weights, read_checkpoint
 from qd4v_dense.det.task.crowding import CAP, most_at_once, raised_cap
 from qd4v_dense.det.task.presets import log_preset, preset_values
-from qd4v_dense.det.task.scale import learnt_scale, log_scale, usual_tiles
+from qd4v_dense.det.task.scale import learnt_scale, log_scale, sizes_for_boxes, usual_tiles
 from qd4v_dense.det.task.settings import Values, variant
-from qd4v_dense.det.task.sizing import sizes_for_boxes
+from qd4v_dense.det.task.store import load_weights, read_checkpoint
 from qd4v_dense.det.task.trainer import build_optimiser
 
 # These say where things are, or what happens after training, or how other keys were chosen.
@@ -79,7 +78,7 @@ def starting_model(cfg: CfgNode, config: Path) -> QDRCNN:
         model = QDRCNN(cfg)
         if cfg.MODEL.WEIGHTS:
             path = Path(cfg.MODEL.WEIGHTS)
-            load_weights(model, read_checkpoint(path), path)
+            load_weights(model, read_checkpoint(path)["model"], path)
     return model
 
 
@@ -104,14 +103,10 @@ def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[Groun
 
 @contextmanager
 def on_trial(model: QDRCNN) -> Iterator[None]:
-    """The statistics that steps inside gather are this process's own, and are forgotten."""
+    """The statistics that steps inside gather are forgotten."""
     buffers = [x for own in (model.detectors, model.quantiser) if own for x in own.buffers()]
     state = [x.clone() for x in buffers]
-    if model.quantiser:
-        model.quantiser.shared = False
     yield
-    if model.quantiser:
-        model.quantiser.shared = True
     for buffer, before in zip(buffers, state, strict=True):
         buffer.copy_(before)
 

@@ -1,4 +1,4 @@
-"""Settles how an image of any size is seen at the scale that the detector learnt."""
+"""The scale at which a detector learns, and how an image of any size is then seen at it."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +22,7 @@ _ABOVE = "QD4V.TILES.ABOVE"
 _ZOOM = "QD4V.TILES.ZOOM"
 _ZOOMS = "QD4V.TILES.ZOOMS"
 _LEAST_TILE = 64
+_LARGEST = 800  # pixels on the shorter side, to which small boxes may raise a plain detector
 
 
 def usual_size(truths: Sequence[GroundTruth]) -> tuple[int, int]:
@@ -98,11 +99,38 @@ def _zoom(cfg: CfgNode, size: tuple[int, int]) -> float:
     return min(cfg.INPUT.MIN_SIZE_TEST / min(size), cfg.INPUT.MAX_SIZE_TEST / max(size))
 
 
+def _sides(boxes: np.ndarray) -> np.ndarray:
+    return np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
+
+
 def _are_whole_scenes(truths: Sequence[GroundTruth]) -> bool:
-    extents = []
-    for truth in truths:
-        boxes = truth.boxes[~truth.crowd]
-        if len(boxes):
-            sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
-            extents.append((max(truth.size), float(np.median(sides))))
+    extents = [
+        (max(truth.size), float(np.median(_sides(truth.boxes[~truth.crowd]))))
+        for truth in truths
+        if not truth.crowd.all()
+    ]
     return are_whole_scenes([max(truth.size) for truth in truths], extents)
+
+
+def sizes_for_boxes(cfg: CfgNode, truths: Sequence[GroundTruth]) -> Values:
+    """The config's sizes, enlarged until three boxes in four reach its smallest anchor."""
+    sizes = cfg.INPUT
+    anchor = np.min(cfg.MODEL.ANCHOR_GENERATOR.SIZES)
+    sides = np.concatenate([_sides(x.boxes) * _zoom(cfg, x.size) for x in truths])
+    small = float(np.quantile(sides, 0.25))
+    own = float(np.median([min(x.size) for x in truths]))
+    wanted = min(sizes.MIN_SIZE_TEST * anchor / small, own, _LARGEST)
+    factor = max(1, 32 * round(wanted / 32) / sizes.MIN_SIZE_TEST)
+    seen_at = round(factor * sizes.MIN_SIZE_TEST)
+    log.info(
+        f"Images are seen at {seen_at} pixels on the shorter side, where a quarter of the boxes "
+        f"are under {factor * small:.0f}. The four INPUT sizes override this."
+    )
+    if factor * small < anchor / 2 and own > seen_at:
+        log.warning("Boxes that small are hard to find. With no config, train-det tiles them.")
+    return {
+        "INPUT.MIN_SIZE_TRAIN": tuple(round(factor * side) for side in sizes.MIN_SIZE_TRAIN),
+        "INPUT.MIN_SIZE_TEST": seen_at,
+        "INPUT.MAX_SIZE_TRAIN": round(factor * sizes.MAX_SIZE_TRAIN),
+        "INPUT.MAX_SIZE_TEST": round(factor * sizes.MAX_SIZE_TEST),
+    }

@@ -113,10 +113,16 @@ def read_config(path: Path, options: Mapping[str, Any]) -> CfgNode:
     return variant(cfg, values)
 
 
-def configure(path: Path, options: Mapping[str, Any], device: torch.device) -> CfgNode:
+def configure(
+    path: Path, options: Mapping[str, Any], device: torch.device, processes: int
+) -> CfgNode:
     """All that can be settled and checked before the data is read."""
     cfg = read_config(path, options)
     check_config(cfg)
+    cfg = DefaultTrainer.auto_scale_workers(cfg, processes)
+    batch = cfg.SOLVER.IMS_PER_BATCH
+    expected = f"a multiple of the {processes} processes"
+    require(batch % processes == 0, "SOLVER.IMS_PER_BATCH", batch, expected)
     if cfg.SOLVER.AMP.ENABLED and device.type != "cuda":
         raise InputError("Detectron2's mixed precision needs a GPU. Leave out --amp.")
     require(-1 <= cfg.SEED < 2**32, "SEED", cfg.SEED, "from 0 to 2^32 - 1")
@@ -132,15 +138,6 @@ def configure(path: Path, options: Mapping[str, Any], device: torch.device) -> C
         log.warning(f"The data is {root}, so DATASETS ({some(list(map(str, named)))}) is not used.")
         values.update({"DATASETS.TRAIN": (), "DATASETS.TEST": ()})
     return variant(cfg, values)
-
-
-def for_processes(cfg: CfgNode, count: int) -> CfgNode:
-    """Scaled as ``SOLVER.REFERENCE_WORLD_SIZE`` asks."""
-    cfg = DefaultTrainer.auto_scale_workers(cfg, count)
-    batch = cfg.SOLVER.IMS_PER_BATCH
-    expected = f"a multiple of the {count} processes"
-    require(batch % count == 0, "SOLVER.IMS_PER_BATCH", batch, expected)
-    return cfg
 
 
 def keys_given(config: Path, options: Mapping[str, Any]) -> frozenset[str]:

@@ -1,15 +1,20 @@
-"""A detector, and how it is stored with all that rebuilding it needs."""
+"""A detector, how it is stored and read, and the smaller one that pruning makes of it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import torch
 from detectron2.config import CfgNode
+from torch import Tensor
 
 from qd4v_core import runs
+from qd4v_core.errors import InputError
 from qd4v_core.pipeline.task import Options, Record, Stored
 from qd4v_core.settings import flatten
-from qd4v_core.storage.checkpoints import FORMAT, encode_checkpoint
-from qd4v_core.storage.tensor_files import load_strictly
+from qd4v_core.storage import checkpoints
+from qd4v_core.storage.tensor_files import describe_faults, find_faults, load_strictly
 from qd4v_core.storage.upgrades import upgraded_detector_tensors
 from qd4v_dense.det.rcnn import QDRCNN
 from qd4v_dense.det.task.settings import default_config, variant
@@ -44,12 +49,27 @@ class Detector:
         return list(self.cfg.QD4V.DATA.CLASSES)
 
 
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    return checkpoints.read_checkpoint(path, "train-det", known_by="fusion.weights")
+
+
+def load_weights(model: QDRCNN, stored: Mapping[str, Tensor], path: Path) -> None:
+    """Strictly, where Detectron2 would only warn."""
+    tensors = upgraded_detector_tensors(stored, model.state_dict())
+    if faults := find_faults(model.state_dict(), tensors):
+        raise InputError(
+            f"{path} does not fit this detector: {describe_faults(faults)}. Pass its run's "
+            "config.yaml as the config, and data with the classes that it was trained on."
+        )
+    model.load_state_dict(tensors)
+
+
 def store_detector(detector: Detector) -> Stored:
     """For us, and as a checkpoint for Detectron2's own tools."""
     tensors = detector.model.state_dict()
-    checkpoint = {"qd4v": {"format": FORMAT}, **detector.training, "model": tensors}
+    checkpoint = {"qd4v": {"format": checkpoints.FORMAT}, **detector.training, "model": tensors}
     header = {"config": {**flatten(detector.cfg), **_NO_FILES}}
-    return Stored(tensors, header, {runs.D2_MODEL: encode_checkpoint(checkpoint)})
+    return Stored(tensors, header, {runs.D2_MODEL: checkpoints.encode_checkpoint(checkpoint)})
 
 
 def restore_detector(stored: Stored, path: Path) -> Detector:
@@ -60,3 +80,27 @@ def restore_detector(stored: Stored, path: Path) -> Detector:
     model = QDRCNN(cfg).eval()
     load_strictly(model, upgraded_detector_tensors(stored.tensors, model.state_dict()), path)
     return Detector(model, cfg, stored.header["record"])
+
+
+def keep_detectors(whole: Detector, subset: Options) -> Detector:
+    """Of a stored detector, and one of the subsets that were fitted with its fusion."""
+    old, names = whole.model, subset["branches"]
+    kept = [old.backbone.branch_names.index(name) for name in names]
+    cfg = variant(whole.cfg, {"QD4V.BRANCHES": ",".join(names).replace(" ", "")})
+    model = QDRCNN(cfg).eval()
+    model.backbone.extractor.copy_weights(old.backbone.extractor)
+    for detector, index in zip(model.detectors, kept, strict=True):
+        detector.load_state_dict(old.detectors[index].state_dict())
+    if model.quantiser is not None and old.quantiser is not None:
+        model.quantiser.copy_from(old.quantiser)
+    state = model.fusion.state_dict()
+    state |= {name: torch.tensor(subset[name]) for name in state if name in subset}
+    state |= {"overlap": old.fusion.overlap, "calibration": old.fusion.calibration[kept]}
+    model.fusion.load_state_dict(state)
+
+    fit = {
+        **whole.record["fit"],
+        "calibration": model.fusion.calibration.tolist(),
+        **{key: subset[key] for key in ("threshold", "class_calibration") if key in subset},
+    }
+    return Detector(model, cfg, {**whole.record, "fit": fit})

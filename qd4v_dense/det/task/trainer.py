@@ -12,28 +12,28 @@ from typing import Any
 import numpy as np
 import torch
 from detectron2.config import CfgNode
-from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer, hooks
+from detectron2.engine import AMPTrainer, HookBase, SimpleTrainer, create_ddp_model, hooks
 from detectron2.solver import LRMultiplier, build_lr_scheduler, get_default_optimizer_params
 from detectron2.solver.build import maybe_add_gradient_clipping
 from detectron2.utils import comm
 from detectron2.utils.events import CommonMetricPrinter, EventWriter, JSONWriter, TensorboardXWriter
-from torch.nn.parallel import DistributedDataParallel
 
 from qd4v_core import runs
 from qd4v_core.data.parts import Parts
 from qd4v_core.errors import InputError
 from qd4v_core.fitting.muon import Muon
+from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import bar, log
-from qd4v_core.stopping import stopping_cleanly
-from qd4v_core.storage.checkpoints import Checkpoints
+from qd4v_core.stopping import Stop, stopping_cleanly
+from qd4v_core.storage.checkpoints import Checkpoints, Keeper
 from qd4v_core.storage.ownership import Folder
 from qd4v_dense.boxes.precision import SCORES, Ranking
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.batches import Batches
-from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.checkpoints import CheckpointHook, load_weights, read_checkpoint
-from qd4v_dense.det.task.inference import Detected, detect_all
+from qd4v_dense.det.rcnn import QDRCNN, Detected
+from qd4v_dense.det.task.inference import detect_all
+from qd4v_dense.det.task.store import load_weights, read_checkpoint
 
 
 def build_optimiser(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
@@ -68,9 +68,7 @@ def train(
     processes, checkpoints = resources.processes, resources.checkpoints
     optimiser = build_optimiser(cfg, model)
     batches = Batches(cfg, model, parts.fit, bank=resources.bank)
-    wrapped: torch.nn.Module = model
-    if processes.count > 1:
-        wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+    wrapped = create_ddp_model(model, broadcast_buffers=False, device_ids=None)
     trainer = (AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer)(wrapped, batches, optimiser)
     scheduler = build_lr_scheduler(cfg, optimiser)
     if resume_from is not None:
@@ -79,15 +77,15 @@ def train(
         log.info(f"Keeping the backbone's maps for {batches.room} of {len(parts.fit)} images.")
     batches.extract()
 
-    trainer.register_hooks([_Seeds(cfg.SEED), hooks.IterationTimer()])
-    # Without its state, so that a resumed run takes the schedule that its config now gives.
-    trainer.register_hooks([hooks.CallbackHook(after_step=lambda t: _advance(t, scheduler))])
+    trainer.register_hooks(
+        [_Seeds(cfg.SEED), hooks.IterationTimer(), hooks.LRScheduler(scheduler=scheduler)]
+    )
     keeper = checkpoints.keeper(resources.identity)
     watch = partial(_watch, cfg, model, parts.held_out, resources)
     try:
         with _detectron2_log(checkpoints, processes.main), stopping_cleanly() as stop:
-            saving = CheckpointHook(model, keeper, cfg.SOLVER.CHECKPOINT_PERIOD, stop)
-            trainer.register_hooks([saving, hooks.CallbackHook(after_step=watch)])
+            save = partial(_save, model, keeper, cfg.SOLVER.CHECKPOINT_PERIOD, stop)
+            trainer.register_hooks([hooks.CallbackHook(after_step=x) for x in (save, watch)])
             if processes.main:
                 writers = _writers(checkpoints.folder(runs.D2_EVENTS), cfg.SOLVER.MAX_ITER)
                 trainer.register_hooks([_Bar(), hooks.PeriodicWriter(writers)])
@@ -118,27 +116,33 @@ def _detectron2_log(checkpoints: Checkpoints, is_main: bool) -> Iterator[None]:
 
 
 def _resume(path: Path, trainer: SimpleTrainer, model: QDRCNN, scheduler: LRMultiplier) -> int:
+    """With the learning rate and the schedule that the config now gives."""
     checkpoint = read_checkpoint(path)
-    load_weights(model, checkpoint, path)
-    state, first = checkpoint["trainer"], checkpoint["iteration"] + 1
+    load_weights(model, checkpoint["model"], path)
+    state = {**checkpoint["trainer"], "hooks": {}}
     state["optimizer"]["param_groups"] = trainer.optimizer.state_dict()["param_groups"]
     if isinstance(trainer, AMPTrainer):
         state.setdefault("grad_scaler", trainer.grad_scaler.state_dict())
     trainer.load_state_dict(state)
-    _set_lr(scheduler, first)
-    return first
-
-
-def _advance(trainer: SimpleTrainer, scheduler: LRMultiplier) -> None:
-    trainer.storage.put_scalar("lr", trainer.optimizer.param_groups[0]["lr"], smoothing_hint=False)
-    if trainer.iter + 1 < trainer.max_iter:
-        _set_lr(scheduler, trainer.iter + 1)
-
-
-def _set_lr(scheduler: LRMultiplier, iteration: int) -> None:
-    scheduler.last_epoch = iteration
-    for group, lr in zip(scheduler.optimizer.param_groups, scheduler.get_lr(), strict=True):
+    scheduler.last_epoch = checkpoint["iteration"] + 1
+    for group, lr in zip(trainer.optimizer.param_groups, scheduler.get_lr(), strict=True):
         group["lr"] = lr
+    return scheduler.last_epoch
+
+
+def _save(model: QDRCNN, keeper: Keeper, period: int, stop: Stop, trainer: SimpleTrainer) -> None:
+    """In every process, so that all stop at the same step. The first writes."""
+    processes = Processes.current(model.device)
+    keeper.accept()
+    final = trainer.iter + 1 == trainer.max_iter
+    stopping = stop.poll(processes)
+    if final and not all(weight.isfinite().all() for weight in model.parameters()):
+        raise FloatingPointError
+    if processes.main and (final or stopping or (trainer.iter + 1) % period == 0):
+        state = {"model": model.state_dict(), "trainer": trainer.state_dict()}
+        keeper.save(f"model_{trainer.iter:07d}.pth", {**state, "iteration": trainer.iter})
+    if final:
+        keeper.accept()
 
 
 def _watch(

@@ -17,8 +17,8 @@ from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import bands_of, tiling_of
 from qd4v_dense.det.data.views import model_input
-from qd4v_dense.det.rcnn import QDRCNN
-from qd4v_dense.det.task.inference import Detected, working_size
+from qd4v_dense.det.rcnn import QDRCNN, Detected
+from qd4v_dense.det.task.inference import working_size
 
 _MOST_MAPS = 4000  # of each branch: one for each mask, or for each keypoint
 _MOST_TILES = 8  # of an image
