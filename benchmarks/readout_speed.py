@@ -25,6 +25,7 @@ from sklearn.model_selection import PredefinedSplit
 
 from qd4v_core.devices import choose_device
 from qd4v_core.models.loading import load_extractor
+from qd4v_core.parallel.processes import Processes
 from qd4v_tools.readout.cache import FeatureCache
 from qd4v_tools.readout.data.dataset import Data
 from qd4v_tools.readout.data.sources import Source
@@ -139,7 +140,8 @@ def main() -> None:
     device, ensemble, kept = choose_device(args.device), load_extractor(args.backbone), []
     for path, frame in ((args.classes, "centre"), (args.keypoints, "whole")):
         data = Source(path).read()
-        found = FeatureCache(ensemble, View(224, frame), Settings(), device).of(data, [POOLED])
+        cache = FeatureCache(ensemble, View(224, frame), Settings(), Processes(device))
+        found = cache.of(data, [POOLED])
         kept.append((found[POOLED][-1].numpy(), data))
     classes, (features, data), where = kept[0], kept[1], str(device)
     complete = np.flatnonzero(np.isfinite(data.targets).all(axis=1))
