@@ -60,7 +60,7 @@ def label_by_hand(folder, key, names, count=4, outlines=False):
 
 def renamed(run, folder, change):
     detector = load_detector(run)
-    return save_changed(detector, {"QD4V.DATA.CLASSES": change(detector.classes)}, folder)
+    return save_changed(detector, {"QD4V.DATA.CLASSES": tuple(change(detector.classes))}, folder)
 
 
 @pytest.mark.parametrize("key", FORMATS)

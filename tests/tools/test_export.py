@@ -7,12 +7,12 @@ from box_samples import load_detector, save_changed
 from PIL import Image
 from readout_samples import write_colours, write_dots
 from samples import slow, tiny_defaults, tiny_ensemble
-from seg_samples import SCENES, SMALL_CROPS
+from seg_samples import SCENES, SMALL_CROPS, save_segmenter
 
 import qd4v
 from qd4v_core.models.loading import save_ensemble
 from qd4v_dense.pixels.task.predictor import Predictor
-from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.export import export
 from qd4v_tools.scenes import CLASSES, draw_scene
 from qd4v_tools.train_seg import train_seg
@@ -37,7 +37,7 @@ def assert_agrees(run, folder, sizes, share=0.999):
 
 def with_step(run, step):
     segmenter = load_segmenter(run)
-    segmenter.cfg.test_dataloader.dataset.pipeline[1] = step
+    segmenter.cfg["test_dataloader"]["dataset"]["pipeline"][1] = step
     save_segmenter(segmenter, run)
     return run
 

@@ -9,11 +9,12 @@ from box_samples import load_detector, save_changed
 from PIL import Image
 from pycocotools.coco import COCO
 from samples import write_image
+from seg_samples import save_segmenter
 
 import qd4v
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.masks.polygons import paint
-from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.predict import FORMATS
 
 NAMES = ["=1+1", "<b> & 'é\"", "no", "007", "a, b", "#: c"]
@@ -23,7 +24,7 @@ PLACES = {"voc": "JPEGImages", "labelme": ""}
 @pytest.fixture(scope="module")
 def oddly_named(seg_run, tmp_path_factory):
     segmenter, run = load_segmenter(seg_run), tmp_path_factory.mktemp("named")
-    segmenter.cfg.dataset.classes = NAMES
+    segmenter.cfg["dataset"]["classes"] = NAMES
     save_segmenter(segmenter, run)
     return run
 
