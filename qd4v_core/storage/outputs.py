@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
-import filelock
-
-from qd4v_core.errors import InputError, raise_problems
+from qd4v_core.errors import raise_problems
 from qd4v_core.storage.ownership import (
     OUTPUTS,
     Folder,
     Record,
     in_the_way,
+    lock,
     make_folder,
-    writing,
 )
 
 LOCK = ".qd4v-lock"
@@ -73,19 +71,8 @@ class Outputs:
         self._stack.close()
 
 
-@contextmanager
-def working_alone(folder: Path, flag: str = "--out") -> Iterator[None]:
+def working_alone(folder: Path, flag: str = "--out") -> AbstractContextManager[object]:
     """Keeps other commands from writing their results in `folder` meanwhile."""
     make_folder(folder)
-    lock = filelock.FileLock(folder / LOCK, timeout=0)
-    with writing(folder / LOCK):
-        try:
-            lock.acquire()
-        except filelock.Timeout:
-            raise InputError(
-                f"Another command is writing to {folder}. Wait for it, or choose another {flag}."
-            ) from None
-    try:
-        yield
-    finally:
-        lock.release()
+    if_taken = f"Another command is writing to {folder}. Wait for it, or choose another {flag}."
+    return lock(folder / LOCK, if_taken)
