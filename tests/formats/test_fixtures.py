@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from pycocotools import mask as coco_masks
 from safetensors.torch import load_file
 
@@ -34,6 +34,12 @@ def stored(request, tmp_path, monkeypatch):
 
 def metrics_of(run):
     return json.loads(Path(run, "metrics.json").read_text())
+
+
+def command_of(stopped):
+    """As it was given, but for a setting that has been renamed."""
+    words = json.loads(Path("stopped.json").read_text())[stopped]
+    return [word.replace("report_pictures", "report_images") for word in words]
 
 
 def test_the_newest_archive_has_every_format_at_its_current_version(tmp_path):
@@ -82,8 +88,7 @@ def test_finished_runs_predict_as_they_did(stored):
 @pytest.mark.lengthy
 @pytest.mark.parametrize("name", ["pretrain", "sgd", "distill", "detection", "lp-ft"])
 def test_a_stopped_run_goes_on(stored, name, capsys):
-    words = json.loads(Path("stopped.json").read_text())[name]
-    words = [word.replace("report_pictures", "report_images") for word in words]
+    words = command_of(name)
     if name == "distill":
         words += ["--data", "masks"]
     assert main([*words, "--resume"]) == 0
@@ -134,3 +139,29 @@ def test_a_run_that_split_by_name_is_scored_on_the_images_that_it_lists(stored):
     after = qd4v.evaluate("carved", data="masks", device="cpu")
     assert (after["split"], after["images"]["report"]) == ("part of train", len(listed.report))
     assert after["fused"] == pytest.approx(before["fused"], abs=0.05)
+
+
+@pytest.mark.parametrize("stored", CASES[:1], ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize("name", ["pretrain", "sgd", "detection", "lp-ft"])
+def test_a_stopped_run_still_knows_its_images(stored, name, refused):
+    for folder in ("masks/images/train", "boxes/JPEGImages", "classes/train"):
+        for path in Path(folder).rglob("*.*"):
+            ImageOps.invert(Image.open(path).convert("RGB")).save(path)
+    assert "images" in refused(*command_of(name), "--resume").partition("cannot be resumed")[2]
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize("stored", CASES[:1], ids=lambda path: path.name, indirect=True)
+@pytest.mark.parametrize(
+    ("command", "config", "data"),
+    [
+        ("pretrain", "pretrain/config.yaml", "masks"),
+        ("train-seg", "solver/config.py", "masks"),
+        ("train-det", "detection/config.yaml", "boxes"),
+        ("linear-eval", "probe/config.yaml", "classes"),
+    ],
+)
+def test_a_runs_config_trains_again(stored, command, config, data):
+    flags = ["--data", data, "--backbone", "backbone.safetensors", "--work-dir", "again"]
+    assert main([command, config, *flags]) == 0
+    assert metrics_of("again")["branches"] == ["member 0", "baseline"]
