@@ -37,7 +37,7 @@ def predict(
     if format is not None and map_back:
         raise InputError("--map-back is for plain masks. Leave out either it or --format.")
     from qd4v_core.parallel.processes import join_processes
-    from qd4v_core.prediction.job import Job, Settings
+    from qd4v_core.prediction.job import Job
     from qd4v_core.prediction.writer import Request
     from qd4v_core.runs import model_file
     from qd4v_core.storage.ownership import checksum_of
@@ -60,8 +60,12 @@ def predict(
             }
             if whole_scenes is not None:
                 identity["--whole-scenes"] = str(whole_scenes)
+            if format == "coco" and min_score is None and model.threshold:
+                identity["the least score"] = str(model.threshold)  # older journals hold every box
             writer = model._predictor.writer(Request(Path(out), format, map_back))
-            job = Job(model, writer, Path(images), Path(out), Settings(identity, resume, overwrite))
+            job = Job(
+                model, writer, Path(images), Path(out), identity, resume=resume, overwrite=overwrite
+            )
         return job.run(processes)
 
 

@@ -49,7 +49,9 @@ def quantised(whole: Graph, images: Images) -> Graph:
             activation_type=quantization.QuantType.QUInt8,
             extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
         )
-        return Graph(onnx.load(target))
+        small = onnx.load(target)
+    del small.metadata_props[:]  # the quantiser's own, which are not JSON
+    return Graph(small)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -22,15 +22,6 @@ from qd4v_core.storage.ownership import make_folder, write_bytes
 
 _CALIBRATING, _SCORING = 24, 100  # images, at most
 _TIMED = 3  # images, where none is scored
-
-
-class Trial(NamedTuple):
-    """A run's own images. It was not fitted on those in `held_out`, of which there may be none."""
-
-    data: Labelled[Any]
-    fit: Sequence[Any]
-    held_out: Sequence[Any]
-    metric: str
 
 
 class Exportable(Protocol):
@@ -84,14 +75,17 @@ def export_run(
             )
     metadata = dict(model.metadata)
     if trial is not None:
-        graph, metadata["int8"] = _in_int8(graph, model, trial)
+        graph, metadata["int8"] = _in_int8(graph, model, task.describe(stored).metric, *trial)
     content = with_metadata(graph.whole.SerializeToString(), task.kind, metadata)
     write_bytes(out, content)
     log.info(f"Wrote {out} ({len(content) / 1e6:.0f} MB).")
     return out
 
 
-def _open_trial(task: AnyTask, model: HasRecord, run: Path, folder: Path | None) -> Trial:
+def _open_trial(
+    task: AnyTask, model: HasRecord, run: Path, folder: Path | None
+) -> tuple[Labelled[Any], list[Any], list[Any]]:
+    """The run's data, some images that it was fitted on, and any that it was not."""
     try:
         with all_at_once():
             _, data = task.reopen(model, folder, {})
@@ -103,20 +97,26 @@ def _open_trial(task: AnyTask, model: HasRecord, run: Path, folder: Path | None)
         raise InputError(
             f"--int8 needs the run's labelled images. If they have moved, pass --data. {error}"
         ) from None
-    metric = task.describe(model).metric
-    return Trial(data, _some(fit, _CALIBRATING), _some(held_out, _SCORING), metric)
+    return data, _some(fit, _CALIBRATING), _some(held_out, _SCORING)
 
 
 def _some(items: Sequence[Any], most: int) -> list[Any]:
     return [items[i * len(items) // most] for i in range(most)] if len(items) > most else [*items]
 
 
-def _in_int8(whole: Graph, model: Exportable, trial: Trial) -> tuple[Graph, dict[str, Any]]:
+def _in_int8(
+    whole: Graph,
+    model: Exportable,
+    metric: str,
+    data: Labelled[Any],
+    fit: list[Any],
+    held_out: list[Any],
+) -> tuple[Graph, dict[str, Any]]:
     def images(items: Sequence[Any], label: str) -> Iterator[np.ndarray]:
-        return (np.asarray(model.read(trial.data, item))[None] for item in progress(items, label))
+        return (np.asarray(model.read(data, item))[None] for item in progress(items, label))
 
     def timed(graph: Graph, label: str) -> Iterator[Outputs]:
-        for image in images(trial.held_out or trial.fit[:_TIMED], f"Running {label}"):
+        for image in images(held_out or fit[:_TIMED], f"Running {label}"):
             if not seconds[label]:
                 graph(image)  # which loads the model
             start = time.perf_counter()
@@ -124,24 +124,24 @@ def _in_int8(whole: Graph, model: Exportable, trial: Trial) -> tuple[Graph, dict
             seconds[label].append(time.perf_counter() - start)
             yield outputs
 
-    log.info(f"Calibrating on {len(trial.fit)} training images.")
-    small = quantised(whole, lambda: images(trial.fit, "Calibrating"))
+    log.info(f"Calibrating on {len(fit)} training images.")
+    small = quantised(whole, lambda: images(fit, "Calibrating"))
     graphs = {"float32": whole, "int8": small}
     seconds: dict[str, list[float]] = {label: [] for label in graphs}
-    report: dict[str, Any] = {"metric": trial.metric, "held_out_images": len(trial.held_out)}
+    report: dict[str, Any] = {"metric": metric, "held_out_images": len(held_out)}
     for label, graph in graphs.items():
         outputs = timed(graph, label)
-        score = model.score(trial.data, trial.held_out, outputs) if trial.held_out else None
+        score = model.score(data, held_out, outputs) if held_out else None
         deque(outputs, maxlen=0)  # with nothing to score, training images are only timed
         report[label] = {
             "score": score,
             "megabytes": graph.model.ByteSize() / 1e6,
             "milliseconds": 1000 * float(np.median(seconds[label])),
         }
-        scored = "no score" if score is None else f"{score:.1f} {trial.metric}"
+        scored = "no score" if score is None else f"{score:.1f} {metric}"
         shown = "{}: {}, {megabytes:.0f} MB, {milliseconds:.0f} ms for an image."
         log.info(shown.format(label, scored, **report[label]))
-    if not trial.held_out:
+    if not held_out:
         log.warning(
             "What int8 costs is not measured, since the run has learnt from all these images. "
             "To measure it, pass other labelled images as --data."
@@ -149,7 +149,7 @@ def _in_int8(whole: Graph, model: Exportable, trial: Trial) -> tuple[Graph, dict
         return small, report
     cost = report["float32"]["score"] - report["int8"]["score"]
     effect = f"costs {cost:.2f}" if cost >= 0 else f"gains {-cost:.2f}"
-    verdict = f"On {len(trial.held_out)} held-out images, int8 {effect} {trial.metric}."
+    verdict = f"On {len(held_out)} held-out images, int8 {effect} {metric}."
     if cost > 1:
         log.warning(f"{verdict} If that is too much, leave out --int8.")
     else:

@@ -1,12 +1,16 @@
 """``qd4v predict``: plans the files, skips what is done, and writes the rest."""
 
+import base64
+import io
 import os
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from qd4v_core.data.finding.parts import MASKS
 from qd4v_core.data.finding.results import DATA_SET, OVERLAYS
@@ -16,23 +20,15 @@ from qd4v_core.parallel.processes import Processes
 from qd4v_core.prediction.journal import Journal
 from qd4v_core.prediction.model import Model
 from qd4v_core.prediction.overlapping import predict_each
-from qd4v_core.prediction.overlay_video import marks_as_text, overlay_video
 from qd4v_core.prediction.planning import Planner
 from qd4v_core.prediction.results import Result
 from qd4v_core.prediction.sources import Frames, open_source
-from qd4v_core.prediction.tables import groups_table, rows_of
-from qd4v_core.prediction.writer import Named, Writer, numbered, renamed
+from qd4v_core.prediction.videos import writing_video
+from qd4v_core.prediction.writer import Named, Writer, numbered, read_table, renamed
 from qd4v_core.progress import bar, log
+from qd4v_core.reporting.reports import as_csv
 from qd4v_core.storage.outputs import LOCK, Outputs, working_alone
 from qd4v_core.storage.ownership import LONGEST_NAME, OUTPUTS, Folder, Record, encode_image
-
-
-class Settings(NamedTuple):
-    """`identity` has all that the results depend on, besides the images."""
-
-    identity: Mapping[str, Any]
-    resume: bool
-    overwrite: bool
 
 
 class _Plan(NamedTuple):
@@ -56,21 +52,33 @@ class _Done(NamedTuple):
 
 
 class Job:
-    """Every process makes one and runs it."""
+    """Every process makes one and runs it. `identity` has all that the results depend on, besides
+    the images.
+    """
 
     def __init__(
-        self, model: Model[Any], writer: Writer, source: Path, out: Path, settings: Settings
+        self,
+        model: Model[Any],
+        writer: Writer,
+        source: Path,
+        out: Path,
+        identity: Mapping[str, Any],
+        *,
+        resume: bool,
+        overwrite: bool,
     ) -> None:
         self.model = model
         self.writer = writer
         self.out = out
-        self.settings = settings
+        self.resume = resume
+        self.overwrite = overwrite
         mirrored = writer.overlays or bool(writer.files("an image"))
         home = out / writer.image_folder if writer.key else None
         self.source = open_source(source, out, model._bands, mirrored, writer.overlays, home)
         self.video = self.source.video if isinstance(self.source, Frames) else None
+        self._things = "frames" if self.video else "images"
         self.overlay = renamed(source.name, ".mp4", OVERLAYS)
-        self.journal = Journal(out, source, writer.key, {**settings.identity, **writer.identity})
+        self.journal = Journal(out, source, writer.key, identity)
         self.problems = self._leave_out_long_names()
         writer.check(self.source.names)
 
@@ -128,13 +136,9 @@ class Job:
                 self._predict(skipped, write, processes)
             return self._conclude([x for x in listed if x in plan.done or x in plan.kept])
 
-    @property
-    def _things(self) -> str:
-        return "frames" if self.video else "images"
-
     def _plan(self) -> _Plan:
-        writer, names, settings = self.writer, self.source.names, self.settings
-        self.journal.recall(settings.resume, strictly=writer.kind is None)
+        writer, names = self.writer, self.source.names
+        self.journal.recall(self.resume, strictly=writer.kind is None)
         record = Record(self.out / OUTPUTS).read()
         place = self.model._predictor.destination(writer, self.out, names)
         if place is None:
@@ -143,8 +147,8 @@ class Job:
             lists = writer.fit_into(place)
         planner = Planner(self.source, writer, self.files, self.journal, record, place)
         done = planner.done()
-        planner.require_own_names(settings.overwrite)
-        kept = planner.kept(done, settings.resume, settings.overwrite)
+        planner.require_own_names(self.overwrite)
+        kept = planner.kept(done, self.resume, self.overwrite)
         new = [name for name in names if name not in done and name not in kept]
         groups = None
         if place is not None:
@@ -153,24 +157,23 @@ class Job:
                 groups = numbered(GROUPS_FILE, record.is_free)
         self._require_room_in_shared(record)
 
-        written = [*writer.shared, *lists, *(file for name in new for file in self.files(name))]
+        written = [writer.shared, *lists, *(file for name in new for file in self.files(name))]
         if self.video:
-            written += filter(None, (self.overlay, groups))
+            written += [self.overlay, groups]
         inputs = set(self.source.paths.values())
-        outputs = Outputs(self.out, written, inputs=inputs, locked=True)
+        outputs = Outputs(self.out, filter(None, written), inputs=inputs, locked=True)
         return _Plan(done, kept, lists, groups, outputs)
 
     def _require_room_in_shared(self, record: Record) -> None:
-        for file in self.writer.shared:
-            path = self.out / file
-            if not record.owns(file) or self.writer.can_extend(path):
-                continue
-            for name, _ in self.writer.read(path):
-                if name not in self.source.paths:
-                    raise InputError(
-                        f"{path} has another kind of result for other images, such as {name}, "
-                        "which would be lost. Choose another --out."
-                    )
+        file = self.writer.shared
+        if not file or not record.owns(file) or self.writer.can_extend(self.out / file):
+            return
+        for name, _ in self.writer.read(self.out / file):
+            if name not in self.source.paths:
+                raise InputError(
+                    f"{self.out / file} has another kind of result for other images, such as "
+                    f"{name}, which would be lost. Choose another --out."
+                )
 
     def _announce(self, plan: _Plan) -> None:
         total = f"{len(self.source.names)} {self._things}"
@@ -192,7 +195,9 @@ class Job:
         line = {"name": named.name, "entry": entry, "remarks": remarks}
         contents = list(files)
         if self.video is not None:
-            line["marks"] = marks_as_text(result)
+            marks: Any = result._marks()
+            np.savez_compressed(packed := io.BytesIO(), **marks)
+            line["marks"] = base64.b64encode(packed.getvalue()).decode()
             if self.writer.key:
                 contents.append(encode_image(result.image, "JPEG", quality=95))
         elif self.writer.overlays:
@@ -227,8 +232,7 @@ class Job:
 
         with ExitStack() as stack:
             if isinstance(self.source, Frames):
-                video = overlay_video(folder, self.overlay, self.source, self.model._predictor)
-                add_overlay = stack.enter_context(video)
+                add_overlay = stack.enter_context(self._overlay_video(folder, self.source))
                 for name in names[: len(done)]:
                     add_overlay(self.journal[name]["marks"])
             start = len(done if self.video else done | plan.kept)
@@ -246,18 +250,38 @@ class Job:
         if not self.problems:
             self.journal.add({"finished": True})
 
+    @contextmanager
+    def _overlay_video(self, folder: Folder, source: Frames) -> Iterator[Callable[[str], None]]:
+        """Gives a function that takes each frame's marks in turn. The journal keeps those, so the
+        video is whole after resuming too.
+        """
+        frames = source.items()
+        predictor = self.model._predictor
+
+        def add(text: str) -> None:
+            named, read = next(frames)
+            marks = dict(np.load(io.BytesIO(base64.b64decode(text))))
+            add_frame(predictor.result._draw(read(), marks, predictor.legend), named.seconds or 0)
+
+        with writing_video(folder.writing(self.overlay), source.video, source.size) as add_frame:
+            yield add
+
     def _write_groups(self, file: str, names: list[str], folder: Folder) -> None:
+        """Each frame's path, with its video's name and its time."""
         assert isinstance(self.source, Frames)
-        rows = dict(rows_of(self.out / file)) if folder.record.owns(file) else {}
+        rows: dict[str, list[Any]] = {"image": ["image", "group", "seconds"]}
+        if folder.record.owns(file):
+            rows = {row[0]: row for row in read_table(self.out / file)}
         for name in names:
-            rows[self._frame(name)] = [self.source.paths[name].stem, self.source.seconds[name]]
-        _write_pieces(folder, file, groups_table(rows.items()))
+            frame = self._frame(name)
+            rows[frame] = [frame, self.source.paths[name].stem, self.source.seconds[name]]
+        folder.write(file, as_csv(rows.values()))
 
     def _write_shared(self, names: list[str], folder: Folder) -> None:
         """With the entries that earlier jobs gave to other images."""
-        if not (self.writer.shared and names):
+        file = self.writer.shared
+        if not (file and names):
             return
-        (file,) = self.writer.shared
         path = self.out / file
         new = set(names)
         extends = folder.record.owns(file) and self.writer.can_extend(path)
@@ -267,7 +291,8 @@ class Job:
                 yield from (pair for pair in self.writer.read(path) if pair[0] not in new)
             yield from ((name, self.journal[name]["entry"]) for name in names)
 
-        _write_pieces(folder, file, self.writer.finish(entries))
+        with folder.writing(file) as partial, partial.open("wb") as opened:
+            opened.writelines(x.encode(errors="replace") for x in self.writer.finish(entries))
 
     def _warn(self, names: list[str]) -> None:
         counts = Counter[str]()
@@ -281,13 +306,14 @@ class Job:
 
     def _conclude(self, names: list[str]) -> list[Path]:
         own = [self.out / files[0] for files in map(self.writer.files, names) if files]
-        shared = [file for file in self.writer.shared if (self.out / file).exists()]
-        shared = shared or list(type(self.writer).shared)  # the corrected file has every image
-        parts = [*(file for name in names[:1] for file in self.files(name)), *shared]
+        shared = self.writer.shared
+        if not (shared and (self.out / shared).exists()):
+            shared = type(self.writer).shared  # the corrected file has every image
+        parts = [*(file for name in names[:1] for file in self.files(name)), shared]
         if self.video:
             parts.append(self.overlay)
         written = f"The results of {len(names)} {self._things} are in {self.out}"
-        log.info(f"{written}, such as {some(parts)}.")
+        log.info(f"{written}, such as {some([x for x in parts if x])}.")
         if len(self.source.names) == 1:
             with suppress(OSError):  # there is nothing to resume
                 self.journal.path.unlink()
@@ -296,9 +322,4 @@ class Job:
             raise ProblemsError([(f"{heading} and give the command again:", self.problems)])
         if self.video and self.video.problem:
             raise InputError(f"{self.video.problem} {written}. For the rest, copy the video again.")
-        return [path for path in own or [self.out / shared[0]] if path.exists()]
-
-
-def _write_pieces(folder: Folder, name: str, pieces: Iterable[str]) -> None:
-    with folder.writing(name) as partial, partial.open("wb") as opened:
-        opened.writelines(piece.encode(errors="replace") for piece in pieces)
+        return [path for path in own or [self.out / str(shared)] if path.exists()]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
@@ -95,14 +95,13 @@ class Model(Generic[R]):
 
     def __call__(self, images: Any) -> Any:
         several = isinstance(images, list | tuple)
+        given = images if several else [images]
+        results = []
         with without_bars():
-            results = list(self._results(images if several else [images]))
+            for start in range(0, len(given), _DECODED_AT_ONCE):
+                batch = given[start : start + _DECODED_AT_ONCE]
+                results += self._predict([self._read(x) for x in batch])
         return results if several else results[0]
-
-    def _results(self, images: Sequence[Any]) -> Iterator[R]:
-        for start in range(0, len(images), _DECODED_AT_ONCE):
-            batch = images[start : start + _DECODED_AT_ONCE]
-            yield from self._predict([self._read(x) for x in batch])
 
     def _predict(self, images: Sequence[Image.Image]) -> list[R]:
         return [x for results in self._batches.map(self._predictor, images) for x in results]
@@ -138,13 +137,12 @@ def _from_array(values: np.ndarray, bands: Bands | None) -> Image.Image:
     value_range = range_of(bands)
     deep = value_range is not None and values.dtype.kind in "uif" and values.itemsize > 1
     shape = values.shape
-    if deep and values.ndim == 2:
+    if values.ndim == 2:
         values = values[..., None]
-    counts = (1, 3) if deep else (3,)
-    if values.ndim != 3 or not values.size or (values.shape[2] not in counts and numbers is None):
+    if values.ndim != 3 or not values.size or (values.shape[2] not in (1, 3) and numbers is None):
         remedy = "Check the crop that made it."
         if values.size:
-            remedy = "For grey or RGBA, pass Image.fromarray(array)."
+            remedy = "For RGBA, pass Image.fromarray(array)."
         if len(shape) == 4:
             remedy = "For a batch, pass list(array)."
         elif len(shape) == 3 and shape[0] == 3 and shape[2] > 4:

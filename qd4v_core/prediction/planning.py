@@ -54,11 +54,15 @@ class Planner:
         is_unedited = cache(place.record.owns)
         kept, lost = set(), []
         for name in self.source.names:
-            own = [*self.writer.files(name)[:1], *self.writer.shared]
+            own = [*self.writer.files(name)[:1], self.writer.shared]
             path = self.source.paths[name]
             labels = self._labels_of(name)
             names = {file: place.record.name_of(file) for file in labels}
-            theirs = [x for x in labels if names[x] not in own or not is_unedited(names[x])]
+            theirs = [
+                x
+                for x in labels
+                if not names[x] or names[x] not in own or not is_unedited(names[x])
+            ]
             if theirs and (resume or overwrite or name in done):
                 kept.add(name)
             elif theirs:
@@ -108,8 +112,8 @@ class Planner:
         names = list(filter(is_anothers, names))
         problems = []
         listed = set()
-        if names and self.writer.shared and self.record.owns(self.writer.shared[0]):
-            listed = {name for name, _ in self.writer.read(out / self.writer.shared[0])}
+        if names and self.writer.shared and self.record.owns(self.writer.shared):
+            listed = {name for name, _ in self.writer.read(out / self.writer.shared)}
         for name in names:
             written = any(os.path.lexists(out / file) for file in self.files(name))
             if written or name in listed or self._labels_of(name):

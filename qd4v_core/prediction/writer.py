@@ -1,13 +1,14 @@
 """What ``qd4v predict`` needs of a format."""
 
+import csv
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
-from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from qd4v_core.prediction.results import Legend
+from qd4v_core.reporting.reports import as_csv
 from qd4v_core.storage.ownership import Record
 
 # Each image's name and its entry, in order. They are read from disk anew at each call.
@@ -60,15 +61,14 @@ class Writer:
     """Each image may have files of its own, and all may have a part in a `shared` one.
 
     A format that is a data set has a `key`, and keeps its images in `image_folder`. Labels have
-    the `kind` under which training finds them. A job goes on only with the same `identity`.
+    the `kind` under which training finds them.
     """
 
     key: str | None = None
     kind: str | None = None
-    shared: Sequence[str] = ()
+    shared: str | None = None
     image_folder = "images"
     overlays = False
-    identity: Mapping[str, str] = MappingProxyType({})
 
     def __init__(self, legend: Legend) -> None:
         self.legend = legend
@@ -112,7 +112,7 @@ class JsonList(Writer):
     entry, with the fields of its result.
     """
 
-    shared: Sequence[str] = ("results.json",)
+    shared = "results.json"
     overlays = True
 
     def entries_of(self, result: Any) -> Iterable[dict[str, Any]]:
@@ -153,3 +153,17 @@ def json_list(items: Iterable[str]) -> Iterator[str]:
     for index, item in enumerate(items):
         yield f",\n{item}" if index else item
     yield "\n]"
+
+
+def read_table(path: Path) -> Iterator[list[Any]]:
+    """The rows of a file of `as_csv`, which writes them again as they were."""
+    with path.open(encoding="utf-8", newline="") as file:
+        for row in csv.reader(file):
+            yield [_value(cell) for cell in row]
+
+
+def _value(cell: str) -> str | float:
+    if cell.startswith("-"):  # text would have an apostrophe before it
+        return float(cell)
+    is_marked = cell.startswith("'") and as_csv([[cell[1:]]]) == as_csv([[cell]])
+    return cell[1:] if is_marked else cell

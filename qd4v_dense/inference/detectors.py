@@ -10,11 +10,11 @@ from PIL import Image
 from qd4v_core.data.decoding.bands import Bands, bands_in
 from qd4v_core.exporting.runtime import ExportedFile, Outputs
 from qd4v_core.prediction.results import Legend
-from qd4v_core.prediction.writer import Request, Writer
+from qd4v_core.prediction.writer import JsonList, Request, Writer
 from qd4v_core.progress import log
 from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.formats.coco_writer import coco_entries
 from qd4v_dense.data.prelabels.origin import Origin
-from qd4v_dense.inference.plain import Objects
 from qd4v_dense.inference.prelabelling import NEEDS_THE_RUN, Prelabelling
 from qd4v_dense.inference.results import DetectionResult
 
@@ -29,6 +29,17 @@ class Limits(NamedTuple):
     most_objects: int = 0
     tiled_above: int = 0
     shrunk_above: int = 0
+
+
+class Objects(JsonList):
+    """``detections.json`` has an entry for each object."""
+
+    shared = "detections.json"
+
+    def entries_of(self, result: DetectionResult) -> Iterator[dict[str, Any]]:
+        for number, entry in coco_entries(result._found, result.image.size):
+            del entry["area"]
+            yield {"category": self.legend.classes[number], **entry}
 
 
 class Detecting(Prelabelling):
@@ -95,10 +106,7 @@ class Detecting(Prelabelling):
                 log.info(f"Writing the boxes from {best}. --min-score sets another.")
         if request.format is None:
             return Objects(self.legend)
-        writer = self._format_writer(request.format, None, exact=self.min_score == 0)
-        if request.format == "coco" and self.min_score is None:
-            writer.identity = {"the least score": str(self.best)}  # older journals hold every box
-        return writer
+        return self._format_writer(request.format, None, exact=self.min_score == 0)
 
     def metadata(self) -> dict[str, Any]:
         metadata = {**super().metadata(), "threshold": self.best, "limits": self.limits._asdict()}

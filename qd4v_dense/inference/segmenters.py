@@ -15,10 +15,9 @@ from qd4v_core.prediction.writer import Request, Writer
 from qd4v_core.progress import without_bars
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.prelabels.destination import takes_labels
-from qd4v_dense.data.prelabels.masks import LabelMasks
+from qd4v_dense.data.prelabels.masks import Masks
 from qd4v_dense.data.prelabels.origin import Origin
 from qd4v_dense.data.sizing import Sizing
-from qd4v_dense.inference.plain import Masks
 from qd4v_dense.inference.prelabelling import NEEDS_THE_RUN, Prelabelling
 from qd4v_dense.inference.results import SegmentationResult
 from qd4v_dense.pixels.probabilities import confidence_of
@@ -105,8 +104,7 @@ class Segmenting(Prelabelling):
     def writer(self, request: Request) -> Writer:
         if request.format is not None:
             return self._format_writer(request.format, self.labels)
-        masks = LabelMasks if takes_labels(request.out) else Masks
-        return masks(self.legend, self.labels, request.map_back)
+        return Masks(self.legend, self.labels, request.map_back, takes_labels(request.out))
 
     def metadata(self) -> dict[str, Any]:
         return {

@@ -57,13 +57,18 @@ def test_a_segmenter_gives_predicts_masks_for_every_form_of_image(seg_run, scene
     assert (results[0].plot().size, results[0].plot().mode) == ((100, 75), "RGB")
 
 
+def test_a_grey_array_is_read_as_a_grey_image(seg_run):
+    model, grey = qd4v.load(seg_run), draw_scene((40, 30), 0)[0].convert("L")
+    for array in (np.asarray(grey), np.asarray(grey)[..., None]):
+        assert model(array).image == grey.convert("RGB")
+
+
 def test_confidence_is_the_probability_of_the_class_whole_and_in_tiles(seg_run):
     image, segmenter = draw_scene((512, 96), 0)[0], load_segmenter(seg_run)
     pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None]
     scales, biases = torch.tensor([*segmenter.record["fit"]["calibration"].values()])
     with torch.no_grad():
-        steps = segmenter.model.data_preprocessor
-        logits = segmenter.model.fused((pixels - steps.mean) / steps.std)[0].permute(1, 2, 0)
+        logits = segmenter.model.fused(segmenter.model.normalise(pixels))[0].permute(1, 2, 0)
     probabilities = (scales * logits.clamp(min=-14) + biases).softmax(dim=2)
     wanted = probabilities.gather(2, logits.argmax(dim=2, keepdim=True))[..., 0]
     for tile, tolerance in ((None, 1e-5), (384, 0.02)):
@@ -116,8 +121,8 @@ def test_a_classifier_gives_predicts_rows(readout_run, tmp_path):
     [
         (np.zeros((8, 8, 3)), "dtype is float64"),
         (np.zeros((3, 8, 8), np.uint8), "channels come last"),
-        (np.zeros((8, 8), np.uint8), "grey or RGBA"),
-        (np.zeros((8, 8, 4), np.uint8), "grey or RGBA"),
+        (np.zeros((8, 8), float), "not uint8"),
+        (np.zeros((8, 8, 4), np.uint8), "For RGBA"),
         (np.zeros((2, 8, 8, 3), np.uint8), "For a batch"),
         (np.zeros((0, 8, 3), np.uint8), "the crop"),
         (Image.new("RGB", (0, 4)), "no pixels"),

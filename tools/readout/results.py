@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,7 @@ from qd4v_core.exporting.runtime import ExportedFile
 from qd4v_core.prediction.captions import draw_caption
 from qd4v_core.prediction.model import Predicts
 from qd4v_core.prediction.results import Legend, Marks, Result
-from qd4v_core.prediction.tables import header_of, rows_of
-from qd4v_core.prediction.writer import Encoded, Entries, Named, Request, Writer
+from qd4v_core.prediction.writer import Encoded, Entries, Named, Request, Writer, read_table
 from qd4v_core.progress import log
 from qd4v_core.reporting.reports import as_csv
 
@@ -58,7 +58,7 @@ class ReadoutResult(Result):
 
 
 class Table(Writer):
-    shared = ("predictions.csv",)
+    shared = "predictions.csv"
 
     def __init__(self, legend: Legend, classifies: bool) -> None:
         self.legend = legend
@@ -79,10 +79,10 @@ class Table(Writer):
             yield as_csv([[name, *cells]])
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:
-        return rows_of(path)
+        return ((name, cells) for name, *cells in islice(read_table(path), 1, None))
 
     def can_extend(self, path: Path) -> bool:
-        return header_of(path) == self.header
+        return next(read_table(path), []) == self.header
 
 
 class ReadingOut(Predicts):

@@ -2,19 +2,21 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pycocotools import mask as coco_masks
 
+from qd4v_core.data.decoding.frames import Size
 from qd4v_core.prediction.results import Legend
 from qd4v_core.prediction.writer import Encoded, Entries, Named, Writer, json_list, numbered
-from qd4v_dense.data.boxes.run_lengths import rings_to_coco
+from qd4v_dense.boxes.masks import paste
+from qd4v_dense.data.boxes.detections import Detections
+from qd4v_dense.data.boxes.run_lengths import rings_to_coco, to_coco
 from qd4v_dense.data.prelabels.destination import Destination
 from qd4v_dense.data.prelabels.shapes import DESCRIPTION, Dense, Shape, shapes_of
-from qd4v_dense.inference.plain import coco_entries
 from qd4v_dense.inference.results import DetectionResult
 
 
@@ -22,7 +24,7 @@ class Coco(Writer):
     """Objects' masks are `exact` run lengths, for scoring, or else polygons, for correcting."""
 
     key = kind = "coco"
-    shared: Sequence[str] = ("annotations.json",)
+    shared = "annotations.json"
 
     def __init__(self, legend: Legend, exact: bool = False) -> None:
         self.legend, self.exact = legend, exact
@@ -33,8 +35,8 @@ class Coco(Writer):
             path = place.out / name
             return place.record.is_free(name) and (not path.exists() or self.can_extend(path))
 
-        self.shared = (numbered("annotations.json", is_free),)
-        path = place.out / self.shared[0]
+        self.shared = numbered("annotations.json", is_free)
+        path = place.out / self.shared
         self._earlier = json.loads(path.read_bytes())["categories"] if path.exists() else []
         return {}
 
@@ -109,6 +111,21 @@ class Coco(Writer):
         start = f'{{"info": {json.dumps({"description": DESCRIPTION})}, "licenses": []'
         parts = (chain([f',\n"{k}": '], json_list(map(json.dumps, x))) for k, x in lists.items())
         return chain([start], *parts, ["}\n"])
+
+
+def coco_entries(found: Detections, size: Size) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object's class, and the rest of it under COCO's keys."""
+    masks = None if found.masks is None else paste(found, size)
+    rows = zip(found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True)
+    for index, ((x0, y0, x1, y1), score, number) in enumerate(rows):
+        box = [round(value, 3) for value in (x0, y0, x1 - x0, y1 - y0)]
+        # Nine digits bring a float32 back exactly.
+        entry = {"bbox": box, "score": float(f"{score:.9g}"), "area": round(box[2] * box[3], 3)}
+        if masks is not None:
+            entry.update(segmentation=to_coco(masks[index], size), area=masks[index].area)
+        if found.keypoints is not None:
+            entry["keypoints"] = [round(x, 3) for x in found.keypoints[index].flatten().tolist()]
+        yield number, entry
 
 
 def _outline(shape: Shape, size: tuple[int, int]) -> dict[str, Any]:

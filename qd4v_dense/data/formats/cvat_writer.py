@@ -12,18 +12,24 @@ from qd4v_core.data.limits import DATA_SET_MB
 from qd4v_core.prediction.writer import Encoded, Entries, Named, Writer, numbered
 from qd4v_dense.data.masks.drawing import default_palette
 from qd4v_dense.data.prelabels.destination import Destination
-from qd4v_dense.data.prelabels.shapes import DESCRIPTION, Dense, shapes_of
-from qd4v_dense.data.prelabels.texts import add, as_xml, require_text
+from qd4v_dense.data.prelabels.shapes import (
+    DESCRIPTION,
+    Dense,
+    add,
+    as_xml,
+    require_text,
+    shapes_of,
+)
 
 
 class Cvat(Writer):
     """An object's parts and keypoints share a group. A skeleton would need a drawing of its own."""
 
     key = kind = "cvat"
-    shared: Sequence[str] = ("annotations.xml",)
+    shared = "annotations.xml"
 
     def fit_into(self, place: Destination) -> dict[str, str]:
-        self.shared = (numbered("annotations.xml", place.record.is_free),)
+        self.shared = numbered("annotations.xml", place.record.is_free)
         return {}
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:

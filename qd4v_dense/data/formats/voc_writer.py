@@ -16,8 +16,14 @@ from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.values import code_of, rgb_of
 from qd4v_dense.data.prelabels.destination import Destination
 from qd4v_dense.data.prelabels.masks import MaskValues, class_list_of, values_in
-from qd4v_dense.data.prelabels.shapes import DESCRIPTION, background_of, shapes_of
-from qd4v_dense.data.prelabels.texts import add, as_xml, require_text
+from qd4v_dense.data.prelabels.shapes import (
+    DESCRIPTION,
+    add,
+    as_xml,
+    background_of,
+    require_text,
+    shapes_of,
+)
 from qd4v_dense.inference.results import DetectionResult, SegmentationResult
 
 _LABEL_MAP = "labelmap.txt"
@@ -32,7 +38,7 @@ class _Voc(Writer):
 
     def _choose_list(self, place: Destination) -> None:
         name = f"ImageSets/{self.listed_in}/default.txt"
-        self.shared = [name] if place.record.is_free(name) else []
+        self.shared = name if place.record.is_free(name) else None
 
     def read(self, path: Path) -> Iterator[tuple[str, Any]]:
         return ((f"{stem}.jpg", None) for stem in path.read_text("utf-8").split("\n") if stem)

@@ -13,8 +13,14 @@ from qd4v_core.prediction.writer import Encoded, Named, Writer, renamed
 from qd4v_core.progress import quietly
 from qd4v_dense.data.formats.yolo_settings import Skeleton, read_settings
 from qd4v_dense.data.prelabels.destination import Destination
-from qd4v_dense.data.prelabels.shapes import DESCRIPTION, Dense, Shape, background_of, shapes_of
-from qd4v_dense.data.prelabels.texts import require_text
+from qd4v_dense.data.prelabels.shapes import (
+    DESCRIPTION,
+    Dense,
+    Shape,
+    background_of,
+    require_text,
+    shapes_of,
+)
 from qd4v_dense.data.prelabels.tracing import joined
 
 _SETTINGS, _LABELS = "data.yaml", "labels"

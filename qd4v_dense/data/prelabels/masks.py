@@ -1,20 +1,24 @@
-"""Writes masks among a data set's labels, in the values that its own masks have."""
+"""Writes a segmenter's masks: as indices, or among a data set's labels in its own values."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from qd4v_core.data.decoding.images import open_image
 from qd4v_core.data.finding.nearest import Nearest
 from qd4v_core.data.finding.parts import MASKS
-from qd4v_core.data.finding.results import CLASS_LIST
+from qd4v_core.data.finding.results import CLASS_LIST, MAPPED_BACK
 from qd4v_core.errors import InputError, some
 from qd4v_core.prediction.results import Legend
+from qd4v_core.prediction.writer import Encoded, Named, Writer, renamed
 from qd4v_core.progress import quietly
+from qd4v_core.storage.ownership import encode_image
 from qd4v_dense.data.masks.census import Census, take_census
 from qd4v_dense.data.masks.class_lists import ClassList, list_files, read_class_list
 from qd4v_dense.data.masks.conventions import decide_labels, is_background
@@ -22,30 +26,57 @@ from qd4v_dense.data.masks.known_sets import recognise
 from qd4v_dense.data.masks.labels import UNKNOWN, Labels
 from qd4v_dense.data.masks.layouts import Layout, Pair
 from qd4v_dense.data.prelabels.destination import Destination
-from qd4v_dense.inference.plain import Masks, class_list, encode_png
+from qd4v_dense.inference.results import SegmentationResult
 
 
-class MaskValues:
+class MaskValues(NamedTuple):
     """How a folder stores each of a run's classes: as `labels` say, and perhaps with a palette."""
 
-    def __init__(self, labels: Labels, palette: Sequence[int] | None = None) -> None:
-        self.labels, self.palette = labels, palette
+    labels: Labels
+    palette: Sequence[int] | None = None
 
     def encode(self, mask: np.ndarray) -> bytes:
         image: Image.Image = self.labels.as_stored(mask)
         if self.palette is not None and image.mode == "L":
             image.putpalette(self.palette)
-        return encode_png(image)
+        tags = PngInfo()
+        tags.add_text("Software", "qd4v")
+        return encode_image(image, "PNG", pnginfo=tags)
 
 
-class LabelMasks(Masks):
-    """Plain masks, where they are labels. A list of classes goes with them if none is there."""
+class Masks(Writer):
+    """They hold positions in the classes, unless they are `as_labels`. Then they have the folder's
+    own values, and a list of classes if none is there. With `map_back`, copies hold the values of
+    the run's data set.
+    """
 
-    kind = MASKS
+    overlays = True
 
-    def __init__(self, legend: Legend, labels: Labels, map_back: bool) -> None:
-        super().__init__(legend, labels, map_back)
-        self.values = MaskValues(labels)
+    def __init__(self, legend: Legend, labels: Labels, map_back: bool, as_labels: bool) -> None:
+        self.legend = legend
+        self.labels = labels
+        self.map_back = map_back
+        self.kind = MASKS if as_labels else None
+        positions = list(range(len(labels.classes)))
+        self.lists_classes = list(labels.mask_values) != positions
+        colours = [value for colour in labels.palette for value in colour]
+        self.values = MaskValues(_with_values(labels, positions), _padded(colours))
+
+    def files(self, name: str) -> list[str]:
+        folders = ["", MAPPED_BACK] if self.map_back else [""]
+        return [renamed(name, ".png", folder) for folder in folders]
+
+    def encode(self, named: Named, result: SegmentationResult) -> Encoded:
+        files = [self.values.encode(result.mask)]
+        if self.map_back:
+            files.append(MaskValues(self.labels).encode(result.mask))
+        return Encoded(files)
+
+    def class_lists(self) -> dict[str, str]:
+        """So that positions are never read as the data set's values."""
+        if not self.lists_classes:
+            return {}
+        return _class_list({name: position for position, name in enumerate(self.labels.classes)})
 
     def fit_into(self, place: Destination) -> dict[str, str]:
         own, listed = self.labels, class_list_of(place, place.out)
@@ -64,10 +95,11 @@ class LabelMasks(Masks):
 
     def _with_list(self, own: Labels, values: dict[str, Any]) -> dict[str, str]:
         self.values = MaskValues(_with_values(own, [values[name] for name in own.classes]))
-        return class_list(values)
+        return _class_list(values)
 
-    def encode_mask(self, mask: np.ndarray) -> bytes:
-        return self.values.encode(mask)
+
+def _class_list(values: dict[str, Any]) -> dict[str, str]:
+    return {CLASS_LIST: json.dumps(values, indent=2, ensure_ascii=False) + "\n"}
 
 
 def _extended(listed: ClassList, own: Labels) -> dict[str, Any] | None:
@@ -167,5 +199,8 @@ def _palette_of(path: Path) -> list[int] | None:
     with open_image(path) as image:
         if not (isinstance(image, Image.Image) and image.mode == "P"):
             return None
-        palette = image.getpalette() or []
+        return _padded(image.getpalette() or [])
+
+
+def _padded(palette: list[int]) -> list[int]:
     return [*palette, *[0] * (768 - len(palette))]

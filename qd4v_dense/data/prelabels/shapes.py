@@ -1,10 +1,13 @@
-"""A result as the shapes that a person would draw, whatever the format."""
+"""What the formats' writers share: a result as the shapes that a person would draw, and XML."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 
+from qd4v_core.errors import raise_problems
 from qd4v_dense.boxes.masks import paste
 from qd4v_dense.data.boxes.records import corners_around
 from qd4v_dense.data.masks.conventions import is_background
@@ -13,6 +16,7 @@ from qd4v_dense.inference.results import DetectionResult, SegmentationResult
 
 DESCRIPTION = "Labelled by a QD4V model"
 Dense = SegmentationResult | DetectionResult
+_NOT_TEXT = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 class Shape(NamedTuple):
@@ -64,3 +68,25 @@ def _confidence(result: SegmentationResult, label: int, box: Sequence[float]) ->
     within = (slice(int(box[1]), int(box[3]) + 1), slice(int(box[0]), int(box[2]) + 1))
     own = result.confidence[within][result.mask[within] == label]
     return round(float(own.sum() / max(1, len(own))), 4)
+
+
+def require_text(names: Iterable[str], key: str) -> None:
+    """JSON can spell any name. XML and lists with a name on each line cannot."""
+    raise_problems(
+        f"--format {key} cannot hold these names, which have a control character or are not "
+        "UTF-8. Rename them, or pass --format coco:",
+        [ascii(name) for name in names if _NOT_TEXT.search(name)],
+    )
+
+
+def add(parent: ElementTree.Element, tag: str, **texts: object) -> ElementTree.Element:
+    """A child, which has a child of its own for each of `texts`."""
+    child = ElementTree.SubElement(parent, tag)
+    for name, text in texts.items():
+        ElementTree.SubElement(child, name).text = str(text)
+    return child
+
+
+def as_xml(element: ElementTree.Element) -> str:
+    ElementTree.indent(element)
+    return ElementTree.tostring(element, "unicode") + "\n"
