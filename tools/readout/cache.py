@@ -93,7 +93,7 @@ class FeatureCache:
         self._members = []
         for number, member in enumerate(ensemble.feature_info):
             source, layers = ensemble.path_to(member.last)
-            pool = digest_of_module(ensemble.pool_of(number))
+            pool = digest_of_module(ensemble.poolers[number])
             made = (asdict(view), ensemble.inputs[source], made_by(processes.device, self.dtype))
             self._members.append(key_of(layers, pool, _CODE, *made))
 
