@@ -12,7 +12,7 @@ from qd4v_core.data.fingerprints import digest_of
 from qd4v_core.errors import InputError
 from qd4v_core.storage.upgrades import upgraded_splits
 
-FORMAT = 1
+FORMAT = 2
 # The values of the setting ``split_by``. The second and the third are earlier releases' ways.
 BY_CONTENT, BY_NAME, SHUFFLED, AS_PUBLISHED = SPLIT_BY = ("content", "name", "shuffle", "published")
 _MOST_DIGESTS = 200_000

@@ -131,7 +131,7 @@ def test_folds_leave_a_test_split_alone():
     parts = splitter.divide({"train": found[:9], "test": found[9:]})
     assert (sorted(parts.out_of_fold), parts.report) == (sorted(found[:9]), found[9:])
     written = json.loads(splitter.record(parts).as_json())
-    assert (written["format"], written["report"]) == (1, ["9.jpg", "10.jpg", "11.jpg"])
+    assert (written["format"], written["report"]) == (2, ["9.jpg", "10.jpg", "11.jpg"])
     assert sorted(x for fold in written["folds"] for x in fold) == [f"{i}.jpg" for i in range(9)]
 
 

@@ -5,9 +5,8 @@ from PIL import Image, ImageOps
 from samples import turned, write_image, write_values
 
 from qd4v_core.errors import InputError
-from qd4v_dense.data.masks.drawing import default_palette
+from qd4v_dense.data.masks.drawing import default_palette, with_palette
 from qd4v_dense.data.masks.files import read_mask
-from qd4v_dense.inference.plain import encode_mask
 
 VALUES = np.arange(12, dtype=np.uint8).reshape(3, 4)
 
@@ -29,7 +28,7 @@ def test_black_paint_on_an_empty_layer_is_read_by_its_alpha(tmp_path, image):
 
 
 def test_a_written_mask_has_a_palette_and_reads_back(tmp_path, image):
-    (tmp_path / "mask.png").write_bytes(encode_mask(VALUES, default_palette(12)))
+    with_palette(VALUES, default_palette(12)).save(tmp_path / "mask.png")
     assert np.array_equal(read_mask(tmp_path / "mask.png", image).codes, VALUES)
     with Image.open(tmp_path / "mask.png") as opened:
         assert list(opened.convert("RGB").getpixel((3, 2))) == default_palette(12)[11]
