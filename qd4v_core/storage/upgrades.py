@@ -51,6 +51,8 @@ _RESULTS = {
 
 # What a header of each kind may lack, with the value that stood for it.
 _MISSING: dict[str, dict[str, Any]] = {
+    "segmenter": {"record.cross_validation.metric": "mIoU"},
+    "detector": {"record.cross_validation.metric": "AP"},
     "readout": {
         "config.split_by": "shuffle",
         "record.report_labels": None,
@@ -59,7 +61,6 @@ _MISSING: dict[str, dict[str, Any]] = {
 }
 _MISSING_SETTINGS = {"dataset.split_by": "shuffle", "dataset.empty_images": "background"}
 _MISSING_RESULTS = {"learning_curve.gain_interval": None}
-_METRICS = {"segmenter": "mIoU", "detector": "AP"}
 
 # How the first release read a detector's data.
 _FIRST_DETECTOR = {
@@ -84,22 +85,19 @@ def upgraded_header(header: Mapping[str, Any]) -> dict[str, Any]:
     header = deepcopy(dict(header))
     kind = header.get("kind", "")
     _fill(header, _MISSING.get(kind, {}))
-    if kind == "readout" and header["config"].get("view") == "auto":
-        header["config"]["view"] = header["view"]["frame"]
+    if kind == "readout":
+        _fill(header, {"record.cross_validation.metric": header["targets"]["metric"]})
+        if header["config"].get("view") == "auto":
+            header["config"]["view"] = header["view"]["frame"]
     if kind == "detector":
         header["config"] = {**_FIRST_DETECTOR, **header["config"]}
     if "config" in header:
         header["config"] = upgraded_config(header["config"])
-    if "identity" in header:
-        header["identity"] = _upgraded_identity(header["identity"])
     if "record" in header:
-        header["record"] = record = upgraded_results(header["record"])
-        if folds := record.get("cross_validation"):
-            folds.setdefault(
-                "metric", _METRICS.get(kind) or header.get("targets", {}).get("metric")
-            )
-        if "identity" in record:
-            record["identity"] = _upgraded_identity(record["identity"])
+        header["record"] = upgraded_results(header["record"])
+    for section, key in [*_places(header, "identity"), *_places(header, "record.identity")]:
+        if key in section:
+            section[key] = _upgraded_identity(section[key])
     return header
 
 

@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
 from qd4v_core import runs
 from qd4v_core.errors import InputError
@@ -104,10 +103,6 @@ def scores_folder(
         return Folder(record)
     log.info("This is not what the run reported on, so its own results are kept.")
     return Folder(record, f"{runs.EVALUATIONS}/{data.resolve().name}-{digest[:8]}{variant}")
-
-
-def evaluation(*arguments: Any) -> AbstractContextManager[Folder]:
-    return nullcontext(scores_folder(*arguments))
 
 
 def _check_contents(
