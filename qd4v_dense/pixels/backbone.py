@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
 import torch
@@ -53,7 +53,7 @@ class BackboneSettings:
         checked(key + "dilations", given.get("dilations") or [], list[float], choices=DILATIONS)
         # These are checked against the network, as it is loaded.
         as_given = {x: given.pop(x) for x in ("source", "branches", "spec") if x in given}
-        return cls(**{**vars(validated(cls, given, key)), **as_given})
+        return replace(validated(cls, given, key), **as_given)
 
     @property
     def lender(self) -> str | None:

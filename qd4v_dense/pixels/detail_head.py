@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import accumulate, groupby
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,8 +39,7 @@ class DetailHead(nn.Module):
             image, grid = on_grid(maps[-1], self.stride)
         projected: list[Tensor] = []
         # A ViT's levels are of one width and one size, so they are added before they are enlarged.
-        levels: Any = self.project.levels
-        pairs = zip(self.project.channels, levels, maps, strict=False)
+        pairs = zip(self.project.channels, self.project.levels, maps, strict=False)
         for _, alike in groupby(pairs, key=lambda entry: entry[0]):
             first, *rest = (level.classify(level.norm(x)) for _, level, x in alike)
             for other in rest:

@@ -104,12 +104,16 @@ def fit_heads(
     solved, refitted, logits = dict[int, Solution](), dict[int, Solution](), {}
     for head in progress([*range(last, -1, -1), *range(last + 1, len(heads))], "Solving heads"):
         solver = Solver(train, columns.heads[head], half)
-        statistics = (solver.mean, solver.std)
-        start = Solution(*heads[head].on_standardised(*statistics), *statistics) if warm else None
+        start = None
+        if warm:
+            weight, bias = heads[head].on_standardised(solver.mean, solver.std)
+            start = Solution(weight, bias, solver.mean, solver.std)
         follows = head < last and len(solver.mean) == len(solved[last].mean)
         if follows:
             l2 = record["l2"]
-            start = start or Solution(solved[last].weight, solved[last].bias, *statistics)
+            start = start or Solution(
+                solved[last].weight, solved[last].bias, solver.mean, solver.std
+            )
             solution = solver.solve([train], l2, start, settings.iterations)
         else:
             l2, solution = _choose_l2(solver, train, held_out, settings, calibration, start)

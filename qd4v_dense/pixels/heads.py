@@ -1,6 +1,7 @@
 """The linear segmentation head, which the solver can fit."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ class LinearHead(nn.Module):
     def __init__(self, channels: Sequence[int], num_classes: int) -> None:
         super().__init__()
         self.channels = list(channels)
-        self.levels = nn.ModuleList(_Level(width, num_classes) for width in channels)
+        self.levels: Any = nn.ModuleList(_Level(width, num_classes) for width in channels)
         self.bias = nn.Parameter(torch.zeros(num_classes))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:

@@ -96,7 +96,7 @@ def build_and_try(resolved: Written, parts: Parts[Pair], processes: Processes) -
     """Training would meet the same errors later, and they would say nothing of the config."""
     cfg = resolved.cfg
     if needs_plugin(cfg):
-        model = plugin().build_and_try(cfg, resolved.path, parts.fit, processes)
+        model: Segmenter = plugin().build_and_try(cfg, resolved.path, parts.fit, processes)
     else:
         model = build_model(cfg).eval()
         with torch.no_grad():

@@ -90,7 +90,7 @@ def read_config(
     if backbone.get("source") is not None:
         backbone.pop("spec", None)  # that of a run's resolved config may be another's
         parse_sources(backbone["source"])
-    checked("seed", cfg.setdefault("randomness", {}).setdefault("seed", 0), int, **SEED)
+    checked("seed", cfg.setdefault("randomness", {}).setdefault("seed", 0), int, "", **SEED)
     if amp:
         _mix_precision(cfg, device)
     limits = _size_steps(cfg)

@@ -69,7 +69,8 @@ def fit_to_keep(
         "learning_curve": curve and among_groups(curve, data.splitter.groups_of(parts.held_out)),
         CLASS_NUMBERS: class_numbers(pair.shapes for pair in parts.fit),
     }
-    return Configured(model.eval(), cfg, record)
+    model.eval()
+    return replace(segmenter, record=record, checkpoint=None)
 
 
 def _solve(

@@ -140,9 +140,8 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
         self, model: Configured, data: Masks, items: Sequence[Pair], resources: Resources[Outcome]
     ) -> Sequence[Outcome]:
         network, processes = model.model.to(resources.device).eval(), resources.processes
-        compute = resources.bank.exact
-        if resources.fold:
-            compute = fitting.fitting_maps(network, resources.bank)
+        bank = resources.bank
+        compute = fitting.fitting_maps(network, bank) if resources.fold else bank.exact
         if data.tta or needs_plugin(model.cfg):
             return plugin().score(model, items, resources, compute, data.tta)
         own = items[processes.rank :: processes.count]

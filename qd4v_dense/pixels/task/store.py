@@ -103,7 +103,7 @@ def config_files(segmenter: Configured) -> Files:
 
 
 def stored_config(cfg: Config, model: Segmenter) -> Config:
-    config = {name: cfg.get(name) for name in SECTIONS}
+    config: Config = {name: cfg.get(name) for name in SECTIONS}
     config["model"] = for_inference(config["model"])
     config["model"]["backbone"]["spec"] = asdict(model.backbone.spec)
     return config

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from samples import write_image
+from seg_samples import metrics_of
 
 pytestmark = pytest.mark.lengthy
 
@@ -33,7 +34,9 @@ def test_every_command_works(scenes, backbone, tmp_path, config):
     quick = "--cfg-options train_cfg.steps=4 train_cfg.max_locations=2000 model.fusion.price=0"
     inputs = f"--data {scenes} --backbone {backbone}"
     train = f"train-seg {config} {inputs} --work-dir run --folds 2 --max-side 64 {quick}"
-    sliding = "model.test_cfg.mode=slide model.test_cfg.crop_size=(48,48) model.test_cfg.stride=40,40"
+    sliding = " ".join(
+        f"model.test_cfg.{x}" for x in ("mode=slide", "crop_size=48,48", "stride=40,40")
+    )
     statuses, said = run_without_it(
         tmp_path,
         train,
@@ -59,3 +62,18 @@ def test_what_needs_the_framework_says_how_to_install_it(scenes, backbone, own_r
     assert statuses == [2, 2]
     assert said.count('pip install ".[seg]"') == 2
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_folds_of_one(scenes, backbone, tmp_path):
+    train = f"train-seg folder_qd.py --data {scenes} --backbone {backbone} --folds 2 --work-dir"
+    assert run_without_it(tmp_path, f"{train} one")[0] == [0]
+    (tmp_path / "program.py").write_text(PROGRAM)
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    words = json.dumps([f"{train} two --launcher pytorch".split()])
+    command = [sys.executable, *launcher, "--nproc-per-node", "2", "program.py", words]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=600)
+    one, two = metrics_of(tmp_path / "one"), metrics_of(tmp_path / "two")
+    assert two["fused"] == pytest.approx(one["fused"], abs=0.05)
+    each = one["cross_validation"]["each"]
+    assert two["cross_validation"]["each"] == pytest.approx(each, abs=0.05)
