@@ -123,9 +123,6 @@ class FeatureExtractor(nn.Module, ABC):
     def pool(self, member: int, last: Tensor) -> Tensor:
         return self.poolers[member](last)
 
-    def pool_of(self, member: int) -> nn.Module:
-        return self.poolers[member]
-
     @property
     def names(self) -> list[str]:
         return [member.name for member in self.feature_info]
