@@ -136,7 +136,11 @@ def test_unused_labels_are_pointed_out_and_one_backbone_gets_the_default_heads(
 ):
     flags = {"data": darts, "backbone": backbone, "cfg_options": QUICK_DETECTOR, "device": "cpu"}
     assert "mask_AP" not in qd4v.train_det(work_dir=tmp_path, **flags)
-    for words in ("configs/folder_det.yaml", "add MODEL.MASK_ON True", "add MODEL.KEYPOINT_ON True"):
+    for words in (
+        "configs/folder_det.yaml",
+        "add MODEL.MASK_ON True",
+        "add MODEL.KEYPOINT_ON True",
+    ):
         assert words in caplog.text
     assert "NAME: QDROIHeads" in (tmp_path / "config.yaml").read_text()
 

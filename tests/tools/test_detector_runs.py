@@ -59,6 +59,16 @@ def test_a_run_with_folds_resumes_where_it_stopped_and_trains_no_fold_twice(
     assert steps == [0, 1, 2, 3, 0, 1, 2, 3, 6, 7]
 
 
+def test_a_pruned_run_with_no_score_remembers_where_its_data_has_moved(backbone, tmp_path):
+    write_voc_scenes(tmp_path / "data", {"train": 6}, (96, 96))
+    flags = {"backbone": backbone, "folds": 2, "cfg_options": ONE_STEP}
+    qd4v.train_det(data=tmp_path / "data", work_dir=tmp_path / "run", **flags)
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    pruned = qd4v.prune(tmp_path / "run", keep=1, work_dir=tmp_path / "pruned", data=moved)
+    assert pruned["fused"] is None
+    assert config_of(tmp_path / "pruned")["QD4V"]["DATA"]["ROOT"] == str(moved)
+
+
 def test_a_config_keeps_what_it_sets_though_that_is_the_shipped_value(darts, tmp_path, monkeypatch):
     tiny_defaults(tmp_path, monkeypatch)
     (tmp_path / "base.yaml").write_text(f"_BASE_: {DEFAULT}\nQD4V: {{CONTEXT: False}}")

@@ -243,7 +243,8 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
     def reopen(
         self, model: Detector, folder: Path | None, flags: Options
     ) -> tuple[Detector, BoxSet]:
-        return model, list_for_scoring(model.cfg, folder, flags)
+        data = list_for_scoring(model.cfg, folder, flags)
+        return replace(model, cfg=data.cfg), data
 
     def examine(
         self, model: Detector, data: BoxSet, chosen: Scored[GroundTruth]

@@ -39,16 +39,16 @@ class ExportedDetector:
         self.predictor = Predictor(detector, torch.device("cpu"), flags)
         cfg = self.predictor.cfg
         self.module: nn.Module = _Whole(copy.deepcopy(detector.model), cfg)
+        self.metadata: Mapping[str, object] = self.predictor.metadata()
         sides, objects = {1: "height", 2: "width"}, {0: "objects"}
-        self.axes = {INPUT: sides, **dict.fromkeys(("boxes", "scores", "labels"), objects)}
-        self.metadata = self.predictor.metadata()
+        axes = {INPUT: sides, **dict.fromkeys(("boxes", "scores", "labels"), objects)}
         if cfg.MODEL.MASK_ON:
-            self.axes["masks"] = {**objects, **sides}
+            axes["masks"] = {**objects, **sides}
         if cfg.MODEL.KEYPOINT_ON:
-            self.axes["keypoints"] = objects
+            axes["keypoints"] = objects
         if cfg.MODEL.MASK_ON:
-            self.axes["box_masks"] = objects
-        self.axes |= {name: {0: name} for name in MARKS}
+            axes["box_masks"] = objects
+        self.axes: Mapping[str, Mapping[int, str]] = axes | {name: {0: name} for name in MARKS}
 
     def agrees(self, image: Image.Image, outputs: Outputs) -> bool:
         (wanted,) = self.predictor([image])
