@@ -64,7 +64,7 @@ def test_a_runs_other_files_are_not_executed(own_run, scenes, backbone, tmp_path
     (own_run / "checkpoints" / "last_checkpoint").write_text("iter_1.pth")
     torch.save({"qd4v": Touch(sign)}, own_run / "checkpoints" / "iter_1.pth")
     flags = ["--data", scenes, "--backbone", backbone, "--work-dir", own_run, "--resume"]
-    assert "not written by train-seg" in refused("train-seg", "folder_qd_sgd.py", *flags)
+    assert "could run code" in refused("train-seg", "folder_qd_sgd.py", *flags)
     assert not sign.exists()
 
 
