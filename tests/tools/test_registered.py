@@ -50,10 +50,15 @@ def test_detectron2s_data_sets_give_what_their_folder_does(darts, backbone, name
     (module := tmp_path / f"{name}.py").write_text(DETECTRON2.format(root=darts, name=name))
     options = {**QUICK_DETECTOR, "QD4V.DATA.CLASSES": ["red", "blue"]}
     expected = qd4v.train_det(
-        data=darts, backbone=backbone, work_dir=tmp_path / "folder", cfg_options=options
+        "boxes_qd.yaml",
+        data=darts,
+        backbone=backbone,
+        work_dir=tmp_path / "folder",
+        cfg_options=options,
     )
     words = [
         "train-det",
+        "boxes_qd.yaml",
         "--import",
         module,
         "--backbone",
