@@ -248,14 +248,14 @@ class FeatureExtractor(nn.Module, ABC):
 
     def limit_memory(self, spare_bytes: float) -> float:
         """The folded copies keep tiled convolutions' kernels only if those fit. Gives the bytes
-        that are then left.
+        that they leave, which are negative if they do not: a later limit may let them in again.
         """
         needed = kernel_bytes(self)
         fits = needed <= spare_bytes
         if self._tile != fits:
             self._tile = fits
             self._folded = {}
-        return spare_bytes - needed if fits else spare_bytes
+        return spare_bytes - needed
 
     def folded(self, stage: Stage, dtype: torch.dtype) -> nn.Module:
         with _folding:
