@@ -66,7 +66,9 @@ def audit(task: AnyTask, settings: object, out: Path, device: torch.device) -> l
 
 
 def _all_in_folds(data: Labelled[Any]) -> Parts[Any]:
-    """An audit reports no score, so the test split's labels are looked at too."""
+    """An audit reports no score, so its folds take in the test split too. The model is still
+    chosen for the other splits, as training would choose it, and so shares its cached maps.
+    """
     items = pooled(data.splits, data.splitter.source_of)
     folds = data.splitter.in_folds(items)
     if not all(data.can_learn_from(fold.fit) for fold in folds):
@@ -74,7 +76,9 @@ def _all_in_folds(data: Labelled[Any]) -> Parts[Any]:
             f"{data.splitter.root} has too few different labels for {len(folds)} folds: one would "
             "have nothing to learn. Label more images."
         )
-    return Parts(items, [], [], OUT_OF_FOLD, folds)
+    others = {name: own for name, own in data.splits.items() if name != "test"}
+    fit = pooled(others, data.splitter.source_of) or items
+    return Parts(fit, [], items[len(fit) :], OUT_OF_FOLD, folds)
 
 
 def _draw(
