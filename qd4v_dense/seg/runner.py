@@ -148,6 +148,11 @@ def _open_runner(
                 restore(self, state)
                 self._has_loaded = True
 
+        def _log_env(self, env_cfg: Any) -> None:
+            """With the whole config, which the log needs only once."""
+            if training:
+                super()._log_env(env_cfg)
+
         def dump_config(self) -> None:
             """The run has its own copy."""
 

@@ -235,6 +235,7 @@ def test_a_mistake_leaves_the_earlier_run_alone(own_scenes, backbone, own_run, t
         (["--cfg-options", "optim_wrapper.optimizer.type=Nope"], "optim_wrapper cannot be built"),
         (["--cfg-options", "train_dataloader.sampler.type=InfiniteSampler"], "DefaultSampler"),
         (["--cfg-options", "val_dataloader.num_workers=many"], "num_workers"),
+        (["--cfg-options", "train_dataloader.batch_size=0"], "batch_size"),
         (
             ["--cfg-options", "val_dataloader.dataset.pipeline.0.type=QDLoadPicture"],
             "'QDLoadImage'",

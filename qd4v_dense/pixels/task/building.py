@@ -17,7 +17,7 @@ from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.task import Options, Resumed
 from qd4v_core.progress import log
 from qd4v_core.reporting.reports import CARVED
-from qd4v_core.settings import flatten
+from qd4v_core.settings import checked, flatten
 from qd4v_core.storage.checkpoints import read_checkpoint
 from qd4v_core.storage.tensor_files import checksum, describe_faults, find_faults, load_strictly
 from qd4v_dense.data.masks.data import fingerprint_masks
@@ -103,6 +103,7 @@ def build_and_try(resolved: Written, parts: Parts[Pair], processes: Processes) -
             model.fused(torch.zeros(1, 3, 64, 64))
     for key in LOADERS:
         workers_of(cfg, key)
+        checked(f"{key}.batch_size", cfg[key].get("batch_size", 1), int, ge=1)
     if uses_solver(cfg):
         stages, expected = (
             model.backbone.settings.frozen_stages,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -31,7 +32,9 @@ _TITLES = (
 
 
 def compare(segmenter: Configured, pairs: Sequence[Pair], compute: Compute) -> list[Compared]:
-    predictor, each = Predictor(segmenter, compute=compute), []
+    """With the fusion's own confidence: a brief fold's calibration rests on too few images."""
+    predictor = Predictor(replace(segmenter, record={}), compute=compute)
+    each = []
     for pair in progress(pairs, "Predicting the fold"):
         (result,) = predictor([read_image(pair.image, predictor.bands)])
         each.append(shrunk(predictor.labels.read(pair), result.mask, result.confidence))

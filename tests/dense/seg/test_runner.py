@@ -30,7 +30,9 @@ def test_a_hook_of_its_own_is_called_and_changes_no_weight(scenes, backbone, seg
     options = {"custom_hooks": [{"type": "Counting"}]}
     metrics = qd4v.train_seg("folder_qd.py", cfg_options=options, **flags)
     assert calls == ["trained", *["scored"] * 5]
-    assert "Iter(test)" in (tmp_path / "log.txt").read_text()
+    log = (tmp_path / "log.txt").read_text()
+    assert "Iter(test)" in log
+    assert log.count("System environment") == 1
     assert_same_state(state_of(tmp_path), state_of(seg_run))
     assert metrics["scores"] == metrics_of(seg_run)["scores"]
 
