@@ -15,7 +15,7 @@ from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.exporting.int8 import quantised
 from qd4v_core.exporting.runtime import Outputs, require_packages, with_metadata
 from qd4v_core.exporting.tracing import Graph, trace_graph
-from qd4v_core.pipeline.storing import load_model
+from qd4v_core.pipeline.storing import data_of, load_model
 from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Options
 from qd4v_core.progress import log, progress
 from qd4v_core.storage.ownership import make_folder, write_bytes
@@ -88,7 +88,7 @@ def _open_trial(
     """The run's data, some images that it was fitted on, and any that it was not."""
     try:
         with all_at_once():
-            _, data = task.reopen(model, folder, {})
+            _, data = task.reopen(model, data_of(run, folder), {})
             if not data.splits:
                 raise InputError(f"{data.splitter.root} has no labelled images.")
             splits = data.read(data.splits)

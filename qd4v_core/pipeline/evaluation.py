@@ -16,7 +16,7 @@ from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.models.bank import Bank
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.scoring import Reported, write_results
-from qd4v_core.pipeline.storing import load_model
+from qd4v_core.pipeline.storing import data_of, load_model
 from qd4v_core.pipeline.task import AnyTask, Examined, HasRecord, Options, Resources
 from qd4v_core.progress import log
 from qd4v_core.reporting.verdicts import OUT_OF_FOLD
@@ -66,7 +66,7 @@ def choose_unseen(
     """Checks them too. Unless they are `needed`, there may be none."""
     about = task.describe(model)
     with all_at_once():
-        model, data = task.reopen(model, folder, flags)
+        model, data = task.reopen(model, data_of(run, folder), flags)
         if not data.splits:
             raise InputError(f"{data.splitter.root} has no labelled images. Pass another --data.")
         splits = data.read(data.splitter.candidates(data.splits, run))

@@ -31,3 +31,10 @@ def load_model(task: AnyTask, run: Path) -> Any:
     stored = read_stored(task, path)
     with rebuilding(path, task.kind):
         return task.restore(stored, path)
+
+
+def data_of(run: Path, given: Path | None) -> Path | None:
+    """Unless data is `given`, a run that holds its own reads that, wherever it has been moved."""
+    if given is None and runs.LABELLED in map(runs.top_of, runs.record_of(run).files):
+        return run / runs.LABELLED
+    return given

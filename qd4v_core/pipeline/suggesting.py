@@ -20,7 +20,7 @@ from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank
 from qd4v_core.pipeline.coverage import Choice, choose
 from qd4v_core.pipeline.ranking import write_ranking
-from qd4v_core.pipeline.storing import load_model
+from qd4v_core.pipeline.storing import data_of, load_model
 from qd4v_core.pipeline.task import AnyTask
 from qd4v_core.progress import log, progress, quietly, without_bars
 from qd4v_core.reporting.reports import inline_image
@@ -49,7 +49,7 @@ def suggest(
     model = load_model(task, run)
     about, look = task.describe(model), task.looker(model, device, Bank())
     bands = renumbered(about.bands, bands)
-    learnt, reported = _labelled(run, data or about.data)
+    learnt, reported = _labelled(run, data_of(run, data) or about.data)
     if not learnt and data is not None:
         raise InputError(f"{data} holds none of the run's images. Pass the folder that it read.")
     if not learnt:

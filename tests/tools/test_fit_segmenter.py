@@ -173,3 +173,15 @@ def test_a_mistake_is_named_in_the_callers_terms(fit, change, message):
     with pytest.raises(qd4v.InputError, match=message) as raised:
         fit(*change(*squares(8)))
     assert "qd4v-" not in str(raised.value)
+
+
+def test_a_saved_run_that_is_moved_reads_its_own_data(model, tmp_path):
+    run = model.save(tmp_path / "run").rename(tmp_path / "moved")
+    assert qd4v.evaluate(run, device="cpu")["scores"] == model.metrics["scores"]
+    assert not (run / "evaluations").exists()
+
+
+@pytest.mark.parametrize("classes", [{"square": 1, "ground": 0}, set(CLASSES), iter(CLASSES)])
+def test_classes_whose_order_is_not_that_of_the_values_are_refused(fit, classes):
+    with pytest.raises(qd4v.InputError, match="must be a list of names"):
+        fit(*squares(8), classes=classes)

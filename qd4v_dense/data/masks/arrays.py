@@ -82,7 +82,8 @@ def _require_one_each(name: str, count: int, images: int) -> None:
 
 
 def _require_names(classes: Sequence[str]) -> None:
-    if isinstance(classes, str | os.PathLike) or not all(isinstance(x, str) for x in classes):
+    is_ordered = isinstance(classes, list | tuple | np.ndarray)
+    if not is_ordered or not all(isinstance(x, str) for x in classes):
         raise InputError("`classes` must be a list of names, in the order of the masks' values.")
 
 
