@@ -12,7 +12,7 @@ from qd4v_core import runs
 from qd4v_core.data.fingerprints import with_settings
 from qd4v_core.data.learnt import NothingUnseenError
 from qd4v_core.data.roles import Scored
-from qd4v_core.errors import InputError, all_at_once
+from qd4v_core.errors import InputError, ProblemsError, all_at_once, apart
 from qd4v_core.models.bank import Bank
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.scoring import Reported, write_results
@@ -69,7 +69,10 @@ def choose_unseen(
         model, data = task.reopen(model, data_of(run, folder), flags)
         if not data.splits:
             raise InputError(f"{data.splitter.root} has no labelled images. Pass another --data.")
-        splits = data.read(data.splitter.candidates(data.splits, run))
+        with apart() as problems:
+            splits = data.read(data.splitter.candidates(data.splits, run))
+        if problems:  # they have been passed on, and there may be no image left to choose
+            raise ProblemsError([])
         try:
             chosen = data.splitter.to_score(splits, data.fingerprint, model.record, run)
         except NothingUnseenError:

@@ -109,3 +109,9 @@ def test_no_command_takes_a_run_while_it_is_scored(readout_run, tmp_path, refuse
         evaluate(run)
     assert "Another run is working" in messages[0]
     assert "Another run" not in refused(*command)
+
+
+def test_data_in_which_no_image_can_be_read_is_refused(det_run, own_voc, refused):
+    for path in own_voc.rglob("*.jpg"):
+        path.write_bytes(b"x")
+    assert "4 of 4 cannot be used" in refused("evaluate", det_run, "--data", own_voc)
