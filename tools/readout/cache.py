@@ -180,12 +180,10 @@ class FeatureCache:
     ) -> list[dict[Part, Tensor]]:
         """Each process takes a stretch of the `images`, and the first gets all their features."""
         processes = self.processes
-        start = len(images) * processes.rank // processes.count
-        end = len(images) * (processes.rank + 1) // processes.count
         with processes.together():
             share = extract(
                 self.ensemble,
-                images[start:end],
+                processes.share_of(images),
                 self.view,
                 parts,
                 processes.device,
