@@ -56,6 +56,7 @@ class Segmenter(nn.Module):
         head, fusion, classes = settings.head, settings.fusion, settings.num_classes
         if head.reads_image:
             expected = "one that fuses predictions, for a head that reads the image"
+            expected += ". For a joint head, name the config folder_qd.py"
             require(not fusion.joint, "model.fusion.method", fusion.method, expected)
         if backbone is None:
             detail = settings.backbone.detail or head.reads_image

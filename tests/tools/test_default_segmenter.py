@@ -232,6 +232,8 @@ def test_a_wrong_source_is_named_before_work_starts(sources, cause, scenes, tmp_
 def test_other_mistakes_are_named(default_run, weights, scenes, tmp_path, refused, monkeypatch):
     flags = ["--data", scenes, "--work-dir", tmp_path / "run"]
     assert "A preset is for" in refused("train-seg", "folder_qd.py", "--preset", "fast", *flags)
+    for option in ("model.decode_head.type=QDHead", "model.fusion.method=averaged_features"):
+        assert "folder_qd.py" in refused("train-seg", *flags, "--cfg-options", option)
     assert "is a ViT" in refused("distill", default_run, *flags, "--backbone", weights[0])
     joint = "model.fusion.method=averaged_features"
     assert "fuses predictions" in refused("train-seg", *flags, "--cfg-options", joint)

@@ -77,7 +77,8 @@ def read_config(
         if not (is_detail and uses_solver(cfg)):
             raise InputError(
                 f"A preset is for a QDDetailHead on frozen backbones, which {path} does not "
-                "have. Leave out the config, or name folder_detail.py."
+                "have. Leave out the config, or name folder_detail.py. For the linear head, name "
+                "folder_qd.py, and no preset."
             )
     for key in options:  # only now, since a later option may change a section's type
         check_option(written, cfg, key)
