@@ -85,7 +85,7 @@ def test_pretraining_and_its_measures_take_bands(tmp_path, labelled, backbone):
         qd4v.pretrain(work_dir=tmp_path / "run", resume=True)["invariance"] == found["invariance"]
     )
 
-    words = ["--backbone", tmp_path / "run", "--work-dir", tmp_path / "again", "--pictures", "4"]
+    words = ["--backbone", tmp_path / "run", "--work-dir", tmp_path / "again", "--images", "4"]
     assert main(["invariance", "--data", str(many), "--bands", "5,2,4", *map(str, words)]) == 0
     again = json.loads((tmp_path / "again" / "metrics.json").read_text())
     assert again["invariance"] == found["invariance"]

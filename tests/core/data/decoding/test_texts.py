@@ -21,7 +21,7 @@ def written(tmp_path):
 @given(
     lines=st.lists(st.text(st.characters(categories=["L", "N", "P"]), min_size=1), max_size=5),
     ending=st.sampled_from(["\n", "\r\n", "\r", " \n\n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
 )
 def test_endings_and_encodings_give_the_same_lines(tmp_path_factory, lines, ending, encoding):
     path = tmp_path_factory.getbasetemp() / "lines.txt"
@@ -31,7 +31,7 @@ def test_endings_and_encodings_give_the_same_lines(tmp_path_factory, lines, endi
 
 @pytest.mark.parametrize("form", ["{}", "sky\r\n{}\r\nroad\r\n", "file,label\na.png,{}\n"])
 def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
-    words = "forêt café bâtiment bœuf Straße Tür Öl piña río maçã chão sjø blåbær jää più m² 5€"
+    words = "forêt café bâtiment bœuf Straße Tür Öl señal río maçã chão sjø blåbær jää più m² 5€"
     for word in words.split():
         assert read_text(written(form.format(word).encode("cp1252"))) == form.format(word)
     assert "windows-1252" in caplog.text.lower()
@@ -41,6 +41,7 @@ def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
     ("encoding", "names"),
     [
         ("gb18030", "背景 道路 建筑 森林"),
+        ("windows-1251", "фон дорога здание лес"),
         ("cp949", "배경 도로 건물 나무"),
         ("cp932", "背景 りんご バス"),
         ("big5", "背景 道路 建築 森林"),
@@ -56,10 +57,9 @@ def test_a_class_list_in_another_script_is_read_and_the_guess_is_shown(
 @pytest.mark.parametrize(
     ("read", "text", "encoding"),
     [
-        (read_text, "фон дорога лес", "cp1251"),
         (read_text, "řeka", "cp1250"),
+        (read_text, "piña", "cp1252"),
         (read_text, "猫,狗", "gbk"),
-        (read_xml, '<?xml version="1.0" encoding="ISO-8859-2"?><a>łąka</a>', "iso-8859-2"),
     ],
 )
 def test_a_guess_that_may_be_wrong_is_never_silent(written, caplog, read, text, encoding):
@@ -76,6 +76,15 @@ def test_valid_utf_8_is_always_read_as_utf_8(tmp_path_factory, start, text):
     path = tmp_path_factory.getbasetemp() / "valid.txt"
     path.write_bytes((start + text).encode())
     assert read_text(path) == start + text
+
+
+@pytest.mark.parametrize(
+    ("encoding", "names"), [("cp1252", ["forêt", "route"]), ("cp1251", ["лес", "дорога"])]
+)
+def test_a_few_names_among_many_keys_and_numbers_are_read(written, encoding, names):
+    images = [{"id": index, "file_name": f"{index}.jpg"} for index in range(2000)]
+    document = {"images": images, "categories": [{"name": name} for name in names]}
+    assert read_json(written(json.dumps(document, ensure_ascii=False).encode(encoding))) == document
 
 
 def test_utf_8_is_no_guess_even_if_its_only_accent_comes_last(written, caplog):
@@ -103,6 +112,9 @@ def test_what_is_not_text_is_refused(written, raw):
         ("", "GBK", "utf-8", "森林"),
         ("", "ISO-8859-1", "utf-8", "forêt"),
         ("", "GB2312", "gb2312", "狗"),
+        ("", "ISO-8859-2", "iso-8859-2", "łąka"),
+        ("", "windows-1251", "cp1251", "машина"),
+        ("", "EUC-JP", "euc-jp", "自動車"),
         ("", "Shift_JIS", "shift_jis", "犬"),
         ("", None, "utf-8", "+ZeVnLIqe-"),
         ("\r\n", "ISO-8859-1", "iso-8859-1", "forêt"),
