@@ -15,10 +15,14 @@ ValueRange = Sequence[float]  # the values of black and white, in images of more
 
 @dataclass(frozen=True)
 class BandsInRange:
-    """A run's two settings for reading images, which are handed down as one value."""
+    """A run's two settings for reading images, which are handed down as one value.
+
+    A run with no range `refuses_dark` deep images, if it is known to have learnt from 8 bits.
+    """
 
     numbers: tuple[int, ...] | None
-    value_range: tuple[float, ...]
+    value_range: tuple[float, ...] | None
+    refuses_dark: bool = False
 
 
 # The numbers, counted from 1, of the bands taken as red, green and blue, or those with a range.
@@ -48,6 +52,14 @@ def as_settings(bands: Bands | None) -> dict[str, list[Any]]:
 def renumbered(own: Bands | None, numbers: Bands | None) -> Bands | None:
     """A run's `own` bands, for images whose bands are in another order. The range stays."""
     return in_range(numbers or own, range_of(own))
+
+
+def for_eight_bits(bands: Bands | None) -> Bands | None:
+    """For a run that has seen only 8-bit images, and so may not know a deeper one's scale."""
+    if range_of(bands):
+        return bands
+    numbers = numbers_of(bands)
+    return BandsInRange(None if numbers is None else tuple(numbers), None, refuses_dark=True)
 
 
 def numbers_of(bands: Bands | None) -> Sequence[int] | None:

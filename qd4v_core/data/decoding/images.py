@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from qd4v_core.data import limits
-from qd4v_core.data.decoding.bands import Bands, numbers_of, range_of, take_bands
+from qd4v_core.data.decoding.bands import Bands, BandsInRange, numbers_of, range_of, take_bands
 from qd4v_core.data.decoding.kinds import is_dicom, why_unread
 from qd4v_core.data.decoding.ranges import blended, in_own_range
 from qd4v_core.data.decoding.samples import Samples, white_of
@@ -198,6 +198,16 @@ def as_rgb(stored: Stored, name: Path | str, bands: Bands | None = None) -> Imag
     """As `read_image`, of one that is open. It gives a copy."""
     numbers = numbers_of(bands)
     value_range = range_of(bands)
+    if isinstance(bands, BandsInRange) and bands.refuses_dark and is_deep(stored):
+        image = as_rgb(stored, name, numbers)
+        if 0 < np.asarray(image).max() <= 64:  # which 14 bits in a file of 16 reach
+            raise InputError(
+                f"{name}: its values fill at most a quarter of their type's range, as 12 bits do "
+                "in a 16-bit file, so it would be seen nearly black. The run learnt from 8-bit "
+                "images, and does not know its scale. Convert it to 8 bits as those were, or "
+                "train with a value_range such as [0, 4095]."
+            )
+        return image
     # Pillow's conversion clips deep grey at 255, and turns JPEG 2000's brightest colours black.
     spoilt = isinstance(stored, Image.Image) and (
         _has_deep_mode(stored) or stored.format == "JPEG2000"
