@@ -52,20 +52,26 @@ def open_model(
         from qd4v_core.prediction.model import Model
 
         open_predictor = _of_file if is_exported(path) else _of_run
-        return Model(open_predictor(path, device, flags, [*asked, *flags]), bands)
+        predictor, facts = open_predictor(path, device, flags, [*asked, *flags])
+        return Model(predictor, bands, bool(facts.get("eight_bits")))
 
 
-def _of_run(run: Path, device: str, flags: Mapping[str, Any], asked: Sequence[str]) -> Predicts:
+def _of_run(
+    run: Path, device: str, flags: Mapping[str, Any], asked: Sequence[str]
+) -> tuple[Predicts, Mapping[str, Any]]:
     from qd4v_core.devices import choose_device
     from qd4v_core.pipeline.storing import load_model
 
     task = task_of(run, *asked)
     chosen = choose_device(device)
     with own_random_numbers():
-        return task.predictor(load_model(task, run), chosen, flags)
+        model = load_model(task, run)
+        return task.predictor(model, chosen, flags), model.record
 
 
-def _of_file(path: Path, device: str, flags: Mapping[str, Any], asked: Sequence[str]) -> Predicts:
+def _of_file(
+    path: Path, device: str, flags: Mapping[str, Any], asked: Sequence[str]
+) -> tuple[Predicts, Mapping[str, Any]]:
     from qd4v_core.exporting.runtime import ExportedFile
 
     if device not in ("auto", "cpu"):
@@ -85,6 +91,6 @@ def _of_file(path: Path, device: str, flags: Mapping[str, Any], asked: Sequence[
         )
     make: Any = resolve_name(TASKS[file.kind].exported)
     try:
-        return make(file, flags)
+        return make(file, flags), file.metadata
     except (LookupError, TypeError, ValueError, AttributeError, InputError) as error:
         raise file.damaged(f"its metadata describes no {file.kind} ({error!r})") from None

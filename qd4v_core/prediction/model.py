@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, overload
 
 import numpy as np
+import torch
 from PIL import Image
 
 from qd4v_core.data.decoding.bands import (
     Bands,
     as_settings,
+    for_eight_bits,
     numbers_of,
     range_of,
     renumbered,
@@ -27,7 +29,7 @@ from qd4v_core.progress import without_bars
 from qd4v_core.shrinking import Shrinking
 
 R = TypeVar("R", bound=Result)
-ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageLike = str | os.PathLike[str] | Image.Image | np.ndarray | torch.Tensor
 
 _DECODED_AT_ONCE = 32  # images of a list
 
@@ -65,9 +67,14 @@ class Predicts:
 class Model(Generic[R]):
     """What `qd4v.load` gives. Call it with a path, a PIL image or an RGB array, or with a list."""
 
-    def __init__(self, predictor: Predicts, bands: Bands | None = None) -> None:
+    def __init__(
+        self, predictor: Predicts, bands: Bands | None = None, eight_bits: bool = False
+    ) -> None:
+        """With `eight_bits`, it is known to have learnt from no deeper image."""
         self._predictor = predictor
         self._bands = renumbered(predictor.bands, bands)
+        if eight_bits:
+            self._bands = for_eight_bits(self._bands)
         self._batches = Shrinking()
 
     def __repr__(self) -> str:
@@ -109,6 +116,8 @@ class Model(Generic[R]):
     def _read(self, image: Any) -> Image.Image:
         if isinstance(image, str | os.PathLike):
             return read_image(os.fspath(image), self._bands)
+        if isinstance(image, torch.Tensor):
+            image = image.numpy(force=True)
         if isinstance(image, np.ndarray):
             return _from_array(image, self._bands)
         if not isinstance(image, Image.Image):

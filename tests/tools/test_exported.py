@@ -118,6 +118,11 @@ def test_a_segmenters_files_are_its_runs(valued_run, segmenter, photos, tmp_path
             assert (found / name).read_text() == (wanted / name).read_text()
 
 
+def test_a_file_of_8_bits_refuses_a_dark_deep_image(segmenter):
+    with pytest.raises(qd4v.InputError, match="Convert it to 8 bits"):
+        qd4v.load(segmenter)(Image.fromarray(np.full((40, 40), 4000, np.uint16)))
+
+
 def test_a_file_knows_its_training_data_without_holding_the_path(valued_run, segmenter):
     data = valued_run.parent / "data"
     origin = qd4v.load(segmenter)._predictor.origin

@@ -57,6 +57,27 @@ def test_a_segmenter_gives_predicts_masks_for_every_form_of_image(seg_run, scene
     assert (results[0].plot().size, results[0].plot().mode) == ((100, 75), "RGB")
 
 
+def test_a_tensor_is_read_as_an_array(seg_run):
+    image = draw_scene((40, 30), 0)[0]
+    assert qd4v.load(seg_run)(torch.tensor(np.asarray(image))).image == image
+
+
+def test_a_run_of_8_bits_refuses_12_in_a_file_of_16(own_run, own_scenes, tmp_path, refused):
+    folder, model = own_scenes / "images" / "test", qd4v.load(own_run)
+    for seed, path in enumerate(sorted(folder.iterdir()), 900):
+        grey = np.asarray(draw_scene((100, 75), seed)[0].convert("L")).astype(np.uint16)
+        path.unlink()
+        Image.fromarray(grey * 16).save(deep := path.with_suffix(".png"))
+    for image in (deep, Image.open(deep)):
+        with pytest.raises(qd4v.InputError, match="Convert it to 8 bits"):
+            model(image)
+    assert "Convert it" in refused("predict", own_run, folder, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    assert "Convert it" in refused("evaluate", own_run, "--data", own_scenes)
+    for values in (grey * 257, grey * 0):
+        assert np.array_equal(model(Image.fromarray(values)).image.convert("L"), values // 257)
+
+
 def test_a_grey_array_is_read_as_a_grey_image(seg_run):
     model, grey = qd4v.load(seg_run), draw_scene((40, 30), 0)[0].convert("L")
     for array in (np.asarray(grey), np.asarray(grey)[..., None]):
@@ -126,7 +147,8 @@ def test_a_classifier_gives_predicts_rows(readout_run, tmp_path):
         (np.zeros((2, 8, 8, 3), np.uint8), "For a batch"),
         (np.zeros((0, 8, 3), np.uint8), "the crop"),
         (Image.new("RGB", (0, 4)), "no pixels"),
-        (torch.zeros(8, 8, 3), "given a Tensor"),
+        (torch.zeros(8, 8, 3), "not uint8"),
+        (b"bytes", "given a bytes"),
         ([None], "given a NoneType"),
         ("nowhere.jpg", "nowhere.jpg: cannot be read"),
     ],
