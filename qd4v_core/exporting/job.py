@@ -73,7 +73,7 @@ def export_run(
                 f"{run} gives other results in ONNX Runtime: one of its heads cannot be traced for "
                 "every size. Use `qd4v predict`, or train another head."
             )
-    metadata = dict(model.metadata)
+    metadata = {**model.metadata, "eight_bits": stored.record.get("eight_bits", False)}
     if trial is not None:
         graph, metadata["int8"] = _in_int8(graph, model, task.describe(stored).metric, *trial)
     content = with_metadata(graph.whole.SerializeToString(), task.kind, metadata)

@@ -9,6 +9,9 @@ from typing import Any
 import torch
 
 from qd4v_core import runs
+from qd4v_core.data.decoding.bands import for_eight_bits, renumbered
+from qd4v_core.data.decoding.run_range import deep_among
+from qd4v_core.data.decoding.survey import check_images
 from qd4v_core.data.fingerprints import with_settings
 from qd4v_core.data.learnt import NothingUnseenError
 from qd4v_core.data.roles import Scored
@@ -79,6 +82,9 @@ def choose_unseen(
             if needed:
                 raise
             return Unseen(Examined(model, data), Scored([], "", "", False))
+        if model.record.get("eight_bits") and not chosen.own:
+            deep = deep_among(filter(None, data.splitter.files(chosen.items).values()))
+            check_images(deep, for_eight_bits(renumbered(about.bands, flags.get("bands"))))
         examined = task.examine(model, data, chosen)
     if examined.items is not None:
         chosen = replace(chosen, items=list(examined.items))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_core import runs
-from qd4v_core.data.decoding.run_range import settings_of
+from qd4v_core.data.decoding.run_range import deep_among, settings_of
 from qd4v_core.data.parts import Parts, last_split
 from qd4v_core.data.placement import require_apart
 from qd4v_core.data.split_records import began_with, read_splits
@@ -123,7 +123,9 @@ def fit(
     resources = replace(resources, out_of_fold=outputs)
     model = task.fit(prepared.model, data, replace(parts, report=[]), resources)
     known_by = parts.report or data.splits[last_split(data.splits)]
+    files = data.splitter.files([*parts.fit, *parts.held_out]).values()
     model.record.update(
+        eight_bits=not deep_among(filter(None, files)),
         images={"fit": len(parts.fit), "held_out": len(parts.held_out)},
         twins_left_out=len(parts.left_out),
         report_fingerprint=data.fingerprint(known_by),

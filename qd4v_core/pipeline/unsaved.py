@@ -41,7 +41,10 @@ class FittedModel(Model[R]):
     """A `Model` that has its `metrics`, which are what ``metrics.json`` would hold."""
 
     def __init__(self, unsaved: Unsaved, device: torch.device) -> None:
-        super().__init__(unsaved.task.predictor(unsaved.fitted.model, device, {}))
+        model = unsaved.fitted.model
+        super().__init__(
+            unsaved.task.predictor(model, device, {}), None, model.record["eight_bits"]
+        )
         self._unsaved = unsaved
 
     @property
