@@ -18,10 +18,21 @@ from qd4v_core.data.finding.files import read_bytes
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
 
-_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32")
 # A few words cannot tell Windows-1252 from the other Latin code pages, so those are left out.
-_GUESSED = ("utf-8", "cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949")
-_WORD_BEYOND_ASCII = re.compile(rb"[A-Za-z]{0,20}[\x80-\xff][@-~\x80-\xff]*")
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1251"),
+    *("gb18030", "big5", "shift_jis", "cp932", "euc-kr", "cp949"),
+)
+# What chardet is shown, since the keys and numbers of a file of labels would drown its few names.
+_EVIDENCE = re.compile(
+    rb"""
+    \A((?:\xff\xfe|\xfe\xff|\0\0\xfe\xff).*)  # all of a file with the mark of UTF-16 or UTF-32
+    | \A\s*(<\?xml[^>]*>)  # XML's declaration
+    | [\0-\x7f]*  # or, after any ASCII, the end or the next word that is not ASCII
+      (?:\Z | (?<![A-Za-z])([A-Za-z]*[\x80-\xff][@-~\x80-\xff]*))
+    """,
+    re.DOTALL | re.VERBOSE,
+)
 
 
 def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
@@ -34,13 +45,10 @@ def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
     import chardet
 
     raw = read_bytes(path, most_mb)
-    found = chardet.detect(raw, max_bytes=len(raw) + 1)
-    encoding = str(found["encoding"]).lower()
-    is_guess = encoding not in _UNICODE and found["mime_type"] != "text/xml"  # which declares it
-    if is_guess:  # the keys and numbers of a file of labels would drown its few names
-        words = b" ".join(dict.fromkeys(_WORD_BEYOND_ASCII.findall(raw)))
-        found = chardet.detect(words, max_bytes=len(words) + 1, include_encodings=_GUESSED)
-        encoding = (found["encoding"] or "utf-8").lower()
+    pieces = (piece for groups in _EVIDENCE.findall(raw) for piece in groups if piece)
+    evidence = b" ".join(dict.fromkeys(pieces))
+    found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
+    encoding = (found["encoding"] or "utf-8").lower()
     not_text = InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
     try:
         text = raw.decode(encoding)
@@ -48,7 +56,8 @@ def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
         raise not_text from None
     if "\0" in text:
         raise not_text
-    if is_guess and encoding not in _UNICODE:
+    is_declared = found["mime_type"] == "text/xml"
+    if not (raw.isascii() or is_declared or encoding.startswith("utf")):
         sample = re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}|$", text)
         log.warning(
             f"{path} is not UTF-8. Its encoding is guessed to be {encoding}, which gives "

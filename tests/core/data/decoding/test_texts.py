@@ -43,7 +43,7 @@ def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
         ("gb18030", "背景 道路 建筑 森林"),
         ("windows-1251", "фон дорога здание лес"),
         ("cp949", "배경 도로 건물 나무"),
-        ("cp932", "背景 りんご バス"),
+        ("shift_jis", "背景 りんご バス"),
         ("big5", "背景 道路 建築 森林"),
     ],
 )
@@ -59,6 +59,8 @@ def test_a_class_list_in_another_script_is_read_and_the_guess_is_shown(
     [
         (read_text, "řeka", "cp1250"),
         (read_text, "piña", "cp1252"),
+        (read_xml, '<?xml version="1.0" encoding="ISO-8859-2"?><a>łąka</a>', "iso-8859-2"),
+        (read_xml, '<?xml version="1.0" encoding="EUC-JP"?><a>自動車</a>', "euc-jp"),
         (read_text, "猫,狗", "gbk"),
     ],
 )
@@ -112,9 +114,7 @@ def test_what_is_not_text_is_refused(written, raw):
         ("", "GBK", "utf-8", "森林"),
         ("", "ISO-8859-1", "utf-8", "forêt"),
         ("", "GB2312", "gb2312", "狗"),
-        ("", "ISO-8859-2", "iso-8859-2", "łąka"),
         ("", "windows-1251", "cp1251", "машина"),
-        ("", "EUC-JP", "euc-jp", "自動車"),
         ("", "Shift_JIS", "shift_jis", "犬"),
         ("", None, "utf-8", "+ZeVnLIqe-"),
         ("\r\n", "ISO-8859-1", "iso-8859-1", "forêt"),
