@@ -17,6 +17,8 @@ from mmseg import registry
 
 from qd4v_core.settings import keys_of as keys_of_fields
 from qd4v_dense.data.masks.data import SETTINGS
+from qd4v_dense.pixels.backbone import BackboneSettings
+from qd4v_dense.pixels.decoders import HEADS
 from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.fusion import Fusion
 from qd4v_pretrain.train.recipe import Recipe
@@ -62,6 +64,7 @@ def surface():
     registered = (*BACKBONE_REGISTRY, *META_ARCH_REGISTRY, *ROI_HEADS_REGISTRY)
     found["detectron2"] = [name for name, _ in registered if "qd" in name.lower()]
     sections = {"pretrain": Recipe, "readout": Settings, "fusion": Fusion, "solver": SolverSettings}
+    sections |= {"QDBackbone": BackboneSettings, **HEADS}
     found.update({f"{name} keys": keys_of_fields(own) for name, own in sections.items()})
     found["dataset keys"] = SETTINGS
     qd4v_dense.det.add_qd4v_config(cfg := get_cfg())
