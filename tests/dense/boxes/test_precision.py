@@ -1,4 +1,3 @@
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -12,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qd4v_core.reporting.resampling import Resampler, draws
-from qd4v_dense.boxes.intervals import intervals_of
 from qd4v_dense.boxes.matching import RULES
 from qd4v_dense.boxes.precision import Ranking
+from qd4v_dense.boxes.scores import BoxScores
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_tools.scenes import write_voc_scenes
@@ -89,20 +88,22 @@ def test_counting_an_image_twice_is_the_same_as_listing_it_twice(rule):
 
 
 def test_an_interval_holds_the_score_and_the_gain_is_paired():
-    ranking = Ranking(*scene(2, images=20), 4, "coco")
-    found = intervals_of({"fused": ranking, "baseline": ranking}, Resampler(range(20)))
-    low, high = found["fused"]["AP"]
-    assert low < ranking.means()[0] < high
-    assert found["gain"]["AP"] is None  # as no draw has any
-    assert ranking.summary()["by_class"]["AP"][3] is None
+    found, truths = scene(2, images=20)
+    scores = BoxScores({"baseline": found, "fused": found}, truths, list("abcd"), "coco", ())
+    resampler = Resampler(range(20))
+    fused, baseline = (scores.resampled(x, resampler.times)["AP"] for x in ("fused", "baseline"))
+    low, high = scores.interval(resampler, fused, "AP")
+    assert low < scores.by_branch["fused"]["AP"] < high
+    assert resampler.of_difference(fused - baseline) is None  # as no draw has any gain
+    assert (scores.by_branch["fused"]["by_class"]["AP"][3], scores.absent) == (None, ["d"])
 
 
-def test_repeated_draws_score_as_if_each_were_scored(tmp_path):
-    ranking = Ranking(*scene(2, images=3), 4, "coco")
-    literal = [ranking.means(times)[0] for times in draws(3)[:60]]
-    intervals_of({"fused": ranking}, Resampler(range(3)), tmp_path)
-    stored = json.loads((tmp_path / "resampled.json").read_text())["fused"]
-    np.testing.assert_allclose(np.array(stored[:60], float), literal, atol=1e-3)
+def test_repeated_draws_score_as_if_each_were_scored():
+    found, truths = scene(2, images=3)
+    times = draws(3)[:60]
+    literal = [Ranking(found, truths, 4, "coco").means(row)[0] for row in times]
+    scores = BoxScores({"fused": found}, truths, list("abcd"), "coco", ())
+    np.testing.assert_allclose(scores.resampled("fused", times)["AP"], literal)
 
 
 def test_the_threshold_lies_in_the_gap_between_right_and_wrong_boxes():
