@@ -188,7 +188,7 @@ def test_every_flag_has_help_and_is_in_the_manual(monkeypatch):
         raise SystemExit
 
     text = "".join(page.read_text() for page in PAGES)
-    for method in ("parse_args", "parse_intermixed_args"):
+    for method in ("parse_known_args", "parse_intermixed_args"):
         monkeypatch.setattr(Parser, method, look)
     for name in COMMANDS:
         with pytest.raises(SystemExit):

@@ -4,11 +4,12 @@ import shutil
 import filelock
 import pytest
 import torch
+from seg_samples import save_segmenter
 
 from qd4v_dense.data.boxes.records import Box, Labelled
 from qd4v_dense.data.masks.data import fingerprint_masks
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.pixels.task.store import load_segmenter, save_segmenter
+from qd4v_dense.pixels.task.store import load_segmenter
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.train_seg import train_seg
 
@@ -60,9 +61,9 @@ def test_augmented_scores_stand_beside_the_runs_own(own_run):
 def test_augmenting_with_the_plain_view_alone_gives_the_runs_own_scores(own_run):
     stored = json.loads((own_run / "metrics.json").read_text())
     segmenter = load_segmenter(own_run)
-    views = segmenter.cfg.tta_pipeline[-1].transforms
-    views[0] = [step for step in views[0] if step.scale_factor == 1]
-    views[1] = [step for step in views[1] if step.prob == 0]
+    views = segmenter.cfg["tta_pipeline"][-1]["transforms"]
+    views[0] = [step for step in views[0] if step["scale_factor"] == 1]
+    views[1] = [step for step in views[1] if step["prob"] == 0]
     save_segmenter(segmenter, own_run)
     metrics = evaluate(own_run, tta=True)
     for key in ("members", "baseline", "fused"):
@@ -71,7 +72,7 @@ def test_augmenting_with_the_plain_view_alone_gives_the_runs_own_scores(own_run)
 
 def test_a_head_that_is_not_registered_is_named(own_run, refused):
     segmenter = load_segmenter(own_run)
-    segmenter.cfg.model.decode_head = {"type": "MyHead", "in_channels": 1}
+    segmenter.cfg["model"]["decode_head"] = {"type": "MyHead", "in_channels": 1}
     save_segmenter(segmenter, own_run)
     assert "not registered: 'MyHead" in refused("evaluate", own_run)
 

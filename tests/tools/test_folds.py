@@ -16,7 +16,7 @@ import qd4v
 from qd4v_core.data.roles import Splitter
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.storage.tensor_files import encode_tensors, kind_of, read_tensors
-from qd4v_dense.pixels.task import folds as seg_folds
+from qd4v_dense.pixels.task import fitting
 from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
 pytestmark = pytest.mark.lengthy
@@ -116,13 +116,15 @@ def test_more_images_keep_the_sides_and_only_they_are_extracted(task, tmp_path, 
 def test_a_folds_own_labels_change_nothing_that_it_fits(tmp_path, monkeypatch, passes):
     tiny_defaults(tmp_path, monkeypatch)
     write_scenes(data := tmp_path / "data", {"train": 6}, (48, 40))
-    fitted, solve = [], seg_folds.solve_heads
+    fitted, solve = [], fitting.solve_heads
 
     def watched(model, *arguments, **keywords):
-        solve(model, *arguments, **keywords)
-        fitted.append({name: x.clone() for name, x in model.state_dict().items()})
+        record = solve(model, *arguments, **keywords)
+        if keywords["brief"]:  # as a fold's fit is
+            fitted.append({name: x.clone() for name, x in model.state_dict().items()})
+        return record
 
-    monkeypatch.setattr(seg_folds, "solve_heads", watched)
+    monkeypatch.setattr(fitting, "solve_heads", watched)
     train = partial(qd4v.train_seg, data=data, folds=2, cfg_options=DETAIL, overwrite=True)
     right = train(work_dir=tmp_path / "run")
     for name in json.loads((tmp_path / "run/splits.json").read_text())["folds"][1]:

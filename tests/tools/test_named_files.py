@@ -35,7 +35,8 @@ def test_a_segmenter_keeps_the_flags_that_a_refusal_printed(
     add_fields_of_view(own_scenes)
     (own_scenes / "masks").rename(own_scenes / "by hand")
     folder = tmp_path / "run"
-    command = ["train-seg", "--data", own_scenes, "--backbone", backbone, "--work-dir", folder]
+    command = ["train-seg", "folder_qd.py", "--data", own_scenes]
+    command += ["--backbone", backbone, "--work-dir", folder]
     flags = next(x for x in flags_in(refused(*command)) if "by hand" in x[1])
     run(*command, *flags, "--device", "cpu")
     metrics = metrics_of(folder)
