@@ -20,7 +20,7 @@ from qd4v_core.errors import InputError
 from qd4v_core.storage.ownership import Folder, Record
 from qd4v_core.storage.run_log import logging_to
 from qd4v_core.storage.tensor_files import encode_tensors, is_safetensors
-from qd4v_core.storage.torch_files import read_torch_file
+from qd4v_core.storage.torch_files import container_of, read_torch_file
 from qd4v_core.storage.upgrades import upgraded_header
 
 FORMAT = 2
@@ -39,6 +39,11 @@ def read_checkpoint(path: Path, command: str, known_by: str | None = None) -> di
     """A file without our header is of format 1 if its model has the tensor `known_by`."""
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a checkpoint that {command} wrote.")
+    if container_of(path) is None and not is_safetensors(path):
+        raise InputError(
+            f"{path} is damaged, or was not written by {command}. Copy it again, or name another "
+            "checkpoint."
+        )
     checkpoint: Any = None if is_safetensors(path) else read_torch_file(path)
     try:
         if known_by is not None and known_by in checkpoint["model"]:
