@@ -16,8 +16,9 @@ MARKER :=
 LENGTHY :=
 ALL := $(filter-out 0,$(SLOW))
 BY_LENGTH := $(if $(ALL),(slow or not slow),not slow and $(if $(LENGTHY),,not) lengthy)
-PLUGINS := tests/dense/seg tests/dense/det $(patsubst %,tests/tools/test_%.py,published_seg \
-	evaluate export predict prune scale $(if $(ALL),train_seg seg_sgd default_segmenter))
+PLUGINS := tests/dense/seg tests/dense/det tests/dense/pixels/task \
+	$(patsubst %,tests/tools/test_%.py,published_seg evaluate export predict prune scale \
+	$(if $(ALL),train_seg seg_sgd default_segmenter))
 TESTS ?= $(if $(filter upstream,$(STACK)),$(PLUGINS))
 export PYTHONNOUSERSITE := 1
 # conda's packages come without bytecode, and compiling torch anew would slow every start.

@@ -131,8 +131,10 @@ class Parser(argparse.ArgumentParser):
     def training(self, data: str, needs_work_dir: bool = True, several: bool = False) -> Parser:
         self.add_argument("config", nargs="?", help="a config file; left out, the default")
         self.common("--data", help=data)
-        named = "; default: runs/<the config's name>" * (self.command == "train-seg")
-        self.common("--work-dir", required=needs_work_dir, help=_COMMON["--work-dir"][0] + named)
+        meaning = _COMMON["--work-dir"][0]
+        if self.command == "train-seg":
+            meaning += "; default: runs/<the config's name>"
+        self.common("--work-dir", required=needs_work_dir, help=meaning)
         more = "; @ gives it a scale. Repeat it for unlike members, or leave it out for the default"
         repeated = {"action": "append", "help": _COMMON["--backbone"][0] + more}
         self.common("--backbone", **(repeated if several else {}))
