@@ -46,7 +46,6 @@ from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import Detected
 from qd4v_dense.det.task import preparation
 from qd4v_dense.det.task.costs import seconds_needed
-from qd4v_dense.det.task.export import ExportedDetector
 from qd4v_dense.det.task.fitting import fit_final, fit_fold
 from qd4v_dense.det.task.inference import detect_all
 from qd4v_dense.det.task.predictor import Predictor
@@ -57,8 +56,6 @@ from qd4v_dense.det.task.reading import (
     list_for_training,
     read_for_training,
 )
-from qd4v_dense.det.task.report import report_on
-from qd4v_dense.det.task.review import audit_boxes, look_at
 from qd4v_dense.det.task.settings import (
     DEFAULT_CONFIG,
     configure,
@@ -91,6 +88,8 @@ class Settings:
 
 
 class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
+    """What only a report, a review or an export needs is imported there, so `load` starts soon."""
+
     kind = "detector"
     command = "train-det"
     pruned_run = runs.PRUNE_A_DETECTOR
@@ -232,6 +231,8 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         scores: BoxScores,
         resources: Resources[Detected],
     ) -> Report:
+        from qd4v_dense.det.task.report import report_on
+
         return report_on(model, items, [own.fused for own in outputs], scores)
 
     def store(self, model: Detector) -> Stored:
@@ -268,11 +269,15 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         items: Sequence[GroundTruth],
         seen: Sequence[Detected],
     ) -> Audit:
+        from qd4v_dense.det.task.review import audit_boxes
+
         return audit_boxes(model, data.splitter.names(items), items, [own.fused for own in seen])
 
     def looker(
         self, model: Detector, device: torch.device, bank: Bank
     ) -> Callable[[Image.Image], Look]:
+        from qd4v_dense.det.task.review import look_at
+
         model.model.to(device)
         return partial(look_at, model, bank)
 
@@ -288,4 +293,6 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         return keep_detectors(model, subset)
 
     def exportable(self, model: Detector, flags: Options) -> Exportable:
+        from qd4v_dense.det.task.export import ExportedDetector
+
         return ExportedDetector(model, flags)
