@@ -3,6 +3,7 @@
 import gc
 import json
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from PIL import Image
 from samples import contents
 
 import qd4v
+from qd4v_core.data.roles import Splitter
+from qd4v_dense.data.masks.arrays import write_data_set
 
 CLASSES = ["ground", "square"]
 QUICK = {"train_cfg.steps": 60, "train_cfg.max_locations": 2000, "train_cfg.flip": False}
@@ -88,9 +91,9 @@ def test_saving_replaces_only_what_it_is_allowed_to(model, tmp_path):
     with pytest.raises(qd4v.InputError, match="labelled is an input"):
         qd4v.train_seg(data=run / "labelled", work_dir=run, overwrite=True)
     model.save(run, overwrite=True)
-    Image.new("L", (48, 40)).save(run / "labelled/masks/00000.png")
+    Image.new("L", (48, 40)).save(run / "labelled/masks/0.png")
     before = contents(run)
-    with pytest.raises(qd4v.InputError, match=r"00000\.png .* has been changed"):
+    with pytest.raises(qd4v.InputError, match=r"0\.png .* has been changed"):
         model.save(run, overwrite=True)
     assert contents(run) == before
 
@@ -152,8 +155,18 @@ def test_scribbles_leave_the_other_pixels_unlabelled(fit):
 def test_a_group_stays_on_one_side(fit, tmp_path):
     run = fit(*squares(12), groups=[number // 2 for number in range(12)]).save(tmp_path / "run")
     splits = json.loads((run / "splits.json").read_text())
-    sides = [{int(x[-9:-4]) // 2 for x in splits[side]} for side in ("fit", "held_out", "report")]
+    sides = [
+        {int(Path(x).stem) // 2 for x in splits[side]} for side in ("fit", "held_out", "report")
+    ]
     assert sum(map(len, sides)) == 6
+
+
+@pytest.mark.parametrize("count", [20, 50, 100])
+def test_about_the_usual_fraction_of_the_images_is_held_out(tmp_path, count):
+    write_data_set(tmp_path / "data", *squares(count), CLASSES, None)
+    names = sorted((tmp_path / "data/images").iterdir())
+    splitter = Splitter(tmp_path / "data", file_of=Path, source_of=Path)
+    assert 0.1 <= len(splitter.hold_out(names)[1]) / count <= 0.25
 
 
 @pytest.mark.parametrize(

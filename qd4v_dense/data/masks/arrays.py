@@ -32,7 +32,9 @@ def write_data_set(
     classes: Sequence[str] | None,
     groups: Iterable[object] | None,
 ) -> None:
-    """Each file is named by its position in the lists."""
+    """Each file is named by its position in the lists. Splits follow from names, so every caller
+    gets the same draw: bare numbers give one that is close to the fractions that are asked for.
+    """
     given = {IMAGES: _listed(IMAGES, images), MASKS: _listed(MASKS, masks)}
     count = len(given[IMAGES])
     _require_one_each(MASKS, len(given[MASKS]), count)
@@ -47,7 +49,7 @@ def write_data_set(
     image_names = []
     for number in progress(range(count), "Copying images"):
         for folder, own in given.items():
-            stem = root / folder / f"{number:05}"
+            stem = root / folder / str(number)
             with writing(stem):
                 path = _write(own[number], stem, f"{folder}[{number}]", is_mask=folder == MASKS)
             if folder == IMAGES:
