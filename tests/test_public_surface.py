@@ -17,7 +17,7 @@ from mmseg import registry
 
 from qd4v_core.settings import keys_of as keys_of_fields
 from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_dense.pixels.backbone import BackboneSettings
+from qd4v_dense.pixels.backbone import KEYS as BACKBONE_KEYS
 from qd4v_dense.pixels.decoders import HEADS
 from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.fusion import Fusion
@@ -61,10 +61,13 @@ def surface():
         for name, built in getattr(registry, kind).module_dict.items():
             if built.__module__.startswith("qd4v"):
                 found[f"mmseg {name}"] = arguments_of(built)
+    # These take their settings as keywords.
+    found["mmseg QDBackbone"] = [key for key in BACKBONE_KEYS if key != "type"]
+    for name, settings in HEADS.items():
+        found[f"mmseg {name}"] += keys_of_fields(settings)
     registered = (*BACKBONE_REGISTRY, *META_ARCH_REGISTRY, *ROI_HEADS_REGISTRY)
     found["detectron2"] = [name for name, _ in registered if "qd" in name.lower()]
     sections = {"pretrain": Recipe, "readout": Settings, "fusion": Fusion, "solver": SolverSettings}
-    sections |= {"QDBackbone": BackboneSettings, **HEADS}
     found.update({f"{name} keys": keys_of_fields(own) for name, own in sections.items()})
     found["dataset keys"] = SETTINGS
     qd4v_dense.det.add_qd4v_config(cfg := get_cfg())

@@ -20,7 +20,7 @@ from qd4v_core.progress import log
 
 # A few words cannot tell Windows-1252 from the other Latin code pages, so those are left out.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1251"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1251", "cp1253"),
     *("gb18030", "big5", "shift_jis", "cp932", "euc-kr", "cp949"),
 )
 # What chardet is shown, since the keys and numbers of a file of labels would drown its few names.
@@ -33,6 +33,11 @@ _EVIDENCE = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
+# A Greek or Cyrillic letter beside a Latin one, or an East Asian character inside a Latin word.
+_MIXES_SCRIPTS = re.compile(
+    r"[A-Za-z][\u0370-\u04ff]|[\u0370-\u04ff][A-Za-z]|[a-z][\u2e80-\uffff][a-z]"
+)
+_DECLARES_A_CODE_PAGE = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf)""", re.IGNORECASE)
 
 
 def read_lines(path: Path, most_mb: int = limits.DATA_SET_MB) -> list[str]:
@@ -47,7 +52,8 @@ def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
     raw = read_bytes(path, most_mb)
     pieces = (piece for groups in _EVIDENCE.findall(raw) for piece in groups if piece)
     evidence = b" ".join(dict.fromkeys(pieces))
-    found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=_ENCODINGS)
+    possible = None if _DECLARES_A_CODE_PAGE.match(raw) else _ENCODINGS
+    found = chardet.detect(evidence, max_bytes=len(evidence) + 1, include_encodings=possible)
     encoding = (found["encoding"] or "utf-8").lower()
     not_text = InputError(f"{path}: is not text in a known encoding. Save it again as UTF-8.")
     try:
@@ -58,6 +64,10 @@ def read_text(path: Path, most_mb: int = limits.DATA_SET_MB) -> str:
         raise not_text
     is_declared = found["mime_type"] == "text/xml"
     if not (raw.isascii() or is_declared or encoding.startswith("utf")):
+        if _MIXES_SCRIPTS.search(text):
+            raise InputError(
+                f"{path}: is not UTF-8, and its encoding cannot be told. Save it again as UTF-8."
+            )
         sample = re.search(r"\w{0,20}[^\x00-\x7f]+\w{0,20}|$", text)
         log.warning(
             f"{path} is not UTF-8. Its encoding is guessed to be {encoding}, which gives "

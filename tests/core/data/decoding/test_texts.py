@@ -38,10 +38,22 @@ def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
 
 
 @pytest.mark.parametrize(
+    "names", ["piña", "château", "água", "forêt río", "più piéton", "Straße río"]
+)
+def test_western_names_are_read_rightly_or_refused(written, names):
+    """chardet takes each of these for Greek or Cyrillic."""
+    try:
+        assert read_text(written(names.encode("cp1252"))) == names
+    except InputError as error:
+        assert "Save it again as UTF-8" in str(error)
+
+
+@pytest.mark.parametrize(
     ("encoding", "names"),
     [
         ("gb18030", "背景 道路 建筑 森林"),
         ("windows-1251", "фон дорога здание лес"),
+        ("windows-1253", "φόντο δρόμος κτίριο δάσος"),
         ("cp949", "배경 도로 건물 나무"),
         ("shift_jis", "背景 りんご バス"),
         ("big5", "背景 道路 建築 森林"),
@@ -58,9 +70,7 @@ def test_a_class_list_in_another_script_is_read_and_the_guess_is_shown(
     ("read", "text", "encoding"),
     [
         (read_text, "řeka", "cp1250"),
-        (read_text, "piña", "cp1252"),
-        (read_xml, '<?xml version="1.0" encoding="ISO-8859-2"?><a>łąka</a>', "iso-8859-2"),
-        (read_xml, '<?xml version="1.0" encoding="EUC-JP"?><a>自動車</a>', "euc-jp"),
+        (read_xml, '<?xml version="1.0" encoding="UTF-8"?><a>forêt</a>', "cp1252"),
         (read_text, "猫,狗", "gbk"),
     ],
 )
@@ -116,6 +126,11 @@ def test_what_is_not_text_is_refused(written, raw):
         ("", "GB2312", "gb2312", "狗"),
         ("", "windows-1251", "cp1251", "машина"),
         ("", "Shift_JIS", "shift_jis", "犬"),
+        ("", "ISO-8859-2", "iso-8859-2", "łąka"),
+        ("", "windows-1250", "cp1250", "řeka"),
+        ("", "windows-1254", "cp1254", "ağaç"),
+        ("", "EUC-JP", "euc-jp", "自動車"),
+        ("", "nonsense", "utf-8", "forêt"),
         ("", None, "utf-8", "+ZeVnLIqe-"),
         ("\r\n", "ISO-8859-1", "iso-8859-1", "forêt"),
         ("", "EUC-KR", "euc-kr", "도로"),
