@@ -18,9 +18,9 @@ from qd4v_core.data.finding.files import read_bytes
 from qd4v_core.errors import InputError
 from qd4v_core.progress import log
 
-# A few words cannot tell Windows-1252 from the other Latin code pages, so those are left out.
+# A few words cannot tell Windows-1252 from Greek or other Latin code pages, so those are left out.
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1251", "cp1253"),
+    *("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp1251"),
     *("gb18030", "big5", "shift_jis", "cp932", "euc-kr", "cp949"),
 )
 # What chardet is shown, since the keys and numbers of a file of labels would drown its few names.
@@ -33,9 +33,9 @@ _EVIDENCE = re.compile(
     """,
     re.DOTALL | re.VERBOSE,
 )
-# A Greek or Cyrillic letter beside a Latin one, or an East Asian character inside a Latin word.
+# A Cyrillic letter beside a Latin one, or an East Asian character inside a Latin word.
 _MIXES_SCRIPTS = re.compile(
-    r"[A-Za-z][\u0370-\u04ff]|[\u0370-\u04ff][A-Za-z]|[a-z][\u2e80-\uffff][a-z]"
+    r"[A-Za-z][\u0400-\u04ff]|[\u0400-\u04ff][A-Za-z]|[a-z][\u2e80-\uffff][a-z]"
 )
 _DECLARES_A_CODE_PAGE = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["'](?!utf)""", re.IGNORECASE)
 

@@ -37,11 +37,9 @@ def test_one_western_accent_is_read_as_windows_1252(written, caplog, form):
     assert "windows-1252" in caplog.text.lower()
 
 
-@pytest.mark.parametrize(
-    "names", ["piña", "château", "água", "forêt río", "più piéton", "Straße río"]
-)
+@pytest.mark.parametrize("names", ["piña", "château", "água", "forêt río", "Straße río"])
 def test_western_names_are_read_rightly_or_refused(written, names):
-    """chardet takes each of these for Greek or Cyrillic."""
+    """chardet takes some of these for Cyrillic."""
     try:
         assert read_text(written(names.encode("cp1252"))) == names
     except InputError as error:
@@ -53,7 +51,6 @@ def test_western_names_are_read_rightly_or_refused(written, names):
     [
         ("gb18030", "背景 道路 建筑 森林"),
         ("windows-1251", "фон дорога здание лес"),
-        ("windows-1253", "φόντο δρόμος κτίριο δάσος"),
         ("cp949", "배경 도로 건물 나무"),
         ("shift_jis", "背景 りんご バス"),
         ("big5", "背景 道路 建築 森林"),
