@@ -15,6 +15,7 @@ from samples import ROOT, contents, slow, write_image
 
 import qd4v
 from qd4v_core.data.finding.files import find_images, subfolders
+from qd4v_core.runs import LOGS
 from qd4v_tools.cli import main
 
 pytestmark = pytest.mark.lengthy
@@ -80,7 +81,7 @@ def visible(folder):
 )
 def test_overwriting_removes_all_of_the_runs_files_and_none_of_the_users(inputs, tmp_path, name):
     assert main(command(name, inputs, tmp_path)) == 0
-    before = visible(tmp_path)
+    before = {x: (tmp_path / x).stat().st_mtime_ns for x in visible(tmp_path)}
     mine = [f"{x.relative_to(tmp_path)}/notes.md" for x in tmp_path.rglob("*") if x.is_dir()]
     mine += ["checkpoints/my_best.pth", "checkpoints/iter_1.pth", "evaluations/notes.md"]
     mine += ["replaced/notes.md", "tensorboard/events.out.tfevents.1.other"]
@@ -89,7 +90,10 @@ def test_overwriting_removes_all_of_the_runs_files_and_none_of_the_users(inputs,
 
     assert main([*command(name, inputs, tmp_path), "--overwrite"]) == 0
     assert intact()
-    assert len(visible(tmp_path) - set(mine)) == len(before)
+    after = {x: (tmp_path / x).stat().st_mtime_ns for x in visible(tmp_path) - set(mine)}
+    assert not before.items() & after.items()
+    # mmengine names its logs by the second, so two of its runners may or may not share a folder.
+    assert {Path(x).parts[0] for x in after.keys() ^ before.keys()} <= set(LOGS)
     assert [path.name for path in (tmp_path / "replaced").iterdir()] == ["notes.md"]
 
 
