@@ -1,4 +1,4 @@
-"""Achieved FLOP/s beside the machine's matrix-multiply rate, in plain torch, on a CPU or a GPU.
+"""Achieved FLOP/s beside the machine's matrix-multiply rate, on a CPU or a GPU.
 
 A multiply-add is two FLOPs. They are counted on the plain network, so a faster algorithm counts as
 speed. Images and weights are generated, so nothing is downloaded.
@@ -23,10 +23,10 @@ from generated import generate_images
 from machine import count_flops, describe_machine, matrix_rates, seconds
 
 from qd4v_core.devices import choose_device, choose_dtype
-from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.accel.ensembles import faster_ensemble
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Ensemble
-from qd4v_core.models.loading import from_timm
+from qd4v_core.models.named import from_timm
 from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.engine import Trainer
@@ -59,7 +59,7 @@ def dense_maps(name: str, device: torch.device, dtype: torch.dtype) -> Work:
     size, count = ((360, 480), 4) if device.type == "cpu" else ((1024, 2048), 20)
     ensemble, image = branched(name, 16).to(device), torch.randn(1, 3, *size, device=device)
     flops = count_flops(partial(all_maps, ensemble, image))
-    fast = folded_copy(ensemble, dtype)
+    fast = faster_ensemble(ensemble, dtype, device)
     image = image.to(dtype, memory_format=torch.channels_last)
     return lambda: [all_maps(fast, image) for _ in range(count)], count * flops
 
@@ -86,7 +86,7 @@ def pretraining(files: ImageFiles, device: torch.device, dtype: torch.dtype) -> 
         steps = Trainer(branched("resnet18"), files, recipe, Processes(device)).run()
         return lambda: [next(steps) for _ in range(count)]
 
-    flops = count_flops(stepping(2))
+    flops = count_flops(lambda: stepping(2)())
     return stepping(2 * pairs), pairs * flops
 
 

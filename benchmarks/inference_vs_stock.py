@@ -29,7 +29,8 @@ from stock_probe import CLASSES, copy_branch, probe_config
 from qd4v_core.devices import choose_device, has_bfloat16
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.ensemble import Ensemble
-from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_core.models.named import from_timm
 from qd4v_dense.seg.bridge import Bridge
 
 _LABELS = {

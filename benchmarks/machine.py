@@ -65,9 +65,9 @@ def matrix_rates(device: torch.device, dtype: torch.dtype) -> list[float]:
 
 
 def count_flops(work: Callable[[], object]) -> float:
-    """Of convolutions and matrix products, forward and backward. None is tiled meanwhile."""
+    """Of convolutions and matrix products, forward and backward. torch runs them all meanwhile."""
     with (
-        mock.patch("qd4v_core.models.accel.tiled_conv.tiling_pays", lambda *_: False),
+        mock.patch.dict(os.environ, QD4V_RUNTIME="torch"),
         FlopCounterMode(display=False) as counter,
     ):
         work()

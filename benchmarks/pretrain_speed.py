@@ -25,7 +25,7 @@ from machine import describe_machine, seconds
 from torch.utils.data import DataLoader
 
 from qd4v_core.devices import choose_device, choose_dtype, default_workers
-from qd4v_core.models.loading import from_timm
+from qd4v_core.models.named import from_timm
 from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.data.folders import ImageFiles
 from qd4v_pretrain.train.engine import Trainer

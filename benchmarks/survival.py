@@ -26,7 +26,8 @@ import torch
 from darts import write_darts
 from safetensors.torch import load_file
 
-from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_core.models.named import from_timm
 from qd4v_tools.cli import main as qd4v
 from qd4v_tools.scenes import draw_scene, write_scenes, write_voc_scenes
 from qd4v_tools.tasks import TASKS

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from qd4v_core.data.decoding.images import read_image
 from qd4v_core.devices import choose_device, has_bfloat16
-from qd4v_core.models.families import family_of
+from qd4v_core.models.families import VIT, family_of
 from qd4v_core.models.loading import parse_sources
 from qd4v_core.models.sources import Rescale
 from qd4v_dense.pixels.task.config_files import read_plainly
@@ -39,7 +39,7 @@ _LENT = (1, 2)  # timm's numbers for a ResNet's first two stages
 
 
 def timm_pass(name: str, scale: float, layout: Any, like: Tensor, **arguments: Any) -> Pass:
-    if not family_of(name).pyramid:
+    if family_of(name) is VIT:
         model: Any = timm.create_model(name, pretrained=True, dynamic_img_size=True)
         forward, divisor = model.forward_features, model.patch_embed.patch_size[0]
     else:

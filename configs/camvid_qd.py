@@ -1,6 +1,7 @@
 # CamVid with the usual linear head and the solver. docs/results.md has the score that it reaches.
 _base_ = ["./_base_/frozen.py"]
 
+model = dict(backbone=dict(int8=True))
 dataset = dict(
     root="data/camvid",
     images="{split}",

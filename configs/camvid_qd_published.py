@@ -5,6 +5,7 @@ _base_ = ["./camvid_qd.py"]
 
 dataset = dict(split_by="published")
 model = dict(
+    backbone=dict(int8=False),
     decode_head=dict(in_index=(3,)),
     fusion=dict(method="least_squares", baseline=False, per_class=False, balance=0),
 )

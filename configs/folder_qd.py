@@ -10,6 +10,7 @@ test_pipeline = [
     dict(type="PackSegInputs"),
 ]
 tta_pipeline = [dict(type="QDLoadImage"), shrink, _base_.tta_views]
+model = dict(backbone=dict(int8=True))
 train_cfg = dict(learning_curve=True)
 train_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 val_dataloader = train_dataloader

@@ -3,7 +3,7 @@
 _base_ = ["./folder_qd.py"]
 
 crop_size = (320, 320)
-model = dict(data_preprocessor=dict(size=crop_size))
+model = dict(backbone=dict(int8=False), data_preprocessor=dict(size=crop_size))
 train_pipeline = [
     dict(type="QDLoadImage"),
     dict(type="QDLoadMask"),

@@ -22,7 +22,8 @@ INSTALLED_AS = {
 _SDIST = "import sys; from setuptools import build_meta; build_meta.build_sdist(sys.argv[1])"
 _TINY = """
 import sys, timm
-from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_core.models.named import from_timm
 from pathlib import Path
 save_ensemble(from_timm(timm.create_model("test_resnet", zero_init_last=False)), Path(sys.argv[1]))
 """

@@ -1,6 +1,10 @@
 """Chooses, asks about and seeds the device."""
 
 import os
+import platform
+import sys
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,8 +14,10 @@ from qd4v_core.errors import InputError, require
 
 KINDS = ("cpu", "cuda")
 PRECISION = "QD4V_PRECISION"
+RUNTIME = "QD4V_RUNTIME"
 # The limits on oneDNN's instructions that leave it those for bfloat16 start with one of these.
 _ISAS_WITH_BFLOAT16 = ("DEFAULT", "ALL", "AVX512_CORE_BF16", "AVX512_CORE_FP16", "AVX512_CORE_AMX")
+_forked_from_openvino = False
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -51,13 +57,29 @@ def has_bfloat16(device: torch.device) -> bool:
     return native is not None and native() and allowed and onednn.is_available() and onednn.enabled
 
 
-def onednn_is_faster() -> bool:
-    """Than MKL, which has torch's float32 products and those of its fused attention.
-
-    A CPU with bfloat16 and no AMX is nearly always AMD's, where MKL has half of oneDNN's rate.
+def uses_openvino(device: torch.device) -> bool:
+    """For frozen networks. It is installed with us only for the processors on which it was found
+    to be faster than torch. The environment variable `RUNTIME` can turn it off.
     """
-    has_amx = getattr(torch.cpu, "_is_amx_tile_supported", None)  # not in torch 2.1
-    return has_amx is not None and not has_amx() and has_bfloat16(torch.device("cpu"))
+    asked = os.environ.get(RUNTIME) or "auto"
+    require(asked in ("auto", "torch"), RUNTIME, asked, "auto or torch")
+    suits = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
+    return suits and asked == "auto" and _has_openvino() and not _forked_from_openvino
+
+
+@cache
+def _has_openvino() -> bool:
+    return find_spec("openvino") is not None
+
+
+def _note_fork() -> None:
+    """OpenVINO's threads do not survive a fork, and the child would wait for them for ever."""
+    global _forked_from_openvino
+    _forked_from_openvino = "openvino" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:

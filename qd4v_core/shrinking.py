@@ -10,8 +10,11 @@ from qd4v_core.progress import log
 
 T = TypeVar("T")
 
-# The allocators of torch, oneDNN, cuBLAS and cuDNN raise RuntimeErrors with these words.
-_SIGNS = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+# The allocators of torch, oneDNN, cuBLAS, cuDNN and OpenVINO raise RuntimeErrors with these words.
+_SIGNS = (
+    *("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED"),
+    *("Failed to allocate", "bad_alloc"),
+)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

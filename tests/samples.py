@@ -11,7 +11,8 @@ import yaml
 from PIL import Image, ImageDraw
 
 from qd4v_core.models.features import Level
-from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_core.models.named import from_timm
 from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.augment.transforms import PUBLISHED
 from qd4v_pretrain.train.engine import Trainer

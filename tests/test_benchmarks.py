@@ -11,14 +11,11 @@ import catalogue
 import numpy as np
 import pytest
 import scaling
-import torch
 import whole_run
-from machine import count_flops
 from packaging.requirements import Requirement
 from PIL import Image
-from samples import ROOT, tiny_ensemble
+from samples import ROOT
 
-from qd4v_core.models.accel.folding import folded_copy
 from qd4v_tools.scenes import draw_scene, write_scenes
 
 # scikit-learn and timm come with their own dependencies.
@@ -109,15 +106,6 @@ def test_the_device_tests_and_benchmarks_import_with_five_packages():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-@torch.no_grad()
-def test_tiled_convolutions_count_as_plain_ones():
-    trunk = tiny_ensemble(0, "resnet18").trunk
-    image = torch.rand(1, 3, 160, 160).contiguous(memory_format=torch.channels_last)
-    fast = folded_copy(trunk)
-    fast(image)
-    assert count_flops(lambda: fast(image)) == count_flops(lambda: trunk(image)) > 0
 
 
 @pytest.mark.slow

@@ -300,11 +300,13 @@ def read_options(words: Sequence[str], read: Callable[[str], Any]) -> dict[str, 
 def _keep_freed_memory() -> None:
     """glibc gives each freed feature map back to the kernel, and faults it in for the next one.
 
-    That costs a tenth of a pass on a CPU. The setting is the whole process's, so only the
-    commands make it, not the Python functions.
+    That costs a tenth of a pass on a CPU. It also gives each thread a heap of its own, where
+    others cannot use what is freed. The settings are the whole process's, so only the commands
+    make them, not the Python functions.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
+        trim_threshold, mmap_threshold, most_heaps = -1, -3, -8
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 256 << 20)
+        mallopt(most_heaps, 1)

@@ -51,8 +51,9 @@ def convert(
         log.info(f"Ensemble: {target}")
     else:
         save_branch(ensemble, choices.index(str(member)), target)
+        more = "".join(f"{name}={value!r}, " for name, value in spec.arguments.items())
         log.info(
-            f"Load it with timm.create_model({spec.architecture!r}, "
+            f"Load it with timm.create_model({spec.architecture!r}, {more}"
             f"num_classes={spec.num_classes}, checkpoint_path={str(target)!r})"
         )
     return target

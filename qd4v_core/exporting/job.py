@@ -15,6 +15,7 @@ from qd4v_core.errors import InputError, all_at_once
 from qd4v_core.exporting.int8 import quantised
 from qd4v_core.exporting.runtime import Outputs, require_packages, with_metadata
 from qd4v_core.exporting.tracing import Graph, trace_graph
+from qd4v_core.models.licences import say_licences
 from qd4v_core.pipeline.storing import data_of, load_model
 from qd4v_core.pipeline.task import AnyTask, HasRecord, Labelled, Options
 from qd4v_core.progress import log, progress
@@ -70,14 +71,16 @@ def export_run(
     for image in (_generated(96, 64), _generated(133, 171)):
         if not model.agrees(image, graph(np.asarray(image)[None])):
             raise InputError(
-                f"{run} gives other results in ONNX Runtime: one of its heads cannot be traced for "
-                "every size. Use `qd4v predict`, or train another head."
+                f"{run} gives other results in ONNX Runtime: its backbone or one of its heads "
+                "cannot be traced for every size. Use `qd4v predict`, or train with another."
             )
     metadata = {**model.metadata, "eight_bits": stored.record.get("eight_bits", False)}
+    metadata["licences"] = dict(task.describe(stored).licences)
     if trial is not None:
         graph, metadata["int8"] = _in_int8(graph, model, task.describe(stored).metric, *trial)
     content = with_metadata(graph.whole.SerializeToString(), task.kind, metadata)
     write_bytes(out, content)
+    say_licences(metadata["licences"])
     log.info(f"Wrote {out} ({len(content) / 1e6:.0f} MB).")
     return out
 

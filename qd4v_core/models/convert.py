@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -12,9 +13,13 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from qd4v_core.errors import InputError
+from qd4v_core.models import hub
 from qd4v_core.models.ensemble import Branch, Ensemble, Preprocessing, Spec, blank_model
-from qd4v_core.models.families import Family, Tensors, family_of
+from qd4v_core.models.families import OTHERS, Family, Tensors, family_of
 from qd4v_core.models.foreign import Network, choose_network, read_networks
+from qd4v_core.models.licences import licence_named
+from qd4v_core.models.namings import Naming
+from qd4v_core.models.repositories import in_folder, load_into, read_repository
 from qd4v_core.progress import log, progress
 from qd4v_core.storage.tensor_files import describe_faults, find_faults
 
@@ -25,6 +30,10 @@ _USUAL = Preprocessing(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, 224, 0.875, 
 def import_ensemble(
     path: Path, output_stride: int = 32, architecture: str | None = None, part: str | None = None
 ) -> Ensemble:
+    if architecture is None and (folder := _repository_of(path)):
+        return read_repository(_names_of(path)[0].name, in_folder(folder), output_stride)
+    if architecture is not None and not family_of(architecture).can_branch:
+        return _build_undivided(path, output_stride, architecture, part)
     network = choose_network(read_networks(path), path, part)
     if network.maybe_caffe and architecture is None:
         raise InputError(
@@ -76,14 +85,15 @@ def _build(network: Network, path: Path, output_stride: int, architecture: str |
     if head and not (num_classes or projector):
         log.warning(f"{path}: its head is of an unknown kind, and is left out.")
     spec = Spec(name, num_classes, 0, preprocessing, _names_of(path)[0].name, projector=projector)
+    spec = replace(spec, licence=_licence_of(path, architecture))
 
     def fill(module: nn.Module, tensors: Tensors, without: tuple[str, ...] = ()) -> None:
         wanted = _weights(module, without)
         if faults := find_faults(wanted, tensors):
             raise InputError(
                 f"{path} does not hold the weights of {name}: {describe_faults(faults)}. "
-                "Pass a whole state dict of a ResNet, ConvNeXt or ViT that timm has, and name it "
-                "if need be with `qd4v convert FILE --architecture NAME`."
+                "Pass a whole state dict of a model that timm has, and name it if need be "
+                "with `qd4v convert FILE --architecture NAME`."
             )
         module.load_state_dict(tensors, strict=False)
 
@@ -101,6 +111,52 @@ def _build(network: Network, path: Path, output_stride: int, architecture: str |
     for member, tensors in zip(ensemble.members, network.branches, strict=False):
         member.load_state_dict(single(tensors).baseline.state_dict())
     return ensemble
+
+
+def _repository_of(path: Path) -> Path | None:
+    """The folder, if the file has a config beside it and is of no family that can be split."""
+    for name in _names_of(path):
+        if name.name in hub.WEIGHTS:
+            with suppress(OSError, ValueError, TypeError, AttributeError):
+                config = json.loads(name.with_name(hub.CONFIG).read_bytes())
+                stated = config.get("architecture")
+                if not family_of(stated).can_branch if stated else "model_type" in config:
+                    return name.parent
+    return None
+
+
+def _build_undivided(
+    path: Path, output_stride: int, architecture: str, part: str | None
+) -> Ensemble:
+    """Such a file has timm's own names, perhaps under a prefix."""
+    name, preprocessing = _stated(path, architecture) or (architecture, None)
+    known = timm.get_pretrained_cfg(architecture).to_dict()
+    if preprocessing is None:
+        agreed = _of_candidates(path, [name])
+        preprocessing = replace(Preprocessing.from_timm(known), mean=agreed.mean, std=agreed.std)
+    arguments = OTHERS.arguments_for({**known, "architecture": name})
+    spec = Spec(name, 0, 0, preprocessing, _names_of(path)[0].name, arguments=arguments)
+    model = blank_model(spec, output_stride)
+    longest = max(_weights(model), key=len)  # which is the end of no other name
+    network = choose_network(read_networks(path, [Naming(OTHERS, longest)]), path, part)
+    load_into(model, network.branches[-1], path, spec)
+    log.info(f"Read {path} as {name}, with mean {preprocessing.mean} and std {preprocessing.std}.")
+    return Ensemble(replace(spec, licence=_licence_of(path, architecture)), model)
+
+
+def _licence_of(path: Path, architecture: str | None) -> str | None:
+    """Only timm's full name or its config says so."""
+    if architecture and "." in architecture:
+        return licence_named(timm.get_pretrained_cfg(architecture).license)
+    return licence_named(_config_beside(path).get("pretrained_cfg", {}).get("license"))
+
+
+def _config_beside(path: Path) -> dict[str, Any]:
+    for name in _names_of(path):
+        if name.stem in ("model", "pytorch_model"):
+            with suppress(OSError, ValueError, TypeError):
+                return dict(json.loads(name.with_name(hub.CONFIG).read_bytes()))
+    return {}
 
 
 def _separate(tensors: Tensors, family: Family) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -128,12 +184,9 @@ def _stated(path: Path, architecture: str | None) -> tuple[str, Preprocessing | 
             raise InputError(f"timm knows no '{architecture}'. Pass --architecture {name}.")
         known = timm.get_pretrained_cfg(architecture).to_dict() if tag else None
         return name, None if known is None else Preprocessing.from_timm(known)
-    for name_of_file in _names_of(path):
-        if name_of_file.stem in ("model", "pytorch_model"):
-            with suppress(OSError, ValueError, KeyError, TypeError):
-                config = json.loads(name_of_file.with_name("config.json").read_bytes())
-                preprocessing = Preprocessing.from_timm(config["pretrained_cfg"])
-                return str(config["architecture"]), preprocessing
+    with suppress(ValueError, KeyError, TypeError):
+        config = _config_beside(path)
+        return str(config["architecture"]), Preprocessing.from_timm(config["pretrained_cfg"])
     return None
 
 

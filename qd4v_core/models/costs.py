@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import torch
-from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from qd4v_core.models.features import FeatureExtractor, Maps
+from qd4v_core.models.shapes import on_shapes
 
 T = TypeVar("T")
 
@@ -18,13 +18,6 @@ def counted(work: Callable[..., T], *arguments: object) -> tuple[T, int]:
     with FlopCounterMode(display=False) as counter:
         result = work(*arguments)
     return result, counter.get_total_flops() // 2
-
-
-def on_shapes(module: nn.Module, inputs: Tensor | Sequence[Tensor]) -> Tensor:
-    """Runs it on the meta device, which takes no time, and where torch counts attention too."""
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    shapes = {name: torch.empty_like(own, device="meta") for name, own in tensors}
-    return torch.func.functional_call(module, shapes, (inputs,))
 
 
 @torch.no_grad()

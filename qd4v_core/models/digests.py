@@ -1,6 +1,8 @@
 """Hashes of tensors, layers and code, from which the keys of cached features are made."""
 
 import hashlib
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 
@@ -10,7 +12,10 @@ import xxhash
 from torch import Tensor, nn
 
 from qd4v_core import __version__, models
+from qd4v_core.devices import uses_openvino
 from qd4v_core.storage.feature_store import KEY_LENGTH
+
+_version_of = cache(version)
 
 
 def key_of(*parts: object) -> str:
@@ -41,7 +46,8 @@ def digest_of_code(*modules: ModuleType) -> str:
 
 def made_by(device: torch.device, dtype: torch.dtype) -> str:
     """The code that runs the layers, and what may make it round in another way."""
-    return f"{_CODE} {device.type} {dtype}"
+    runtime = _version_of("openvino") if uses_openvino(device) else "torch"
+    return f"{_CODE} {device.type} {runtime} {dtype}"
 
 
 def _settings(layer: nn.Module) -> list[tuple[str, object]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -18,6 +19,7 @@ from qd4v_core.models.families import family_of
 
 DILATIONS = (0.5, 1, 2, 3, 4)
 _USUAL_SIZE = 224
+_READS_FILES = re.compile("pretrained|checkpoint_path|cache_dir")  # among timm's arguments
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ class Spec:
 
     `branch_stage` is the first of the four stages that is not shared. With `num_classes` 0 there
     is no classifier, and a contrastive `projector` with layers of these widths may stand in.
-    `dilations` are factors for the first members, which a segmenter applies.
+    `dilations` are factors for the first members, which a segmenter applies. `arguments` go to
+    timm with the architecture. A ViT resamples its positions as timm does, or without `antialias`
+    as transformers does. `licence` is that of the weights, if it is known.
     """
 
     architecture: str
@@ -68,6 +72,9 @@ class Spec:
     branch_stage: int = 4
     projector: tuple[int, ...] = ()
     dilations: tuple[float, ...] = ()
+    arguments: dict[str, Any] = field(default_factory=dict)
+    antialias: bool = True
+    licence: str | None = None
 
     @property
     def label(self) -> str:
@@ -127,6 +134,10 @@ class Ensemble(nn.Module):
         self.spec = spec
         self.channels, self.strides = parts.channels, parts.strides
         self.width, self.size_divisor = parts.width, parts.size_divisor
+        self.min_size = parts.min_size
+        self.pyramid = len(set(parts.strides)) > 1
+        if not spec.antialias:
+            parts.stem.antialias = False  # type: ignore[assignment]
         self.trunk = Trunk(parts.stem, parts.stages).requires_grad_(False)
         self.readers = nn.ModuleList(parts.readers).requires_grad_(False)
         self.members = nn.ModuleList()
@@ -142,8 +153,9 @@ class Ensemble(nn.Module):
             raise ValueError(f"no branch point at stage {stage}")
         if num_members and not self.family.can_branch:
             raise InputError(
-                f"{self.spec.origin} cannot be branched into members. Pass another --backbone, "
-                "such as resnet18.a1_in1k."
+                f"{self.spec.origin} cannot be branched into members: only ResNets, ConvNeXts and "
+                "plain ViTs can. Pass one such as resnet18.a1_in1k. The other commands take this "
+                "backbone as it is."
             )
         stages = [*self.trunk.stages, *self.baseline.stages]
         self.trunk.stages = nn.ModuleList(stages[: stage - 1])
@@ -196,7 +208,10 @@ class Ensemble(nn.Module):
 def blank_model(spec: Spec, output_stride: int = 32) -> nn.Module:
     """With random weights. An `output_stride` below 32 dilates the late stages."""
     family = family_of(spec.architecture)
-    return family.create(spec.architecture, output_stride, num_classes=spec.num_classes)
+    if loading := sorted(x for x in spec.arguments if _READS_FILES.search(x)):
+        raise ValueError(f"its arguments for timm include {loading[0]}")
+    arguments = {**spec.arguments, "num_classes": spec.num_classes}
+    return family.create(spec.architecture, output_stride, **arguments)
 
 
 def branch_names(num_members: int) -> list[str]:

@@ -3,16 +3,21 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import timm
+import torch
 from torch import Tensor, nn
 
 from qd4v_core.errors import InputError, did_you_mean
 from qd4v_core.models import vit
+from qd4v_core.models.undivided import Pick, undivided
 
 Tensors = Mapping[str, Tensor]
+# These take any size, if they are told so.
+_SWINS = ["swin_transformer", "swin_transformer_v2"]
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,11 @@ class ModelParts:
     pool: nn.Module
     classifier: nn.Module
     channels: tuple[int, ...]
-    strides: tuple[int, ...]
+    strides: tuple[float, ...]
     width: int  # of the pooled features
     size_divisor: int
     readers: tuple[nn.Module, ...] = ()
+    min_size: int = 32
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,6 @@ class Family:
     variant may lack some. A family that is built or divided otherwise overrides the methods.
 
     Attributes:
-        pyramid: Its stages give maps from fine to coarse. Otherwise all are of one coarse stride.
-        size_divisor: Of the sides that it takes, unless `split` finds a model's own.
         can_branch: Its late stages can be copied and pre-trained as members.
     """
 
@@ -48,8 +52,6 @@ class Family:
     stem: tuple[str, ...]
     pool: tuple[str, ...]
     classifier: str
-    pyramid: bool = True
-    size_divisor: int = 1
     can_branch: bool = True
 
     def models(self, pretrained: bool = False) -> list[str]:
@@ -58,6 +60,10 @@ class Family:
     def candidates(self, tensors: Tensors) -> list[str]:
         """The models that these might be the weights of, the plainest first."""
         return sorted(self.models(), key=len)
+
+    def arguments_for(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        """With which the architecture alone builds the model of this `pretrained_cfg`."""
+        return {}
 
     def create(self, name: str, output_stride: int, **arguments: Any) -> nn.Module:
         return timm.create_model(name, output_stride=output_stride, **arguments)
@@ -79,7 +85,7 @@ class Family:
             channels=tuple(level["num_chs"] for level in levels),
             strides=tuple(level["reduction"] for level in levels),
             width=model.head_hidden_size,
-            size_divisor=self.size_divisor,
+            size_divisor=1,
         )
 
 
@@ -115,6 +121,51 @@ class _Transformers(Family):
         )
 
 
+class _AnyOther(Family):
+    """It is not split. The whole model is its last stage, and the others pass the image on."""
+
+    def arguments_for(self, known: Mapping[str, Any]) -> dict[str, Any]:
+        usual = timm.get_pretrained_cfg(known["architecture"])
+        resized = known.get("fixed_input_size") and tuple(known["input_size"]) != usual.input_size
+        return {"img_size": known["input_size"][-1]} if resized else {}
+
+    def create(self, name: str, output_stride: int, **arguments: Any) -> nn.Module:
+        architecture = name.partition(".")[0]
+        if timm.models.is_model_in_modules(architecture, _SWINS):
+            arguments["strict_img_size"] = False
+        if output_stride != 32 and _dilates(architecture, output_stride):
+            arguments["output_stride"] = output_stride
+        model = timm.create_model(name, **arguments)
+        if size := arguments.get("img_size"):
+            sides = (size, size) if isinstance(size, int) else size
+            model.pretrained_cfg = {**model.pretrained_cfg, "input_size": (3, *sides)}
+        return model
+
+    def split(self, model: Any) -> ModelParts:
+        whole = undivided(model, model.pretrained_cfg["input_size"][1:])
+        return ModelParts(
+            stem=nn.Identity(),
+            stages=[nn.Identity(), nn.Identity(), nn.Identity(), whole.network],
+            pool=Pick(-1),
+            classifier=nn.Identity(),
+            channels=whole.channels,
+            strides=whole.strides,
+            width=whole.width,
+            size_divisor=whole.size_divisor,
+            min_size=whole.min_size,
+        )
+
+
+@cache
+def _dilates(architecture: str, output_stride: int) -> bool:
+    try:
+        with torch.device("meta"):
+            timm.create_model(architecture, output_stride=output_stride)
+    except (AssertionError, TypeError, ValueError):
+        return False
+    return True
+
+
 RESNET = Family("resnet", ("conv1", "bn1", "act1", "maxpool"), ("global_pool",), "fc")
 CONVNEXT = Family(
     "convnext",
@@ -122,22 +173,17 @@ CONVNEXT = Family(
     ("norm_pre", "head.global_pool", "head.norm", "head.flatten", "head.pre_logits"),
     "head.fc",
 )
-VIT = _Transformers("vision_transformer", (), (), "head", pyramid=False)
+VIT = _Transformers("vision_transformer", (), (), "head")
 FAMILIES = (RESNET, CONVNEXT, VIT)
-
-
-def supported_names(pretrained: bool = False) -> list[str]:
-    return [name for family in FAMILIES for name in family.models(pretrained)]
+OTHERS = _AnyOther("", (), (), "", can_branch=False)
 
 
 def family_of(name: str) -> Family:
     architecture = name.partition(".")[0]
-    for family in FAMILIES:
-        if architecture in family.models():
-            return family
-    hint = "" if timm.is_model(architecture) else did_you_mean(architecture, supported_names())
-    raise InputError(
-        f"The backbone '{name}' cannot be split: only timm's ResNets, ConvNeXts and plain ViTs "
-        f"are supported.{hint} Pass one such as resnet18.a1_in1k, convnext_tiny.fb_in1k or "
-        "vit_small_patch14_dinov2.lvd142m."
-    )
+    if ":" in name or not timm.is_model(architecture):
+        hint = did_you_mean(architecture, timm.list_models())
+        raise InputError(
+            f"timm {timm.__version__} has no architecture '{architecture}'.{hint} Check the name, "
+            "or install a later timm."
+        )
+    return next((family for family in FAMILIES if architecture in family.models()), OTHERS)

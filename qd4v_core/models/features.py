@@ -6,16 +6,16 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from qd4v_core.devices import send
+from qd4v_core.devices import send, uses_openvino
+from qd4v_core.errors import InputError
 from qd4v_core.models.accel.folding import folded_copy
-from qd4v_core.models.accel.tiled_conv import kernel_bytes
-from qd4v_core.models.windows import fitting_side
+from qd4v_core.models.windows import stretched
 
 Maps = dict[str, Tensor]  # by the name of the stage or the input that gave each
 # `FeatureExtractor.compute`, or what stands in for it, such as a `Bank`'s `exact` or `rounded`.
@@ -23,6 +23,7 @@ Compute = Callable[["FeatureExtractor", Mapping[str, Tensor], Collection[str], t
 E = TypeVar("E", bound="FeatureExtractor")
 
 DEEPEST = 4
+_FEWEST_WEIGHTS = 2_000_000
 _folding = threading.Lock()
 
 
@@ -71,6 +72,10 @@ class Member(NamedTuple):
 class Stage(NamedTuple):
     """`module` reads what `source`, an earlier stage or an input, gave. `depth` is what the
     frameworks freeze by: 0 for a stem, and `DEEPEST` for a member's last stage.
+
+    A stage that `converts` belongs to a network that is large enough to gain by OpenVINO, and one
+    that `takes_int8` to a network whose scores were measured to stand it. A stage that `resizes`
+    only changes an image's scale. One that is a whole network has its name as `undivided`.
     """
 
     name: str
@@ -78,13 +83,17 @@ class Stage(NamedTuple):
     depth: int
     module: nn.Module
     in_trunk: bool
+    converts: bool = False
+    takes_int8: bool = False
+    resizes: bool = False
+    undivided: str = ""
 
 
 class FeatureExtractor(nn.Module, ABC):
     """RGB in, each member's maps out. A stage that members share runs once.
 
     An implementation describes itself, and this class does the running and freezing. It starts
-    frozen. Frozen stages run as folded copies, which stay out of the state dict and are never
+    frozen. Frozen stages run as faster copies, which stay out of the state dict and are never
     changed once made, so several threads can share one extractor.
 
     Attributes:
@@ -94,6 +103,7 @@ class FeatureExtractor(nn.Module, ABC):
         poolers: What makes each member's pooled features, (B, width), from what its `last` stage
             gave. An extractor that `select` gave has none.
         size_divisor, min_size: Of the height and width that the stages take.
+        int8: Where OpenVINO runs in bfloat16, the stages that take int8 multiply in that.
     """
 
     spec: Any
@@ -107,9 +117,9 @@ class FeatureExtractor(nn.Module, ABC):
         super().__init__()
         self.training = False
         self._norm_eval = True
-        self._tile = True
+        self.int8 = False
         self._trainable: frozenset[str] = frozenset()
-        self._folded: dict[tuple[nn.Module, torch.dtype], nn.Module] = {}
+        self._folded: dict[tuple[nn.Module, torch.dtype, bool, bool], nn.Module] = {}
         self._digests: dict[nn.Module, str] = {}  # these last as long as the folded copies
 
     @abstractmethod
@@ -133,6 +143,11 @@ class FeatureExtractor(nn.Module, ABC):
         return [member.source or self.spec.origin for member in self.feature_info]
 
     @property
+    def licences(self) -> dict[str, str | None]:
+        """Of the weights that its members use, by their names."""
+        return {self.spec.origin: self.spec.licence}
+
+    @property
     def normalisation(self) -> Normalisation:
         """For a framework that normalises by itself. Given that, the first input needs no work."""
         return next(iter(self.inputs.values()))
@@ -153,12 +168,8 @@ class FeatureExtractor(nn.Module, ABC):
 
     def prepare(self, images: Tensor, given: Normalisation = PLAIN) -> Maps:
         """The inputs, from images normalised as `given`, and stretched to a size that fits."""
-        sides = list(images.shape[-2:])
-        size = [fitting_side(side, self.min_size, self.size_divisor) for side in sides]
-        tracing = torch.jit.is_tracing()
-        if tracing or size != sides:  # a trace would fix a branch on the size
-            images = F.interpolate(images, size, mode="bilinear", align_corners=False)
-        if not tracing:
+        images = stretched(images, (self.min_size, self.min_size), self.size_divisor)
+        if not torch.jit.is_tracing():
             images = images.contiguous(memory_format=torch.channels_last)
         return {name: _renormalise(images, given, own) for name, own in self.inputs.items()}
 
@@ -172,20 +183,21 @@ class FeatureExtractor(nn.Module, ABC):
         maps = dict(known)
         learning = self.training or torch.is_grad_enabled()
         stages = self.stages_for(wanted, known)
+        tracing = torch.jit.is_tracing()  # a trace must hold the model's own weights
+        own = self._trainable if learning else ()
+        copies = {} if tracing else self.faster([x for x in stages if x.name not in own], dtype)
         for done, stage in enumerate(stages, 1):
             x = maps[stage.source]
             if stage.source not in {*wanted, *(later.source for later in stages[done:])}:
                 del maps[stage.source]
-            if torch.jit.is_tracing():  # a trace must hold the model's own weights
-                maps[stage.name] = stage.module(x)
-            elif learning and stage.name in self._trainable:
-                half = dtype != torch.float32
-                with torch.autocast(x.device.type, dtype) if half else nullcontext():
-                    maps[stage.name] = stage.module(x)
-            else:
+            if stage.name in copies:
                 with torch.no_grad():
-                    maps[stage.name] = self.folded(stage, dtype)(x.to(dtype))
-        return {name: maps[name].float() for name in wanted}
+                    maps[stage.name] = copies[stage.name](cast(x, dtype))
+            else:
+                mixed = dtype != torch.float32 and not tracing
+                with torch.autocast(self._device.type, dtype) if mixed else nullcontext():
+                    maps[stage.name] = stage.module(x)
+        return {name: cast(maps[name], torch.float32) for name in wanted}
 
     def stages_for(self, wanted: Collection[str], known: Collection[str] = ()) -> list[Stage]:
         needed = set(wanted)
@@ -210,7 +222,8 @@ class FeatureExtractor(nn.Module, ABC):
             if stage.module not in self._digests:
                 self._digests[stage.module] = digest_of_module(stage.module)
         source = stages[0].source if stages else name  # an input may be asked for
-        return source, key_of(*(self._digests[stage.module] for stage in stages))
+        layers = [(self._digests[x.module], self.int8 and x.takes_int8) for x in stages]
+        return source, key_of(*layers)
 
     def inputs_of(self, stages: Iterable[Stage]) -> set[str]:
         """The maps that these stages read and do not make."""
@@ -218,6 +231,13 @@ class FeatureExtractor(nn.Module, ABC):
         return set(sources.values()) - sources.keys()
 
     def deeper_than(self, depth: int) -> list[Stage]:
+        whole = [stage.undivided for stage in self.stages() if stage.undivided]
+        if whole and 0 <= depth < DEEPEST:
+            raise InputError(
+                f"{whole[0]} is not divided into stages, so it is frozen or fine-tuned as a whole. "
+                "Set model.backbone.frozen_stages to 4 or -1, or for a detector "
+                "MODEL.BACKBONE.FREEZE_AT to 5 or 0."
+            )
         return [stage for stage in self.stages() if stage.depth > depth]
 
     def train_only(self: E, stages: Iterable[Stage], norm_eval: bool = True) -> E:
@@ -246,22 +266,41 @@ class FeatureExtractor(nn.Module, ABC):
             stage.module.load_state_dict(theirs[stage.name].state_dict())
         self.forget_folded()
 
-    def limit_memory(self, spare_bytes: float) -> float:
-        """The folded copies keep tiled convolutions' kernels only if those fit. Gives the bytes
-        that they leave, which are negative if they do not: a later limit may let them in again.
-        """
-        needed = kernel_bytes(self)
-        fits = needed <= spare_bytes
-        if self._tile != fits:
-            self._tile = fits
-            self._folded = {}
-        return spare_bytes - needed
-
-    def folded(self, stage: Stage, dtype: torch.dtype) -> nn.Module:
+    def faster(self, stages: Sequence[Stage], dtype: torch.dtype) -> dict[str, nn.Module]:
+        """By the stages' names, copies that take and give `dtype`, and pass no gradient."""
+        converters: dict[str, Any] = {}
+        found = {}
+        has_runtime = uses_openvino(self._device)
         with _folding:
-            if (key := (stage.module, dtype)) not in self._folded:
-                self._folded[key] = folded_copy(stage.module, dtype, self._tile)
-            return self._folded[key]
+            for stage in stages:
+                converts = has_runtime and stage.converts
+                int8 = converts and self.int8 and stage.takes_int8 and dtype == torch.bfloat16
+                key = (stage.module, dtype, converts, int8)
+                if key not in self._folded:
+                    if converts and self.is_frozen([stage.name]):
+                        self._folded[key] = self._converted(stage, dtype, int8, converters)
+                    else:
+                        self._folded[key] = folded_copy(stage.module, dtype)
+                found[stage.name] = self._folded[key]
+        return found
+
+    def _converted(
+        self, stage: Stage, dtype: torch.dtype, int8: bool, converters: dict[str, Any]
+    ) -> nn.Module:
+        """`converters` has one for each input, which passes its generated images on only once."""
+        # Imported here, so that a network runs where only torch and timm are installed.
+        from qd4v_core.models.accel.converting import Converter
+
+        path = self.stages_for([stage.name])
+        source = path[0].source
+        if source not in converters:
+            normalise = partial(_renormalise, given=PLAIN, wanted=self.inputs[source])
+            converters[source] = Converter(normalise, dtype, int8)
+        return converters[source].fastest([x.module for x in path if not x.resizes])
+
+    @property
+    def _device(self) -> torch.device:
+        return next(self.parameters()).device
 
     def forget_folded(self) -> None:
         """To be called whenever a weight changes."""
@@ -282,6 +321,16 @@ class FeatureExtractor(nn.Module, ABC):
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         self.forget_folded()
         super()._load_from_state_dict(*args, **kwargs)
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """What a stage gave, which is a tensor or several."""
+    return tuple(x.to(dtype) for x in value) if isinstance(value, tuple) else value.to(dtype)
+
+
+def is_worth_converting(network: Iterable[nn.Module]) -> bool:
+    """Converting takes a second or two, which a tiny network would never save."""
+    return sum(x.numel() for module in network for x in module.parameters()) >= _FEWEST_WEIGHTS
 
 
 def _renormalise(images: Tensor, given: Normalisation, wanted: Normalisation) -> Tensor:

@@ -1,7 +1,7 @@
 """Reads a file of weights that another program wrote, and finds the networks inside it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qd4v_core.errors import InputError
 from qd4v_core.models.families import Family
-from qd4v_core.models.namings import DETECTRON2, NAMINGS
+from qd4v_core.models.namings import DETECTRON2, NAMINGS, Naming
 from qd4v_core.storage.tensor_files import is_safetensors, open_safetensors
 from qd4v_core.storage.torch_files import container_of, read_torch_file
 
@@ -40,7 +40,7 @@ class Network:
     bare: bool = True
 
 
-def read_networks(path: Path) -> list[Network]:
+def read_networks(path: Path, namings: Sequence[Naming] = NAMINGS) -> list[Network]:
     """Wrappers such as ``state_dict`` count as part of a name, so all are found the same way."""
     saved = _read_file(path)
     tensors = dict(_flatten(saved))
@@ -51,7 +51,7 @@ def read_networks(path: Path) -> list[Network]:
             "torchvision's, or a timm name such as resnet50.tv2_in1k."
         )
     networks = []
-    for naming in NAMINGS:
+    for naming in namings:
         for name in tensors:
             if f".{name}".endswith(f".{naming.landmark}"):
                 prefix = name.removesuffix(naming.landmark)
@@ -64,14 +64,27 @@ def read_networks(path: Path) -> list[Network]:
                 networks.append(Network(prefix, naming.family, branches, maybe_caffe, bare))
     if not networks:
         seen = f"its first tensor is {next(iter(tensors))}" if tensors else "it holds no tensors"
+        if namings is not NAMINGS:
+            raise InputError(
+                f"{path} has no tensor {namings[0].landmark}, so it is not of this architecture "
+                f"({seen}). Pass timm's state dict of it, or name another."
+            )
         raise InputError(
             f"{path} holds no ResNet, ConvNeXt or ViT under names that qd4v knows ({seen}). "
-            "Pass a state dict of timm's or torchvision's, a MoCo checkpoint, or an ensemble."
+            "Pass a state dict of timm's or torchvision's, a MoCo checkpoint, or an ensemble. "
+            "Read any other model of timm's with `qd4v convert FILE --architecture NAME`."
         )
     if is_safetensors(path) or container_of(path) != "zip":
         for network in networks:
-            _refuse_holes(network, path)
+            _refuse_holes(network.branches, path)
     return networks
+
+
+def read_tensors_of(path: Path) -> dict[str, Tensor]:
+    """Of a plain state dict, whatever network it is."""
+    tensors = dict(_flatten(_read_file(path)))
+    _refuse_holes([tensors], path)
+    return tensors
 
 
 def choose_network(networks: list[Network], path: Path, part: str | None) -> Network:
@@ -123,11 +136,11 @@ def _is_caffe_style(saved: Any, tensors: Mapping[str, Tensor]) -> bool:
     return stated or any(name.endswith(_CAFFE2_LANDMARK) for name in tensors)
 
 
-def _refuse_holes(network: Network, path: Path) -> None:
+def _refuse_holes(branches: Sequence[Mapping[str, Tensor]], path: Path) -> None:
     """For formats with no checksum. A failed disk or download leaves one long run of zeros that
     starts or ends inside a filter. Pruning leaves whole filters, or zeros all over the tensor.
     """
-    for name, tensor in (item for branch in network.branches for item in branch.items()):
+    for name, tensor in (item for branch in branches for item in branch.items()):
         zero = tensor.flatten() == 0
         count = int(zero.sum())
         if tensor.ndim < 2 or count * tensor.element_size() < _SMALLEST_HOLE:

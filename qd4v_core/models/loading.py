@@ -1,4 +1,4 @@
-"""Saves ensembles, and loads them from a checkpoint, from foreign weights or by a timm name."""
+"""Saves ensembles, and loads them from a checkpoint, from foreign weights or by a name."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,21 +6,21 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import save
 
-from qd4v_core.errors import InputError, did_you_mean
-from qd4v_core.models.branched import BranchedExtractor, dilate
+from qd4v_core.errors import InputError
+from qd4v_core.models import hub
+from qd4v_core.models.branched import dilate, extractor_of
 from qd4v_core.models.convert import export_branch, import_ensemble
-from qd4v_core.models.ensemble import Ensemble, Preprocessing, Spec, blank_model
-from qd4v_core.models.families import family_of, supported_names
+from qd4v_core.models.ensemble import Ensemble, Spec, blank_model
 from qd4v_core.models.features import FeatureExtractor
+from qd4v_core.models.licences import say_licences
 from qd4v_core.models.low_rank import factored, merged
+from qd4v_core.models.named import load_named, require_name
+from qd4v_core.models.repositories import in_folder, read_repository
 from qd4v_core.models.sources import Sources, at_scale, combine
 from qd4v_core.runs import ENSEMBLE
-from qd4v_core.shrinking import is_out_of_memory
 from qd4v_core.storage.ownership import atomic_path, write_bytes
 from qd4v_core.storage.tensor_files import (
     encode_tensors,
@@ -57,39 +57,40 @@ def save_branch(ensemble: Ensemble, index: int, path: Path) -> None:
 
 
 def load_ensemble(source: Path | str, output_stride: int = 32) -> Ensemble:
-    """Load a checkpoint, a pre-training run's checkpoint, foreign weights or a timm name.
+    """Load a checkpoint, a pre-training run's checkpoint, foreign weights, a folder that timm or
+    transformers saved, or a name of timm's or the Hub's.
 
     A plain model is an ensemble with the baseline alone.
     """
-    if (path := _require_source(source)) is None:
-        return _from_name(str(source), output_stride)
-    if is_ours(path):
-        return _from_file(path, output_stride)
-    return import_ensemble(path, output_stride)
+    path = _require_source(source)
+    if path is None:
+        ensemble = load_named(str(source), output_stride)
+    elif path.is_dir():
+        ensemble = read_repository(path.resolve().name, in_folder(path), output_stride)
+    elif is_ours(path):
+        ensemble = _from_file(path, output_stride)
+    else:
+        ensemble = import_ensemble(path, output_stride)
+    say_licences({ensemble.spec.origin: ensemble.spec.licence})
+    return ensemble
 
 
 def _require_source(source: Path | str) -> Path | None:
-    """Its file, or None for a name that timm has weights for."""
+    """Its file or its folder, or None for a name."""
     path, name = Path(source), str(source)
     if (path / ENSEMBLE).is_file():
         return path / ENSEMBLE
-    if path.is_file():
+    if path.is_file() or (path / hub.CONFIG).is_file():
         return path
-    if len(path.parts) > 1 or path.suffix in _FILE_ENDINGS:
+    is_path = len(path.parts) > 1 and not hub.repository_in(name)
+    if is_path or path.suffix in _FILE_ENDINGS:
         cause = f"holds no {ENSEMBLE}" if path.is_dir() else "does not exist"
         raise InputError(
             f"The backbone {path} {cause}. Pass the {ENSEMBLE} that `qd4v pretrain` wrote, "
-            "a state dict, or a timm name such as resnet18.a1_in1k."
+            "a state dict, or a timm name such as resnet18.a1_in1k. For a model of the Hugging "
+            "Face Hub, put hf-hub: before its name."
         )
-    if timm.is_model(name):
-        family_of(name)
-    known = supported_names(pretrained=True)
-    if name not in known and name not in {entry.partition(".")[0] for entry in known}:
-        raise InputError(
-            f"The backbone '{name}' is neither a file nor a pre-trained timm ResNet, ConvNeXt or "
-            f"ViT.{did_you_mean(name, known)} Pass a name such as resnet18.a1_in1k, "
-            f"or the {ENSEMBLE} that `qd4v pretrain` wrote."
-        )
+    require_name(name)
     return None
 
 
@@ -116,8 +117,8 @@ def load_extractor(
         for name in names:  # before any is downloaded
             _require_source(name)
         ensembles = [load_ensemble(name, output_stride) for name in names]
-        if detail and not ensembles[names.index(detail)].family.pyramid:
-            raise InputError(f"{detail} is a ViT, and has no detail to lend. Name a ResNet.")
+        if detail and not ensembles[names.index(detail)].pyramid:
+            raise InputError(f"{detail} has no fine maps, so no detail to lend. Name a ResNet.")
         if detail or uses != [(names[0], 1)]:
             used = tuple((names.index(name), scale) for name, scale in uses)
             lender = names.index(detail) if detail else None
@@ -126,7 +127,7 @@ def load_extractor(
         factors = ensemble.spec.dilations if dilations is None else dilations
         for branch, factor in zip(ensemble.branches, factors, strict=False):
             dilate(branch, factor)
-    networks = [BranchedExtractor(ensemble) for ensemble in ensembles]
+    networks = [extractor_of(ensemble) for ensemble in ensembles]
     return networks[0] if sources is None else combine(sources, networks)
 
 
@@ -182,14 +183,6 @@ def absolute_backbone(source: Path | str) -> str:
     return str(path.resolve() if path.exists() else source)
 
 
-def from_timm(model: Any) -> Ensemble:
-    """Split a timm model that was built by name, keeping its weights and preprocessing."""
-    known = model.pretrained_cfg
-    preprocessing = Preprocessing.from_timm(known)
-    origin = ".".join(filter(None, (known["architecture"], known.get("tag"))))
-    return Ensemble(Spec(known["architecture"], model.num_classes, 0, preprocessing, origin), model)
-
-
 def _from_file(path: Path, output_stride: int) -> Ensemble:
     tensors, header = read_tensors(path, "ensemble")
     with rebuilding(path, "network"):
@@ -199,33 +192,3 @@ def _from_file(path: Path, output_stride: int) -> Ensemble:
             tensors = merged(tensors, spec.num_members)
     load_strictly(ensemble, tensors, path)
     return ensemble
-
-
-def _from_name(name: str, output_stride: int) -> Ensemble:
-    """The Hub is asked only for weights that are not cached, as it may be slow to answer."""
-    family = family_of(name)
-    cached = _cached_weights(name)
-    # `custom_load` is for the file at a model's first address, and not for the Hub's copy.
-    overlay = {"file": cached, "custom_load": False} if cached else None
-    try:
-        model = family.create(name, output_stride, pretrained=True, pretrained_cfg_overlay=overlay)
-    except Exception as error:  # the hub's client raises types of its own, and of its HTTP library
-        if is_out_of_memory(error):
-            raise
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        if cached:
-            raise InputError(
-                f"The cached weights of '{name}' cannot be read ({cause}). Remove "
-                f"{Path(cached).resolve()}, and they will be downloaded again."
-            ) from None
-        raise InputError(
-            f"The weights of '{name}' are not cached and could not be downloaded ({cause}). "
-            f"Connect to the network, or pass a local {ENSEMBLE} or state dict as --backbone."
-        ) from None
-    return from_timm(model)
-
-
-def _cached_weights(name: str) -> str | None:
-    repository = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None)
-    found = try_to_load_from_cache(repository, "model.safetensors") if repository else None
-    return found if isinstance(found, str) else None

@@ -21,7 +21,7 @@ class Naming:
 def _from_torchvision_convnext(tensors: Tensors) -> dict[str, Tensor]:
     inside = {"block.0": "conv_dw", "block.2": "norm", "block.3": "mlp.fc1", "block.5": "mlp.fc2"}
     outside = {"features.0": "stem", "classifier.0": "head.norm", "classifier.2": "head.fc"}
-    renamed = {}
+    found_tensors = {}
     for name, tensor in tensors.items():
         # Its `features` alternate between a downsampling layer and a stage's blocks.
         if found := re.fullmatch(r"features\.([1-7])\.(.+)", name):
@@ -31,23 +31,23 @@ def _from_torchvision_convnext(tensors: Tensors) -> dict[str, Tensor]:
             name = name.replace(f"{old}.", f"{new}.")
         if name.endswith("layer_scale"):
             name, tensor = name.replace("layer_scale", "gamma"), tensor.flatten()
-        renamed[name] = tensor
-    return renamed
+        found_tensors[name] = tensor
+    return found_tensors
 
 
 def _from_openmmlab_resnet(tensors: Tensors) -> dict[str, Tensor]:
     """Its names are timm's and torchvision's, but for the deep stem of ResNetV1c and ResNetV1d."""
-    return _renamed(tensors, {r"^stem\.7\.": "bn1.", r"^stem\.(?=\d)": "conv1."})
+    return renamed(tensors, {r"^stem\.7\.": "bn1.", r"^stem\.(?=\d)": "conv1."})
 
 
 def _from_detectron2_resnet(tensors: Tensors) -> dict[str, Tensor]:
     stages = {rf"^res{stage + 1}\.": f"layer{stage}." for stage in range(1, 5)}
     layers = {r"shortcut\.norm\.": "downsample.1.", r"shortcut\.": "downsample.0."}
     layers |= {r"conv(\d)\.norm\.": r"bn\1.", r"^stem\.": "", r"^linear\.": "fc."}
-    return _renamed(tensors, stages | layers)
+    return renamed(tensors, stages | layers)
 
 
-def _from_dino(tensors: Tensors) -> dict[str, Tensor]:
+def from_dino(tensors: Tensors) -> dict[str, Tensor]:
     """DINOv2's and DINOv3's own checkpoints differ a little from timm's, which pass unchanged."""
     unused = ("mask_token", "rope_embed.", "bias_mask", "local_cls_norm.")
     found = {name: x for name, x in tensors.items() if not any(part in name for part in unused)}
@@ -61,14 +61,14 @@ def _from_dino(tensors: Tensors) -> dict[str, Tensor]:
         for name in [name for name in found if name.endswith("qkv.bias")]:
             query, _, value = found.pop(name).chunk(3)  # the keys' is masked out
             found.update({name.replace("qkv.", "q_"): query, name.replace("qkv.", "v_"): value})
-    return _renamed(found, {**rules, "^(register|storage)_tokens": "reg_token"})
+    return renamed(found, {**rules, "^(register|storage)_tokens": "reg_token"})
 
 
-def _renamed(tensors: Tensors, rules: Mapping[str, str]) -> dict[str, Tensor]:
-    renamed = dict(tensors)
+def renamed(tensors: Tensors, rules: Mapping[str, str]) -> dict[str, Tensor]:
+    found = dict(tensors)
     for pattern, replacement in rules.items():
-        renamed = {re.sub(pattern, replacement, name): x for name, x in renamed.items()}
-    return renamed
+        found = {re.sub(pattern, replacement, name): x for name, x in found.items()}
+    return found
 
 
 DETECTRON2 = Naming(RESNET, "res2.0.conv1.weight", _from_detectron2_resnet)
@@ -77,5 +77,5 @@ NAMINGS = (
     DETECTRON2,
     Naming(CONVNEXT, "stages.0.blocks.0.conv_dw.weight"),
     Naming(CONVNEXT, "features.1.0.layer_scale", _from_torchvision_convnext),
-    Naming(VIT, "patch_embed.proj.weight", _from_dino),
+    Naming(VIT, "patch_embed.proj.weight", from_dino),
 )

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Preprocessing, Spec, branch_names
 from qd4v_core.models.features import FeatureExtractor, Level, Member, Normalisation, Stage
 from qd4v_core.models.windows import fitting_side
@@ -87,11 +86,21 @@ class UnlikeExtractor(FeatureExtractor):
         self.spec, self.feature_info, self.inputs = spec, info, inputs
         self._stages = list(stages)
         read = {level.name for member in info for level in (*member.levels, *member.borrowed)}
+        if pools:
+            read.update(member.last for member in info)
         self._stages = self.stages_for(read)
         self.layers = nn.ModuleList(dict.fromkeys(stage.module for stage in self._stages))
         self.pools = nn.ModuleList(dict.fromkeys(pools))
         self.poolers = list(pools)
         self.train_only([])
+
+    @property
+    def licences(self) -> dict[str, str | None]:
+        read = self.inputs_of(self._stages)
+        used = (
+            own for own, name in zip(self.spec.networks, self.inputs, strict=True) if name in read
+        )
+        return {own.origin: own.licence for own in used}
 
     def stages(self) -> list[Stage]:
         return self._stages
@@ -101,7 +110,7 @@ class UnlikeExtractor(FeatureExtractor):
         return UnlikeExtractor(self.spec, info, self._stages, self.inputs)
 
 
-def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtractor:
+def combine(spec: Sources, networks: Sequence[FeatureExtractor]) -> UnlikeExtractor:
     """Every branch of every use is a member. The first one's own baseline is the baseline."""
     stages: dict[str, Stage] = {}
     inputs = {f"image {i}": network.normalisation for i, network in enumerate(networks)}
@@ -112,7 +121,7 @@ def combine(spec: Sources, networks: Sequence[BranchedExtractor]) -> UnlikeExtra
         prefix = f"{index}@{scale:g} "
         origin = at_scale(network.spec.origin, scale)
         resize = Rescale(scale, network.size_divisor, network.min_size)
-        first = Stage("image", "", 0, resize, True)
+        first = Stage("image", "", 0, resize, in_trunk=True, resizes=True)
         for stage in (first, *network.stages()):
             source = prefix + stage.source if stage.source else f"image {index}"
             stages.setdefault(

@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 from qd4v_core.devices import send
 from qd4v_core.models import windows
-from qd4v_core.models.accel.attention import fastest_attention
 
 _TOKENS_AT_ONCE = 4096  # on a CPU, so that a block's activations stay in the cache
 
@@ -23,12 +22,15 @@ _TOKENS_AT_ONCE = 4096  # on a CPU, so that a block's activations stay in the ca
 class Stem(nn.Module):
     """Stretches the image to whole patches and windows. Each window is an image to the ViT."""
 
+    heavy = ()
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.proj, self.norm = model.patch_embed.proj, model.patch_embed.norm
         self.cls_token, self.reg_token = model.cls_token, model.reg_token
         self.pos_embed, self.norm_pre = model.pos_embed, model.norm_pre
         self.grid, self.patch = model.patch_embed.grid_size, model.patch_embed.patch_size[0]
+        self.antialias = True
         self.placed_prefix = 0 if model.no_embed_class else model.num_prefix_tokens
 
     def forward(self, images: Tensor) -> Tensor:
@@ -55,6 +57,10 @@ class Stem(nn.Module):
 
     def _positions(self, height: Any, width: Any) -> Tensor:
         trained = self.pos_embed[0, self.placed_prefix :]
+        if not self.antialias:
+            table = trained.float().reshape(1, *self.grid, -1).permute(0, 3, 1, 2)
+            table = F.interpolate(table, (height, width), mode="bicubic", align_corners=False)
+            return table[0].permute(1, 2, 0).to(trained.dtype)
         down, across = (
             _bicubic(*sides, trained.device).to(trained.dtype)
             for sides in zip(self.grid, (height, width), strict=True)
@@ -79,12 +85,21 @@ def _sequences(tokens: Tensor, prefix: int) -> Tensor:
     return torch.cat([each[:, :prefix, 0], each[:, prefix:].flatten(1, 2)], dim=1)
 
 
+class _Chain(nn.ModuleList):
+    def forward(self, x: Tensor, rope: Tensor | None = None) -> Tensor:
+        for block in self:
+            x = block(x) if rope is None else block(x, rope=rope)
+        return x
+
+
 class Blocks(nn.Module):
     """DINOv3 has no table of positions. Its blocks rotate queries and keys, at these `periods`."""
 
+    heavy = ("blocks",)
+
     def __init__(self, model: Any, blocks: Sequence[nn.Module]) -> None:
         super().__init__()
-        self.blocks, self.prefix = nn.ModuleList(blocks), model.num_prefix_tokens
+        self.blocks, self.prefix = _Chain(blocks), model.num_prefix_tokens
         rope = getattr(model, "rope", None)
         self.periods = None if rope is None else rope.periods.tolist()
 
@@ -92,15 +107,10 @@ class Blocks(nn.Module):
         prefix = self.prefix
         height, width, channels = tokens.shape[3:]
         x = _sequences(tokens, prefix)
-        more = {} if self.periods is None else {"rope": self._rope(height - prefix, width, x)}
+        rope = [] if self.periods is None else [self._rope(height - prefix, width, x)]
         whole = torch.jit.is_tracing() or not x.is_cpu
-        done = []
-        for lot in [x] if whole else x.split(max(1, _TOKENS_AT_ONCE // x.shape[1])):
-            with fastest_attention(lot):
-                for block in self.blocks:
-                    lot = block(lot, **more)
-            done.append(lot)
-        x = torch.cat(done)
+        lots = [x] if whole else x.split(max(1, _TOKENS_AT_ONCE // x.shape[1]))
+        x = torch.cat([self.blocks(lot, *rope) for lot in lots])
         grid = x[:, prefix:].reshape(-1, height - prefix, width, channels)
         rows = x[:, :prefix, None].expand(-1, -1, width, -1)
         return torch.cat([rows, grid], dim=1).reshape(tokens.shape)

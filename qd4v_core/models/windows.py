@@ -4,10 +4,12 @@ Attention grows with the square of the area, so a ViT reads a large image in win
 tensors in a trace, and nothing here branches on one, so an exported model has windows too.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 SIDE = 56  # the most tokens along one side of a window
 OVERLAP = 8
@@ -20,6 +22,15 @@ def at_least(side: Any, least: int) -> Any:
 def fitting_side(side: Any, least: int, divisor: int) -> Any:
     """Raised to `least`, and then to a multiple of `divisor`."""
     return (at_least(side, least) + divisor - 1) // divisor * divisor
+
+
+def stretched(images: Tensor, least: Sequence[int], divisor: int) -> Tensor:
+    """(B, C, H, W) to the fitting size, for this least height and width."""
+    sides = list(images.shape[-2:])
+    size = [fitting_side(*own, divisor) for own in zip(sides, least, strict=True)]
+    if torch.jit.is_tracing() or size != sides:  # a trace would fix a branch on the size
+        return F.interpolate(images, size, mode="bilinear", align_corners=False)
+    return images
 
 
 def layout(tokens: Any) -> tuple[Any, Any]:
@@ -41,25 +52,38 @@ def cut(grid: Tensor) -> Tensor:
 
 
 def blend(windows: Tensor) -> Tensor:
-    """The inverse of `cut`. Across an overlap, one window fades linearly into the next."""
-    batch, rows, columns, height, width, channels = windows.shape
+    """The inverse of `cut`."""
+    _, rows, columns, height, width, _ = windows.shape
     if not torch.jit.is_tracing() and rows == columns == 1:
         return windows[:, 0, 0]
-    down, across = _fading(rows, height, windows), _fading(columns, width, windows)
+    tops, lefts = (_starts(*own, windows.device) for own in ((rows, height), (columns, width)))
+    return blend_at(windows, tops, lefts, (length(rows, height), length(columns, width)))
+
+
+def blend_at(windows: Tensor, tops: Tensor, lefts: Tensor, size: Sequence[Any]) -> Tensor:
+    """(B, rows, columns, h, w, C) to (B, *size, C), for windows with these corners. Across an
+    overlap, one window fades linearly into the next.
+    """
+    batch, rows, columns, height, width, channels = windows.shape
+    down = _fading(tops, height, size[0], windows)
+    across = _fading(lefts, width, size[1], windows)
     grid = down @ windows.transpose(2, 3).reshape(batch, rows * height, -1)
     return across @ grid.reshape(batch, -1, columns * width, channels)
 
 
+def _starts(count: Any, side: Any, device: torch.device) -> Tensor:
+    return torch.arange(count, device=device) * (side - OVERLAP)
+
+
 def _places(count: Any, side: Any, device: torch.device) -> Tensor:
     """(count, side): where each window's tokens lie in the grid."""
-    starts = torch.arange(count, device=device) * (side - OVERLAP)
-    return starts[:, None] + torch.arange(side, device=device)
+    return _starts(count, side, device)[:, None] + torch.arange(side, device=device)
 
 
-def _fading(count: Any, side: Any, like: Tensor) -> Tensor:
-    """(length, count * side), with rows that sum to 1."""
+def _fading(starts: Tensor, side: Any, total: Any, like: Tensor) -> Tensor:
+    """(total, windows * side), with rows that sum to 1."""
     within = torch.arange(side, device=like.device)
-    own = torch.minimum(within + 1, side - within).float().repeat(count)
-    grid = torch.arange(length(count, side), device=like.device)
-    weights = (grid[:, None] == _places(count, side, like.device).flatten()).float() * own
+    own = torch.minimum(within + 1, side - within).float().repeat(starts.shape[0])
+    grid = torch.arange(total, device=like.device)
+    weights = (grid[:, None] == (starts[:, None] + within).flatten()).float() * own
     return (weights / weights.sum(dim=1, keepdim=True)).to(like.dtype)

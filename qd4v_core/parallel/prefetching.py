@@ -7,8 +7,7 @@ from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
-import torch
-from threadpoolctl import threadpool_limits
+from qd4v_core.parallel.lanes import limit_threads
 
 T = TypeVar("T")
 
@@ -18,7 +17,8 @@ def ahead(items: Iterable[T], count: int = 2) -> Iterator[T]:
     draw from a global random generator, since the caller may do so meanwhile.
     """
     source, context = iter(items), copy_context()
-    thread = ThreadPoolExecutor(1, initializer=_work_alone)
+    # With helpers of its own, this thread would spin on the network's cores.
+    thread = ThreadPoolExecutor(1, initializer=limit_threads, initargs=(1,))
 
     def make_one() -> list[T]:
         return context.run(list, islice(source, 1))
@@ -30,9 +30,3 @@ def ahead(items: Iterable[T], count: int = 2) -> Iterator[T]:
             yield made.pop()
     finally:
         thread.shutdown(cancel_futures=True)
-
-
-def _work_alone() -> None:
-    """Or torch would give this thread helpers of its own, which spin on the network's cores."""
-    torch.get_num_threads()  # a thread's first call sets its number, and would undo the limit
-    threadpool_limits(1, "openmp")  # for this thread only, unlike torch's own setting

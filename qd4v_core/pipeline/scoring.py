@@ -80,6 +80,7 @@ def write_results(
         "absent_classes": list(scores.absent),
         "branches": list(about.branches),
         "sources": list(about.sources),
+        "licences": dict(about.licences),
         "scores": scores.by_branch,
         "intervals": _intervals(scores, draws, resampler),
         "cross_validation": record.get("cross_validation"),
@@ -128,6 +129,7 @@ def _write_without_score(task: AnyTask, model: HasRecord, run: Folder) -> dict[s
         "fused": None,
         "baseline": None,
         "members": [],
+        "licences": dict(about.licences),
         "classes": list(about.classes),
         "images": {**model.record["images"], "report": 0},
     }

@@ -21,6 +21,7 @@ from qd4v_core.data.parts import Parts
 from qd4v_core.data.roles import Scored, Splitter
 from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank
+from qd4v_core.models.licences import Licences
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.reporting.resampling import Interval, Resampler
 from qd4v_core.storage.checkpoints import Checkpoints
@@ -140,7 +141,8 @@ class Scores(Protocol):
 
 class Description(NamedTuple):
     """What the driver says of any model. `sources` and `weights` have each branch's, and `data` is
-    where its labelled images were. `data_name` is their name, if it is not that path's.
+    where its labelled images were. `data_name` is their name, if it is not that path's. `licences`
+    are those of the pre-trained weights that it is made from.
     """
 
     task: str
@@ -152,6 +154,7 @@ class Description(NamedTuple):
     data: Path | None
     bands: Bands | None = None
     data_name: str | None = None
+    licences: Licences = MappingProxyType({})
 
 
 class Stored(NamedTuple):

@@ -39,6 +39,7 @@ class BackboneSettings:
     frozen_stages: int = setting(DEEPEST, ge=-1, le=DEEPEST)
     norm_eval: bool = True
     amp: bool | Literal["auto"] = False
+    int8: bool = False
     spec: Mapping[str, Any] | None = None
     dilations: Sequence[float] | None = None
     detail: bool | str = False
@@ -84,6 +85,7 @@ class Backbone(ExtractorHost):
         )
         self.chosen = _choose(settings.branches, whole)
         extractor = whole.select(self.chosen)
+        extractor.int8 = settings.int8
         trainable = extractor.deeper_than(settings.frozen_stages)
         self.host(extractor.train_only(trainable, settings.norm_eval))
         self.settings = settings

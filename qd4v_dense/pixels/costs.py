@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from qd4v_core.data.parts import Parts
-from qd4v_core.models.costs import count_stages, counted, on_shapes, timed
+from qd4v_core.models.costs import count_stages, counted, timed
+from qd4v_core.models.features import cast
+from qd4v_core.models.shapes import on_shapes
 from qd4v_dense.pixels.backbone import IMAGE
 from qd4v_dense.pixels.detail_fitting import BATCH
 from qd4v_dense.pixels.detail_head import DetailHead
@@ -77,8 +79,10 @@ def _time(model: Segmenter, size: Sequence[int]) -> Each:
     image = torch.rand(1, 3, *size, device=device)
     maps = {**backbone.extractor.prepare(image), IMAGE.name: image}
     each: dict[str | int, float] = {}
-    for stage in backbone.extractor.stages():
-        work = partial(backbone.extractor.folded(stage, dtype), maps[stage.source].to(dtype))
+    stages = backbone.extractor.stages()
+    copies = backbone.extractor.faster(stages, dtype)
+    for stage in stages:
+        work = partial(copies[stage.name], cast(maps[stage.source], dtype))
         maps[stage.name], each[stage.name] = _fastest(work, device)
 
     def segment(branch: int) -> Tensor:

@@ -52,8 +52,8 @@ class SolverSettings:
         return replace(self, l2=l2, refit=False, learning_curve=False)
 
     def spare_bytes(self, weight_bytes: int) -> float:
-        """What the backbone leaves of the budget. It is held twice, as stored and folded."""
-        return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 2 * weight_bytes
+        """What the backbone leaves of the budget. It is held as stored, converted and compiled."""
+        return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 3 * weight_bytes
 
     def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
         """How many training and held-out locations fit the budget, whatever the data set's size."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from qd4v_core.models.features import Compute
+from qd4v_core.parallel.lanes import side_by_side
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log, progress
 from qd4v_dense.data.masks.files import IGNORE
@@ -21,6 +22,7 @@ from qd4v_dense.pixels.samples import FeatureSamples, Sample
 from qd4v_dense.pixels.segmenter import ANEW, Record, Segmenter
 
 _FUSION_LOCATIONS = 100_000
+_SEEDS = 1_000_003  # for the images of one run
 _FEWEST_PIXELS, _MOST_PIXELS = 200, 20_000  # offered by one image
 
 
@@ -104,9 +106,8 @@ def solve_heads(
     compute: Compute = ANEW,
 ) -> Record:
     """Samples both parts within the budget, and fits the heads and the fusion."""
-    processes, extractor = Processes.current(model.device), model.eval().backbone.extractor
-    extractor.limit_memory(bytes_left(model, settings))
-    sizes = []
+    processes = Processes.current(model.eval().device)
+    sizes = {}
 
     def sample(views: LabelledViews, capacity: int, flip: bool, part: str) -> FeatureSamples:
         wanted = min(_MOST_PIXELS, max(_FEWEST_PIXELS, 6 * capacity // (5 * views.total)))
@@ -114,7 +115,7 @@ def solve_heads(
             capacity = min(capacity, 2 * wanted * views.total)
 
         def read(pixels: Tensor, mask: Tensor, own_seed: int) -> Offer:
-            sizes.append(pixels.shape[1:])
+            sizes.setdefault(own_seed, pixels.shape[1:])
             return offer_of(model, pixels, mask, wanted, own_seed, flip, compute)
 
         empty = Sample(capacity, model.columns().width, model.num_classes, model.device, seed)
@@ -125,10 +126,9 @@ def solve_heads(
     held_out_rows = sample(held_out, to_hold_out, False, "held-out")
     cost = None
     if model.fuser.settings.price and len(model.fuser.used) > 1:
-        first_size = processes.collect(sizes)[0][0]
+        first_size = processes.collect(sizes)[0][seed * _SEEDS]
         cost = count_flops(model, working_size(model, first_size))
     record = model.fit_rows(rows, held_out_rows, settings, seed, cost=cost, brief=brief)
-    extractor.limit_memory(settings.spare_bytes(_weight_bytes(model)))
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):
         processes.broadcast(part.state_dict().values())
@@ -173,15 +173,20 @@ def _fill(
     part: str,
 ) -> FeatureSamples:
     """Each process reads its own images, and all end with the rows that one alone would."""
-    own = iter(views.own)
-    for first in progress(range(0, views.total, processes.count), f"Reading {part} images"):
-        number = first + processes.rank
-        counts, reader = None, None
-        if number < views.total:
-            counts, reader = read(*next(own), seed * 1_000_003 + number)
-        for rank, offered in enumerate(processes.collect(counts)):
-            if offered is not None:
-                sample.put(first + rank, offered, reader if rank == processes.rank else None)
+
+    def offer(numbered: tuple[int, tuple[Tensor, Tensor]]) -> Offer:
+        number, (pixels, mask) = numbered
+        return read(pixels, mask, seed * _SEEDS + number)
+
+    numbers = range(processes.rank, views.total, processes.count)
+    own = zip(numbers, views.own, strict=False)
+    turns = range(0, views.total, processes.count)
+    with side_by_side(offer, own, processes.device, lambda x: x[1][0][0].numel()) as offers:
+        for first in progress(turns, f"Reading {part} images"):
+            counts, reader = next(offers, (None, None))
+            for rank, offered in enumerate(processes.collect(counts)):
+                if offered is not None:
+                    sample.put(first + rank, offered, reader if rank == processes.rank else None)
     rows = sample.rows()
     for some in rows.features.split(4096):  # one process has each row, and the others zeros
         processes.all_reduce(some.view(torch.uint8))

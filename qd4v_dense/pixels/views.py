@@ -27,6 +27,11 @@ class View(NamedTuple):
     size: tuple[int, int]
     flipped: int | None = None
 
+    @property
+    def area(self) -> int:
+        """The larger of the image's own and what the network is given."""
+        return max(self.size[0] * self.size[1], self.pixels[0].numel())
+
     def unflip(self, maps: Tensor) -> Tensor:
         return maps if self.flipped is None else maps.flip(self.flipped)
 

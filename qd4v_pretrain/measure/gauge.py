@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qd4v_core.devices import default_workers
-from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.accel.ensembles import faster_ensemble
 from qd4v_core.models.ensemble import Ensemble
 from qd4v_core.progress import progress
 from qd4v_pretrain.augment.transforms import Transform
@@ -22,7 +22,7 @@ class Gauge:
     """Sees centre crops of `size`, through a fast copy of the ensemble."""
 
     def __init__(self, ensemble: Ensemble, size: int, device: torch.device) -> None:
-        self.network = folded_copy(ensemble).to(device)
+        self.network = faster_ensemble(ensemble, torch.float32, device)
         self.size, self.device = size, device
 
     @torch.no_grad()

@@ -146,6 +146,7 @@ def describe(
         "weights": [1 / len(names)] * len(names),
         "classes": folder.classes,
         "branches": names,
+        "licences": {spec.origin: spec.licence},
         "agreement": quality["agreement"] or [None] * (len(names) + 1),
         "invariance": invariance,
         "targets": _targets(ensemble),

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qd4v_core.devices import choose_dtype, default_workers
-from qd4v_core.models.accel.folding import folded_copy
+from qd4v_core.models.accel.ensembles import faster_ensemble
 from qd4v_core.models.ensemble import Branch, Ensemble
 from qd4v_core.parallel.processes import Processes
 from qd4v_pretrain.augment.transforms import read_transforms
@@ -108,9 +108,11 @@ class Batches:
             crops=2 if recipe.objective == "moco" else 1,
         )
         self.dtype = choose_dtype(recipe.precision, processes.device)
-        trunk = folded_copy(ensemble.trunk, self.dtype, tile=not recipe.compile)
-        self.trunk: Any = torch.compile(trunk) if recipe.compile else trunk
-        self.baseline = folded_copy(ensemble.baseline, self.dtype)
+        frozen = faster_ensemble(
+            ensemble, self.dtype, processes.device, members=False, convert=not recipe.compile
+        )
+        self.trunk: Any = torch.compile(frozen.trunk) if recipe.compile else frozen.trunk
+        self.baseline = frozen.baseline
         self.as_map = ensemble.readers[-1] if ensemble.readers else None
         self.kept: dict[int, list[Pass]] = {}
 

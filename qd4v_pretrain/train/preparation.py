@@ -108,7 +108,7 @@ def branch_backbone(ensemble: Ensemble, recipe: Recipe) -> Ensemble:
         log.warning(f"{recipe.backbone} has no MoCo projector, so a random one replaces its head.")
         ensemble.use_projector((ensemble.width, _MOCO_WIDTH))
     ensemble.branch(recipe.members, recipe.branch_stage)
-    dilations = tuple(recipe.dilations[: recipe.members]) if ensemble.family.pyramid else ()
+    dilations = tuple(recipe.dilations[: recipe.members]) if ensemble.pyramid else ()
     ensemble.spec = replace(ensemble.spec, dilations=dilations)
     return ensemble
 

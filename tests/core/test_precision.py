@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qd4v_core.devices import choose_dtype, onednn_is_faster
+from qd4v_core.devices import choose_dtype, uses_openvino
 from qd4v_core.errors import InputError
 
 CPU = torch.device("cpu")
@@ -51,12 +51,10 @@ def test_without_onednn_bfloat16_is_not_chosen():
         assert choose_dtype("auto", CPU) == torch.float32
 
 
-@pytest.mark.parametrize(
-    ("amx", "limit", "faster"),
-    [(False, "ALL", True), (True, "ALL", False), (False, "AVX2", False), (None, "ALL", False)],
-)
-def test_onednn_is_preferred_with_bfloat16_and_without_amx(monkeypatch, amx, limit, faster):
-    probe = None if amx is None else lambda: amx
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", probe, raising=False)
-    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", limit)
-    assert onednn_is_faster() is faster
+def test_openvino_is_for_a_cpu_alone_and_can_be_turned_off(monkeypatch):
+    assert not uses_openvino(torch.device("meta"))
+    monkeypatch.setenv("QD4V_RUNTIME", "torch")
+    assert not uses_openvino(CPU)
+    monkeypatch.setenv("QD4V_RUNTIME", "fast")
+    with pytest.raises(InputError, match="auto or torch"):
+        uses_openvino(CPU)

@@ -23,7 +23,8 @@ sys.path.insert(0, str(HERE.parents[1] / "benchmarks"))
 
 import survival  # noqa: E402
 
-from qd4v_core.models.loading import from_timm, load_ensemble, save_ensemble  # noqa: E402
+from qd4v_core.models.loading import load_ensemble, save_ensemble  # noqa: E402
+from qd4v_core.models.named import from_timm  # noqa: E402
 from qd4v_tools.cli import main as qd4v  # noqa: E402
 
 ALIVE = 6

@@ -185,6 +185,7 @@ def _results(readout: Readout, metric: str, scores: Tensor, weights: Tensor) -> 
         "sources": ensemble.sources,
         "backbone": ensemble.spec.origin,
         "ensemble": ensemble.spec.label,
+        "licences": ensemble.licences,
         "scores": means,
         "intervals": {**intervals, "gain": interval(by_branch["fused"] - by_branch["baseline"])},
     }

@@ -183,6 +183,7 @@ class Readouts(Task[Settings, int, Examples, Readout, Tensor]):
             data=source.path,
             bands=model.settings.bands_in_range,
             data_name=source.name,
+            licences=model.ensemble.licences,
         )
 
     def report(

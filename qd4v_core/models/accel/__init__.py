@@ -1,1 +1,1 @@
-"""Faster forms of convolutions, each with a literal twin in the tests."""
+"""Faster copies of frozen networks, each with a literal twin in the tests."""

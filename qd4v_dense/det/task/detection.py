@@ -220,6 +220,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
             weights=model.model.fusion.weights.tolist(),
             data=Path(root) if root else None,
             bands=bands_of(model.cfg),
+            licences=backbone.extractor.licences,
         )
 
     def report(

@@ -123,6 +123,7 @@ def distill_segmenter(
         student.record["identity"] = identity
         student.record["fit"]["distilled"] = {
             "from": teacher.model.fuser.names,
+            "licences": dict(task.describe(teacher).licences),
             "images": len(images),
             "labelled": len(labelled),
             **asdict(schedule),

@@ -42,7 +42,7 @@ def fit_fold(
     model = segmenter.model.to(resources.device)
     settings = SolverSettings.of(segmenter.cfg["train_cfg"])
     # The same images come again, so the bank gets the memory that the last fit will leave.
-    resources.bank.limit_memory(model.backbone.extractor.limit_memory(bytes_left(model, settings)))
+    resources.bank.limit_memory(bytes_left(model, settings))
     fewer = max(min(settings.max_locations, _FEWEST_LOCATIONS), settings.max_locations // 2)
     settings = replace(settings, max_locations=fewer, learning_curve=False)
     fold = with_labels_held_out(fold, segmenter.survey.blank, data.splitter)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 import torch
 from PIL import Image
@@ -11,6 +11,7 @@ from PIL import Image
 from qd4v_core.devices import images_at_once
 from qd4v_core.errors import require
 from qd4v_core.models.features import Compute
+from qd4v_core.parallel.lanes import images_per_turn, side_by_side
 from qd4v_dense.data.prelabels.origin import origin_of
 from qd4v_dense.inference.segmenters import Segmenting
 from qd4v_dense.pixels.probabilities import Calibrator
@@ -52,24 +53,35 @@ class Predictor(Segmenting):
             self.view = plugin().viewer(after_loading)
 
     def batch_size(self, size: tuple[int, int]) -> int:
-        return images_at_once(size[0] * size[1], self.model.device)
+        return images_per_turn(size[0] * size[1], self.model.device)
 
     def segment(
         self, images: Sequence[Image.Image], keep_probabilities: bool = False
     ) -> Iterator[Segmented]:
-        model, tiling, calibrator = self.model, self.tiling, self.calibrator
+        model, calibrator = self.model, self.calibrator
+
+        def work(batch: list[View]) -> list[Segmented]:
+            if not self._is_tiled(batch[0]):
+                return list(segment_alike(model, batch, calibrator, self.compute))
+            how = (self.tiling, calibrator, keep_probabilities, self.compute)
+            return [segment_in_tiles(model, view, *how) for view in batch]
+
+        def area(batch: list[View]) -> int:
+            return sum(view.area for view in batch)
+
+        with side_by_side(work, self._batches(images), model.device, area) as batches:
+            yield from chain.from_iterable(batches)
+
+    def _is_tiled(self, view: View) -> bool:
+        return self.tiling.cuts(view.pixels.shape[1:], view.size)
+
+    def _batches(self, images: Sequence[Image.Image]) -> Iterator[list[View]]:
+        """Neighbours of one size. An image that is cut into tiles is a batch by itself."""
 
         def kind(view: View) -> tuple[torch.Size, bool]:
-            return view.pixels.shape[1:], tiling.cuts(view.pixels.shape[1:], view.size)
+            return view.pixels.shape[1:], self._is_tiled(view)
 
-        for ((height, width), tiled), alike in groupby(map(self.view, images), key=kind):
-            if tiled:
-                for view in alike:
-                    yield segment_in_tiles(
-                        model, view, tiling, calibrator, keep_probabilities, self.compute
-                    )
-                continue
-            views, count = list(alike), self.batch_size((width, height))
-            for start in range(0, len(views), count):
-                batch = views[start : start + count]
-                yield from segment_alike(model, batch, calibrator, self.compute)
+        for (size, tiled), alike in groupby(map(self.view, images), key=kind):
+            count = 1 if tiled else images_at_once(size.numel(), self.model.device)
+            while batch := list(islice(alike, count)):
+                yield batch

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from PIL import Image
+from torch import Tensor
 
 from qd4v_core import runs
 from qd4v_core.data import groups
@@ -20,6 +21,7 @@ from qd4v_core.errors import InputError
 from qd4v_core.exporting.job import Exportable
 from qd4v_core.models.bank import Bank
 from qd4v_core.models.loading import files_of_sources
+from qd4v_core.parallel.lanes import side_by_side
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.coverage import Look
 from qd4v_core.pipeline.task import (
@@ -50,7 +52,7 @@ from qd4v_dense.pixels.task.plugin import needs_plugin, plugin, uses_solver
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.reading import read_views
 from qd4v_dense.pixels.task.store import Configured
-from qd4v_dense.pixels.views import every_mask
+from qd4v_dense.pixels.views import View, every_mask
 
 _SLOW_TO_CHECK = 1000  # images
 _OF_THE_RUN = {"root", "registered", "folds", "held_out", "seed", "split_by", "earlier_runs"}
@@ -145,11 +147,14 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
         if data.tta or needs_plugin(model.cfg):
             return plugin().score(model, items, resources, compute, data.tta)
         own = items[processes.rank :: processes.count]
-        views = zip(progress(own, "Scoring"), read_views(model, own), strict=True)
-        outcomes = [
-            Outcome.of(every_mask(network, view, compute), truth, network.num_classes)
-            for _, (view, truth) in views
-        ]
+
+        def score(labelled: tuple[View, Tensor]) -> Outcome:
+            view, truth = labelled
+            return Outcome.of(every_mask(network, view, compute), truth, network.num_classes)
+
+        views = read_views(model, own)
+        with side_by_side(score, views, resources.device, lambda x: x[0].area) as scored:
+            outcomes = list(progress(scored, "Scoring", len(own)))
         shares = processes.send_to_first(outcomes)
         if not processes.main:
             return []
@@ -162,6 +167,7 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
 
     def describe(self, model: Configured) -> Description:
         fuser = model.model.fuser
+        teachers = model.record.get("fit", {}).get("distilled", {}).get("licences", {})
         return Description(
             task="segmentation",
             metric="mIoU",
@@ -171,6 +177,7 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
             weights=fuser.branch_weights(),
             data=Path(model.cfg["dataset"]["root"]),
             bands=model.bands,
+            licences={**teachers, **model.model.backbone.extractor.licences},
         )
 
     def report(

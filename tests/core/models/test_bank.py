@@ -2,12 +2,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from samples import tiny_defaults, tiny_ensemble
+from samples import tiny_defaults
 
 import qd4v
-from qd4v_core.models.accel.tiled_conv import kernel_bytes
 from qd4v_core.models.bank import Bank
-from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.features import FeatureExtractor
 from qd4v_core.models.loading import load_extractor
 from qd4v_core.storage.feature_store import FeatureStore, stored_in
@@ -79,7 +77,8 @@ class Counted:
         return bank.exact(self.extractor, inputs, [self.name])[self.name]
 
     def passes(self, bank):
-        stem, calls = self.extractor.folded(self.extractor.stages()[0], torch.float32), []
+        (stem,) = self.extractor.faster(self.extractor.stages()[:1], torch.float32).values()
+        calls = []
         with stem.register_forward_hook(lambda *_: calls.append(1)):
             found = [self.through(bank, number) for number in range(6)]
         assert all(torch.equal(x, self.plain(number)) for number, x in enumerate(found))
@@ -151,10 +150,3 @@ def test_with_the_cache_off_folds_run_the_backbone_once_for_each_image(
     monkeypatch.setattr(FeatureExtractor, "compute", watched)
     qd4v.train_seg("folder_qd.py", data=scenes, backbone=backbone, work_dir=tmp_path, folds=2)
     assert len(seen) == len(set(seen)) == len(list((scenes / "images").glob("*/*")))
-
-
-def test_a_bank_gets_only_the_memory_that_tiled_kernels_would_leave():
-    extractor = BranchedExtractor(tiny_ensemble(0, "resnet18"))
-    kernels = kernel_bytes(extractor)
-    assert [extractor.limit_memory(kernels + more) for more in (1000, -1000)] == [1000, -1000]
-    assert kernels > 1e6

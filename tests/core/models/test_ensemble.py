@@ -8,8 +8,8 @@ from samples import assert_same_state, random_model, tiny_ensemble
 
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.ensemble import Preprocessing
-from qd4v_core.models.families import supported_names
-from qd4v_core.models.loading import from_timm, load_ensemble, save_ensemble
+from qd4v_core.models.loading import load_ensemble, save_ensemble
+from qd4v_core.models.named import from_timm
 
 ARCHITECTURES = ["test_resnet", "resnet18", "resnet26d", "seresnext26t_32x4d", "resnetblur18"]
 ARCHITECTURES += ["test_convnext", "convnext_atto_ols", "convnextv2_atto"]
@@ -33,8 +33,7 @@ def test_the_baseline_equals_timms_model_after_a_round_trip(name, stride, tmp_pa
 
 @pytest.mark.slow
 def test_every_timm_resnet_and_convnext_comes_apart_into_all_of_its_tensors():
-    convolutional = timm.list_models(module=["resnet", "convnext"])
-    names = [name for name in supported_names() if name in convolutional]
+    names = timm.list_models(module=["resnet", "convnext"])
     assert len(names) > 100
     for name in (name for name in names if not re.search("152|2[07]0|350|420|101", name)):
         with torch.device("meta"):

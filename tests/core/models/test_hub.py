@@ -8,7 +8,8 @@ from safetensors.torch import save_file
 from samples import assert_same_state, random_model
 
 from qd4v_core.errors import InputError
-from qd4v_core.models.loading import from_timm, load_ensemble
+from qd4v_core.models.loading import load_ensemble
+from qd4v_core.models.named import from_timm
 
 
 def put_in_cache(cache, name, model):

@@ -89,7 +89,6 @@ def test_any_cut_or_changed_byte_is_noticed(backbone, tmp_path_factory, place, c
     [
         ("resnet18.a1_in1", "Did you mean 'resnet18.a1_in1k'"),
         ("no_such_net", "neither a file nor"),
-        ("swin_tiny_patch4_window7_224", "cannot be split"),
         ("runs/missing/ensemble.safetensors", "does not exist"),
     ],
 )

@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from qd4v_core.models import windows
 from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Preprocessing
-from qd4v_core.models.loading import from_timm, load_extractor
+from qd4v_core.models.loading import load_extractor
+from qd4v_core.models.named import from_timm
 from qd4v_core.models.namings import _from_dino
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}

@@ -34,18 +34,6 @@ def test_each_chosen_output_has_the_trunks_maps_and_its_own(backbone, branches, 
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_winograds_kernels_are_kept_only_where_they_fit(tmp_path):
-    save_ensemble(tiny_ensemble(0, "resnet18"), tmp_path / "wide.safetensors")
-    network, image = QDBackbone(str(tmp_path / "wide.safetensors")), torch.randn(1, 3, 160, 160)
-    found = []
-    for spare in (1e8, 2e8):  # they take 0.17 GB
-        network.extractor.limit_memory(spare)
-        found.append(network(image))
-        layers = (layer for part in network.extractor._folded.values() for layer in part.modules())
-        assert any("transforms" in vars(layer) for layer in layers) == (spare == 2e8)
-    torch.testing.assert_close(*found, atol=1e-3, rtol=1e-4)
-
-
 def test_after_an_early_branch_point_each_output_has_its_own_early_maps(tmp_path):
     save_ensemble(tiny_ensemble(stage=3), tmp_path / "early.safetensors")
     together = QDBackbone(str(tmp_path / "early.safetensors")).pyramids(IMAGES)

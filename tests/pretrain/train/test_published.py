@@ -5,7 +5,8 @@ import timm
 import torch
 from samples import ROOT, random_model, slow, write_image
 
-from qd4v_core.models.loading import from_timm, save_ensemble
+from qd4v_core.models.loading import save_ensemble
+from qd4v_core.models.named import from_timm
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.setting_files import read_settings
 from qd4v_pretrain.train.engine import Trainer
