@@ -47,7 +47,7 @@ def main() -> None:
             lay_out((args.data / name).resolve(), data := Path(scratch, name), "val", {})
             for backbone in args.backbones:
                 exact, rounded = (mean_score(data, backbone, x, args.seeds) for x in (False, True))
-                row = {"set": name, "backbone": backbone, "bfloat16": exact, "int8": rounded}
+                row = {"set": name, "backbone": backbone, "without": exact, "int8": rounded}
                 print(json.dumps({**row, "change": round(rounded - exact, 2)}), flush=True)
 
 

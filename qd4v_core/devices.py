@@ -57,14 +57,27 @@ def has_bfloat16(device: torch.device) -> bool:
     return native is not None and native() and allowed and onednn.is_available() and onednn.enabled
 
 
-def uses_openvino(device: torch.device) -> bool:
-    """For frozen networks. It is installed with us only for the processors on which it was found
-    to be faster than torch. The environment variable `RUNTIME` can turn it off.
+def allows_int8() -> bool:
+    """A user who forces float32 wants no rounding."""
+    return os.environ.get(PRECISION) != "float32"
+
+
+def uses_openvino(device: torch.device, dtype: torch.dtype) -> bool:
+    """For frozen networks that multiply in `dtype`, where it was found to be faster than torch.
+    Without AVX-512, torch's float32 is already near the processor's limit.
+
+    The environment variable `RUNTIME` can name either of the two.
     """
     asked = os.environ.get(RUNTIME) or "auto"
-    require(asked in ("auto", "torch"), RUNTIME, asked, "auto or torch")
+    require(asked in ("auto", "torch", "openvino"), RUNTIME, asked, "auto, torch or openvino")
     suits = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
-    return suits and asked == "auto" and _has_openvino() and not _forked_from_openvino
+    if asked == "torch" or not suits or not _has_openvino() or _forked_from_openvino:
+        return False
+    return asked == "openvino" or dtype != torch.float32 or has_avx512()
+
+
+def has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @cache

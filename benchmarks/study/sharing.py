@@ -3,8 +3,9 @@ passes over a data set would repeat an earlier one.
 """
 
 import hashlib
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -29,18 +30,20 @@ class SharedMaps:
     def __init__(self, gigabytes: float) -> None:
         self.room, self.hits = gigabytes * 1e9, 0
         self.kept: OrderedDict[bytes, Any] = OrderedDict()
+        self._lock = threading.Lock()  # images pass side by side
 
     @contextmanager
     def in_extractors(self) -> Iterator[None]:
-        fold = FeatureExtractor.folded
+        plain = FeatureExtractor.faster
 
-        def folded(extractor: FeatureExtractor, stage: Stage, dtype: torch.dtype) -> Any:
-            fast: Any = fold(extractor, stage, dtype)
-            if not hasattr(fast, "remembering"):
-                fast.remembering = self._remembering(stage.module, fast)
-            return fast.remembering
+        def faster(extractor: FeatureExtractor, stages: Sequence[Stage], dtype: torch.dtype) -> Any:
+            copies: Any = plain(extractor, stages, dtype)
+            for stage in stages:
+                if not hasattr(fast := copies[stage.name], "remembering"):
+                    fast.remembering = self._remembering(stage.module, fast)
+            return {name: fast.remembering for name, fast in copies.items()}
 
-        with patch.object(FeatureExtractor, "folded", folded):
+        with patch.object(FeatureExtractor, "faster", faster):
             yield
 
     def _remembering(self, layers: nn.Module, fast: nn.Module) -> Callable[[Tensor], Any]:
@@ -50,14 +53,17 @@ class SharedMaps:
 
         def call(x: Tensor) -> Any:
             key = name + _digest([x.movedim(1, -1)])
-            if key in self.kept:
-                self.hits += 1
-                self.kept.move_to_end(key)
-                return self.kept[key]
-            self.kept[key] = found = fast(x)
-            self.room -= found.nbytes
-            while self.room < 0:
-                self.room += self.kept.popitem(last=False)[1].nbytes
+            with self._lock:
+                if key in self.kept:
+                    self.hits += 1
+                    self.kept.move_to_end(key)
+                    return self.kept[key]
+            found = fast(x)
+            with self._lock:
+                self.kept[key] = found
+                self.room -= found.nbytes
+                while self.room < 0 and self.kept:
+                    self.room += self.kept.popitem(last=False)[1].nbytes
             return found
 
         return call

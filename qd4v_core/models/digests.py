@@ -46,8 +46,11 @@ def digest_of_code(*modules: ModuleType) -> str:
 
 def made_by(device: torch.device, dtype: torch.dtype) -> str:
     """The code that runs the layers, and what may make it round in another way."""
-    runtime = _version_of("openvino") if uses_openvino(device) else "torch"
-    return f"{_CODE} {device.type} {runtime} {dtype}"
+    runtimes = [
+        _version_of("openvino") if uses_openvino(device, x) else "torch"
+        for x in (dtype, torch.int8)
+    ]
+    return f"{_CODE} {device.type} {runtimes} {dtype}"
 
 
 def _settings(layer: nn.Module) -> list[tuple[str, object]]:

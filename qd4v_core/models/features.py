@@ -103,7 +103,7 @@ class FeatureExtractor(nn.Module, ABC):
         poolers: What makes each member's pooled features, (B, width), from what its `last` stage
             gave. An extractor that `select` gave has none.
         size_divisor, min_size: Of the height and width that the stages take.
-        int8: Where OpenVINO runs in bfloat16, the stages that take int8 multiply in that.
+        int8: Where OpenVINO runs, the stages that take int8 multiply in that.
     """
 
     spec: Any
@@ -270,11 +270,12 @@ class FeatureExtractor(nn.Module, ABC):
         """By the stages' names, copies that take and give `dtype`, and pass no gradient."""
         converters: dict[str, Any] = {}
         found = {}
-        has_runtime = uses_openvino(self._device)
+        in_int8 = self.int8 and uses_openvino(self._device, torch.int8)
+        in_openvino = uses_openvino(self._device, dtype)
         with _folding:
             for stage in stages:
-                converts = has_runtime and stage.converts
-                int8 = converts and self.int8 and stage.takes_int8 and dtype == torch.bfloat16
+                int8 = stage.converts and stage.takes_int8 and in_int8
+                converts = int8 or (stage.converts and in_openvino)
                 key = (stage.module, dtype, converts, int8)
                 if key not in self._folded:
                     if converts and self.is_frozen([stage.name]):

@@ -70,10 +70,10 @@ def not_fetched(repository: str, error: Exception) -> Exception:
             f"The weights of '{repository}' do not fit on the disk. Make room, or set HF_HOME to a "
             "folder on another disk."
         )
-    if refusals := statuses & {401, 403, 404}:
+    if refusals := [x for x in (401, 403, 404) if x in statuses]:
         return InputError(
             f"'{repository}' does not exist here, and the Hugging Face Hub has no such model or "
-            f"will not give it (status {min(refusals)}). Check the name. For a private model, log "
+            f"will not give it (status {refusals[0]}). Check the name. For a private model, log "
             "in with `hf auth login`."
         )
     cause = str(causes[-1]).strip().partition("\n")[0] or type(causes[-1]).__name__

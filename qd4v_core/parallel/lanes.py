@@ -23,6 +23,7 @@ R = TypeVar("R")
 
 _MOST_LANES = 4  # each holds an image's maps, and all share Python's one lock
 _MOST_PIXELS = 1_000_000  # in all lanes, so that they take the memory of one large image
+_GRAIN = 32768  # the fewest elements that torch gives to a thread
 _lanes = ContextVar("lanes", default=1)
 
 
@@ -50,6 +51,21 @@ def limit_threads(count: int) -> AbstractContextManager[Any]:
     """torch's, for the calling thread alone, unlike its own setting."""
     torch.get_num_threads()  # a thread's first call sets its number, and would undo the limit
     return _controller().limit(limits=count)
+
+
+def rest_idle_threads() -> None:
+    """For a thread that is about to hand its work to another library's threads.
+
+    After each of torch's operations, LLVM's and Intel's OpenMP spin on their cores for 200 ms. One
+    more operation, under a limit of 0 ms, sends them to sleep. GNU's soon sleeps by itself.
+    """
+    threads = torch.get_num_threads()
+    for library in (x.dynlib for x in _controller().lib_controllers):
+        if threads > 1 and hasattr(library, "kmp_set_blocktime"):
+            before = library.kmp_get_blocktime()
+            library.kmp_set_blocktime(0)
+            torch.ones(threads * _GRAIN, dtype=torch.uint8)
+            library.kmp_set_blocktime(before)
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from qd4v_core.devices import choose_dtype, has_bfloat16
+from qd4v_core.devices import allows_int8, choose_dtype, has_bfloat16
 from qd4v_core.errors import InputError, require
 from qd4v_core.models.ensemble import DILATIONS
 from qd4v_core.models.features import (
@@ -85,7 +85,7 @@ class Backbone(ExtractorHost):
         )
         self.chosen = _choose(settings.branches, whole)
         extractor = whole.select(self.chosen)
-        extractor.int8 = settings.int8
+        extractor.int8 = settings.int8 and bool(settings.amp) and allows_int8()
         trainable = extractor.deeper_than(settings.frozen_stages)
         self.host(extractor.train_only(trainable, settings.norm_eval))
         self.settings = settings

@@ -107,7 +107,7 @@ def solve_heads(
 ) -> Record:
     """Samples both parts within the budget, and fits the heads and the fusion."""
     processes = Processes.current(model.eval().device)
-    sizes = {}
+    sizes: dict[int, torch.Size] = {}
 
     def sample(views: LabelledViews, capacity: int, flip: bool, part: str) -> FeatureSamples:
         wanted = min(_MOST_PIXELS, max(_FEWEST_PIXELS, 6 * capacity // (5 * views.total)))

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from qd4v_core import devices
 from qd4v_core.devices import choose_dtype, uses_openvino
 from qd4v_core.errors import InputError
 
@@ -51,10 +52,16 @@ def test_without_onednn_bfloat16_is_not_chosen():
         assert choose_dtype("auto", CPU) == torch.float32
 
 
-def test_openvino_is_for_a_cpu_alone_and_can_be_turned_off(monkeypatch):
-    assert not uses_openvino(torch.device("meta"))
-    monkeypatch.setenv("QD4V_RUNTIME", "torch")
-    assert not uses_openvino(CPU)
-    monkeypatch.setenv("QD4V_RUNTIME", "fast")
-    with pytest.raises(InputError, match="auto or torch"):
-        uses_openvino(CPU)
+def test_openvino_is_taken_where_it_gains_or_where_it_is_named(monkeypatch):
+    def uses(runtime, avx512=False, device=CPU):
+        monkeypatch.setenv("QD4V_RUNTIME", runtime)
+        monkeypatch.setattr(devices, "has_avx512", lambda: avx512)
+        return [uses_openvino(device, x) for x in (torch.float32, torch.bfloat16, torch.int8)]
+
+    monkeypatch.setattr(devices.platform, "machine", lambda: "AMD64")
+    monkeypatch.setattr(devices, "_has_openvino", lambda: True)
+    assert uses("") == [False, True, True]
+    assert all(uses("auto", avx512=True) + uses("openvino"))
+    assert not any(uses("torch", avx512=True) + uses("openvino", device=torch.device("meta")))
+    with pytest.raises(InputError, match="auto, torch or openvino"):
+        uses("fast")

@@ -9,16 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from qd4v_core.devices import has_avx512
 from qd4v_core.models.accel.folding import folded_copy
 from qd4v_core.models.accel.generated import generated_images
 from qd4v_core.models.accel.int8 import Seen, calibrating, quantised_layers
-from qd4v_core.models.accel.runtime import (
-    Converted,
-    NotConverted,
-    Program,
-    convert,
-    multiplies_int8,
-)
+from qd4v_core.models.accel.runtime import Converted, NotConverted, Program, convert
 from qd4v_core.models.digests import digest_of_module, key_of, made_by
 from qd4v_core.progress import log
 from qd4v_core.storage.feature_store import FeatureStore
@@ -72,7 +67,7 @@ class Converter:
     ) -> None:
         self._normalise = normalise
         self._dtype = dtype
-        self._int8 = int8 and multiplies_int8()
+        self._int8 = int8
         self._store = FeatureStore.named()
         self._digests: dict[nn.Module, str] = {}
         self._trials: dict[tuple[nn.Module, ...], _Trial] = {}
@@ -98,7 +93,7 @@ class Converter:
         for module in chain:
             if module not in self._digests:
                 self._digests[module] = digest_of_module(module)
-        how = (made_by(torch.device("cpu"), self._dtype), self._int8)
+        how = (made_by(torch.device("cpu"), self._dtype), self._int8, has_avx512())
         return key_of("program", [self._digests[module] for module in chain], name, how)
 
     def _convert(self, chain: Sequence[nn.Module], name: str) -> tuple[Program, Converted | None]:

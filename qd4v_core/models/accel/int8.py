@@ -6,11 +6,14 @@ the rest away. So each input channel gets its own step, which the weights then t
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from timm.layers import Mlp
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from qd4v_core.devices import has_avx512
 
 LEVELS = 255
 _MARGIN = 1.3  # times the widest range that calibration saw
@@ -54,8 +57,17 @@ def quantised_layers(
     if is_first:
         ends = [index for index, name in enumerate(names) if name.endswith("fc2")]
         names = names[ends[0] + 1 :] if ends else []
-    layers = {name: network.get_submodule(name) for name in names}
-    return {layer: Int8Linear(layer, seen[name]) for name, layer in layers.items()}
+    layers = {network.get_submodule(name): seen[name] for name in names}
+    if has_avx512():
+        return {layer: Int8Linear(layer, own) for layer, own in layers.items()}
+    # With AVX2, OpenVINO's integer product is no faster than float32's, but its convolution is.
+    convs = {layer: Int8Conv(layer, own) for layer, own in layers.items()}
+    found: dict[nn.Module, nn.Module] = {layer: OnTokens(conv) for layer, conv in convs.items()}
+    mlps: list[Any] = [layer for layer in network.modules() if type(layer) is Mlp]
+    for mlp in mlps:  # whole, so that their widest values are never transposed
+        if mlp.fc1 in convs and isinstance(mlp.norm, nn.Identity):
+            found[mlp] = OnTokens(convs[mlp.fc1], mlp.act, convs[mlp.fc2])
+    return found
 
 
 class Int8Linear(nn.Module):
@@ -74,7 +86,7 @@ class Int8Linear(nn.Module):
         else:
             zeros = (LEVELS / 2 - (seen.low + seen.high) / (2 * steps)).round()
         smoothed = weight * steps
-        self.scales = smoothed.abs().amax(dim=1, keepdim=True).clamp(min=1e-20) / 127
+        self.scales = _widest_sums(smoothed).clamp(min=1e-20) / 127
         self.integers = (smoothed / self.scales).round().to(torch.int8)
         self.factors = 1 / steps
         self.zeros = zeros
@@ -84,6 +96,36 @@ class Int8Linear(nn.Module):
         self.bias = (layer(seen.mean).detach() - rounded @ mean_levels.double()).float()
 
     def forward(self, x: Tensor) -> Tensor:
-        levels = x * self.factors + self.zeros
-        levels = torch.fake_quantize_per_tensor_affine(levels, 1.0, 0, 0, LEVELS)
+        levels = _rounded(x * self.factors + self.zeros)
         return F.linear(levels, self.integers.float() * self.scales, self.bias)
+
+
+class Int8Conv(Int8Linear):
+    """The same layer, on (B, C, H, W)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = _rounded(x * self.factors[:, None, None] + self.zeros[:, None, None])
+        weight = self.integers[:, :, None, None].float() * self.scales[:, :, None, None]
+        return F.conv2d(levels, weight, self.bias)
+
+
+class OnTokens(nn.Sequential):
+    """Runs layers that take maps on (B, N, C), as a map of one row."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        maps = super().forward(x[:, None].permute(0, 3, 1, 2))
+        return maps.permute(0, 2, 3, 1).squeeze(1)
+
+
+def _rounded(levels: Tensor) -> Tensor:
+    return torch.fake_quantize_per_tensor_affine(levels, 1.0, 0, 0, LEVELS)
+
+
+def _widest_sums(weight: Tensor) -> Tensor:
+    """(outputs, 1): the largest of each row's weights, and of their sums in twos.
+
+    A processor without VNNI adds two neighbouring products in 16 bits. Those sums must not exceed
+    128, or it would overflow.
+    """
+    pairs = F.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2))
+    return torch.cat([weight, pairs.sum(dim=2)], dim=1).abs().amax(dim=1, keepdim=True)

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from qd4v_core.models.accel.int8 import LEVELS
-from qd4v_core.parallel.lanes import lanes_now
+from qd4v_core.parallel.lanes import lanes_now, rest_idle_threads
 
 # Of each program: its graph as XML, and its weights. Both are bytes, as the feature cache takes.
 Program = dict[str, Tensor]
@@ -61,11 +61,6 @@ def _core() -> Any:
 def _keep_for_ever() -> None:
     """A forked child has none of OpenVINO's threads, so it would hang as it freed their owners."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object([_core(), *_all_compiled]))
-
-
-def multiplies_int8() -> bool:
-    """Without overflow. Every processor that has bfloat16 does, but a user can force bfloat16."""
-    return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
 def _inward(x: Tensor) -> Tensor:
@@ -175,6 +170,7 @@ class Converted(nn.Module):
         for index, x in enumerate(shared):
             memory = x.detach().view(-1).view(torch.uint8).numpy()
             request.set_input_tensor(index, ov.Tensor(memory, x.shape, _type_of(x.dtype)))
+        rest_idle_threads()
         # A plain call would run in the caller's thread, where two callers may meet on one stream.
         request.start_async()
         request.wait()

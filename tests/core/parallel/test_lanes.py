@@ -1,4 +1,5 @@
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -7,7 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qd4v
-from qd4v_core.parallel.lanes import lanes_now, lanes_on, limit_threads, side_by_side
+from qd4v_core.parallel.lanes import (
+    lanes_now,
+    lanes_on,
+    limit_threads,
+    rest_idle_threads,
+    side_by_side,
+)
 from qd4v_tools.scenes import draw_scene
 
 CPU = torch.device("cpu")
@@ -73,3 +80,12 @@ def test_a_segmenter_is_the_same_in_lanes(scenes, backbone, tmp_path, monkeypatc
     assert found[1][0] == pytest.approx(found[0][0], abs=0.2)
     for one, two in zip(found[0][1], found[1][1], strict=True):
         assert np.mean(one.mask == two.mask) > 0.99
+
+
+def test_idle_threads_leave_their_cores_to_another_library():
+    with limit_threads(2):
+        torch.ones(10**6).add_(1)
+        rest_idle_threads()
+        before = time.process_time()
+        time.sleep(0.25)
+    assert time.process_time() - before < 0.05  # of the processor's time, so a busy machine passes

@@ -26,7 +26,7 @@ from qd4v_core.models.named import from_timm
 from qd4v_core.storage.feature_store import usual_folder
 
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.skipif(not uses_openvino(CPU), reason="OpenVINO is not used here.")
+pytestmark = pytest.mark.skipif(not uses_openvino(CPU, torch.int8), reason="It has no OpenVINO.")
 
 NETWORKS = {
     "ResNet": lambda: tiny_ensemble(1),
@@ -41,6 +41,7 @@ NETWORKS = {
 def tiny_networks_convert(monkeypatch, tmp_path):
     monkeypatch.setattr(features, "_FEWEST_WEIGHTS", 0)
     monkeypatch.setenv("QD4V_CACHE", str(tmp_path))
+    monkeypatch.setenv("QD4V_RUNTIME", "openvino")
 
 
 @pytest.fixture
