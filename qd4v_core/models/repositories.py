@@ -51,7 +51,7 @@ def read_repository(origin: str, find: Find, output_stride: int) -> Ensemble:
             f"'{origin}' has no {hub.CONFIG} of timm or transformers. Pass a timm name such as "
             "resnet18.a1_in1k."
         )
-    rename: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+    rename: Callable[[Tensors], Tensors]
     try:
         if "architecture" in config:
             spec, rename = _of_timm(origin, config), dict

@@ -1,12 +1,12 @@
-"""Works on a few images at once, each on its own share of a CPU's cores.
+"""Works on a few images or heads at once, each on its own share of a CPU's cores.
 
 Much of the work on one image is too small to be split, or is Python's. Two images on a core each
 are therefore done sooner than one after the other on both.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
@@ -24,6 +24,7 @@ R = TypeVar("R")
 _MOST_LANES = 4  # each holds an image's maps, and all share Python's one lock
 _MOST_PIXELS = 1_000_000  # in all lanes, so that they take the memory of one large image
 _GRAIN = 32768  # the fewest elements that torch gives to a thread
+_ENDED = object()
 _lanes = ContextVar("lanes", default=1)
 
 
@@ -114,9 +115,41 @@ def side_by_side(
         while waiting:
             yield waiting.popleft().result()
 
+    with _pool(lanes, threads) as pool:
+        yield results()
+
+
+def advance_together(
+    runs: Sequence[Iterator[object]], device: torch.device, after_step: Callable[[], object]
+) -> None:
+    """Takes every step of each run, without gradients. The lanes take the runs in turns, so three
+    runs keep two lanes busy. Too few runs for the lanes get all the cores, one after the other.
+    """
+    lanes, threads = lanes_on(device), torch.get_num_threads()
+    if not 1 < lanes <= len(runs):
+        with torch.no_grad():
+            for _ in chain(*runs):
+                after_step()
+        return
+
+    @torch.no_grad()
+    def step(run: Iterator[object]) -> Iterator[object] | None:
+        return None if next(run, _ENDED) is _ENDED else run
+
+    with _pool(lanes, threads) as pool:
+        waiting = {pool.submit(step, run) for run in runs}
+        while waiting:
+            done, waiting = wait(waiting, return_when=FIRST_COMPLETED)
+            for run in filter(None, (future.result() for future in done)):
+                waiting.add(pool.submit(step, run))
+                after_step()
+
+
+@contextmanager
+def _pool(lanes: int, threads: int) -> Iterator[ThreadPoolExecutor]:
     pool = ThreadPoolExecutor(lanes, initializer=limit_threads, initargs=(threads // lanes,))
     try:
         with limit_threads(1):  # or the caller's own helpers would spin on the lanes' cores
-            yield results()
+            yield pool
     finally:
         pool.shutdown(cancel_futures=True)

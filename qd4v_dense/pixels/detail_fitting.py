@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from qd4v_core.devices import fused_steps, send
 from qd4v_core.errors import InputError
+from qd4v_core.parallel.lanes import advance_together
 from qd4v_core.progress import bar
 from qd4v_dense.pixels.calibration import Calibration, Cost
 from qd4v_dense.pixels.columns import Columns
@@ -67,21 +68,24 @@ def fit_detail_heads(
         generator = torch.Generator().manual_seed(seed * 1009 + number)
         return _Learner(parts, own, heads[number].classify.in_channels, dtype, generator)
 
+    def statistics_of(learner: _Learner) -> list[Tensor]:
+        return [torch.cat([x[block] for block in learner.blocks]) for x in (mean, std)]
+
     with bar("Training heads", len(heads) * sum(schedule)) as shown:
         for parts, steps in rounds:
             pixels, logits = sum(x.counts.sum(dim=0, dtype=torch.float64) for x in parts), []
             fuser.class_pixels.copy_(torch.as_tensor(pixels).round())
             for number, head in enumerate(heads):
                 learner = begin(number, parts)
-                centre, scale = (torch.cat([x[b] for b in learner.blocks]) for x in (mean, std))
                 if warm:
-                    learner.start_from(head, centre, scale)
+                    learner.start_from(head, *statistics_of(learner))
                 elif brief and number in learners:
                     learner.go_on_from(learners[number])
                 learners[number] = learner
-                for _ in learner.run(steps, settings.lr):
-                    shown.update()
-                head.assign(learner.first, learner.last, centre, scale)
+            runs = [learner.run(steps, settings.lr) for learner in learners.values()]
+            advance_together(runs, train.features.device, shown.update)
+            for head, learner in zip(heads, learners.values(), strict=True):
+                head.assign(learner.first, learner.last, *statistics_of(learner))
                 if len(parts) == 1:
                     logits.append(learner.logits(held_out))
             if len(parts) == 1:

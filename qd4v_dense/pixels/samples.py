@@ -6,11 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 # Half the memory of float32, and unlike float16 it cannot overflow.
 STORAGE = torch.bfloat16
+_ROWS_AT_ONCE = 2048  # on a CPU, so that they stay in its cache
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,13 @@ def bytes_per_location(width: int, num_classes: int) -> int:
     return 2 * width + 16 * num_classes + 32
 
 
+def _empty_rows(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """NumPy asks Linux for huge pages, which are several times as fast to fill."""
+    if device.type != "cpu":
+        return torch.empty(count, width, dtype=dtype, device=device)
+    return torch.from_numpy(np.empty((count, width * dtype.itemsize), np.uint8)).view(dtype)
+
+
 class _Image(NamedTuple):
     """What one image added to the totals: its locations by stratum, and its pixels by class."""
 
@@ -78,7 +87,7 @@ class Sample:
         seed: int = 0,
         dtype: torch.dtype = STORAGE,
     ) -> None:
-        self._features = torch.empty(capacity, width, dtype=dtype, device=device)
+        self._features = _empty_rows(capacity, width, dtype, device)
         # The bookkeeping is many small steps, so it stays on the CPU.
         self._counts = torch.zeros(capacity, num_classes)
         self._draws = torch.full((capacity,), torch.inf)
@@ -130,13 +139,24 @@ class Sample:
         if read is None:
             self._features[slots.to(device)] = 0
         else:
-            blocks = [x.to(self._features.dtype) for x in read(labelled[chosen].to(device))]
-            self._features.index_copy_(0, slots.to(device), torch.cat(blocks, dim=1))
+            self._write(slots, labelled[chosen], read)
         self._counts[slots] = counts[chosen]
         self._draws[slots] = draws[chosen]
         self._lowest[slots] = 1
         self._strata[slots] = strata[chosen]
         self._numbers[slots] = number
+
+    def _write(
+        self, slots: Tensor, locations: Tensor, read: Callable[[Tensor], Sequence[Tensor]]
+    ) -> None:
+        features = self._features
+        size = _ROWS_AT_ONCE if features.is_cpu else len(slots)
+        for own, some in zip(slots.split(size), locations.split(size), strict=True):
+            rows = torch.cat([x.to(features.dtype) for x in read(some.to(features.device))], dim=1)
+            if features.is_cpu:  # NumPy copies whole rows, and torch one element at a time
+                features.view(torch.uint8).numpy()[own.numpy()] = rows.view(torch.uint8).numpy()
+            else:
+                features.index_copy_(0, own.to(features.device), rows)
 
     def drop(self, key: Hashable) -> None:
         """Raises a KeyError if there is no such image."""

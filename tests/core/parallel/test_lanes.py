@@ -1,3 +1,4 @@
+import itertools
 import threading
 import time
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 import qd4v
 from qd4v_core.parallel.lanes import (
+    advance_together,
     lanes_now,
     lanes_on,
     limit_threads,
@@ -89,3 +91,24 @@ def test_idle_threads_leave_their_cores_to_another_library():
         before = time.process_time()
         time.sleep(0.25)
     assert time.process_time() - before < 0.05  # of the processor's time, so a busy machine passes
+
+
+@given(st.lists(st.integers(0, 9), max_size=5))
+def test_each_run_takes_all_its_steps_and_has_one_core_if_there_are_enough(lengths):
+    seen, steps = [[] for _ in lengths], []
+
+    def run(length, own):
+        for step in range(length):
+            own.append((step, torch.get_num_threads(), torch.is_grad_enabled()))
+            yield
+
+    with limit_threads(2):
+        advance_together(list(map(run, lengths, seen)), CPU, lambda: steps.append(1))
+    threads = 1 if len(lengths) > 1 else 2
+    assert seen == [[(step, threads, False) for step in range(length)] for length in lengths]
+    assert len(steps) == sum(lengths)
+
+
+def test_a_run_that_fails_stops_the_others():
+    with limit_threads(2), pytest.raises(ZeroDivisionError):
+        advance_together([itertools.count(), (1 / x for x in (1, 0))], CPU, lambda: None)
