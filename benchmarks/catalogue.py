@@ -27,6 +27,7 @@ class Benchmark(NamedTuple):
 _CAMVID = {"needs": ("mmseg", "omegaconf"), "data": ("camvid", "imagenet-mini")}
 _OURS = "--backbone {ensemble}"
 BENCHMARKS = {
+    "passes": Benchmark("passes.py", "Times as fast as timm's eager pass", ("omegaconf",)),
     "efficiency": Benchmark("efficiency.py", "Fraction of the matrix-multiply rate"),
     "pretraining": Benchmark("pretrain_speed.py", "Times as fast as the published procedure"),
     "whole-run": Benchmark(
