@@ -33,7 +33,7 @@ COMMANDS = {
     "predict, boxes": "predict {out}/det {nuclei}/images/test --out {out}/boxes",
     "linear-eval": "linear-eval --data {photos} --work-dir {out}/classes",
     "few-shot": "few-shot --data {photos} --shots 1 --work-dir {out}/episodes",
-    "invariance": "invariance --data {photos} --backbone resnet18.a1_in1k --work-dir {out}/measured",
+    "invariance": "invariance --data {photos} --backbone resnet18.a1_in1k --work-dir {out}/views",
     "pretrain, 20 steps": (
         "pretrain --data {photos} --backbone resnet18.a1_in1k --work-dir {out}/qd "
         "--cfg-options steps=20"

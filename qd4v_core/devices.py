@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from collections.abc import Collection
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -62,18 +63,27 @@ def allows_int8() -> bool:
     return os.environ.get(PRECISION) != "float32"
 
 
-def uses_openvino(device: torch.device, dtype: torch.dtype) -> bool:
+def uses_openvino(
+    device: torch.device, dtype: torch.dtype, torch_wins_in: Collection[torch.dtype] = ()
+) -> bool:
     """For frozen networks that multiply in `dtype`, where it was found to be faster than torch.
-    Without AVX-512, torch's float32 is already near the processor's limit.
+    Without AVX-512, torch's float32 is already near the processor's limit. `torch_wins_in` is of
+    the network's family.
 
     The environment variable `RUNTIME` can name either of the two.
     """
-    asked = os.environ.get(RUNTIME) or "auto"
-    require(asked in ("auto", "torch", "openvino"), RUNTIME, asked, "auto, torch or openvino")
+    asked = runtime_asked()
     suits = device.type == "cpu" and platform.machine().lower() in ("x86_64", "amd64")
     if asked == "torch" or not suits or not _has_openvino() or _forked_from_openvino:
         return False
-    return asked == "openvino" or dtype != torch.float32 or has_avx512()
+    gains = dtype not in torch_wins_in and (dtype != torch.float32 or has_avx512())
+    return asked == "openvino" or gains
+
+
+def runtime_asked() -> str:
+    asked = os.environ.get(RUNTIME) or "auto"
+    require(asked in ("auto", "torch", "openvino"), RUNTIME, asked, "auto, torch or openvino")
+    return asked
 
 
 def has_avx512() -> bool:

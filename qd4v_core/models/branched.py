@@ -7,6 +7,7 @@ from torch import nn
 
 from qd4v_core.models.defaults import TAKE_INT8
 from qd4v_core.models.ensemble import Ensemble, Spec, branch_names
+from qd4v_core.models.families import family_of
 from qd4v_core.models.features import (
     DEEPEST,
     FeatureExtractor,
@@ -38,21 +39,21 @@ class _Branches(FeatureExtractor):
         self._own = list(own)
         self._modules.update(parts)
         self._converts = is_worth_converting([parts["trunk"], own[-1]])
+        self._torch_wins_in = family_of(spec.architecture).torch_wins_in
         self.train_only([])
 
     def stages(self) -> list[Stage]:
         trunk: Any = self.trunk
         readers: Any = self.readers
         takes_int8 = self.spec.origin in TAKE_INT8 and not self.spec.num_members
+        traits = (self._converts, takes_int8, self._torch_wins_in)
         found = {}
         for member, own in zip(self.names, self._own, strict=True):
             source = "image"
             for depth, module in enumerate([trunk.stem, *trunk.stages, *own]):
                 name = _name(self.spec, member, depth)
                 in_trunk = depth < self.spec.branch_stage
-                found[name] = Stage(
-                    name, source, depth, module, in_trunk, self._converts, takes_int8
-                )
+                found[name] = Stage(name, source, depth, module, in_trunk, *traits)
                 if depth and readers:
                     found[name + _MAP] = Stage(
                         name + _MAP, name, depth, readers[depth - 1], in_trunk

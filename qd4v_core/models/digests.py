@@ -12,7 +12,7 @@ import xxhash
 from torch import Tensor, nn
 
 from qd4v_core import __version__, models
-from qd4v_core.devices import uses_openvino
+from qd4v_core.devices import runtime_asked, uses_openvino
 from qd4v_core.storage.feature_store import KEY_LENGTH
 
 _version_of = cache(version)
@@ -50,7 +50,7 @@ def made_by(device: torch.device, dtype: torch.dtype) -> str:
         _version_of("openvino") if uses_openvino(device, x) else "torch"
         for x in (dtype, torch.int8)
     ]
-    return f"{_CODE} {device.type} {runtimes} {dtype}"
+    return f"{_CODE} {device.type} {runtime_asked()} {runtimes} {dtype}"
 
 
 def _settings(layer: nn.Module) -> list[tuple[str, object]]:

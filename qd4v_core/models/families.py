@@ -46,6 +46,7 @@ class Family:
 
     Attributes:
         can_branch: Its late stages can be copied and pre-trained as members.
+        torch_wins_in: The types in which torch passes it at least as fast as OpenVINO does.
     """
 
     name: str
@@ -53,6 +54,7 @@ class Family:
     pool: tuple[str, ...]
     classifier: str
     can_branch: bool = True
+    torch_wins_in: tuple[torch.dtype, ...] = ()
 
     def models(self, pretrained: bool = False) -> list[str]:
         return timm.list_models(module=self.name, pretrained=pretrained)
@@ -166,12 +168,19 @@ def _dilates(architecture: str, output_stride: int) -> bool:
     return True
 
 
-RESNET = Family("resnet", ("conv1", "bn1", "act1", "maxpool"), ("global_pool",), "fc")
+RESNET = Family(
+    "resnet",
+    ("conv1", "bn1", "act1", "maxpool"),
+    ("global_pool",),
+    "fc",
+    torch_wins_in=(torch.float32, torch.bfloat16),
+)
 CONVNEXT = Family(
     "convnext",
     ("stem",),
     ("norm_pre", "head.global_pool", "head.norm", "head.flatten", "head.pre_logits"),
     "head.fc",
+    torch_wins_in=(torch.bfloat16,),
 )
 VIT = _Transformers("vision_transformer", (), (), "head")
 FAMILIES = (RESNET, CONVNEXT, VIT)

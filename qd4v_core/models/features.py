@@ -74,8 +74,9 @@ class Stage(NamedTuple):
     frameworks freeze by: 0 for a stem, and `DEEPEST` for a member's last stage.
 
     A stage that `converts` belongs to a network that is large enough to gain by OpenVINO, and one
-    that `takes_int8` to a network whose scores were measured to stand it. A stage that `resizes`
-    only changes an image's scale. One that is a whole network has its name as `undivided`.
+    that `takes_int8` to a network whose scores were measured to stand it. `torch_wins_in` is its
+    family's. A stage that `resizes` only changes an image's scale. One that is a whole network has
+    its name as `undivided`.
     """
 
     name: str
@@ -85,6 +86,7 @@ class Stage(NamedTuple):
     in_trunk: bool
     converts: bool = False
     takes_int8: bool = False
+    torch_wins_in: tuple[torch.dtype, ...] = ()
     resizes: bool = False
     undivided: str = ""
 
@@ -270,11 +272,12 @@ class FeatureExtractor(nn.Module, ABC):
         """By the stages' names, copies that take and give `dtype`, and pass no gradient."""
         converters: dict[str, Any] = {}
         found = {}
-        in_int8 = self.int8 and uses_openvino(self._device, torch.int8)
-        in_openvino = uses_openvino(self._device, dtype)
+        device = self._device
+        in_int8 = self.int8 and uses_openvino(device, torch.int8)
         with _folding:
             for stage in stages:
                 int8 = stage.converts and stage.takes_int8 and in_int8
+                in_openvino = uses_openvino(device, dtype, stage.torch_wins_in)
                 converts = int8 or (stage.converts and in_openvino)
                 key = (stage.module, dtype, converts, int8)
                 if key not in self._folded:

@@ -20,7 +20,7 @@ def faster_ensemble(
     """It passes no gradient. Without `members`, it has the baseline alone."""
     stand_ins: dict[nn.Module, nn.Module] = {} if members else {ensemble.members: nn.ModuleList()}
     is_large = is_worth_converting([ensemble.trunk, ensemble.baseline.stages])
-    if convert and is_large and uses_openvino(device, dtype):
+    if convert and is_large and uses_openvino(device, dtype, ensemble.family.torch_wins_in):
         # Imported here, so that a network runs where only torch and timm are installed.
         from qd4v_core.models.accel.converting import Converter
 

@@ -168,10 +168,26 @@ def test_an_ensembles_copy_classifies_alike_and_leaves_its_members_trainable():
     assert len(faster_ensemble(ensemble, torch.float32, CPU, members=False).branches) == 1
 
 
+@pytest.mark.parametrize(
+    ("network", "converts"), [("ResNet", False), ("ConvNeXt", False), ("DINOv2", True)]
+)
+def test_by_default_only_families_that_gain_are_converted(network, converts, monkeypatch):
+    monkeypatch.delenv("QD4V_RUNTIME")
+    ensemble = NETWORKS[network]()
+    assert bool(programs_of(faster_ensemble(ensemble, torch.bfloat16, CPU))) == converts
+    extractor = extractor_of(ensemble)
+    assert (
+        bool(programs_of(*extractor.faster(extractor.stages(), torch.bfloat16).values()))
+        == converts
+    )
+
+
 def test_the_runtimes_do_not_share_cached_maps(monkeypatch):
-    converted = made_by(CPU, torch.float32)
-    monkeypatch.setenv("QD4V_RUNTIME", "torch")
-    assert made_by(CPU, torch.float32) != converted
+    makers = set()
+    for runtime in ("auto", "torch", "openvino"):
+        monkeypatch.setenv("QD4V_RUNTIME", runtime)
+        makers.add(made_by(CPU, torch.float32))
+    assert len(makers) == 3
 
 
 def run_program(program):
