@@ -1,7 +1,8 @@
 """Whole commands of this checkout against those of an earlier commit, with empty caches.
 
 The loaded model is that which each side trained by default on the set. Its call is the median over
-some test images, given one at a time, after one that warms it up.
+some test images, given one at a time, after one that warms it up. Both sides run in this
+environment, so it must also have the packages that the earlier commit needs.
 """
 
 from __future__ import annotations
@@ -64,7 +65,7 @@ def measure(args: argparse.Namespace, name: str, method: str, old: Path, folder:
     scores = [json.loads((run / "metrics.json").read_text())["fused"] for run in sides]
     found: dict[str, Any] = {"seconds": compared(*times), "mIoU": [round(x, 2) for x in scores]}
     if method == "default" and not args.images:
-        images = [image for image, _ in splits["test"][: 1 + _CALLED_IMAGES]]
+        images = [image.resolve() for image, _ in splits["test"][: 1 + _CALLED_IMAGES]]
         turns = [[seconds_of_calls(x, images, own) for x, own in sides.items()] for _ in range(2)]
         medians = [statistics.median(a + b) for a, b in zip(*turns, strict=True)]
         found["seconds of a call"] = compared(*medians)

@@ -209,7 +209,7 @@ def test_wrong_weights_get_a_message_and_write_nothing(tmp_path, refused):
         ({**state, "fc.weight": torch.ones(4, 3)}, [], "wrong shape"),
         (state, ["--architecture", "resnet18"], "does not hold the weights of resnet18"),
         (state, ["--architecture", "resnet18.nope"], "timm knows no"),
-        (state, ["--architecture", "swin_tiny_patch4_window7_224"], "cannot be split"),
+        (state, ["--architecture", "swin_tiny_patch4_window7_224"], "not of this architecture"),
         (state, ["--member", "0"], "has no member 0"),
         (state, ["--out", tmp_path / "out.pth"], "ending in .safetensors"),
         ({"teacher": state, "student": state}, [], "--part"),

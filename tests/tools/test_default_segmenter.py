@@ -215,7 +215,7 @@ def test_a_vit_is_fine_tuned_under_our_head_and_a_stock_one(head, weights, scene
     [
         (["vit_small_patch14_dinov.lvd142m"], "Did you mean 'vit_small_patch14_dinov2.lvd142m'"),
         (["resnet18.a1_in1k", "resnet81@2"], "'resnet81' is neither a file"),
-        (["resnet18.a1_in1k", "runs/none"], "runs/none does not exist"),
+        (["resnet18.a1_in1k", "runs/qd/none"], "runs/qd/none does not exist"),
         *(
             (["resnet18.a1_in1k@" + x], "a scale from 0.1 to 4")
             for x in ("", "0", "big", "nan", "9")

@@ -14,7 +14,7 @@ from qd4v_core.models.branched import BranchedExtractor
 from qd4v_core.models.ensemble import Preprocessing
 from qd4v_core.models.loading import load_extractor
 from qd4v_core.models.named import from_timm
-from qd4v_core.models.namings import _from_dino
+from qd4v_core.models.namings import from_dino
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-3}
 
@@ -113,7 +113,7 @@ def test_dinos_own_checkpoints_are_renamed_as_timm_renames_them(kind):
     library = eva if kind == "dinov3" else vision_transformer
     expected = library.checkpoint_filter_fn(as_its_authors_save(kind, model), model)
     assert expected.keys() == model.state_dict().keys()
-    torch.testing.assert_close(_from_dino(as_its_authors_save(kind, model)), dict(expected))
+    torch.testing.assert_close(from_dino(as_its_authors_save(kind, model)), dict(expected))
 
 
 @pytest.mark.parametrize("name", ["test_vit", "vit_tiny_patch16_dinov3_qkvb"])
