@@ -30,12 +30,6 @@ BENCHMARKS = {
     "passes": Benchmark("passes.py", "Times as fast as timm's eager pass", ("omegaconf",)),
     "efficiency": Benchmark("efficiency.py", "Fraction of the matrix-multiply rate"),
     "pretraining": Benchmark("pretrain_speed.py", "Times as fast as the published procedure"),
-    "whole-run": Benchmark(
-        "whole_run.py --data {data} --predict",
-        "A whole command over its bare timm passes",
-        ("mmseg", "omegaconf"),
-        ("camvid",),
-    ),
     "solver": Benchmark(
         f"solver_vs_stock.py --data {{data}}/camvid {_OURS}",
         "Times as fast as stock mmsegmentation's four probes",
