@@ -28,6 +28,7 @@ POOLED = replace(
     **{"members": 2, "steps": 3, "batch_size": 8, "size": 32, "precision": "float32"},
     **{"phenotype": "pooled", "transforms": list(PUBLISHED), "dilations": [], "closeness": []},
 )
+QUICK_SEGMENTER = {"train_cfg.steps": 60}
 QUICK_DETECTOR = {
     "SOLVER.MAX_ITER": 4,
     "SOLVER.WARMUP_ITERS": 1,

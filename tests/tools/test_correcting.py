@@ -11,7 +11,7 @@ import yaml
 from box_samples import load_detector, save_changed
 from PIL import Image
 from rounds import DETECTOR, write_video
-from samples import contents, turned, write_image
+from samples import QUICK_SEGMENTER, contents, turned, write_image
 
 import qd4v
 from qd4v_core.errors import InputError
@@ -200,7 +200,8 @@ def from_one(scenes, backbone, tmp_path_factory):
         for path in (scenes / "masks" / split).iterdir():
             values = np.asarray(Image.open(path)) + 1
             Image.fromarray(values).save(folder / "data/masks" / path.name)
-    qd4v.train_seg(data=folder / "data", backbone=backbone, work_dir=folder / "run", folds=0)
+    flags = {"backbone": backbone, "folds": 0, "cfg_options": QUICK_SEGMENTER}
+    qd4v.train_seg(data=folder / "data", work_dir=folder / "run", **flags)
     return folder
 
 
@@ -261,7 +262,7 @@ def test_yolos_classes_have_the_numbers_that_the_run_was_trained_with(backbone, 
     for image in (data / f"images/{index}.jpg" for index in range(10)):
         rounds.label(data, "yolo", image, rounds.scene(image, chance), task == "segmenter")
     if task == "segmenter":
-        qd4v.train_seg(data=data, backbone=backbone, work_dir=run)
+        qd4v.train_seg(data=data, backbone=backbone, work_dir=run, cfg_options=QUICK_SEGMENTER)
     else:
         qd4v.train_det(
             "boxes_qd.yaml", data=data, backbone=backbone, work_dir=run, cfg_options=DETECTOR

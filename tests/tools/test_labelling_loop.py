@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import rounds
 from rounds import CLASSES, DETECTOR, IMAGE_FOLDERS
-from samples import contents, slow
+from samples import QUICK_SEGMENTER, contents, slow
 
 import qd4v
 from qd4v_core.errors import InputError
@@ -81,7 +81,7 @@ class Game:
             run = self.folder / "runs" / str(len(self.runs))
             flags = {"data": self.data, "backbone": self.backbone, "work_dir": run, "device": "cpu"}
             if self.segments:
-                qd4v.train_seg(**flags, folds=0)
+                qd4v.train_seg(**flags, folds=0, cfg_options=QUICK_SEGMENTER)
             else:
                 qd4v.train_det("boxes_qd.yaml", **flags, cfg_options=DETECTOR)
             self.runs[learnt] = run

@@ -9,7 +9,7 @@ from forms import put
 from pasting import flags_in
 from PIL import Image
 from readout_samples import write_colours
-from samples import QUICK_DETECTOR, write_image
+from samples import QUICK_DETECTOR, QUICK_SEGMENTER, write_image
 from seg_samples import metrics_of
 
 import qd4v
@@ -60,7 +60,7 @@ def test_objects_are_learnt_against_the_background(own_scenes, backbone, tmp_pat
         mask = np.asarray(Image.open(path)).astype(np.uint16)
         put(path, np.where(mask > 0, mask + 300 * index, 0).astype(np.uint16))
     folder = tmp_path / "run"
-    options = {"dataset.numbers": "objects"}
+    options = {**QUICK_SEGMENTER, "dataset.numbers": "objects"}
     metrics = qd4v.train_seg(
         data=own_scenes, backbone=backbone, work_dir=folder, cfg_options=options
     )

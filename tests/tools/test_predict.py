@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from samples import contents, turned, write_image
+from samples import QUICK_SEGMENTER, contents, turned, write_image
 from sklearn.metrics import jaccard_score
 
 from qd4v_core.errors import InputError
@@ -21,7 +21,7 @@ def pixels(paths):
 
 def test_a_moved_run_writes_masks_that_give_its_reported_score(scenes, backbone, tmp_path):
     source = shutil.copy(backbone, tmp_path / "gone.safetensors")
-    train_seg(data=scenes, backbone=source, work_dir=tmp_path / "run")
+    train_seg(data=scenes, backbone=source, work_dir=tmp_path / "run", cfg_options=QUICK_SEGMENTER)
     source.unlink()
     moved = (tmp_path / "run").rename(tmp_path / "moved")
     (moved / "config.py").write_text("raise SystemExit")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from readout_samples import write_colours
-from samples import QUICK_DETECTOR, tiny_defaults, tiny_ensemble, write_values
+from samples import QUICK_DETECTOR, QUICK_SEGMENTER, tiny_defaults, tiny_ensemble, write_values
 from scribbles import scribble
 
 import qd4v
@@ -21,7 +21,7 @@ WRITE = {
     "classes": write_colours,
 }
 TRAIN = {
-    "masks": qd4v.train_seg,
+    "masks": lambda **flags: qd4v.train_seg(cfg_options=QUICK_SEGMENTER, **flags),
     "boxes": lambda **flags: qd4v.train_det("boxes_qd.yaml", cfg_options=QUICK_DETECTOR, **flags),
     "classes": qd4v.linear_eval,
 }
@@ -147,7 +147,7 @@ def test_a_plot_leaves_the_background_as_it_is_and_the_page_has_a_legend(single,
     for path in data.glob("masks/*/*"):
         write_values(path, np.asarray(Image.open(path)) == 1)
     (data / "classes.txt").write_text("road\ncrack\n")
-    qd4v.train_seg(data=data, backbone=single, work_dir=run)
+    TRAIN["masks"](data=data, backbone=single, work_dir=run)
     result = qd4v.load(run)(next(data.glob("images/test/*")))
     changed = (np.asarray(result.plot()) != np.asarray(result.image)).any(axis=2)
     assert 0 < result.mask.mean() < 1
