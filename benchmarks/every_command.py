@@ -22,11 +22,11 @@ COMMANDS = {
     "train-seg": "train-seg --data {nuclei} --work-dir {out}/seg --folds 0",
     "evaluate": "evaluate {out}/seg",
     "predict": "predict {out}/seg {nuclei}/images/test --out {out}/masks",
-    "suggest": "suggest {out}/seg {nuclei}/images/test --count 1 --out {out}/next",
+    "suggest": "suggest {out}/seg {pool} --count 1 --out {out}/next",
     "prune": "prune {out}/seg --keep 1 --work-dir {out}/pruned",
     "export": "export {out}/seg --out {out}/seg.onnx",
     "predict, ONNX": "predict {out}/seg.onnx {nuclei}/images/test --out {out}/onnx-masks",
-    "compare": "compare {out}/seg {out}/pruned --out {out}/compared",
+    "compare": "compare whole={out}/seg pruned={out}/pruned --out {out}/compared",
     "distill, 50 steps": "distill {out}/seg --work-dir {out}/student --steps 50",
     "audit": "audit --data {nuclei} --task segmentation --preset fast --work-dir {out}/audit",
     "train-det, fast": "train-det --data {nuclei} --preset fast --folds 0 --work-dir {out}/det",
@@ -68,6 +68,13 @@ def lay_out_photos(source: Path, target: Path, classes: int) -> None:
             shutil.copyfile(path, own / path.name)
 
 
+def lay_out_pool(source: Path, target: Path, count: int) -> None:
+    """The last images, which are in no run's data."""
+    target.mkdir()
+    for path in sorted(source.iterdir())[-count:]:
+        shutil.copyfile(path, target / path.name)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help="holds nuclei/ and imagenet-mini/")
@@ -77,10 +84,11 @@ def main() -> None:
     print(describe_machine())
     for size in args.sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            folders = {name: Path(scratch, name) for name in ("nuclei", "photos", "out")}
+            folders = {name: Path(scratch, name) for name in ("nuclei", "photos", "pool", "out")}
             images, classes = SIZES[size]
             lay_out_nuclei(args.data / "nuclei", folders["nuclei"], images)
             lay_out_photos(args.data / "imagenet-mini/train", folders["photos"], classes)
+            lay_out_pool(args.data / "nuclei/images/train", folders["pool"], images // 3)
             for name in (x for x in COMMANDS if x not in args.skip):
                 found = qd4v(*(word.format(**folders) for word in COMMANDS[name].split()))
                 rounded = {key: round(x, 1) for key, x in found.items()}

@@ -66,10 +66,17 @@ def to_script(module: nn.Module, examples: Sequence[Sequence[Tensor]]) -> Progra
     return _as_program(file)
 
 
-def prepacked(program: Program, dtype: torch.dtype) -> nn.Module:
+class Prepacked(nn.Module):
     """torch's frozen graph, with its weights in oneDNN's own layout."""
-    script = torch.jit.load(io.BytesIO(program["file"].numpy().tobytes()))
-    return torch.jit.optimize_for_inference(script)
+
+    def __init__(self, program: Program, dtype: torch.dtype) -> None:
+        super().__init__()
+        script = torch.jit.load(io.BytesIO(program["file"].numpy().tobytes()))
+        # Not a child, since a frozen graph refuses what a parent asks of its children.
+        self._run = torch.jit.optimize_for_inference(script).forward
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self._run(x)
 
 
 def replacing(convert: str, run: str) -> dict[str, str]:
@@ -80,7 +87,7 @@ def replacing(convert: str, run: str) -> dict[str, str]:
 # For each, its value of QD4V_RUNTIME, and what it replaces.
 CANDIDATES = {
     "torch": ("torch", {}),
-    "torch, prepacked": ("openvino", replacing("to_script", "prepacked")),
+    "torch, prepacked": ("openvino", replacing("to_script", "Prepacked")),
     "ONNX Runtime": ("openvino", replacing("to_onnx", "InOnnxRuntime")),
     "OpenVINO": ("openvino", {}),
 }

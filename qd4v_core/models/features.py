@@ -369,9 +369,9 @@ class ExtractorHost(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
 
 
-def member_choices(extractor: FeatureExtractor) -> dict[str | int, list[int]]:
-    """What a config may ask for, and the positions that each name stands for."""
-    *members, baseline = range(len(extractor.feature_info))
+def member_choices(count: int) -> dict[str | int, list[int]]:
+    """What a config may ask for among so many branches, and the positions that each stands for."""
+    *members, baseline = range(count)
     # A plain backbone's `members` is its baseline, so that one flag turns any config to that.
     groups = {"all": [*members, baseline], "baseline": [baseline], "members": members or [baseline]}
     return dict([*groups.items(), *((index, [index]) for index in members)])

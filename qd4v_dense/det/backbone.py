@@ -162,7 +162,7 @@ def shapes_of(levels: Mapping[str, Level]) -> dict[str, ShapeSpec]:
 def _choose(branches: str, extractor: FeatureExtractor) -> list[int]:
     choices = {
         f"member{name}" if isinstance(name, int) else name: chosen
-        for name, chosen in member_choices(extractor).items()
+        for name, chosen in member_choices(len(extractor.names)).items()
     }
     asked = [name.strip() for name in str(branches).split(",")]
     known = all(name in choices for name in asked)

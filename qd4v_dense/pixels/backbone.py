@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qd4v_core.devices import allows_int8, choose_dtype, has_bfloat16
 from qd4v_core.errors import InputError, require
-from qd4v_core.models.ensemble import DILATIONS
+from qd4v_core.models.ensemble import DILATIONS, branch_names
 from qd4v_core.models.features import (
     DEEPEST,
     Compute,
@@ -25,6 +25,7 @@ from qd4v_core.settings import checked, setting, validated
 
 IMAGE = Level("the input", 3, 1)
 Branches = str | int | Sequence[str | int]
+_AS_GIVEN = ("source", "branches", "twice", "spec")  # these are checked against the network
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class BackboneSettings:
     dilations: Sequence[float] | None = None
     detail: bool | str = False
     context: bool = False
+    twice: Branches = ()
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> BackboneSettings:
@@ -52,9 +54,12 @@ class BackboneSettings:
         start = given.pop("init_cfg", None)
         require(start is None, key + "init_cfg", start, "None: `source` names the weights")
         checked(key + "dilations", given.get("dilations") or [], list[float], choices=DILATIONS)
-        # These are checked against the network, as it is loaded.
-        as_given = {x: given.pop(x) for x in ("source", "branches", "spec") if x in given}
+        as_given = {x: given.pop(x) for x in _AS_GIVEN if x in given}
         return replace(validated(cls, given, key), **as_given)
+
+    @property
+    def has_twins(self) -> bool:
+        return self.twice not in (None, (), [])
 
     @property
     def lender(self) -> str | None:
@@ -68,7 +73,9 @@ KEYS = ("type", "pretrained", "init_cfg", *(field.name for field in fields(Backb
 class Backbone(ExtractorHost):
     """Each branch has four maps. With `detail`, any borrowed maps and the image follow them.
 
-    `chosen` has the branches' positions among all that the source has.
+    The source's branches that are named in `twice` come again after its other members, for a
+    second kind of head, and `again` says which those are. `chosen` has the branches' positions
+    among all these.
     """
 
     def __init__(self, settings: BackboneSettings) -> None:
@@ -83,11 +90,18 @@ class Backbone(ExtractorHost):
             settings.lender,
             settings.context,
         )
-        self.chosen = _choose(settings.branches, whole)
-        extractor = whole.select(self.chosen)
+        *members, baseline = range(len(whole.names))
+        twice = _choose("twice", settings.twice, baseline + 1) if settings.has_twins else []
+        offered = [*members, *twice, baseline]
+        self.chosen = _choose("branches", settings.branches, len(offered))
+        self.again = [len(members) <= i < len(offered) - 1 for i in self.chosen]
+        distinct = sorted({offered[i] for i in self.chosen})
+        self._members = [distinct.index(offered[i]) for i in self.chosen]
+        extractor = whole.select(distinct)
         extractor.int8 = settings.int8 and bool(settings.amp) and allows_int8()
         trainable = extractor.deeper_than(settings.frozen_stages)
         self.host(extractor.train_only(trainable, settings.norm_eval))
+        self.branch_names = [branch_names(len(offered) - 1)[i] for i in self.chosen]
         self.settings = settings
         self.detail = bool(settings.detail)
         self.amp = settings.amp
@@ -97,11 +111,17 @@ class Backbone(ExtractorHost):
         return self.settings.frozen_stages < DEEPEST
 
     @property
+    def sources(self) -> list[str]:
+        """For a user: the backbone that each branch is, or is a branch of."""
+        pairs = zip(self._members, self.again, strict=True)
+        return [self.extractor.sources[i] + (" (decoder)" if again else "") for i, again in pairs]
+
+    @property
     def levels(self) -> list[list[Level]]:
         """Of the maps that `pyramids` gives."""
         return [
             [*_four(member.levels), *((*member.borrowed, IMAGE) if self.detail else ())]
-            for member in self.extractor.feature_info
+            for member in (self.extractor.feature_info[i] for i in self._members)
         ]
 
     def pyramids(
@@ -129,9 +149,9 @@ def _four(levels: Sequence[Level]) -> list[Level]:
     return [*[levels[0]] * 3, *levels][-4:]
 
 
-def _choose(branches: Branches, extractor: FeatureExtractor) -> list[int]:
-    choices = member_choices(extractor)
+def _choose(key: str, branches: Branches, count: int) -> list[int]:
+    choices = member_choices(count)
     asked: list[Any] = list(branches) if isinstance(branches, list | tuple) else [branches]
     known = bool(asked) and all(isinstance(x, str | int) and x in choices for x in asked)
-    require(known, "model.backbone.branches", branches, f"among {list(choices)} for this backbone")
+    require(known, f"model.backbone.{key}", branches, f"among {list(choices)} for this backbone")
     return sorted({index for name in asked for index in choices[name]})

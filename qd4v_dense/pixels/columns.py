@@ -24,6 +24,7 @@ class Columns:
         blocks: dict[str, slice] = {}
         self._maps: list[tuple[int, int]] = []
         self.width = 0
+        self.by_branch = by_branch
         pairs = [(own, [stage for stage in stages if stage < len(own)]) for own in levels]
         order = [(stage, branch) for branch, (_, read) in enumerate(pairs) for stage in read]
         for stage, branch in order if by_branch else sorted(order):

@@ -13,6 +13,7 @@ from qd4v_core.models.costs import count_stages, counted, timed
 from qd4v_core.models.features import cast
 from qd4v_core.models.shapes import on_shapes
 from qd4v_dense.pixels.backbone import IMAGE
+from qd4v_dense.pixels.conv_head import ConvHead
 from qd4v_dense.pixels.detail_fitting import BATCH
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings
@@ -63,9 +64,10 @@ def _count(model: Segmenter, size: Sequence[int]) -> Each:
     for branch, levels in enumerate(model.backbone.levels):
         decoder = model.decoders[branch]
         own = [maps[level.name] for level in levels]
-        if isinstance(decoder.layers, DetailHead):
+        if isinstance(decoder.layers, DetailHead | ConvHead):
+            read = [own[index] for index in decoder.in_index]
             with torch.enable_grad():  # for its plain form
-                _, each[branch] = counted(on_shapes, decoder.layers, own)
+                _, each[branch] = counted(on_shapes, decoder.layers, read)
         else:  # a stock head may need values
             own = [torch.zeros(x.shape, device=model.device) for x in own]
             _, each[branch] = counted(decoder.logits, own, size)

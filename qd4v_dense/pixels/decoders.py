@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from qd4v_core.errors import require
+from qd4v_core.models.features import Level
 from qd4v_core.settings import setting, validated
+from qd4v_dense.pixels.conv_head import ConvHead
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.grids import resize
 from qd4v_dense.pixels.heads import LinearHead
 from qd4v_dense.pixels.student.head import PyramidHead
 
-Layers = LinearHead | DetailHead | PyramidHead
+Layers = LinearHead | DetailHead | ConvHead | PyramidHead
 
 
 class Decoder(nn.Module):
@@ -59,8 +61,8 @@ class Head(Protocol):
     @property
     def reads_image(self) -> bool: ...
 
-    def decoder(self, channels: Sequence[int], num_classes: int, joint: bool) -> nn.Module:
-        """For maps of these widths, which a `joint` head gets from several branches."""
+    def decoder(self, levels: Sequence[Level], num_classes: int, joint: bool) -> nn.Module:
+        """For these maps, which a `joint` head gets from several branches."""
 
 
 class OwnHead:
@@ -77,9 +79,9 @@ class OwnHead:
         """`channels` are those of the maps that it reads."""
         raise NotImplementedError
 
-    def decoder(self, channels: Sequence[int], num_classes: int, joint: bool = False) -> Decoder:
-        positions = self.positions(len(channels))
-        layers = self.layers([channels[index] for index in positions], num_classes)
+    def decoder(self, levels: Sequence[Level], num_classes: int, joint: bool = False) -> Decoder:
+        positions = self.positions(len(levels))
+        layers = self.layers([levels[index].channels for index in positions], num_classes)
         return Decoder(self.stored_as, layers, positions)
 
 
@@ -121,6 +123,32 @@ class Detail(OwnHead):
 
 
 @dataclass(frozen=True)
+class Conv(OwnHead):
+    """A convolutional decoder over the maps and the image. Its logits have this `stride` in the
+    image's pixels. `strides` are those of the maps but for the image, which a segmenter fills in.
+    """
+
+    stride: int = setting(2, ge=1, le=8)
+    strides: Sequence[float] = (4, 8, 16, 32)
+
+    def positions(self, count: int) -> list[int]:
+        """Of maps with one stride it reads the last two, since a ViT's first blocks overfit."""
+        strides = list(self.strides)
+        valid = count - len(strides) in (0, 1) and all(x > 0 for x in strides)
+        require(valid, "model.decode_head.strides", self.strides, "a positive number for each map")
+        read = [i for i, own in enumerate(strides) if strides[i:4].count(own) <= 2]
+        return [*read, *range(len(strides), count)]
+
+    def layers(self, channels: Sequence[int], num_classes: int) -> Layers:
+        strides = [self.strides[index] for index in self.positions(len(self.strides))]
+        return ConvHead(channels, strides, num_classes, self.stride)
+
+    def decoder(self, levels: Sequence[Level], num_classes: int, joint: bool = False) -> Decoder:
+        told = replace(self, strides=[level.stride for level in levels[:-1]])
+        return OwnHead.decoder(told, levels, num_classes)
+
+
+@dataclass(frozen=True)
 class Pyramid(OwnHead):
     """The small student's: a light decoder over four maps and the image."""
 
@@ -137,12 +165,14 @@ class Pyramid(OwnHead):
 HEADS: dict[str, type[OwnHead]] = {
     "QDHead": Linear,
     "QDDetailHead": Detail,
+    "QDConvHead": Conv,
     "QDPyramidHead": Pyramid,
 }
+SECOND_HEAD = {"type": "QDConvHead"}  # where a config names none
 # The keys of a config's head that the segmenter fills in, or that only SGD uses.
 OTHER_KEYS = ("type", "num_classes", "in_channels", "loss_decode")
 
 
-def head_of(section: Mapping[str, Any]) -> OwnHead:
+def head_of(section: Mapping[str, Any], name: str = "decode_head") -> OwnHead:
     given = {key: value for key, value in section.items() if key not in OTHER_KEYS}
-    return validated(HEADS[section["type"]], given, "model.decode_head.")
+    return validated(HEADS[section["type"]], given, f"model.{name}.")

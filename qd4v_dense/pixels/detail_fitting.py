@@ -13,6 +13,7 @@ from qd4v_core.parallel.lanes import advance_together
 from qd4v_core.progress import bar
 from qd4v_dense.pixels.calibration import Calibration, Cost
 from qd4v_dense.pixels.columns import Columns
+from qd4v_dense.pixels.conv_fitting import ConvFit
 from qd4v_dense.pixels.curve import curve_of
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings
@@ -21,10 +22,11 @@ from qd4v_dense.pixels.samples import FeatureSamples
 
 BATCH = 1024
 BALANCE = 0.25  # a class weighs as its pixels to the power of minus this
+_CROPS_BALANCE = 0.15  # about what learning from crops amounts to
 _WEIGHT_DECAY = 0.3
 _TRIAL_STEPS = 300
 _BRIEF, _FEWEST_BRIEF = 0.6, 300  # of the steps, and a number of them
-_CURVE_STEPS, _CURVE_BATCH = 100, 384
+_CURVE_STEPS, _CURVE_BATCH, _CURVE_WIDTH = 100, 384, 128
 _WARM_UP = 0.05
 # Dropout and label smoothing limit overfitting, as neighbouring pixels share coarse features.
 _DROPOUT = 0.4
@@ -39,7 +41,7 @@ _ROWS = 8192
 @torch.autocast("cpu", enabled=False)
 @torch.autocast("cuda", enabled=False)
 def fit_detail_heads(
-    heads: Sequence[DetailHead],
+    heads: Sequence[nn.Module],
     fuser: Fuser,
     columns: Columns,
     train: FeatureSamples,
@@ -50,47 +52,57 @@ def fit_detail_heads(
     cost: Cost | None = None,
     brief: bool = False,
     warm: bool = False,
+    decoders: ConvFit | None = None,
 ) -> dict[str, Any]:
     """Train on `train`, make every choice on `held_out`, and with `refit` train anew on both.
+    `decoders` trains those of `heads` that are no pixel heads.
 
     Heads that only serve those choices get fewer steps. A `brief` fit, as a fold's is, goes on
     from those heads for a part of the steps. A `warm` one starts from the heads as they are.
     The samples are standardised in place.
     """
     mean, std = _standardise([train, held_out], columns.blocks)
-    schedule = _schedule(settings, brief)
-    rounds = zip(([train], [train, held_out]), schedule, strict=False)
+    rounds = zip(([train], [train, held_out]), _schedule(settings, brief), strict=False)
     record: dict[str, Any] = {"method": "detail", "refit": settings.refit}
+    pixel_heads = {i: head for i, head in enumerate(heads) if isinstance(head, DetailHead)}
     learners: dict[int, _Learner] = {}
+    if decoders is not None:
+        record["decoder_steps"] = settings.decoder_steps
+        decoder_rounds = decoders.rounds(_shortened(settings.decoder_steps, brief), seed)
 
     def begin(number: int, parts: Sequence[FeatureSamples]) -> _Learner:
         own = [level[0] for level in columns.heads[number]]
         generator = torch.Generator().manual_seed(seed * 1009 + number)
-        return _Learner(parts, own, heads[number].classify.in_channels, dtype, generator)
+        width = pixel_heads[number].classify.in_channels if number in pixel_heads else _CURVE_WIDTH
+        return _Learner(parts, own, width, dtype, generator)
 
     def statistics_of(learner: _Learner) -> list[Tensor]:
         return [torch.cat([x[block] for block in learner.blocks]) for x in (mean, std)]
 
-    with bar("Training heads", len(heads) * sum(schedule)) as shown:
-        for parts, steps in rounds:
-            pixels, logits = sum(x.counts.sum(dim=0, dtype=torch.float64) for x in parts), []
-            fuser.class_pixels.copy_(torch.as_tensor(pixels).round())
-            for number, head in enumerate(heads):
-                learner = begin(number, parts)
-                if warm:
-                    learner.start_from(head, *statistics_of(learner))
-                elif brief and number in learners:
-                    learner.go_on_from(learners[number])
-                learners[number] = learner
-            runs = [learner.run(steps, settings.lr) for learner in learners.values()]
+    for parts, steps in rounds:
+        pixels = sum(x.counts.sum(dim=0, dtype=torch.float64) for x in parts)
+        fuser.class_pixels.copy_(torch.as_tensor(pixels).round())
+        for number, head in pixel_heads.items():
+            learner = begin(number, parts)
+            if warm:
+                learner.start_from(head, *statistics_of(learner))
+            elif brief and number in learners:
+                learner.go_on_from(learners[number])
+            learners[number] = learner
+        runs = [learner.run(steps, settings.lr) for learner in learners.values()]
+        with bar("Training heads", len(runs) * steps) as shown:
             advance_together(runs, train.features.device, shown.update)
-            for head, learner in zip(heads, learners.values(), strict=True):
-                head.assign(learner.first, learner.last, *statistics_of(learner))
-                if len(parts) == 1:
-                    logits.append(learner.logits(held_out))
-            if len(parts) == 1:
-                calibration = Calibration(fuser, held_out.counts, held_out.images, BALANCE)
-                record.update(calibration.apply(logits, cost))
+        for number, learner in learners.items():
+            pixel_heads[number].assign(learner.first, learner.last, *statistics_of(learner))
+        if decoders is not None:
+            next(decoder_rounds)
+            for decoder in decoders.heads.values():
+                decoder.shift.copy_(_decoder_shift(fuser.class_pixels))
+        if len(parts) == 1:
+            logits = {number: learner.logits(held_out) for number, learner in learners.items()}
+            logits.update(decoders.held_out_logits() if decoders else {})
+            calibration = Calibration(fuser, held_out.counts, held_out.images, BALANCE)
+            record.update(calibration.apply([logits[i] for i in range(len(heads))], cost))
     fuser.offsets.copy_(calibration.offsets(record["balance"]))
     if settings.learning_curve:
         points, heaviest = {}, int(fuser.weights.sum(dim=1).argmax())
@@ -104,11 +116,19 @@ def fit_detail_heads(
     return {**record, "steps": settings.steps, "flip": settings.flip}
 
 
+def _decoder_shift(pixels: Tensor) -> Tensor:
+    """Crops favour rare classes. That is taken back out, as a pixel head's class weights are."""
+    rarity = (pixels.max() / pixels).log()
+    return torch.where(pixels > 0, -_CROPS_BALANCE * rarity, -_NEVER)
+
+
+def _shortened(steps: int, brief: bool) -> int:
+    return max(min(steps, _FEWEST_BRIEF), round(_BRIEF * steps)) if brief else steps
+
+
 def _schedule(settings: SolverSettings, brief: bool) -> list[int]:
     """The steps without the held-out images and then, with `refit`, with them."""
-    steps = settings.steps
-    if brief:
-        steps = max(min(steps, _FEWEST_BRIEF), round(_BRIEF * steps))
+    steps = _shortened(settings.steps, brief)
     if not settings.refit:
         return [steps]
     first = -(-steps // 3) if brief else min(_TRIAL_STEPS, -(-steps // 2))

@@ -24,6 +24,7 @@ _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
 _L2_FIRST = _L2_PATH.index(1e-3)
 _HELD_OUT_FRACTION = 0.2
 _CURVE_ITERATIONS = 15
+_FEWEST_LOCATIONS, _FEWEST_CROPS = 10_000, 200
 # Python, torch, any framework, and the activations of one image of up to a megapixel.
 _ALLOWANCE_GB = 1.5
 
@@ -38,6 +39,8 @@ class SolverSettings:
     iterations: int = setting(40, ge=1)
     refit: bool = True
     steps: int = setting(500, ge=1)
+    decoder_steps: int = setting(600, ge=1)
+    max_crops: int = setting(4000, ge=10)
     lr: float = setting(0.002, gt=0)
     flip: bool = False
     learning_curve: bool = False
@@ -55,25 +58,39 @@ class SolverSettings:
         """What the backbone leaves of the budget. It is held as stored, converted and compiled."""
         return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 3 * weight_bytes
 
-    def capacities(self, columns: Columns, num_classes: int, weight_bytes: int) -> tuple[int, int]:
-        """How many training and held-out locations fit the budget, whatever the data set's size."""
+    def capacities(
+        self, columns: Columns, num_classes: int, weight_bytes: int, crop_width: int = 0
+    ) -> list[tuple[int, int]]:
+        """How many training and held-out rows fit the budget, whatever the data set's size: of
+        locations, and then of any crops, which get up to half of it.
+        """
         spare = self.spare_bytes(weight_bytes)
-        room = spare - solving_bytes(columns, num_classes, 0)
-        total = min(self.max_locations, int(room // bytes_per_location(columns.width, num_classes)))
-        useful = min(self.max_locations, 10_000)
-        if total < useful:
-            lacking = solving_bytes(columns, num_classes, useful) - spare
+        least = solving_bytes(columns, num_classes, min(self.max_locations, _FEWEST_LOCATIONS))
+        each = bytes_per_location(crop_width, num_classes)
+        if crop_width:
+            least = 2 * max(least, each * min(self.max_crops, _FEWEST_CROPS))
+        if spare < least:
             raise InputError(
                 f"train_cfg.memory_gb is {self.memory_gb}, too little for this backbone. "
-                f"Raise it to {self.memory_gb + lacking / 1e9 + 0.05:.1f} or more."
+                f"Raise it to {self.memory_gb + (least - spare) / 1e9 + 0.05:.1f} or more."
             )
-        held_out = int(_HELD_OUT_FRACTION * total)
-        return total - held_out, held_out
+        crops = min(self.max_crops, int(spare / 2 // each)) if crop_width else 0
+        room = spare - crops * each - solving_bytes(columns, num_classes, 0)
+        total = min(self.max_locations, int(room // bytes_per_location(columns.width, num_classes)))
+        if not crops:
+            return [_parted(total)]
+        return [_parted(total), _parted(crops) if self.refit else (crops, 0)]
+
+
+def _parted(total: int) -> tuple[int, int]:
+    held_out = int(_HELD_OUT_FRACTION * total)
+    return total - held_out, held_out
 
 
 def solving_bytes(columns: Columns, num_classes: int, locations: int) -> int:
-    """The sample, and the few square matrices that a solver holds."""
-    return locations * bytes_per_location(columns.width, num_classes) + 48 * columns.widest**2
+    """The sample, and the few square matrices that a linear head's solver holds."""
+    matrices = 0 if columns.by_branch else 48 * columns.widest**2
+    return locations * bytes_per_location(columns.width, num_classes) + matrices
 
 
 @torch.no_grad()

@@ -120,7 +120,12 @@ class Fuser(nn.Module):
                 joined.append(torch.stack(maps).mean(dim=0) if rest else first)
         return joined
 
-    def joint_channels(self, levels: Levels) -> list[int]:
+    def joint_levels(self, levels: Levels) -> list[Level]:
+        """Of the maps that `join` gives."""
+        pairs = zip(levels[self.used[0]], self._joint_channels(levels), strict=True)
+        return [level._replace(channels=channels) for level, channels in pairs]
+
+    def _joint_channels(self, levels: Levels) -> list[int]:
         stages = range(len(levels[0]))
         widths = [[levels[i][s].channels for i in self.distinct(levels, s)] for s in stages]
         if (method := self.settings.method) == "concatenated_features":

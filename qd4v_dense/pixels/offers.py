@@ -43,41 +43,56 @@ def some_pixels(
 
 
 def by_tile(
-    view: Callable[[Tensor, Tensor, int], Offer],
+    view: Callable[[Tensor, Tensor, Sequence[int]], list[Offer]],
     inputs: Tensor,
     mask: Tensor,
     tiling: Tiling,
-    wanted: int,
+    wanted: Sequence[int],
     generator: torch.Generator,
-) -> Offer:
-    """What `view` offers of an image, its mask and the number of locations that are wanted.
+) -> list[Offer]:
+    """What `view` offers each sample, of an image, its mask and the rows that each one wants.
 
-    A large image is viewed tile by tile. Only the features of about `wanted` locations are then
-    held, with rare classes favoured, so that memory does not grow with the image.
+    A large image is viewed tile by tile. Only the features of about `wanted` rows are then held,
+    with rare classes favoured, so that memory does not grow with the image.
     """
     if not tiling.cuts(mask.shape):
         return view(inputs, mask, wanted)
-    counts, features = [], []
+    taken: list[list[tuple[Tensor, Tensor]]] = [[] for _ in wanted]
     labelled = max(1, int((mask != IGNORE).sum()))
     for window, core in tiling.tiles(mask.shape):
         own = torch.full_like(mask[window], IGNORE)
         pairs = zip(core, window, strict=True)
         own[tuple(slice(a.start - b.start, a.stop - b.start) for a, b in pairs)] = mask[core]
-        share = -(-wanted * int((own != IGNORE).sum()) // labelled)
-        if not share:
+        if not (inside := int((own != IGNORE).sum())):
             continue
-        offered, read = view(inputs[..., window[0], window[1]], own, share)
-        worth = offered @ offered.sum(dim=0).clamp(min=1).rsqrt()
-        chances = (share * worth / worth.sum()).clamp(max=1)
-        if len(offered) <= 2 * share:
-            chances = torch.ones_like(chances)
-        chosen = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
-        counts.append(offered[chosen] / chances[chosen, None])
-        features.append(torch.cat(list(read(chosen.to(inputs.device))), dim=1))
-    if not counts:
-        return torch.zeros(0, tiling.num_classes), lambda chosen: []
-    kept = torch.cat(features)
-    return torch.cat(counts), lambda chosen: [kept[chosen]]
+        shares = [-(-count * inside // labelled) for count in wanted]
+        offers = view(inputs[..., window[0], window[1]], own, shares)
+        for rows, offer, share in zip(taken, offers, shares, strict=True):
+            rows += _take(offer, share, generator, inputs.device)
+    return [_as_offer(rows, tiling.num_classes) for rows in taken]
+
+
+def _take(
+    offer: Offer, wanted: int, generator: torch.Generator, device: torch.device
+) -> list[tuple[Tensor, Tensor]]:
+    """The counts and the features of about `wanted` rows, unless there are none."""
+    offered, read = offer
+    worth = offered @ offered.sum(dim=0).clamp(min=1).rsqrt()
+    chances = (wanted * worth / worth.sum()).clamp(max=1)
+    if len(offered) <= 2 * wanted:
+        chances = torch.ones_like(chances)
+    chosen = (torch.rand(len(chances), generator=generator) < chances).nonzero()[:, 0]
+    if not len(chosen):
+        return []
+    features = torch.cat(list(read(chosen.to(device))), dim=1)
+    return [(offered[chosen] / chances[chosen, None], features)]
+
+
+def _as_offer(taken: Sequence[tuple[Tensor, Tensor]], classes: int) -> Offer:
+    if not taken:
+        return torch.zeros(0, classes), lambda chosen: []
+    counts, features = (torch.cat(own) for own in zip(*taken, strict=True))
+    return counts, lambda chosen: [features[chosen]]
 
 
 def both(first: Offer, second: Offer) -> Offer:
@@ -85,8 +100,9 @@ def both(first: Offer, second: Offer) -> Offer:
 
     def read(chosen: Tensor) -> list[Tensor]:
         later = chosen >= len(first[0])
-        pairs = zip(first[1](chosen[~later]), second[1](chosen[later] - len(first[0])), strict=True)
-        return [torch.cat(pair) for pair in pairs]
+        asked = ((first[1], chosen[~later]), (second[1], chosen[later] - len(first[0])))
+        found = [own(rows) for own, rows in asked if len(rows)]
+        return [torch.cat(blocks) for blocks in zip(*found, strict=True)]
 
     return torch.cat([first[0], second[0]]) / 2, read
 

@@ -1,6 +1,6 @@
 """One pass over labelled images, shared between the processes, to a sample of their locations."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,28 +14,38 @@ from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import log, progress
 from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.pixels.calibration import Calibration
+from qd4v_dense.pixels.conv_fitting import ConvFit
 from qd4v_dense.pixels.costs import count_flops, working_size
 from qd4v_dense.pixels.fitting import SolverSettings, solving_bytes
-from qd4v_dense.pixels.grids import sampling_grid
+from qd4v_dense.pixels.grids import read_locations, sampling_grid
 from qd4v_dense.pixels.offers import Offer, both, by_tile, draw_pixels, some_pixels, whole_grid
-from qd4v_dense.pixels.samples import FeatureSamples, Sample
+from qd4v_dense.pixels.samples import FeatureSamples, Sample, bytes_per_location
 from qd4v_dense.pixels.segmenter import ANEW, Record, Segmenter
 
 _FUSION_LOCATIONS = 100_000
 _SEEDS = 1_000_003  # for the images of one run
 _FEWEST_PIXELS, _MOST_PIXELS = 200, 20_000  # offered by one image
+_FEWEST_CROPS, _MOST_CROPS = 8, 600
+_VALUES_SENT = 10_000_000  # between the processes at once
+
+
+class _Plan(NamedTuple):
+    """Of a sample: its rows, those that one image offers, and its columns."""
+
+    capacity: int
+    wanted: int
+    width: int
 
 
 class LabelledViews(NamedTuple):
-    """`total` images, dealt out to the processes in turn. `own` gives this process's: each as the
-    RGB (3, h, w) that the network is given, with its mask at any size.
+    """`total` images, dealt out to the processes in turn. Each call of `own` gives this process's:
+    each as the RGB (3, h, w) that the network is given, with its mask at any size.
     """
 
     total: int
-    own: Iterable[tuple[Tensor, Tensor]]
+    own: Callable[[], Iterable[tuple[Tensor, Tensor]]]
 
 
-@torch.no_grad()
 def offer_of(
     model: Segmenter,
     pixels: Tensor,
@@ -49,25 +59,67 @@ def offer_of(
 
     Non-linear heads get about `wanted` pixels. With `flip`, half are of the mirrored image.
     """
-    columns, generator = model.columns(), torch.Generator().manual_seed(seed)
+    return _offers_of(model, [wanted], flip, compute, pixels, mask, seed)[0]
 
-    def view(inputs: Tensor, mask: Tensor, wanted: int) -> Offer:
-        maps = columns.select(model.backbone.pyramids(inputs, compute=compute))
+
+@torch.no_grad()
+def _offers_of(
+    model: Segmenter,
+    wanted: Sequence[int],
+    flip: bool,
+    compute: Compute,
+    pixels: Tensor,
+    mask: Tensor,
+    seed: int,
+) -> list[Offer]:
+    """Of pixels, and of crops if a second number is `wanted`."""
+    columns, crops = model.columns(), model.crops()
+    # Crops draw from their own, so that the pixels do not depend on them.
+    generator, for_crops = (torch.Generator().manual_seed(own) for own in (seed, ~seed))
+
+    def view(inputs: Tensor, mask: Tensor, wanted: Sequence[int]) -> list[Offer]:
+        pyramids = model.backbone.pyramids(inputs, compute=compute)
+        maps = columns.select(pyramids)
         if model.is_linear:
-            return whole_grid(maps, sampling_grid(maps[0]), mask, model.num_classes)
-        drawn = draw_pixels(mask, model.num_classes, wanted, generator)
-        return some_pixels(maps, model.decoders[0].layers.stride, mask, drawn)
+            return [whole_grid(maps, sampling_grid(maps[0]), mask, model.num_classes)]
+        drawn = draw_pixels(mask, model.num_classes, wanted[0], generator)
+        offer = some_pixels(maps, model.decoders[0].layers.stride, mask, drawn)
+        if crops is None or len(wanted) == 1:
+            return [offer]
+        return [offer, crops.offer(pyramids, mask, wanted[1], for_crops)]
 
     if model.is_linear:
-        wanted = _MOST_PIXELS
+        wanted = [_MOST_PIXELS]
     if flip:
-        wanted //= 2
+        wanted = [max(1, count // 2) for count in wanted]
     inputs, mask = _aligned(model, pixels, mask)
-    offer = by_tile(view, inputs, mask, model.tiling, wanted, generator)
+    offers = by_tile(view, inputs, mask, model.tiling, wanted, _for_tiles(seed))
     if not flip:
-        return offer
+        return offers
     # Features know left from right, so it is the image that is mirrored, and not its maps.
-    return both(offer, by_tile(view, inputs.flip(3), mask.flip(1), model.tiling, wanted, generator))
+    mirrored = by_tile(view, inputs.flip(3), mask.flip(1), model.tiling, wanted, generator)
+    return list(map(both, offers, mirrored))
+
+
+def _for_tiles(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed + _SEEDS // 2)
+
+
+def _offers_of_decoders(
+    model: Segmenter, wanted: int, compute: Compute, pixels: Tensor, mask: Tensor, seed: int
+) -> list[Offer]:
+    """The decoders' logits at the pixels that `_offers_of` draws with the same seed."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def view(inputs: Tensor, mask: Tensor, wanted: Sequence[int]) -> list[Offer]:
+        pyramids = model.extract_feat(inputs, list(model.convolutional), compute)
+        logits = [model.decoders[i].coarse_logits(maps)[0] for i, maps in pyramids.items()]
+        drawn, counts = draw_pixels(mask, model.num_classes, wanted[0], generator)
+        found = [read_locations(x, drawn.to(x.device), mask.shape) for x in logits]
+        return [(counts, lambda chosen: [x[chosen] for x in found])]
+
+    inputs, mask = _aligned(model, pixels, mask)
+    return by_tile(view, inputs, mask, model.tiling, [wanted], _for_tiles(seed))
 
 
 def _aligned(model: Segmenter, pixels: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,15 +132,18 @@ def _aligned(model: Segmenter, pixels: Tensor, mask: Tensor) -> tuple[Tensor, Te
     return inputs, F.pad(mask, padding, value=IGNORE)
 
 
-def capacities_of(model: Segmenter, settings: SolverSettings) -> tuple[int, int]:
-    """How many training and held-out locations the budget allows."""
-    return settings.capacities(model.columns(), model.num_classes, _weight_bytes(model))
+def capacities_of(model: Segmenter, settings: SolverSettings) -> list[tuple[int, int]]:
+    """How many training and held-out rows the budget allows: of locations, and of any crops."""
+    width = crops.width if (crops := model.crops()) else 0
+    return settings.capacities(model.columns(), model.num_classes, _weight_bytes(model), width)
 
 
 def bytes_left(model: Segmenter, settings: SolverSettings) -> float:
     """Of the budget, beside the backbone and the samples."""
-    locations = sum(capacities_of(model, settings))
+    locations, *cropped = map(sum, capacities_of(model, settings))
     needed = solving_bytes(model.columns(), model.num_classes, locations)
+    if crops := model.crops():
+        needed += cropped[0] * bytes_per_location(crops.width, model.num_classes)
     return settings.spare_bytes(_weight_bytes(model)) - needed
 
 
@@ -107,28 +162,61 @@ def solve_heads(
 ) -> Record:
     """Samples both parts within the budget, and fits the heads and the fusion."""
     processes = Processes.current(model.eval().device)
+    classes, crops = model.num_classes, model.crops()
     sizes: dict[int, torch.Size] = {}
 
-    def sample(views: LabelledViews, capacity: int, flip: bool, part: str) -> FeatureSamples:
-        wanted = min(_MOST_PIXELS, max(_FEWEST_PIXELS, 6 * capacity // (5 * views.total)))
+    def plan(views: LabelledViews, capacities: Sequence[int]) -> list[_Plan]:
+        """For the locations, and for the crops if any are kept."""
+        locations, *cropped = capacities
+        wanted = min(_MOST_PIXELS, max(_FEWEST_PIXELS, 6 * locations // (5 * views.total)))
         if not model.is_linear:
-            capacity = min(capacity, 2 * wanted * views.total)
+            locations = min(locations, 2 * wanted * views.total)
+        plans = [_Plan(locations, wanted, model.columns().width)]
+        if crops and cropped[0]:
+            wanted = min(_MOST_CROPS, max(_FEWEST_CROPS, 6 * cropped[0] // (5 * views.total)))
+            plans.append(_Plan(min(cropped[0], 2 * wanted * views.total), wanted, crops.width))
+        return plans
 
-        def read(pixels: Tensor, mask: Tensor, own_seed: int) -> Offer:
+    def sample(
+        views: LabelledViews, plans: Sequence[_Plan], flip: bool, part: str
+    ) -> list[FeatureSamples]:
+        def read(pixels: Tensor, mask: Tensor, own_seed: int) -> list[Offer]:
             sizes.setdefault(own_seed, pixels.shape[1:])
-            return offer_of(model, pixels, mask, wanted, own_seed, flip, compute)
+            wanted = [own.wanted for own in plans]
+            return _offers_of(model, wanted, flip, compute, pixels, mask, own_seed)
 
-        empty = Sample(capacity, model.columns().width, model.num_classes, model.device, seed)
-        return _fill(empty, views, read, seed, processes, part)
+        empty = [Sample(x.capacity, x.width, classes, model.device, seed) for x in plans]
+        filled = _fill(empty, views, read, seed, processes, part)
+        log.info(f"Kept {len(filled[0]):,} of {empty[0].seen:,} {part} locations.")
+        return filled
 
-    to_fit, to_hold_out = capacities_of(model, settings)
-    rows = sample(training, to_fit, settings.flip, "training")
-    held_out_rows = sample(held_out, to_hold_out, False, "held-out")
-    cost = None
+    def held_out_logits() -> dict[int, Tensor]:
+        """A sample's choice rests on the labels and the seed, so this one has the same rows."""
+        own, width = held_out_plans[0], len(model.convolutional) * classes
+        empty = Sample(own.capacity, width, classes, model.device, seed, torch.float32)
+        read = partial(_offers_of_decoders, model, own.wanted, compute)
+        (found,) = _fill([empty], held_out, read, seed, processes, "held-out")
+        if not torch.equal(found.counts, held_out_rows.counts):
+            raise processes.mistake(
+                "val_dataloader gave other images the second time, and a decoder reads them twice. "
+                "Take its shuffling and its random steps out."
+            )
+        return dict(zip(model.convolutional, found.features.split(classes, dim=1), strict=True))
+
+    to_fit, to_hold_out = zip(*capacities_of(model, settings), strict=True)
+    held_out_plans = plan(held_out, to_hold_out)
+    rows, *parts = sample(training, plan(training, to_fit), settings.flip, "training")
+    held_out_rows, *more = sample(held_out, held_out_plans, False, "held-out")
+    cost = decoders = None
     if model.fuser.settings.price and len(model.fuser.used) > 1:
         first_size = processes.collect(sizes)[0][seed * _SEEDS]
         cost = count_flops(model, working_size(model, first_size))
-    record = model.fit_rows(rows, held_out_rows, settings, seed, cost=cost, brief=brief)
+    if crops:
+        heads = {i: decoder.layers for i, decoder in model.convolutional.items()}
+        decoders = ConvFit(heads, crops, [*parts, *more], held_out_logits)
+    record = model.fit_rows(
+        rows, held_out_rows, settings, seed, cost=cost, brief=brief, decoders=decoders
+    )
     # Every process has solved the same problem, but perhaps not to the last bit.
     for part in (model.decoders, model.fuser):
         processes.broadcast(part.state_dict().values())
@@ -141,7 +229,8 @@ def fit_fusion(model: Segmenter, held_out: LabelledViews, seed: int) -> Record:
     processes, classes = Processes.current(model.eval().device), model.num_classes
     width = len(model.decoders) * classes
     empty = Sample(_FUSION_LOCATIONS, width, classes, model.device, seed, torch.float32)
-    rows = _fill(empty, held_out, partial(_offer_of_logits, model), seed, processes, "held-out")
+    read = partial(_offers_of_logits, model)
+    (rows,) = _fill([empty], held_out, read, seed, processes, "held-out")
     if not rows.features.isfinite().all():
         raise processes.mistake(
             "The trained heads give values that are not finite. Lower optim_wrapper.optimizer.lr."
@@ -152,45 +241,46 @@ def fit_fusion(model: Segmenter, held_out: LabelledViews, seed: int) -> Record:
     return record
 
 
-def _offer_of_logits(model: Segmenter, pixels: Tensor, mask: Tensor, seed: int) -> Offer:
-    def view(inputs: Tensor, mask: Tensor, _: int) -> Offer:
+def _offers_of_logits(model: Segmenter, pixels: Tensor, mask: Tensor, seed: int) -> list[Offer]:
+    def view(inputs: Tensor, mask: Tensor, _: Sequence[int]) -> list[Offer]:
         pyramids = model.extract_feat(inputs)
         grid = sampling_grid(pyramids[0][1])
         logits = [model.decoders[i].logits(maps, grid) for i, maps in pyramids.items()]
-        return whole_grid(logits, grid, mask, model.num_classes)
+        return [whole_grid(logits, grid, mask, model.num_classes)]
 
-    generator = torch.Generator().manual_seed(seed)
-    return by_tile(view, *_aligned(model, pixels, mask), model.tiling, _MOST_PIXELS, generator)
+    inputs, mask = _aligned(model, pixels, mask)
+    return by_tile(view, inputs, mask, model.tiling, [_MOST_PIXELS], _for_tiles(seed))
 
 
 @torch.no_grad()
 def _fill(
-    sample: Sample,
+    samples: Sequence[Sample],
     views: LabelledViews,
-    read: Callable[[Tensor, Tensor, int], Offer],
+    read: Callable[[Tensor, Tensor, int], list[Offer]],
     seed: int,
     processes: Processes,
     part: str,
-) -> FeatureSamples:
+) -> list[FeatureSamples]:
     """Each process reads its own images, and all end with the rows that one alone would."""
 
-    def offer(numbered: tuple[int, tuple[Tensor, Tensor]]) -> Offer:
+    def offer(numbered: tuple[int, tuple[Tensor, Tensor]]) -> list[Offer]:
         number, (pixels, mask) = numbered
         return read(pixels, mask, seed * _SEEDS + number)
 
     numbers = range(processes.rank, views.total, processes.count)
-    own = zip(numbers, views.own, strict=False)
+    own = zip(numbers, views.own(), strict=False)
     turns = range(0, views.total, processes.count)
-    with side_by_side(offer, own, processes.device, lambda x: x[1][0][0].numel()) as offers:
+    with side_by_side(offer, own, processes.device, lambda x: x[1][0][0].numel()) as each:
         for first in progress(turns, f"Reading {part} images"):
-            counts, reader = next(offers, (None, None))
-            for rank, offered in enumerate(processes.collect(counts)):
-                if offered is not None:
-                    sample.put(first + rank, offered, reader if rank == processes.rank else None)
-    rows = sample.rows()
-    for some in rows.features.split(4096):  # one process has each row, and the others zeros
-        processes.all_reduce(some.view(torch.uint8))
-    if not len(rows):
+            offers = next(each, [])
+            for rank, offered in enumerate(processes.collect([counts for counts, _ in offers])):
+                for index, counts in enumerate(offered):
+                    reader = offers[index][1] if rank == processes.rank else None
+                    samples[index].put(first + rank, counts, reader)
+    filled = [sample.rows() for sample in samples]
+    for rows in filled:  # one process has each row, and the others zeros
+        for some in rows.features.split(max(1, _VALUES_SENT // rows.features.shape[1])):
+            processes.all_reduce(some.view(torch.uint8))
+    if not len(filled[0]):
         raise processes.mistake(f"Every pixel of the {part} images is ignored. Check the masks.")
-    log.info(f"Kept {len(rows):,} of {sample.seen:,} {part} locations.")
-    return rows
+    return filled

@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Half the memory of float32, and unlike float16 it cannot overflow.
 STORAGE = torch.bfloat16
-_ROWS_AT_ONCE = 2048  # on a CPU, so that they stay in its cache
+_VALUES_AT_ONCE = 5_000_000  # on a CPU, so that they stay in its cache
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,8 @@ class Sample:
         self, slots: Tensor, locations: Tensor, read: Callable[[Tensor], Sequence[Tensor]]
     ) -> None:
         features = self._features
-        size = _ROWS_AT_ONCE if features.is_cpu else len(slots)
+        most = _VALUES_AT_ONCE * (1 if features.is_cpu else 16)
+        size = max(1, most // features.shape[1])
         for own, some in zip(slots.split(size), locations.split(size), strict=True):
             rows = torch.cat([x.to(features.dtype) for x in read(some.to(features.device))], dim=1)
             if features.is_cpu:  # NumPy copies whole rows, and torch one element at a time

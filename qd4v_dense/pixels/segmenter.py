@@ -15,7 +15,10 @@ from qd4v_core.models.features import Compute, FeatureExtractor
 from qd4v_dense.pixels.backbone import IMAGE, Backbone, BackboneSettings
 from qd4v_dense.pixels.calibration import Cost
 from qd4v_dense.pixels.columns import Columns
-from qd4v_dense.pixels.decoders import Detail, Head
+from qd4v_dense.pixels.conv_fitting import ConvFit
+from qd4v_dense.pixels.conv_head import ConvHead
+from qd4v_dense.pixels.crops import Crops
+from qd4v_dense.pixels.decoders import Conv, Detail, Head
 from qd4v_dense.pixels.detail_fitting import fit_detail_heads
 from qd4v_dense.pixels.detail_head import PATCH_COLUMNS, DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
@@ -32,7 +35,9 @@ _FEWEST_ROWS = 20_000  # that stand in for held-out ones, where there are so man
 
 @dataclass(frozen=True)
 class SegmenterSettings:
-    """With `windows`, every image is read in those. `solver` and `seed` are for `Segmenter.fit`."""
+    """The branches that the backbone gives a second time get `second_head`. With `windows`, every
+    image is read in those. `solver` and `seed` are for `Segmenter.fit`.
+    """
 
     num_classes: int
     backbone: BackboneSettings
@@ -41,6 +46,7 @@ class SegmenterSettings:
     windows: Windows | None = None
     solver: SolverSettings = field(default_factory=SolverSettings)
     seed: int = 0
+    second_head: Head = field(default_factory=Conv)
 
 
 class Segmenter(nn.Module):
@@ -58,6 +64,9 @@ class Segmenter(nn.Module):
             expected = "one that fuses predictions, for a head that reads the image"
             expected += ". For a joint head, name the config folder_qd.py"
             require(not fusion.joint, "model.fusion.method", fusion.method, expected)
+        if settings.backbone.has_twins:
+            twice, expected = settings.backbone.twice, "empty, unless the head is a QDDetailHead"
+            require(head.reads_image, "model.backbone.twice", twice, expected)
         if backbone is None:
             detail = settings.backbone.detail or head.reads_image
             backbone = Backbone(replace(settings.backbone, detail=detail))
@@ -66,14 +75,14 @@ class Segmenter(nn.Module):
         self.windows = settings.windows
         self.backbone = backbone
         decoders: list[Any] = [
-            head.decoder([level.channels for level in own], classes, joint=False)
-            for own in backbone.levels
+            (settings.second_head if again else head).decoder(own, classes, joint=False)
+            for own, again in zip(backbone.levels, backbone.again, strict=True)
         ]
         self.decoders: Any = nn.ModuleList(decoders)
         self.fuser = Fuser(fusion, backbone.branch_names, classes)
         if fusion.joint:
-            channels = self.fuser.joint_channels(backbone.levels)
-            self.decoders.append(head.decoder(channels, classes, joint=True))
+            joined = self.fuser.joint_levels(backbone.levels)
+            self.decoders.append(head.decoder(joined, classes, joint=True))
         self.align_corners: bool = decoders[0].align_corners
         scales = [scale for _, scale in getattr(backbone.spec, "uses", ())]
         self.tiling = Tiling(classes, zoom=max([1, *scales]))
@@ -162,10 +171,11 @@ class Segmenter(nn.Module):
     def columns(self) -> Columns:
         """Where each head's features lie in a sample. Its `width` is the sample's."""
         first = self.decoders[0]
-        if not isinstance(first.layers, LinearHead | DetailHead):
+        kinds = LinearHead if self.is_linear else DetailHead | ConvHead
+        if not all(isinstance(decoder.layers, kinds) for decoder in self.decoders):
             raise InputError(
-                "The solver fits only a QDHead or a QDDetailHead with no neck. Train other heads "
-                "by SGD, as configs/folder_qd_sgd.py does."
+                "The solver fits only a QDHead, a QDDetailHead or a QDConvHead with no neck. Train "
+                "other heads by SGD, as configs/folder_qd_sgd.py does."
             )
         patch = IMAGE._replace(channels=PATCH_COLUMNS)
         levels = [[patch if x == IMAGE else x for x in own] for own in self.backbone.levels]
@@ -173,12 +183,23 @@ class Segmenter(nn.Module):
             return Columns(levels, first.in_index, self.fuser)
         return Columns(levels, range(max(map(len, levels))), self.fuser, by_branch=True)
 
+    @property
+    def convolutional(self) -> dict[int, Any]:
+        """The decoders that learn from crops, by their numbers."""
+        return {i: x for i, x in enumerate(self.decoders) if isinstance(x.layers, ConvHead)}
+
+    def crops(self) -> Crops | None:
+        """Where those decoders' maps lie in a sample of crops."""
+        return Crops(self.convolutional, self.backbone.levels) if self.convolutional else None
+
     def fit(self, train: Sample, held_out: Sample | None, warm: bool = False) -> Record:
         """Fits the heads on `train`, and makes every choice on `held_out`. Both stay as they are,
         so an image can be replaced and the heads fitted again. `warm` starts from the present ones.
 
         With no `held_out`, the choices are made on training pixels, and so are too sure.
         """
+        if self.convolutional:
+            raise InputError("A decoder cannot learn from pixels alone. Fit it by `solve_heads`.")
         settings, rows = self.settings.solver, train.rows()
         if not len(rows) or (held_out is not None and not held_out.seen):
             raise InputError("A sample has no labelled pixel. Label some, and fit again.")
@@ -201,6 +222,7 @@ class Segmenter(nn.Module):
         cost: Cost | None = None,
         brief: bool = False,
         warm: bool = False,
+        decoders: ConvFit | None = None,
     ) -> Record:
         """As `fit`, but with no copy: non-linear heads standardise the features in place."""
         heads = [decoder.layers for decoder in self.eval().decoders]
@@ -209,4 +231,4 @@ class Segmenter(nn.Module):
         if self.is_linear:
             return fit_heads(*given, half and self.device.type == "cpu", cost, warm)
         dtype = torch.bfloat16 if half else torch.float32
-        return fit_detail_heads(*given, dtype, seed, cost, brief, warm)
+        return fit_detail_heads(*given, dtype, seed, cost, brief, warm, decoders)

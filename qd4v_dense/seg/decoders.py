@@ -12,6 +12,8 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.registry import MODELS
 from torch import Tensor, nn
 
+from qd4v_core.models.features import Level
+from qd4v_dense.pixels.backbone import IMAGE
 from qd4v_dense.pixels.decoders import HEADS, Layers, head_of, run_layers
 from qd4v_dense.pixels.grids import resize
 
@@ -78,6 +80,11 @@ class QDDetailHead(OwnDecodeHead):
 
 
 @MODELS.register_module()
+class QDConvHead(OwnDecodeHead):
+    kind = "QDConvHead"
+
+
+@MODELS.register_module()
 class QDPyramidHead(OwnDecodeHead):
     kind = "QDPyramidHead"
 
@@ -134,13 +141,17 @@ class StockHeads:
         own = HEADS.get(head.get("type", "")) if isinstance(head, Mapping) else None
         return own is not None and own.reads_image
 
-    def decoder(self, channels: Sequence[int], num_classes: int, joint: bool) -> nn.Module:
+    def decoder(self, levels: Sequence[Level], num_classes: int, joint: bool) -> nn.Module:
         """A head that names no ``in_channels`` gets those of the maps, as a `joint` one does."""
+        channels = [level.channels for level in levels]
         arguments = copy.deepcopy(dict(self.arguments))
         if arguments["neck"] is None:
             for heads in (arguments["decode_head"], arguments["auxiliary_head"] or []):
                 for head in heads if isinstance(heads, list | tuple) else [heads]:
-                    if joint or head.get("in_channels") is None:
+                    if head["type"] == "QDConvHead":
+                        head["strides"] = [level.stride for level in levels if level != IMAGE]
+                        head["in_channels"] = channels
+                    elif joint or head.get("in_channels") is None:
                         head["in_channels"] = _channels_read(head, channels)
         backbone = {"type": nn.Identity}
         if isinstance(arguments["decode_head"], list):

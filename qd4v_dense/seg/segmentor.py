@@ -19,6 +19,7 @@ from qd4v_core.errors import require
 from qd4v_core.models.features import Normalisation
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.settings import validated
+from qd4v_dense.pixels.decoders import SECOND_HEAD
 from qd4v_dense.pixels.fusion import Fusion
 from qd4v_dense.pixels.segmenter import ANEW, Segmenter, SegmenterSettings
 from qd4v_dense.pixels.tiles import Windows
@@ -33,8 +34,9 @@ Settings = Mapping[str, Any]
 class QDSegmentor(Segmenter, BaseSegmentor):
     """Takes `EncoderDecoder`'s arguments, with a `QDBackbone`, and the fields of `Fusion`.
 
-    The neck and heads are repeated for each branch. A list of decode heads is a cascade. The
-    preprocessor's statistics come from the backbone, so one config fits any checkpoint.
+    The neck and heads are repeated for each branch. A list of decode heads is a cascade. A branch
+    that the backbone gives `twice` has `second_head` alone the second time. The preprocessor's
+    statistics come from the backbone, so one config fits any checkpoint.
 
     Only QD4V's own commands set `tile` and `compute`, which a runner cannot pass. `tile` is a side
     in pixels, or ``'auto'`` to tile only large images. A tiled prediction has no ``seg_logits``.
@@ -54,6 +56,7 @@ class QDSegmentor(Segmenter, BaseSegmentor):
         test_cfg: Settings | None = None,
         num_stages: int | None = None,
         pretrained: str | None = None,
+        second_head: Settings | None = None,
     ) -> None:
         fusing = validated(Fusion, fusion or {}, "model.fusion.")
         require(neck is None or not fusing.joint, "model.neck", neck, "None, to fuse features")
@@ -64,8 +67,11 @@ class QDSegmentor(Segmenter, BaseSegmentor):
             backbone = {**backbone, "detail": backbone.get("detail") or True}
         built = MODELS.build(backbone)
         last = decode_head if isinstance(decode_head, Mapping) else decode_head[-1]
+        classes = last["num_classes"]
+        second = {**(second_head or SECOND_HEAD), "num_classes": classes}
+        seconds = StockHeads({**heads.arguments, **dict.fromkeys(parts), "decode_head": second})
         settings = SegmenterSettings(
-            last["num_classes"], built.settings, heads, fusing, Windows.of(testing)
+            classes, built.settings, heads, fusing, Windows.of(testing), second_head=seconds
         )
         super().__init__(settings, built)
         self.decoders = ModuleList(self.decoders)  # which passes `init_weights` on

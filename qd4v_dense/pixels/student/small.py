@@ -15,6 +15,7 @@ from qd4v_core.models.loading import absolute_sources
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import progress
 from qd4v_dense.data.masks.layouts import Pair
+from qd4v_dense.pixels.conv_head import ConvHead
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.passes import fit_fusion
 from qd4v_dense.pixels.segmenter import Segmenter
@@ -30,7 +31,7 @@ from qd4v_dense.pixels.tiles import sliding_windows
 def new_student(teacher: Configured, backbone: str, seed: int) -> Configured:
     """It reads images as its teacher does, and predicts every pixel if that does."""
     head = teacher.model.decoders[0].layers
-    stride = min(2, head.stride) if isinstance(head, DetailHead | PyramidHead) else 2
+    stride = min(2, head.stride) if isinstance(head, DetailHead | ConvHead | PyramidHead) else 2
     classes = teacher.model.num_classes
     cfg = copied(teacher.cfg)
     cfg["model"] = {

@@ -46,6 +46,7 @@ _OF_THE_START = {
     "dilations": None,
     "detail": False,
     "context": False,
+    "twice": (),
 }
 _OWN_TYPES = {key: kind for key, kind in OWN_TYPES.items() if not key.endswith(".dataset")}
 _OWN_STEPS = {"LoadImageFromFile": "QDLoadImage", "LoadAnnotations": "QDLoadMask"}

@@ -31,7 +31,7 @@ def fitting_maps(model: Segmenter, bank: Bank) -> Compute:
 
 
 def titles_of(model: Segmenter) -> dict[str, str]:
-    return branch_titles(model.fuser.names, model.backbone.extractor.sources)
+    return branch_titles(model.fuser.names, model.backbone.sources)
 
 
 def fit_fold(

@@ -22,7 +22,7 @@ _TOP_KEYS = (
     *("preset", "whole_scenes"),
 )
 _MODEL_KEYS = (
-    *("type", "backbone", "decode_head", "neck", "auxiliary_head", "fusion"),
+    *("type", "backbone", "decode_head", "second_head", "neck", "auxiliary_head", "fusion"),
     *("data_preprocessor", "train_cfg", "test_cfg", "num_stages", "pretrained"),
 )
 
@@ -42,8 +42,9 @@ def _own_sections(cfg: Config) -> dict[str, list[str]]:
         "model.backbone": list(backbone.KEYS),
         "model.fusion": keys_of(Fusion),
     }
-    if head := HEADS.get(str(value_at(cfg, "model.decode_head.type"))):
-        sections["model.decode_head"] = [*OTHER_KEYS, *keys_of(head)]
+    for key in ("model.decode_head", "model.second_head"):
+        if head := HEADS.get(str(value_at(cfg, f"{key}.type"))):
+            sections[key] = [*OTHER_KEYS, *keys_of(head)]
     if uses_solver(cfg):
         sections["train_cfg"] = ["type", *keys_of(SolverSettings)]
     return sections

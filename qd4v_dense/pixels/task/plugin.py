@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_dense.pixels.decoders import HEADS
+from qd4v_dense.pixels.decoders import HEADS, SECOND_HEAD
 from qd4v_dense.pixels.task.config_files import SHIPPED, Config, read_plainly, value_at
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ STEPS = {
 
 _IN_ORDER = {"type": "DefaultSampler", "shuffle": False}
 _LOADER_KEYS = ("dataset", "sampler", "batch_size", "num_workers")
-_MODEL_KEYS = ("type", "backbone", "decode_head", "fusion", "test_cfg", "data_preprocessor")
+_HEAD_KEYS = ("decode_head", "second_head")
+_MODEL_KEYS = ("type", "backbone", *_HEAD_KEYS, "fusion", "test_cfg", "data_preprocessor")
 _PADDING_FOR_SGD = ("size", "size_divisor", "pad_val", "seg_pad_val")
 
 
@@ -76,11 +77,17 @@ def is_plain_pipeline(steps: Any) -> bool:
 
 
 def _is_plain_model(model: Mapping[str, Any]) -> bool:
-    head = model.get("decode_head")
     return (
         _has_only(model, *_MODEL_KEYS)
         and _has_only(model.get("data_preprocessor"), *_PADDING_FOR_SGD)
-        and isinstance(head, Mapping)
+        and _is_plain_head(model.get("decode_head"))
+        and _is_plain_head(model.get("second_head") or SECOND_HEAD)
+    )
+
+
+def _is_plain_head(head: object) -> bool:
+    return (
+        isinstance(head, Mapping)
         and head.get("type") in HEADS
         and not head.keys() & {"in_channels", "loss_decode"}
     )

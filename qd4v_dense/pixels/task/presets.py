@@ -11,16 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, DINOV2_B, RESNET
 from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.sizing import Sizing
 
 _PATCH_AREA = 14**2
 _MOST_ENLARGED = 4
 _THIN = 0.2  # of a class's pixels lie on its edge: a line 10 pixels wide has this fraction
-_FEW_IMAGES, _MANY_IMAGES = 16, 300
-# Costs are in seconds of two cores with bfloat16, here for one pixel. Only their ratios matter.
-_CONVNEXT_COST, _RESNET_COST = 8.5e-7, 5e-7
+_FEW_IMAGES = 16
+_MANY_IMAGES = 128  # from here the ViT's passes are nearly all of a run
 
 
 @dataclass(frozen=True)
@@ -62,53 +61,45 @@ def thinness(masks: Iterable[np.ndarray], num_classes: int) -> float:
 def choose(preset: str, data: Profile) -> dict[str, Any]:
     """Settings by their dotted keys."""
     area, thin = math.prod(data.size), data.thin
-    best = preset == "best"
-    flip = preset != "fast" and (best or data.images <= _FEW_IMAGES)
+    members, twice = _members(preset, data)
+    stride = 1 if thin or area < 50_000 else 2
+    steps = 600 if thin else min(1000, 350 + 3 * data.images // 2)
+    decoder_steps = 1000 if thin else min(1200, 500 + 2 * data.images)
+    if preset == "fast":
+        steps, decoder_steps = 200, 400
+    elif preset == "best":
+        steps, decoder_steps = 1000, 2 * decoder_steps
+    return {
+        "model.backbone.source": members,
+        "model.backbone.twice": twice,
+        "model.backbone.detail": RESNET,
+        "model.backbone.context": not thin,
+        "model.decode_head.stride": stride,
+        "model.second_head.stride": stride,
+        "train_cfg.steps": steps,
+        "train_cfg.decoder_steps": decoder_steps,
+        "train_cfg.flip": preset == "best" or (preset == "default" and data.images <= _FEW_IMAGES),
+    }
+
+
+def _members(preset: str, data: Profile) -> tuple[list[str], str]:
+    """The sources, and which of them get a decoder beside their pixel head."""
+    area = math.prod(data.size)
 
     def at(name: str, pixels: float) -> str:
         scale = min(_MOST_ENLARGED, max(0.1, round(20 * math.sqrt(pixels / area)) / 20))
         return name if scale == 1 else f"{name}@{scale:g}"
 
-    # Convolutional members see an image at its own size, unless that is small.
-    plain, fine = max(area, min(4 * area, 120_000)), max(area, min(4 * area, 600_000))
+    def vit(name: str, tokens: float) -> str:
+        return at(name, tokens * _PATCH_AREA)
+
     if preset == "fast":
-        tokens, others = [min(700, max(256, area // _PATCH_AREA))], []
-    elif best:
-        tokens, others = [2200, 1000], [at(CONVNEXT, plain), at(RESNET, fine)]
-    else:
-        spare = _allowance(data) - _CONVNEXT_COST * plain
-        # With many images their passes are nearly all of a run, and leave no room for overheads.
-        others = [at(CONVNEXT if data.images <= _MANY_IMAGES else RESNET, plain)]
-        most = 800 if thin else 1600
-        tokens = [max([400, *(n for n in range(400, most + 1, 50) if _vit_cost(n) <= spare)])]
-        spare -= _vit_cost(tokens[0])
-        if not thin and spare >= _vit_cost(700):
-            tokens.append(700)
-    members = [*(at(DINOV2, count * _PATCH_AREA) for count in tokens), *others]
-    steps = 1000 if thin else min(1000, 350 + 3 * data.images // 2)
-    return {
-        "model.backbone.source": list(dict.fromkeys(members)),
-        "model.backbone.detail": RESNET,
-        "model.backbone.context": not thin,
-        "model.decode_head.stride": 1 if thin or area < 50_000 else 2,
-        "train_cfg.steps": 300 if preset == "fast" else steps * (2 if best and thin else 1),
-        "train_cfg.flip": flip,
-    }
-
-
-def _allowance(data: Profile) -> float:
-    """For the backbones on one image: a multiple of what ResNet-18 at stride 16 takes, and a part
-    of what any run spends on starting and on fitting.
-    """
-    return 3.4 * _RESNET_COST * math.prod(data.size) + 25 / _roughly(data.images)
-
-
-def _roughly(images: int) -> int:
-    """The power of two below, so that a few more images seldom change the members, whose features
-    are in the cache.
-    """
-    return 1 << (images.bit_length() - 1)
-
-
-def _vit_cost(tokens: int) -> float:
-    return tokens * (1.4e-4 + 8.5e-8 * tokens)
+        return [vit(DINOV2, min(600, max(256, area // 324)))], "baseline"
+    # A convolutional member sees an image at its own size, unless that is small.
+    convolutional = at(CONVNEXT, max(area, min(4 * area, 120_000)))
+    # A larger ViT recognises more, but finds a thin structure no better.
+    name = DINOV2 if data.thin else DINOV2_B
+    tokens = 800 if data.thin else min(1200, max(600, area // 256))
+    if preset == "best":
+        return [vit(name, 1.6 * tokens), vit(name, 0.8 * tokens), convolutional], "all"
+    return [vit(name, tokens), *([convolutional] if data.images < _MANY_IMAGES else [])], "baseline"

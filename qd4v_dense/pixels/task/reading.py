@@ -55,5 +55,9 @@ def labelled_views(
 ) -> LabelledViews:
     if not is_plain_loader(segmenter.cfg[key]):
         return plugin().labelled_views(segmenter.cfg[key], pairs)
-    own = read_views(segmenter, pairs[processes.rank :: processes.count], key)
-    return LabelledViews(len(pairs), ((view.pixels, mask) for view, mask in own))
+
+    def own() -> Iterator[tuple[Tensor, Tensor]]:
+        for view, mask in read_views(segmenter, pairs[processes.rank :: processes.count], key):
+            yield view.pixels, mask
+
+    return LabelledViews(len(pairs), own)

@@ -173,7 +173,7 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
             metric="mIoU",
             classes=model.labels.classes,
             branches=fuser.names,
-            sources=model.model.backbone.extractor.sources,
+            sources=model.model.backbone.sources,
             weights=fuser.branch_weights(),
             data=Path(model.cfg["dataset"]["root"]),
             bands=model.bands,

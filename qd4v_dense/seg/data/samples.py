@@ -55,4 +55,4 @@ def views_in(dataloader: Any) -> LabelledViews:
             for image, sample in zip(batch["inputs"], batch["data_samples"], strict=True):
                 yield image.flip(0), sample.gt_sem_seg.data[0]
 
-    return LabelledViews(len(dataloader.dataset), own())
+    return LabelledViews(len(dataloader.dataset), own)

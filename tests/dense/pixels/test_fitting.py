@@ -69,7 +69,7 @@ def test_the_budget_bounds_the_sample():
     )
 
     def total(gigabytes, weights=4 * 10**8):
-        return sum(SolverSettings(gigabytes).capacities(columns, 19, weights))
+        return sum(SolverSettings(gigabytes).capacities(columns, 19, weights)[0])
 
     assert (total(6) - total(4)) * bytes_per_location(columns.width, 19) == pytest.approx(
         2e9, rel=1e-3
