@@ -99,6 +99,12 @@ def tiny_ensemble(members=2, name="test_resnet", stage=4, num_classes=4):
     return ensemble
 
 
+def _with_brief_decoders(*arguments):
+    from qd4v_dense.pixels.task.presets import choose
+
+    return {**choose(*arguments), "train_cfg.decoder_steps": 25}
+
+
 def tiny_defaults(folder, patch):
     """Files of tiny random networks take the place of the default ViT, ConvNeXt and ResNet."""
     paths = [str(folder / f"test_{name}.safetensors") for name in ("vit", "convnext", "resnet")]
@@ -107,6 +113,8 @@ def tiny_defaults(folder, patch):
         patch.setattr(f"qd4v_tools.demo.{name}", path)
         for task in ("pixels", "det"):
             patch.setattr(f"qd4v_dense.{task}.task.presets.{name}", path)
+    patch.setattr("qd4v_dense.pixels.task.presets.DINOV2_B", paths[0])
+    patch.setattr("qd4v_dense.pixels.task.building.choose", _with_brief_decoders)
     patch.setattr("qd4v_dense.pixels.student.distilling.RESNET", paths[2])
     patch.setattr("qd4v_tools.readout.model._DEFAULT", paths[:2])
     return paths

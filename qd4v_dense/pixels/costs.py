@@ -22,6 +22,7 @@ from qd4v_dense.pixels.segmenter import Segmenter
 FORMAT = 2
 _ENOUGH_SECONDS = 0.03
 _TIMED_PIXELS = 250_000
+_SQUARE, _DECODER_STEP = 512, 12  # a decoder's step takes as long as so many square products
 
 Each = Mapping[str | int, float]  # of each stage by its name, and of each decoder by its number
 
@@ -142,9 +143,16 @@ def seconds_needed(
     passes = (learnt * backbones + len(parts.report) * whole) / processes + 2 * whole
 
     device = model.device
-    columns = sum(level.channels for own in model.backbone.levels for level in own)
+    pixel_heads = [i for i in everyone if i not in model.convolutional]
+    columns = sum(level.channels for i in pixel_heads for level in model.backbone.levels[i])
     batch = torch.ones(BATCH, columns, device=device, dtype=model.backbone.dtype_on(device))
     _, product = _fastest(lambda: batch @ batch[:128].T, device)
-    step = 3 * product + 0.005 * len(everyone)
+    step = 3 * product + 0.005 * len(pixel_heads)
     fits = (1.5 if settings.refit else 1) + 0.7 * len(parts.folds)
-    return 1.2 * passes + step * settings.steps * fits
+    seconds = 1.2 * passes + step * settings.steps * fits
+    if model.convolutional:
+        square = torch.ones(_SQUARE, _SQUARE, device=device)
+        _, product = _fastest(lambda: square @ square, device)
+        steps = len(model.convolutional) * settings.decoder_steps * (1 + 0.6 * len(parts.folds))
+        seconds += steps * (_DECODER_STEP * product + 0.01)
+    return seconds

@@ -16,7 +16,7 @@ from qd4v_dense.pixels.offers import Offer, draw_pixels
 from qd4v_dense.pixels.samples import STORAGE
 
 SIDE = 64  # in locations of the logits' grid
-_MOST_OVERLAP = 12  # crops on one pixel, as a mean
+_MOST_OVERLAP = 12  # more crops on one pixel than this would only repeat each other
 
 
 class _Part(NamedTuple):
@@ -51,16 +51,15 @@ class Crops:
         self._image = slice(start, start + 3 * SIDE**2)
         self.width = self._image.stop + SIDE**2
 
-    def most_in(self, mask: Tensor) -> int:
-        """More crops of this image would only repeat each other."""
-        return math.ceil(_MOST_OVERLAP * math.prod(self._first.grid_of(mask.shape)) / SIDE**2)
-
     def offer(
         self, pyramids: Pyramids, mask: Tensor, wanted: int, generator: torch.Generator
     ) -> Offer:
         """About `wanted` crops, each around a pixel that was drawn as for a pixel head."""
         classes, grid = self._first.coarse.out_channels, self._first.grid_of(mask.shape)
-        centres, counts = draw_pixels(mask, classes, min(wanted, self.most_in(mask)), generator)
+        wanted = min(wanted, math.ceil(_MOST_OVERLAP * max(1, math.prod(grid) / SIDE**2)))
+        centres, counts = draw_pixels(mask, classes, wanted, generator)
+        while not len(centres) and (mask < classes).any():  # this may be the only image
+            centres, counts = draw_pixels(mask, classes, wanted, generator)
         chances = torch.rand(len(centres), 4, generator=generator).to(mask.device)
         centres = centres.to(mask.device)
         places = (centres // mask.shape[1], centres % mask.shape[1])

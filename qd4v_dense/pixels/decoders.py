@@ -168,9 +168,13 @@ HEADS: dict[str, type[OwnHead]] = {
     "QDConvHead": Conv,
     "QDPyramidHead": Pyramid,
 }
-SECOND_HEAD = {"type": "QDConvHead"}  # where a config names none
 # The keys of a config's head that the segmenter fills in, or that only SGD uses.
 OTHER_KEYS = ("type", "num_classes", "in_channels", "loss_decode")
+
+
+def second_head_in(model: Mapping[str, Any]) -> dict[str, Any]:
+    """A config's ``model.second_head``, which may be left out."""
+    return {"type": "QDConvHead", **(model.get("second_head") or {})}
 
 
 def head_of(section: Mapping[str, Any], name: str = "decode_head") -> OwnHead:

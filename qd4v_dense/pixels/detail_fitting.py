@@ -34,7 +34,7 @@ _SMOOTHING = 0.1
 _MASKS = 16  # of dropped features, in one batch
 _NEVER = 30  # is taken from the logit of a class that no pixel has
 _USUAL_WIDTH = 384
-_ROWS = 8192
+_ROWS = 4096
 
 
 @torch.no_grad()

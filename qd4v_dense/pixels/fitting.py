@@ -40,7 +40,7 @@ class SolverSettings:
     refit: bool = True
     steps: int = setting(500, ge=1)
     decoder_steps: int = setting(600, ge=1)
-    max_crops: int = setting(4000, ge=10)
+    max_crops: int = setting(4000, ge=50)
     lr: float = setting(0.002, gt=0)
     flip: bool = False
     learning_curve: bool = False

@@ -19,7 +19,7 @@ from qd4v_core.errors import require
 from qd4v_core.models.features import Normalisation
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.settings import validated
-from qd4v_dense.pixels.decoders import SECOND_HEAD
+from qd4v_dense.pixels.decoders import second_head_in
 from qd4v_dense.pixels.fusion import Fusion
 from qd4v_dense.pixels.segmenter import ANEW, Segmenter, SegmenterSettings
 from qd4v_dense.pixels.tiles import Windows
@@ -68,7 +68,7 @@ class QDSegmentor(Segmenter, BaseSegmentor):
         built = MODELS.build(backbone)
         last = decode_head if isinstance(decode_head, Mapping) else decode_head[-1]
         classes = last["num_classes"]
-        second = {**(second_head or SECOND_HEAD), "num_classes": classes}
+        second = {**second_head_in({"second_head": second_head}), "num_classes": classes}
         seconds = StockHeads({**heads.arguments, **dict.fromkeys(parts), "decode_head": second})
         settings = SegmenterSettings(
             classes, built.settings, heads, fusing, Windows.of(testing), second_head=seconds

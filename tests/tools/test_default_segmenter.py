@@ -105,7 +105,7 @@ def test_a_member_with_no_weight_is_not_computed(default_run, tmp_path):
     assert model.fuser.pruned == model.fuser.names[:-1]
     save_segmenter(segmenter, tmp_path)
     assert qd4v.evaluate(tmp_path)["pruned"] == model.fuser.pruned
-    first = model.backbone.extractor.sources[0]
+    first = model.backbone.sources[0]
     assert f"gives no weight to {first}" in (tmp_path / "report.html").read_text()
 
 

@@ -77,7 +77,8 @@ def build_for_training(
     cfg = with_choices(written.cfg, {"dataset.value_range": data.dataset["value_range"]})
     cfg = with_sizing(cfg, survey.profile.sizing)
     if cfg.get("preset"):
-        cfg = with_choices(cfg, choose(cfg["preset"], survey.profile))
+        named = value_at(cfg, "model.backbone.source") is not None
+        cfg = with_choices(cfg, choose(cfg["preset"], survey.profile, named))
     start, tensors = _read_start(cfg, survey.labels, parts)
     cfg = resolve(cfg, data.layout, survey.labels, start)
     seed_torch(cfg["randomness"]["seed"])

@@ -211,11 +211,10 @@ def _stop_mirroring(cfg: Config) -> None:
 
 
 def with_choices(written: Config, chosen: Mapping[str, Any]) -> Config:
-    """A preset fills in only what is not set. Named backbones get no others beside them."""
+    """A preset fills in only what is not set."""
     cfg = written
-    named = value_at(written, "model.backbone.source") is not None
     for key, value in chosen.items():
-        if value_at(cfg, key) is None and not (named and key.startswith("model.backbone")):
+        if value_at(cfg, key) is None:
             cfg = with_value(cfg, key, value)
     return cfg
 

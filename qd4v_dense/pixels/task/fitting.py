@@ -112,10 +112,12 @@ def _announce_choices(segmenter: Configured, parts: Parts[Pair], processes: Proc
     assert segmenter.survey is not None
     cfg, data = segmenter.cfg, segmenter.survey.profile
     settings, backbone = SolverSettings.of(cfg["train_cfg"]), cfg["model"]["backbone"]
+    decoders = segmenter.model.convolutional
     said = [
         f"The preset '{cfg['preset']}' chose for {data.images} images of about {data.size[1]}x"
         f"{data.size[0]}, whose labels are {'thin' if data.thin else 'broad'}: heads at stride "
-        f"{cfg['model']['decode_head']['stride']}, {settings.steps} steps, and "
+        f"{cfg['model']['decode_head']['stride']}, {settings.steps} steps"
+        f"{f' and {settings.decoder_steps} for a decoder' if decoders else ''}, and "
         f"{'a mirrored view of each image' if settings.flip else 'no mirrored views'}."
     ]
     if isinstance(backbone.get("detail"), str):

@@ -42,8 +42,8 @@ def _own_sections(cfg: Config) -> dict[str, list[str]]:
         "model.backbone": list(backbone.KEYS),
         "model.fusion": keys_of(Fusion),
     }
-    for key in ("model.decode_head", "model.second_head"):
-        if head := HEADS.get(str(value_at(cfg, f"{key}.type"))):
+    for key, usual in (("model.decode_head", None), ("model.second_head", "QDConvHead")):
+        if head := HEADS.get(str(value_at(cfg, f"{key}.type") or usual)):
             sections[key] = [*OTHER_KEYS, *keys_of(head)]
     if uses_solver(cfg):
         sections["train_cfg"] = ["type", *keys_of(SolverSettings)]

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from qd4v_dense.data.masks.data import SETTINGS
-from qd4v_dense.pixels.decoders import HEADS, SECOND_HEAD
+from qd4v_dense.pixels.decoders import HEADS, second_head_in
 from qd4v_dense.pixels.task.config_files import SHIPPED, Config, read_plainly, value_at
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def _is_plain_model(model: Mapping[str, Any]) -> bool:
         _has_only(model, *_MODEL_KEYS)
         and _has_only(model.get("data_preprocessor"), *_PADDING_FOR_SGD)
         and _is_plain_head(model.get("decode_head"))
-        and _is_plain_head(model.get("second_head") or SECOND_HEAD)
+        and _is_plain_head(second_head_in(model))
     )
 
 

@@ -14,7 +14,7 @@ from qd4v_core.storage.tensor_files import load_strictly, read_tensors, rebuildi
 from qd4v_dense.data.masks.data import settled_labels
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.pixels.backbone import BackboneSettings
-from qd4v_dense.pixels.decoders import SECOND_HEAD, head_of
+from qd4v_dense.pixels.decoders import head_of, second_head_in
 from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.fusion import Fusion
 from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
@@ -90,7 +90,7 @@ def build_model(cfg: Config) -> Segmenter:
         windows=Windows.of(section.get("test_cfg") or {}),
         solver=SolverSettings.of(cfg.get("train_cfg") or {}),
         seed=value_at(cfg, "randomness.seed") or 0,
-        second_head=head_of(section.get("second_head") or SECOND_HEAD, "second_head"),
+        second_head=head_of(second_head_in(section), "second_head"),
     )
     return Segmenter(settings)
 

@@ -13,10 +13,10 @@ def test_a_large_image_is_sampled_tile_by_tile_with_its_classes_counts():
 
     def view(inputs, mask, wanted):
         sides.extend(mask.shape)
-        return whole_grid([inputs], mask.shape, mask, 2)
+        return [whole_grid([inputs], mask.shape, mask, 2)]
 
     generator = torch.Generator().manual_seed(0)
-    counts, read = by_tile(view, inputs, mask, Tiling(2, forced=384), 4000, generator)
+    ((counts, read),) = by_tile(view, inputs, mask, Tiling(2, forced=384), [4000], generator)
     assert max(sides) <= 384
     assert len(counts) < 4400
     assert counts.sum(dim=0).tolist() == pytest.approx([410_000, 15_000], rel=0.1)

@@ -23,16 +23,25 @@ def members(preset, images=100, size=(360, 480), thin=0.0):
 def test_any_data_gets_valid_members_with_dinov2_first(preset, images, size, thin):
     found = members(preset, images, size, thin)
     assert "dinov2" in found[0][0]
-    assert (len(found) == 1) == (preset == "fast")
+    assert (len(found) == 1) == (preset == "fast" or (preset == "default" and images >= 128))
 
 
-def test_fewer_or_smaller_images_are_seen_larger():
+def test_smaller_images_are_seen_larger():
     def scale(*arguments, **changes):
         return members(*arguments, **changes)[0][1]
 
-    assert scale("default", 20) > scale("default", 2000)
     assert scale("default", size=(180, 240)) > 1.3 > 0.7 > scale("default", size=(1000, 1000))
     assert scale("fast") < scale("default") < scale("best")
+
+
+def test_thin_labels_do_not_pay_for_the_larger_vit():
+    assert "base" in members("default")[0][0]
+    assert "small" in members("default", thin=0.5)[0][0]
+
+
+def test_named_backbones_get_only_a_schedule():
+    chosen = choose("default", Profile(50, (400, 400), 0.5), named=True)
+    assert not [key for key in chosen if key.startswith("model.backbone")]
 
 
 def test_thin_labels_get_heads_at_full_resolution():
