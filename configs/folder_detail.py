@@ -6,7 +6,6 @@ preset = "default"
 model = dict(
     backbone=dict(output_stride=32),
     decode_head=dict(_delete_=True, type="QDDetailHead"),
-    second_head=dict(type="QDConvHead"),
     fusion=dict(price=0.3),
 )
 train_cfg = dict(max_locations=150_000, memory_gb=5.0)

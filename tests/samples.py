@@ -102,7 +102,7 @@ def tiny_ensemble(members=2, name="test_resnet", stage=4, num_classes=4):
 def _with_brief_decoders(*arguments):
     from qd4v_dense.pixels.task.presets import choose
 
-    return {**choose(*arguments), "train_cfg.decoder_steps": 25}
+    return {key: 25 if "decoder_steps" in key else x for key, x in choose(*arguments).items()}
 
 
 def tiny_defaults(folder, patch):

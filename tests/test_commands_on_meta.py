@@ -93,6 +93,14 @@ def test_a_small_student_trains_and_predicts(seg_run, backbone, scenes, flags, t
             assert len(found) == 5
 
 
+def test_a_decoder_is_trained_and_scored(scenes, flags, tmp_path, monkeypatch):
+    tiny_defaults(tmp_path, monkeypatch)
+    options = {"train_cfg.steps": 2, "train_cfg.decoder_steps": 2, "train_cfg.max_crops": 50}
+    with StandIn():
+        found = train_seg(data=scenes, preset="fast", cfg_options=options, **flags)
+    assert found["sources"][0].endswith("(decoder)")
+
+
 def test_the_unlike_members_are_trained_and_scored(scenes, flags, tmp_path, monkeypatch):
     vit, convnext, _ = tiny_defaults(tmp_path, monkeypatch)
     options = {"train_cfg.steps": 4, "train_cfg.max_locations": 2000, "train_cfg.flip": False}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qd4v_core.errors import InputError, require
-from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
+from qd4v_core.models.defaults import DINOV2, RESNET
 from qd4v_core.progress import log
 from qd4v_core.storage.outputs import Outputs
 from qd4v_core.storage.ownership import GROWING, OUTPUTS, Record, checksum_of
@@ -50,7 +50,7 @@ def demo(
     scenes, boxes, ensemble, segmenter, detector = paths
     if not (folder / _MARKER).exists() and any(path.exists() for path in paths):
         raise InputError(f"{folder} holds something other than a demo. Choose another --work-dir.")
-    _fetch(backbone, task)  # a wrong name or a missing framework fails before any work
+    _fetch(backbone)  # a wrong name or a missing framework fails before any work
     if task == "detection":
         importlib.import_module("qd4v_dense.det")
 
@@ -69,7 +69,7 @@ def demo(
             written.write(name, content)
 
     shared: dict[str, Any] = {"device": device, "overwrite": True}
-    segmenting: dict[str, Any] = {}
+    segmenting: dict[str, Any] = {"preset": "fast"}
     detecting: dict[str, Any] = {"preset": "fast"}
     if backbone is not None:
         log.info("\n2/3 Pre-training an ensemble, without labels")
@@ -89,20 +89,20 @@ def demo(
         return train_det(data=boxes, work_dir=detector, **detecting, **shared)
 
 
-def _fetch(backbone: PathLike | None, task: str) -> None:
+def _fetch(backbone: PathLike | None) -> None:
     from qd4v_core.models.loading import load_ensemble
 
     if backbone is not None:
         load_ensemble(backbone)
         return
-    names = [DINOV2, RESNET, CONVNEXT] if task == "segmentation" else [DINOV2, RESNET]
+    names = [DINOV2, RESNET]
     try:
         for name in names:
             load_ensemble(name)
     except InputError as error:
         raise InputError(
             f"The demo needs the weights of {', '.join(names)}. They are downloaded once from the "
-            f"Hugging Face Hub, and take up to 250 MB. {error}"
+            f"Hugging Face Hub, and take 135 MB. {error}"
         ) from None
 
 

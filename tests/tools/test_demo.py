@@ -24,7 +24,7 @@ def test_the_demo_fits_a_segmenter_and_says_where_its_report_is(
     assert metrics["fused"] > 45
 
 
-def test_the_demo_shows_the_default_segmenter(tmp_path, monkeypatch):
+def test_the_demo_shows_the_fast_segmenter(tmp_path, monkeypatch):
     paths = tiny_defaults(tmp_path, monkeypatch)
     monkeypatch.setattr(demo, "_FEW_SCENES", {"train": 4, "val": 2, "test": 2})
     monkeypatch.setattr(demo, "_SIZE", (48, 32))
@@ -32,6 +32,7 @@ def test_the_demo_shows_the_default_segmenter(tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "train_seg", partial(demo.train_seg, cfg_options=quick))
     metrics = demo.demo(work_dir=tmp_path / "demo")
     assert metrics["fit"]["method"] == "detail"
+    assert metrics["sources"][0].endswith("(decoder)")
     assert Path(paths[0]).stem in metrics["backbone"]
     assert not (tmp_path / "demo/ensemble").exists()
 
@@ -40,7 +41,7 @@ def test_with_no_network_the_demo_says_what_it_needs(tmp_path, monkeypatch, refu
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty"))
     message = refused("demo", "--work-dir", tmp_path / "demo")
-    assert all(x in message for x in (demo.DINOV2, "250 MB", "Connect to the network"))
+    assert all(x in message for x in (demo.DINOV2, "135 MB", "Connect to the network"))
     assert not (tmp_path / "demo").exists()
 
 

@@ -78,7 +78,9 @@ def build_for_training(
     cfg = with_sizing(cfg, survey.profile.sizing)
     if cfg.get("preset"):
         named = value_at(cfg, "model.backbone.source") is not None
-        cfg = with_choices(cfg, choose(cfg["preset"], survey.profile, named))
+        twice = value_at(cfg, "model.backbone.twice")
+        decoders = not named if twice is None else twice not in ((), [])
+        cfg = with_choices(cfg, choose(cfg["preset"], survey.profile, named, decoders))
     start, tensors = _read_start(cfg, survey.labels, parts)
     cfg = resolve(cfg, data.layout, survey.labels, start)
     seed_torch(cfg["randomness"]["seed"])

@@ -244,6 +244,8 @@ def resolve(
         backbone["source"] = None
         for key, default in _OF_THE_START.items():
             backbone[key] = earlier["model"]["backbone"].get(key, default)
+        if second_head := earlier["model"].get("second_head"):
+            cfg["model"]["second_head"] = copied(second_head)
     return cfg
 
 

@@ -58,7 +58,9 @@ def thinness(masks: Iterable[np.ndarray], num_classes: int) -> float:
     return float(statistics.median(edges[others] / pixels[others])) if others else 0.0
 
 
-def choose(preset: str, data: Profile, named: bool = False) -> dict[str, Any]:
+def choose(
+    preset: str, data: Profile, named: bool = False, decoders: bool = True
+) -> dict[str, Any]:
     """Settings by their dotted keys. Backbones that are `named` get no others beside them."""
     stride = 1 if data.thin or math.prod(data.size) < 50_000 else 2
     steps = 1000 if data.thin else min(1000, 350 + 3 * data.images // 2)
@@ -67,25 +69,19 @@ def choose(preset: str, data: Profile, named: bool = False) -> dict[str, Any]:
         steps, decoder_steps = 300, 400
     elif preset == "best":
         steps, decoder_steps = steps * (2 if data.thin else 1), 2 * decoder_steps
-    if data.thin and not named:  # the decoders then do most of the work
-        steps = 2 * steps // 5
-    schedule = {
+    chosen: dict[str, Any] = {
         "model.decode_head.stride": stride,
-        "model.second_head.stride": stride,
-        "train_cfg.steps": steps,
-        "train_cfg.decoder_steps": decoder_steps,
+        "train_cfg.steps": 2 * steps // 5 if data.thin and decoders else steps,
         "train_cfg.flip": preset == "best" or (preset == "default" and data.images <= _FEW_IMAGES),
     }
-    if named:
-        return schedule
-    members, twice = _members(preset, data)
-    return {
-        "model.backbone.source": members,
-        "model.backbone.twice": twice,
-        "model.backbone.detail": RESNET,
-        "model.backbone.context": not data.thin,
-        **schedule,
-    }
+    if decoders:
+        chosen["model.second_head.stride"] = stride
+        chosen["train_cfg.decoder_steps"] = decoder_steps
+    if not named:
+        chosen["model.backbone.source"], chosen["model.backbone.twice"] = _members(preset, data)
+        chosen["model.backbone.detail"] = RESNET
+        chosen["model.backbone.context"] = not data.thin
+    return chosen
 
 
 def _members(preset: str, data: Profile) -> tuple[list[str], str]:
@@ -107,7 +103,7 @@ def _members(preset: str, data: Profile) -> tuple[list[str], str]:
     name = DINOV2 if data.thin else DINOV2_B
     tokens = 800 if data.thin else min(1200, max(600, area // 256))
     if preset == "best":
-        return [vit(name, 1.6 * tokens), vit(name, 0.8 * tokens), convolutional], "all"
+        return [vit(name, 1.6 * tokens), convolutional], "all"
     if data.images >= _MANY_IMAGES:
         return [vit(name, tokens)], "baseline"
     return [vit(name, tokens), convolutional], "all" if data.thin else "baseline"

@@ -20,7 +20,7 @@ from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.passes import LabelledViews, bytes_left, capacities_of, solve_heads
 from qd4v_dense.pixels.samples import Sample
 from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
-from qd4v_dense.pixels.views import view_of
+from qd4v_dense.pixels.views import View, every_mask, view_of
 from qd4v_tools.scenes import CLASSES, draw_scene
 
 VIT = [*(Level(f"block {i}", 5, 15.5) for i in range(4)), Level("early", 4, 4), IMAGE]
@@ -142,16 +142,18 @@ def test_the_fusion_is_given_the_decoders_logits_at_the_held_out_pixels(backbone
     model.tiling = replace(model.tiling, forced=tile)
     size = (330, 60)
     parts = (views(range(4), size=size), views([8], size=size))
-    record = solve_heads(model, *parts, replace(QUICK, refit=False, flip=flip), seed=0)
+    record = solve_heads(
+        model, *parts, replace(QUICK, refit=False, flip=flip, max_locations=100_000), seed=0
+    )
     pixels, mask = scene(8, size)
     with torch.no_grad():
-        found = model(pixels[None])[0].argmax(dim=0)
+        found = every_mask(model, View(pixels, size[::-1]))[-1]
     ious = [
         ((found == i) & (mask == i)).sum() / ((found == i) | (mask == i)).sum()
         for i in mask.unique()
     ]
     assert 100 * np.mean(ious) > 30
-    assert record["subsets"][0]["mIoU"] == pytest.approx(100 * np.mean(ious), abs=4)
+    assert record["subsets"][0]["mIoU"] == pytest.approx(100 * np.mean(ious), abs=1)
 
 
 def test_held_out_images_that_change_between_two_passes_are_refused(backbone):
