@@ -27,6 +27,7 @@ _CURVE_ITERATIONS = 15
 _FEWEST_LOCATIONS, _FEWEST_CROPS = 10_000, 200
 # Python, torch, any framework, and the activations of one image of up to a megapixel.
 _ALLOWANCE_GB = 1.5
+_CROPPING_GB = 0.5  # for crops on their way into the sample, and a decoder's steps
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,10 @@ class SolverSettings:
         l2 = _L2_PATH[_L2_FIRST] if self.l2 == "auto" else self.l2
         return replace(self, l2=l2, refit=False, learning_curve=False)
 
-    def spare_bytes(self, weight_bytes: int) -> float:
+    def spare_bytes(self, weight_bytes: int, cropping: bool = False) -> float:
         """What the backbone leaves of the budget. It is held as stored, converted and compiled."""
-        return (self.memory_gb - _ALLOWANCE_GB) * 1e9 - 3 * weight_bytes
+        allowance = _ALLOWANCE_GB + _CROPPING_GB * cropping
+        return (self.memory_gb - allowance) * 1e9 - 3 * weight_bytes
 
     def capacities(
         self, columns: Columns, num_classes: int, weight_bytes: int, crop_width: int = 0
@@ -64,7 +66,7 @@ class SolverSettings:
         """How many training and held-out rows fit the budget, whatever the data set's size: of
         locations, and then of any crops, which get up to half of it.
         """
-        spare = self.spare_bytes(weight_bytes)
+        spare = self.spare_bytes(weight_bytes, cropping=bool(crop_width))
         least = solving_bytes(columns, num_classes, min(self.max_locations, _FEWEST_LOCATIONS))
         each = bytes_per_location(crop_width, num_classes)
         if crop_width:

@@ -144,7 +144,7 @@ def bytes_left(model: Segmenter, settings: SolverSettings) -> float:
     needed = solving_bytes(model.columns(), model.num_classes, locations)
     if crops := model.crops():
         needed += cropped[0] * bytes_per_location(crops.width, model.num_classes)
-    return settings.spare_bytes(_weight_bytes(model)) - needed
+    return settings.spare_bytes(_weight_bytes(model), crops is not None) - needed
 
 
 def _weight_bytes(model: Segmenter) -> int:
