@@ -110,7 +110,8 @@ def tiny_defaults(folder, patch):
     paths = [str(folder / f"test_{name}.safetensors") for name in ("vit", "convnext", "resnet")]
     for path, name in zip(paths, ("DINOV2", "CONVNEXT", "RESNET"), strict=True):
         save_ensemble(tiny_ensemble(0, Path(path).stem), path)
-        patch.setattr(f"qd4v_tools.demo.{name}", path)
+        if name != "CONVNEXT":
+            patch.setattr(f"qd4v_tools.demo.{name}", path)
         for task in ("pixels", "det"):
             patch.setattr(f"qd4v_dense.{task}.task.presets.{name}", path)
     patch.setattr("qd4v_dense.pixels.task.presets.DINOV2_B", paths[0])

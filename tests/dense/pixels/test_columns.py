@@ -23,7 +23,7 @@ def test_each_heads_columns_are_the_maps_that_it_will_be_given(method, shared, b
     assert cell.shape[1] == columns.width
 
     joined = fuser.join(pyramids, levels)
-    assert [x.shape[1] for x in joined] == fuser.joint_channels(levels)
+    assert [x.shape[1] for x in joined] == [x.channels for x in fuser.joint_levels(levels)]
     for head, maps in zip(columns.heads, [*pyramids.values(), joined], strict=True):
         read = [torch.stack([cell[:, part] for part in level]).mean(dim=0) for level in head]
         torch.testing.assert_close(read, [maps[0], maps[2], maps[3]])
