@@ -120,7 +120,7 @@ def own_voc(voc, tmp_path):
 @pytest.fixture(scope="session")
 def det_run(tmp_path_factory, voc, backbone):
     run = tmp_path_factory.mktemp("det") / "run"
-    options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 60, "SOLVER.BASE_LR": 0.003}
+    options = {**QUICK_DETECTOR, "SOLVER.MAX_ITER": 110, "SOLVER.BASE_LR": 0.003}
     options["MODEL.FPN.NORM"] = "GN"  # a random backbone's maps are faint
     train_det(
         "boxes_qd.yaml",

@@ -18,6 +18,7 @@ import qd4v
 from qd4v_core.models import windows
 from qd4v_core.models.loading import load_extractor
 from qd4v_core.pipeline import training
+from qd4v_dense.pixels.task.branches import keep_branches
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.report import best_of_each_size
 from qd4v_dense.pixels.task.store import load_segmenter
@@ -122,6 +123,23 @@ def test_pruning_keeps_the_scores_and_drops_the_weights(default_run, tmp_path):
     assert [len(row["branches"]) for row in best_of_each_size(rows)] == [1, 2, 3][: len(singles)]
     assert best_of_each_size(rows)[0]["branches"] == one["branches"]
     assert max(singles) < rows[-1]["flops"] < sum(singles)
+
+
+def test_a_decoder_alone_is_kept_by_pruning_or_is_fitted_in_folds(default_run, scenes, tmp_path):
+    whole = load_segmenter(default_run)
+    (index,) = whole.model.convolutional
+    (tmp_path / "one").mkdir()
+    subset = {"branches": [whole.model.fuser.names[index]], "weights": [1.0]}
+    kept = keep_branches(whole, subset)
+    kept.record["fit"]["subsets"] = []
+    save_segmenter(kept, tmp_path / "one")
+    alone = qd4v.evaluate(tmp_path / "one")
+    assert alone["fused"] == pytest.approx(metrics_of(default_run)["members"][index], abs=0.01)
+    options = {**QUICK, "model.backbone.twice": "baseline", "model.backbone.branches": [0]}
+    flags = {"data": scenes, "preset": "fast", "folds": 2, "cfg_options": options}
+    again = qd4v.train_seg(work_dir=tmp_path / "again", **flags)
+    assert [x.endswith("(decoder)") for x in (*alone["sources"], *again["sources"])] == [True] * 2
+    assert again["fused"] > 20
 
 
 def test_onnx_agrees_at_any_size_and_in_windows(default_run, scenes, tmp_path, monkeypatch):

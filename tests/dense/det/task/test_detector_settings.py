@@ -62,7 +62,7 @@ def test_every_config_is_frozen_and_a_variant_is_a_copy(det_run, voc, backbone):
         with pytest.raises(AttributeError, match="immutable"):
             cfg.QD4V.TILES.SIDE = 1
     assert settings.cfg.dump() == before
-    assert (stored.cfg.SOLVER.MAX_ITER, stored.cfg.QD4V.BRANCHES) == (60, "all")
+    assert (stored.cfg.SOLVER.MAX_ITER, stored.cfg.QD4V.BRANCHES) == (110, "all")
 
 
 @pytest.mark.parametrize("in_file", ["BACKBONE: old", "BACKBONES: [old, older]"])
