@@ -149,9 +149,9 @@ def test_a_finished_run_can_go_on_but_not_with_other_settings(det_run, tmp_path,
     run = shutil.copytree(det_run, tmp_path / "run")
     again = ["train-det", "--work-dir", str(run), "--resume"]
     assert "SEED was 0" in refused(*again, "--seed", 1)
-    assert main([*again, "SOLVER.MAX_ITER", "62", "TEST.EVAL_PERIOD", "61"]) == 0
-    assert metrics_of(run)["fit"]["iterations"] == 62
-    assert "Iteration 61: held-out AP" in (run / "log.txt").read_text()
+    assert main([*again, "SOLVER.MAX_ITER", "112", "TEST.EVAL_PERIOD", "111"]) == 0
+    assert metrics_of(run)["fit"]["iterations"] == 112
+    assert "Iteration 111: held-out AP" in (run / "log.txt").read_text()
 
 
 @pytest.mark.slow
