@@ -52,6 +52,12 @@ def pairs_of(root: Path, name: str, split: str) -> Pairs:
     return [(image, masks / f"{image.stem}.png") for image in sorted(images.iterdir())]
 
 
+def read_pair(pair: tuple[Path, Path], classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """RGB, and a mask in which 255 is ignored."""
+    image, mask = np.array(Image.open(pair[0]).convert("RGB")), np.array(Image.open(pair[1]))
+    return image, np.where(mask < classes, mask, 255).astype(np.uint8)
+
+
 def lay_out(splits: dict[str, Pairs], classes: int, target: Path) -> None:
     """Links, so that a run can find no image but those that it is meant to."""
     shutil.rmtree(target, ignore_errors=True)

@@ -8,4 +8,4 @@ model = dict(
     decode_head=dict(_delete_=True, type="QDDetailHead"),
     fusion=dict(price=0.3),
 )
-train_cfg = dict(max_locations=150_000, memory_gb=5.5)
+train_cfg = dict(max_locations=150_000)

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grad
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
@@ -54,12 +55,16 @@ class StandIn(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 save(*args, **kwargs)
 
-        self.waits = []
+        def by_apparent_device(lists):
+            return {(own[0][0][0].device, key[1]): own for key, own in group(lists).items()}
+
+        self.waits, group = [], clip_grad._group_tensors_by_device_and_dtype
         start, save, self.patches = torch.autocast.__init__, torch.save, ExitStack()
         for patch in (
             mock.patch.object(devices, "KINDS", (*devices.KINDS, "meta")),
             mock.patch.object(torch.autocast, "__init__", on_the_cpu),
             mock.patch.object(torch, "save", with_values),
+            mock.patch.object(clip_grad, "_group_tensors_by_device_and_dtype", by_apparent_device),
             mock.patch(_FUSED_DEVICES, lambda: ["cpu", "meta"]),
         ):
             self.patches.enter_context(patch)

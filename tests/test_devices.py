@@ -32,7 +32,7 @@ from qd4v_dense.boxes.fusion import fuse_boxes
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.pixels.backbone import BackboneSettings
 from qd4v_dense.pixels.columns import Columns
-from qd4v_dense.pixels.decoders import Detail, Linear, Pyramid
+from qd4v_dense.pixels.decoders import Conv, Detail, Linear
 from qd4v_dense.pixels.detail_fitting import _Learner
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
@@ -228,11 +228,11 @@ class Agreement:
             crops.Targets(Path(folder.name), 3, True),
             torch.rand(3, 70, 90, generator=random),
         )
-        targets.add((255 * image).byte(), image.softmax(dim=0), None)
-        start = tiny_segmenter(Pyramid(), 0, output_stride=32, frozen_stages=-1, norm_eval=False)
+        targets.add((255 * image).byte(), image.softmax(dim=0), image[:, ::14, ::14], None)
+        start = tiny_segmenter(Conv(), 0, output_stride=32, frozen_stages=-1, norm_eval=False)
 
         def work(device):
-            trainer = Trainer(copy.deepcopy(start).to(device), Schedule(steps=3))
+            trainer = Trainer(copy.deepcopy(start).to(device), Schedule(steps=3), 3)
             steps = trainer.steps_from(0, targets)
             first = next(steps)
             with self.never_waiting(device):

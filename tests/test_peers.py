@@ -1,6 +1,5 @@
 """The benchmark of score against time. Its peers take a fixed number of steps here."""
 
-import math
 from argparse import Namespace
 
 import detectors
@@ -8,8 +7,7 @@ import machine
 import pytest
 import timm
 import torch
-from peers import curves, faster_rcnn, plan, unet
-from peers.budgets import choose_lr
+from peers import curves, faster_rcnn, fine_tuned, plan, trees
 from samples import ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
@@ -17,46 +15,34 @@ from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize(
-    ("best", "chosen", "trials"), [(1e-3, 1e-3, 3), (3e-3, 3e-3, 4), (1e-4, 1e-4, 5), (1, 0.03, 5)]
-)
-def test_the_search_goes_on_while_an_end_is_the_best(best, chosen, trials):
-    tried = []
-    assert choose_lr(lambda lr: tried.append(lr) or -abs(math.log(lr / best)), 1e-3) == chosen
-    assert len(tried) == trials
-
-
-def test_the_peers_rate_is_chosen_on_val_and_a_second_run_measures_nothing(tmp_path, monkeypatch):
+def test_each_peer_gets_twice_our_time_and_a_second_run_measures_nothing(tmp_path, monkeypatch):
     calls = []
 
-    def peer(lr, _, split):
-        calls.append((lr, split))
-        return {"score": 50 - abs(math.log(lr / 3e-3)) if split == "val" else 1 / lr, "steps": 9}
+    def peer(_, name, kind, learnt, split):
+        calls.append((kind, learnt, split))
+        return lambda lr, *_: {"score": 1 / lr, "steps": 9}
 
     monkeypatch.setattr(plan, "run_ours", lambda *_: {"score": 70, "seconds": 60})
-    monkeypatch.setattr(plan, "_unet", lambda *_: (peer, 1e-3))
+    monkeypatch.setattr(plan, "_segmenter", peer)
+    args = Namespace(results=tmp_path / "new", skip=["best", "U-Net"], device="cpu")
     for _ in range(2):
-        plan.measure_set(Namespace(results=tmp_path / "new", skip=["best"]), "dubai")
-    assert calls[4:] == [(3e-3, "test")] * 3
+        plan.measure_set(args, "dubai")
+    assert calls == [(x, ["train", "val"], "test") for x in ("DINOv2-S with DPT", "Boosted trees")]
     results = curves.read_results(tmp_path / "new")
     drawn = curves.curves_of("dubai", results["dubai"]["points"])
-    assert [x["seconds"] for x in drawn["Fine-tuned U-Net"]] == [20, 60, 180]
+    assert [x["seconds"] for x in drawn["Boosted trees"]] == [120]
     assert [x["preset"] for x in drawn["QD4V"]] == ["fast", "default"]
     curves.draw(results, tmp_path / "plot.png")
     lines = curves.table(results).splitlines()
-    assert "| U-Net, three times that | **333.3** in 3.0 min | 333.3 |" in lines
-    assert not any("`best`" in line for line in lines)
+    assert "| Boosted trees, twice the time | **10.0** in 2.0 min | 10.0 |" in lines
+    assert not any("`best`" in line or "U-Net" in line for line in lines)
+
+    calls.clear()
+    plan.try_rates(Namespace(**vars(args), try_lr=[0.1], seconds=1), "dubai")
+    assert [call[1:] for call in calls] == [(["train"], "val")] * 2
 
     monkeypatch.setattr(plan, "describe_machine", lambda: "another")
     assert plan.Points(tmp_path / "new/dubai.json").stored["points"] == {}
-
-
-@pytest.mark.parametrize(("default", "trial"), [(60, 60), (300, 240), (1500, 500)])
-def test_a_trial_is_a_third_of_our_time_unless_that_is_short(default, trial, tmp_path, monkeypatch):
-    monkeypatch.setattr(plan, "run_ours", lambda *_: {"score": 70, "seconds": default})
-    monkeypatch.setattr(plan, "_faster_rcnn", lambda *_: (lambda *_: {"score": 1}, 1e-3))
-    plan.measure_set(Namespace(results=tmp_path, skip=[]), "bccd")
-    assert curves.read_results(tmp_path)["bccd"]["points"]["val, lr 0.001"]["seconds"] == trial
 
 
 def test_a_processor_with_bfloat16_is_another_machine(monkeypatch):
@@ -81,14 +67,30 @@ def test_the_stock_detectors_backbone_is_timms():
     )
 
 
-@pytest.mark.slow
-def test_the_unet_learns(scenes, monkeypatch):
-    monkeypatch.setattr(unet, "_CROP", 64)
-    train, val = (
+def train_and_val(scenes):
+    return (
         [(x, scenes / f"masks/{split}/{x.stem}.png") for x in (scenes / "images" / split).iterdir()]
         for split in ("train", "val")
     )
-    assert unet.fit_and_score(train, val, 6, 3e-3, [i / 40 for i in range(40)], CPU)["score"] > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", [fine_tuned.UNet, fine_tuned.DinoDPT])
+def test_a_fine_tuned_peer_learns(scenes, network, monkeypatch):
+    monkeypatch.setattr(network, "crop", 2 * network.divisor)
+    gone = [i / 40 for i in range(40)]
+    found = fine_tuned.fit_and_score(network, *train_and_val(scenes), 6, 3e-3, gone, CPU)
+    assert found["score"] > 30
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("most_predicted", [10**7, 10**4])
+def test_the_trees_learn_until_their_time_is_up(scenes, most_predicted, monkeypatch):
+    monkeypatch.setattr(trees, "_PIXELS", 4000)
+    monkeypatch.setattr(trees, "_MOST_PREDICTED", most_predicted)
+    found = trees.fit_and_score(*train_and_val(scenes), 6, 0.3, [0] * 20, CPU)
+    assert found["steps"] == 20
+    assert found["score"] > 30
 
 
 @pytest.mark.slow

@@ -51,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--unlabelled", metavar="DIR", help="more images to learn from")
     parser.common(
         "--backbone",
-        help="the small network to start from; default: resnet18.a1_in1k, or the best member of "
-        "a pre-trained ensemble with linear heads",
+        help="the small network to start from; default: convnext_pico.d1_in1k, or the best member "
+        "of a pre-trained ensemble with linear heads",
     )
     parser.add_argument(
         "--no-flip",
@@ -60,7 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         action="store_false",
         help="mirror no image; classes such as 'left hand' are never mirrored",
     )
-    parser.add_argument("--steps", type=int, help="default: 800, or for a member 600")
+    parser.add_argument(
+        "--steps", type=int, help="default: 800 to 3000, by the data's size, or for a member 600"
+    )
     parser.add_argument(
         "--lr", type=float, help="the learning rate; default: 0.003, or for a member 0.004"
     )

@@ -19,14 +19,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python benchmarks/peers", description=__doc__)
     parser.add_argument("--data", type=Path, help="holds the data sets; without it, only draw")
     parser.add_argument("--sets", nargs="+", choices=plan.TASKS, default=list(plan.TASKS))
-    parser.add_argument("--skip", nargs="+", choices=("fast", "best", "probe"), default=[])
+    methods = ["fast", "best", *plan.SEGMENTATION.peers, *plan.DETECTION.peers]
+    parser.add_argument("--skip", nargs="+", choices=methods, default=[])
+    parser.add_argument("--try-lr", nargs="+", type=float, help="only score the peers on val")
+    parser.add_argument("--seconds", type=float, default=60, help="for each of those trials")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--out", type=Path, default=Path("runs/suite"), help="for our runs")
     parser.add_argument("--results", type=Path, default=BENCHMARKS / "results" / "peers")
     parser.add_argument("--page", type=Path, default=BENCHMARKS.parent / "docs" / "results.md")
     args = parser.parse_args()
     for name in args.sets if args.data else ():
-        plan.measure_set(args, name)
+        (plan.try_rates if args.try_lr else plan.measure_set)(args, name)
+    if args.try_lr:
+        return
     if not (results := curves.read_results(args.results)):
         parser.error(f"{args.results} holds no results. Pass --data.")
     curves.draw(results, args.page.parent / "figures" / "peers.png")

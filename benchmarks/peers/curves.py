@@ -9,22 +9,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from pages import markdown_table
 
-from peers.plan import DETECTION, SEGMENTATION, TASKS, Task
+from peers.plan import DETECTION, SEGMENTATION, TASKS, Task, point_of
 
 _PRESETS = ("fast", "default", "best")
 _COLUMNS = 4
 _STYLES = {
     "QD4V": "C0o-",
-    "Fine-tuned U-Net": "C1s--",
-    "Linear probe on DINOv2": "C2^",
-    "Fine-tuned Faster R-CNN": "C3D--",
+    "U-Net": "C1s",
+    "DINOv2-S with DPT": "C2^",
+    "Boosted trees": "C4v",
+    "Faster R-CNN": "C3D--",
 }
-_TIMES = {1 / 3: "a third of the default's time", 1: "the default's time", 3: "three times that"}
+_TIMES = {1 / 3: "a third of the default's time", 1: "the default's time", 2: "twice the time"}
 _OF_THE_DEFAULT = {
     "gain": "The default's gain over its heaviest member",
     "AP50": "The default's AP50",
     "mosaic_AP": "The default's AP on 4x4 mosaics, in tiles",
-    "over_passes": "The default's time over [its bare passes](speed.md#a-whole-command)",
     "peak_gb": "The default's peak memory, GB",
 }
 
@@ -35,13 +35,10 @@ def read_results(folder: Path) -> dict[str, Any]:
 
 
 def curves_of(name: str, points: dict[str, Any]) -> dict[str, list[dict[str, Any]]]:
-    """Each method's points, from the quickest. The peer's trials on val are not among them."""
-    peer = TASKS[name].peer
-    found = {
-        "QD4V": [{**points[x], "preset": x} for x in _PRESETS if x in points],
-        f"Fine-tuned {peer}": [x for key, x in points.items() if key.startswith(peer)],
-        "Linear probe on DINOv2": [points[x] for x in ["probe"] if x in points],
-    }
+    """Each method's points, from the quickest."""
+    found = {"QD4V": [{**points[x], "preset": x} for x in _PRESETS if x in points]}
+    for peer in TASKS[name].peers:
+        found[peer] = [x for key, x in points.items() if key.startswith(peer)]
     return {label: sorted(own, key=lambda x: x["seconds"]) for label, own in found.items() if own}
 
 
@@ -61,15 +58,16 @@ def draw(results: dict[str, Any], path: Path) -> None:
             for point, at in zip(own, places, strict=True):
                 above: Any = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(point.get("preset", ""), at, fontsize=8, **above)
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path)
 
 
 def _table_of(task: Task, results: dict[str, Any]) -> str:
     """A column for each set that is measured, and their mean."""
     sets = {name: results[name]["points"] for name in task.sets if name in results}
-    labels = {x: f"QD4V, `{x}`" for x in _PRESETS} | {"probe": "Linear probe on DINOv2"}
-    labels |= {task.point(x): f"{task.peer}, {_TIMES[x]}" for x in sorted(task.budgets)}
+    labels = {x: f"QD4V, `{x}`" for x in _PRESETS}
+    for peer in task.peers:
+        labels |= {point_of(peer, x): f"{peer}, {_TIMES[x]}" for x in sorted(task.budgets)}
     rows = []
 
     def add(label: str, point: str, key: str, form: str, mean: bool = False) -> None:
@@ -80,8 +78,8 @@ def _table_of(task: Task, results: dict[str, Any]) -> str:
 
     for point, label in labels.items():
         add(label, point, "score", "**{:.1f}** in {minutes:.1f} min", mean=True)
-    add(f"The {task.peer}'s learning rate", task.point(1), "lr", "{:g}")
-    add("Its steps in the default's time", task.point(1), "steps", "{:.0f}")
+    for peer in task.peers:
+        add(f"Steps: {peer}", point_of(peer, max(task.budgets)), "steps", "{:.0f}")
     for key, label in _OF_THE_DEFAULT.items():
         add(label, "default", key, "{:.1f}", mean=True)
     return markdown_table([f"Test {task.metric}", *sets, "Mean"], rows)

@@ -24,7 +24,6 @@ from torch import Tensor
 from qd4v_core.models.defaults import RESNET
 from qd4v_dense.data.boxes.records import GroundTruth
 
-USUAL_LR = 0.003  # about the COCO configs' 0.02, for an eighth of their batch
 _WARM_UP, _DROPS = 0.1, (2 / 3, 8 / 9)  # as fractions of the time
 _RENAMED = {
     r"^(conv1|bn1)": r"stem.\1",

@@ -36,7 +36,7 @@ test_dataloader = val_dataloader
 val_evaluator = dict(type="QDMetric")
 test_evaluator = val_evaluator
 
-train_cfg = dict(type="QDSolverLoop", memory_gb=4.0, max_locations=200_000, l2="auto", refit=True)
+train_cfg = dict(type="QDSolverLoop", max_locations=200_000, l2="auto", refit=True)
 val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
 

@@ -5,10 +5,13 @@ Anyone may download their weights without an account, under the Apache License 2
 
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 DINOV2_B = "vit_base_patch14_dinov2.lvd142m"
+DINOV2_L = "vit_large_patch14_dinov2.lvd142m"
 CONVNEXT = "convnext_tiny.fb_in1k"
 RESNET = "resnet18.a1_in1k"
+SAM2 = "hf-hub:facebook/sam2.1-hiera-tiny"
+STUDENT = "convnext_pico.d1_in1k"
 
 # A segmenter on these networks loses under 0.2 mIoU by int8, as benchmarks/int8.py measures.
-TAKE_INT8 = (DINOV2, DINOV2_B, "facebook/dinov2-small")
+TAKE_INT8 = (DINOV2, DINOV2_B, DINOV2_L, "facebook/dinov2-small")
 
 PRESETS = ("fast", "default", "best")  # how much time a task's default members are given

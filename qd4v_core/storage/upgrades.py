@@ -196,7 +196,10 @@ def upgraded_export(metadata: dict[str, Any], outputs: list[str]) -> dict[str, A
 
 def _upgraded_identity(identity: Mapping[str, Any]) -> dict[str, Any]:
     """Beside settings, it has phrases such as "the pictures' digest"."""
-    return {key.replace("picture", "image"): x for key, x in upgraded_config(identity).items()}
+    found = {key.replace("picture", "image"): x for key, x in upgraded_config(identity).items()}
+    if "the teacher's checksum" in found and found.get("--backbone"):  # a small student's
+        found.setdefault("the decoder", "QDPyramidHead")
+    return found
 
 
 def _renamed(stored: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

@@ -150,7 +150,7 @@ class Conv(OwnHead):
 
 @dataclass(frozen=True)
 class Pyramid(OwnHead):
-    """The small student's: a light decoder over four maps and the image."""
+    """A light decoder over four maps and the image."""
 
     stride: Literal[1, 2] = 2
 

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from PIL import Image
 from samples import DEVICES, assert_same_state
 from seg_samples import metrics_of, state_of
 
-from qd4v_dense.pixels.student import crops
+from qd4v_core.storage.checkpoints import last_checkpoint
+from qd4v_dense.pixels.student import crops, distilling, small
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.store import load_segmenter
+from qd4v_dense.pixels.tiles import Windows
 from qd4v_tools.distill import distill
 from qd4v_tools.evaluate import evaluate
 from qd4v_tools.prune import prune
@@ -88,17 +91,49 @@ def test_a_stopped_small_student_goes_on_exactly(teacher, backbone, tmp_path, mo
     taught = distill(teacher, work_dir=tmp_path / "whole", **flags)["fit"]["distilled"]
     assert (taught["images"], taught["labelled"]) == (16 + 5 + 3, 16 + 5)
 
+    stop_after_two_steps(teacher, tmp_path / "run", flags, monkeypatch)
+    distill(teacher, work_dir=tmp_path / "run", resume=True, **flags)
+    assert "Resuming after step 2" in (tmp_path / "run/log.txt").read_text()
+    assert_same_state(state_of(tmp_path / "run"), state_of(tmp_path / "whole"))
+
+
+def stop_after_two_steps(teacher, run, flags, monkeypatch):
     def stop(loss, step):
         if step == 4:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("qd4v_dense.pixels.student.distilling._SAVE_SECONDS", 0)
-        patch.setattr("qd4v_dense.pixels.student.distilling.require_finite", stop)
-        distill(teacher, work_dir=tmp_path / "run", **flags)
-    distill(teacher, work_dir=tmp_path / "run", resume=True, **flags)
-    assert "Resuming after step 2" in (tmp_path / "run/log.txt").read_text()
-    assert_same_state(state_of(tmp_path / "run"), state_of(tmp_path / "whole"))
+        patch.setattr(distilling, "_SAVE_SECONDS", 0)
+        patch.setattr(distilling, "require_finite", stop)
+        distill(teacher, work_dir=run, **flags)
+
+
+def test_a_student_that_began_with_a_pyramid_head_goes_on_with_it(
+    teacher, backbone, tmp_path, monkeypatch
+):
+    flags = {"backbone": backbone, "steps": 5, "device": "cpu"}
+    monkeypatch.setattr(crops, "SIDE", 64)
+    with monkeypatch.context() as patch:
+        patch.setattr(distilling, "_DECODER", "QDPyramidHead")
+        stop_after_two_steps(teacher, tmp_path, flags, monkeypatch)
+    stored = torch.load(path := last_checkpoint(tmp_path))
+    assert stored.keys() == {"state_dict", "optimizer", "step", "qd4v"}
+    del stored["qd4v"]["identity"]["the decoder"]  # which 0.1.0 did not store
+    torch.save(stored, path)
+    metrics = distill(teacher, work_dir=tmp_path, resume=True, **flags)
+    assert "Resuming after step 2" in (tmp_path / "log.txt").read_text()
+    assert load_segmenter(tmp_path).cfg["model"]["decode_head"]["type"] == "QDPyramidHead"
+    assert distill(teacher, work_dir=tmp_path, resume=True, **flags)["scores"] == metrics["scores"]
+
+
+def test_a_teacher_that_reads_in_windows_gives_features_of_the_whole_image(teacher, tmp_path):
+    image = min(Path(load_segmenter(teacher).cfg["dataset"]["root"], "images/train").iterdir())
+    found = []
+    for windows in (None, Windows((32, 32), (32, 32))):
+        (own := load_segmenter(teacher)).model.windows = windows
+        small.targets_of(own, {image: None}, tmp_path, flip=False)
+        found.append((tmp_path / "0-features").read_bytes())
+    assert found[0] == found[1]
 
 
 WITHOUT_FRAMEWORKS = """
@@ -131,7 +166,7 @@ def test_a_teacher_with_stock_heads_teaches_both_students(scenes, backbone, tmp_
     options = {"model.decode_head": head, "train_cfg.max_iters": 2}
     run = tmp_path / "teacher"
     train_seg("folder_qd_sgd.py", data=scenes, backbone=backbone, work_dir=run, cfg_options=options)
-    for name, start, kind in (("member", None, "FCNHead"), ("small", backbone, "QDPyramidHead")):
+    for name, start, kind in (("member", None, "FCNHead"), ("small", backbone, "QDConvHead")):
         metrics = distill(run, work_dir=tmp_path / name, backbone=start, steps=2)
         assert load_segmenter(tmp_path / name).cfg["model"]["decode_head"]["type"] == kind
         assert evaluate(tmp_path / name)["scores"] == metrics["scores"]

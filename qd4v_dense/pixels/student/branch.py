@@ -75,6 +75,7 @@ class Distiller:
         members = torch.nn.ModuleList([trained.requires_grad_(True)])
         self.trained = Updates(members, input_whiteners(trained, look), 0, torch.Generator())
         self.optimiser = torch.optim.Adam(self.trained.parameters(), betas=(0.9, 0.99))
+        self.optimisers = {"optimizer": self.optimiser}
 
     def steps_from(self, first: int) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""

@@ -5,7 +5,7 @@ import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from qd4v_core.data.selection import find_splits
 from qd4v_core.data.sides import has_sides
 from qd4v_core.data.split_records import BY_CONTENT, read_splits
 from qd4v_core.errors import InputError
-from qd4v_core.models.defaults import RESNET
+from qd4v_core.models.defaults import RESNET, STUDENT
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.pipeline.deriving import finish, write_splits
 from qd4v_core.pipeline.evaluation import choose_unseen
@@ -36,16 +36,17 @@ from qd4v_core.storage.checkpoints import Checkpoints, Keeper, last_checkpoint, 
 from qd4v_core.storage.tensor_files import checksum, load_strictly
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.pixels.student import branch, small
-from qd4v_dense.pixels.student.training import Schedule, Trainer
+from qd4v_dense.pixels.student.training import Schedule, Trainer, steps_for
 from qd4v_dense.pixels.task.data import Masks
 from qd4v_dense.pixels.task.segmentation import Segmentation
-from qd4v_dense.pixels.task.store import Configured, load_segmenter
+from qd4v_dense.pixels.task.store import Configured, load_segmenter, read_segmenter
 
 _SAVE_SECONDS = 120
+_DECODER = "QDConvHead"
 _LOOK_EVERY = 25  # steps, on a GPU, where reading the loss waits for all the queued work
 
-# A checkpoint holds its `trained` and its `optimiser`. Its `steps_from` yields each step's loss, at
-# a moment when those can be saved.
+# A checkpoint holds its `trained` and its `optimisers`. Its `steps_from` yields each step's loss,
+# at a moment when those can be saved.
 Distiller = Trainer | branch.Distiller
 
 
@@ -71,8 +72,11 @@ def distill_segmenter(
         work_dir, "distill", overwrite=overwrite, resume=resume, inputs=[run / runs.MODEL]
     )
     require_apart(work_dir, [data or teacher.cfg["dataset"]["root"], unlabelled], resume)
+    # A stored student with another head goes on with the defaults that it began with.
+    decoder = _stored_identity(work_dir).get("the decoder", _DECODER) if resume else _DECODER
     if is_small:
-        student = small.new_student(teacher, backbone or RESNET, schedule.seed)
+        start = backbone or (STUDENT if decoder == _DECODER else RESNET)
+        student = small.new_student(teacher, start, decoder, schedule.seed)
     else:
         student = branch.best_branch(teacher, run)
     unseen = choose_unseen(task, student, run, data, {}, needed=False)
@@ -80,12 +84,15 @@ def distill_segmenter(
     masks: Masks = unseen.examined.data
     pairs = [pair for split in masks.splits.values() for pair in split]
     images = _images(masks, pairs, unseen.chosen.items, unlabelled)
+    if is_small and decoder == _DECODER and "steps" not in given:
+        schedule = replace(schedule, steps=steps_for([seen.size for seen in images]))
     by_image = {pair.image: pair for pair in pairs} if is_small else {}
     labels_of = {seen.path: by_image.get(seen.path) for seen in images}
     labelled = [pair for pair in labels_of.values() if pair is not None]
     identity = {
         **{f"--{name}": value for name, value in asdict(schedule).items()},
         "--backbone": student.model.backbone.spec.origin if is_small else None,
+        "the decoder": decoder,
         "the teacher's checksum": checksum(teacher.model.state_dict(), {}),
         "the images' digest": fingerprint(x.digest for x in images)[:16],
         "the labels' digest": _digest_of_labels(teacher, labelled),
@@ -95,7 +102,7 @@ def distill_segmenter(
     teacher.model.to(device)
     model = student.model.to(device)
     distiller = (
-        Trainer(model, schedule)
+        Trainer(model, schedule, small.taught_level(teacher.model).channels)
         if is_small
         else branch.Distiller(teacher, model, labels_of, schedule)
     )
@@ -181,12 +188,21 @@ def _digest_of_labels(teacher: Configured, pairs: list[Pair]) -> str:
     )[:16]
 
 
+def _stored_identity(work_dir: Path) -> Mapping[str, Any]:
+    if (path := last_checkpoint(work_dir)) is not None:
+        return read_checkpoint(path, "distill")["qd4v"]["identity"]
+    if (work_dir / runs.MODEL).is_file():
+        return read_segmenter(work_dir / runs.MODEL).header["record"].get("identity", {})
+    return {}
+
+
 def _resume(work_dir: Path, distiller: Distiller, identity: Mapping[str, Any]) -> int:
     if (path := last_checkpoint(work_dir)) is not None:
         stored = read_checkpoint(path, "distill")
         runs.require_same(work_dir, stored["qd4v"]["identity"], identity, ["--lr"])
         load_strictly(distiller.trained, stored["state_dict"], path)
-        distiller.optimiser.load_state_dict(stored["optimizer"])
+        for name, optimiser in distiller.optimisers.items():
+            optimiser.load_state_dict(stored[name])
         return stored["step"]
     if not (work_dir / runs.MODEL).is_file():
         return 0
@@ -208,7 +224,7 @@ def _teach(distiller: Distiller, steps: Iterator[Tensor], done: int, keeper: Kee
             if stop.poll(processes) or keeper.is_due(_SAVE_SECONDS):
                 state = {
                     "state_dict": distiller.trained.state_dict(),
-                    "optimizer": distiller.optimiser.state_dict(),
+                    **{name: own.state_dict() for name, own in distiller.optimisers.items()},
                     "step": step,
                 }
                 keeper.save(f"step_{step}.pth", state)

@@ -1,4 +1,4 @@
-"""The student's decoder."""
+"""The decoder of the small students that version 0.1.0 stored."""
 
 from collections.abc import Sequence
 

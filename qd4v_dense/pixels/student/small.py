@@ -1,7 +1,9 @@
 """Builds the small student as a segmenter, and has the teacher give its targets."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from qd4v_core.data.decoding.images import read_image
 from qd4v_core.devices import seed_torch
 from qd4v_core.errors import InputError
+from qd4v_core.models.features import Level, Maps
 from qd4v_core.models.loading import absolute_sources
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.progress import progress
@@ -18,7 +21,7 @@ from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.pixels.conv_head import ConvHead
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.passes import fit_fusion
-from qd4v_dense.pixels.segmenter import Segmenter
+from qd4v_dense.pixels.segmenter import ANEW, Segmenter
 from qd4v_dense.pixels.student.crops import Targets
 from qd4v_dense.pixels.student.head import PyramidHead
 from qd4v_dense.pixels.task.config_files import copied
@@ -28,7 +31,7 @@ from qd4v_dense.pixels.task.store import Configured, build_model
 from qd4v_dense.pixels.tiles import sliding_windows
 
 
-def new_student(teacher: Configured, backbone: str, seed: int) -> Configured:
+def new_student(teacher: Configured, backbone: str, head_type: str, seed: int) -> Configured:
     """It reads images as its teacher does, and predicts every pixel if that does."""
     head = teacher.model.decoders[0].layers
     stride = min(2, head.stride) if isinstance(head, DetailHead | ConvHead | PyramidHead) else 2
@@ -45,7 +48,7 @@ def new_student(teacher: Configured, backbone: str, seed: int) -> Configured:
             "frozen_stages": -1,
             "norm_eval": False,
         },
-        "decode_head": {"type": "QDPyramidHead", "num_classes": classes, "stride": stride},
+        "decode_head": {"type": head_type, "num_classes": classes, "stride": stride},
         "fusion": {"method": "equal"},
     }
     seed_torch(seed)
@@ -54,6 +57,12 @@ def new_student(teacher: Configured, backbone: str, seed: int) -> Configured:
         raise InputError(f"{backbone} is a ViT, and a student is not. Name a ResNet or a ConvNeXt.")
     fit = {"method": "distilled", "fine_tuned": True, "own_weights": [], "subsets": []}
     return Configured(model, cfg, {**teacher.record, "fit": fit})
+
+
+def taught_level(teacher: Segmenter) -> Level:
+    """The map that a student learns: the last of the branch that the fusion trusts most."""
+    weights = teacher.fuser.branch_weights()
+    return teacher.backbone.levels[weights.index(max(weights))][3]
 
 
 def calibrate(student: Configured, held_out: Sequence[Pair]) -> None:
@@ -87,9 +96,26 @@ def _add_image(
     if labels is not None:
         fitted = Image.fromarray(labels).resize((width, height), Image.Resampling.NEAREST)
         mask = torch.from_numpy(np.array(fitted)).to(teacher.device)
-    sides = [teacher.tiling.side] * 2
-    for ys, xs in sliding_windows((height, width), sides, sides):
+    sides, name, kept = [teacher.tiling.side] * 2, taught_level(teacher).name, []
+
+    def keeping(*arguments: Any) -> Maps:
+        maps = ANEW(*arguments)
+        kept.append(maps[name])
+        return maps
+
+    for ys, xs in sliding_windows(pixels.shape[1:], sides, sides):
         part = pixels[:, ys, xs]
-        logits = teacher.fused(teacher.normalise(part[None]))[0]
-        chances = logits[:, : part.shape[1], : part.shape[2]].softmax(dim=0)
-        targets.add(part, chances, None if mask is None else mask[ys, xs])
+        inputs = teacher.normalise(part[None])
+        logits = teacher.fused(inputs, keeping)[0]
+        # A teacher that reads in windows of its own has given no map of the whole part.
+        if len(kept) > 1:
+            teacher.extract_feat(inputs, teacher.fuser.needed, keeping)
+        rows, columns = part.shape[1:]
+        height, width = kept[-1].shape[2:]
+        # Less the cells of any padding.
+        height = math.ceil(height * rows / inputs.shape[2])
+        width = math.ceil(width * columns / inputs.shape[3])
+        features = kept[-1][0, :, :height, :width]
+        kept.clear()
+        chances = logits[:, :rows, :columns].softmax(dim=0)
+        targets.add(part, chances, features, None if mask is None else mask[ys, xs])

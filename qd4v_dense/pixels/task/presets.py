@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_core.models.defaults import CONVNEXT, DINOV2, DINOV2_B, RESNET
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, DINOV2_B, DINOV2_L, RESNET, SAM2
 from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.sizing import Sizing
 
@@ -68,11 +68,15 @@ def choose(
     if preset == "fast":
         steps, decoder_steps = 300, 400
     elif preset == "best":
-        steps, decoder_steps = steps * (2 if data.thin else 1), 2 * decoder_steps
+        decoder_steps = 8 * decoder_steps // 5
+    mirrors = data.images <= _FEW_IMAGES or (
+        preset == "best" and data.thin and data.images < _MANY_IMAGES
+    )
     chosen: dict[str, Any] = {
         "model.decode_head.stride": stride,
         "train_cfg.steps": 2 * steps // 5 if data.thin and decoders else steps,
-        "train_cfg.flip": preset == "best" or (preset == "default" and data.images <= _FEW_IMAGES),
+        "train_cfg.flip": mirrors and preset != "fast",
+        "train_cfg.memory_gb": 10.0 if preset == "best" and not (named or data.thin) else 5.5,
     }
     if decoders:
         chosen["model.second_head.stride"] = stride
@@ -84,7 +88,7 @@ def choose(
     return chosen
 
 
-def _members(preset: str, data: Profile) -> tuple[list[str], str]:
+def _members(preset: str, data: Profile) -> tuple[list[str], Any]:
     """The sources, and which of them get a decoder beside their pixel head."""
     area = math.prod(data.size)
 
@@ -95,15 +99,20 @@ def _members(preset: str, data: Profile) -> tuple[list[str], str]:
     def vit(name: str, tokens: float) -> str:
         return at(name, tokens * _PATCH_AREA)
 
+    def convolutional(name: str, least: int) -> str:
+        """It sees an image at its own size, unless that is small."""
+        return at(name, max(area, min(4 * area, least)))
+
     if preset == "fast":
         return [vit(DINOV2, min(600, max(256, area // 324)))], "baseline"
-    # A convolutional member sees an image at its own size, unless that is small.
-    convolutional = at(CONVNEXT, max(area, min(4 * area, 120_000)))
+    convnext = [convolutional(CONVNEXT, 120_000)] if data.images < _MANY_IMAGES else []
     # A larger ViT recognises more, but finds a thin structure no better.
-    name = DINOV2 if data.thin else DINOV2_B
-    tokens = 800 if data.thin else min(1200, max(600, area // 256))
+    if data.thin and preset == "best":
+        return [vit(DINOV2, 1280), *convnext, convolutional(SAM2, 350_000)], "all"
+    if data.thin:
+        return [vit(DINOV2, 800), *convnext], "all" if convnext else "baseline"
+    tokens = min(1200, max(600, area // 256))
     if preset == "best":
-        return [vit(name, 1.6 * tokens), convolutional], "all"
-    if data.images >= _MANY_IMAGES:
-        return [vit(name, tokens)], "baseline"
-    return [vit(name, tokens), convolutional], "all" if data.thin else "baseline"
+        vits = [vit(DINOV2_B, max(900, tokens)), vit(DINOV2_L, 0.75 * tokens)]
+        return [*vits, *convnext], ["baseline", 0]
+    return [vit(DINOV2_B, tokens), *convnext], "baseline"

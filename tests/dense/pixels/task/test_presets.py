@@ -39,6 +39,15 @@ def test_thin_labels_do_not_pay_for_the_larger_vit():
     assert "small" in members("default", thin=0.5)[0][0]
 
 
+@pytest.mark.parametrize(("thin", "added"), [(0, "vit_large"), (0.5, "sam2")])
+@pytest.mark.parametrize("images", [10, 500])
+def test_best_has_the_defaults_networks_and_one_more(thin, added, images):
+    default, best = ({x for x, _ in members(own, images, thin=thin)} for own in ("default", "best"))
+    (more,) = best - default
+    assert default < best
+    assert added in more
+
+
 def test_named_backbones_get_only_a_schedule():
     chosen = choose("default", Profile(50, (400, 400), 0.5), named=True)
     assert not [key for key in chosen if key.startswith("model.backbone")]
