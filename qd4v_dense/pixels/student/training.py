@@ -59,8 +59,8 @@ class Trainer:
     """Of a segmenter with one branch, whose teacher's features are `feature_width` wide. `trained`
     has its backbone, its head and the `Mimic`.
 
-    Muon trains a `ConvHead` and the mimic, and AdamW the rest. A stored student may have another
-    head, and then has no mimic.
+    Muon trains a `ConvHead`, and AdamW the rest. A stored student may have another head, and then
+    has no mimic.
     """
 
     def __init__(self, model: Segmenter, schedule: Schedule, feature_width: int) -> None:
@@ -75,14 +75,14 @@ class Trainer:
                 self.mimic = Mimic(channels, feature_width)
             trained.append(self.mimic.to(model.device))
         trained.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        groups = [{"params": list(part.parameters())} for part in trained[: 1 if self.mimic else 2]]
+        groups = [{"params": list(part.parameters())} for part in (trained[0], trained[-1])]
         fused = fused_steps(model.device)
         adam = torch.optim.AdamW(
             groups, schedule.lr, (0.9, 0.99), weight_decay=_WEIGHT_DECAY, fused=fused
         )
         self.optimisers: dict[str, torch.optim.Optimizer] = {"optimizer": adam}
         if self.mimic:
-            self.optimisers["muon"] = Muon(trained[1:].parameters(), schedule.lr, _MUON_DECAY)
+            self.optimisers["muon"] = Muon(trained[1].parameters(), schedule.lr, _MUON_DECAY)
 
     def steps_from(self, first: int, targets: Targets) -> Iterator[Tensor]:
         """Yields each step's loss, at a moment when the state can be saved."""
@@ -90,7 +90,6 @@ class Trainer:
         weights = (targets.pixels.max() / targets.pixels.clamp(min=1)).clamp(max=1e4) ** _BALANCE
         weights = weights.to(device)
         groups = [group for own in self.optimisers.values() for group in own.param_groups]
-        factors = (_BACKBONE_LR, _MUON_LR if self.mimic else 1)
         self.trained.train()
         stride = self.model.decoders[0].layers.stride
         steps = range(first, schedule.steps)
@@ -99,7 +98,7 @@ class Trainer:
         for step, batch in enumerate(batches if device.type == "cpu" else ahead(batches), first):
             loss = self._loss(Batch(*(send(x, device) for x in batch)), weights)
             loss.backward()
-            for group, factor in zip(groups, factors, strict=True):
+            for group, factor in zip(groups, (_BACKBONE_LR, 1, _MUON_LR), strict=False):
                 group["lr"] = factor * schedule.lr * lr_factor(step, schedule.steps, 0.05)
             for optimiser in self.optimisers.values():
                 optimiser.step()
