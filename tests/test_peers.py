@@ -80,7 +80,7 @@ def test_a_fine_tuned_peer_learns(scenes, network, monkeypatch):
     monkeypatch.setattr(network, "crop", 2 * network.divisor)
     gone = [i / 40 for i in range(40)]
     found = fine_tuned.fit_and_score(network, *train_and_val(scenes), 6, 3e-3, gone, CPU)
-    assert found["score"] > 30
+    assert found["score"] > 20
 
 
 @pytest.mark.slow

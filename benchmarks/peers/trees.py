@@ -104,7 +104,7 @@ def fit_and_score(
     )
     # The sample favoured rare classes, and the best mIoU lies between that and the true shares.
     masks = [read_pair(pair, classes)[1] for pair in train]
-    true = sum(np.bincount(mask.ravel(), minlength=256) for mask in masks)
+    true = np.sum([np.bincount(mask.ravel(), minlength=256) for mask in masks], axis=0)
     prior = (true[trees.classes_] / np.bincount(labels)[trees.classes_]) ** 0.5
 
     images = [read_pair(pair, classes) for pair in scored]

@@ -120,7 +120,7 @@ class Trainer:
 
 def feature_loss(guess: Tensor, batch: Batch) -> Tensor:
     """The mean squared error, with each cell weighted by how much of it lies in its image."""
-    inside = F.adaptive_avg_pool2d(batch.chances.sum(dim=1), list(guess.shape[2:]))
+    inside = F.adaptive_avg_pool2d(batch.chances.sum(dim=1), (guess.shape[2], guess.shape[3]))
     return ((guess - batch.features).square().mean(dim=1) * inside).sum() / inside.sum()
 
 
