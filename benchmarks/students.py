@@ -1,6 +1,7 @@
-"""The default segmenter's small student, against its teacher and against a frozen ResNet-18.
+"""The default segmenter's small student, against its teacher.
 
-It goes on from the runs that ``suite.py --methods default resnet18`` has left in --out.
+It goes on from the runs that ``suite.py --methods default`` has left in --out, and from any student
+that is there.
 """
 
 import argparse
@@ -30,19 +31,16 @@ def score_of(run: Path) -> float:
 
 def student(args: argparse.Namespace, name: str, cell: Path) -> Any:
     runs = {"teacher": cell / "run", "student": cell / "student"}
-    frozen = score_of(cell.with_name(f"{name}-resnet18-all") / "run")
-    result: dict[str, Any] = suite.qd4v(
-        "distill", runs["teacher"], "--work-dir", runs["student"], "--overwrite"
-    )
-    result |= {"frozen": frozen, **{key: score_of(run) for key, run in runs.items()}}
-    gains = [result[key] - frozen for key in runs]
+    if not (runs["student"] / "metrics.json").is_file():
+        suite.qd4v("distill", runs["teacher"], "--work-dir", runs["student"], "--overwrite")
+    result: dict[str, Any] = {key: score_of(run) for key, run in runs.items()}
     models, times = [qd4v.load(run, "cpu") for run in runs.values()], []
     for path in sorted((cell / "data/images/test").iterdir())[:_TIMED]:
         image = np.asarray(read_image(path))
         times.append([seconds(partial(model, image), torch.device("cpu")) for model in models])
     result["milliseconds"] = (1000 * np.median(times, axis=0)).tolist()
     speed = statistics.median(slow / fast for slow, fast in times)
-    return {**result, "fraction_of_gain": gains[1] / gains[0], "times_as_fast": speed}
+    return {**result, "times_as_fast": speed}
 
 
 def int8(folder: str, args: argparse.Namespace, name: str, cell: Path) -> Any:

@@ -62,7 +62,9 @@ class DinoDPT(nn.Module):
         self.head = dpt.DPTSegmentationHead(64, classes, upsampling=14 / 8)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.decoder(*self.encoder(x)))
+        # The library's encoder leaves out the final norm, which DINOv2's own decoders read through.
+        maps = self.encoder.model.get_intermediate_layers(x, [2, 5, 8, 11], True, norm=True)
+        return self.head(self.decoder(list(maps), [None] * 4))
 
 
 def augmentations(crop: int) -> Any:
