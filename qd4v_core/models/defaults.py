@@ -11,7 +11,8 @@ RESNET = "resnet18.a1_in1k"
 SAM2 = "hf-hub:facebook/sam2.1-hiera-tiny"
 STUDENT = "convnext_pico.d1_in1k"
 
-# A segmenter on these networks loses under 0.2 mIoU by int8, as benchmarks/int8.py measures.
+# benchmarks/int8.py measures what a segmenter on DINOv2-S or B loses by int8. DINOv2-L has not been
+# compared in that way: the scores of the preset `best` are with int8.
 TAKE_INT8 = (DINOV2, DINOV2_B, DINOV2_L, "facebook/dinov2-small")
 
 PRESETS = ("fast", "default", "best")  # how much time a task's default members are given
