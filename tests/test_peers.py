@@ -27,7 +27,8 @@ def test_each_peer_gets_twice_our_time_and_a_second_run_measures_nothing(tmp_pat
     args = Namespace(results=tmp_path / "new", skip=["best", "U-Net"], device="cpu")
     for _ in range(2):
         plan.measure_set(args, "dubai")
-    assert calls == [(x, ["train", "val"], "test") for x in ("DINOv2-S with DPT", "Boosted trees")]
+    peers = ("Fine-tuned DINOv2-S", "Boosted trees")
+    assert calls == [(x, ["train", "val"], "test") for x in peers]
     results = curves.read_results(tmp_path / "new")
     drawn = curves.curves_of("dubai", results["dubai"]["points"])
     assert [x["seconds"] for x in drawn["Boosted trees"]] == [120]
@@ -75,12 +76,12 @@ def train_and_val(scenes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", [fine_tuned.UNet, fine_tuned.DinoDPT])
+@pytest.mark.parametrize("network", [fine_tuned.UNet, fine_tuned.DinoSegformer])
 def test_a_fine_tuned_peer_learns(scenes, network, monkeypatch):
-    monkeypatch.setattr(network, "crop", 2 * network.divisor)
+    monkeypatch.setattr(network, "crop", 64 // network.divisor * network.divisor)
     gone = [i / 40 for i in range(40)]
     found = fine_tuned.fit_and_score(network, *train_and_val(scenes), 6, 3e-3, gone, CPU)
-    assert found["score"] > 20
+    assert found["score"] > 30
 
 
 @pytest.mark.slow

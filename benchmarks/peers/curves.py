@@ -16,7 +16,7 @@ _COLUMNS = 4
 _STYLES = {
     "QD4V": "C0o-",
     "U-Net": "C1s",
-    "DINOv2-S with DPT": "C2^",
+    "Fine-tuned DINOv2-S": "C2^",
     "Boosted trees": "C4v",
     "Faster R-CNN": "C3D--",
 }

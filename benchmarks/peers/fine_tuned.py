@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import segmentation_models_pytorch as smp
 import torch
-from segmentation_models_pytorch.decoders.dpt import decoder as dpt
+from segmentation_models_pytorch.decoders.segformer.decoder import SegformerDecoder
 from segmentation_models_pytorch.encoders.timm_vit import TimmViTEncoder
 from suite import Pairs, miou_of, read_pair
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks t
 import albumentations as A
 
 _BATCH, _IGNORED, _WARM_UP = 4, 255, 0.05
+_WIDTH = 128
 
 
 class UNet(nn.Module):
@@ -46,25 +47,22 @@ class UNet(nn.Module):
         return self.head(self.decoder(self.encoder(x)))
 
 
-class DinoDPT(nn.Module):
-    """DINOv2-S under a DPT decoder, with the widths and the encoder's share of the learning rate
-    that UniMatch V2 (Yang et al., 2025) gives it.
-    """
+class DinoSegformer(nn.Module):
+    """DINOv2-S under SegFormer's decoder. DPT's is too deep to learn in a CPU's few steps."""
 
-    crop, divisor, encoder_lr = 252, 28, 1 / 40
+    crop, divisor, encoder_lr = 252, 14, 1 / 500
 
     def __init__(self, classes: int) -> None:
         super().__init__()
         self.encoder = TimmViTEncoder(DINOV2, dynamic_img_size=True)
-        # The decoder resizes by whole factors, so it is told of 16-pixel patches.
-        widths = self.encoder.out_channels
-        self.decoder = dpt.DPTDecoder(widths, [16] * 4, True, "ignore", (48, 96, 192, 384), 64)
-        self.head = dpt.DPTSegmentationHead(64, classes, upsampling=14 / 8)
+        self.decoder = SegformerDecoder([3, *self.encoder.out_channels], 4, _WIDTH)
+        self.head = nn.Conv2d(_WIDTH, classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         # The library's encoder leaves out the final norm, which DINOv2's own decoders read through.
         maps = self.encoder.model.get_intermediate_layers(x, [2, 5, 8, 11], True, norm=True)
-        return self.head(self.decoder(list(maps), [None] * 4))
+        logits = self.head(self.decoder([x, *maps])).float()
+        return F.interpolate(logits, x.shape[2:], mode="bilinear")
 
 
 def augmentations(crop: int) -> Any:
@@ -94,7 +92,7 @@ def _batches(images: list[Any], crop: int) -> Iterator[tuple[np.ndarray, ...]]:
 
 
 def fit_and_score(
-    network: type[UNet | DinoDPT],
+    network: type[UNet | DinoSegformer],
     train: Pairs,
     scored: Pairs,
     classes: int,

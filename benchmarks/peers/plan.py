@@ -38,7 +38,7 @@ SEGMENTATION = Task(
     list(suite.SETS),
     "mIoU",
     ("default", "fast", "best"),
-    {"U-Net": 0.001, "DINOv2-S with DPT": 0.001, "Boosted trees": 0.1},
+    {"U-Net": 0.001, "Fine-tuned DINOv2-S": 0.005, "Boosted trees": 0.1},
     (2,),
 )
 DETECTION = Task(
@@ -125,7 +125,7 @@ def _segmenter(args: Namespace, name: str, peer: str, learnt: list[str], split: 
 
     fits: dict[str, Any] = {
         "U-Net": partial(fine_tuned.fit_and_score, fine_tuned.UNet),
-        "DINOv2-S with DPT": partial(fine_tuned.fit_and_score, fine_tuned.DinoDPT),
+        "Fine-tuned DINOv2-S": partial(fine_tuned.fit_and_score, fine_tuned.DinoSegformer),
         "Boosted trees": trees.fit_and_score,
     }
     train = [pair for x in learnt for pair in suite.pairs_of(args.data, name, x)]

@@ -37,7 +37,7 @@ class ConvFit:
     parts: Sequence[FeatureSamples]
     held_out_logits: Callable[[], dict[int, Tensor]]
 
-    def rounds(self, steps: int, seed: int) -> Iterator[None]:
+    def rounds(self, steps: int, seed: int, dtype: torch.dtype) -> Iterator[None]:
         """Yields once the heads have learnt from the training crops, and again after any refit.
 
         Unlike a pixel head, a decoder goes on from where it was, since its steps are dear.
@@ -52,7 +52,7 @@ class ConvFit:
         first = max(1, round(_TRIAL * steps))
         schedule = [steps] if len(self.parts) == 1 else [first, max(1, steps - first)]
         for count, own in enumerate(schedule, 1):
-            runs = [learner.run(self.parts[:count], own) for learner in learners]
+            runs = [learner.run(self.parts[:count], own, dtype) for learner in learners]
             with bar("Training decoders", len(runs) * own) as shown:
                 advance_together(runs, rows.device, shown.update)
             yield
@@ -85,11 +85,16 @@ class ConvLearner:
             own.mean.copy_(mean[:, None, None])
             own.std.copy_((variance + 0.01 * variance.mean() + 1e-8).sqrt()[:, None, None])
 
-    def run(self, parts: Sequence[FeatureSamples], steps: int) -> Iterator[None]:
-        """Yields after each step. Each crop comes once before any comes again."""
+    def run(
+        self, parts: Sequence[FeatureSamples], steps: int, dtype: torch.dtype = torch.float32
+    ) -> Iterator[None]:
+        """Yields after each step. Each crop comes once before any comes again. The layers compute
+        in `dtype`, and their weights stay in float32.
+        """
         head = self.head.train()
         rows = [row for part in parts for row in part.features]
         optimiser = Muon(head.parameters(), _LR, _WEIGHT_DECAY)
+        half = dtype == torch.bfloat16
         order: list[int] = []
         for step in range(steps):
             while len(order) < BATCH:
@@ -98,7 +103,10 @@ class ConvLearner:
             factor = min((step + 1) / (_WARM_UP * steps), 1 - step / steps)
             optimiser.param_groups[0]["lr"] = _LR * factor
             with torch.enable_grad():
-                _loss(self._logits(batch), self.crops.labels(batch)).backward()
+                # Inside another autocast, its cache would keep the weights of the first step.
+                with torch.autocast(batch.device.type, torch.bfloat16, half, cache_enabled=False):
+                    logits = self._logits(batch)
+                _loss(logits.float(), self.crops.labels(batch)).backward()
             optimiser.step()
             optimiser.zero_grad()
             yield

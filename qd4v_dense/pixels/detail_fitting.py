@@ -68,7 +68,7 @@ def fit_detail_heads(
     learners: dict[int, _Learner] = {}
     if decoders is not None:
         record["decoder_steps"] = settings.decoder_steps
-        decoder_rounds = decoders.rounds(_shortened(settings.decoder_steps, brief), seed)
+        decoder_rounds = decoders.rounds(_shortened(settings.decoder_steps, brief), seed, dtype)
 
     def begin(number: int, parts: Sequence[FeatureSamples]) -> _Learner:
         own = [level[0] for level in columns.heads[number]]

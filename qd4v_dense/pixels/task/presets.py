@@ -64,9 +64,9 @@ def choose(
     """Settings by their dotted keys. Backbones that are `named` get no others beside them."""
     stride = 1 if data.thin or math.prod(data.size) < 50_000 else 2
     steps = 1000 if data.thin else min(1000, 350 + 3 * data.images // 2)
-    decoder_steps = 1000 if data.thin else min(1200, 500 + 2 * data.images)
+    decoder_steps = 900 if data.thin else min(2000, 450 + 4 * data.images)
     if preset == "fast":
-        steps, decoder_steps = 300, 400
+        steps, decoder_steps = 300, 400 if data.thin else min(1100, 300 + 2 * data.images)
     elif preset == "best":
         decoder_steps = 8 * decoder_steps // 5
     mirrors = data.images <= _FEW_IMAGES or (

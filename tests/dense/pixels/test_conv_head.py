@@ -2,10 +2,12 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,6 +84,25 @@ def test_a_crops_labels_lie_on_its_image_and_are_ignored_outside(size, stride):
     assert torch.equal(labels[inside], crops.image(rows)[:, 0][inside].long())
     most = min(SIDE, size[0] // stride) * min(SIDE, size[1] // stride)
     assert int(inside.sum(dim=(1, 2)).max()) == most
+
+
+@torch.no_grad()
+def test_it_learns_as_much_in_bfloat16_also_inside_another_autocast():
+    torch.manual_seed(0)
+    levels = [Level("coarse", 40, 8), IMAGE]
+    maps = [torch.randn(1, 40, 12, 12), torch.randn(1, 3, 96, 96)]
+    mask = F.interpolate(maps[0][:, :3], 96, mode="bilinear")[0].argmax(dim=0)
+    decoder, crops, rows = cropped(levels, maps, mask, 1)
+    right = []
+    for dtype in (torch.float32, torch.bfloat16):
+        learner = ConvLearner(decoder.layers, 0, crops, torch.Generator().manual_seed(0))
+        learner.start_anew(rows)
+        with torch.autocast("cpu", enabled=False):
+            list(learner.run([SimpleNamespace(features=rows)], 25, dtype))
+        right.append(float((decoder.coarse_logits(maps)[0].argmax(dim=0) == mask).float().mean()))
+    assert right[0] > 0.6
+    assert right[1] == pytest.approx(right[0], abs=0.02)
+    assert right[1] != right[0]
 
 
 def test_an_image_with_any_label_offers_a_crop():
