@@ -38,6 +38,10 @@ _CROPS = (
     "model.data_preprocessor.size=(64,64) train_dataloader.dataset.pipeline.3.crop_size=(64,64)"
 )
 _SGD = f"{_CROPS} train_cfg.max_iters=12 default_hooks.checkpoint.interval=2"
+_DECODER = (
+    "model.backbone.twice=baseline train_cfg.steps=10 train_cfg.decoder_steps=10 "
+    "train_cfg.max_locations=2000 train_cfg.max_crops=50"
+)
 _DETECTOR = (
     "SOLVER.MAX_ITER=12 SOLVER.CHECKPOINT_PERIOD=2 INPUT.MIN_SIZE_TRAIN=(64,) "
     "INPUT.MIN_SIZE_TEST=64 MODEL.FPN.OUT_CHANNELS=32 MODEL.ROI_BOX_HEAD.FC_DIM=32 "
@@ -56,6 +60,7 @@ COMMANDS = {
         "steps=12 size=32 batch_size=4 save_seconds=0 report_images=4",
     ),
     "solver": ("train-seg folder_qd.py", "masks", "train_cfg.max_locations=2000 train_cfg.l2=0.01"),
+    "decoder": ("train-seg", "masks", _DECODER),
     "sgd": ("train-seg folder_qd_sgd.py", "masks", _SGD),
     "fine-tuning": ("train-seg folder_qd_finetune.py", "masks", _SGD),
     "distill": ("distill --steps 8", "", ""),

@@ -23,13 +23,14 @@ def inputs(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "name", ["sgd", "pretrain", "solver", "detection", slow("instances"), slow("lp-ft")]
+    "name",
+    ["sgd", "pretrain", "solver", "decoder", "detection", slow("instances"), slow("lp-ft")],
 )
 def test_killed_commands_end_as_unbroken_ones(inputs, name):
     """Once with a checkpoint to go on from, and once with only the report left to write."""
     # lp-ft keeps its best epoch, which is the second, so that one must come after the kill.
     checkpoint = (f"/{runs.CHECKPOINTS}/", 2 if name == "lp-ft" else 3)
-    training = (runs.MODEL, 1) if name == "solver" else checkpoint
+    training = (runs.MODEL, 1) if name in ("solver", "decoder") else checkpoint
     assert survival.survives_at(name, inputs, [training, ("/report.html", 1)])
 
 

@@ -65,9 +65,7 @@ def test_an_ensemble_opens_and_runs_are_compared(stored):
     ("run", "data"), [("solver", "masks"), ("detection", "boxes"), ("probe", "classes")]
 )
 def test_a_finished_run_scores_as_it_did(stored, run, data):
-    before, after = metrics_of(run), qd4v.evaluate(run, data=data, device="cpu")
-    for key in ("fused", "baseline", "members", "weights"):
-        assert after[key] == pytest.approx(before[key], abs=0.05)
+    assert_scores_as_it_did(run, data)
 
 
 def test_finished_runs_predict_as_they_did(stored):
@@ -96,16 +94,31 @@ def test_a_stopped_run_goes_on(stored, name, capsys):
     assert metrics_of(f"stopped-{name}")["members"]
 
 
-@pytest.mark.parametrize("stored", CASES[2:], ids=lambda path: path.name, indirect=True)
-def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
-    for run, data in (("detail", "masks"), ("unlike-probe", "classes")):
-        before, after = metrics_of(run), qd4v.evaluate(run, data=data, device="cpu")
-        for key in ("fused", "baseline", "members", "weights"):
-            assert after[key] == pytest.approx(before[key], abs=0.05)
-    for now in qd4v.predict("detail", "masks/images/test", out="now", device="cpu"):
-        then = np.asarray(Image.open(Path("predicted/detail", now.name)))
+def assert_scores_as_it_did(run, data):
+    before, after = metrics_of(run), qd4v.evaluate(run, data=data, device="cpu")
+    for key in ("fused", "baseline", "members", "weights"):
+        assert after[key] == pytest.approx(before[key], abs=0.05)
+
+
+def assert_segments_as_it_did(run):
+    for now in qd4v.predict(run, "masks/images/test", out="now", device="cpu"):
+        then = np.asarray(Image.open(Path("predicted", run, now.name)))
         assert len(np.unique(then)) > 1
         assert np.mean(np.asarray(Image.open(now)) == then) > 0.999
+
+
+@pytest.mark.parametrize("stored", CASES[2:], ids=lambda path: path.name, indirect=True)
+def test_runs_of_unlike_members_score_and_predict_as_they_did(stored):
+    assert_scores_as_it_did("detail", "masks")
+    assert_scores_as_it_did("unlike-probe", "classes")
+    assert_segments_as_it_did("detail")
+
+
+@pytest.mark.parametrize("stored", CASES[6:], ids=lambda path: path.name, indirect=True)
+def test_a_run_with_a_decoder_scores_and_predicts_as_it_did(stored):
+    assert any(".tiers." in x for x in load_file("decoder/model.safetensors"))
+    assert_scores_as_it_did("decoder", "masks")
+    assert_segments_as_it_did("decoder")
 
 
 @pytest.mark.parametrize("stored", CASES[3:], ids=lambda path: path.name, indirect=True)

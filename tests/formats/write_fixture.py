@@ -43,6 +43,9 @@ FINISHED = {
 UNLIKE = {
     "detail": f"train-seg --data masks : {_SEGMENT} model.decode_head.channels=6 "
     "model.backbone.context=True train_cfg.steps=200",
+    "decoder": f"train-seg --data masks : {_SEGMENT} model.decode_head.channels=6 "
+    "model.backbone.twice=baseline model.second_head.stride=2 model.fusion.method=equal "
+    "model.fusion.price=0 train_cfg.steps=50 train_cfg.decoder_steps=100",
     "unlike-probe": "linear-eval --data classes : precision=float32 cache=null size=48 grid=1",
 }
 STOPPED = {
