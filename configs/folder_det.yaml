@@ -39,6 +39,8 @@ QD4V:
   OPTIMISER: muon
   SHAPES_PER_IMAGE: 16
   KEEP_GB: 5.0
+  REFIT: 0.3
   QUANTISE: true
+  INT8: true
   PRECISION: auto
   FUSION: {IOU_THRESH: 0.65}

@@ -5,9 +5,8 @@ from argparse import Namespace
 import detectors
 import machine
 import pytest
-import timm
 import torch
-from peers import curves, faster_rcnn, fine_tuned, plan, trees
+from peers import curves, detr, fine_tuned, plan, trees
 from samples import ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
@@ -59,15 +58,6 @@ def test_the_pages_table_is_the_stored_results():
     assert f"<!-- peers -->\n{table}\n<!-- end -->" in (ROOT / "docs/results.md").read_text()
 
 
-@torch.no_grad()
-def test_the_stock_detectors_backbone_is_timms():
-    image, (_, detector) = torch.randn(1, 3, 64, 64), faster_rcnn.stock_detector(3, 64, CPU)
-    expected = timm.create_model(faster_rcnn.RESNET, pretrained=True).eval().forward_features(image)
-    torch.testing.assert_close(
-        detector.backbone.bottom_up(image)["res5"], expected, atol=1e-3, rtol=0
-    )
-
-
 def train_and_val(scenes):
     return (
         [(x, scenes / f"masks/{split}/{x.stem}.png") for x in (scenes / "images" / split).iterdir()]
@@ -95,16 +85,8 @@ def test_the_trees_learn_until_their_time_is_up(scenes, most_predicted, monkeypa
 
 
 @pytest.mark.slow
-def test_the_stock_detector_learns(voc, monkeypatch):
-    def with_fewer_proposals(*given):
-        cfg, model = stock(*given)
-        model.roi_heads.batch_size_per_image = 48
-        model.proposal_generator.post_nms_topk = {True: 100, False: 100}
-        return cfg, model
-
-    stock = faster_rcnn.stock_detector
-    monkeypatch.setattr(faster_rcnn, "stock_detector", with_fewer_proposals)
+def test_detr_learns(voc):
     data = read_boxes(voc, ["train"])
     train = check_boxes(data.splits, data.class_names()).truths["train"]
-    scored, gone = detectors.labels_of(voc, "train", None), [i / 50 for i in range(50)]
-    assert faster_rcnn.fit_and_score(train, scored, 0.003, gone, CPU)["score"] > 10
+    scored, gone = detectors.labels_of(voc, "train", None), [i / 150 for i in range(150)]
+    assert detr.fit_and_score(train, scored, 1e-4, gone, CPU)["score"] > 10

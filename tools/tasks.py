@@ -69,7 +69,7 @@ TASKS = {
             "whole_scenes": "QD4V.TILES.WHOLE_SCENES",
             "amp": "SOLVER.AMP.ENABLED",
         },
-        takes=(*_DENSE, "min_score"),
+        takes=(*_DENSE, "min_score", "small"),
         # Each of a detector's folds is a whole training, so it gets fewer and lighter ones.
         to_audit={"folds": 3, "preset": "fast"},
         exported="qd4v_dense.inference.detectors:OnnxDetector",

@@ -18,9 +18,8 @@ _STYLES = {
     "U-Net": "C1s",
     "Fine-tuned DINOv2-S": "C2^",
     "Boosted trees": "C4v",
-    "Faster R-CNN": "C3D--",
+    "DETR": "C3D",
 }
-_TIMES = {1 / 3: "a third of the default's time", 1: "the default's time", 2: "twice the time"}
 _OF_THE_DEFAULT = {
     "gain": "The default's gain over its heaviest member",
     "AP50": "The default's AP50",
@@ -66,8 +65,7 @@ def _table_of(task: Task, results: dict[str, Any]) -> str:
     """A column for each set that is measured, and their mean."""
     sets = {name: results[name]["points"] for name in task.sets if name in results}
     labels = {x: f"QD4V, `{x}`" for x in _PRESETS}
-    for peer in task.peers:
-        labels |= {point_of(peer, x): f"{peer}, {_TIMES[x]}" for x in sorted(task.budgets)}
+    labels |= {point_of(peer): f"{peer}, twice the time" for peer in task.peers}
     rows = []
 
     def add(label: str, point: str, key: str, form: str, mean: bool = False) -> None:
@@ -79,7 +77,7 @@ def _table_of(task: Task, results: dict[str, Any]) -> str:
     for point, label in labels.items():
         add(label, point, "score", "**{:.1f}** in {minutes:.1f} min", mean=True)
     for peer in task.peers:
-        add(f"Steps: {peer}", point_of(peer, max(task.budgets)), "steps", "{:.0f}")
+        add(f"Steps: {peer}", point_of(peer), "steps", "{:.0f}")
     for key, label in _OF_THE_DEFAULT.items():
         add(label, "default", key, "{:.1f}", mean=True)
     return markdown_table([f"Test {task.metric}", *sets, "Mean"], rows)

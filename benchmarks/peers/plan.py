@@ -19,19 +19,17 @@ from qd4v_dense.data.boxes.data import check_boxes, read_boxes
 
 # From a learning rate, the fractions of its time, and a device.
 Fit = Callable[[float, Iterable[float], torch.device], dict[str, float]]
+_BUDGET = 2  # a peer's time, in multiples of our default's
 _KEPT = ("seconds", "peak_gb", "gain", "AP50", "mosaic_AP")
 
 
 class Task(NamedTuple):
-    """`peers` have their learning rates, which `--try-lr` chose on val. `budgets` are their times,
-    in multiples of our default's.
-    """
+    """`peers` have their learning rates, which `--try-lr` chose on val."""
 
     sets: Sequence[str]
     metric: str
     ours: Sequence[str]
     peers: Mapping[str, float]
-    budgets: Sequence[float]
 
 
 SEGMENTATION = Task(
@@ -39,16 +37,13 @@ SEGMENTATION = Task(
     "mIoU",
     ("default", "fast", "best"),
     {"U-Net": 0.001, "Fine-tuned DINOv2-S": 0.005, "Boosted trees": 0.1},
-    (2,),
 )
-DETECTION = Task(
-    ("bccd", "aquarium"), "AP", ("default", "fast"), {"Faster R-CNN": 0.001}, (1, 1 / 3)
-)
+DETECTION = Task(("bccd", "aquarium"), "AP", ("default", "fast", "best"), {"DETR": 0.0001})
 TASKS = {name: task for task in (SEGMENTATION, DETECTION) for name in task.sets}
 
 
-def point_of(peer: str, multiple: float) -> str:
-    return f"{peer} x{multiple:.2g}"
+def point_of(peer: str) -> str:
+    return f"{peer} x{_BUDGET}"
 
 
 def fractions_of(seconds: float) -> Iterator[float]:
@@ -87,9 +82,8 @@ def measure_set(args: Namespace, name: str) -> None:
     for method in (x for x in task.ours if x not in args.skip):
         points.get(method, partial(run_ours, args, name, method))
     for peer in (x for x in task.peers if x not in args.skip):
-        for multiple in task.budgets:
-            run = partial(run_peer, args, name, peer, task.peers[peer], multiple * seconds, "test")
-            points.get(point_of(peer, multiple), run)
+        run = partial(run_peer, args, name, peer, task.peers[peer], _BUDGET * seconds, "test")
+        points.get(point_of(peer), run)
 
 
 def try_rates(args: Namespace, name: str) -> None:
@@ -104,7 +98,7 @@ def run_peer(
 ) -> dict[str, float]:
     # Our runs learn from val too, so once its rate is chosen, a peer does.
     learnt = ["train"] if split == "val" else ["train", "val"]
-    fit = _segmenter if TASKS[name] is SEGMENTATION else _faster_rcnn
+    fit = _segmenter if TASKS[name] is SEGMENTATION else _detr
     found = fit(args, name, peer, learnt, split)(
         lr, fractions_of(seconds), choose_device(args.device)
     )
@@ -132,11 +126,11 @@ def _segmenter(args: Namespace, name: str, peer: str, learnt: list[str], split: 
     return partial(fits[peer], train, suite.pairs_of(args.data, name, split), suite.SETS[name][1])
 
 
-def _faster_rcnn(args: Namespace, name: str, _: str, learnt: list[str], split: str) -> Fit:
-    from peers import faster_rcnn
+def _detr(args: Namespace, name: str, _: str, learnt: list[str], split: str) -> Fit:
+    from peers import detr
 
     data = read_boxes(args.data / name, learnt)
     truths = check_boxes(data.splits, data.class_names()).truths
     train = [truth for own in truths.values() for truth in own]
     scored = detectors.labels_of(args.data / name, split, None)
-    return partial(faster_rcnn.fit_and_score, train, scored)
+    return partial(detr.fit_and_score, train, scored)

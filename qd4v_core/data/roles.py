@@ -91,7 +91,12 @@ class Splitter(Generic[T]):
 
     def usual_folds(self, found: Mapping[str, Sequence[T]]) -> int:
         """For a model whose folds are cheap: some, if a carved part would be too small to score."""
-        if set(found) != {"train"} or len(found["train"]) not in _SMALL or self.by != BY_CONTENT:
+        is_small = set(found) == {"train"} and len(found["train"]) in _SMALL
+        return self.possible_folds(found) if is_small else 0
+
+    def possible_folds(self, found: Mapping[str, Sequence[T]]) -> int:
+        """The usual number, or as many as the training images' groups allow."""
+        if self.by != BY_CONTENT:
             return 0
         with quietly():
             groups = len(set(Division(self, found).positions(found["train"])))

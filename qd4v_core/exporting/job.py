@@ -61,6 +61,8 @@ def export_run(
         raise InputError(f"{out} exists. Choose another --out, or pass --overwrite.")
     stored = load_model(task, run)
     trial = _open_trial(task, stored, run, data) if int8 else None
+    if flags.get("small"):
+        stored = task.smallest(stored)
     model = task.exportable(stored, flags)
     make_folder(out.parent)
 

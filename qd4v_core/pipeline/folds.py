@@ -18,7 +18,7 @@ def with_usual_folds(data: Labelled[Any], resumed: Resumed | None) -> Labelled[A
     if resumed is not None and resumed.folds is not None:
         count = resumed.folds
     else:
-        count = data.splitter.usual_folds(data.splits)
+        count = data.usual_folds()
     if not count:
         return data
     in_folds = replace(data, splitter=replace(data.splitter, folds=count))

@@ -77,6 +77,9 @@ class Labelled(Generic[Item]):
     def divide(self) -> Parts[Item]:
         return self.splitter.divide(self.splits)
 
+    def usual_folds(self) -> int:
+        return self.splitter.usual_folds(self.splits)
+
     def can_learn_from(self, items: Sequence[Item]) -> bool:
         return True
 
@@ -316,6 +319,10 @@ class Task(Protocol[Settings, Item, Data, Model, Output]):
 
     def keep(self, model: Model, subset: Options) -> Model:
         raise InputError(f"A {self.kind} cannot be pruned.")
+
+    def smallest(self, model: Model) -> Model:
+        """For ``export --small``."""
+        raise InputError(f"A {self.kind} has no small file.")
 
     def exportable(self, model: Model, flags: Options) -> Exportable:
         raise InputError(f"A {self.kind} cannot be exported.")

@@ -13,6 +13,7 @@ from detectron2.modeling.roi_heads.cascade_rcnn import _ScaleGradient
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_core.devices import allows_int8
 from qd4v_core.errors import InputError, require
 from qd4v_core.models.features import (
     Compute,
@@ -179,7 +180,7 @@ def build_qd_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> QDB
             "these come from QD4V.BACKBONE."
         )
     described = cfg.QD4V.SPEC and (cfg.MODEL.WEIGHTS or not sources_of(cfg))
-    return QDBackbone(
+    backbone = QDBackbone(
         sources_of(cfg),
         branches_of(cfg),
         pixel_mean=cfg.MODEL.PIXEL_MEAN,
@@ -191,6 +192,8 @@ def build_qd_backbone(cfg: CfgNode, input_shape: ShapeSpec | None = None) -> QDB
         detail=cfg.QD4V.DETAIL,
         context=cfg.QD4V.CONTEXT,
     )
+    backbone.extractor.int8 = cfg.QD4V.INT8 and cfg.QD4V.PRECISION != "float32" and allows_int8()
+    return backbone
 
 
 @BACKBONE_REGISTRY.register()

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from torchvision.ops import generalized_box_iou_loss
 
 from qd4v_core.models.features import Maps
+from qd4v_dense.boxes.geometry import paired_iou
 from qd4v_dense.det.neck import ChannelNorm
 
 _CONTEXT = 1.3  # a head sees this many times a box's sides, so that its edges are in view
@@ -111,7 +112,7 @@ class QDROIHeads(StandardROIHeads):
         count = near.sum().clamp(min=1)
         errors = deltas[near] - stage.coder.get_deltas(before[near], wanted[near])
         gious = generalized_box_iou_loss(after[near], wanted[near], reduction="sum")
-        reached = _paired_iou(after.detach(), wanted)
+        reached = paired_iou(after.detach(), wanted)
         quality = ((reached - _RAMP[0]) / (_RAMP[1] - _RAMP[0])).clamp(0, 1) * near
         logs = F.log_softmax(logits, dim=1)
         fit = quality * logs.gather(1, classes[:, None])[:, 0] + (1 - quality) * logs[:, -1]
@@ -168,8 +169,3 @@ def _match(boxes: Sequence[Boxes], targets: Sequence[Instances]) -> list[Tensor]
             nothing = own.tensor.new_zeros(len(own))
             found.append((nothing, own.tensor, nothing.long()))
     return [torch.cat(field) for field in zip(*found, strict=True)]
-
-
-def _paired_iou(a: Tensor, b: Tensor) -> Tensor:
-    shared = (a[:, 2:].minimum(b[:, 2:]) - a[:, :2].maximum(b[:, :2])).clamp(min=0).prod(dim=1)
-    return shared / (Boxes(a).area() + Boxes(b).area() - shared).clamp(min=1e-6)

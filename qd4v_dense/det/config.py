@@ -24,6 +24,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             "FIT_SIZE": False,
             "BRANCHES": "all",
             "SPEC": "",
+            "REFINER": {"SOURCE": "", "SCALE": 1.0, "MASKS": False, "SPEC": ""},
             "FUSION": {
                 "METHOD": "simplex",
                 "SHRINKAGE": 0.1,
@@ -57,7 +58,9 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             "VIEWS": 0,
             "SHAPES_PER_IMAGE": 0,
             "KEEP_GB": 4.0,
+            "REFIT": 0.0,
             "QUANTISE": False,
+            "INT8": False,
             "PRECISION": "float32",
             "TILES": {"SIDE": 0, "ZOOM": 1.0, "ABOVE": 0, "ZOOMS": (), "WHOLE_SCENES": False},
         },

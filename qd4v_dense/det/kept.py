@@ -58,6 +58,8 @@ class Quantiser(nn.Module):
     def forward(self, maps: Maps) -> Maps:
         found = {}
         for name, (mean, deviation) in self.statistics().items():
+            if name not in maps:
+                continue
             scale = (STEPS / deviation).view(-1, 1, 1)
             scaled = torch.addcmul(-mean.view(-1, 1, 1) * scale, maps[name], scale)
             found[name] = rounded = scaled.round_().clamp_(-127, 127)

@@ -1,7 +1,7 @@
 """The meta-architecture: one backbone pass, a Faster R-CNN on each branch, and their fusion."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +17,14 @@ from qd4v_core.errors import require
 from qd4v_core.models.features import Compute, FeatureExtractor, Maps
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.boxes.keypoints import read_heatmaps
+from qd4v_dense.boxes.refiner import Refiner
 from qd4v_dense.boxes.shape_votes import Vote
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.det.backbone import QDBackbone, build_qd_backbone, shapes_of
 from qd4v_dense.det.branch import BranchDetector
 from qd4v_dense.det.fast_layers import use_fast_layers
 from qd4v_dense.det.kept import STEPS, Quantiser
+from qd4v_dense.det.refining import build_refiner
 
 BatchedInputs = Sequence[Mapping[str, Any]]
 PLAINLY: Compute = FeatureExtractor.compute  # in place of a bank's, which keeps the frozen maps
@@ -30,12 +32,14 @@ PLAINLY: Compute = FeatureExtractor.compute  # in place of a bank's, which keeps
 
 class Detected(NamedTuple):
     """In one image: the fused objects, and each branch's own. An image that a fusion is fitted on
-    may also have `votes` on some of its objects.
+    may also have `votes` on some of its objects, and the fused objects `outlined` by a refiner
+    that has not yet changed them.
     """
 
     fused: Detections
     branches: list[Detections]
     votes: Sequence[Vote] = ()
+    outlined: Detections | None = None
 
 
 @META_ARCH_REGISTRY.register()
@@ -44,6 +48,7 @@ class QDRCNN(nn.Module):
     A prediction's ``instances`` are the fused objects, and its ``outputs`` each detector's own.
 
     Args:
+        refiner: It changes the fused objects, and not the detectors' own.
         quantise: Standardise the frozen maps, and round them to bytes. Their statistics are those
             of the first training batch, unless `measure` was called.
         precision: ``float32``, or ``auto`` for bfloat16 where the hardware has it.
@@ -61,12 +66,14 @@ class QDRCNN(nn.Module):
         fusion: BoxFusion,
         pixel_mean: Sequence[float],
         pixel_std: Sequence[float],
+        refiner: Refiner | None = None,
         quantise: bool = False,
         precision: str = "float32",
     ) -> None:
         super().__init__()
         self.backbone, self.fusion, self.precision = backbone, fusion, precision
         self.detectors: Any = nn.ModuleList(map(use_fast_layers, detectors))
+        self.refiner = refiner
         pairs: Any = zip(backbone.levels, self.detectors, strict=True)
         # The names of the maps that each detector reads, by Detectron2's names for them.
         self.reads = [{k: own[k].name for k in x.backbone.in_features} for own, x in pairs]
@@ -91,6 +98,7 @@ class QDRCNN(nn.Module):
             "fusion": BoxFusion(count, cfg.QD4V.FUSION.IOU_THRESH, most, classes),
             "pixel_mean": cfg.MODEL.PIXEL_MEAN,
             "pixel_std": cfg.MODEL.PIXEL_STD,
+            "refiner": build_refiner(cfg),
             "quantise": cfg.QD4V.QUANTISE and backbone.frozen,
             "precision": cfg.QD4V.PRECISION,
         }
@@ -109,11 +117,11 @@ class QDRCNN(nn.Module):
             if "maps" not in inputs[0]:
                 self.measure(inputs)
             results = self._run(inputs, [x["instances"].to(self.device) for x in inputs])
-            return {f"{k}/{i}": v for i, losses in enumerate(results) for k, v in losses.items()}
+            return {f"{k}/{i}": v for i, losses in results.items() for k, v in losses.items()}
         sizes = map(_output_size, inputs)
         return [
             {"instances": _instances(fused, size), "outputs": [_instances(x, size) for x in each]}
-            for (fused, each, _), size in zip(self.detect(inputs), sizes, strict=True)
+            for (fused, each, *_), size in zip(self.detect(inputs), sizes, strict=True)
         ]
 
     @torch.no_grad()
@@ -121,19 +129,32 @@ class QDRCNN(nn.Module):
         self, inputs: BatchedInputs, each: bool = True, compute: Compute = PLAINLY
     ) -> list[Detected]:
         """Masks stay within their boxes. Without `each`, only the fused objects get masks and
-        keypoints.
+        keypoints, and a branch that has no weight is not run and finds nothing.
         """
-        results = self._run(inputs, None, compute)
+        results = self._run(inputs, None, compute, None if each else self.with_weight())
         found = []
         for index, entry in enumerate(inputs):
             size, scale = _output_size(entry), self._scale_of(entry)
-            own = [as_detections(detector_postprocess(x[index], *size)) for x, _ in results]
-            features = [{k: x[index : index + 1] for k, x in maps.items()} for _, maps in results]
+            own = [_nothing(self.device)] * len(self.detectors)
+            features = {}
+            for branch, (instances, maps) in results.items():
+                own[branch] = as_detections(detector_postprocess(instances[index], *size))
+                features[branch] = {name: x[index : index + 1] for name, x in maps.items()}
             fused = self._with_shapes(self.fusion(own), features, scale, None)
+            fused = self.refine(entry["image"].to(self.device), size[::-1], fused, compute)
             if each:
                 own = [self._with_shapes(x, features, scale, i) for i, x in enumerate(own)]
             found.append(Detected(fused, own))
         return found
+
+    def refine(
+        self, image: Tensor, size: Sequence[Any], found: Detections, compute: Compute = PLAINLY
+    ) -> Detections:
+        """`image` is an input's, and `size` the width and height that it was resized from."""
+        if self.refiner is None or not self.refiner.runs:
+            return found
+        colours = image.flip(0) if self.backbone.reverse else image
+        return self.refiner(colours, size, found, self.dtype, compute)
 
     @torch.no_grad()
     def each_chances(
@@ -141,7 +162,7 @@ class QDRCNN(nn.Module):
     ) -> dict[str, Tensor]:
         """Of masks and of keypoints: every branch's `chances`, stacked on the second axis."""
         found = Detections(*(x.to(self.device) for x in (found.boxes, found.scores, found.classes)))
-        features = [maps for _, maps in self._run([entry], None, compute)]
+        features = [maps for _, maps in self._run([entry], None, compute).values()]
         scale = self._scale_of(entry)
         each = {}
         for kind in self.detectors[0].shapes:
@@ -164,24 +185,36 @@ class QDRCNN(nn.Module):
 
     def frozen_maps(self, entry: Mapping[str, Any], compute: Compute = PLAINLY) -> Maps:
         """All that later layers read of one input, which is padded as it would be alone."""
-        return self._frozen(self.images_of([entry]), compute)
+        return self._frozen(self.images_of([entry]), compute, self._wanted)
 
-    def maps_of(self, images: ImageList, started: Maps | None = None) -> Maps:
-        """The levels that the detectors read, perhaps from the images' `frozen_maps`."""
-        maps = self.backbone.finish(
-            started or self._frozen(images, PLAINLY), self._wanted, images.tensor.shape[2:]
-        )
+    def maps_of(
+        self, images: ImageList, started: Maps | None = None, branches: Iterable[int] | None = None
+    ) -> Maps:
+        """The levels that some or all `branches` read, perhaps from the images' `frozen_maps`."""
+        wanted = self._read_by(branches)
+        started = started or self._frozen(images, PLAINLY, wanted)
+        maps = self.backbone.finish(started, wanted, images.tensor.shape[2:])
         if self.quantiser is None:
             return maps
         return {name: x.to(self.dtype).mul_(1 / STEPS) for name, x in maps.items()}
 
-    def _frozen(self, images: ImageList, compute: Compute) -> Maps:
-        maps = self.backbone.start(images.tensor, self._wanted, self.dtype, compute)
+    def _read_by(self, branches: Iterable[int] | None) -> set[str]:
+        if branches is None:
+            return self._wanted
+        return {name for index in branches for name in self.reads[index].values()}
+
+    def _frozen(self, images: ImageList, compute: Compute, wanted: Collection[str]) -> Maps:
+        maps = self.backbone.start(images.tensor, wanted, self.dtype, compute)
         return maps if self.quantiser is None else self.quantiser(maps)
 
     def _run(
-        self, inputs: BatchedInputs, truth: list[Instances] | None, compute: Compute = PLAINLY
-    ) -> list[Any]:
+        self,
+        inputs: BatchedInputs,
+        truth: list[Instances] | None,
+        compute: Compute = PLAINLY,
+        branches: Sequence[int] | None = None,
+    ) -> dict[int, Any]:
+        """What each of the `branches` gives, or each of all."""
         if "maps" in inputs[0]:
             sizes = [tuple(entry["image"].shape[1:]) for entry in inputs]
             padded = (-(-max(x) // self.size_divisor) * self.size_divisor for x in zip(*sizes))  # noqa: B905
@@ -189,19 +222,20 @@ class QDRCNN(nn.Module):
             started = _join([entry["maps"] for entry in inputs])
         else:
             images = self.images_of(inputs)
-            started = self._frozen(images, compute)
-        maps = self.maps_of(images, started)
-        return [
-            detector(images, {level: maps[x] for level, x in reads.items()}, truth, self.dtype)
-            for detector, reads in zip(self.detectors, self.reads, strict=True)
-        ]
+            started = self._frozen(images, compute, self._read_by(branches))
+        maps = self.maps_of(images, started, branches)
+        results = {}
+        for index in branches or range(len(self.detectors)):
+            read = {level: maps[name] for level, name in self.reads[index].items()}
+            results[index] = self.detectors[index](images, read, truth, self.dtype)
+        return results
 
     def images_of(self, inputs: BatchedInputs) -> ImageList:
         images = [(x["image"].to(self.device) - self.pixel_mean) / self.pixel_std for x in inputs]
         return ImageList.from_tensors(images, self.size_divisor)
 
     def _with_shapes(
-        self, found: Detections, features: Sequence[Maps], scale: Tensor, branch: int | None
+        self, found: Detections, features: Mapping[int, Maps], scale: Tensor, branch: int | None
     ) -> Detections:
         """From one branch's heads, or the weighted mean of what all give for the same boxes."""
         for kind in self.detectors[0].shapes:
@@ -234,6 +268,20 @@ class QDRCNN(nn.Module):
         """The branches that have any weight in the fusion of this kind, with that weight."""
         weights = self.fusion.weights_for(kind).tolist()
         return {index: weight for index, weight in enumerate(weights) if weight > 0}
+
+    def with_weight(self) -> list[int]:
+        """The branches that have any, in boxes, masks or keypoints."""
+        kinds = ("box", *self.detectors[0].shapes)
+        return sorted({index for kind in kinds for index in self.voters(kind)})
+
+    @property
+    def gives_masks(self) -> bool:
+        return "mask" in self.detectors[0].shapes or bool(self.refiner and self.refiner.gives_masks)
+
+
+def _nothing(device: torch.device) -> Detections:
+    none = torch.zeros(0, device=device)
+    return Detections(none.view(0, 4), none, none.long())
 
 
 def _chances(kind: str, logits: Tensor, classes: Tensor) -> Tensor:

@@ -23,9 +23,10 @@ def fused(fusion: BoxFusion, outputs: Sequence[tuple[int, Detections]]) -> Detec
         rows.append(torch.cat([boxes, votes[:, None], classes[:, None].float()], dim=1))
     ranked = torch.cat(rows)
     ranked = ranked[ranked[:, 4].sort(descending=True).indices]
-    sums = torch.jit.script(_cluster)(
-        ranked[:, :4], ranked[:, 4], ranked[:, 5], fusion.overlap.float()
-    )
+    votes = ranked[:, 4:5]
+    sums = torch.cat([votes * ranked[:, :4], votes, torch.ones_like(votes)], dim=1)
+    if len(fusion.weights) > 1:  # one detector's own boxes overlap too little to be joined
+        sums = torch.jit.script(_cluster)(ranked[:, :4], sums, ranked[:, 5], fusion.overlap.float())
     scores = (sums[:, 4] * (len(outputs) / sums[:, 5].clamp(min=1)).clamp(max=1)).clamp(max=1)
     best = scores.sort(descending=True).indices[: fusion.most]
     best = best[scores[best] > 0]
@@ -42,11 +43,12 @@ def _logits(scores: Tensor) -> Tensor:
     return (scores / (1 - scores)).log().float()
 
 
-def _cluster(boxes: Tensor, votes: Tensor, classes: Tensor, threshold: Tensor) -> Tensor:
-    """In the row of each cluster's first box: its sums of voted corners, of votes, and of boxes."""
-    parts = torch.cat([votes[:, None] * boxes, votes[:, None], torch.ones_like(votes[:, None])], 1)
-    sums, places = torch.zeros_like(parts), torch.arange(votes.size(0))
-    for index in range(votes.size(0)):
+def _cluster(boxes: Tensor, parts: Tensor, classes: Tensor, threshold: Tensor) -> Tensor:
+    """In the row of each cluster's first box: the sum of its `parts`, which are a box's voted
+    corners, its vote, and 1.
+    """
+    sums, places = torch.zeros_like(parts), torch.arange(parts.size(0))
+    for index in range(parts.size(0)):
         box, means = boxes[index], sums[:, :4] / sums[:, 4:5].clamp(min=1e-30)
         sides = (torch.minimum(means[:, 2:], box[2:]) - torch.maximum(means[:, :2], box[:2])).clamp(
             min=0.0

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.ops import nms
 
+from qd4v_dense.boxes.geometry import nms_by_group
 from qd4v_dense.boxes.tiles import OVERLAP, SAME, Tiling
 
 _LARGEST = 1 << 16  # side of an image
@@ -54,5 +54,4 @@ def merged(rows: Tensor, tiles: Tensor) -> Tensor:
     """Rows begin with a box, a score and a class. Of two tiles' boxes of one object, one stays."""
     alone = torch.ones_like(tiles[:, 0]).sum() < 2
     groups = torch.where(alone, torch.arange(rows.shape[0]).float(), rows[:, 5])
-    apart = rows[:, :4] + (groups * (rows[:, :4].max() + 1))[:, None]
-    return rows[nms(apart, rows[:, 4] + 1, SAME)]
+    return rows[nms_by_group(rows[:, :4], rows[:, 4], groups, SAME)]

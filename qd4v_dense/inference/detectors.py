@@ -122,7 +122,7 @@ class OnnxDetector(Detecting):
         legend = Legend(
             stored["classes"],
             keypoints=stored.get("keypoints", []),
-            masks="masks" in file.outputs,
+            masks=bool({"masks", "box_masks"} & set(file.outputs)),
             threshold=float(stored["threshold"]),
         )
         origin = Origin.read(stored["origin"])

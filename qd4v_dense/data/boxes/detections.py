@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 class Detections(NamedTuple):
     """One image's: (n, 4), (n,) and (n,). `masks` (n, S, S) are probabilities from 0 to 255 over
     each box, and `keypoints` (n, K, 3) are x, y and a score.
+
+    Until a refiner has changed them, they may have its `outlines` and their expected `qualities`.
     """
 
     boxes: Tensor
@@ -19,6 +21,8 @@ class Detections(NamedTuple):
     classes: Tensor
     masks: Tensor | None = None
     keypoints: Tensor | None = None
+    outlines: Tensor | None = None
+    qualities: Tensor | None = None
 
     @classmethod
     def join(cls, each: Sequence[Detections]) -> Detections:

@@ -9,10 +9,11 @@ from detectron2.utils import comm
 
 from qd4v_core.models.bank import Bank
 from qd4v_core.models.features import Maps
+from qd4v_core.parallel.lanes import side_by_side
 from qd4v_core.progress import progress
 from qd4v_core.storage.feature_store import FeatureStore
 from qd4v_dense.data.boxes.records import GroundTruth
-from qd4v_dense.det.data.schedule import View, ViewSchedule
+from qd4v_dense.det.data.schedule import NONE_LATE, Late, View, ViewSchedule
 from qd4v_dense.det.data.views import Input, ViewReader
 from qd4v_dense.det.rcnn import QDRCNN
 
@@ -32,9 +33,10 @@ class Batches:
         truths: Sequence[GroundTruth],
         first: int = 0,
         bank: Bank | None = None,
+        late: Late = NONE_LATE,
     ) -> None:
         self.cfg, self.model, self.first = cfg, model, first
-        self.schedule = ViewSchedule(cfg, truths)
+        self.schedule = ViewSchedule(cfg, truths, late)
         self.reader = ViewReader(cfg, self.schedule)
         recurs = self.schedule.repeats / comm.get_world_size() >= _WORTH_KEEPING
         self.keeps = (recurs or cfg.QD4V.VIEWS > 0) and cfg.MODEL.BACKBONE.FREEZE_AT >= 4
@@ -47,8 +49,9 @@ class Batches:
         first = (view for batch in range(_MEASURED) for view in self.schedule.views(batch))
         self.model.measure(self.reader.read(first, 0), self.bank.rounded)
         if views := self.to_keep():
-            for view, entry in zip(progress(views, "Extracting"), self._read(views), strict=True):
-                self.kept[view] = self._with_maps(entry)
+            entries, device = self._read(views), self.model.device
+            with side_by_side(self._with_maps, entries, device, _pixels_of) as made:
+                self.kept.update(zip(progress(views, "Extracting"), made, strict=True))
 
     def frozen_maps(self, entry: Input) -> Maps:
         """Those that become bytes anyway take half the room in the cache."""
@@ -85,3 +88,7 @@ class Batches:
         sizes = (map(schedule.size_of, schedule.views_of(i)) for i in range(len(schedule.truths)))
         blocks = np.cumsum([np.ceil(np.divide(list(x), side)).prod(axis=1).sum() for x in sizes])
         return int((blocks * each_block <= self.cfg.QD4V.KEEP_GB * 1e9).sum())
+
+
+def _pixels_of(entry: Input) -> int:
+    return entry["image"][0].numel()

@@ -16,6 +16,7 @@ from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import tiling_of
 
 _ON_AN_OBJECT = 0.85  # of the tiles; the rest lie anywhere, and show what background is
+_LATE_SHOWINGS = 2  # in an epoch
 
 
 class View(NamedTuple):
@@ -37,20 +38,30 @@ class View(NamedTuple):
         return self.mirrored ^ self.upside_down ^ self.transposed
 
 
+class Late(NamedTuple):
+    """Images that join the others at an iteration. They are then shown more often, to catch up."""
+
+    truths: Sequence[GroundTruth]
+    iteration: int
+
+
+NONE_LATE = Late((), 0)
+
+
 class ViewSchedule:
     """Draws as Detectron2's sampler and augmentations do, but can start at any iteration.
 
     With ``QD4V.VIEWS``, each image has that many views, which epochs take in turn.
     """
 
-    def __init__(self, cfg: CfgNode, truths: Sequence[GroundTruth]) -> None:
-        self.cfg, self.truths, self.batch_size = cfg, truths, cfg.SOLVER.IMS_PER_BATCH
+    def __init__(self, cfg: CfgNode, truths: Sequence[GroundTruth], late: Late = NONE_LATE) -> None:
+        self.cfg, self.batch_size = cfg, cfg.SOLVER.IMS_PER_BATCH
+        self.truths, self.late, self._early = [*truths, *late.truths], late, len(truths)
         sides, flip = cfg.INPUT.MIN_SIZE_TRAIN, cfg.INPUT.RANDOM_FLIP
         ranged = cfg.INPUT.MIN_SIZE_TRAIN_SAMPLING == "range"
         self.sides = list(range(sides[0], sides[1] + 1) if ranged else sides)
         self.flips = (flip == "horizontal", flip == "vertical" or cfg.QD4V.VERTICAL_FLIP)
         self.each, self.tiling = cfg.QD4V.VIEWS, tiling_of(cfg)
-        self.per_epoch = -(-len(truths) // self.batch_size)
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
         self._fixed = lru_cache(maxsize=None)(self._fix)
         # Mirrored, upside down and transposed, in the order in which an image's views take them.
@@ -87,25 +98,38 @@ class ViewSchedule:
         return resized((width, height), view.short_side, longest)
 
     def views(self, iteration: int) -> list[View]:
-        epoch, place = divmod(iteration, self.per_epoch)
-        indices = self._epoch(epoch)[place].tolist()
+        joined = bool(self.late.truths) and iteration >= self.late.iteration
+        showings = self._early + joined * _LATE_SHOWINGS * len(self.late.truths)
+        since = iteration - joined * self.late.iteration
+        epoch, place = divmod(since, -(-showings // self.batch_size))
+        places = self._epoch(epoch, showings)[place].tolist()
         if self.each:
-            return [self._in_epoch(index, epoch) for index in indices]
+            return [self._in_epoch(place, epoch) for place in places]
+        indices = map(self._image_at, places)
         generator = np.random.default_rng([self.cfg.SEED, 1, iteration])
         return [self._draw(index, generator) for index in indices]
 
-    def _in_epoch(self, index: int, epoch: int) -> View:
-        return self._fixed(index, (index + epoch) % self.each)
+    def _image_at(self, place: int) -> int:
+        """An epoch has a place for each image, and then further ones for the late images."""
+        if place < len(self.truths):
+            return place
+        return self._early + (place - self._early) % len(self.late.truths)
 
-    def _shuffle(self, epoch: int) -> np.ndarray:
+    def _in_epoch(self, place: int, epoch: int) -> View:
+        index = self._image_at(place)
+        return self._fixed(index, (index + epoch + (place != index)) % self.each)
+
+    def _shuffle(self, epoch: int, showings: int) -> np.ndarray:
         generator = np.random.default_rng([self.cfg.SEED, 0, epoch])
-        order = np.resize(generator.permutation(len(self.truths)), self.per_epoch * self.batch_size)
+        batches = -(-showings // self.batch_size)
+        order = np.resize(generator.permutation(showings), batches * self.batch_size)
         if self.cfg.DATALOADER.ASPECT_RATIO_GROUPING:
-            wide = np.array([truth.size[0] > truth.size[1] for truth in self.truths])
+            sizes = (self.truths[self._image_at(place)].size for place in range(showings))
+            wide = np.array([width > height for width, height in sizes])
             if self.each:
-                wide ^= [self._in_epoch(index, epoch).transposed for index in range(len(wide))]
+                wide ^= [self._in_epoch(place, epoch).transposed for place in range(showings)]
             order = order[np.argsort(wide[order], kind="stable")]
-        return generator.permutation(order.reshape(self.per_epoch, self.batch_size))
+        return generator.permutation(order.reshape(batches, self.batch_size))
 
     def _fix(self, index: int, number: int) -> View:
         """By the image's name and not its place, so that its views outlast new images."""

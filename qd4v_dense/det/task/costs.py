@@ -27,7 +27,8 @@ from qd4v_dense.det.task.inference import working_size
 @torch.no_grad()
 def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str, Any]:
     """For an image of this width and height, or one tile of it. A multiply-add is one FLOP. The
-    trunk is what every branch needs, and ``output`` is the mean of the rest.
+    trunk is what every branch needs, and ``output`` is the mean of the rest. A refiner is left
+    out, as its cost depends on the objects.
     """
     backbone, step = model.backbone, model.size_divisor
     width, height = (math.ceil(side / step) * step for side in _passes(cfg, size)[0])
@@ -43,13 +44,15 @@ def count_costs(model: QDRCNN, cfg: CfgNode, size: tuple[int, int]) -> dict[str,
             maps[name] = model.pixel_mean.new_zeros(1, level.channels, *grid)
         flops += counted(_run_heads, detector, maps, cfg)[1]
 
+    own = [backbone, model.detectors]
+
     def divided(shared: int, total: int) -> dict[str, int]:
         return {"trunk": shared, "output": (total - shared) // len(needed), "all": total}
 
     return {
         "size": [width, height],
         "flops": divided(sum(each[stage.name] for stage in trunk), flops),
-        "parameters": divided(_parameters(x.module for x in trunk), _parameters([model])),
+        "parameters": divided(_parameters(x.module for x in trunk), _parameters(own)),
     }
 
 

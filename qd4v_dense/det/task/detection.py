@@ -47,6 +47,7 @@ from qd4v_dense.det.rcnn import Detected
 from qd4v_dense.det.task import preparation
 from qd4v_dense.det.task.costs import seconds_needed
 from qd4v_dense.det.task.fitting import fit_final, fit_fold
+from qd4v_dense.det.task.fusing import detect_out_of_fold
 from qd4v_dense.det.task.inference import detect_all
 from qd4v_dense.det.task.predictor import Predictor
 from qd4v_dense.det.task.reading import (
@@ -56,6 +57,7 @@ from qd4v_dense.det.task.reading import (
     list_for_training,
     read_for_training,
 )
+from qd4v_dense.det.task.refit import Refit
 from qd4v_dense.det.task.settings import (
     DEFAULT_CONFIG,
     configure,
@@ -64,14 +66,16 @@ from qd4v_dense.det.task.settings import (
 )
 from qd4v_dense.det.task.store import (
     Detector,
+    config_files,
     keep_detectors,
     read_checkpoint,
     restore_detector,
     store_detector,
+    without_refiner,
 )
-from qd4v_dense.det.task.voting import with_votes
 
 _WORTH_TIMING = 50  # iterations
+_FOLDS = "QD4V.DATA.FOLDS"
 _READ_BY = ("IMAGES", "SPLITS", "LAYOUT", "GROUPS", "DRAWN_ON", "BANDS")
 
 
@@ -115,7 +119,8 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         if not cfg.QD4V.PRESET:  # its mistakes can be found before the wait for the images
             with quietly():
                 preparation.starting_model(cfg, settings.config)
-        return read_for_training(cfg, listed)
+        may_choose_folds = bool(cfg.QD4V.PRESET) and _FOLDS not in settings.given
+        return replace(read_for_training(cfg, listed), may_choose_folds=may_choose_folds)
 
     def check(
         self, settings: Settings, data: BoxSet, parts: Parts[GroundTruth], processes: Processes
@@ -133,6 +138,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         self, settings: Settings, data: BoxSet, parts: Parts[GroundTruth], processes: Processes
     ) -> Detector:
         cfg = preparation.with_choices(data.cfg, settings.given, parts)
+        cfg = variant(cfg, {_FOLDS: data.splitter.folds})
         model = preparation.starting_model(cfg, settings.config).to(processes.device)
         preparation.try_a_step(cfg, settings.config, model, parts.fit)
         return Detector(model, variant(cfg, preparation.backbone_values(cfg, model)))
@@ -141,7 +147,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         return preparation.identify(model.cfg, model.model, parts)
 
     def resume(self, model: Detector, identity: Options, resumed: Resumed) -> Detector:
-        """A finished run goes on too, if it is given more iterations, and is fused again."""
+        """A finished run goes on too, if it is given more iterations."""
         path = resumed.checkpoints.last()
         if path is None:
             return model
@@ -153,7 +159,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         return replace(model, resume_from=path, done=done)
 
     def config_files(self, model: Detector) -> Files:
-        return {"config.yaml": model.cfg.dump(allow_unicode=True)}
+        return config_files(model)
 
     def announce(
         self, model: Detector, data: BoxSet, parts: Parts[GroundTruth], processes: Processes
@@ -169,7 +175,8 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         if cfg.QD4V.PRESET and cfg.SOLVER.MAX_ITER - model.done >= _WORTH_TIMING:
             with preparation.on_trial(model.model), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "torch.meshgrid")
-                batches = Batches(cfg, model.model, parts.fit, model.done)
+                late = Refit.of(cfg, dict, None).late(parts.held_out)
+                batches = Batches(cfg, model.model, parts.fit, model.done, late=late)
                 seconds = seconds_needed(batches, parts, processes.count)
             log.info(f"This will take about {in_words(seconds)}, or less if maps are in the cache.")
 
@@ -191,10 +198,10 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         items: Sequence[GroundTruth],
         resources: Resources[Detected],
     ) -> list[Detected]:
-        found = detect_all(model.model.to(resources.device), model.cfg, items, resources)
-        if resources.fold:  # the final fusion is fitted on these
-            return with_votes(model.model, model.cfg, items, found, resources.bank)
-        return found
+        network = model.model.to(resources.device)
+        if resources.fold:
+            return detect_out_of_fold(model.cfg, network, items, resources)
+        return detect_all(network, model.cfg, items, resources)
 
     def score(
         self,
@@ -211,6 +218,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
 
     def describe(self, model: Detector) -> Description:
         backbone, root = model.model.backbone, model.cfg.QD4V.DATA.ROOT
+        refiner = model.model.refiner
         return Description(
             task="detection",
             metric="AP",
@@ -220,7 +228,10 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
             weights=model.model.fusion.weights.tolist(),
             data=Path(root) if root else None,
             bands=bands_of(model.cfg),
-            licences=backbone.extractor.licences,
+            licences={
+                **backbone.extractor.licences,
+                **(refiner.sam.encoder.licences if refiner else {}),
+            },
         )
 
     def report(
@@ -279,6 +290,7 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
     ) -> Callable[[Image.Image], Look]:
         from qd4v_dense.det.task.review import look_at
 
+        model.model.refiner = None  # the doubt is among the branches
         model.model.to(device)
         return partial(look_at, model, bank)
 
@@ -292,6 +304,10 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
 
     def keep(self, model: Detector, subset: Options) -> Detector:
         return keep_detectors(model, subset)
+
+    def smallest(self, model: Detector) -> Detector:
+        subsets = self.subsets(model)
+        return without_refiner(keep_detectors(model, subsets[0]) if subsets else model)
 
     def exportable(self, model: Detector, flags: Options) -> Exportable:
         from qd4v_dense.det.task.export import ExportedDetector

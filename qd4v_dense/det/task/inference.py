@@ -1,6 +1,8 @@
 """Runs a QDRCNN over images: whole or, if they are large, in tiles."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 from detectron2.config import CfgNode
 from detectron2.evaluation import inference_context
@@ -8,6 +10,7 @@ from PIL import Image
 
 from qd4v_core.data.decoding.images import read_image
 from qd4v_core.models.features import Compute
+from qd4v_core.parallel.lanes import side_by_side
 from qd4v_core.parallel.prefetching import ahead
 from qd4v_core.pipeline.task import Resources
 from qd4v_core.progress import progress
@@ -35,7 +38,7 @@ def detect_whole(
     """In one pass, with results on the CPU. The detector sees the images at this `size`."""
     inputs = [model_input(x, size or working_size(cfg, x.size), cfg.INPUT.FORMAT) for x in images]
     found = model.detect(inputs, each, compute)
-    return [Detected(fused.cpu(), [own.cpu() for own in branches]) for fused, branches, _ in found]
+    return [Detected(x.fused.cpu(), [own.cpu() for own in x.branches]) for x in found]
 
 
 def detect_in_tiles(
@@ -54,11 +57,10 @@ def detect_in_tiles(
 def detect(
     model: QDRCNN, cfg: CfgNode, image: Image.Image, each: bool = True, compute: Compute = PLAINLY
 ) -> Detected:
-    """Without `each`, the branches' own objects have no masks or keypoints."""
-    with inference_context(model):
-        if tiling_of(cfg).cuts(image.size):
-            return detect_in_tiles(model, cfg, image, each, compute)
-        return detect_whole(model, cfg, [image], each, compute=compute)[0]
+    """`each` is as in `QDRCNN.detect`, and the model is in evaluation mode."""
+    if tiling_of(cfg).cuts(image.size):
+        return detect_in_tiles(model, cfg, image, each, compute)
+    return detect_whole(model, cfg, [image], each, compute=compute)[0]
 
 
 def detect_all(
@@ -72,9 +74,11 @@ def detect_all(
     processes = resources.processes
     share = processes.share_of(truths)
     images = ahead(read_image(truth.image, bands_of(cfg)) for truth in share)
-    with processes.together():
-        found = [
-            detect(model, cfg, image, each, resources.bank.exact)
-            for image in progress(images, "Detecting", len(share))
-        ]
+    work = partial(detect, model, cfg, each=each, compute=resources.bank.exact)
+    with (
+        processes.together(),
+        inference_context(model),
+        side_by_side(work, images, model.device, lambda x: math.prod(x.size)) as results,
+    ):
+        found = list(progress(results, "Detecting", len(share)))
     return [one for own in processes.send_to_first(found) for one in own]

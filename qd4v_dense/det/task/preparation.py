@@ -16,16 +16,18 @@ from detectron2.utils.events import EventStorage
 from qd4v_core.data.parts import Parts
 from qd4v_core.devices import seed_torch
 from qd4v_core.errors import InputError
-from qd4v_core.models.loading import absolute_sources
+from qd4v_core.models.loading import absolute_backbone, absolute_sources
 from qd4v_core.progress import log
 from qd4v_core.settings import flatten
 from qd4v_core.storage.tensor_files import checksum
+from qd4v_dense.boxes.refiner import doing
 from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.backbone import SPEC_PREFIX
 from qd4v_dense.det.config import tiling_of
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN
+from qd4v_dense.det.refining import SOURCE, SPEC
 from qd4v_dense.det.task.crowding import CAP, most_at_once, raised_cap
 from qd4v_dense.det.task.presets import log_preset, preset_values
 from qd4v_dense.det.task.scale import learnt_scale, log_scale, sizes_for_boxes, usual_tiles
@@ -37,8 +39,8 @@ from qd4v_dense.det.task.trainer import build_optimiser
 _FREE = (
     *("OUTPUT_DIR", "MODEL.DEVICE", "MODEL.WEIGHTS", "DATALOADER.NUM_WORKERS", "DATASETS."),
     *("TEST.", "QD4V.BACKBONE", "QD4V.SPEC", "QD4V.DATA.ROOT", "QD4V.DATA.LAYOUT"),
-    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.DATA.GROUPS", "QD4V.FUSION.", "QD4V.TILES.ZOOMS"),
-    "QD4V.FIT_SIZE",
+    *("QD4V.DETAIL", "QD4V.KEEP_GB", "QD4V.DATA.GROUPS", "QD4V.TILES.ZOOMS"),
+    *("QD4V.FIT_SIZE", SOURCE, SPEC),
     *("SOLVER.CHECKPOINT_PERIOD", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TEST"),
     *("MODEL.RPN.PRE_NMS_TOPK_TEST", "MODEL.RPN.POST_NMS_TOPK_TEST"),
 )
@@ -85,6 +87,9 @@ def starting_model(cfg: CfgNode, config: Path) -> QDRCNN:
 def backbone_values(cfg: CfgNode, model: QDRCNN) -> Values:
     """So that the config builds the same network from any folder, and where its files are not."""
     values = {"QD4V.SPEC": SPEC_PREFIX + json.dumps(asdict(model.backbone.spec))}
+    if model.refiner is not None:
+        values[SPEC] = SPEC_PREFIX + json.dumps(model.refiner.sam.spec)
+        values[SOURCE] = cfg.QD4V.REFINER.SOURCE and absolute_backbone(cfg.QD4V.REFINER.SOURCE)
     for key in ("BACKBONE", "BACKBONES", "DETAIL"):
         if named := cfg.QD4V[key]:
             values[f"QD4V.{key}"] = absolute_sources(named)
@@ -98,7 +103,8 @@ def try_a_step(cfg: CfgNode, config: Path, model: QDRCNN, truths: Sequence[Groun
         batches = Batches(cfg, model, truths)
         entries = list(batches.reader.read(batches.schedule.views(0)[:1], 0))
         model.train()(entries)
-        model.eval().detect(entries)
+        with doing(model.refiner, "nothing"):
+            model.eval().detect(entries)
 
 
 @contextmanager
@@ -116,6 +122,10 @@ def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth]) -> dict[str
     settings = json.loads(json.dumps(flatten(cfg)))  # YAML turns inner tuples into lists
     in_tiles = any(tiling_of(cfg).cuts(truth.size) for truth in parts.fit)
     free = _FREE if in_tiles else (*_FREE, "QD4V.TILES.")
+    if cfg.QD4V.REFIT:  # it learns from the held-out images, so it cannot be fused again
+        settings["the held-out images' digest"] = fingerprint_boxes(parts.held_out)[:16]
+    else:
+        free += ("QD4V.FUSION.", "QD4V.REFINER.")
     return {
         **{key: value for key, value in settings.items() if not key.startswith(free)},
         "the training images' digest": fingerprint_boxes(parts.fit)[:16],

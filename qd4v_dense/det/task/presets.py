@@ -10,10 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from detectron2.config import CfgNode
 
-from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET, SAM2
 from qd4v_core.progress import log
+from qd4v_dense.boxes.sam import NEEDS, can_run_sam
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.config import sources_of, tiling_of
+from qd4v_dense.det.refining import SOURCE
 from qd4v_dense.det.task.scale import LARGER, SIDE, usual_size
 from qd4v_dense.det.task.settings import Values
 
@@ -38,12 +40,13 @@ class Effort:
     tokens: int
     all_views: float
     iterations: int
+    refined: int
 
 
 EFFORTS = {
-    "fast": Effort(False, 150_000, 600, 0.5e8, 500),
-    "default": Effort(True, 200_000, 800, 1.5e8, 800),
-    "best": Effort(True, 400_000, 1600, 4e8, 2000),
+    "fast": Effort(False, 150_000, 600, 0.5e8, 500, 200_000),
+    "default": Effort(True, 200_000, 800, 1.5e8, 800, 500_000),
+    "best": Effort(True, 400_000, 1600, 4e8, 2000, 800_000),
 }
 
 
@@ -87,7 +90,10 @@ def preset_values(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundT
     chosen = choose(cfg.QD4V.PRESET, Profile.of(truths), side, may_tile=not no_tiles)
     taken = set(given)
     if sources_of(cfg):
-        taken |= {"QD4V.BACKBONES", "QD4V.DETAIL"}
+        taken |= {"QD4V.BACKBONES", "QD4V.DETAIL", SOURCE}
+    elif SOURCE not in given and not can_run_sam():
+        log.warning(f"SAM 2 needs {NEEDS}, so it will not refine the boxes.")
+        taken.add(SOURCE)
     return {key: value for key, value in chosen.items() if key not in taken}
 
 
@@ -133,6 +139,8 @@ def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = Tru
         "QD4V.BACKBONES": (vit, CONVNEXT, RESNET) if effort.fused else (vit,),
         "QD4V.DETAIL": "" if effort.fused else RESNET,
         "QD4V.CONTEXT": True,
+        SOURCE: SAM2,
+        "QD4V.REFINER.SCALE": round(math.sqrt(effort.refined / pixels), 2),
         "INPUT.MIN_SIZE_TRAIN": tuple(dict.fromkeys(_multiple(x * short) for x in _JITTER)),
         "INPUT.MIN_SIZE_TEST": short,
         "INPUT.MAX_SIZE_TRAIN": _multiple(1.3 * long),

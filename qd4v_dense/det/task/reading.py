@@ -15,11 +15,12 @@ from qd4v_core.data.decoding.survey import Seen
 from qd4v_core.data.finding.patterns import Patterns
 from qd4v_core.data.finding.tree import folder_of
 from qd4v_core.data.finding.words import SPLITS
-from qd4v_core.data.parts import Parts
+from qd4v_core.data.parts import Parts, last_split
 from qd4v_core.data.roles import Splitter
 from qd4v_core.data.sides import has_sides
 from qd4v_core.data.split_records import runs_among
 from qd4v_core.errors import InputError, ProblemsError, apart, require, some
+from qd4v_core.models.defaults import SAM2
 from qd4v_core.models.loading import files_of_sources
 from qd4v_core.pipeline import task
 from qd4v_core.progress import log, quietly
@@ -31,9 +32,11 @@ from qd4v_dense.data.boxes.records import GroundTruth, Labelled
 from qd4v_dense.data.prelabels.origin import class_numbers
 from qd4v_dense.det.config import bands_of, read_as_of, sources_of
 from qd4v_dense.det.data.registered import REGISTERED, read_registered, registered_classes
+from qd4v_dense.det.refining import MASKS, SOURCE
 from qd4v_dense.det.task.settings import Values, variant
 
 _FLIP = "INPUT.RANDOM_FLIP"
+_FEW = range(6, 40)  # images, of which a held-out part would be too small to fit a fusion
 _SIGMA = 0.05  # of any keypoint but COCO's own
 
 
@@ -57,6 +60,15 @@ class BoxSet(task.Labelled[Any]):
 
     def can_learn_from(self, items: Sequence[GroundTruth]) -> bool:
         return any(truth.wanted.any() for truth in items)
+
+    def usual_folds(self) -> int:
+        """Each fold is a training, so only the smallest sets get them. A val split that would be
+        reported on is left for that.
+        """
+        count = sum(len(items) for name, items in self.splits.items() if name != "test")
+        if "train" not in self.splits or last_split(self.splits) == "val" or count not in _FEW:
+            return 0
+        return self.splitter.possible_folds(self.splits)
 
     def read(self, candidates: Mapping[str, Sequence[Labelled]]) -> dict[str, list[GroundTruth]]:
         return _check_labels(self.cfg, candidates).truths
@@ -182,6 +194,12 @@ def _label_values(cfg: CfgNode, data: BoxData) -> Values:
 
     outlined = any(is_outlined(box) for item in data.items for box in item.boxes)
     posed = keypoint_names(data.items) if cfg.MODEL.KEYPOINT_ON else has_keypoints(data.items)
+    if cfg.MODEL.MASK_ON and not outlined:
+        cfg = variant(cfg, from_boxes := _masks_from_boxes(cfg))
+    else:
+        from_boxes = {MASKS: False} if cfg.MODEL.MASK_ON else {}
+    if cfg.QD4V.REFINER.MASKS and not cfg.MODEL.MASK_ON:
+        log.info("No outlines are learnt, so the masks will be SAM 2's. They cannot be scored.")
     for key, found, what, use in (
         ("MASK_ON", outlined, "outlines", "instance masks"),
         ("KEYPOINT_ON", posed, "keypoints", "keypoints"),
@@ -194,11 +212,19 @@ def _label_values(cfg: CfgNode, data: BoxData) -> Values:
         if found and not cfg.MODEL[key]:
             log.info(f"The data has {what}, which are not used. For {use}, add MODEL.{key} True.")
     return {
+        **from_boxes,
         "QD4V.DATA.CLASSES": classes,
         "QD4V.DATA.RULE": data.rule if settings.RULE == "auto" else settings.RULE,
         "MODEL.ROI_HEADS.NUM_CLASSES": len(classes),
         **(_keypoint_values(cfg, data.items) if cfg.MODEL.KEYPOINT_ON else {}),
     }
+
+
+def _masks_from_boxes(cfg: CfgNode) -> Values:
+    """There is nothing for mask heads to learn, so the refiner stands in for them."""
+    own = cfg.QD4V.REFINER
+    source = own.SOURCE if own.SOURCE or own.SPEC else SAM2
+    return {"MODEL.MASK_ON": False, MASKS: True, SOURCE: source}
 
 
 def _keypoint_values(cfg: CfgNode, items: Sequence[Labelled]) -> Values:

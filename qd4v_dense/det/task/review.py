@@ -54,7 +54,7 @@ def _draw(detector: Detector, truth: GroundTruth, found: Detections, faults: Fau
 def look_at(detector: Detector, bank: Bank, image: Image.Image) -> Look:
     model = detector.model
     regions = Regions(bank.rounded)
-    found = detect(model, detector.cfg, image, each=False, compute=regions)
+    found = detect(model, detector.cfg, image, compute=regions)
     calibrated = model.fusion.cpu().calibrated(found.branches)
     model.fusion.to(model.device)
     return regions.with_doubt(doubt_by_region(calibrated, image.size, GRID))

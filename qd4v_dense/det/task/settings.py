@@ -65,6 +65,8 @@ _LIMITS: dict[str, Any] = {
     **{key: {"gt": 0} for key in _POSITIVE},
     **{key: {"ge": 0} for key in _NOT_NEGATIVE},
     "QD4V.FUSION.IOU_THRESH": {"gt": 0, "lt": 1},
+    "QD4V.REFIT": {"ge": 0, "lt": 1},
+    "QD4V.REFINER.SCALE": {"ge": 0.1, "le": 8},
     "QD4V.DATA.HELD_OUT": HELD_OUT_LIMITS,
 }
 
@@ -130,6 +132,8 @@ def configure(
     values["QD4V.DATA.GROUPS"] = groups.as_stored(cfg.QD4V.DATA.GROUPS) or ""
     if sources_of(cfg) or not cfg.MODEL.WEIGHTS:  # a pruned run's config only describes its own
         values["QD4V.SPEC"] = ""
+    if options.get("QD4V.REFINER.SOURCE") is not None or not cfg.MODEL.WEIGHTS:
+        values["QD4V.REFINER.SPEC"] = ""
     sizes_given = any("_SIZE_T" in key for key in {*options, *_written(path, _PLAIN_CONFIG)})
     if sizes_given or cfg.QD4V.PRESET:
         values["QD4V.FIT_SIZE"] = False

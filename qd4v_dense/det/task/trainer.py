@@ -29,14 +29,16 @@ from qd4v_core.stopping import Stop, stopping_cleanly
 from qd4v_core.storage.checkpoints import Checkpoints, Keeper
 from qd4v_core.storage.ownership import Folder
 from qd4v_dense.boxes.precision import SCORES, Ranking
+from qd4v_dense.boxes.refiner import doing
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN, Detected
 from qd4v_dense.det.task.inference import detect_all
+from qd4v_dense.det.task.refit import Refit
 from qd4v_dense.det.task.store import load_weights, read_checkpoint
 
 
-def build_optimiser(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimizer:
+def build_optimiser(cfg: CfgNode, model: QDRCNN) -> torch.optim.Optimizer:
     solver = cfg.SOLVER
     groups = get_default_optimizer_params(
         model,
@@ -47,7 +49,7 @@ def build_optimiser(cfg: CfgNode, model: torch.nn.Module) -> torch.optim.Optimiz
     )
     options: dict[str, Any] = {"lr": solver.BASE_LR, "weight_decay": solver.WEIGHT_DECAY}
     if cfg.QD4V.OPTIMISER == "muon":
-        return maybe_add_gradient_clipping(cfg, Muon)(groups, **options)
+        return maybe_add_gradient_clipping(cfg, Muon)(groups, **options, dtype=model.dtype)
     # One pass over memory. A fused step unscales by itself, too late for clipping.
     if torch.__version__ >= "2.4" and not solver.AMP.ENABLED:
         options["fused"] = True
@@ -63,28 +65,34 @@ def train(
     parts: Parts[GroundTruth],
     resources: Resources[Detected],
     resume_from: Path | None = None,
+    refit: Refit | None = None,
 ) -> None:
-    """In each process. It leaves the final checkpoint among those of the `resources`."""
+    """In each process. It leaves the final checkpoint among those of the `resources`. With a
+    `refit`, the held-out images are fitted on too, once they have served it.
+    """
     processes, checkpoints = resources.processes, resources.checkpoints
     optimiser = build_optimiser(cfg, model)
-    batches = Batches(cfg, model, parts.fit, bank=resources.bank)
+    refit = refit or Refit(None)
+    late = refit.late(parts.held_out)
+    batches = Batches(cfg, model, parts.fit, bank=resources.bank, late=late)
     wrapped = create_ddp_model(model, broadcast_buffers=False, device_ids=None)
     trainer = (AMPTrainer if cfg.SOLVER.AMP.ENABLED else SimpleTrainer)(wrapped, batches, optimiser)
     scheduler = build_lr_scheduler(cfg, optimiser)
     if resume_from is not None:
         batches.first = _resume(resume_from, trainer, model, scheduler)
     if batches.keeps:
-        log.info(f"Keeping the backbone's maps for {batches.room} of {len(parts.fit)} images.")
+        count = len(batches.schedule.truths)
+        log.info(f"Keeping the backbone's maps for {batches.room} of {count} images.")
     batches.extract()
 
     trainer.register_hooks(
-        [_Seeds(cfg.SEED), hooks.IterationTimer(), hooks.LRScheduler(scheduler=scheduler)]
+        [refit, _Seeds(cfg.SEED), hooks.IterationTimer(), hooks.LRScheduler(scheduler=scheduler)]
     )
     keeper = checkpoints.keeper(resources.identity)
-    watch = partial(_watch, cfg, model, parts.held_out, resources)
+    watch = partial(_watch, cfg, model, parts.held_out, refit, resources)
     try:
         with _detectron2_log(checkpoints, processes.main), stopping_cleanly() as stop:
-            save = partial(_save, model, keeper, cfg.SOLVER.CHECKPOINT_PERIOD, stop)
+            save = partial(_save, model, refit, keeper, cfg.SOLVER.CHECKPOINT_PERIOD, stop)
             trainer.register_hooks([hooks.CallbackHook(after_step=x) for x in (save, watch)])
             if processes.main:
                 writers = _writers(checkpoints.folder(runs.D2_EVENTS), cfg.SOLVER.MAX_ITER)
@@ -130,7 +138,9 @@ def _resume(path: Path, trainer: SimpleTrainer, model: QDRCNN, scheduler: LRMult
     return scheduler.last_epoch
 
 
-def _save(model: QDRCNN, keeper: Keeper, period: int, stop: Stop, trainer: SimpleTrainer) -> None:
+def _save(
+    model: QDRCNN, refit: Refit, keeper: Keeper, period: int, stop: Stop, trainer: SimpleTrainer
+) -> None:
     """In every process, so that all stop at the same step. The first writes."""
     processes = Processes.current(model.device)
     keeper.accept()
@@ -139,7 +149,7 @@ def _save(model: QDRCNN, keeper: Keeper, period: int, stop: Stop, trainer: Simpl
     if final and not all(weight.isfinite().all() for weight in model.parameters()):
         raise FloatingPointError
     if processes.main and (final or stopping or (trainer.iter + 1) % period == 0):
-        state = {"model": model.state_dict(), "trainer": trainer.state_dict()}
+        state = {"model": model.state_dict(), "trainer": trainer.state_dict(), **refit.stored()}
         keeper.save(f"model_{trainer.iter:07d}.pth", {**state, "iteration": trainer.iter})
     if final:
         keeper.accept()
@@ -149,14 +159,18 @@ def _watch(
     cfg: CfgNode,
     model: QDRCNN,
     held_out: Sequence[GroundTruth],
+    refit: Refit,
     resources: Resources[Detected],
     trainer: SimpleTrainer,
 ) -> None:
-    """On the held-out images, never the reported ones."""
+    """On the held-out images, while they are that, and never the reported ones."""
     done = trainer.iter + 1
     if not held_out or cfg.TEST.EVAL_PERIOD <= 0 or done % cfg.TEST.EVAL_PERIOD:
         return
-    found = detect_all(model, cfg, held_out, resources, each=False)
+    if refit.fit is not None:
+        return
+    with doing(model.refiner, "nothing"):
+        found = detect_all(model, cfg, held_out, resources, each=False)
     if resources.processes.main:
         fused = [own.fused for own in found]
         ranking = Ranking(fused, held_out, len(cfg.QD4V.DATA.CLASSES), cfg.QD4V.DATA.RULE)

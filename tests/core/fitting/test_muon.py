@@ -26,6 +26,17 @@ def test_the_iteration_on_the_gram_matrix_is_the_published_one(seed, rows, colum
     assert not orthogonalised(0 * matrix).any()
 
 
+@given(st.integers(0, 999), st.integers(32, 100), st.integers(32, 300))
+def test_in_bfloat16_it_stays_near_that_and_never_diverges(seed, rows, columns):
+    torch.manual_seed(seed)
+    matrix = torch.randn(rows, columns) * torch.logspace(0, -2, rows)[:, None]
+    matrix = torch.linalg.qr(torch.randn(rows, rows))[0] @ matrix
+    found, expected = orthogonalised(matrix, torch.bfloat16), literal(matrix.double()).float()
+    assert (found - expected).norm() < 0.15 * expected.norm()
+    assert torch.linalg.matrix_norm(found, 2) < 1.3
+    assert not orthogonalised(0 * matrix, torch.bfloat16).any()
+
+
 def train(model, optimiser, inputs, targets, steps, clip=False):
     for _ in range(steps):
         optimiser.zero_grad()

@@ -8,7 +8,7 @@ from detectron2.structures import BitMasks
 from samples import ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
-from qd4v_dense.det.data.schedule import View, ViewSchedule
+from qd4v_dense.det.data.schedule import Late, View, ViewSchedule
 from qd4v_dense.det.data.views import ViewReader
 from qd4v_dense.det.task.settings import read_config
 
@@ -53,6 +53,16 @@ def test_an_images_views_differ_and_recur_in_turn(truths):
     shown = [view for iteration in range(32) for view in schedule.views(iteration)]
     assert len({(x.image, x.mirrored, x.upside_down, x.transposed) for x in shown}) == 64
     assert set(schedule.views(32)) < set(shown)
+
+
+@pytest.mark.parametrize("views", [0, 2])
+def test_late_images_join_at_their_iteration_and_are_then_shown_twice_as_often(truths, views):
+    early = schedule_of(truths[:6], {"QD4V.VIEWS": views})
+    schedule = ViewSchedule(early.cfg, truths[:6], Late(truths[6:], 7))
+    assert all(schedule.views(iteration) == early.views(iteration) for iteration in range(7))
+    shown = [view for iteration in range(7, 12) for view in schedule.views(iteration)]
+    assert np.bincount([view.image for view in shown]).tolist() == [1] * 6 + [2] * 2
+    assert not views or len(set(shown)) == len(shown)
 
 
 def test_a_keypoint_that_a_tile_cuts_off_is_not_labelled(truths):
