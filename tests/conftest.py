@@ -147,13 +147,15 @@ def own_darts(darts, tmp_path):
 
 @pytest.fixture(scope="session")
 def shapes_run(tmp_path_factory, darts):
-    """The default detector, with masks and keypoints, on tiny members."""
+    """A preset's detector, with masks and keypoints, on three tiny members."""
     folder = tmp_path_factory.mktemp("shapes")
     options = {**QUICK_SHAPES, "SOLVER.MAX_ITER": 70, "SOLVER.BASE_LR": 0.01}
     options["TEST.KEYPOINT_OKS_SIGMAS"] = [0.3] * 3  # the darts are a few pixels long
     with pytest.MonkeyPatch.context() as patch:
         tiny_defaults(folder, patch)
-        train_det(data=darts, work_dir=folder / "run", device="cpu", cfg_options=options)
+        train_det(
+            data=darts, work_dir=folder / "run", preset="best", device="cpu", cfg_options=options
+        )
     return folder / "run"
 
 

@@ -15,6 +15,7 @@ SIDE = 56  # of an outline, and of a refined mask
 ABSENT = -30.0  # the logit of what lies outside the image
 _MARGIN = 0.25  # of a box's side, at each end
 _SAME_OBJECT = 0.3  # the least IoU of a box with its outline's box
+_STRETCH = 1.5  # pixels by which an outline's edges may be moved onto its box's
 _DUPLICATES = 0.55  # the IoU above which two refined boxes are one object
 
 
@@ -87,7 +88,9 @@ def refined(found: Detections, rule: Rule) -> Detections:
 
     masks = None
     if found.masks is not None or rule.mask_weight:
-        chances = resampled(torch.sigmoid(outlines - rule.mask_level), frames, boxes)
+        misses = boxes_around(outlines, frames, rule.mask_level) - boxes
+        shown = boxes + agrees[:, None] * misses.clamp(-_STRETCH, _STRETCH)
+        chances = resampled(torch.sigmoid(outlines - rule.mask_level), frames, shown)
         if found.masks is not None:
             heads = resampled(found.masks.float() / 255, found.boxes, boxes)
             chances = heads + rule.mask_weight * agrees[:, None, None] * (chances - heads)

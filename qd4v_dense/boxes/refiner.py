@@ -14,6 +14,7 @@ from qd4v_dense.boxes.sam import Sam
 from qd4v_dense.data.boxes.detections import Detections
 
 _LEAST_SCORE = 0.05  # of a box that prompts
+_MASK_LEVEL = -3.0  # where no labelled mask can choose. At 0, SAM's masks are a little too small
 _DIVISOR = 32
 # In outlining, objects get their outlines and are not changed, so that a rule can be fitted.
 Job = Literal["refining", "outlining", "nothing"]
@@ -38,7 +39,7 @@ class Refiner(nn.Module):
     @property
     def rule(self) -> Rule:
         rule = Rule(*self.settings.tolist())
-        return rule._replace(mask_weight=1.0) if self.gives_masks else rule
+        return rule._replace(mask_weight=1.0, mask_level=_MASK_LEVEL) if self.gives_masks else rule
 
     def follow(self, rule: Rule) -> None:
         self.settings.copy_(torch.tensor(rule, dtype=torch.float64))

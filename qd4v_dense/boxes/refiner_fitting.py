@@ -18,7 +18,7 @@ _LEAST_GAIN = 0.5  # points of AP. A smaller one may be chance, and is not worth
 # The steps are coarse, as fine ones would only fit noise. The first of equals wins.
 _BOXES = {"box_level": (0, -1, -2, -3, -4.5, 1), "box_weight": (0.5, 0.25, 0.75, 1)}
 _SCORES = {"trust": (0, 3, 6, 10, 15)}
-_MASKS = {"mask_level": (0, -1, 1), "mask_weight": (0.5, 0.25, 0.75, 1)}
+_MASKS = {"mask_level": (0, -1.5, -3), "mask_weight": (0.5, 0.25, 0.75, 1)}
 
 
 def fit_rule(

@@ -11,6 +11,7 @@ from detectron2.modeling import Backbone, build_proposal_generator, build_roi_he
 from detectron2.modeling.roi_heads import select_foreground_proposals
 from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from qd4v_core.models.features import Maps
 from qd4v_dense.det.backbone import build_neck
@@ -42,12 +43,14 @@ class BranchDetector(nn.Module):
         self.roi_heads = build_roi_heads(cfg, self.backbone.output_shape())
         self.shapes = [x for x in ("mask", "keypoint") if cfg.MODEL[f"{x.upper()}_ON"]]
         self.roi_heads.mask_on = self.roi_heads.keypoint_on = False
-        self.most_shapes = cfg.QD4V.SHAPES_PER_IMAGE
+        self.most_shapes, self.dropout = cfg.QD4V.SHAPES_PER_IMAGE, cfg.QD4V.DROPOUT
 
     def forward(
         self, images: ImageList, maps: Maps, truth: list[Instances] | None, dtype: torch.dtype
     ) -> Any:
         """The losses or, in prediction, the boxes and the features that they were found in."""
+        if self.training and self.dropout:  # or the heads learn their few views by heart
+            maps = {name: F.dropout2d(x, self.dropout) for name, x in maps.items()}
         with mixed(images.device, dtype):
             features = self.backbone(maps)
             proposals, proposal_losses = self.proposal_generator(images, features, truth)

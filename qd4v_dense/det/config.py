@@ -58,6 +58,7 @@ def add_qd4v_config(cfg: CfgNode) -> None:
             "VIEWS": 0,
             "SHAPES_PER_IMAGE": 0,
             "KEEP_GB": 4.0,
+            "DROPOUT": 0.0,
             "REFIT": 0.0,
             "QUANTISE": False,
             "INT8": False,

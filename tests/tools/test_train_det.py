@@ -226,7 +226,7 @@ def test_empty_images_train_and_names_stay_text(own_voc, backbone, tmp_path):
         (["SOLVER.MAX_ITER", "many"], "SOLVER.MAX_ITER is 'many'"),
         (["SOLVER.MAX_ITER"], "not pairs"),
         (["SOLVER.IMS_PER_BATCH", 3, "--num-gpus", 2], "a multiple of the 2"),
-        (["MODEL.MASK_ON", True], "no object in"),
+        (["MODEL.KEYPOINT_ON", True], "no object in"),
         (["MODEL.KEYPOINT_ON", True], "has keypoints. Turn it off"),
         (["MODEL.RPN.IN_FEATURES", "[p9]"], "cannot build or run"),
         (["MODEL.WEIGHTS", ROOT / "setup.py"], "not written by train-det"),

@@ -113,7 +113,8 @@ def seconds_needed(batches: Batches, parts: Parts[GroundTruth], processes: int) 
     each = (map(schedule.size_of, shown), map(schedule.size_of, made), scored)
     training, extracting, scoring = (sum(map(math.prod, sizes)) for sizes in each)
     training *= max(1, len(parts.folds))
-    return (trained * (training + scoring) + frozen * (extracting + scoring)) / processes
+    refining = scoring if model.refiner is not None else 0  # SAM takes about as long as the members
+    return (trained * (training + scoring) + frozen * (extracting + scoring + refining)) / processes
 
 
 @torch.no_grad()

@@ -5,12 +5,12 @@ Nothing here is timed, so the same data gets the same choices on every device.
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from detectron2.config import CfgNode
 
-from qd4v_core.models.defaults import CONVNEXT, DINOV2, RESNET, SAM2
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, DINOV2_B, RESNET, SAM2
 from qd4v_core.progress import log
 from qd4v_dense.boxes.sam import NEEDS, can_run_sam
 from qd4v_dense.data.boxes.records import GroundTruth
@@ -23,30 +23,34 @@ _PATCH_AREA, _FULL_SCALE = 14**2, 14 / 16  # at this scale a patch lies on each 
 _LEAST_PIXELS, _MOST_ENLARGED = 100_000, 2.0
 _SMALL, _SMALL_MASK = 28, 36  # pixels: the side that three objects in four should reach
 _TOO_SMALL = 12  # where they fall short of this, and the image has more to give, it is tiled
-_JITTER = (0.85, 1.0, 1.15)
-_MOST_VIEWS = 8  # of a whole image
+_MORE_FOR_MASKS = 1.3  # times the pixels
+_JITTER = np.linspace(0.77, 1.17, 9)
+_VIEWS, _MOST_VIEWS = 0.95, 12  # in all, for each iteration, and of one whole image
+_MOST_ITERATIONS = 15  # for each whole image
 _WITH_SHAPES = 0.7  # of the iterations, since masks and keypoints make each one slower
+_MOST_REFINED = 2.0  # times the detector's own input
 _SHAPES = (0.5, 1.0, 2.0)
 
 
 @dataclass(frozen=True)
 class Effort:
-    """The most `pixels` in a view and ViT `tokens` for it and, for a few hundred images, the pixels
-    of `all_views` together and the `iterations`. The ViT is the only member unless it is `fused`.
+    """The most `pixels` in a view and ViT `tokens` for it, the most `iterations`, and the pixels
+    of the image that is `refined`. The ViT is `larger` where there are classes to tell apart, and
+    is fused with so many `convolutional` members.
     """
 
-    fused: bool
+    larger: bool
+    convolutional: int
     pixels: int
     tokens: int
-    all_views: float
     iterations: int
     refined: int
 
 
 EFFORTS = {
-    "fast": Effort(False, 150_000, 600, 0.5e8, 500, 200_000),
-    "default": Effort(True, 200_000, 800, 1.5e8, 800, 500_000),
-    "best": Effort(True, 400_000, 1600, 4e8, 2000, 800_000),
+    "fast": Effort(False, 0, 170_000, 650, 700, 200_000),
+    "default": Effort(True, 1, 200_000, 800, 1200, 450_000),
+    "best": Effort(True, 2, 400_000, 1600, 2000, 800_000),
 }
 
 
@@ -55,7 +59,8 @@ class Profile:
     """Of the training images: their number, the usual one's width and height, the longest side of
     any, and each box's width and height as they would be in an image of the usual size.
 
-    `upright` is false if keypoints show that the objects lie in all directions.
+    `upright` is false if keypoints show that the objects lie in all directions. The objects
+    are `outlined` if the refiner alone will give them masks.
     """
 
     images: int
@@ -64,6 +69,8 @@ class Profile:
     boxes: np.ndarray
     kinds: Sequence[str] = ("box",)
     upright: bool = True
+    classes: int = 1
+    outlined: bool = False
 
     @classmethod
     def of(cls, truths: Sequence[GroundTruth]) -> "Profile":
@@ -72,7 +79,9 @@ class Profile:
             (x.boxes[:, 2:] - x.boxes[:, :2])[~x.crowd] * (min(size) / min(x.size)) for x in truths
         ]
         longest, kinds = max(max(truth.size) for truth in truths), truths[0].kinds
-        return cls(len(truths), size, longest, np.concatenate(boxes), kinds, _are_upright(truths))
+        classes = len(np.unique(np.concatenate([truth.classes for truth in truths])))
+        upright = _are_upright(truths)
+        return cls(len(truths), size, longest, np.concatenate(boxes), kinds, upright, classes)
 
     @property
     def sides(self) -> np.ndarray:
@@ -87,13 +96,18 @@ def preset_values(cfg: CfgNode, given: Collection[str], truths: Sequence[GroundT
     elif "INPUT.MIN_SIZE_TRAIN" in given:
         side = max(cfg.INPUT.MIN_SIZE_TRAIN)
     no_tiles = cfg.QD4V.TILES.WHOLE_SCENES or (SIDE in given and not cfg.QD4V.TILES.SIDE)
-    chosen = choose(cfg.QD4V.PRESET, Profile.of(truths), side, may_tile=not no_tiles)
+    profile = Profile.of(truths)
+    if cfg.QD4V.REFINER.MASKS:  # which need as many pixels as learnt ones
+        profile = replace(profile, outlined=True)
+    chosen = choose(cfg.QD4V.PRESET, profile, side, may_tile=not no_tiles)
     taken = set(given)
-    if sources_of(cfg):
-        taken |= {"QD4V.BACKBONES", "QD4V.DETAIL", SOURCE}
+    if sources_of(cfg) or cfg.QD4V.REFINER.MASKS:
+        taken.add(SOURCE)
     elif SOURCE not in given and not can_run_sam():
         log.warning(f"SAM 2 needs {NEEDS}, so it will not refine the boxes.")
         taken.add(SOURCE)
+    if sources_of(cfg):
+        taken |= {"QD4V.BACKBONES", "QD4V.DETAIL"}
     return {key: value for key, value in chosen.items() if key not in taken}
 
 
@@ -116,13 +130,15 @@ def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = Tru
     """
     effort = EFFORTS[preset]
     area, small = math.prod(data.size), float(np.quantile(data.sides, 0.25))
-    wanted = min(_MOST_ENLARGED, (_SMALL_MASK if "mask" in data.kinds else _SMALL) / small)
-    whole = math.sqrt(effort.pixels / area)
+    masks = "mask" in data.kinds or data.outlined
+    most_pixels = effort.pixels * (_MORE_FOR_MASKS if masks else 1)
+    wanted = min(_MOST_ENLARGED, (_SMALL_MASK if masks else _SMALL) / small)
+    whole = math.sqrt(most_pixels / area)
     too_small = whole * small < _TOO_SMALL and 1.5 * whole < min(1, wanted)
     tiled = too_small and may_tile and not given_side
     if tiled:
         zoom = min(1, wanted)
-        tile = round(math.sqrt(effort.pixels) / zoom)
+        tile = round(math.sqrt(most_pixels) / zoom)
         short = long = _multiple(tile * zoom)
     else:
         zoom = min(whole, max(wanted, math.sqrt(_LEAST_PIXELS / area)))
@@ -130,18 +146,25 @@ def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = Tru
         long = round(short * max(data.size) / min(data.size))
         zoom = short / min(data.size)
     pixels = short * long
-    views = round(effort.all_views * _share(data.images, 400, 0.3) / pixels / data.images)
     scale = min(_FULL_SCALE, round(math.sqrt(effort.tokens * _PATCH_AREA / pixels), 2))
-    iterations = effort.iterations * _share(len(data.boxes), 1000, 0.5)
+    share = min(_share(len(data.boxes), 1000, 0.5), 1 if tiled else _share(data.images, 400, 0.7))
+    iterations = effort.iterations * share
     iterations *= _WITH_SHAPES if len(data.kinds) > 1 else 1
-    vit = f"{DINOV2}@{scale:g}"
+    iterations = iterations if tiled else min(iterations, _MOST_ITERATIONS * data.images)
+    iterations = max(100, int(round(iterations, -2)))
+    views = int(_VIEWS * iterations / data.images)
+    refined = effort.refined * (2 if data.outlined else 1)
+    larger = effort.larger and data.classes > 1
+    vit = f"{DINOV2_B if larger else DINOV2}@{scale:g}"
     return {
-        "QD4V.BACKBONES": (vit, CONVNEXT, RESNET) if effort.fused else (vit,),
-        "QD4V.DETAIL": "" if effort.fused else RESNET,
+        "QD4V.BACKBONES": (vit, *(CONVNEXT, RESNET)[2 - effort.convolutional :]),
+        "QD4V.DETAIL": "" if effort.convolutional else RESNET,
         "QD4V.CONTEXT": True,
+        "MODEL.FPN.OUT_CHANNELS": 128 if larger else 96,
+        "MODEL.ROI_HEADS.IN_FEATURES": ["p2", "p3", "p4"] if masks else ["p3", "p4"],
         SOURCE: SAM2,
-        "QD4V.REFINER.SCALE": round(math.sqrt(effort.refined / pixels), 2),
-        "INPUT.MIN_SIZE_TRAIN": tuple(dict.fromkeys(_multiple(x * short) for x in _JITTER)),
+        "QD4V.REFINER.SCALE": min(_MOST_REFINED, round(math.sqrt(refined / pixels), 2)),
+        "INPUT.MIN_SIZE_TRAIN": tuple(dict.fromkeys(round(x * short) for x in _JITTER)),
         "INPUT.MIN_SIZE_TEST": short,
         "INPUT.MAX_SIZE_TRAIN": _multiple(1.3 * long),
         "INPUT.MAX_SIZE_TEST": _multiple(1.3 * long),
@@ -151,7 +174,7 @@ def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = Tru
         **anchors_for(zoom * data.boxes),
         "QD4V.VIEWS": max(1, views if tiled else min(views, _MOST_VIEWS)),
         "QD4V.ROTATE": not data.upright,
-        "SOLVER.MAX_ITER": int(round(iterations, -2)),
+        "SOLVER.MAX_ITER": iterations,
     }
 
 

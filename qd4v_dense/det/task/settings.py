@@ -65,6 +65,7 @@ _LIMITS: dict[str, Any] = {
     **{key: {"gt": 0} for key in _POSITIVE},
     **{key: {"ge": 0} for key in _NOT_NEGATIVE},
     "QD4V.FUSION.IOU_THRESH": {"gt": 0, "lt": 1},
+    "QD4V.DROPOUT": {"ge": 0, "lt": 1},
     "QD4V.REFIT": {"ge": 0, "lt": 1},
     "QD4V.REFINER.SCALE": {"ge": 0.1, "le": 8},
     "QD4V.DATA.HELD_OUT": HELD_OUT_LIMITS,
