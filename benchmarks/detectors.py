@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from machine import describe_machine
+from machine import cold_cache, describe_machine
 from pages import markdown_table
 from PIL import Image
 from pycocotools.coco import COCO
@@ -37,7 +37,10 @@ METHODS = {
     "fast": ["--preset", "fast"],
     "default": [],
     "best": ["--preset", "best"],
+    "from-boxes": [],
+    "twenty": [],
 }
+_OF_OUTLINES = ("from-boxes", "twenty")  # the default, with no outlines or with twenty images
 _ACROSS = 4  # images in a mosaic's row
 
 
@@ -114,17 +117,42 @@ def write_mosaics(paths: Sequence[Path], labels: Any, folder: Path) -> Any:
     return {**labels, "images": images, "annotations": moved}
 
 
+def write_less(root: Path, method: str, copy: Path) -> Path:
+    """A set of outlines without them, or with twenty training images and no val."""
+    shutil.rmtree(copy, ignore_errors=True)
+    (copy / "annotations").mkdir(parents=True)
+    for split in ("train", "test") if method == "twenty" else ("train", "val", "test"):
+        name = f"annotations/instances_{split}.json"
+        labels = json.loads((root / name).read_text())
+        if (method, split) == ("twenty", "train"):
+            labels["images"] = labels["images"][:: len(labels["images"]) // 20][:20]
+        kept = {image["id"] for image in labels["images"]}
+        labels["annotations"] = [x for x in labels["annotations"] if x["image_id"] in kept]
+        for entry in labels["annotations"] if method == "from-boxes" else ():
+            del entry["segmentation"]
+        (copy / name).write_text(json.dumps(labels))
+        (copy / "images" / split).mkdir(parents=True)
+        for image in labels["images"]:
+            shutil.copy(root / "images" / split / image["file_name"], copy / "images" / split)
+    return copy
+
+
 def run_one(args: argparse.Namespace, name: str, method: str, cell: Path) -> Any:
     (file, key, kind), run = SETS[name], cell / "run"
     shapes = key is not None and method != "resnet18"  # which the plain detectors do not find
     options = [f"MODEL.{key}", "True"] * shapes
     options += ["QD4V.DATA.SPLITS", "[train,val]"] * (args.split == "val")
-    flags = ["--data", args.data / name, "--work-dir", run, "--overwrite", "--device", args.device]
-    result: dict[str, Any] = qd4v("train-det", *flags, *METHODS[method], *options)
+    data = args.data / name
+    if method in _OF_OUTLINES:
+        data = write_less(data, method, cell / "data")
+    flags = ["--data", data, "--work-dir", run, "--overwrite", "--device", args.device]
+    with cold_cache():
+        result: dict[str, Any] = qd4v("train-det", *flags, *METHODS[method], *options)
     metrics = json.loads((run / "metrics.json").read_text())
     heaviest = metrics["branches"][np.argmax(metrics["weights"])]
     result.update({key: metrics[key] for key in ("sources", "weights")})
     result["gain"] = metrics["fused"] - metrics["scores"][heaviest]["AP"]
+    result["refiner"] = metrics["fit"].get("refiner")
 
     def predicted(folder: Path) -> Any:
         out = folder.with_name(f"{folder.name}-found")
@@ -173,6 +201,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="auto")
     args, results = parser.parse_args(argv), {}
     for name, method in ((x, y) for x in args.sets for y in args.methods):
+        if method in _OF_OUTLINES and (SETS[name][2], args.split) != ("segm", "test"):
+            continue
         cell = args.out / args.split / f"{name}-{method}"
         if not (path := cell / "result.json").is_file():
             write_text(path, json.dumps(run_one(args, name, method, cell), indent=2))

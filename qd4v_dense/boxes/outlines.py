@@ -15,7 +15,7 @@ SIDE = 56  # of an outline, and of a refined mask
 ABSENT = -30.0  # the logit of what lies outside the image
 _MARGIN = 0.25  # of a box's side, at each end
 _SAME_OBJECT = 0.3  # the least IoU of a box with its outline's box
-_STRETCH = 1.5  # pixels by which an outline's edges may be moved onto its box's
+_STRETCH = 1.5  # pixels by which an outline that is the whole mask may be stretched to its box
 _DUPLICATES = 0.55  # the IoU above which two refined boxes are one object
 
 
@@ -86,15 +86,15 @@ def refined(found: Detections, rule: Rule) -> Detections:
     agrees = (paired_iou(found.boxes, tight) > _SAME_OBJECT).float()
     boxes = found.boxes + rule.box_weight * agrees[:, None] * (tight - found.boxes)
 
-    masks = None
-    if found.masks is not None or rule.mask_weight:
+    masks, chances = None, torch.sigmoid(outlines - rule.mask_level)
+    if found.masks is not None:
+        heads = resampled(found.masks.float() / 255, found.boxes, boxes)
+        change = agrees[:, None, None] * (resampled(chances, frames, boxes) - heads)
+        masks = _as_bytes(heads + rule.mask_weight * change)
+    elif rule.mask_weight:
         misses = boxes_around(outlines, frames, rule.mask_level) - boxes
         shown = boxes + agrees[:, None] * misses.clamp(-_STRETCH, _STRETCH)
-        chances = resampled(torch.sigmoid(outlines - rule.mask_level), frames, shown)
-        if found.masks is not None:
-            heads = resampled(found.masks.float() / 255, found.boxes, boxes)
-            chances = heads + rule.mask_weight * agrees[:, None, None] * (chances - heads)
-        masks = (255 * chances).round().byte()
+        masks = _as_bytes(resampled(chances, frames, shown))
 
     odds = found.scores.double().clamp(1e-9, 1 - 1e-9)
     logits = (odds / (1 - odds)).log().float()
@@ -105,3 +105,7 @@ def refined(found: Detections, rule: Rule) -> Detections:
     if not rule.box_weight:
         return changed
     return changed.select(nms_by_group(boxes, scores, found.classes, _DUPLICATES))
+
+
+def _as_bytes(chances: Tensor) -> Tensor:
+    return (255 * chances).round().byte()

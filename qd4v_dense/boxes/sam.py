@@ -66,7 +66,7 @@ class Sam(nn.Module):
         masks._attn_implementation = "sdpa"
         self.prompt_encoder: Any = Sam2PromptEncoder(prompts)
         self.mask_decoder: Any = Sam2MaskDecoder(masks)
-        self.canvas: int = self.prompt_encoder.input_image_size
+        self.canvas: int = spec["prompt_encoder"]["image_size"]
         self.levels = self.encoder.feature_info[0].levels
         widths = [level.channels for level in reversed(self.levels)]
         self.neck = nn.ModuleList(nn.Conv2d(width, masks.hidden_size, 1) for width in widths)

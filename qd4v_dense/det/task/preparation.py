@@ -121,7 +121,7 @@ def identify(cfg: CfgNode, model: QDRCNN, parts: Parts[GroundTruth]) -> dict[str
     """What a resumed run must share with the one that it continues, wherever the files now lie."""
     settings = json.loads(json.dumps(flatten(cfg)))  # YAML turns inner tuples into lists
     in_tiles = any(tiling_of(cfg).cuts(truth.size) for truth in parts.fit)
-    free = _FREE if in_tiles else (*_FREE, "QD4V.TILES.")
+    free: tuple[str, ...] = _FREE if in_tiles else (*_FREE, "QD4V.TILES.")
     if cfg.QD4V.REFIT:  # it learns from the held-out images, so it cannot be fused again
         settings["the held-out images' digest"] = fingerprint_boxes(parts.held_out)[:16]
     else:
