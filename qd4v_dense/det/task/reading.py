@@ -194,11 +194,11 @@ def _label_values(cfg: CfgNode, data: BoxData) -> Values:
 
     outlined = any(is_outlined(box) for item in data.items for box in item.boxes)
     posed = keypoint_names(data.items) if cfg.MODEL.KEYPOINT_ON else has_keypoints(data.items)
-    if cfg.MODEL.MASK_ON and not outlined:
-        cfg = variant(cfg, from_boxes := _masks_from_boxes(cfg))
-    else:
-        from_boxes = {MASKS: False} if cfg.MODEL.MASK_ON else {}
-    if cfg.QD4V.REFINER.MASKS and not cfg.MODEL.MASK_ON:
+    from_boxes: Values = {MASKS: False}
+    was_chosen = cfg.QD4V.REFINER.MASKS and not cfg.MODEL.MASK_ON  # as a run's own config has it
+    if was_chosen or (cfg.MODEL.MASK_ON and not outlined):
+        from_boxes = _masks_from_boxes(cfg)
+        cfg = variant(cfg, from_boxes)
         log.info("No outlines are learnt, so the masks will be SAM 2's. They cannot be scored.")
     for key, found, what, use in (
         ("MASK_ON", outlined, "outlines", "instance masks"),
