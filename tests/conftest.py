@@ -150,6 +150,7 @@ def shapes_run(tmp_path_factory, darts):
     """A preset's detector, with masks and keypoints, on three tiny members."""
     folder = tmp_path_factory.mktemp("shapes")
     options = {**QUICK_SHAPES, "SOLVER.MAX_ITER": 70, "SOLVER.BASE_LR": 0.01}
+    options["QD4V.REFIT"] = 0  # so that resuming fits its fusion again
     options["TEST.KEYPOINT_OKS_SIGMAS"] = [0.3] * 3  # the darts are a few pixels long
     with pytest.MonkeyPatch.context() as patch:
         tiny_defaults(folder, patch)

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from qd4v_core.exporting.loops import sort_nodes
 from qd4v_core.exporting.tracing import Graph
 
 Images = Callable[[], Iterator[np.ndarray]]
@@ -50,6 +51,7 @@ def quantised(whole: Graph, images: Images) -> Graph:
             extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul"]},
         )
         small = onnx.load(target)
+    sort_nodes(small.graph)  # the quantiser's own order overlooks what a loop's body reads
     del small.metadata_props[:]  # the quantiser's own, which are not JSON
     return Graph(small)
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable
+from graphlib import TopologicalSorter
 from typing import Any
 
 # A traced module's last outputs: a row for each tile, the first of those, and what it gave.
@@ -93,6 +94,15 @@ def looped(flat: Any) -> Any:
     whole = helper.make_graph([*early, *loop, *late], graph.name, graph.input, outputs, weights)
     graph.CopyFrom(whole)
     return model
+
+
+def sort_nodes(graph: Any) -> None:
+    """In place, so that each comes after all that it or its subgraphs read."""
+    nodes = [copy.deepcopy(node) for node in graph.node]
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {i: [makers[x] for x in _reads(node) if x in makers] for i, node in enumerate(nodes)}
+    del graph.node[:]
+    graph.node.extend(nodes[index] for index in TopologicalSorter(needs).static_order())
 
 
 def _reads(node: Any) -> list[str]:
