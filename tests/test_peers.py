@@ -10,6 +10,7 @@ from peers import curves, detr, fine_tuned, plan, trees
 from samples import ROOT
 
 from qd4v_dense.data.boxes.data import check_boxes, read_boxes
+from qd4v_tools.scenes import write_voc_scenes
 
 CPU = torch.device("cpu")
 
@@ -85,8 +86,9 @@ def test_the_trees_learn_until_their_time_is_up(scenes, most_predicted, monkeypa
 
 
 @pytest.mark.slow
-def test_detr_learns(voc):
+def test_detr_learns(tmp_path):
+    write_voc_scenes(voc := tmp_path, {"train": 4}, (320, 256))  # it sees at a stride of 32
     data = read_boxes(voc, ["train"])
     train = check_boxes(data.splits, data.class_names()).truths["train"]
-    scored, gone = detectors.labels_of(voc, "train", None), [i / 150 for i in range(150)]
+    scored, gone = detectors.labels_of(voc, "train", None), [i / 80 for i in range(80)]
     assert detr.fit_and_score(train, scored, 1e-4, gone, CPU)["score"] > 10

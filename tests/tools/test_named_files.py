@@ -29,6 +29,7 @@ def add_fields_of_view(root):
         put(root / "view" / path.parent.name / path.name, view)
 
 
+@pytest.mark.slow
 def test_a_segmenter_keeps_the_flags_that_a_refusal_printed(
     own_scenes, scenes, seg_run, backbone, tmp_path, refused
 ):

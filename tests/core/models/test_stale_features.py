@@ -37,7 +37,7 @@ print(bool(passes))
 """
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 def test_features_are_made_again_once_the_code_that_makes_them_changes(backbone, tmp_path):
     data, code = write_colours(tmp_path / "data"), tmp_path / "code"
     for package in (qd4v_core, qd4v_tools):
