@@ -39,8 +39,10 @@ METHODS = {
     "best": ["--preset", "best"],
     "from-boxes": [],
     "twenty": [],
+    "for-small": ["--preset", "fast"],
 }
 _OF_OUTLINES = ("from-boxes", "twenty")  # the default, with no outlines or with twenty images
+_FOR_SMALL = ("SOLVER.MAX_ITER", 1500, "QD4V.VIEWS", 2, "QD4V.REFINER.SOURCE", "")
 _ACROSS = 4  # images in a mosaic's row
 
 
@@ -142,6 +144,7 @@ def run_one(args: argparse.Namespace, name: str, method: str, cell: Path) -> Any
     shapes = key is not None and method != "resnet18"  # which the plain detectors do not find
     options = [f"MODEL.{key}", "True"] * shapes
     options += ["QD4V.DATA.SPLITS", "[train,val]"] * (args.split == "val")
+    options += map(str, _FOR_SMALL * (method == "for-small"))
     data = args.data / name
     if method in _OF_OUTLINES:
         data = write_less(data, method, cell / "data")

@@ -4,6 +4,7 @@ import os
 import platform
 import sys
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -112,6 +113,11 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     if has_bfloat16(device):
         return torch.bfloat16
     return torch.float16 if (device.type, precision) == ("cuda", "mixed") else torch.float32
+
+
+def mixed(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Autocast to `dtype`. With float32, any autocast that the caller has begun stays."""
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def default_workers(device: torch.device) -> int:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _STEPS = 5
-_ROUNDS = (2, 2, 1)  # the steps in bfloat16, whose Gram matrix must be made anew or it diverges
+# The steps in bfloat16, whose Gram matrix must be made anew or it diverges. A fifth step would
+# need a third round, and teaches a detector no more.
+_ROUNDS = (2, 2)
 _LEAST_SIDE = 32  # a thinner matrix is taken for an output layer
 _ADAMS_SIZE = 0.2  # the root mean square of AdamW's usual step (Liu et al., 2025)
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_core.devices import mixed
 from qd4v_core.errors import InputError, MissingFrameworkError
 from qd4v_core.models import hub
 from qd4v_core.models.features import Compute, FeatureExtractor
@@ -107,7 +107,7 @@ class Sam(nn.Module):
         """`image` is RGB in [0, 1], as (1, 3, H, W) with sides that 32 divides."""
         names = [level.name for level in self.levels]
         maps = compute(self.encoder, self.encoder.prepare(image), names, dtype)
-        with _mixed(image.device, dtype):
+        with mixed(image.device, dtype):
             each = zip(self.neck, reversed(names), strict=True)
             top, coarse, middle, fine = (project(maps[name]) for project, name in each)
             coarse = coarse + F.interpolate(top, scale_factor=2.0)
@@ -158,7 +158,7 @@ class Sam(nn.Module):
         positions = self.prompt_encoder.shared_embedding(places / self.canvas).permute(2, 0, 1)
         corners = inside + shift.repeat(2) - 0.5  # SAM takes the numbers of pixels, not their edges
         sparse, dense = self.prompt_encoder(None, None, corners[:, None], None)
-        with _mixed(boxes.device, coarse.dtype):
+        with mixed(boxes.device, coarse.dtype):
             logits, ious, *_ = self.mask_decoder(
                 image_embeddings=coarse,
                 image_positional_embeddings=positions.to(coarse.dtype).expand_as(coarse),
@@ -186,7 +186,3 @@ def _cut(maps: Tensor, top: Tensor, left: Tensor, height: Any, width: Any, step:
     columns = step * left[:, None] + torch.arange(step * width, device=maps.device)
     places = rows[:, :, None] * maps.shape[1] + columns[:, None]
     return F.embedding(places, maps.flatten(0, 1)).permute(0, 3, 1, 2)
-
-
-def _mixed(device: torch.device, dtype: torch.dtype) -> Any:
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)

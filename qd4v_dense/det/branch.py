@@ -1,7 +1,6 @@
 """One member's detector: a GeneralizedRCNN less its backbone, under the same names."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from detectron2.structures import Boxes, ImageList, Instances
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from qd4v_core.devices import mixed
 from qd4v_core.models.features import Maps
 from qd4v_dense.det.backbone import build_neck
 
@@ -85,7 +85,3 @@ class BranchDetector(nn.Module):
                 own = own[own.gt_masks.nonempty().to(own.gt_classes.device)]
             chosen.append(own[: self.most_shapes or None])
         return chosen
-
-
-def mixed(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)

@@ -53,7 +53,7 @@ class Batches:
             with side_by_side(self._with_maps, entries, device, _pixels_of) as made:
                 self.kept.update(zip(progress(views, "Extracting"), made, strict=True))
 
-    def frozen_maps(self, entry: Input) -> Maps:
+    def _frozen_maps(self, entry: Input) -> Maps:
         """Those that become bytes anyway take half the room in the cache."""
         compute = self.bank.exact if self.model.quantiser is None else self.bank.rounded
         return self.model.frozen_maps(entry, compute)
@@ -67,6 +67,15 @@ class Batches:
         for views in self._views():
             yield [self.kept.get(view) or self._with_maps(next(loaded)) for view in views]
 
+    def first_views(self, count: int) -> Iterator[Input]:
+        """Of the first so many images, with their ``maps``."""
+        for view in map(self.schedule.first_view, range(count)):
+            if view in self.kept:
+                yield self.kept[view]
+            else:
+                (entry,) = self.reader.read([view], 0)
+                yield {**entry, "maps": self._frozen_maps(entry)}
+
     def _views(self) -> Iterator[list[View]]:
         for iteration in range(self.first, self.cfg.SOLVER.MAX_ITER):
             yield self.schedule.views(iteration)[comm.get_rank() :: comm.get_world_size()]
@@ -79,7 +88,7 @@ class Batches:
         if not self.keeps:
             return entry
         shape_only = torch.zeros(()).expand(entry["image"].shape)
-        return {**entry, "maps": self.frozen_maps(entry), "image": shape_only}
+        return {**entry, "maps": self._frozen_maps(entry), "image": shape_only}
 
     def _room(self) -> int:
         schedule, side = self.schedule, self.model.size_divisor

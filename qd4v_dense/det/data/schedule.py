@@ -132,9 +132,15 @@ class ViewSchedule:
         return generator.permutation(order.reshape(batches, self.batch_size))
 
     def _fix(self, index: int, number: int) -> View:
-        """By the image's name and not its place, so that its views outlast new images."""
+        """By the image's name and not its place, so that its views outlast new images. A late
+        image's first view is the one that is predicted, whose maps then serve twice.
+        """
         key = zlib.crc32(os.fsencode(self.truths[index].image.stem))
         view = self._draw(index, np.random.default_rng([self.cfg.SEED, 3, key, number]))
+        if index >= self._early and view.crop is None:
+            if number == 0:
+                return View(index, self.cfg.INPUT.MIN_SIZE_TEST)
+            key = 0
         across, down, turned = self.poses[(key + number) % len(self.poses)]
         return view._replace(mirrored=across, upside_down=down, transposed=turned)
 

@@ -7,20 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from detectron2.config import CfgNode
 from detectron2.structures import ImageList
 from torch import Tensor
 from torch.nn import functional as F
 from torchvision.ops import box_iou, roi_align
 
 from qd4v_core.data.roles import Splitter
-from qd4v_core.models.bank import Bank
 from qd4v_core.progress import progress
 from qd4v_core.reporting.learning_curves import as_curve
 from qd4v_core.reporting.resampling import Resampler
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.det.data.batches import Batches
-from qd4v_dense.det.rcnn import QDRCNN
 
 _TURNS, _MOST_IMAGES = 4, 1000
 _BOXES, _WIDTH = 4000, 768  # labelled boxes in all, and features of each
@@ -30,13 +27,12 @@ _PENALTY = 0.1
 
 @torch.no_grad()
 def learning_curve(
-    cfg: CfgNode,
-    model: QDRCNN,
-    truths: Sequence[GroundTruth],
-    splitter: Splitter[GroundTruth],
-    bank: Bank,
+    batches: Batches, truths: Sequence[GroundTruth], splitter: Splitter[GroundTruth]
 ) -> dict[str, Any] | None:
-    """Each quarter of the images' groups is scored in turn."""
+    """`truths` are the first of the images of the `batches`. Each quarter of their groups is
+    scored in turn.
+    """
+    cfg, model = batches.cfg, batches.model
     if not model.backbone.frozen or len(truths) > _MOST_IMAGES:
         return None
     groups = splitter.groups_of(truths)
@@ -44,7 +40,7 @@ def learning_curve(
     if len(numbers) < _TURNS:
         return None
     turns = torch.tensor([numbers[group] % _TURNS for group in groups])
-    each = _examples(cfg, model, truths, bank)
+    each = _examples(batches, len(truths))
     classes = len(cfg.QD4V.DATA.CLASSES)
     x, labels = (torch.cat(column) for column in zip(*each, strict=True))
     images = torch.arange(len(each)).repeat_interleave(torch.tensor([len(own) for own, _ in each]))
@@ -88,21 +84,19 @@ def mean_precision(
     return 100 * totals / np.where(present > 0, present, np.nan)
 
 
-def _examples(
-    cfg: CfgNode, model: QDRCNN, truths: Sequence[GroundTruth], bank: Bank
-) -> list[tuple[Tensor, Tensor]]:
+def _examples(batches: Batches, count: int) -> list[tuple[Tensor, Tensor]]:
     """For the first view of each image, its boxes' features and classes. The last class is none."""
-    batches = Batches(cfg, model, truths, bank=bank)
+    cfg, model = batches.cfg, batches.model
     generator = torch.Generator().manual_seed(0)
-    reads = model.reads[int(model.fusion.weights.argmax())]
-    name, most = reads.get("res4", reads["res5"]), max(2, _BOXES // len(truths))
-    schedule, found, projection = batches.schedule, [], None
-    views = [schedule.first_view(index) for index in range(len(truths))]
-    for entry in progress(batches.reader.read(views, 0), "Learning curve", len(views)):
+    branch = int(model.fusion.weights.argmax())
+    reads = model.reads[branch]
+    name, most = reads.get("res4", reads["res5"]), max(2, _BOXES // count)
+    found, projection = [], None
+    for entry in progress(batches.first_views(count), "Learning curve", count):
         size, labelled = entry["image"].shape[1:], entry["instances"]
         padded = [-(-side // model.size_divisor) * model.size_divisor for side in size]
         images = ImageList(model.pixel_mean.expand(1, 3, *padded), [tuple(size)])
-        maps = model.maps_of(images, batches.frozen_maps(entry))[name].float().cpu()
+        maps = model.maps_of(images, entry["maps"], [branch])[name].float().cpu()
         chosen = torch.randperm(len(labelled), generator=generator)[:most]
         right = labelled.gt_boxes.tensor[chosen]
         wrong = _misplaced(right, labelled.gt_boxes.tensor, generator)

@@ -17,6 +17,7 @@ from qd4v_dense.data.boxes.data import fingerprint_boxes
 from qd4v_dense.data.boxes.records import GroundTruth
 from qd4v_dense.data.prelabels.origin import CLASS_NUMBERS
 from qd4v_dense.det.config import tiling_of
+from qd4v_dense.det.data.batches import Batches
 from qd4v_dense.det.rcnn import QDRCNN, Detected
 from qd4v_dense.det.refining import NO_REFINER
 from qd4v_dense.det.task.curve import learning_curve
@@ -39,9 +40,10 @@ def fit_final(
     refit = Refit.of(cfg, fuse, checkpoint) if parts.held_out else Refit(None)
     if path is not None and checkpoint is not None and built.done == cfg.SOLVER.MAX_ITER:
         load_weights(model, checkpoint["model"], path)
+        batches = Batches(cfg, model, parts.fit, bank=resources.bank)
     else:
         del checkpoint
-        train(cfg, model, parts, resources, path, refit)
+        batches = train(cfg, model, parts, resources, path, refit)
         path = resources.checkpoints.last()
     if parts.folds:
         fit = fuse_out_of_fold(cfg, model, parts.out_of_fold, resources)
@@ -52,12 +54,11 @@ def fit_final(
     if not resources.processes.main or path is None:
         return Detector(model.eval(), cfg)
     fit["in_tiles"] = any(tiling_of(cfg).cuts(truth.size) for truth in parts.fit)
+    model.eval()
     record = {
         "fit": {**fit, "iterations": cfg.SOLVER.MAX_ITER, "freeze_at": model.backbone.freeze_at},
         CLASS_NUMBERS: data.class_numbers,
-        "learning_curve": learning_curve(
-            cfg, model.eval(), parts.fit, data.splitter, resources.bank
-        ),
+        "learning_curve": learning_curve(batches, parts.fit, data.splitter),
     }
     training = read_checkpoint(path)
     del training["model"]

@@ -28,6 +28,9 @@ _JITTER = np.linspace(0.77, 1.17, 9)
 _VIEWS, _MOST_VIEWS = 0.95, 12  # in all, for each iteration, and of one whole image
 _MOST_ITERATIONS = 15  # for each whole image
 _WITH_SHAPES = 0.7  # of the iterations, since masks and keypoints make each one slower
+# With this share of a preset's effort or more, heads are still learning when they stop. The time of
+# one convolutional member is then better spent on further iterations.
+_PLENTY, _LONGER = 0.85, 1.25
 _MOST_REFINED = 2.0  # times the detector's own input
 _SHAPES = (0.5, 1.0, 2.0)
 
@@ -36,7 +39,7 @@ _SHAPES = (0.5, 1.0, 2.0)
 class Effort:
     """The most `pixels` in a view and ViT `tokens` for it, the most `iterations`, and the pixels
     of the image that is `refined`. The ViT is `larger` where there are classes to tell apart, and
-    is fused with so many `convolutional` members.
+    is fused with at most so many `convolutional` members. Kept maps may take `gigabytes`.
     """
 
     larger: bool
@@ -45,12 +48,13 @@ class Effort:
     tokens: int
     iterations: int
     refined: int
+    gigabytes: float = 5.0
 
 
 EFFORTS = {
     "fast": Effort(False, 0, 170_000, 650, 700, 200_000),
     "default": Effort(True, 1, 200_000, 800, 1200, 450_000),
-    "best": Effort(True, 2, 400_000, 1600, 2000, 800_000),
+    "best": Effort(True, 2, 300_000, 1200, 1500, 700_000, 9.0),
 }
 
 
@@ -153,12 +157,15 @@ def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = Tru
     iterations = iterations if tiled else min(iterations, _MOST_ITERATIONS * data.images)
     iterations = max(100, int(round(iterations, -2)))
     views = int(_VIEWS * iterations / data.images)
+    convolutional = effort.convolutional
+    if convolutional and share >= _PLENTY:
+        convolutional, iterations = convolutional - 1, round(_LONGER * iterations)
     refined = effort.refined * (2 if data.outlined else 1)
     larger = effort.larger and data.classes > 1
     vit = f"{DINOV2_B if larger else DINOV2}@{scale:g}"
     return {
-        "QD4V.BACKBONES": (vit, *(CONVNEXT, RESNET)[2 - effort.convolutional :]),
-        "QD4V.DETAIL": "" if effort.convolutional else RESNET,
+        "QD4V.BACKBONES": (vit, *(CONVNEXT, RESNET)[2 - convolutional :]),
+        "QD4V.DETAIL": "" if convolutional else RESNET,
         "QD4V.CONTEXT": True,
         "MODEL.FPN.OUT_CHANNELS": 128 if larger else 96,
         "MODEL.ROI_HEADS.IN_FEATURES": ["p2", "p3", "p4"] if masks else ["p3", "p4"],
@@ -174,6 +181,7 @@ def choose(preset: str, data: Profile, given_side: int = 0, may_tile: bool = Tru
         **anchors_for(zoom * data.boxes),
         "QD4V.VIEWS": max(1, views if tiled else min(views, _MOST_VIEWS)),
         "QD4V.ROTATE": not data.upright,
+        "QD4V.KEEP_GB": effort.gigabytes,
         "SOLVER.MAX_ITER": iterations,
     }
 

@@ -66,9 +66,10 @@ def train(
     resources: Resources[Detected],
     resume_from: Path | None = None,
     refit: Refit | None = None,
-) -> None:
+) -> Batches:
     """In each process. It leaves the final checkpoint among those of the `resources`. With a
-    `refit`, the held-out images are fitted on too, once they have served it.
+    `refit`, the held-out images are fitted on too, once they have served it. The batches that it
+    gives back still hold the frozen maps.
     """
     processes, checkpoints = resources.processes, resources.checkpoints
     optimiser = build_optimiser(cfg, model)
@@ -105,6 +106,7 @@ def train(
             "Then --resume goes on from the last good checkpoint, if there is one."
         ) from None
     processes.broadcast(model.detectors.buffers())  # each has its own batch norms' statistics
+    return batches
 
 
 @contextmanager

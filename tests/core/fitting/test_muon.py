@@ -9,9 +9,9 @@ from torch import nn
 from qd4v_core.fitting.muon import Muon, orthogonalised
 
 
-def literal(matrix):
+def literal(matrix, steps=5):
     x = matrix / matrix.norm()
-    for _ in range(5):
+    for _ in range(steps):
         gram = x @ x.T
         x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
     return x
@@ -31,7 +31,7 @@ def test_in_bfloat16_it_stays_near_that_and_never_diverges(seed, rows, columns):
     torch.manual_seed(seed)
     matrix = torch.randn(rows, columns) * torch.logspace(0, -2, rows)[:, None]
     matrix = torch.linalg.qr(torch.randn(rows, rows))[0] @ matrix
-    found, expected = orthogonalised(matrix, torch.bfloat16), literal(matrix.double()).float()
+    found, expected = orthogonalised(matrix, torch.bfloat16), literal(matrix.double(), 4).float()
     assert (found - expected).norm() < 0.15 * expected.norm()
     assert torch.linalg.matrix_norm(found, 2) < 1.3
     assert not orthogonalised(0 * matrix, torch.bfloat16).any()
