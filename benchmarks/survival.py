@@ -26,6 +26,7 @@ import torch
 from darts import write_darts
 from safetensors.torch import load_file
 
+from qd4v_core.models.defaults import SAM2
 from qd4v_core.models.loading import save_ensemble
 from qd4v_core.models.named import from_timm
 from qd4v_tools.cli import main as qd4v
@@ -52,6 +53,10 @@ _SHAPES = (
     "MODEL.ROI_MASK_HEAD.CONV_DIM=8 MODEL.ROI_KEYPOINT_HEAD.CONV_DIMS=[8] "
     "TEST.DETECTIONS_PER_IMAGE=8"
 )
+_REFINED = (  # with masks from boxes alone, so that SAM 2 is kept whatever weight it gets
+    f"{_DETECTOR} MODEL.MASK_ON=True QD4V.REFINER.SOURCE={SAM2} QD4V.REFINER.SCALE=1.0 "
+    "QD4V.DATA.FOLDS=0 TEST.DETECTIONS_PER_IMAGE=4"
+)
 # The command, its data and its options.
 COMMANDS = {
     "pretrain": (
@@ -66,6 +71,7 @@ COMMANDS = {
     "distill": ("distill --steps 8", "", ""),
     "detection": ("train-det boxes_qd.yaml", "boxes", _DETECTOR),
     "instances": ("train-det", "darts", _SHAPES),
+    "refined": ("train-det", "boxes", _REFINED),
     "probe": ("linear-eval", "classes", "size=48 cache=null"),
     "lp-ft": ("linear-eval --method lp_ft", "classes", "size=48 epochs=3 batch_size=8"),
     "few-shot": ("few-shot --ways 2 --shots 1", "classes", "size=48 episodes=50"),

@@ -144,6 +144,19 @@ def test_a_run_with_masks_and_keypoints_predicts_as_it_did_and_a_stopped_one_goe
     assert "Resuming after iteration 4" in Path("stopped-instances/log.txt").read_text()
 
 
+@pytest.mark.parametrize("stored", CASES[6:], ids=lambda path: path.name, indirect=True)
+def test_a_run_with_a_refiner_gives_the_outlines_that_it_did(stored):
+    assert any(".mask_decoder." in x for x in load_file("refined/model.safetensors"))
+    (path,) = qd4v.predict("refined", "boxes/JPEGImages", out="now", device="cpu")
+    now, then = (json.loads(x.read_text()) for x in (path, "predicted/refined" / Path(path.name)))
+    assert len(now) == len(then)
+    assert now[0]["bbox"] == pytest.approx(then[0]["bbox"], abs=0.05)
+    masks = [np.stack([coco_masks.decode(x["segmentation"]) for x in own]) for own in (now, then)]
+    assert (masks[0] & masks[1]).sum() > 0.98 * (masks[0] | masks[1]).sum()
+    boxed = sum(x["bbox"][2] * x["bbox"][3] for x in then)
+    assert 0.02 * boxed < masks[1].sum() < 0.9 * boxed
+
+
 @pytest.mark.parametrize("stored", CASES[5:], ids=lambda path: path.name, indirect=True)
 def test_a_run_that_split_by_name_is_scored_on_the_images_that_it_lists(stored):
     listed, before = read_splits(Path("carved")), metrics_of("carved")

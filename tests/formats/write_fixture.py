@@ -16,6 +16,7 @@ from pathlib import Path
 
 import timm
 import torch
+import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 HERE = Path(__file__).resolve().parent
@@ -34,6 +35,7 @@ _DETECT = (
     "MODEL.FPN.OUT_CHANNELS=4 MODEL.ROI_BOX_HEAD.FC_DIM=4 MODEL.RPN.POST_NMS_TOPK_TEST=5 "
     "SOLVER.MAX_ITER=6"
 )
+_PRESET = f"{_DETECT} QD4V.PRECISION=float32 MODEL.RPN.CONV_DIMS=[4] QD4V.DATA.FOLDS=0"
 FINISHED = {
     "pretrain": _PRETRAIN,
     "solver": _SEGMENT,
@@ -87,7 +89,7 @@ def write_unlike_runs():
 
 def write_instance_runs():
     """Unlike members with masks and keypoints: one run that is finished, and one that is not."""
-    options = f"{_DETECT} QD4V.PRECISION=float32 MODEL.RPN.CONV_DIMS=[4]".split()
+    options = _PRESET.split()
     finished, stopped = (
         [*survival.command_for("instances", Path(), Path(x)), *options]
         for x in ("instances", "stopped-instances")
@@ -97,6 +99,31 @@ def write_instance_runs():
     with stop_at(4):
         assert qd4v(stopped) == 128 + signal.SIGTERM
     return stopped
+
+
+def write_refined_run():
+    """Its masks are those of a tiny, random SAM 2."""
+    widths = [8, 16, 32, 64]
+    encoder = {"hidden_size": 8, "embed_dim_per_stage": widths, "blocks_per_stage": [1, 1, 2, 1]}
+    encoder["global_attention_blocks"] = [3]
+    config = transformers.Sam2Config(
+        vision_config={
+            "backbone_config": {"model_type": "sam2_hiera_det_model", **encoder},
+            "backbone_channel_list": widths[::-1],
+            "fpn_hidden_size": 16,
+        },
+        prompt_encoder_config={"hidden_size": 16},
+        mask_decoder_config={"hidden_size": 16, "mlp_dim": 8, "iou_head_hidden_dim": 8},
+    )
+    sam = transformers.Sam2Model(config)
+    with torch.no_grad():
+        for weight in sam.parameters():
+            weight.copy_(torch.randint_like(weight, -1, 2) * weight[0].numel() ** -0.5)
+    words = [*survival.command_for("refined", Path(), Path("refined")), *_PRESET.split()]
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        sam.save_pretrained(folder)
+        assert qd4v([*words, f"QD4V.REFINER.SOURCE={folder}"]) == 0
+    assert qd4v(["predict", "refined", "boxes/JPEGImages", "--out", "predicted/refined"]) == 0
 
 
 def write_low_rank_run():
@@ -120,6 +147,7 @@ def write_runs():
     assert qd4v([*carved, "dataset.splits=[train]", "dataset.folds=0"]) == 0
     write_unlike_runs()
     stopped["instances"] = write_instance_runs()
+    write_refined_run()
     write_low_rank_run()
     shutil.copytree("solver", "teacher")
     for name, options in STOPPED.items():

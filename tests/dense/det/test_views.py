@@ -65,6 +65,14 @@ def test_late_images_join_at_their_iteration_and_are_then_shown_twice_as_often(t
     assert not views or len(set(shown)) == len(shown)
 
 
+def test_a_late_images_first_view_is_the_one_that_is_predicted(truths):
+    cfg = schedule_of(truths, {"QD4V.VIEWS": 2}).cfg
+    schedule = ViewSchedule(cfg, truths[:2], Late(truths[2:], 7))
+    for index in range(2, 8):
+        first, second = schedule.views_of(index)
+        assert first == View(index, cfg.INPUT.MIN_SIZE_TEST) and second.mirrored
+
+
 def test_a_keypoint_that_a_tile_cuts_off_is_not_labelled(truths):
     schedule = schedule_of(truths, {})
     middle = int(truths[0].boxes[0, ::2].mean())

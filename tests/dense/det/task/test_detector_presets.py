@@ -38,6 +38,12 @@ def test_only_small_objects_in_large_images_are_tiled():
     assert [tiling_of(chosen(*case)).cuts(case[0]) for case in cases] == [True, False, False]
 
 
+def test_with_plenty_of_images_a_members_time_goes_to_further_iterations():
+    few, many = (chosen((500, 400), 30, images) for images in (200, 400))
+    assert [len(sources_of(cfg)) for cfg in (few, many)] == [2, 1]
+    assert many.QD4V.DETAIL and EFFORTS["default"].iterations < many.SOLVER.MAX_ITER
+
+
 def test_the_anchors_follow_the_boxes():
     small, large = (chosen((500, 400), x).MODEL.ANCHOR_GENERATOR.SIZES for x in (30, 200))
     assert small[0][0] < 30 < small[-1][-1]
