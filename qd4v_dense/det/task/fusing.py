@@ -21,7 +21,7 @@ from qd4v_dense.det.rcnn import QDRCNN, Detected
 from qd4v_dense.det.task.inference import detect_all
 from qd4v_dense.det.task.voting import with_votes
 
-_OUTLINED_IMAGES, _OUTLINED_OBJECTS = 50, 400  # about the most that a refiner is fitted on
+_OUTLINED_IMAGES, _OUTLINED_OBJECTS = 50, 800  # about the most that a refiner is fitted on
 
 
 def fuse_on_held_out(
