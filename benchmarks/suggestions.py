@@ -1,4 +1,7 @@
-"""From 5 labelled images to 20: those that ``qd4v suggest`` chooses, against a random choice."""
+"""The images that ``qd4v suggest`` chooses, against a random choice.
+
+It adds 15 images to 5 that are labelled, or with --first chooses the first 5, with no run.
+"""
 
 import argparse
 import random
@@ -28,19 +31,24 @@ def one_draw(args: argparse.Namespace, name: str, draw: int, cell: Path) -> dict
     scored = spaced(pairs_of(args.data, name, args.split), _MOST_SCORED)
     first = chance.sample(pool, _FIRST)
     others = [pair for pair in pool if pair not in first]
-    train(name, {"train": first, "test": scored[:1]}, cell, **_FLAGS)
+    run, count = cell / "run", _MORE
+    if args.first:  # one pool always gives one choice, so each draw has its own
+        first, others, count = [], sorted(chance.sample(pool, 2 * len(pool) // 3)), _FIRST
+    else:
+        train(name, {"train": first, "test": scored[:1]}, cell, **_FLAGS)
     lay_out({"train": others}, SETS[name][1], cell / "pool")
-    rows = qd4v.suggest(cell / "run", cell / "pool/images/train", count=_MORE, out=cell / "next")
+    images = cell / "pool/images/train"
+    rows = qd4v.suggest(None if args.first else run, images, count=count, out=cell / "next")
     names = {row["file_name"] for row in rows}
     ways = {
         "suggested": [pair for pair in others if pair[0].name in names],
-        "random": chance.sample(others, _MORE),
+        "random": chance.sample(others, count),
     }
     result = {
         way: train(name, {"train": first + more, "test": scored}, cell, **_FLAGS)["fused"]
         for way, more in ways.items()
     }
-    (cell / "run" / "model.safetensors").unlink()
+    (run / "model.safetensors").unlink()
     return result
 
 
@@ -48,9 +56,11 @@ def main() -> None:
     parser = parser_for(__doc__, "suggestions", ("dubai", "nyu", "camvid"))
     parser.add_argument("--draws", type=int, default=5)
     parser.add_argument("--split", choices=("val", "test"), default="val", help="to score on")
+    parser.add_argument("--first", action="store_true", help="choose the first images")
     args, results = parser.parse_args(), {}
+    kind = args.split + "-first" * args.first
     for name in args.sets:
-        cells = ((x, args.out / f"{args.split}-{name}-{x}") for x in range(args.draws))
+        cells = ((x, args.out / f"{kind}-{name}-{x}") for x in range(args.draws))
         results[name] = [kept(cell, partial(one_draw, args, name, x, cell)) for x, cell in cells]
     results["All"] = [x for own in results.values() for x in own]
     rows: list[list[Any]] = [["", "Random", "Suggested", "Gain", "Its standard error", "Wins"]]

@@ -119,6 +119,7 @@ def tiny_defaults(folder, patch):
     for name, index in (("DINOV2_B", 0), ("DINOV2_L", 0), ("SAM2", 1)):
         patch.setattr(f"qd4v_dense.pixels.task.presets.{name}", paths[index])
     patch.setattr("qd4v_dense.det.task.presets.DINOV2_B", paths[0])
+    patch.setattr("qd4v_core.pipeline.suggesting.DINOV2", paths[0])
     patch.setattr("qd4v_dense.pixels.task.building.choose", _with_brief_decoders)
     patch.setattr("qd4v_dense.pixels.student.distilling.STUDENT", paths[1])
     patch.setattr("qd4v_tools.readout.model._DEFAULT", paths[:2])

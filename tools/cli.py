@@ -19,7 +19,7 @@ COMMANDS = {
     "evaluate": "score a run again, or on other data",
     "predict": "write masks, boxes, a table or pre-labels for images or a video",
     "audit": "rank the images whose labels look wrong",
-    "suggest": "choose the unlabelled images to label next",
+    "suggest": "choose the images to label first, or next",
     "compare": "make a table of methods by tasks from runs",
     "prune": "keep only a segmenter's or a detector's best branches",
     "distill": "teach one small network to predict as a fused segmenter does",

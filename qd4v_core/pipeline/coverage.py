@@ -8,14 +8,18 @@ second frame of one scene has little left to offer. This is greedy facility loca
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
+from qd4v_core.devices import choose_dtype
 from qd4v_core.models.features import Compute, FeatureExtractor, Maps
 
 GRID = 8
 _MOST_WANTING = 12_000  # regions
+_PLAIN_SIZE = (224, 224)  # two of DINOv2's patches on each side of a region
 
 
 class Look(NamedTuple):
@@ -33,7 +37,7 @@ class Choice(NamedTuple):
     image: int
     gain: float
     novelty: float
-    stands_for: int  # other images, which gain more from it than from any other choice
+    stands_for: int  # other images, which it would serve better than any other choice
 
 
 def choose(unlabelled: Sequence[Look], labelled: Sequence[Look], count: int) -> list[Choice]:
@@ -59,13 +63,13 @@ def choose(unlabelled: Sequence[Look], labelled: Sequence[Look], count: int) -> 
         met = torch.maximum(met, likeness(look))
     offers = torch.stack([likeness(look).half() for look in unlabelled])
     wanted, choices, served = float(weights @ (1 - met).clamp(min=0)), [], []
-    free = torch.ones(len(offers), dtype=torch.bool)
+    free, at_first = torch.ones(len(offers), dtype=torch.bool), met
     for _ in range(min(count, len(offers))):
         gains = torch.cat([(lot - met).clamp(min=0) @ weights for lot in offers.split(1024)])
         best = int(gains.masked_fill(~free, -1).argmax())
         novelty = float(1 - met[owners == best].mean())
         choices.append(Choice(best, float(gains[best]) / max(wanted, 1e-12), max(0, novelty), 0))
-        added = (offers[best] - met).clamp(min=0) * weights
+        added = (offers[best] - at_first).clamp(min=0) * weights
         served.append(torch.zeros(len(offers)).index_add_(0, owners, added))
         met, free[best] = torch.maximum(met, offers[best].float()), False
     gained, by = torch.stack(served).max(dim=0)
@@ -108,3 +112,15 @@ class Regions:
         if len(self.seen) > 1:
             return Look(torch.cat(self.seen)[:: len(self.seen)], doubt.mean().expand(GRID**2))
         return Look(self.seen[0], doubt)
+
+
+@torch.no_grad()
+def look_without_heads(
+    extractor: FeatureExtractor, device: torch.device, image: Image.Image
+) -> Look:
+    """Nothing has been learnt yet, so every region is as doubtful as any other."""
+    pixels = torch.from_numpy(np.array(image.resize(_PLAIN_SIZE, Image.Resampling.BILINEAR)))
+    inputs = extractor.prepare(pixels.to(device).movedim(2, 0)[None] / 255)
+    regions = Regions(FeatureExtractor.compute)
+    regions(extractor, inputs, (), choose_dtype("auto", device))
+    return regions.with_doubt(torch.ones(GRID**2))

@@ -1,15 +1,17 @@
-"""``qd4v suggest``: chooses the images to label next, for any task's model."""
+"""``qd4v suggest``: chooses the images to label next, for any task's model or for none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
-from qd4v_core.data.decoding.bands import Bands, renumbered
+from qd4v_core.data.decoding.bands import Bands, in_range, renumbered
 from qd4v_core.data.decoding.images import read_image
+from qd4v_core.data.decoding.run_range import settle_range
 from qd4v_core.data.decoding.survey import check_each, look_at
 from qd4v_core.data.finding.tree import Tree, folder_of
 from qd4v_core.data.learnt import names_under
@@ -18,7 +20,9 @@ from qd4v_core.data.selection import find_splits, plain_images
 from qd4v_core.data.split_records import read_splits
 from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank
-from qd4v_core.pipeline.coverage import Choice, choose
+from qd4v_core.models.defaults import DINOV2
+from qd4v_core.models.loading import load_extractor
+from qd4v_core.pipeline.coverage import Choice, Look, choose, look_without_heads
 from qd4v_core.pipeline.ranking import write_ranking
 from qd4v_core.pipeline.storing import data_of, load_model
 from qd4v_core.pipeline.task import AnyTask
@@ -30,7 +34,31 @@ from qd4v_core.storage.outputs import Outputs
 _TABLE = "suggestions.csv"
 _PAGE = "suggestions.html"
 _MOST_LABELLED = 500
+_MOST_UNLABELLED = 10_000  # each is compared with every other
 _MOST_SHOWN = 100
+
+
+class _Basis(NamedTuple):
+    """What the choice rests on: the images to choose from, those that are labelled, and how to
+    read and look at one.
+    """
+
+    pool: Sequence[Path]
+    learnt: Sequence[Path]
+    bands: Bands | None
+    look: Callable[[Image.Image], Look]
+
+
+def suggest_first(
+    images: Path, out: Path, *, count: int, bands: Bands | None, device: torch.device
+) -> list[dict[str, Any]]:
+    """As `suggest`, before any image is labelled."""
+    outputs = Outputs(out, [_TABLE, _PAGE])
+    paths = _images_in(images)
+    bands = in_range(bands, settle_range(paths, bands))
+    pool = _unlabelled(images, paths, [], [], bands)
+    look = partial(look_without_heads, load_extractor(DINOV2).to(device), device)
+    return _write(_Basis(pool, [], bands, look), images, count, outputs, out, has_model=False)
 
 
 def suggest(
@@ -57,7 +85,14 @@ def suggest(
             "The run's labelled images cannot be found, so some suggestions may resemble them. "
             "If they have moved, pass their folder as --data."
         )
-    pool = _unlabelled(images, learnt, reported, bands)
+    pool = _unlabelled(images, _images_in(images), learnt, reported, bands)
+    return _write(_Basis(pool, learnt, bands, look), images, count, outputs, out, has_model=True)
+
+
+def _write(
+    basis: _Basis, images: Path, count: int, outputs: Outputs, out: Path, has_model: bool
+) -> list[dict[str, Any]]:
+    pool, learnt, bands, look = basis
     if len(pool) < count:
         log.warning(f"{images} has only {len(pool)} images that could be labelled.")
 
@@ -71,10 +106,12 @@ def suggest(
         doubts = np.array([float(own.doubt.mean()) for own in looks[: len(pool)]])
         names = names_under(images, pool)
         rows = [_row(names[choice.image], choice, doubts) for choice in choices]
+        if not has_model:
+            rows = [{key: x for key, x in row.items() if key != "disagreement"} for row in rows]
         paths = [pool[choice.image] for choice in choices[:_MOST_SHOWN]]
         shown = [inline_image(read_image(path, bands), 320) for path in paths]
         counts = {"unlabelled": len(pool), "labelled": len(learnt)}
-        write_ranking(folder, "suggestions", rows, shown=shown, **counts)
+        write_ranking(folder, "suggestions", rows, shown=shown, has_model=has_model, **counts)
     log.info("\n".join(f"  {row['file_name']}" for row in rows[:_MOST_SHOWN]))
     log.info(f"Table: {out / _TABLE}\nPage: {out / _PAGE}")
     return rows
@@ -93,16 +130,27 @@ def _labelled(run: Path, data: Path | None) -> tuple[list[Path], list[Path]]:
     return learnt, [root / name for name in recorded.report if (root / name).is_file()]
 
 
+def _images_in(folder: Path) -> list[Path]:
+    if not (paths := [file.path for file in plain_images(Tree(folder))]):
+        raise InputError(f"{folder} holds no images. Pass the folder of unlabelled ones.")
+    if len(paths) <= _MOST_UNLABELLED:
+        return paths
+    log.info(f"Choosing among {_MOST_UNLABELLED:,} of the {len(paths):,} images, evenly spaced.")
+    return [paths[i] for i in np.linspace(0, len(paths) - 1, _MOST_UNLABELLED, dtype=int)]
+
+
 def _unlabelled(
-    folder: Path, learnt: Sequence[Path], reported: Sequence[Path], bands: Bands | None
+    folder: Path,
+    paths: Sequence[Path],
+    learnt: Sequence[Path],
+    reported: Sequence[Path],
+    bands: Bands | None,
 ) -> list[Path]:
     """One of each image that is not labelled already, nor a near-duplicate of one that is.
 
     Where only near-duplicates of training images are left, as in a slow video, those will do.
     """
     labelled = [*learnt, *reported]
-    if not (paths := [file.path for file in plain_images(Tree(folder))]):
-        raise InputError(f"{folder} holds no images. Pass the folder of unlabelled ones.")
     every = list(dict.fromkeys([*labelled, *paths]))
     seen = dict(check_each(every, partial(look_at, bands=bands), "Checking images"))
     known = {seen[path].digest for path in labelled}

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from readout_samples import write_colours
-from samples import QUICK_DETECTOR, contents, write_image, write_values
+from samples import QUICK_DETECTOR, contents, tiny_defaults, write_image, write_values
 
 import qd4v
+from qd4v_core.pipeline import suggesting
 from qd4v_tools.cli import main
 from qd4v_tools.scenes import write_scenes
 
@@ -88,9 +89,48 @@ def test_suggestions_are_new_and_of_different_scenes(run, request, scenes, tmp_p
     assert not any(name.startswith("labelled") for name in names)
 
 
+@pytest.fixture
+def three_kinds(tmp_path, monkeypatch):
+    """Twelve, four and two noisy images of three scenes."""
+    tiny_defaults(tmp_path, monkeypatch)
+    noise = np.random.default_rng(0)
+    (tmp_path / "pool").mkdir()
+    for seed, (kind, count) in enumerate({"a": 12, "b": 4, "c": 2}.items()):
+        scene = np.asarray(Image.open(write_image(tmp_path / "scene.png", (64, 48), seed)))
+        for index in range(count):
+            pixels = (scene + noise.normal(0, 4, scene.shape)).clip(0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(tmp_path / f"pool/{kind}{index}.png")
+    return tmp_path / "pool"
+
+
+def test_with_no_run_each_kind_of_scene_is_suggested_and_the_commonest_first(three_kinds, tmp_path):
+    assert main(["suggest", str(three_kinds), "--count", "3", "--out", str(tmp_path / "out")]) == 0
+    rows = rows_of(tmp_path / "out/suggestions.csv")
+    assert [row["file_name"][0] for row in rows] == ["a", "b", "c"]
+    assert "11 other" in rows[0]["reason"] and "disagreement" not in rows[0]
+    assert "to label first" in (tmp_path / "out/suggestions.html").read_text()
+    again = qd4v.suggest(images=three_kinds, count=3, out=tmp_path / "out")
+    assert [row["file_name"] for row in again] == [row["file_name"] for row in rows]
+
+
+def test_with_no_run_deep_images_are_read_in_their_own_range(three_kinds, tmp_path):
+    for path in three_kinds.iterdir():  # values below 256 are black in 16 bits
+        Image.fromarray(np.asarray(Image.open(path).convert("L")).astype(np.uint16)).save(path)
+    rows = qd4v.suggest(three_kinds, count=3, out=tmp_path / "out")
+    assert sorted(row["file_name"][0] for row in rows) == ["a", "b", "c"]
+
+
+def test_a_large_folder_is_sampled_evenly(three_kinds, tmp_path, monkeypatch):
+    monkeypatch.setattr(suggesting, "_MOST_UNLABELLED", 2)
+    rows = qd4v.suggest(three_kinds, out=tmp_path / "out")
+    assert sorted(row["file_name"] for row in rows) == ["a0.png", "c1.png"]
+
+
 def test_what_cannot_be_suggested_is_refused(seg_run, scenes, tmp_path, refused):
     out = ["--out", tmp_path / "out"]
     assert "is labelled already" in refused("suggest", seg_run, scenes, *out)
+    assert "Name the folder of unlabelled" in refused("suggest", seg_run, *out)
+    assert "Name a run" in refused("suggest", scenes, "--data", scenes, *out)
     assert "1 or more" in refused("suggest", seg_run, scenes, "--count", 0, *out)
     write_image(tmp_path / "pool/a.jpg").with_name("b.jpg").write_text("no image")
     assert "b.jpg" in refused("suggest", seg_run, tmp_path / "pool", *out)
