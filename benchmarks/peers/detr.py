@@ -1,8 +1,9 @@
 """DETR (Carion et al., 2020) as transformers has it, fine-tuned from its weights for COCO.
 
 It keeps DETR's loss, optimiser and clipping. To suit a CPU and a short run, batches are of two
-images at about their own size, in bfloat16 where the processor has it. The new classifier starts
-from COCO's row for no object, and from the mean of its other rows.
+images at about their own size, in bfloat16 where the processor has it, with a frozen ResNet and
+no dropout. The new classifier starts from COCO's row for no object, and from the mean of its other
+rows. It learns alone for the first tenth of the time, so that its errors do not undo the rest.
 """
 
 import math
@@ -24,10 +25,11 @@ from qd4v_core.devices import choose_dtype
 from qd4v_dense.data.boxes.records import GroundTruth
 
 NAME = "facebook/detr-resnet-50"
-_WARM_UP = 0.05  # of the time
+_PROBING, _WARM_UP = 0.1, 0.05  # of the time
+_PROBING_RATE = 0.01
 _BATCH = 2
 _ZOOMS = (0.8, 1.2)
-_OF_THE_RATE = {"model.backbone.": 0.1, "class_labels_classifier.": 10}
+_CLASSIFIER, _CLASSIFIER_FACTOR = "class_labels_classifier.", 10
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
@@ -38,6 +40,7 @@ def for_classes(count: int) -> Any:
         for ours, theirs in ((new.weight, old.weight), (new.bias, old.bias)):
             ours[:-1], ours[-1] = theirs[:-1].mean(dim=0), theirs[-1]
     model.class_labels_classifier, model.config.num_labels = new, count
+    model.model.backbone.requires_grad_(False)
     return model.to(memory_format=torch.channels_last)
 
 
@@ -77,7 +80,7 @@ def _padded(examples: Sequence[tuple[Tensor, dict[str, Tensor]]]) -> dict[str, A
 def _optimiser(model: nn.Module) -> torch.optim.Optimizer:
     groups: dict[float, list[Tensor]] = {}
     for name, weight in model.named_parameters():
-        factor = next((x for prefix, x in _OF_THE_RATE.items() if name.startswith(prefix)), 1)
+        factor = _CLASSIFIER_FACTOR if name.startswith(_CLASSIFIER) else 1
         groups.setdefault(factor, []).extend([weight] * weight.requires_grad)
     each = [{"params": own, "factor": factor} for factor, own in groups.items()]
     return torch.optim.AdamW(each, weight_decay=1e-4, fused=True)
@@ -96,20 +99,23 @@ def fit_and_score(
     torch.manual_seed(0)
     (paths, labels), steps = scored, 0
     side = statistics.median_low(min(truth.size) for truth in train)
-    model = for_classes(len(labels["categories"])).to(device).train()
+    model = for_classes(len(labels["categories"])).to(device).eval()  # with no dropout
     optimiser, dtype = _optimiser(model), choose_dtype("auto", device)
     for fraction, batch in zip(gone, _batches(train, side), strict=False):
-        now = lr * min(1, 0.01 + fraction / _WARM_UP) * (1 + math.cos(math.pi * fraction)) / 2
+        probing, rest = fraction < _PROBING, max(0, fraction - _PROBING) / (1 - _PROBING)
+        now = lr * min(1, 0.01 + rest / _WARM_UP) * (1 + math.cos(math.pi * rest)) / 2
         for group in optimiser.param_groups:
-            group["lr"] = now * group["factor"]
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            group["lr"] = _PROBING_RATE if probing else now * group["factor"]
+        with (
+            torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16),
+            torch.set_grad_enabled(not probing),
+        ):
             pixels = batch["pixel_values"].to(device, memory_format=torch.channels_last)
             hidden = model.model(pixels, batch["pixel_mask"].to(device)).last_hidden_state.float()
         # Boxes in bfloat16 would be a pixel off.
-        logits, boxes = (
-            model.class_labels_classifier(hidden),
-            model.bbox_predictor(hidden).sigmoid(),
-        )
+        logits = model.class_labels_classifier(hidden)
+        with torch.set_grad_enabled(not probing):
+            boxes = model.bbox_predictor(hidden).sigmoid()
         wanted = [{key: x.to(device) for key, x in own.items()} for own in batch["labels"]]
         model.loss_function(logits, wanted, device, boxes, model.config)[0].backward()
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
@@ -120,7 +126,7 @@ def fit_and_score(
     found = []
     for image, path in zip(labels["images"], paths, strict=True):
         with torch.no_grad():
-            output = model.eval()(_pixels(path, side)[None].to(device))
+            output = model(_pixels(path, side)[None].to(device))
         scores, classes = output.logits[0].softmax(dim=1)[:, :-1].max(dim=1)
         sides = torch.tensor([image["width"], image["height"]] * 2)
         boxes = box_convert(output.pred_boxes[0].cpu(), "cxcywh", "xywh") * sides

@@ -115,6 +115,7 @@ def write_refined_run():
         prompt_encoder_config={"hidden_size": 16},
         mask_decoder_config={"hidden_size": 16, "mlp_dim": 8, "iou_head_hidden_dim": 8},
     )
+    torch.manual_seed(0)  # With most seeds, every mask fills its box.
     sam = transformers.Sam2Model(config)
     with torch.no_grad():
         for weight in sam.parameters():
