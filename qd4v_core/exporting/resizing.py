@@ -18,6 +18,8 @@ def bilinear(images: Any, size: Sequence[Tensor]) -> Tensor:
         values = images[:, :, places] if axis == 2 else images[:, places]
         weights = weights[:, :, None] if axis == 2 else weights[:, :, None, None]
         sums = (values.int() * weights).sum(dim=axis, dtype=torch.int32) + _ONE // 2
+        # OpenVINO rounds a quotient to the nearest, so that white would overflow to black.
+        sums = sums - sums.fmod(_ONE)
         images = torch.div(sums, _ONE, rounding_mode="trunc").byte()
     return images
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from qd4v_core.exporting.resizing import bicubic, bilinear
 from qd4v_core.exporting.tracing import trace_graph
+from qd4v_core.models.accel.runtime import _openvino
 from qd4v_dense.boxes.fusion import BoxFusion
 from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.exporting.boxes import fused
@@ -51,6 +52,21 @@ def resizers():
         return bicubic(x, [0.13 * width, 0.21 * height, 0.9 * width, height], 31)
 
     return [trace_graph(Function(x), torch.zeros(1, 3, 20, 20), SIZES) for x in (whole, part)]
+
+
+@pytest.mark.parametrize("size", [(58, 41), (40, 30), (53, 37)])
+def test_openvino_resizes_alike_and_keeps_white_pixels_white(size):
+    def resized(x):
+        return bilinear(x, torch.tensor([37, 53])).permute(0, 3, 1, 2).float() / 2
+
+    axes = {"x": {1: "height", 2: "width"}, "y": {}}
+    graph = trace_graph(Function(resized), torch.zeros(1, 20, 20, 3, dtype=torch.uint8), axes)
+    core, settings = _openvino().Core(), {"INFERENCE_PRECISION_HINT": "f32"}
+    compiled = core.compile_model(core.read_model(graph.whole.SerializeToString()), "CPU", settings)
+    x = np.array(noise(*size)[0])[None]
+    x[:, :15] = 255
+    difference = 2 * np.abs(compiled(x)["y"] - graph(x)["y"])
+    assert difference.max() <= 1 and difference.mean() < 0.02
 
 
 @given(SIDES, SIDES)
