@@ -21,8 +21,10 @@ import numpy as np
 from machine import cold_cache, describe_machine
 from PIL import Image
 
-from qd4v_core.models.defaults import DINOV2, RESNET
+from qd4v_core.data.unlabelled import evenly_spaced
+from qd4v_core.models.defaults import DINOV2, FAMILIES, RESNET
 from qd4v_core.storage.ownership import write_text
+from qd4v_dense.pixels.preferences import USUAL
 
 # Each set's folders of images and of masks, its classes, and the mask value that it ignores.
 _USUAL = ("images/{}", "masks/{}")
@@ -42,6 +44,10 @@ METHODS = {
     ],
     "fast": ["--preset", "fast"],
     "best": ["--preset", "best"],
+    "unlabelled": [],
+    "any-colour": ["--invariant-to", "colour"],
+    "no-views": ["--cfg-options", "train_cfg.views=0"],
+    "fixed-views": ["--cfg-options", *(f"train_cfg.{x}={x in USUAL}" for x in FAMILIES)],
 }
 ALL = 10**6  # more images than any set has
 Pairs = list[tuple[Path, Path]]
@@ -93,6 +99,16 @@ def miou_of(masks: Iterable[Sequence[np.ndarray]], classes: int) -> float:
     return float(100 * (tp[true > 0] / (true + confusion.sum(axis=0) - tp)[true > 0]).mean())
 
 
+def write_recoloured(images: Sequence[Path], folder: Path) -> Path:
+    """With the hue turned by a third of its circle."""
+    folder.mkdir(exist_ok=True)
+    for path in images:
+        hue, *others = Image.open(path).convert("HSV").split()
+        turned = Image.merge("HSV", (hue.point(lambda x: (x + 85) % 256), *others))
+        turned.convert("RGB").save(folder / f"{path.stem}.png")
+    return folder
+
+
 def cell_of(args: argparse.Namespace, name: str, method: str, draw: int) -> Path:
     """The folder for one run, its data and its result."""
     kind = f"{args.labelled}-labelled-{draw}" if args.labelled else "all"
@@ -103,13 +119,18 @@ def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: P
     splits = {x: pairs_of(args.data, name, x) for x in ("train", "val", "test")}
     if args.split == "val":
         splits = {"train": splits["train"], "test": splits["val"]}
+    others = []
     if args.labelled:
         drawn = sorted(random.Random(draw).sample(splits["train"], args.labelled))
+        others = [pair[0] for pair in splits["train"] if pair not in drawn]
         splits = {"train": drawn, "test": splits["test"]}
     splits["test"] = splits["test"][:: -(-len(splits["test"]) // args.most_scored)]
     _, classes, ignored = SETS[name]
     data, run, masks = (cell / x for x in ("data", "run", "masks"))
     lay_out(splits, classes, data)
+    for image in evenly_spaced(others, args.most_unlabelled) if method == "unlabelled" else ():
+        (data / "unlabelled").mkdir(exist_ok=True)
+        (data / "unlabelled" / image.name).symlink_to(image.resolve())
     flags = ["--data", data, "--work-dir", run, "--ignore-index", ignored, "--overwrite"]
     if args.labelled:  # so that every draw holds out the same number of images
         flags += ["--cfg-options", "dataset.split_by=shuffle"]
@@ -123,6 +144,11 @@ def run_one(args: argparse.Namespace, name: str, method: str, draw: int, cell: P
         shutil.rmtree(masks, ignore_errors=True)
         qd4v("predict", run, data / "images/test", "--out", masks, "--device", args.device)
         result["mIoU"] = miou(splits["test"], masks, classes)
+    if args.recolour:
+        shutil.rmtree(masks, ignore_errors=True)
+        images = write_recoloured([image for image, _ in splits["test"]], cell / "recoloured")
+        qd4v("predict", run, images, "--out", masks, "--device", args.device)
+        result["recoloured"] = miou(splits["test"], masks, classes)
     return {**result, "scored": len(splits["test"]), "machine": describe_machine()}
 
 
@@ -133,6 +159,8 @@ def table(results: dict[tuple[str, str], list[Any]], sets: Sequence[str]) -> str
     methods, rows = list(dict.fromkeys(method for _, method in results)), {}
     for method in methods:
         rows[f"mIoU: {method}"] = means(method, "mIoU")
+        if all("recoloured" in x for name in sets for x in results[name, method]):
+            rows[f"mIoU on recoloured images: {method}"] = means(method, "recoloured")
     for method in (x for x in methods if x in ("default", "best")):
         rows[f"Gain of the fusion on its heaviest member: {method}"] = means(method, "gain")
     for method in (x for x in methods if x != "resnet18" and "resnet18" in methods):
@@ -155,6 +183,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--labelled", type=int, help="learn from this many images of train alone")
     parser.add_argument("--draws", type=int, default=3, help="of those images")
     parser.add_argument("--most-scored", type=int, default=ALL, help="evenly spaced images")
+    parser.add_argument("--most-unlabelled", type=int, default=ALL, help="of train's other images")
+    parser.add_argument("--recolour", action="store_true", help="also score with the hue turned")
     parser.add_argument("--device", default="auto")
     args, results = parser.parse_args(argv), dict[tuple[str, str], list[Any]]()
     for draw in range(args.draws if args.labelled else 1):

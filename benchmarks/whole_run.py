@@ -29,6 +29,8 @@ from qd4v_core.devices import choose_device, has_bfloat16
 from qd4v_core.models.families import VIT, family_of
 from qd4v_core.models.loading import parse_sources
 from qd4v_core.models.sources import Rescale
+from qd4v_dense.pixels.families import count_views
+from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.task.config_files import read_plainly
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.store import load_segmenter
@@ -83,8 +85,10 @@ def seconds_for_an_image(
 def seconds_of_passes(run: Path, data: Path, device: torch.device) -> dict[str, dict[str, float]]:
     """For each command, timm's and ours. `run` was trained on `data`, as `lay_out` leaves it."""
     images = {x.name: sorted(x.iterdir()) for x in (data / "images").iterdir()}
-    mirrored = json.loads((run / "metrics.json").read_text())["fit"].get("flip", False)
-    views = sum(map(len, images.values())) + mirrored * len(images["train"])
+    fit = json.loads((run / "metrics.json").read_text())["fit"]
+    more = count_views(fit["families"], SolverSettings.views)
+    more += len(fit["preferences"]["families"]) if fit["preferences"] else 0
+    views = (1 + more) * (len(images["train"]) + len(images["val"])) + len(images["test"])
     each = seconds_for_an_image(run, images["test"], device)
     return {
         command: {f"{side} passes": round(count * x, 1) for side, x in each.items()}

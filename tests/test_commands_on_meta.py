@@ -103,7 +103,7 @@ def test_a_decoder_is_trained_and_scored(scenes, flags, tmp_path, monkeypatch):
 
 def test_the_unlike_members_are_trained_and_scored(scenes, flags, tmp_path, monkeypatch):
     vit, convnext, _ = tiny_defaults(tmp_path, monkeypatch)
-    options = {"train_cfg.steps": 4, "train_cfg.max_locations": 2000, "train_cfg.flip": False}
+    options = {"train_cfg.steps": 4, "train_cfg.max_locations": 2000, "train_cfg.views": 0}
     with StandIn():
         found = train_seg(data=scenes, backbone=[vit, convnext], cfg_options=options, **flags)
     assert len(found["members"]) == 1

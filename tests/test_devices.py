@@ -33,14 +33,14 @@ from qd4v_dense.data.boxes.detections import Detections
 from qd4v_dense.pixels.backbone import BackboneSettings
 from qd4v_dense.pixels.columns import Columns
 from qd4v_dense.pixels.decoders import Conv, Detail, Linear
-from qd4v_dense.pixels.detail_fitting import _Learner
+from qd4v_dense.pixels.detail_fitting import Learner
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
 from qd4v_dense.pixels.fusion import Fuser, Fusion
 from qd4v_dense.pixels.grids import count_labels, read_locations
 from qd4v_dense.pixels.heads import LinearHead
 from qd4v_dense.pixels.passes import offer_of
-from qd4v_dense.pixels.samples import FeatureSamples, Sample
+from qd4v_dense.pixels.samples import FeatureSamples, Sample, Training
 from qd4v_dense.pixels.scores import tally
 from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
 from qd4v_dense.pixels.student import crops
@@ -96,7 +96,7 @@ def solve_heads(device, classes=3):
             sampler.put(i, counts, lambda at, i=i: [read_locations(x, at, (8, 8)) for x in maps[i]])
         samples.append(sampler.rows())
     heads = [LinearHead([8], classes).to(device).eval() for _ in range(2)]
-    fit_heads(heads, fuser, columns, *samples, SolverSettings(l2=0.01))
+    fit_heads(heads, fuser, columns, Training(samples[0]), samples[1], SolverSettings(l2=0.01))
     fused = fuser((i, head([maps[:, i]]).softmax(dim=1)) for i, head in enumerate(heads)).detach()
     return fused.exp(), tally(fused.argmax(dim=1), masks[:, ::4, ::4], classes)[1]
 
@@ -211,7 +211,7 @@ class Agreement:
         def work(device):
             samples = FeatureSamples(*(x.to(device) for x in given))
             random = torch.Generator().manual_seed(0)
-            learner = _Learner([samples] * 2, [slice(0, 10)], 8, torch.float32, random)
+            learner = Learner([samples] * 2, [slice(0, 10)], 8, torch.float32, random)
             steps = learner.run(4, 0.01, 64)
             next(steps)
             with self.never_waiting(device):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ def fit_segmenter(
     masks: Iterable[ImageLike],
     *,
     classes: Sequence[str] | None = None,
+    unlabelled: Iterable[ImageLike] | PathLike | None = None,
+    invariant_to: str | Sequence[str] | None = None,
     preset: str | None = None,
     backbone: PathLike | Sequence[PathLike] | None = None,
     ignore_index: int | str | Sequence[int | str] | None = None,
@@ -37,7 +40,8 @@ def fit_segmenter(
     device: str = "auto",
 ) -> FittedModel[SegmentationResult]:
     """A mask's values are positions in `classes`. `groups` has a name for each image, and those
-    that share one stay on one side of every split. The other keywords are `train_seg`'s.
+    that share one stay on one side of every split. `unlabelled` has more images, or is their
+    folder. The other keywords are `train_seg`'s.
     """
     from qd4v_core.devices import choose_device
     from qd4v_core.pipeline.unsaved import FittedModel, fit_without_run
@@ -47,7 +51,10 @@ def fit_segmenter(
     task, chosen_device = task_named("segmenter"), choose_device(device)
     scratch = tempfile.TemporaryDirectory(prefix="qd4v-")
     root = Path(scratch.name, LABELLED).resolve()
+    in_folder = unlabelled is None or isinstance(unlabelled, str | os.PathLike)
     flags = given(
+        unlabelled=unlabelled if in_folder else True,
+        invariant_to=invariant_to,
         data=root,
         images=arrays.IMAGES,
         masks=arrays.MASKS,
@@ -63,6 +70,8 @@ def fit_segmenter(
     settings = task.configure(None, options_of("segmenter", flags, cfg_options), chosen_device)
     try:
         arrays.write_data_set(root, images, masks, classes, groups)
+        if unlabelled is not None and not in_folder:
+            arrays.write_unlabelled(root, unlabelled)
         unsaved = fit_without_run(task, settings, scratch, chosen_device)
     except InputError as error:
         scratch.cleanup()

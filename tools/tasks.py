@@ -52,8 +52,10 @@ TASKS = {
             "backbone": "model.backbone.source",
             "seed": "randomness.seed",
             **{flag: flag for flag in ("preset", "whole_scenes", "load_from", "max_side", "amp")},
+            **{flag: flag for flag in ("unlabelled", "invariant_to")},
         },
         takes=(*_DENSE, "distill", "tta", "masks", "ignore_index", "map_back"),
+        to_audit={"folds": 5, "unlabelled": False},
         exported="qd4v_dense.inference.segmenters:OnnxSegmenter",
     ),
     "detector": Entry(

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from qd4v_core.models.defaults import PRESETS
+from qd4v_core.models.defaults import FAMILIES, PRESETS
 from qd4v_core.progress import listening, log
 from qd4v_tools.console import Parser, PathLike, find_config, read_options, require_launcher
 from qd4v_tools.modules import import_modules
@@ -40,6 +40,8 @@ def train_seg(
     folds: int | None = None,
     groups: PathLike | None = None,
     whole_scenes: bool | None = None,
+    unlabelled: PathLike | bool | None = None,
+    invariant_to: str | Sequence[str] | None = None,
 ) -> dict[str, Any]:
     """Write a segmenter and its report to `work_dir`, and give the contents of ``metrics.json``."""
     from qd4v_dense.pixels.task.building import default_config
@@ -61,6 +63,8 @@ def train_seg(
         backbone=backbone,
         preset=preset,
         whole_scenes=whole_scenes,
+        unlabelled=unlabelled,
+        invariant_to=invariant_to,
         load_from=load_from,
         seed=seed,
         max_side=max_side,
@@ -85,6 +89,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--preset",
         choices=PRESETS,
         help="how much time the members and heads get; with no config, it is `default`",
+    )
+    parser.add_argument(
+        "--unlabelled", metavar="DIR", help="images with no labels, to learn from as well"
+    )
+    parser.add_argument(
+        "--invariant-to",
+        nargs="+",
+        action="extend",
+        choices=FAMILIES,
+        help="changes to an image that must not change its mask; default: as the labels suggest",
     )
     parser.add_argument(
         "--load-from",

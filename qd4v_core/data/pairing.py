@@ -12,9 +12,18 @@ from qd4v_core.data.finding.places import File
 from qd4v_core.data.finding.results import is_unedited
 from qd4v_core.data.finding.words import SPLITS, bare, meaning
 from qd4v_core.data.lists import Lists
-from qd4v_core.data.splits import assign_splits, leave_out, settle, with_later_rounds
+from qd4v_core.data.splits import (
+    FEW_LABELS,
+    assign_splits,
+    leave_out,
+    set_aside,
+    settle,
+    with_later_rounds,
+)
 from qd4v_core.errors import report_problems
+from qd4v_core.progress import log
 
+_FEWEST_UNLABELLED = 3
 _NOTES = re.compile(r"_?(classes|labels|labelmap|readme|notes|licen[cs]e|data|obj)\b", re.I)
 
 _Key = Callable[[File], object]
@@ -118,7 +127,8 @@ def split_pairs(
         if file.place.home in homes
     ]
     unlabelled = [file for file in pairing.images if file.place.home not in homes]
-    leave_out([x.path for x in unlabelled if (x.place.split or "train") in wanted], f"no {what}")
+    strange = [x for x in unlabelled if not set_aside(x.path, root)]
+    leave_out([x.path for x in strange if (x.place.split or "train") in wanted], f"no {what}")
     # A list may name those of a test folder, whose labels are not public.
     assigned = assign_splits(root, images + [x for x in unlabelled if x.place.split], lists)
     assigned = {file.path: assigned[file.path] for file in images if file.path in assigned}
@@ -135,7 +145,14 @@ def split_pairs(
         if not any(path in labels for path in paths):
             leave_out(paths, f"no {what}")
             continue
-        problems += [f"{path}: no {what}" for path in paths if path not in labels and not optional]
+        missing = [] if optional else [path for path in paths if path not in labels]
+        if split == "train" and _is_partly_labelled(len(paths) - len(missing), len(missing)):
+            log.warning(
+                f"{len(missing)} images have no {what}, such as {missing[0]}, so they count as "
+                f"unlabelled. If they show only background, give each a blank {what}."
+            )
+        else:
+            problems += [f"{path}: no {what}" for path in missing]
         found[split] = [
             Paired(path, labels[path].path if path in labels else None)
             for path in paths
@@ -144,6 +161,11 @@ def split_pairs(
     problems += [f"{file.path}: no image" for file in _real_strays(pairing, wanted)]
     report_problems(f"Each image needs one {what} of its name. Add, rename or remove:", problems)
     return found
+
+
+def _is_partly_labelled(labelled: int, missing: int) -> bool:
+    """A few missing files, or those of a large set, are more likely to have been lost."""
+    return labelled < FEW_LABELS and missing >= max(_FEWEST_UNLABELLED, labelled / 4)
 
 
 def _real_strays(pairing: Pairing, wanted: Sequence[str]) -> list[File]:

@@ -127,11 +127,11 @@ class Splitter(Generic[T]):
         keys = relations.keys(names)
         return [keys[name] for name in names]
 
-    def record(self, parts: Parts[T]) -> SplitRecord:
+    def record(self, parts: Parts[T], unlabelled: Sequence[Path] = ()) -> SplitRecord:
         fit, held_out, report = map(self.names, (parts.fit, parts.held_out, parts.report))
         folds = [self.names(fold.report) for fold in parts.folds]
         record = SplitRecord(fit, held_out, report, folds, self.by, self.names(parts.left_out))
-        return record._replace(earlier=list(self.earlier)).under(self.root)
+        return record._replace(earlier=list(self.earlier)).under(self.root, unlabelled)
 
     def candidates(self, found: Mapping[str, Sequence[T]], run: Path) -> dict[str, list[T]]:
         """The split that `to_score` chooses from: test, else val, else train.

@@ -13,13 +13,14 @@ from qd4v_core.data.finding.files import IMAGES
 from qd4v_core.data.finding.finder import Finder
 from qd4v_core.data.finding.places import File
 from qd4v_core.data.finding.results import holds_prelabels
-from qd4v_core.data.finding.words import Meaning, bare, meaning
+from qd4v_core.data.finding.words import Meaning, bare, is_unlabelled, meaning
 from qd4v_core.data.fingerprints import size_of
 from qd4v_core.data.lists import Lists
 from qd4v_core.errors import InputError, report_problems, some
 from qd4v_core.progress import log
 
 Assigned = dict[Path, str | None]
+FEW_LABELS = 128  # With fewer labelled images, a data folder's others are learnt from too.
 
 _HELD_BACK = re.compile(
     r"(mini)?(val|test|dev)(s|set)?|(valid|eval|testing)\w*|(hold|held)(out)?|unseen", re.I
@@ -85,6 +86,11 @@ def with_later_rounds(root: Path, assigned: Assigned) -> Assigned:
 def is_held_back(name: str) -> bool:
     """Whether a file or folder is named for scoring, as ``holdout`` and ``minival`` are."""
     return any(map(_HELD_BACK.fullmatch, re.findall("[A-Z]?[a-z]+|[A-Z]+", name)))
+
+
+def set_aside(path: Path, root: Path) -> bool:
+    """Whether it lies in a folder such as ``unlabelled/``."""
+    return path.is_relative_to(root) and any(map(is_unlabelled, path.relative_to(root).parts[:-1]))
 
 
 def settle_labelled(

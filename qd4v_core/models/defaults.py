@@ -16,3 +16,4 @@ STUDENT = "convnext_pico.d1_in1k"
 TAKE_INT8 = (DINOV2, DINOV2_B, DINOV2_L, "facebook/dinov2-small")
 
 PRESETS = ("fast", "default", "best")  # how much time a task's default members are given
+FAMILIES = ("flip", "turns", "scale", "light", "colour", "blur")  # of views of an image

@@ -13,11 +13,12 @@ from qd4v_core.data.decoding.bands import Bands, in_range, renumbered
 from qd4v_core.data.decoding.images import read_image
 from qd4v_core.data.decoding.run_range import settle_range
 from qd4v_core.data.decoding.survey import check_each, look_at
-from qd4v_core.data.finding.tree import Tree, folder_of
+from qd4v_core.data.finding.tree import folder_of
 from qd4v_core.data.learnt import names_under
 from qd4v_core.data.relations import related_files
-from qd4v_core.data.selection import find_splits, plain_images
+from qd4v_core.data.selection import find_splits
 from qd4v_core.data.split_records import read_splits
+from qd4v_core.data.unlabelled import evenly_spaced, images_in
 from qd4v_core.errors import InputError
 from qd4v_core.models.bank import Bank
 from qd4v_core.models.defaults import DINOV2
@@ -131,12 +132,9 @@ def _labelled(run: Path, data: Path | None) -> tuple[list[Path], list[Path]]:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    if not (paths := [file.path for file in plain_images(Tree(folder))]):
-        raise InputError(f"{folder} holds no images. Pass the folder of unlabelled ones.")
-    if len(paths) <= _MOST_UNLABELLED:
-        return paths
-    log.info(f"Choosing among {_MOST_UNLABELLED:,} of the {len(paths):,} images, evenly spaced.")
-    return [paths[i] for i in np.linspace(0, len(paths) - 1, _MOST_UNLABELLED, dtype=int)]
+    if len(paths := images_in(folder)) > _MOST_UNLABELLED:
+        log.info(f"Choosing among {_MOST_UNLABELLED:,} of {len(paths):,} images, evenly spaced.")
+    return evenly_spaced(paths, _MOST_UNLABELLED)
 
 
 def _unlabelled(

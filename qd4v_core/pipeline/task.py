@@ -74,6 +74,10 @@ class Labelled(Generic[Item]):
         """Of these images and their labels, wherever the files lie."""
         raise NotImplementedError
 
+    def unlabelled(self) -> Sequence[Path]:
+        """The images with no labels that are learnt from too, once the data is checked."""
+        return ()
+
     def divide(self) -> Parts[Item]:
         return self.splitter.divide(self.splits)
 

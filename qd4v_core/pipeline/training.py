@@ -75,7 +75,7 @@ def train(
     with owning as run:
         with processes.together():
             if processes.main:
-                run.write(runs.SPLITS, data.splitter.record(parts).as_json())
+                run.write(runs.SPLITS, data.splitter.record(parts, data.unlabelled()).as_json())
                 write_files(run, task.config_files(model))
         task.announce(model, data, parts, processes)
         resources = Resources[Any](processes, Bank(), Checkpoints(run), identity)

@@ -86,7 +86,8 @@ def save(unsaved: Unsaved, work_dir: Path, overwrite: bool) -> None:
             if path.is_file() and path.name != runs.RECORD:
                 run.write(path.relative_to(top).as_posix(), path.read_bytes())
         root = work_dir / runs.LABELLED
-        run.write(runs.SPLITS, fitted.data.splitter.record(fitted.parts).under(root).as_json())
+        splits = fitted.data.splitter.record(fitted.parts, fitted.data.unlabelled())
+        run.write(runs.SPLITS, splits.under(root).as_json())
         model, _ = task.reopen(fitted.model, root, {})
         write_files(run, task.config_files(model))
         save_model(task, model, run)

@@ -17,7 +17,7 @@ from qd4v_dense.pixels.scores import summarise
 Cost = Callable[[Sequence[int]], float]  # of computing these branches
 
 # In mIoU, what one held-out image must show before a choice leaves the usual one. With n, 1 / n.
-_DOUBT = 2.0
+DOUBT = 2.0
 _BALANCES = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5)
 _MOST_FOR_ALL_SUBSETS = 7
 _FOLDS = 5
@@ -40,7 +40,7 @@ class Calibration:
     def __init__(
         self, fuser: Fuser, counts: Tensor, images: Tensor, usual: float | None = None
     ) -> None:
-        self.usual, self.doubt = usual, _DOUBT / len(images.cpu().unique())
+        self.usual, self.doubt = usual, DOUBT / len(images.cpu().unique())
         self.fuser, self.settings = fuser, fuser.settings
         self.counts, self.images = counts, images
         self._true = counts.sum(dim=0, dtype=torch.float64)

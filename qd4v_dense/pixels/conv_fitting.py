@@ -28,13 +28,13 @@ _TRIAL = 0.4  # of the steps come before the held-out images join
 
 @dataclass(frozen=True)
 class ConvFit:
-    """`heads` are by their branches. `parts` has the training crops, and for a refit the held-out
-    ones. `held_out_logits` gives each head's, as it is then, at the held-out sample's pixels.
+    """`heads` are by their branches. `parts` has the crops of the first round, and those of any
+    refit. `held_out_logits` gives each head's, as it is then, at the held-out sample's pixels.
     """
 
     heads: Mapping[int, ConvHead]
     crops: Crops
-    parts: Sequence[FeatureSamples]
+    parts: Sequence[Sequence[FeatureSamples]]
     held_out_logits: Callable[[], dict[int, Tensor]]
 
     def rounds(self, steps: int, seed: int, dtype: torch.dtype) -> Iterator[None]:
@@ -46,13 +46,13 @@ class ConvFit:
             ConvLearner(head, i, self.crops, torch.Generator().manual_seed(seed * 1009 + i))
             for i, head in self.heads.items()
         ]
-        rows = self.parts[0].features
+        rows = self.parts[0][0].features
         for learner in learners:
             learner.start_anew(rows)
         first = max(1, round(_TRIAL * steps))
         schedule = [steps] if len(self.parts) == 1 else [first, max(1, steps - first)]
-        for count, own in enumerate(schedule, 1):
-            runs = [learner.run(self.parts[:count], own, dtype) for learner in learners]
+        for parts, own in zip(self.parts, schedule, strict=True):
+            runs = [learner.run(parts, own, dtype) for learner in learners]
             with bar("Training decoders", len(runs) * own) as shown:
                 advance_together(runs, rows.device, shown.update)
             yield
@@ -92,7 +92,8 @@ class ConvLearner:
         in `dtype`, and their weights stay in float32.
         """
         head = self.head.train()
-        rows = [row for part in parts for row in part.features]
+        counted = [(part.features, part.counts.any(dim=1).nonzero()[:, 0]) for part in parts]
+        rows = [features[index] for features, own in counted for index in own.tolist()]
         optimiser = Muon(head.parameters(), _LR, _WEIGHT_DECAY)
         half = dtype == torch.bfloat16
         order: list[int] = []

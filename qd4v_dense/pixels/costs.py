@@ -16,6 +16,7 @@ from qd4v_dense.pixels.backbone import IMAGE
 from qd4v_dense.pixels.conv_head import ConvHead
 from qd4v_dense.pixels.detail_fitting import BATCH
 from qd4v_dense.pixels.detail_head import DetailHead
+from qd4v_dense.pixels.families import count_views
 from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.segmenter import Segmenter
 
@@ -130,6 +131,7 @@ def seconds_needed(
     parts: Parts[Any],
     settings: SolverSettings,
     processes: int,
+    unlabelled: int = 0,
 ) -> float:
     """From the time of one image, and of the product that a step of training mostly is."""
     shrink = min(1, math.sqrt(_TIMED_PIXELS / math.prod(size)))
@@ -139,8 +141,11 @@ def seconds_needed(
     scale = math.prod(size) / math.prod(seen)
     whole = scale * _total(model, each, everyone)
     backbones = whole - scale * sum(each[i] for i in everyone)
-    learnt = len(parts.fit) * (2 if settings.flip else 1) + len(parts.held_out)
-    passes = (learnt * backbones + len(parts.report) * whole) / processes + 2 * whole
+    tried = settings.families("auto") if settings.views else []
+    views = 1 + len(tried) + count_views([*tried, *settings.families(True)], settings.views)
+    passes = (len(parts.fit) + len(parts.held_out)) * views * backbones + len(parts.report) * whole
+    passes += unlabelled * (whole + len(parts.folds) * (whole - backbones))
+    passes = passes / processes + 2 * whole
 
     device = model.device
     pixel_heads = [i for i in everyone if i not in model.convolutional]
@@ -149,10 +154,10 @@ def seconds_needed(
     _, product = _fastest(lambda: batch @ batch[:128].T, device)
     step = 3 * product + 0.005 * len(pixel_heads)
     fits = (1.5 if settings.refit else 1) + 0.7 * len(parts.folds)
-    seconds = 1.2 * passes + step * settings.steps * fits
+    seconds = step * settings.steps * fits
     if model.convolutional:
         square = torch.ones(_SQUARE, _SQUARE, device=device)
         _, product = _fastest(lambda: square @ square, device)
         steps = len(model.convolutional) * settings.decoder_steps * (1 + 0.6 * len(parts.folds))
         seconds += steps * (_DECODER_STEP * product + 0.01)
-    return seconds
+    return 1.2 * passes + (2 if unlabelled else 1) * seconds

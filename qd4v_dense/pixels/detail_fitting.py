@@ -18,7 +18,7 @@ from qd4v_dense.pixels.curve import curve_of
 from qd4v_dense.pixels.detail_head import DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.fusion import Fuser
-from qd4v_dense.pixels.samples import FeatureSamples
+from qd4v_dense.pixels.samples import FeatureSamples, Training
 
 BATCH = 1024
 BALANCE = 0.25  # a class weighs as its pixels to the power of minus this
@@ -44,7 +44,7 @@ def fit_detail_heads(
     heads: Sequence[nn.Module],
     fuser: Fuser,
     columns: Columns,
-    train: FeatureSamples,
+    training: Training,
     held_out: FeatureSamples,
     settings: SolverSettings,
     dtype: torch.dtype = torch.float32,
@@ -54,29 +54,30 @@ def fit_detail_heads(
     warm: bool = False,
     decoders: ConvFit | None = None,
 ) -> dict[str, Any]:
-    """Train on `train`, make every choice on `held_out`, and with `refit` train anew on both.
+    """Train on `training`, make every choice on `held_out`, and with `refit` train anew on both.
     `decoders` trains those of `heads` that are no pixel heads.
 
     Heads that only serve those choices get fewer steps. A `brief` fit, as a fold's is, goes on
     from those heads for a part of the steps. A `warm` one starts from the heads as they are.
     The samples are standardised in place.
     """
-    mean, std = _standardise([train, held_out], columns.blocks)
-    rounds = zip(([train], [train, held_out]), _schedule(settings, brief), strict=False)
+    train = training.first
+    mean, std = standardise([train, held_out], columns.blocks)
+    rounds = zip(training.rounds(held_out), _schedule(settings, brief), strict=False)
     record: dict[str, Any] = {"method": "detail", "refit": settings.refit}
     pixel_heads = {i: head for i, head in enumerate(heads) if isinstance(head, DetailHead)}
-    learners: dict[int, _Learner] = {}
+    learners: dict[int, Learner] = {}
     if decoders is not None:
         record["decoder_steps"] = settings.decoder_steps
         decoder_rounds = decoders.rounds(_shortened(settings.decoder_steps, brief), seed, dtype)
 
-    def begin(number: int, parts: Sequence[FeatureSamples]) -> _Learner:
+    def begin(number: int, parts: Sequence[FeatureSamples]) -> Learner:
         own = [level[0] for level in columns.heads[number]]
         generator = torch.Generator().manual_seed(seed * 1009 + number)
         width = pixel_heads[number].classify.in_channels if number in pixel_heads else _CURVE_WIDTH
-        return _Learner(parts, own, width, dtype, generator)
+        return Learner(parts, own, width, dtype, generator)
 
-    def statistics_of(learner: _Learner) -> list[Tensor]:
+    def statistics_of(learner: Learner) -> list[Tensor]:
         return [torch.cat([x[block] for block in learner.blocks]) for x in (mean, std)]
 
     for parts, steps in rounds:
@@ -113,7 +114,7 @@ def fit_detail_heads(
                 pass
             points[count] = learner.logits(held_out)
         record["learning_curve"] = curve_of(points, calibration, "one briefly trained head")
-    return {**record, "steps": settings.steps, "flip": settings.flip}
+    return {**record, "steps": settings.steps}
 
 
 def _decoder_shift(pixels: Tensor) -> Tensor:
@@ -135,7 +136,7 @@ def _schedule(settings: SolverSettings, brief: bool) -> list[int]:
     return [first, max(1, steps - first) if brief else steps]
 
 
-def _standardise(parts: Sequence[FeatureSamples], blocks: Sequence[slice]) -> tuple[Tensor, Tensor]:
+def standardise(parts: Sequence[FeatureSamples], blocks: Sequence[slice]) -> tuple[Tensor, Tensor]:
     """By the first part's statistics. A narrow level is scaled up, so that it has an equal say."""
     features = parts[0].features
     some = features[:: max(1, len(features) // _ROWS)].float()
@@ -149,7 +150,7 @@ def _standardise(parts: Sequence[FeatureSamples], blocks: Sequence[slice]) -> tu
     return mean, std
 
 
-class _Learner:
+class Learner:
     """Two linear layers on some of the columns. The loss is cross-entropy plus 1 - soft IoU."""
 
     def __init__(
@@ -188,7 +189,7 @@ class _Learner:
         bias.masked_fill_(unseen, bias[~unseen].min())
         bias.add_(self.weights.log().to(self.device))
 
-    def go_on_from(self, other: "_Learner") -> None:
+    def go_on_from(self, other: "Learner") -> None:
         self.first, self.last = other.first, other.last
         self.last.bias.add_(other._shift())
 

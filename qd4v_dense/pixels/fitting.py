@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qd4v_core.errors import InputError
+from qd4v_core.models.defaults import FAMILIES
 from qd4v_core.progress import progress
 from qd4v_core.settings import setting, validated
 from qd4v_dense.pixels.calibration import Calibration, Cost
@@ -17,7 +18,7 @@ from qd4v_dense.pixels.columns import Columns
 from qd4v_dense.pixels.curve import curve_of
 from qd4v_dense.pixels.fusion import Fuser
 from qd4v_dense.pixels.heads import LinearHead
-from qd4v_dense.pixels.samples import FeatureSamples, bytes_per_location
+from qd4v_dense.pixels.samples import FeatureSamples, Training, bytes_per_location
 from qd4v_dense.pixels.solver import Solution, Solver
 
 _L2_PATH = (1e-1, 3e-2, 1e-2, 3e-3, 1e-3, 3e-4, 1e-4, 3e-5, 1e-5, 3e-6, 1e-6)
@@ -28,6 +29,8 @@ _FEWEST_LOCATIONS, _FEWEST_CROPS = 10_000, 200
 # Python, torch, any framework, and the activations of one image of up to a megapixel.
 _ALLOWANCE_GB = 1.5
 _CROPPING_GB = 0.5  # for crops on their way into the sample, and a decoder's steps
+
+Wanted = bool | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,21 @@ class SolverSettings:
     decoder_steps: int = setting(600, ge=1)
     max_crops: int = setting(4000, ge=50)
     lr: float = setting(0.002, gt=0)
-    flip: bool = False
+    views: int = setting(3, ge=0, le=15)
+    flip: Wanted = False
+    turns: Wanted = False
+    scale: Wanted = False
+    light: Wanted = False
+    colour: Wanted = False
+    blur: Wanted = False
     learning_curve: bool = False
 
     @classmethod
     def of(cls, section: Mapping[str, Any]) -> SolverSettings:
         return validated(cls, {k: x for k, x in section.items() if k != "type"}, "train_cfg.")
+
+    def families(self, wanted: Wanted) -> list[str]:
+        return [name for name in FAMILIES if getattr(self, name) == wanted]
 
     def without_held_out(self) -> SolverSettings:
         """Training pixels would always choose the weakest penalty."""
@@ -102,20 +114,21 @@ def fit_heads(
     heads: Sequence[LinearHead],
     fuser: Fuser,
     columns: Columns,
-    train: FeatureSamples,
+    training: Training,
     held_out: FeatureSamples,
     settings: SolverSettings,
     half: bool = False,
     cost: Cost | None = None,
     warm: bool = False,
 ) -> dict[str, Any]:
-    """Solve every head on `train`, and make every choice on `held_out`. Gives what was chosen.
+    """Solve every head on `training`, and make every choice on `held_out`. Gives what was chosen.
 
     The last branch, which is the baseline if there is one, goes first. Each other one of its
     width takes its L2 weight, starts from its solution, and starts its refit from the same change,
     since their channels correspond. A head of another width, or a joint one, chooses for itself.
     In a `warm` fit, every head starts from what it is.
     """
+    train = training.first
     fuser.class_pixels.copy_(train.counts.sum(dim=0, dtype=torch.float64).round())
     calibration = Calibration(fuser, held_out.counts, held_out.images)
     last = len(fuser.names) - 1
@@ -146,13 +159,14 @@ def fit_heads(
         if settings.refit:
             start = solution.shifted(solved[last], refitted[last]) if follows else solution
             solution = refitted[head] = solver.solve(
-                [train, held_out], l2, start, settings.iterations
+                [training.rows, held_out], l2, start, settings.iterations
             )
         heads[head].assign(solution.weight, solution.bias, solution.mean, solution.std)
         record["passes"] += round(solver.rows_read / len(train))
 
     if settings.refit:
-        fuser.class_pixels += held_out.counts.sum(dim=0, dtype=torch.float64).round().long()
+        learnt = torch.cat([training.rows.counts, held_out.counts])
+        fuser.class_pixels.copy_(learnt.sum(dim=0, dtype=torch.float64).round())
     return {**record, **calibration.apply([logits[head] for head in range(len(heads))], cost)}
 
 

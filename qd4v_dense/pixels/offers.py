@@ -95,18 +95,6 @@ def _as_offer(taken: Sequence[tuple[Tensor, Tensor]], classes: int) -> Offer:
     return counts, lambda chosen: [features[chosen]]
 
 
-def both(first: Offer, second: Offer) -> Offer:
-    """Two views of one image, each of which stands for half of it."""
-
-    def read(chosen: Tensor) -> list[Tensor]:
-        later = chosen >= len(first[0])
-        asked = ((first[1], chosen[~later]), (second[1], chosen[later] - len(first[0])))
-        found = [own(rows) for own, rows in asked if len(rows)]
-        return [torch.cat(blocks) for blocks in zip(*found, strict=True)]
-
-    return torch.cat([first[0], second[0]]) / 2, read
-
-
 def draw_pixels(
     mask: Tensor, num_classes: int, wanted: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:

@@ -30,17 +30,34 @@ class FeatureSamples:
     def __len__(self) -> int:
         return len(self.features)
 
-    def __getitem__(self, rows: slice) -> FeatureSamples:
+    def __getitem__(self, rows: slice | Tensor) -> FeatureSamples:
         return FeatureSamples(self.features[rows], self.counts[rows], self.images[rows])
 
     def growing(self) -> list[tuple[int, FeatureSamples]]:
         """A quarter, a half and all of the images, by their number. Others' rows count for none."""
         images, place = self.images.unique(return_inverse=True)
         steps = {-(-len(images) // step): step for step in (4, 2, 1)}
-        return [
-            (count, replace(self, counts=self.counts * (place % step == 0)[:, None]))
-            for count, step in steps.items()
-        ]
+        return [(count, self.only(place % step == 0)) for count, step in steps.items()]
+
+    def only(self, rows: Tensor) -> FeatureSamples:
+        """Where `rows` is False, a row counts for nothing. No feature is copied."""
+        return replace(self, counts=self.counts * rows[:, None])
+
+
+class Training(NamedTuple):
+    """The rows to learn from. Those that are `late` are of views of the held-out images."""
+
+    rows: FeatureSamples
+    late: Tensor | None = None
+
+    @property
+    def first(self) -> FeatureSamples:
+        """What may be learnt before the held-out images have made their choices."""
+        return self.rows if self.late is None else self.rows.only(~self.late)
+
+    def rounds(self, held_out: FeatureSamples | None) -> list[list[FeatureSamples]]:
+        """The parts to learn from at first, and then in a refit, if `held_out` rows join one."""
+        return [[self.first]] if held_out is None else [[self.first], [self.rows, held_out]]
 
 
 def bytes_per_location(width: int, num_classes: int) -> int:

@@ -24,7 +24,7 @@ from qd4v_dense.pixels.detail_head import PATCH_COLUMNS, DetailHead
 from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
 from qd4v_dense.pixels.fusion import Fuser, Fusion, as_probabilities
 from qd4v_dense.pixels.heads import LinearHead
-from qd4v_dense.pixels.samples import FeatureSamples, Sample
+from qd4v_dense.pixels.samples import FeatureSamples, Sample, Training
 from qd4v_dense.pixels.tiles import Tiling, Windows, sliding_windows
 
 Record = dict[str, Any]  # what a fit chose, as plain data
@@ -95,6 +95,12 @@ class Segmenter(nn.Module):
     @property
     def is_linear(self) -> bool:
         return isinstance(self.decoders[0].layers, LinearHead)
+
+    @property
+    def training_dtype(self) -> torch.dtype:
+        """That of the products by which heads learn. It is never float16, which may overflow."""
+        half = self.backbone.dtype_on(self.device) == torch.bfloat16
+        return torch.bfloat16 if half else torch.float32
 
     @property
     def pads(self) -> bool:
@@ -210,11 +216,11 @@ class Segmenter(nn.Module):
             chosen_on = held_out.rows()
         if not self.is_linear:
             rows, chosen_on = (replace(x, features=x.features.clone()) for x in (rows, chosen_on))
-        return self.fit_rows(rows, chosen_on, settings, self.settings.seed, warm=warm)
+        return self.fit_rows(Training(rows), chosen_on, settings, self.settings.seed, warm=warm)
 
     def fit_rows(
         self,
-        train: FeatureSamples,
+        train: Training,
         held_out: FeatureSamples,
         settings: SolverSettings,
         seed: int,
@@ -227,8 +233,8 @@ class Segmenter(nn.Module):
         """As `fit`, but with no copy: non-linear heads standardise the features in place."""
         heads = [decoder.layers for decoder in self.eval().decoders]
         given = (heads, self.fuser, self.columns(), train, held_out, settings)
-        half = self.backbone.dtype_on(self.device) == torch.bfloat16
+        dtype = self.training_dtype
         if self.is_linear:
-            return fit_heads(*given, half and self.device.type == "cpu", cost, warm)
-        dtype = torch.bfloat16 if half else torch.float32
+            half = dtype == torch.bfloat16 and self.device.type == "cpu"
+            return fit_heads(*given, half, cost, warm)
         return fit_detail_heads(*given, dtype, seed, cost, brief, warm, decoders)

@@ -19,7 +19,8 @@ from qd4v_core.errors import InputError, did_you_mean, require
 from qd4v_core.parallel.processes import Processes
 from qd4v_core.shrinking import is_out_of_memory
 from qd4v_dense.data.masks.layouts import Pair
-from qd4v_dense.pixels.passes import LabelledViews, capacities_of
+from qd4v_dense.pixels.passes import LabelledViews
+from qd4v_dense.pixels.solving import capacities_of
 from qd4v_dense.pixels.task.config_files import Config, copied
 from qd4v_dense.pixels.task.plugin import LOADERS, uses_solver
 from qd4v_dense.pixels.views import View

@@ -12,7 +12,9 @@ from torch import nn
 
 from qd4v_core.errors import InputError
 from qd4v_dense.pixels.fitting import SolverSettings
-from qd4v_dense.pixels.passes import fit_fusion, solve_heads
+from qd4v_dense.pixels.passes import fit_fusion
+from qd4v_dense.pixels.preferences import with_preferences
+from qd4v_dense.pixels.solving import solve_heads
 from qd4v_dense.seg.data.samples import views_in
 from qd4v_dense.seg.held_out import carved_loaders
 
@@ -54,8 +56,10 @@ class QDSolverLoop(BaseLoop):
         runner.call_hook("before_train_epoch")
         model = unwrapped(runner.model)
         views = (views_in(self.dataloader), views_in(runner.val_dataloader))
-        record = solve_heads(model, *views, self.settings, runner.seed, compute=model.compute)
-        runner.message_hub.update_info(FIT_RECORD, record)
+        seed, compute = runner.seed, model.compute
+        settings, preferred = with_preferences(model, views, self.settings, seed, compute)
+        record = solve_heads(model, *views, settings, seed, compute=compute)
+        runner.message_hub.update_info(FIT_RECORD, {**record, "preferences": preferred})
         runner.call_hook("after_train_epoch")
         self._epoch = self._iter = 1
         runner.call_hook("after_train")
@@ -82,7 +86,9 @@ class QDSolverHook(Hook):
         loader.dataset = {**training.dataset, "pipeline": loader.dataset.pipeline}
         held_out = runner.build_dataloader(carved.held_out) if carved else runner.val_dataloader
         views = (views_in(runner.build_dataloader(loader)), views_in(held_out))
-        solve_heads(unwrapped(runner.model), *views, self.settings, runner.seed)
+        model = unwrapped(runner.model)
+        settings, _ = with_preferences(model, views, self.settings, runner.seed)
+        solve_heads(model, *views, settings, runner.seed)
 
 
 @HOOKS.register_module()

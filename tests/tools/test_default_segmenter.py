@@ -318,4 +318,4 @@ def test_three_tiny_images_of_unlike_sizes_are_enough(weights, tmp_path):
         write_values(tmp_path / f"data/masks/{number}.png", mask)
     metrics = qd4v.train_seg(data=tmp_path / "data", work_dir=tmp_path / "run", cfg_options=QUICK)
     assert metrics["images"] == {"fit": 1, "held_out": 1, "report": 1}
-    assert metrics["fit"]["flip"]
+    assert "flip" in metrics["fit"]["families"]

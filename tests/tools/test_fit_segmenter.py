@@ -16,7 +16,7 @@ from qd4v_core.data.roles import Splitter
 from qd4v_dense.data.masks.arrays import write_data_set
 
 CLASSES = ["ground", "square"]
-QUICK = {"train_cfg.steps": 60, "train_cfg.max_locations": 2000, "train_cfg.flip": False}
+QUICK = {"train_cfg.steps": 60, "train_cfg.max_locations": 2000, "train_cfg.views": 0}
 
 
 def squares(count, seed=0):

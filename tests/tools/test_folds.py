@@ -21,7 +21,7 @@ from qd4v_tools.scenes import write_scenes, write_voc_scenes
 
 pytestmark = pytest.mark.lengthy
 
-DETAIL = {"train_cfg.steps": 12, "train_cfg.max_locations": 3000, "train_cfg.flip": False}
+DETAIL = {"train_cfg.steps": 12, "train_cfg.max_locations": 3000, "train_cfg.views": 0}
 
 
 @pytest.fixture(params=["masks", "boxes", "classes"])
@@ -118,9 +118,9 @@ def test_a_folds_own_labels_change_nothing_that_it_fits(tmp_path, monkeypatch, p
     write_scenes(data := tmp_path / "data", {"train": 6}, (48, 40))
     fitted, solve = [], fitting.solve_heads
 
-    def watched(model, *arguments, **keywords):
-        record = solve(model, *arguments, **keywords)
-        if keywords["brief"]:  # as a fold's fit is
+    def watched(model, training, held_out, settings, seed, brief, compute):
+        record = solve(model, training, held_out, settings, seed, brief, compute)
+        if brief:  # as a fold's fit is
             fitted.append({name: x.clone() for name, x in model.state_dict().items()})
         return record
 

@@ -80,7 +80,7 @@ def test_the_default_does_not_mirror_classes_that_name_a_side(own_scenes, tmp_pa
         "cfg_options": {"train_cfg.steps": 2, "dataset.splits": ["train"], "dataset.folds": 0},
     }
     metrics = qd4v.train_seg(data=name_sides(own_scenes), work_dir=tmp_path / "run", **flags)
-    assert metrics["fit"]["flip"] is False
+    assert not {"flip", "turns"} & {*metrics["fit"]["families"]}
 
 
 def test_nor_do_sgd_tta_and_the_student(own_scenes, backbone, tmp_path):

@@ -62,7 +62,8 @@ def test_a_single_models_report_leads_with_its_classes(task, single, tmp_path, c
     assert {"fused", "baseline", "members"} < set(metrics)
     # Six images are too few.
     assert interval_in(metrics) is None
-    assert "95%" not in page + said
+    # The trial of views has intervals of its own, from the twelve other images.
+    assert "95%" not in page.replace("95% interval Learnt from", "") + said
 
 
 @pytest.mark.lengthy

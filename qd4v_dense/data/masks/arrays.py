@@ -14,6 +14,7 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from qd4v_core.data.unlabelled import MOST_OPENED, evenly_spaced
 from qd4v_core.errors import InputError
 from qd4v_core.progress import progress
 from qd4v_core.reporting.reports import as_csv
@@ -21,8 +22,9 @@ from qd4v_core.storage.ownership import writing
 
 IMAGES = "images"
 MASKS = "masks"
+_UNLABELLED = "unlabelled"
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
-_FILE = re.compile(rf"\b({IMAGES}|{MASKS})[/\\](\d+)\.\w+")
+_FILE = re.compile(rf"\b({IMAGES}|{MASKS}|{_UNLABELLED})[/\\](\d+)\.\w+")
 
 
 def write_data_set(
@@ -61,13 +63,22 @@ def write_data_set(
         (root / "groups.csv").write_text(as_csv(rows), encoding="utf-8")
 
 
+def write_unlabelled(root: Path, images: object) -> None:
+    """Only those that a run would open."""
+    listed = _listed(_UNLABELLED, images)
+    (root / _UNLABELLED).mkdir()
+    for number in progress(evenly_spaced(range(len(listed)), MOST_OPENED), "Copying images"):
+        with writing(stem := root / _UNLABELLED / str(number)):
+            _write(listed[number], stem, f"{_UNLABELLED}[{number}]", is_mask=False)
+
+
 def in_callers_words(message: str, root: Path) -> str:
     """With ``masks[3]`` in place of that mask's file."""
     message = message.replace(f"{root}{os.sep}", "").replace(str(root), "the data")
     return _FILE.sub(lambda found: f"{found[1]}[{int(found[2])}]", message)
 
 
-def _listed(name: str, values: Iterable[object]) -> list[object]:
+def _listed(name: str, values: object) -> list[object]:
     if isinstance(values, str | os.PathLike) or not isinstance(values, Iterable):
         raise InputError(
             f"`{name}` is a {type(values).__name__}. Pass a list with an entry for each image. "

@@ -167,7 +167,8 @@ class Detection(Task[Settings, GroundTruth, BoxSet, Detector, Detected]):
         cfg, about = model.cfg, self.describe(model)
         titles = branch_titles(about.branches, about.sources).values()
         log.info(
-            f"{len(about.classes)} classes. {parts} Branches: {', '.join(titles)}. Training for "
+            f"{len(about.classes)} class{'es' * (len(about.classes) > 1)}. {parts} "
+            f"Branches: {', '.join(titles)}. Training for "
             f"{cfg.SOLVER.MAX_ITER} iterations of {cfg.SOLVER.IMS_PER_BATCH} on {processes}."
         )
         if model.done:

@@ -24,8 +24,8 @@ from qd4v_dense.data.masks.data import fingerprint_masks
 from qd4v_dense.data.masks.labels import Labels
 from qd4v_dense.data.masks.layouts import Pair
 from qd4v_dense.pixels.fitting import SolverSettings
-from qd4v_dense.pixels.passes import capacities_of
 from qd4v_dense.pixels.segmenter import Segmenter
+from qd4v_dense.pixels.solving import capacities_of
 from qd4v_dense.pixels.task.config import resolve, with_choices, with_sizing
 from qd4v_dense.pixels.task.config_files import SHIPPED, Config, value_at
 from qd4v_dense.pixels.task.data import Masks

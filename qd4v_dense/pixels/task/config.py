@@ -17,7 +17,7 @@ from qd4v_core.data.finding.words import SPLITS
 from qd4v_core.data.sides import has_sides
 from qd4v_core.devices import choose_dtype
 from qd4v_core.errors import InputError, require
-from qd4v_core.models.defaults import PRESETS
+from qd4v_core.models.defaults import FAMILIES, PRESETS
 from qd4v_core.models.loading import parse_sources
 from qd4v_core.progress import log
 from qd4v_core.settings import SEED, checked
@@ -56,12 +56,18 @@ def read_config(
     path: Path, options: Mapping[str, Any], device: torch.device | None = None
 ) -> Config:
     """The file, with `options` merged in. Those have dotted keys, as ``--cfg-options`` has, and
-    perhaps the flags ``amp`` and ``max_side``.
+    perhaps the flags ``amp``, ``max_side`` and ``invariant_to``.
     """
     options = dict(options)
     amp = options.pop("amp", False)
     max_side = options.pop("max_side", None)
+    needed = options.pop("invariant_to", ())
     cfg = written = _read_file(path)
+    for name in [needed] if isinstance(needed, str) else needed:
+        checked("--invariant-to", name, str, choices=FAMILIES)
+        expected = f"left out, as {path} trains by SGD, on the views that its pipeline makes"
+        require(uses_solver(cfg), "--invariant-to", name, expected)
+        options[f"train_cfg.{name}"] = True
     for key, value in options.items():
         try:
             cfg = with_value(cfg, key, value)
@@ -208,6 +214,8 @@ def _stop_mirroring(cfg: Config) -> None:
             views["transforms"] = list(filter(None, choices))
     if value_at(cfg, "train_cfg.flip"):
         cfg["train_cfg"]["flip"] = False
+    if value_at(cfg, "train_cfg.turns") == "auto":  # a side may be the image's own
+        cfg["train_cfg"]["turns"] = False
 
 
 def with_choices(written: Config, chosen: Mapping[str, Any]) -> Config:

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from qd4v_core.data.decoding.bands import bands_in
 from qd4v_core.data.decoding.survey import warn_about
 from qd4v_core.data.fingerprints import fingerprint
 from qd4v_core.data.parts import Parts
@@ -27,6 +28,7 @@ from qd4v_dense.pixels.task.config_files import Config
 from qd4v_dense.pixels.task.plugin import plugin
 from qd4v_dense.pixels.task.sizing import profile_images
 from qd4v_dense.pixels.task.store import Survey
+from qd4v_dense.pixels.task.unlabelled import find_unlabelled
 
 _SCRIBBLED = 0.2  # of the pixels
 _ANY_LAYOUT: dict[str, Any] = {
@@ -58,6 +60,9 @@ class Masks(Labelled[Pair]):
 
     def fingerprint(self, items: Sequence[Pair]) -> str:
         return fingerprint_masks(items)
+
+    def unlabelled(self) -> Sequence[Path]:
+        return [x.path for x in self.survey.unlabelled.images] if self.survey else ()
 
 
 def open_data(dataset: Mapping[str, Any]) -> Masks:
@@ -120,12 +125,14 @@ def survey_data(cfg: Config, data: Masks, parts: Parts[Pair]) -> Survey:
     contents: list[Any] = []
     for role in (role for role in ("training", "held-out") if role in census.seen):
         contents += [*(x.digest for x in census.seen[role]), class_pixels(labels, census, role)]
+    unlabelled = find_unlabelled(cfg, data.found, parts, seen, bands_in(data.dataset))
+    contents += [x.digest for x in unlabelled.images]
     sizes = {path: x.size for path, x in seen.items()}
     images = len(parts.fit) + len(parts.held_out)
     profile = profile_images(cfg, census.passed.get("training", []), sizes, labels, images)
     counts = census.tally(labels.by_colour).each.items()
     blank = (path for path, own in counts if all(labels.position(key) == IGNORE for key in own))
-    return Survey(labels, fingerprint(contents)[:16], profile, frozenset(blank))
+    return Survey(labels, fingerprint(contents)[:16], profile, frozenset(blank), unlabelled)
 
 
 def with_labels_held_out(

@@ -15,12 +15,15 @@ from qd4v_dense.data.prelabels.origin import CLASS_NUMBERS, class_numbers
 from qd4v_dense.pixels.costs import seconds_needed
 from qd4v_dense.pixels.fitting import SolverSettings
 from qd4v_dense.pixels.outcomes import Outcome
-from qd4v_dense.pixels.passes import bytes_left, solve_heads
+from qd4v_dense.pixels.preferences import with_preferences
 from qd4v_dense.pixels.segmenter import Segmenter
+from qd4v_dense.pixels.solving import bytes_left, solve_heads
 from qd4v_dense.pixels.task.data import Masks, with_labels_held_out
 from qd4v_dense.pixels.task.plugin import needs_plugin, plugin, uses_solver
 from qd4v_dense.pixels.task.reading import labelled_views
 from qd4v_dense.pixels.task.store import Configured
+from qd4v_dense.pixels.task.unlabelled import unlabelled_views
+from qd4v_dense.pixels.teaching import teach
 
 _FEWEST_LOCATIONS = 50_000  # in a fold's sample, which is otherwise half of the run's
 
@@ -79,15 +82,20 @@ def _solve(
     settings: SolverSettings,
     resources: Resources[Outcome],
 ) -> Record:
-    return solve_heads(
-        segmenter.model,
-        labelled_views(segmenter, parts.fit, resources.processes, "train_dataloader"),
-        labelled_views(segmenter, parts.held_out, resources.processes, "val_dataloader"),
-        settings,
-        segmenter.cfg["randomness"]["seed"],
-        brief=resources.fold > 0,
-        compute=fitting_maps(segmenter.model, resources.bank),
+    assert segmenter.survey is not None
+    model, cfg, processes = segmenter.model, segmenter.cfg, resources.processes
+    labelled = (
+        labelled_views(segmenter, parts.fit, processes, "train_dataloader"),
+        labelled_views(segmenter, parts.held_out, processes, "val_dataloader"),
     )
+    seed, brief = cfg["randomness"]["seed"], resources.fold > 0
+    compute = fitting_maps(model, resources.bank)
+    settings, preferred = with_preferences(model, labelled, settings, seed, compute)
+    record = solve_heads(model, *labelled, settings, seed, brief, compute)
+    if images := segmenter.survey.unlabelled.for_fit(in_a_fold=brief):
+        unlabelled = unlabelled_views(cfg, images, processes)
+        record = teach(model, record, labelled, unlabelled, settings, seed, brief, compute)
+    return {**record, "preferences": preferred}
 
 
 def announce(segmenter: Configured, parts: Parts[Pair], processes: Processes) -> None:
@@ -102,6 +110,8 @@ def announce(segmenter: Configured, parts: Parts[Pair], processes: Processes) ->
         f"{model.num_classes} classes. {parts} "
         f"Branches: {', '.join(titles_of(model).values())}. {how} on {processes}."
     )
+    if segmenter.survey and (images := segmenter.survey.unlabelled.images):
+        log.info(f"Unlabelled images to learn from as well: {len(images)}.")
     if cfg.get("preset") and not segmenter.record:
         _announce_choices(segmenter, parts, processes)
     if segmenter.checkpoint is not None:
@@ -118,13 +128,22 @@ def _announce_choices(segmenter: Configured, parts: Parts[Pair], processes: Proc
         f"{data.size[0]}, whose labels are {'thin' if data.thin else 'broad'}: heads at stride "
         f"{cfg['model']['decode_head']['stride']}, {settings.steps} steps"
         f"{f' and {settings.decoder_steps} for a decoder' if decoders else ''}, and "
-        f"{'a mirrored view of each image' if settings.flip else 'no mirrored views'}."
+        f"{_views_in_words(settings)}."
     ]
     if isinstance(backbone.get("detail"), str):
         said.append(f"The early levels of {backbone['detail']} give the ViTs their detail.")
     if backbone.get("context"):
         said.append("The first ViT gives the others its last level.")
     model = segmenter.model.to(processes.device)
-    seconds = seconds_needed(model, data.size, parts, settings, processes.count)
+    unlabelled = len(segmenter.survey.unlabelled.images)
+    seconds = seconds_needed(model, data.size, parts, settings, processes.count, unlabelled)
     said.append(f"This will take about {in_words(seconds)}, or less if features are in the cache.")
     log.info(" ".join(said))
+
+
+def _views_in_words(settings: SolverSettings) -> str:
+    named, tried = settings.families(True), settings.families("auto")
+    if not settings.views or not (named or tried):
+        return "no other views of an image"
+    chosen = ["the views that these labels turn out to prefer"] if tried else []
+    return " beside ".join(chosen + ([f"views by {', '.join(named)}"] if named else []))

@@ -19,7 +19,7 @@ _TOP_KEYS = (
     *LOADERS,
     *("model", "dataset", "train_cfg", "randomness", "load_from", "resume", "work_dir"),
     *("launcher", "experiment_name", "find_unused_parameters", "share_batch", "tta_pipeline"),
-    *("preset", "whole_scenes"),
+    *("preset", "whole_scenes", "unlabelled"),
 )
 _MODEL_KEYS = (
     *("type", "backbone", "decode_head", "second_head", "neck", "auxiliary_head", "fusion"),

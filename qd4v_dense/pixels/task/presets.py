@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qd4v_core.models.defaults import CONVNEXT, DINOV2, DINOV2_B, DINOV2_L, RESNET, SAM2
+from qd4v_core.models.defaults import CONVNEXT, DINOV2, DINOV2_B, DINOV2_L, FAMILIES, RESNET, SAM2
 from qd4v_dense.data.masks.files import IGNORE
 from qd4v_dense.data.sizing import Sizing
 
@@ -69,15 +69,15 @@ def choose(
         steps, decoder_steps = 300, 400 if data.thin else min(1100, 300 + 2 * data.images)
     elif preset == "best":
         decoder_steps = 8 * decoder_steps // 5
-    mirrors = data.images <= _FEW_IMAGES or (
-        preset == "best" and data.thin and data.images < _MANY_IMAGES
-    )
     chosen: dict[str, Any] = {
         "model.decode_head.stride": stride,
         "train_cfg.steps": 2 * steps // 5 if data.thin and decoders else steps,
-        "train_cfg.flip": mirrors and preset != "fast",
         "train_cfg.memory_gb": 10.0 if preset == "best" and not (named or data.thin) else 5.5,
     }
+    if preset != "fast" and data.images <= _FEW_IMAGES:
+        chosen |= {f"train_cfg.{name}": "auto" for name in FAMILIES}
+    else:
+        chosen["train_cfg.flip"] = preset == "best" and data.thin and data.images < _MANY_IMAGES
     if decoders:
         chosen["model.second_head.stride"] = stride
         chosen["train_cfg.decoder_steps"] = decoder_steps

@@ -52,6 +52,7 @@ from qd4v_dense.pixels.task.plugin import needs_plugin, plugin, uses_solver
 from qd4v_dense.pixels.task.predictor import Predictor
 from qd4v_dense.pixels.task.reading import read_views
 from qd4v_dense.pixels.task.store import Configured
+from qd4v_dense.pixels.task.unlabelled import folder_in
 from qd4v_dense.pixels.views import View, every_mask
 
 _SLOW_TO_CHECK = 1000  # images
@@ -70,14 +71,16 @@ class Segmentation(Task[Written, Pair, Masks, Configured, Outcome]):
         cfg = read_config(path, options, device)
         if needs_plugin(cfg):
             plugin()  # so that a missing framework is named before the data is read
+        if folder := folder_in(cfg):
+            cfg = with_value(cfg, "unlabelled", str(folder.resolve()))
         return Written(path, cfg)
 
     def inputs(self, settings: Written) -> Inputs:
         cfg = settings.cfg
-        root = layout_of(cfg.get("dataset") or {}).root
+        data = [layout_of(cfg.get("dataset") or {}).root, folder_in(cfg)]
         if cfg.get("load_from"):
-            return Inputs([root], [cfg["load_from"]])
-        return Inputs([root], files_of_sources(value_at(cfg, "model.backbone.source")))
+            return Inputs(data, [cfg["load_from"]])
+        return Inputs(data, files_of_sources(value_at(cfg, "model.backbone.source")))
 
     def open(self, settings: Written, resumed: Resumed | None) -> Masks:
         cfg, inputs = settings.cfg, self.inputs(settings)

@@ -7,6 +7,7 @@ from typing import Any
 
 from qd4v_core import runs
 from qd4v_core.data.decoding.bands import Bands, bands_in
+from qd4v_core.data.unlabelled import Unlabelled
 from qd4v_core.errors import InputError
 from qd4v_core.pipeline.task import Files, Record, Stored
 from qd4v_core.settings import validated
@@ -51,6 +52,7 @@ class Survey:
     digest: str
     profile: Profile
     blank: frozenset[Path]
+    unlabelled: Unlabelled
 
 
 @dataclass(frozen=True)

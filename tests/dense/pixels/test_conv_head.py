@@ -13,15 +13,16 @@ from torch.nn import functional as F
 
 from qd4v_core.errors import InputError
 from qd4v_core.models.features import Level
-from qd4v_dense.pixels import conv_fitting, passes
+from qd4v_dense.pixels import conv_fitting
 from qd4v_dense.pixels.backbone import IMAGE, BackboneSettings
-from qd4v_dense.pixels.conv_fitting import ConvLearner
+from qd4v_dense.pixels.conv_fitting import ConvFit, ConvLearner
 from qd4v_dense.pixels.crops import SIDE, Crops
 from qd4v_dense.pixels.decoders import Conv, Detail, Linear
 from qd4v_dense.pixels.fitting import SolverSettings
-from qd4v_dense.pixels.passes import LabelledViews, bytes_left, capacities_of, solve_heads
+from qd4v_dense.pixels.passes import LabelledViews
 from qd4v_dense.pixels.samples import Sample
 from qd4v_dense.pixels.segmenter import Segmenter, SegmenterSettings
+from qd4v_dense.pixels.solving import bytes_left, capacities_of, solve_heads
 from qd4v_dense.pixels.views import View, every_mask, view_of
 from qd4v_tools.scenes import CLASSES, draw_scene
 
@@ -189,7 +190,7 @@ def test_the_crops_stay_within_their_number_however_many_images_there_are(
     backbone, images, monkeypatch
 ):
     kept = []
-    monkeypatch.setattr(passes.ConvFit, "rounds", lambda fit, *_: kept.extend(fit.parts) or 1 / 0)
+    monkeypatch.setattr(ConvFit, "rounds", lambda fit, *_: kept.extend(fit.parts[-1]) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         solve_heads(build(backbone), views(range(images)), views([50]), QUICK, seed=0)
     assert 0 < sum(map(len, kept)) <= QUICK.max_crops

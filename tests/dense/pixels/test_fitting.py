@@ -8,7 +8,7 @@ from qd4v_dense.pixels.columns import Columns
 from qd4v_dense.pixels.fitting import SolverSettings, fit_heads
 from qd4v_dense.pixels.fusion import Fuser, Fusion
 from qd4v_dense.pixels.heads import LinearHead
-from qd4v_dense.pixels.samples import STORAGE, FeatureSamples, bytes_per_location
+from qd4v_dense.pixels.samples import STORAGE, FeatureSamples, Training, bytes_per_location
 from qd4v_dense.pixels.solver import Solver
 
 NAMES = ["member 0", "baseline"]
@@ -27,7 +27,7 @@ def fit(train, held_out, **settings):
     columns = Columns(levels_of([30], 0, 2), [0], fuser)
     return (
         heads,
-        fit_heads(heads, fuser, columns, train, held_out, SolverSettings(**settings)),
+        fit_heads(heads, fuser, columns, Training(train), held_out, SolverSettings(**settings)),
         fuser,
     )
 
