@@ -74,10 +74,12 @@ def choose(
         "train_cfg.steps": 2 * steps // 5 if data.thin and decoders else steps,
         "train_cfg.memory_gb": 10.0 if preset == "best" and not (named or data.thin) else 5.5,
     }
-    if preset != "fast" and data.images <= _FEW_IMAGES:
+    few = preset != "fast" and data.images <= _FEW_IMAGES
+    if few and not data.thin:  # thin structures gain nothing by other views than the mirrored one
         chosen |= {f"train_cfg.{name}": "auto" for name in FAMILIES}
     else:
-        chosen["train_cfg.flip"] = preset == "best" and data.thin and data.images < _MANY_IMAGES
+        more_time = preset == "best" and data.thin and data.images < _MANY_IMAGES
+        chosen["train_cfg.flip"] = few or more_time
     if decoders:
         chosen["model.second_head.stride"] = stride
         chosen["train_cfg.decoder_steps"] = decoder_steps

@@ -70,3 +70,18 @@ def test_thin_labels_get_heads_at_full_resolution():
 )
 def test_times_are_rounded(seconds, words):
     assert in_words(seconds) == words
+
+
+@pytest.mark.parametrize(
+    ("preset", "images", "thin", "flip", "turns"),
+    [
+        ("default", 16, 0.1, "auto", "auto"),
+        ("default", 16, 0.5, True, None),
+        ("default", 17, 0.1, False, None),
+        ("best", 17, 0.5, True, None),
+        ("fast", 5, 0.1, False, None),
+    ],
+)
+def test_only_a_few_broad_labels_pay_for_a_trial_of_views(preset, images, thin, flip, turns):
+    chosen = choose(preset, Profile(images, (400, 400), thin))
+    assert (chosen["train_cfg.flip"], chosen.get("train_cfg.turns")) == (flip, turns)
