@@ -86,7 +86,7 @@ def demo(
             return train_seg(data=scenes, work_dir=segmenter, **segmenting, **shared)
     log.info(f"\n{steps}/{steps} Training a detector")
     with _noting(detector):
-        return train_det(data=boxes, work_dir=detector, **detecting, **shared)
+        return train_det(data=boxes, work_dir=detector, folds=0, **detecting, **shared)
 
 
 def _fetch(backbone: PathLike | None) -> None:
