@@ -121,6 +121,7 @@ def tiny_defaults(folder, patch):
     patch.setattr("qd4v_dense.det.task.presets.DINOV2_B", paths[0])
     patch.setattr("qd4v_core.pipeline.suggesting.DINOV2", paths[0])
     patch.setattr("qd4v_dense.pixels.task.building.choose", _with_brief_decoders)
+    patch.setattr("qd4v_dense.pixels.preferences._STEPS", 10)
     patch.setattr("qd4v_dense.pixels.student.distilling.STUDENT", paths[1])
     patch.setattr("qd4v_tools.readout.model._DEFAULT", paths[:2])
     return paths

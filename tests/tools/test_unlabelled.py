@@ -60,6 +60,7 @@ def state_of(run):
     return load_file(run / "model.safetensors")
 
 
+@pytest.mark.lengthy
 def test_they_change_the_model_and_the_test_labels_do_not(train, data, tmp_path, monkeypatch):
     monkeypatch.setattr(teaching, "DOUBT", 1000)
     more = write_more(tmp_path / "more", 6)
@@ -78,6 +79,7 @@ def test_they_change_the_model_and_the_test_labels_do_not(train, data, tmp_path,
     assert_same_state(state_of(tmp_path / "run"), state_of(tmp_path / "turned"))
 
 
+@pytest.mark.lengthy
 def test_the_model_without_them_is_kept_if_they_hurt(train, tmp_path, monkeypatch):
     def upside_down(*arguments):
         right = labels(*arguments)
@@ -125,6 +127,7 @@ def test_those_in_the_data_folder_are_found(train, data, folder, taught):
     assert taught == [{"more_100.jpg", "more_101.jpg", "more_102.jpg"}]
 
 
+@pytest.mark.lengthy
 def test_they_are_left_alone_by_a_config_with_no_preset_or_on_request(train, data, taught):
     write_more(data / "unlabelled", 3)
     train("linear", config="folder_qd.py")
@@ -133,6 +136,7 @@ def test_they_are_left_alone_by_a_config_with_no_preset_or_on_request(train, dat
     assert train("asked", config="folder_qd.py", unlabelled=True)["unlabelled"]["images"] == 3
 
 
+@pytest.mark.lengthy
 def test_files_that_a_pattern_passes_over_are_not_unlabelled(train, data, taught):
     write_more(data / "images/train", 3)
     train(images="images/*/scene_*.jpg")
@@ -146,6 +150,7 @@ def test_a_lost_mask_or_a_test_image_with_none_is_still_refused(train, data):
         train()
 
 
+@pytest.mark.lengthy
 def test_only_so_many_are_opened_and_fewer_are_learnt_from(train, tmp_path, monkeypatch, taught):
     opened, look = [], unlabelled.look_at
     monkeypatch.setattr(unlabelled, "look_at", lambda *x: opened.append(x) or look(*x))

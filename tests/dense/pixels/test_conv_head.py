@@ -94,12 +94,12 @@ def test_it_learns_as_much_in_bfloat16_also_inside_another_autocast():
     maps = [torch.randn(1, 40, 12, 12), torch.randn(1, 3, 96, 96)]
     mask = F.interpolate(maps[0][:, :3], 96, mode="bilinear")[0].argmax(dim=0)
     decoder, crops, rows = cropped(levels, maps, mask, 1)
-    right = []
+    sample, right = SimpleNamespace(features=rows, counts=torch.ones(len(rows), 3)), []
     for dtype in (torch.float32, torch.bfloat16):
         learner = ConvLearner(decoder.layers, 0, crops, torch.Generator().manual_seed(0))
         learner.start_anew(rows)
         with torch.autocast("cpu", enabled=False):
-            list(learner.run([SimpleNamespace(features=rows)], 25, dtype))
+            list(learner.run([sample], 25, dtype))
         right.append(float((decoder.coarse_logits(maps)[0].argmax(dim=0) == mask).float().mean()))
     assert right[0] > 0.6
     assert right[1] == pytest.approx(right[0], abs=0.02)
