@@ -49,6 +49,7 @@ def test_a_segmenter(any_backbone, scenes, tmp_path):
         np.testing.assert_allclose(exported.probabilities, ours.probabilities, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_detector(any_backbone, voc, tmp_path):
     options = {**QUICK_DETECTOR, "MODEL.ROI_HEADS.SCORE_THRESH_TEST": 0.0}
     run = tmp_path / "run"

@@ -255,7 +255,7 @@ def test_masks_do_not_hide_a_folders_polygons(seg_run, scenes, tmp_path, refused
     assert "is labelled with COCO" in message
 
 
-@pytest.mark.lengthy
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["segmenter", "detector"])
 def test_yolos_classes_have_the_numbers_that_the_run_was_trained_with(backbone, tmp_path, task):
     chance, data, run = np.random.default_rng(0), tmp_path / "data", tmp_path / "run"

@@ -15,7 +15,7 @@ import qd4v
 from qd4v_core.errors import InputError
 from qd4v_tools.predict import FORMATS
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.slow
 
 LAYOUTS = ("flat", "split folders", "split lists", "rounds")
 CASES = [
